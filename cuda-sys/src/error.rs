@@ -1,0 +1,67 @@
+//! Why the driver could not be opened, or a call failed.
+
+use std::fmt;
+
+use crate::{CUresult, Version};
+
+/// Why the driver could not be opened, or a call failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The driver's library could not be opened. Holds what the system's loader said.
+    #[error("cannot open the CUDA driver ({0}); is NVIDIA's driver installed?")]
+    NoDriver(String),
+    /// The driver sees no GPU.
+    #[error("the CUDA driver found no device; check `nvidia-smi` and CUDA_VISIBLE_DEVICES")]
+    NoDevice,
+    /// The driver has this version, which is below [`Version::OLDEST_SUPPORTED`].
+    #[error("the driver supports CUDA {0}, and {needed} or later is needed; update it", needed = Version::OLDEST_SUPPORTED)]
+    DriverTooOld(Version),
+    /// The driver lacks a function.
+    #[error("the CUDA driver lacks {function} as CUDA {version} defines it")]
+    MissingSymbol {
+        /// The function's name, without a version.
+        function: &'static str,
+        /// The ABI that was asked for.
+        version: Version,
+    },
+    /// A function returned something other than `CUDA_SUCCESS`.
+    #[error("{function} returned {code}")]
+    Call {
+        /// The function's name, without a version.
+        function: &'static str,
+        /// What it returned.
+        code: CUresult,
+    },
+}
+
+impl Error {
+    /// The driver's result code, if a call returned one.
+    pub fn code(&self) -> Option<CUresult> {
+        match *self {
+            Self::Call { code, .. } => Some(code),
+            _ => None,
+        }
+    }
+}
+
+macro_rules! results {
+    ($($name:ident)*) => {
+        impl CUresult {
+            /// The code's name in the CUDA 13.0 headers, if it has one.
+            pub fn name(self) -> Option<&'static str> {
+                match self {
+                    $(Self::$name => Some(stringify!($name)),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+include!("generated/results.rs");
+
+impl fmt::Display for CUresult {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.name().unwrap_or("an unknown result code"), self.0)
+    }
+}

@@ -1,0 +1,53 @@
+//! The workspace's development commands: `cargo xtask COMMAND`.
+
+mod bench;
+mod bindgen;
+mod bundle;
+mod kernels;
+mod test;
+mod wheel;
+mod workspace;
+
+use std::{path::Path, process::ExitCode};
+
+use anyhow::{Result, bail};
+
+use crate::workspace::Mode;
+
+const USAGE: &str = "usage: cargo xtask COMMAND
+
+  test                     every test that needs no GPU, the loom models included
+  test-gpu [ARGS]          the suite on the real driver; ARGS go to the test harness
+  bench [--json] [NAME]..  the benchmarks, on a GPU
+  bundle DIR               binaries and a `run` script for a GPU host without Rust
+  bindgen [--check]        regenerate cuda-sys's bindings (needs pip and libclang)
+  kernels [--check]        recompile the committed GPU code (needs pip)";
+
+fn run(args: &[&str]) -> Result<()> {
+    match args {
+        ["test"] => test::without_gpu(),
+        ["test-gpu", rest @ ..] => test::on_gpu(rest),
+        ["bench", rest @ ..] => bench::run(rest),
+        ["bundle", dir] => bundle::run(Path::new(dir)),
+        ["bindgen"] => bindgen::run(Mode::Write),
+        ["bindgen", "--check"] => bindgen::run(Mode::Check),
+        ["kernels"] => kernels::run(Mode::Write),
+        ["kernels", "--check"] => kernels::run(Mode::Check),
+        ["help" | "--help" | "-h"] => {
+            println!("{USAGE}");
+            Ok(())
+        }
+        _ => bail!("no such command: `{}`\n\n{USAGE}", args.join(" ")),
+    }
+}
+
+fn main() -> ExitCode {
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    match run(&args.iter().map(String::as_str).collect::<Vec<_>>()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! `cargo xtask test` and `cargo xtask test-gpu`.
+
+use anyhow::Result;
+
+use crate::workspace::{self, cargo};
+
+/// Tells the suite which driver to run on: `sim` or `gpu`.
+const BACKEND: &str = "CUDA_SUITE_BACKEND";
+
+pub fn without_gpu() -> Result<()> {
+    workspace::run(cargo("test --workspace --exclude xtask").env(BACKEND, "sim"))?;
+    workspace::run(
+        cargo("test --package cuda-handles --lib --release --target-dir")
+            .arg(workspace::target().join("loom"))
+            .arg("cleanup::models")
+            .env("RUSTFLAGS", "--cfg loom"),
+    )
+}
+
+pub fn on_gpu(harness_args: &[&str]) -> Result<()> {
+    // Says once why there is no GPU, where each test would say it again.
+    workspace::run(&mut cargo("run --release --package cuda-sys --example devices"))?;
+    workspace::run(
+        cargo("test --release --package cuda-suite --test suite --")
+            .args(harness_args)
+            .env(BACKEND, "gpu")
+            // Tests share the device, and some hold it busy.
+            .env("RUST_TEST_THREADS", "1"),
+    )
+}
