@@ -9,6 +9,9 @@ const BACKEND: &str = "CUDA_SUITE_BACKEND";
 
 pub fn without_gpu() -> Result<()> {
     workspace::run(cargo("test --workspace --exclude xtask").env(BACKEND, "sim"))?;
+    for example in ["quickstart", "raw_graph"] {
+        workspace::run(cargo("run --example").arg(example))?;
+    }
     workspace::run(
         cargo("test --package cuda-handles --lib --release --target-dir")
             .arg(workspace::target().join("loom"))

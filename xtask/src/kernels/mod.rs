@@ -9,8 +9,7 @@ use anyhow::{Context, Result};
 use self::nvidia::{Compiler, Output};
 use crate::workspace::{self, Mode};
 
-const FOLDERS: [&str; 4] =
-    ["cuda-graph/kernels", "cuda-graph/examples", "cuda-handles/examples", "tests/kernels"];
+const FOLDERS: [&str; 3] = ["cuda-graph/kernels", "cuda-graph/examples", "tests/kernels"];
 
 /// The suite also loads this source as machine code, for each family that the compiler knows.
 const BINARY_SAMPLE: &str = "tests/kernels/sample.cu";

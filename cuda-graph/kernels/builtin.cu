@@ -1,0 +1,27 @@
+// What the driver's own fills and copies cannot do. `cargo xtask kernels` compiles this to PTX.
+
+typedef unsigned long long u64;
+
+struct alignas(16) Vector {
+    u64 low, high;
+};
+
+static __device__ u64 first_index() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+static __device__ u64 thread_count() { return u64(gridDim.x) * blockDim.x; }
+
+// The driver fills with patterns of up to four bytes.
+extern "C" __global__ void cuda_graph_fill64(u64 *destination, u64 value, u64 count) {
+    for (u64 i = first_index(); i < count; i += thread_count()) destination[i] = value;
+}
+
+// The driver's copy from host to host blocks its caller until the stream reaches it, even as a
+// graph node.
+extern "C" __global__ void cuda_graph_copy(char *destination, const char *source, u64 bytes) {
+    bool aligned = (u64(destination) | u64(source)) % sizeof(Vector) == 0;
+    u64 vectors = aligned ? bytes / sizeof(Vector) : 0;
+    for (u64 i = first_index(); i < vectors; i += thread_count())
+        reinterpret_cast<Vector *>(destination)[i] = reinterpret_cast<const Vector *>(source)[i];
+    for (u64 i = vectors * sizeof(Vector) + first_index(); i < bytes; i += thread_count())
+        destination[i] = source[i];
+}

@@ -1,0 +1,45 @@
+//! Events, which order and time work across streams.
+
+use std::time::Duration;
+
+use cuda_handles::{self as handles, Result};
+
+use crate::context::Context;
+
+/// A point in a stream, set by [`Stream::record`](crate::Stream::record). Until then it counts as
+/// done.
+#[derive(Clone, Debug)]
+pub struct Event(handles::Event);
+
+impl Event {
+    /// An event that keeps no time, which is the cheaper kind.
+    pub fn new(context: &Context) -> Result<Self> {
+        handles::Event::new(context.handle()).map(Self)
+    }
+
+    /// An event for [`elapsed_since`](Self::elapsed_since).
+    pub fn timed(context: &Context) -> Result<Self> {
+        handles::Event::timed(context.handle()).map(Self)
+    }
+
+    /// Whether the work before the last record has finished.
+    pub fn is_done(&self) -> Result<bool> {
+        self.0.is_done()
+    }
+
+    /// Blocks until the work before the last record has finished.
+    pub fn wait(&self) -> Result<()> {
+        self.0.wait()
+    }
+
+    /// The device's time from `earlier` to this event, or zero if that came later. Both must be
+    /// [`timed`](Self::timed), recorded and done.
+    pub fn elapsed_since(&self, earlier: &Event) -> Result<Duration> {
+        self.0.elapsed_since(&earlier.0)
+    }
+
+    /// The event in the layer below.
+    pub fn handle(&self) -> &handles::Event {
+        &self.0
+    }
+}

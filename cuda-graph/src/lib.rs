@@ -1,0 +1,67 @@
+//! CUDA graphs that own what they use.
+//!
+//! Whatever queued GPU work uses stays alive until that work has finished, and is released soon
+//! after on a cleanup thread. So anything here can be dropped at any time, and nodes can be changed
+//! while launches are in flight.
+//!
+//! Work is described by operations: a kernel's [`Launch`], a [`Transfer`], a [`Fill`] or a
+//! [`HostCall`]. The same value can be submitted to a [`Stream`], added to a [`Graph`], or replace
+//! a node of a graph or of an [`Executable`].
+//!
+//! ```
+//! use cuda_graph::{Context, DeviceBuffer, Fill, Graph, PinnedBuffer, Stream, Transfer};
+//!
+//! # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+//! # #[cfg(any())]
+//! let context = Context::new(0)?;
+//! let stream = Stream::new(&context)?;
+//! let x = DeviceBuffer::<f32>::zeroed(&context, 4)?;
+//! let output = PinnedBuffer::<f32>::zeroed(&context, 4)?;
+//!
+//! let mut graph = Graph::new(&context)?;
+//! let fill = graph.add(Fill::new(&x, 1.0)?.label("fill"), &[])?;
+//! graph.add(Transfer::new(&x, &output)?, &[&fill])?;
+//!
+//! let mut exec = graph.instantiate()?;
+//! exec.launch(&stream)?;
+//! exec.update_node(&fill, Fill::new(&x, 2.0)?)?; // while the first launch runs
+//! exec.launch(&stream)?;
+//! drop((x, graph, exec));
+//! assert_eq!(*output.read()?, [2.0; 4]); // waits for the launches that write it
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! This crate stands on [`handles`], which owns the driver's objects, and on [`sys`], which calls
+//! the driver. It takes no lock of its own around a driver call: what changes takes `&mut self`.
+
+mod buffer;
+mod builtin;
+mod context;
+mod event;
+mod exec;
+mod graph;
+mod grid;
+mod module;
+mod op;
+mod stream;
+
+pub use bytemuck::{self, Pod};
+pub use cuda_handles::{
+    self as handles, CallbackResult, Completion, Error, ErrorKind, MemoryUse, Owner, ReadGuard,
+    Result, WriteGuard, flush, sys,
+};
+
+pub use crate::{
+    buffer::{Buffer, DeviceBuffer, Memory, PinnedBuffer},
+    context::Context,
+    event::Event,
+    exec::Executable,
+    graph::{Graph, Node},
+    grid::{Dim3, Grid},
+    module::Module,
+    op::{
+        Arg, Args, ConstPtr, DevicePtr, Fill, HostCall, HostScope, Kernel, Launch, Operation,
+        Param, Signature, Struct, Transfer,
+    },
+    stream::Stream,
+};

@@ -1,0 +1,215 @@
+//! The types of a kernel's parameters, and the packing of its arguments by C's layout rules.
+
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+use cuda_handles::AccessMode;
+
+use super::{action::ArgBytes, uses::Uses};
+use crate::buffer::{Buffer, Memory};
+
+/// A size and an alignment in bytes. Outside this crate it has no name, which seals the traits.
+#[derive(Clone, Copy, Debug)]
+pub struct Extent {
+    pub(super) size: usize,
+    pub(super) align: usize,
+}
+
+impl Extent {
+    pub(super) const EMPTY: Self = Self { size: 0, align: 1 };
+
+    const fn of<T>() -> Self {
+        Self { size: size_of::<T>(), align: align_of::<T>() }
+    }
+
+    /// Appends a field, and returns its offset.
+    #[inline]
+    pub(super) fn append(&mut self, field: Self) -> usize {
+        let offset = self.size.next_multiple_of(field.align);
+        *self = Self { size: offset + field.size, align: self.align.max(field.align) };
+        offset
+    }
+}
+
+/// The arguments so far, and what they use.
+#[derive(Debug)]
+pub struct Packer<'a> {
+    pub(super) bytes: &'a mut ArgBytes,
+    pub(super) uses: &'a mut Uses,
+}
+
+impl Packer<'_> {
+    #[inline]
+    fn pad_to(&mut self, align: usize) {
+        while !self.bytes.len().is_multiple_of(align) {
+            self.bytes.push(0);
+        }
+    }
+
+    #[inline]
+    fn value<T: Pod>(&mut self, value: &T) {
+        self.pad_to(align_of::<T>());
+        self.bytes.extend_from_slice(bytemuck::bytes_of(value));
+    }
+}
+
+/// The type of one kernel parameter: any [`Pod`] by value, a [`DevicePtr`], a [`ConstPtr`] or a
+/// [`Struct`].
+pub trait Param {
+    #[doc(hidden)]
+    fn extent() -> Extent;
+}
+
+/// A value for a parameter of type `P`.
+#[diagnostic::on_unimplemented(message = "`{Self}` is no argument for a parameter of type `{P}`")]
+pub trait Arg<P> {
+    #[doc(hidden)]
+    fn pack(self, packer: &mut Packer<'_>);
+}
+
+/// A list of [`Param`]s: a tuple of up to 24, or an array.
+pub trait Signature {
+    #[doc(hidden)]
+    fn extents(visit: impl FnMut(Extent));
+}
+
+/// One [`Arg`] for each parameter of the signature `S`.
+#[diagnostic::on_unimplemented(message = "`{Self}` are not arguments for the signature `{S}`")]
+pub trait Args<S> {
+    #[doc(hidden)]
+    fn pack_all(self, packer: &mut Packer<'_>);
+}
+
+impl<T: Pod> Param for T {
+    fn extent() -> Extent {
+        Extent::of::<T>()
+    }
+}
+
+impl<T: Pod> Arg<T> for T {
+    #[inline]
+    fn pack(self, packer: &mut Packer<'_>) {
+        packer.value(&self);
+    }
+}
+
+/// A parameter `T*`. Its argument is a reference to a [`Buffer`], or an `Option` of one, where
+/// `None` is null. A pinned buffer counts as written.
+#[derive(Debug)]
+pub struct DevicePtr<T>(PhantomData<T>);
+
+/// A parameter `const T*`. As [`DevicePtr`], but a pinned buffer counts as only read, so the host
+/// can read it meanwhile.
+#[derive(Debug)]
+pub struct ConstPtr<T>(PhantomData<T>);
+
+macro_rules! pointer {
+    ($pointer:ident, $mode:expr) => {
+        impl<T: Pod> Param for $pointer<T> {
+            fn extent() -> Extent {
+                Extent::of::<u64>()
+            }
+        }
+
+        impl<T: Pod, M: Memory> Arg<$pointer<T>> for &Buffer<T, M> {
+            #[inline]
+            fn pack(self, packer: &mut Packer<'_>) {
+                packer.uses.buffer(self, $mode);
+                packer.value(&self.address());
+            }
+        }
+
+        impl<T: Pod, M: Memory> Arg<$pointer<T>> for Option<&Buffer<T, M>> {
+            fn pack(self, packer: &mut Packer<'_>) {
+                match self {
+                    Some(buffer) => Arg::<$pointer<T>>::pack(buffer, packer),
+                    None => packer.value(&0u64),
+                }
+            }
+        }
+    };
+}
+
+pointer!(DevicePtr, AccessMode::Write);
+pointer!(ConstPtr, AccessMode::Read);
+
+/// A C struct passed by value, for one that holds pointers. `S` lists its fields, and its argument
+/// is a tuple or an array of their arguments. Padding is added as C adds it, and structs nest.
+///
+/// `struct View { float *data; unsigned len; }` is `Struct<(DevicePtr<f32>, u32)>`, and takes
+/// `(&buffer, 100)`. A struct without pointers can also be any `#[repr(C)]` type that is [`Pod`].
+#[derive(Debug)]
+pub struct Struct<S>(PhantomData<S>);
+
+impl<S: Signature> Param for Struct<S> {
+    #[inline]
+    fn extent() -> Extent {
+        let mut extent = Extent::EMPTY;
+        S::extents(|field| _ = extent.append(field));
+        Extent { size: extent.size.next_multiple_of(extent.align), ..extent }
+    }
+}
+
+impl<S: Signature, A: Args<S>> Arg<Struct<S>> for A {
+    #[inline]
+    fn pack(self, packer: &mut Packer<'_>) {
+        let align = Struct::<S>::extent().align;
+        packer.pad_to(align);
+        self.pack_all(packer);
+        packer.pad_to(align);
+    }
+}
+
+impl<P: Param, const N: usize> Signature for [P; N] {
+    fn extents(visit: impl FnMut(Extent)) {
+        std::iter::repeat_n(P::extent(), N).for_each(visit);
+    }
+}
+
+impl<P, A: Arg<P>, const N: usize> Args<[P; N]> for [A; N] {
+    fn pack_all(self, packer: &mut Packer<'_>) {
+        self.into_iter().for_each(|arg| arg.pack(packer));
+    }
+}
+
+impl Signature for () {
+    fn extents(_: impl FnMut(Extent)) {}
+}
+
+impl Args<()> for () {
+    fn pack_all(self, _: &mut Packer<'_>) {}
+}
+
+macro_rules! tuples {
+    () => {};
+    ($head:tt $($tail:tt)*) => {
+        tuple!($head $($tail)*);
+        tuples!($($tail)*);
+    };
+}
+
+macro_rules! tuple {
+    ($(($param:ident $arg:ident))+) => {
+        impl<$($param: Param),+> Signature for ($($param,)+) {
+            #[inline]
+            fn extents(mut visit: impl FnMut(Extent)) {
+                $(visit($param::extent());)+
+            }
+        }
+
+        impl<$($param, $arg: Arg<$param>),+> Args<($($param,)+)> for ($($arg,)+) {
+            #[inline]
+            #[allow(non_snake_case)]
+            fn pack_all(self, packer: &mut Packer<'_>) {
+                let ($($arg,)+) = self;
+                $($arg.pack(packer);)+
+            }
+        }
+    };
+}
+
+tuples! {
+    (P1 A1) (P2 A2) (P3 A3) (P4 A4) (P5 A5) (P6 A6) (P7 A7) (P8 A8) (P9 A9) (P10 A10) (P11 A11)
+    (P12 A12) (P13 A13) (P14 A14) (P15 A15) (P16 A16) (P17 A17) (P18 A18) (P19 A19) (P20 A20)
+    (P21 A21) (P22 A22) (P23 A23) (P24 A24)
+}

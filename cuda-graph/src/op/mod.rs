@@ -1,0 +1,20 @@
+//! Operations: values that describe work and own what it uses.
+
+mod action;
+mod args;
+mod fill;
+mod host;
+mod kernel;
+mod operation;
+mod transfer;
+mod uses;
+
+pub(crate) use self::{action::Shape, operation::Label};
+pub use self::{
+    args::{Arg, Args, ConstPtr, DevicePtr, Param, Signature, Struct},
+    fill::Fill,
+    host::{HostCall, HostScope},
+    kernel::{Kernel, Launch},
+    operation::Operation,
+    transfer::Transfer,
+};

@@ -1,0 +1,82 @@
+//! Streams, which run operations at once.
+#![allow(unsafe_code)]
+
+use cuda_handles::{self as handles, Completion, Result};
+
+use crate::{context::Context, event::Event, op::Operation};
+
+/// A queue of work on the device. It holds what its work uses until that work has finished, even
+/// if it is dropped or forgotten.
+#[derive(Clone, Debug)]
+pub struct Stream {
+    handle: handles::Stream,
+    context: Context,
+}
+
+impl Stream {
+    /// A stream that takes turns with the default stream, so that
+    /// [`to_vec`](crate::DeviceBuffer::to_vec) follows its work.
+    pub fn new(context: &Context) -> Result<Self> {
+        Ok(Self { handle: handles::Stream::new(context.handle())?, context: context.clone() })
+    }
+
+    /// A stream that is independent of the default stream.
+    pub fn non_blocking(context: &Context) -> Result<Self> {
+        let handle = handles::Stream::non_blocking(context.handle())?;
+        Ok(Self { handle, context: context.clone() })
+    }
+
+    /// Queues an operation, and returns without waiting for it.
+    #[inline]
+    pub fn submit(&self, operation: impl Into<Operation>) -> Result<()> {
+        self.submit_lowered(&operation.into())
+    }
+
+    fn submit_lowered(&self, operation: &Operation) -> Result<()> {
+        let submit = || {
+            operation.check(self.handle.context())?;
+            let effects = operation.effects(&operation.label);
+            // SAFETY: the operation is of this context, and these are its owners and effects.
+            unsafe {
+                self.handle.submit(&operation.uses.owners, &effects, |driver, stream| {
+                    operation.action.enqueue(driver, stream)
+                })
+            }
+        };
+        submit().map_err(|error| operation.blame(error, "submit"))
+    }
+
+    /// Makes `event` stand for the work queued so far.
+    pub fn record(&self, event: &Event) -> Result<()> {
+        self.handle.record(event.handle())
+    }
+
+    /// Makes later work on this stream wait for what `event` stands for now. The host does not wait.
+    pub fn wait_for(&self, event: &Event) -> Result<()> {
+        self.handle.wait_for(event.handle())
+    }
+
+    /// Marks the end of the work queued so far, to be waited for later.
+    pub fn completion(&self) -> Result<Completion> {
+        self.handle.completion()
+    }
+
+    /// Blocks until the work queued so far has finished.
+    ///
+    /// # Errors
+    /// A device fault, or a failure of a host callback in that work that no wait has reported yet.
+    pub fn synchronize(&self) -> Result<()> {
+        self.handle.synchronize()
+    }
+
+    /// The context that the stream belongs to.
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// The stream in the layer below.
+    #[inline]
+    pub fn handle(&self) -> &handles::Stream {
+        &self.handle
+    }
+}

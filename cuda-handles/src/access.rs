@@ -1,0 +1,212 @@
+//! Who is using which bytes of a pinned allocation: guards on the host, and queued work.
+//!
+//! Under a ledger's lock, a guard is granted only if no guard and no unfinished work conflicts
+//! with it, and work is entered, before the driver hears of it, only if no guard conflicts. So a
+//! guard never overlaps conflicting work. Work is not checked against other work.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    ops::Range,
+    sync::{Arc, Mutex, MutexGuard, Weak},
+};
+
+use crate::{
+    error::{Error, ErrorKind, Result},
+    sync::lock,
+};
+
+/// Counts the work submitted to one stream. The default comes before all work.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Seq(pub(crate) u64);
+
+impl Seq {
+    pub(crate) fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Patience {
+    Wait,
+    Poll,
+}
+
+/// A stream, as a ledger sees it. It outlives its work, so one that is gone has none.
+pub(crate) trait Progress: Send + Sync {
+    /// Whether the work is known to have finished, without asking the driver.
+    fn is_done(&self, seq: Seq) -> bool;
+    /// Asks the driver, and reports a host callback that failed in that work.
+    fn reach(&self, seq: Seq, patience: Patience) -> Result<bool>;
+}
+
+/// How memory is used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum AccessMode {
+    /// Only read.
+    Read,
+    /// Written, and perhaps read.
+    Write,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Region {
+    start: usize,
+    end: usize,
+    mode: AccessMode,
+}
+
+impl Region {
+    fn conflicts_with(&self, other: &Self) -> bool {
+        self.start.max(other.start) < self.end.min(other.end)
+            && self.mode.max(other.mode) == AccessMode::Write
+    }
+}
+
+/// The latest work of one stream on one region.
+#[derive(Clone)]
+struct Use {
+    stream: Weak<dyn Progress>,
+    seq: Seq,
+    /// What `seq` goes back to if that submission fails.
+    before: Seq,
+}
+
+impl Use {
+    fn is_done(&self) -> bool {
+        self.stream.upgrade().is_none_or(|stream| stream.is_done(self.seq))
+    }
+}
+
+/// A stream's address, which its `Weak` keeps from being reused, and a region.
+type UseKey = (usize, Region);
+
+#[derive(Default)]
+struct Entries {
+    guards: Vec<Region>,
+    uses: BTreeMap<UseKey, Use>,
+    /// Finished uses are swept out when there are this many, which keeps the cost constant.
+    sweep_at: usize,
+}
+
+impl Entries {
+    fn expect_unguarded(&self, region: &Region) -> Result<()> {
+        let Some(Region { start, end, mode }) =
+            self.guards.iter().find(|guard| guard.conflicts_with(region))
+        else {
+            return Ok(());
+        };
+        let mode = if *mode == AccessMode::Read { "read" } else { "write" };
+        let cause =
+            format!("a {mode} guard is held on bytes {start}..{end} of the pinned memory; drop it");
+        Err(Error::new(ErrorKind::Guarded, cause))
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Ledger {
+    entries: Mutex<Entries>,
+    /// Host callbacks on different streams may name the same bytes, so they copy in turn.
+    copying: Mutex<()>,
+}
+
+/// A declared use of a range of pinned memory, from [`PinnedMemory::access`].
+///
+/// [`PinnedMemory::access`]: crate::PinnedMemory::access
+#[derive(Clone)]
+pub struct Access {
+    ledger: Arc<Ledger>,
+    region: Region,
+}
+
+impl Access {
+    pub(crate) fn new(ledger: &Arc<Ledger>, range: Range<usize>, mode: AccessMode) -> Self {
+        Self { ledger: ledger.clone(), region: Region { start: range.start, end: range.end, mode } }
+    }
+
+    /// Whether this allows all that `other` does.
+    pub(crate) fn covers(&self, other: &Self) -> bool {
+        let (outer, inner) = (&self.region, &other.region);
+        Arc::ptr_eq(&self.ledger, &other.ledger)
+            && (outer.start <= inner.start && inner.end <= outer.end && outer.mode >= inner.mode)
+    }
+
+    pub(crate) fn lock_for_copy(&self) -> MutexGuard<'_, ()> {
+        lock(&self.ledger.copying)
+    }
+
+    fn key(&self, stream: &Weak<dyn Progress>) -> UseKey {
+        (stream.as_ptr().addr(), self.region)
+    }
+
+    /// Enters the work that `stream` is about to submit as `seq`.
+    pub(crate) fn claim(&self, stream: &Weak<dyn Progress>, seq: Seq) -> Result<()> {
+        let mut entries = lock(&self.ledger.entries);
+        entries.expect_unguarded(&self.region)?;
+        if entries.uses.len() >= entries.sweep_at {
+            entries.uses.retain(|_, entry| !entry.is_done());
+            entries.sweep_at = 2 * entries.uses.len() + 16;
+        }
+        let entry = entries.uses.entry(self.key(stream)).or_insert_with(|| Use {
+            stream: stream.clone(),
+            seq: Seq::default(),
+            before: Seq::default(),
+        });
+        if entry.seq != seq {
+            (entry.before, entry.seq) = (entry.seq, seq);
+        }
+        Ok(())
+    }
+
+    /// Takes back a claim of `seq`, if there is one.
+    pub(crate) fn unclaim(&self, stream: &Weak<dyn Progress>, seq: Seq) {
+        let mut entries = lock(&self.ledger.entries);
+        if let Some(entry) = entries.uses.get_mut(&self.key(stream)).filter(|e| e.seq == seq) {
+            entry.seq = entry.before;
+        }
+    }
+
+    /// Grants a guard once no unfinished work conflicts. Returns whether it did.
+    pub(crate) fn guard(&self, patience: Patience) -> Result<bool> {
+        loop {
+            let mut entries = lock(&self.ledger.entries);
+            entries.expect_unguarded(&self.region)?;
+            let conflicts: Vec<_> = (entries.uses.iter())
+                .filter(|((_, region), _)| region.conflicts_with(&self.region))
+                .map(|(key, entry)| (*key, entry.clone()))
+                .collect();
+            if conflicts.is_empty() {
+                entries.guards.push(self.region);
+                return Ok(true);
+            }
+            drop(entries);
+
+            for (key, Use { stream, seq, .. }) in conflicts {
+                if let Some(stream) = stream.upgrade()
+                    && !stream.reach(seq, patience)?
+                {
+                    return Ok(false);
+                }
+                // Another thread may have submitted more since.
+                let mut entries = lock(&self.ledger.entries);
+                if entries.uses.get(&key).is_some_and(Use::is_done) {
+                    entries.uses.remove(&key);
+                }
+            }
+        }
+    }
+
+    pub(crate) fn unguard(&self) {
+        let mut entries = lock(&self.ledger.entries);
+        if let Some(index) = entries.guards.iter().position(|guard| *guard == self.region) {
+            entries.guards.swap_remove(index);
+        }
+    }
+}
+
+impl fmt::Debug for Access {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Region { start, end, mode } = self.region;
+        write!(f, "Access({mode:?}, {start}..{end})")
+    }
+}

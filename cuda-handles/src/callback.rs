@@ -1,0 +1,148 @@
+//! Rust closures that the driver calls on one of its threads.
+#![allow(unsafe_code)]
+
+use std::{
+    any::Any,
+    ffi::c_void,
+    fmt,
+    panic::{self, AssertUnwindSafe},
+    sync::{Arc, Mutex},
+};
+
+use cuda_sys::CUDA_HOST_NODE_PARAMS;
+
+use crate::{
+    access::{Access, AccessMode},
+    error::{Error, ErrorKind, Result},
+    memory::PinnedMemory,
+    owner::Owner,
+    role::{self, Role},
+    sync::lock,
+    unwind::{Contained, contain},
+};
+
+/// What a host callback returns. An error, like a panic, is reported by the next wait.
+pub type CallbackResult = Result<(), Box<dyn std::error::Error + Send + Sync>>;
+
+type Closure = dyn Fn(&CallbackScope) -> CallbackResult + Send + Sync;
+
+/// A closure for a host node or `cuLaunchHostFunc`, with the pinned memory that it uses.
+///
+/// It may run many times, and on several threads at once. It must not call CUDA: calls into this
+/// library give [`ErrorKind::WrongThread`], and dropping handles is fine.
+#[derive(Clone)]
+pub struct Callback(Arc<Inner>);
+
+struct Inner {
+    closure: Contained<Box<Closure>>,
+    scope: CallbackScope,
+    /// The first failure that no stream has collected yet.
+    failure: Mutex<Option<String>>,
+}
+
+/// A running callback's way to the pinned memory that it declared.
+///
+/// It copies and gives no references, since work on another stream may be using the same bytes.
+#[derive(Debug)]
+pub struct CallbackScope {
+    declared: Vec<Access>,
+}
+
+fn describe(panic: &(dyn Any + Send)) -> String {
+    let text = panic.downcast_ref::<&str>().copied();
+    let text = text.or(panic.downcast_ref::<String>().map(String::as_str));
+    format!("panicked: {}", text.unwrap_or("(no message)"))
+}
+
+unsafe extern "C" fn trampoline(inner: *mut c_void) {
+    // SAFETY: whoever queued `Callback::params` keeps the callback alive until it has run.
+    let inner = unsafe { &*inner.cast::<Inner>() };
+    let role = role::assume(Role::Callback);
+    let run = || (inner.closure)(&inner.scope).err().map(|error| format!("failed: {error}"));
+    let failure = panic::catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
+        let description = describe(&*panic);
+        contain(|| drop(panic));
+        Some(description)
+    });
+    if let Some(failure) = failure {
+        lock(&inner.failure).get_or_insert(failure);
+    }
+    role::assume(role);
+}
+
+impl Callback {
+    /// A callback that may copy from and to the `declared` ranges.
+    pub fn new(
+        declared: Vec<Access>,
+        closure: impl Fn(&CallbackScope) -> CallbackResult + Send + Sync + 'static,
+    ) -> Self {
+        let scope = CallbackScope { declared };
+        let closure = Contained::new(Box::new(closure) as Box<Closure>);
+        Self(Arc::new(Inner { closure, scope, failure: Mutex::new(None) }))
+    }
+
+    /// The function and its argument, for the driver. Work that runs them must hold this
+    /// callback's [`owner`](Self::owner), and be submitted with its
+    /// [`HostEffects::of_callback`](crate::HostEffects::of_callback).
+    pub fn params(&self) -> CUDA_HOST_NODE_PARAMS {
+        let data = Arc::as_ptr(&self.0).cast_mut().cast();
+        CUDA_HOST_NODE_PARAMS { fn_: Some(trampoline), userData: data }
+    }
+
+    /// Keeps the callback alive.
+    pub fn owner(&self) -> Owner {
+        Owner::new(self.0.clone())
+    }
+
+    pub(crate) fn declared(&self) -> &[Access] {
+        &self.0.scope.declared
+    }
+
+    pub(crate) fn take_failure(&self) -> Option<String> {
+        lock(&self.0.failure).take()
+    }
+}
+
+impl fmt::Debug for Callback {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Callback").field("declared", &self.declared()).finish_non_exhaustive()
+    }
+}
+
+impl CallbackScope {
+    /// Copies the bytes at `offset` into `out`.
+    pub fn read(&self, memory: &PinnedMemory, offset: usize, out: &mut [u8]) -> Result<()> {
+        let access = self.allow(memory, offset, out.len(), AccessMode::Read)?;
+        let _turn = access.lock_for_copy();
+        // SAFETY: the range is in bounds. It was declared, so no guard writes it and `out` is not
+        // part of it, and other callbacks wait their turn.
+        unsafe { memory.start().add(offset).copy_to_nonoverlapping(out.as_mut_ptr(), out.len()) };
+        Ok(())
+    }
+
+    /// Copies `bytes` to `offset`.
+    pub fn write(&self, memory: &PinnedMemory, offset: usize, bytes: &[u8]) -> Result<()> {
+        let access = self.allow(memory, offset, bytes.len(), AccessMode::Write)?;
+        let _turn = access.lock_for_copy();
+        // SAFETY: the range is in bounds. It was declared, so no guard covers it and `bytes` is
+        // not part of it, and other callbacks wait their turn.
+        unsafe { memory.start().add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    fn allow(
+        &self,
+        memory: &PinnedMemory,
+        offset: usize,
+        count: usize,
+        mode: AccessMode,
+    ) -> Result<Access> {
+        let access = memory.access_at(offset, count, mode)?;
+        if self.declared.iter().any(|declared| declared.covers(&access)) {
+            return Ok(access);
+        }
+        let verb = if mode == AccessMode::Read { "reads" } else { "writes" };
+        let cause = format!("the callback did not declare that it {verb} this pinned memory");
+        Err(Error::new(ErrorKind::InvalidArgument, cause))
+    }
+}

@@ -1,0 +1,154 @@
+//! The cleanup thread's loop, and how other threads wake it, wait for it and stop it.
+//!
+//! - Jobs that the thread pushes while it runs one go to a queue of their own, which it empties
+//!   before it answers a flush. So a flush covers what its jobs release in turn, and other
+//!   producers cannot starve it.
+//! - The thread looks at its queue after the last user code and before it parks, since user code
+//!   may have used up the park token.
+
+use std::{
+    sync::{PoisonError, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use super::queue::{self, Queue};
+use crate::{
+    role::{self, Role},
+    sync::{Arc, AtomicBool, Condvar, Mutex, Parker},
+    unwind::contain,
+};
+
+/// How often a [`Watch`] is polled.
+const TICK: Duration = Duration::from_millis(2);
+
+pub(crate) type Job = queue::Job<State>;
+
+/// Something that the cleanup thread polls, until it says that it is done.
+pub(crate) trait Watch: Send {
+    /// During a flush, everything that can be released must be released now.
+    fn poll(&mut self, flushing: bool) -> Watching;
+}
+
+#[derive(PartialEq, Eq)]
+pub(crate) enum Watching {
+    Continue,
+    Done,
+}
+
+/// What only the cleanup thread touches.
+#[derive(Default)]
+pub(crate) struct State {
+    pub(super) watches: Vec<Box<dyn Watch>>,
+    /// The flushes to answer at the end of this round.
+    flushes: Vec<Arc<AtomicBool>>,
+}
+
+pub(super) struct Cleanup {
+    from_others: Queue<State>,
+    from_itself: Queue<State>,
+    pub(super) parker: Parker,
+    stopping: AtomicBool,
+    /// Whether the loop has ended. Its lock also orders the answers to flushes.
+    ended: Mutex<bool>,
+    progress: Condvar,
+}
+
+impl Cleanup {
+    pub(super) fn new() -> Self {
+        Self {
+            from_others: Queue::new(),
+            from_itself: Queue::new(),
+            parker: Parker::default(),
+            stopping: AtomicBool::new(false),
+            ended: Mutex::new(false),
+            progress: Condvar::new(),
+        }
+    }
+
+    /// Does not allocate, lock, call the driver or run user code.
+    pub(super) fn push(&self, job: Job) {
+        if role::current() == Role::Cleanup {
+            self.from_itself.push(job);
+        } else if self.from_others.push(job) {
+            self.parker.wake();
+        }
+    }
+
+    /// Returns once all that was pushed before has run, or the loop has ended.
+    pub(super) fn flush(&self) {
+        let answered = Arc::new(AtomicBool::new(false));
+        let answer = answered.clone();
+        self.push(Job::new(|state: &mut State| state.flushes.push(answer)));
+        let mut ended = self.ended.lock().unwrap_or_else(PoisonError::into_inner);
+        while !*ended && !answered.load(Relaxed) {
+            ended = self.progress.wait(ended).unwrap_or_else(PoisonError::into_inner);
+        }
+    }
+
+    /// Ends the loop after the job in hand, and waits up to `patience` for that. The jobs that are
+    /// left never run.
+    pub(super) fn stop(&self, patience: Duration) {
+        self.stopping.store(true, Relaxed);
+        self.parker.wake();
+        let start = Instant::now();
+        let mut ended = self.ended.lock().unwrap_or_else(PoisonError::into_inner);
+        while let (false, Some(left)) = (*ended, patience.checked_sub(start.elapsed())) {
+            let waited = self.progress.wait_timeout(ended, left);
+            ended = waited.unwrap_or_else(PoisonError::into_inner).0;
+        }
+    }
+
+    /// The cleanup thread's body. Returns its state, so that the caller decides what is leaked.
+    pub(super) fn run(&self) -> State {
+        role::assume(Role::Cleanup);
+        let mut state = State::default();
+        let mut last_tick = Instant::now();
+        while !self.is_stopping() {
+            self.drain(&self.from_others, &mut state);
+            self.settle(&mut state);
+            let flushing = !state.flushes.is_empty();
+            if !state.watches.is_empty() && (flushing || last_tick.elapsed() >= TICK) {
+                last_tick = Instant::now();
+                self.poll(&mut state, flushing);
+                self.settle(&mut state);
+            }
+            if !state.flushes.is_empty() {
+                self.announce(|_| state.flushes.drain(..).for_each(|f| f.store(true, Relaxed)));
+            }
+            if self.from_others.is_empty() && !self.is_stopping() {
+                self.parker.park((!state.watches.is_empty()).then_some(TICK));
+            }
+        }
+        self.announce(|ended| *ended = true);
+        state
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.stopping.load(Relaxed)
+    }
+
+    fn drain(&self, queue: &Queue<State>, state: &mut State) {
+        for job in queue.take() {
+            if self.is_stopping() {
+                self.from_itself.push(job);
+            } else {
+                contain(|| job.run(state));
+            }
+        }
+    }
+
+    fn settle(&self, state: &mut State) {
+        while !self.from_itself.is_empty() && !self.is_stopping() {
+            self.drain(&self.from_itself, state);
+        }
+    }
+
+    fn poll(&self, state: &mut State, flushing: bool) {
+        state.watches.retain_mut(|w| self.is_stopping() || w.poll(flushing) == Watching::Continue);
+    }
+
+    fn announce(&self, change: impl FnOnce(&mut bool)) {
+        change(&mut self.ended.lock().unwrap_or_else(PoisonError::into_inner));
+        self.progress.notify_all();
+    }
+}

@@ -1,0 +1,64 @@
+//! What queued work does that the host must be kept in step with.
+
+use std::sync::{Arc, Weak};
+
+use crate::{
+    access::{Access, Progress, Seq},
+    callback::Callback,
+    error::{Error, ErrorKind, Result},
+};
+
+/// The pinned memory that one operation uses, and the host callback that it runs.
+///
+/// Submitting work with its effects makes guards on that memory wait for it, and makes the next
+/// wait on the stream report the callback's failure. Work that has neither needs none.
+#[derive(Clone, Debug)]
+pub struct HostEffects(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    accesses: Vec<Access>,
+    callback: Option<Callback>,
+    label: Option<Arc<str>>,
+}
+
+impl HostEffects {
+    /// The effects of device work on pinned memory. Errors name the `label`.
+    pub fn of_accesses(accesses: Vec<Access>, label: Option<Arc<str>>) -> Self {
+        Self(Arc::new(Inner { accesses, callback: None, label }))
+    }
+
+    /// The effects of running `callback`, with all that it declared. Errors name the `label`.
+    pub fn of_callback(callback: &Callback, label: Option<Arc<str>>) -> Self {
+        let accesses = callback.declared().to_vec();
+        Self(Arc::new(Inner { accesses, callback: Some(callback.clone()), label }))
+    }
+
+    pub(crate) fn claim(&self, stream: &Weak<dyn Progress>, seq: Seq) -> Result<()> {
+        let claimed = self.0.accesses.iter().try_for_each(|access| access.claim(stream, seq));
+        claimed.map_err(|error| match self.0.label.as_deref() {
+            Some(label) => {
+                error.explained(format_args!("`{label}` uses it")).with_label(Some(label))
+            }
+            None => error,
+        })
+    }
+
+    pub(crate) fn unclaim(&self, stream: &Weak<dyn Progress>, seq: Seq) {
+        self.0.accesses.iter().for_each(|access| access.unclaim(stream, seq));
+    }
+
+    pub(crate) fn has_callback(&self) -> bool {
+        self.0.callback.is_some()
+    }
+
+    pub(crate) fn take_failure(&self) -> Option<Error> {
+        let failure = self.0.callback.as_ref()?.take_failure()?;
+        let label = self.0.label.as_deref();
+        let message = match label {
+            Some(label) => format!("host callback `{label}` {failure}"),
+            None => format!("a host callback {failure}"),
+        };
+        Some(Error::new(ErrorKind::CallbackFailed, message).with_label(label))
+    }
+}

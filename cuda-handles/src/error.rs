@@ -1,0 +1,154 @@
+//! The one error type of this crate and of `cuda-graph`.
+
+use std::fmt;
+
+use cuda_sys::CUresult;
+
+/// The result of a call into this library.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for callers to match on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// There is no driver, no device, or a driver that is too old or lacks a function.
+    Unavailable,
+    /// An argument is out of range or does not fit the others.
+    InvalidArgument,
+    /// An operand belongs to another context.
+    WrongContext,
+    /// A node belongs to another graph.
+    WrongGraph,
+    /// A module's image cannot be loaded.
+    InvalidModule,
+    /// A module has no kernel of that name.
+    NotFound,
+    /// Memory ran out, even after the library gave back what it could.
+    OutOfMemory,
+    /// A guard is held on the pinned memory.
+    Guarded,
+    /// A node or an executable cannot take this change. It is as it was.
+    UpdateRefused,
+    /// A host callback panicked or returned an error.
+    CallbackFailed,
+    /// The call is not allowed in a host callback, or would block the cleanup thread.
+    WrongThread,
+    /// The process is a forked child, in which the driver does not work.
+    Forked,
+    /// Work on the device faulted. The context is unusable from here on.
+    DeviceFault,
+    /// The system refused a resource, such as a thread.
+    System,
+    /// Any other failure of a driver call: see [`Error::code`].
+    Driver,
+}
+
+/// What was attempted, on what, and why it failed.
+#[derive(Clone)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    code: Option<CUresult>,
+    label: Option<Box<str>>,
+}
+
+impl Error {
+    /// An error that no driver call caused.
+    #[cold]
+    pub fn new(kind: ErrorKind, cause: impl Into<String>) -> Self {
+        Self(Box::new(Details { kind, message: cause.into(), code: None, label: None }))
+    }
+
+    /// The kind of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The driver's result code, if a driver call failed.
+    pub fn code(&self) -> Option<CUresult> {
+        self.0.code
+    }
+
+    /// The label of the node or operation that failed, if it has one.
+    pub fn label(&self) -> Option<&str> {
+        self.0.label.as_deref()
+    }
+
+    /// Puts "cannot `attempt`: " before the message.
+    #[cold]
+    #[must_use]
+    pub fn attempting(mut self, attempt: impl fmt::Display) -> Self {
+        self.0.message = format!("cannot {attempt}: {}", self.0.message);
+        self
+    }
+
+    /// Puts "; `detail`" after the message.
+    #[cold]
+    #[must_use]
+    pub fn explained(mut self, detail: impl fmt::Display) -> Self {
+        self.0.message = format!("{}; {detail}", self.0.message);
+        self
+    }
+
+    /// Sets [`label`](Self::label), unless one is set already.
+    #[must_use]
+    pub fn with_label(mut self, label: Option<&str>) -> Self {
+        self.0.label = self.0.label.take().or(label.map(Into::into));
+        self
+    }
+
+    /// Makes an error of kind [`ErrorKind::Driver`] more precise, and leaves any other as it is.
+    #[must_use]
+    pub fn classified(mut self, kind: ErrorKind) -> Self {
+        if self.0.kind == ErrorKind::Driver {
+            self.0.kind = kind;
+        }
+        self
+    }
+}
+
+fn kind_of(code: CUresult) -> ErrorKind {
+    match code {
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
+        CUresult::CUDA_ERROR_NOT_FOUND => ErrorKind::NotFound,
+        CUresult::CUDA_ERROR_ASSERT
+        | CUresult::CUDA_ERROR_CONTAINED
+        | CUresult::CUDA_ERROR_ECC_UNCORRECTABLE
+        | CUresult::CUDA_ERROR_HARDWARE_STACK_ERROR
+        | CUresult::CUDA_ERROR_ILLEGAL_ADDRESS
+        | CUresult::CUDA_ERROR_ILLEGAL_INSTRUCTION
+        | CUresult::CUDA_ERROR_INVALID_ADDRESS_SPACE
+        | CUresult::CUDA_ERROR_INVALID_PC
+        | CUresult::CUDA_ERROR_LAUNCH_FAILED
+        | CUresult::CUDA_ERROR_LAUNCH_TIMEOUT
+        | CUresult::CUDA_ERROR_MISALIGNED_ADDRESS
+        | CUresult::CUDA_ERROR_TENSOR_MEMORY_LEAK => ErrorKind::DeviceFault,
+        _ => ErrorKind::Driver,
+    }
+}
+
+impl From<cuda_sys::Error> for Error {
+    #[cold]
+    fn from(error: cuda_sys::Error) -> Self {
+        let code = error.code();
+        let kind = code.map_or(ErrorKind::Unavailable, kind_of);
+        Self(Box::new(Details { kind, message: error.to_string(), code, label: None }))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,200 @@
+//! Executable graphs.
+#![allow(unsafe_code)]
+
+use std::{ptr, sync::Mutex};
+
+use cuda_sys::{
+    CUDA_GRAPH_INSTANTIATE_PARAMS, CUgraphExec, CUgraphExec_st, CUgraphExecUpdateResult as Update,
+    CUgraphExecUpdateResultInfo, CUgraphInstantiateResult as Instantiate, CUgraphNode, CUresult,
+};
+
+use crate::{
+    context::Context,
+    effects::HostEffects,
+    error::{Error, ErrorKind, Result},
+    graph::{Graph, GraphEditor},
+    handle::{Closed, Handle, Raw, Resource},
+    role,
+    stream::Stream,
+    sync::lock,
+};
+
+/// An executable graph. It holds what was attached to its source, and not the source itself.
+/// Launches in flight hold all of that in turn, so it can be dropped at any time.
+#[derive(Clone, Debug)]
+pub struct Exec(Handle<Inner>);
+
+struct Inner {
+    raw: Mutex<Raw<CUgraphExec_st>>,
+    context: Context,
+}
+
+impl Resource for Inner {
+    const NAME: &'static str = "executable";
+
+    fn destroy(self) -> Result<()> {
+        // SAFETY: this is the last owner, and the driver lets launches in flight finish.
+        self.context.destroy_child(|driver| unsafe { driver.cuGraphExecDestroy(lock(&self.raw).0) })
+    }
+}
+
+/// Why the driver did not take a graph, and at which node.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Refusal {
+    /// The cause.
+    pub error: Error,
+    /// A node of that graph, or null if the driver named none.
+    pub node: CUgraphNode,
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        refusal.error
+    }
+}
+
+fn instantiation_cause(result: Instantiate) -> Option<&'static str> {
+    Some(match result {
+        Instantiate::CUDA_GRAPH_INSTANTIATE_INVALID_STRUCTURE => "the graph's structure is invalid",
+        Instantiate::CUDA_GRAPH_INSTANTIATE_NODE_OPERATION_NOT_SUPPORTED => {
+            "a node's operation is not supported there"
+        }
+        Instantiate::CUDA_GRAPH_INSTANTIATE_MULTIPLE_CTXS_NOT_SUPPORTED => {
+            "the nodes belong to several contexts"
+        }
+        _ => return None,
+    })
+}
+
+fn update_cause(result: Update) -> Option<&'static str> {
+    Some(match result {
+        Update::CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED => "the nodes or their edges differ",
+        Update::CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED => "a node is of another type",
+        Update::CU_GRAPH_EXEC_UPDATE_ERROR_FUNCTION_CHANGED
+        | Update::CU_GRAPH_EXEC_UPDATE_ERROR_UNSUPPORTED_FUNCTION_CHANGE => {
+            "a node cannot change to that kernel"
+        }
+        Update::CU_GRAPH_EXEC_UPDATE_ERROR_PARAMETERS_CHANGED => {
+            "a node cannot change to those parameters"
+        }
+        Update::CU_GRAPH_EXEC_UPDATE_ERROR_ATTRIBUTES_CHANGED => "a node's attributes differ",
+        Update::CU_GRAPH_EXEC_UPDATE_ERROR_NOT_SUPPORTED => "a node cannot be updated at all",
+        _ => return None,
+    })
+}
+
+impl Refusal {
+    fn new(error: Error, cause: Option<&str>, node: CUgraphNode) -> Self {
+        Self { error: cause.into_iter().fold(error, Error::explained), node }
+    }
+}
+
+impl Exec {
+    /// Instantiates a locked graph. If this fails, no executable is left behind.
+    pub fn instantiate(graph: &GraphEditor<'_>) -> Result<Self, Refusal> {
+        let (mut raw, mut params) = (ptr::null_mut(), CUDA_GRAPH_INSTANTIATE_PARAMS::default());
+        // SAFETY: the graph is alive and locked, and both places are valid.
+        let outcome = unsafe {
+            graph.driver().cuGraphInstantiateWithParams(&mut raw, graph.as_raw(), &mut params)
+        };
+        let exec = (outcome.is_ok() && !raw.is_null()).then(|| {
+            Self(Handle::new(Inner { raw: Mutex::new(Raw(raw)), context: graph.context().clone() }))
+        });
+        // The call can succeed and yet report a failure here.
+        let result = params.result_out;
+        let error = match (outcome, exec) {
+            (_, Some(exec)) if result == Instantiate::CUDA_GRAPH_INSTANTIATE_SUCCESS => {
+                return Ok(exec);
+            }
+            (Err(error), _) => error.into(),
+            _ => Error::new(ErrorKind::Driver, format!("instantiation gave result {}", result.0)),
+        };
+        Err(Refusal::new(error, instantiation_cause(result), params.hErrNode_out))
+    }
+
+    /// Queues a launch. `effects` are those of the nodes as they are now: see
+    /// [`GraphEditor::as_raw`].
+    #[inline]
+    pub fn launch<'a>(
+        &self,
+        stream: &Stream,
+        effects: impl IntoIterator<Item = &'a HostEffects, IntoIter: Clone>,
+    ) -> Result<()> {
+        self.context().expect_same(stream.context().id(), "the stream")?;
+        // Before the lock, which a forked child must not touch.
+        role::may_call_driver()?;
+        let exec = lock(&self.0.raw);
+        // SAFETY: the executable is alive and locked, and the launch retains its user objects.
+        // Whoever made its nodes vouched that those hold all that the nodes use.
+        unsafe { stream.submit(&[], effects, |driver, raw| driver.cuGraphLaunch(exec.0, raw)) }
+    }
+
+    /// Runs `edit` with the context current, and this executable and `graph` locked: an update
+    /// reads a graph, or one of its nodes. `edit` must not lock either again, or wait.
+    #[inline]
+    pub fn edit<T>(
+        &self,
+        graph: &Graph,
+        edit: impl FnOnce(&ExecEditor<'_>) -> Result<T>,
+    ) -> Result<T> {
+        self.context().expect_same(graph.context().id(), "the graph")?;
+        self.context().enter(|_| {
+            let exec = lock(&self.0.raw);
+            graph.edit_entered(|graph| edit(&ExecEditor { raw: exec.0, graph }))
+        })
+    }
+
+    /// The context that the executable belongs to.
+    #[inline]
+    pub fn context(&self) -> &Context {
+        &self.0.context
+    }
+
+    /// Destroys the executable now if no clone is left, and reports the driver's error. Launches in
+    /// flight go on.
+    pub fn close(self) -> Result<Closed> {
+        self.0.close()
+    }
+}
+
+/// A locked executable and a locked graph, whose context is current.
+#[derive(Debug)]
+pub struct ExecEditor<'a> {
+    raw: CUgraphExec,
+    graph: &'a GraphEditor<'a>,
+}
+
+impl ExecEditor<'_> {
+    /// Gives every node the parameters that the graph has, and swaps the executable's user objects
+    /// for the graph's. Launches in flight keep the old ones. If this fails, nothing has changed.
+    pub fn update(&self) -> Result<(), Refusal> {
+        let mut info = CUgraphExecUpdateResultInfo::default();
+        // SAFETY: both objects are alive and locked, and `info` is a valid place.
+        let outcome = unsafe {
+            self.graph.driver().cuGraphExecUpdate(self.raw, self.graph.as_raw(), &mut info)
+        };
+        outcome.map_err(|error| {
+            let mut error = Error::from(error);
+            if error.code() == Some(CUresult::CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE) {
+                error = error.classified(ErrorKind::UpdateRefused);
+            }
+            Refusal::new(error, update_cause(info.result), info.errorNode)
+        })
+    }
+
+    /// The graph that is locked with the executable.
+    #[inline]
+    pub fn graph(&self) -> &GraphEditor<'_> {
+        self.graph
+    }
+
+    /// The driver's handle, valid while the executable is locked.
+    ///
+    /// The driver cannot attach anything to an executable. So whoever changes a node through this
+    /// keeps what it uses alive in a payload that was attached to the source.
+    #[inline]
+    pub fn as_raw(&self) -> CUgraphExec {
+        self.raw
+    }
+}

@@ -1,0 +1,148 @@
+//! Graph definitions, and the user objects that they retain.
+#![allow(unsafe_code)]
+
+use std::{ptr, sync::Mutex};
+
+use cuda_sys::{
+    CUgraph, CUgraph_st, CUuserObject, CUuserObject_st, CUuserObjectRetain_flags, Driver,
+};
+
+use crate::{
+    context::Context,
+    error::Result,
+    handle::{Closed, Handle, Raw, Resource},
+    sync::lock,
+    user_object::{self, UserObject},
+};
+
+/// A graph definition. The driver's graphs are not thread safe, so it is reached under a lock,
+/// through [`edit`](Self::edit).
+#[derive(Clone, Debug)]
+pub struct Graph(Handle<Inner>);
+
+struct Inner {
+    raw: Mutex<Raw<CUgraph_st>>,
+    context: Context,
+}
+
+impl Resource for Inner {
+    const NAME: &'static str = "graph";
+
+    fn destroy(self) -> Result<()> {
+        // SAFETY: this is the graph's last owner, and its executables do not need it.
+        self.context.destroy_child(|driver| unsafe { driver.cuGraphDestroy(lock(&self.raw).0) })
+    }
+}
+
+impl Graph {
+    /// An empty graph.
+    pub fn new(context: &Context) -> Result<Self> {
+        let mut raw = ptr::null_mut();
+        context
+            // SAFETY: `raw` is a valid place.
+            .enter(|driver| Ok(unsafe { driver.cuGraphCreate(&mut raw, 0) }?))
+            .map_err(|error| error.attempting("create a graph"))?;
+        Ok(Self(Handle::new(Inner { raw: Mutex::new(Raw(raw)), context: context.clone() })))
+    }
+
+    /// Runs `edit` with the context current and the graph locked. It must not edit this graph
+    /// again, lock an executable, or wait.
+    #[inline]
+    pub fn edit<T>(&self, edit: impl FnOnce(&GraphEditor<'_>) -> Result<T>) -> Result<T> {
+        self.context().enter(|_| self.edit_entered(edit))
+    }
+
+    /// The context must be current.
+    #[inline]
+    pub(crate) fn edit_entered<T>(&self, edit: impl FnOnce(&GraphEditor<'_>) -> T) -> T {
+        let raw = lock(&self.0.raw);
+        edit(&GraphEditor { raw: raw.0, context: self.context() })
+    }
+
+    /// The context that the graph belongs to.
+    #[inline]
+    pub fn context(&self) -> &Context {
+        &self.0.context
+    }
+
+    /// Destroys the graph now if nothing else holds it, and reports the driver's error.
+    pub fn close(self) -> Result<Closed> {
+        self.0.close()
+    }
+}
+
+/// A locked graph, whose context is current.
+#[derive(Debug)]
+pub struct GraphEditor<'a> {
+    raw: CUgraph,
+    context: &'a Context,
+}
+
+/// One reference from a graph to a user object, for [`GraphEditor::detach`]. Dropping this leaves
+/// the reference with the graph.
+#[derive(Debug)]
+pub struct Attachment(Raw<CUuserObject_st>);
+
+impl GraphEditor<'_> {
+    /// Keeps `payload` alive for this graph, and for each executable that is instantiated or
+    /// updated from it while it is attached, and for their launches. It is dropped on the cleanup
+    /// thread, also if this fails.
+    #[inline]
+    pub fn attach(&self, payload: impl Send + 'static) -> Result<Attachment> {
+        let object = user_object::create(self.driver(), payload)?;
+        let flags = CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE.0;
+        // SAFETY: the new object's one reference is ours, to move or else to release.
+        unsafe {
+            let retained = self.retain_raw(object, flags);
+            retained.inspect_err(|_| drop(self.driver().cuUserObjectRelease(object, 1)))
+        }
+    }
+
+    /// As [`attach`](Self::attach), for a payload that several graphs share.
+    pub fn retain(&self, object: &UserObject) -> Result<Attachment> {
+        self.context.expect_same(object.context().id(), "the user object")?;
+        // SAFETY: the handle keeps the object alive, and keeps its own reference.
+        unsafe { self.retain_raw(object.as_raw(), 0) }
+    }
+
+    /// # Safety
+    /// The caller has a reference to `object`, and gives it up if `flags` say so.
+    #[inline]
+    unsafe fn retain_raw(&self, object: CUuserObject, flags: u32) -> Result<Attachment> {
+        // SAFETY: the graph is alive and locked, and the caller vouches for the object.
+        unsafe { self.driver().cuGraphRetainUserObject(self.raw, object, 1, flags) }?;
+        Ok(Attachment(Raw(object)))
+    }
+
+    /// Gives up one of the graph's references. Executables and launches keep theirs. If this
+    /// fails, the payload lives as long as the graph.
+    ///
+    /// # Safety
+    /// The attachment is of this graph, and no node of the graph needs its payload any more.
+    pub unsafe fn detach(&self, attachment: Attachment) -> Result<()> {
+        // SAFETY: the graph is alive and locked, and holds this reference.
+        Ok(unsafe { self.driver().cuGraphReleaseUserObject(self.raw, attachment.0.0, 1) }?)
+    }
+
+    /// The driver, for calls on [`as_raw`](Self::as_raw).
+    #[inline]
+    pub fn driver(&self) -> &Driver {
+        self.context.driver()
+    }
+
+    /// The context that the graph belongs to.
+    #[inline]
+    pub fn context(&self) -> &Context {
+        self.context
+    }
+
+    /// The driver's handle, valid while the graph is locked.
+    ///
+    /// Whoever adds or changes a node through it attaches all that the node uses. If the node uses
+    /// guarded pinned memory or runs a [`Callback`](crate::Callback), they also see to it that
+    /// each launch names those [`HostEffects`](crate::HostEffects).
+    #[inline]
+    pub fn as_raw(&self) -> CUgraph {
+        self.raw
+    }
+}

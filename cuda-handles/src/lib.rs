@@ -1,0 +1,59 @@
+//! Owned handles to the CUDA driver's objects: who owns each, in which order and on which thread
+//! it dies.
+//!
+//! `cuda-sys`, below, makes the calls. `cuda-graph`, above, describes work in safe types. This
+//! layer stands alone for programs that make their own driver calls and want the lifetimes kept:
+//! see `examples/raw_graph.rs`.
+//!
+//! - Handles are cheap clones, `Send + Sync`, and hold what they depend on: a [`Function`] its
+//!   [`Module`], and everything its [`Context`].
+//! - Dropping a handle calls no driver function and waits for nothing. The last clone queues the
+//!   object for the cleanup thread; [`flush`] waits for that queue. `close` destroys the object on
+//!   the calling thread instead, and reports the driver's error.
+//! - Queued work holds its [`Owner`]s until it has finished: through [`Stream::submit`] on a
+//!   stream, and through [`GraphEditor::attach`] in a graph.
+//! - Calls work on any thread, and leave its current context as it was.
+//!
+//! # Lock order
+//!
+//! Executable, graph, a stream's open batch, then one of: a stream's sealed batches, a pinned
+//! buffer's ledger, a context's spares. No owner is dropped and no callback runs under any of them.
+
+mod access;
+mod callback;
+mod cleanup;
+mod context;
+mod effects;
+mod error;
+mod event;
+mod exec;
+mod graph;
+mod handle;
+mod memory;
+mod module;
+mod owner;
+mod role;
+mod stream;
+mod sync;
+mod unwind;
+mod user_object;
+
+pub use cuda_sys as sys;
+
+pub use crate::{
+    access::{Access, AccessMode},
+    callback::{Callback, CallbackResult, CallbackScope},
+    cleanup::flush,
+    context::{Context, ContextId, MemoryUse},
+    effects::HostEffects,
+    error::{Error, ErrorKind, Result},
+    event::Event,
+    exec::{Exec, ExecEditor, Refusal},
+    graph::{Attachment, Graph, GraphEditor},
+    handle::Closed,
+    memory::{ALIGNMENT, DeviceMemory, PinnedMemory, ReadGuard, WriteGuard},
+    module::{Function, Module, ParamInfo},
+    owner::{Owner, OwnerId},
+    stream::{Completion, Stream},
+    user_object::UserObject,
+};

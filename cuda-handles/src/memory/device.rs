@@ -1,0 +1,139 @@
+//! Device memory from the context's stream-ordered pool, whose frees never wait.
+#![allow(unsafe_code)]
+
+use cuda_sys::{CUdeviceptr, CUstream, Driver};
+
+use super::within;
+use crate::{
+    context::Context,
+    error::{Error, ErrorKind, Result},
+    handle::{Closed, Handle, Resource},
+    owner::Owner,
+    role,
+};
+
+/// An allocation on the device. It is valid on every stream as soon as it is returned.
+#[derive(Clone, Debug)]
+pub struct DeviceMemory(Handle<Inner>);
+
+struct Inner {
+    address: CUdeviceptr,
+    len: usize,
+    context: Context,
+}
+
+impl Resource for Inner {
+    const NAME: &'static str = "device memory";
+
+    fn destroy(self) -> Result<()> {
+        let stream = self.context.pool().stream.0;
+        // SAFETY: queued work holds the memory, so none that uses it is left on any stream.
+        let freed = self
+            .context
+            .destroy_child(|driver| unsafe { driver.cuMemFreeAsync(self.address, stream) });
+        self.context.count_memory(|in_use| in_use.device -= self.len);
+        freed
+    }
+}
+
+impl DeviceMemory {
+    /// `len` bytes of zeros.
+    pub fn zeroed(context: &Context, len: usize) -> Result<Self> {
+        // SAFETY: the allocation has `len` bytes.
+        Self::allocate(context, len, |driver, address, stream| unsafe {
+            driver.cuMemsetD8Async(address, 0, len, stream)
+        })
+    }
+
+    /// A copy of `bytes`.
+    pub fn from_bytes(context: &Context, bytes: &[u8]) -> Result<Self> {
+        // SAFETY: both sides have this many bytes, and `allocate` waits for the copy.
+        Self::allocate(context, bytes.len(), |driver, address, stream| unsafe {
+            driver.cuMemcpyHtoDAsync(address, bytes.as_ptr().cast(), bytes.len(), stream)
+        })
+    }
+
+    /// `len` bytes of whatever was there before.
+    ///
+    /// # Safety
+    /// Each byte is written before anything reads it.
+    pub unsafe fn uninit(context: &Context, len: usize) -> Result<Self> {
+        Self::allocate(context, len, |_, _, _| Ok(()))
+    }
+
+    fn allocate(
+        context: &Context,
+        len: usize,
+        fill: impl Fn(&Driver, CUdeviceptr, CUstream) -> Result<(), cuda_sys::Error>,
+    ) -> Result<Self> {
+        let (pool, stream) = (context.pool().raw.0, context.pool().stream.0);
+        let attempt = |driver: &Driver| {
+            let mut address = 0;
+            // SAFETY: the pool and its stream live as long as the context.
+            unsafe { driver.cuMemAllocFromPoolAsync(&mut address, len.max(1), pool, stream) }?;
+            context.count_memory(|in_use| in_use.device += len);
+            let memory = Self(Handle::new(Inner { address, len, context: context.clone() }));
+            if len > 0 {
+                fill(driver, address, stream)?;
+            }
+            // SAFETY: as above.
+            unsafe { driver.cuStreamSynchronize(stream) }?;
+            Ok(memory)
+        };
+        let total = context.total_memory();
+        if len > total {
+            Err(Error::new(ErrorKind::OutOfMemory, format!("the device has {total} in all")))
+        } else {
+            context.reclaiming(|| context.enter_relaxed(attempt))
+        }
+        .map_err(|error| error.attempting(format_args!("allocate {len} bytes of device memory")))
+    }
+
+    /// Copies the bytes at `offset` into `out`, on the default stream. This follows the work
+    /// already queued on every stream that is not non-blocking, and waits for it.
+    pub fn copy_to(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        let copy = |driver: &Driver| {
+            role::may_block()?;
+            if !within(offset, out.len(), self.len())?.is_empty() {
+                let source = self.address() + offset as u64;
+                // SAFETY: both ranges are in bounds, and the call returns when the copy is done.
+                unsafe { driver.cuMemcpyDtoH(out.as_mut_ptr().cast(), source, out.len()) }?;
+            }
+            Ok(())
+        };
+        self.context().enter_relaxed(copy).map_err(|error| error.attempting("read device memory"))
+    }
+
+    /// The size in bytes.
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    /// Whether the size is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The device address, valid while this handle or an owner of it exists.
+    #[inline]
+    pub fn address(&self) -> CUdeviceptr {
+        self.0.address
+    }
+
+    /// The context that the memory belongs to.
+    #[inline]
+    pub fn context(&self) -> &Context {
+        &self.0.context
+    }
+
+    /// Keeps the memory alive.
+    #[inline]
+    pub fn owner(&self) -> Owner {
+        self.0.owner(self.0.len)
+    }
+
+    /// Returns the memory to the pool now if nothing else holds it, and reports the driver's error.
+    pub fn close(self) -> Result<Closed> {
+        self.0.close()
+    }
+}

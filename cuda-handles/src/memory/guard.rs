@@ -1,0 +1,155 @@
+//! The only references into pinned memory.
+#![allow(unsafe_code)]
+
+use std::{
+    fmt,
+    marker::PhantomData,
+    ops::{Deref, DerefMut, Range},
+    ptr::NonNull,
+};
+
+use bytemuck::Pod;
+
+use super::PinnedMemory;
+use crate::{
+    access::{Access, AccessMode, Patience},
+    error::{Error, ErrorKind, Result},
+    role,
+};
+
+/// A range that the ledger has granted.
+struct Granted<'a, T> {
+    elements: NonNull<[T]>,
+    access: Access,
+    memory: PhantomData<(&'a PinnedMemory, *mut T)>,
+}
+
+// SAFETY: this stands for a `&[T]` or a `&mut [T]`, and any thread may end the grant.
+unsafe impl<T: Send + Sync> Send for Granted<'_, T> {}
+// SAFETY: a shared guard gives only `&[T]`.
+unsafe impl<T: Sync> Sync for Granted<'_, T> {}
+
+impl<T> Drop for Granted<'_, T> {
+    fn drop(&mut self) {
+        if !role::is_forked() {
+            self.access.unguard();
+        }
+    }
+}
+
+/// Shared access to pinned memory. While it exists, work that writes those bytes is refused.
+pub struct ReadGuard<'a, T>(Granted<'a, T>);
+
+/// Exclusive access to pinned memory. While it exists, work that uses those bytes is refused.
+pub struct WriteGuard<'a, T>(Granted<'a, T>);
+
+/// Each method takes a range of bytes and shows it as elements of `T`.
+///
+/// A guard waits for queued work, never for another guard: one that conflicts is an error of kind
+/// [`ErrorKind::Guarded`]. A host callback that failed in the awaited work is reported here.
+impl PinnedMemory {
+    /// Waits for the queued work that writes these bytes.
+    pub fn read<T: Pod>(&self, bytes: Range<usize>) -> Result<ReadGuard<'_, T>> {
+        self.wait_for_grant(bytes, AccessMode::Read).map(ReadGuard)
+    }
+
+    /// Waits for the queued work that reads or writes these bytes.
+    pub fn write<T: Pod>(&self, bytes: Range<usize>) -> Result<WriteGuard<'_, T>> {
+        self.wait_for_grant(bytes, AccessMode::Write).map(WriteGuard)
+    }
+
+    /// As [`read`](Self::read), but gives `None` where that would wait.
+    pub fn try_read<T: Pod>(&self, bytes: Range<usize>) -> Result<Option<ReadGuard<'_, T>>> {
+        Ok(self.grant(bytes, AccessMode::Read, Patience::Poll)?.map(ReadGuard))
+    }
+
+    /// As [`write`](Self::write), but gives `None` where that would wait.
+    pub fn try_write<T: Pod>(&self, bytes: Range<usize>) -> Result<Option<WriteGuard<'_, T>>> {
+        Ok(self.grant(bytes, AccessMode::Write, Patience::Poll)?.map(WriteGuard))
+    }
+
+    fn wait_for_grant<T>(&self, bytes: Range<usize>, mode: AccessMode) -> Result<Granted<'_, T>> {
+        self.grant(bytes, mode, Patience::Wait)?.ok_or_else(|| {
+            Error::new(ErrorKind::Driver, "the driver's wait ended before the work did")
+        })
+    }
+
+    fn grant<T>(
+        &self,
+        bytes: Range<usize>,
+        mode: AccessMode,
+        patience: Patience,
+    ) -> Result<Option<Granted<'_, T>>> {
+        let grant = || {
+            role::may_call_driver()?;
+            let access = self.access(bytes.clone(), mode)?;
+            let elements = self.elements(bytes)?;
+            if !access.guard(patience)? {
+                return Ok(None);
+            }
+            let granted = Granted { elements, access, memory: PhantomData };
+            // After a fault the ledger forgets work that never finished.
+            self.context().health().map(|()| Some(granted))
+        };
+        let verb = if mode == AccessMode::Read { "read" } else { "write" };
+        grant().map_err(|error| error.attempting(format_args!("{verb} pinned memory")))
+    }
+
+    /// `bytes` is in bounds.
+    fn elements<T>(&self, bytes: Range<usize>) -> Result<NonNull<[T]>> {
+        let first = NonNull::new(self.start().wrapping_add(bytes.start).cast::<T>());
+        match (first, bytes.len().checked_rem(size_of::<T>())) {
+            (Some(first), Some(0)) if first.is_aligned() => {
+                Ok(NonNull::slice_from_raw_parts(first, bytes.len() / size_of::<T>()))
+            }
+            _ => {
+                let name = std::any::type_name::<T>();
+                let cause = format!("bytes {bytes:?} are not whole, aligned elements of `{name}`");
+                Err(Error::new(ErrorKind::InvalidArgument, cause))
+            }
+        }
+    }
+}
+
+impl<T> Granted<'_, T> {
+    fn as_slice(&self) -> &[T] {
+        // SAFETY: the elements are in bounds, aligned and initialized, and any bytes are a valid
+        // `Pod`. The borrow keeps them alive, and the ledger keeps other writers away.
+        unsafe { self.elements.as_ref() }
+    }
+}
+
+impl<T> Deref for ReadGuard<'_, T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        self.0.as_slice()
+    }
+}
+
+impl<T> Deref for WriteGuard<'_, T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        self.0.as_slice()
+    }
+}
+
+impl<T> DerefMut for WriteGuard<'_, T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as in `as_slice`, and the ledger keeps readers away from a write guard too.
+        unsafe { self.0.elements.as_mut() }
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for ReadGuard<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self[..].fmt(f)
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for WriteGuard<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self[..].fmt(f)
+    }
+}

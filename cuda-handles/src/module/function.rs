@@ -1,0 +1,109 @@
+//! A kernel of a module, and the layout of its parameters.
+#![allow(unsafe_code)]
+
+use std::{ffi::CString, ptr, sync::Arc};
+
+use cuda_sys::{CUfunc_st, CUfunction, CUfunction_attribute, CUresult, Driver};
+
+use super::Module;
+use crate::{
+    error::{Error, ErrorKind, Result},
+    handle::Raw,
+};
+
+/// Where one parameter lies in a kernel's packed arguments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ParamInfo {
+    /// In bytes from the first parameter.
+    pub offset: usize,
+    /// In bytes.
+    pub size: usize,
+}
+
+/// A kernel. It holds its module.
+#[derive(Clone, Debug)]
+pub struct Function(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    raw: Raw<CUfunc_st>,
+    name: Box<str>,
+    params: Vec<ParamInfo>,
+    module: Module,
+}
+
+/// # Safety
+/// `function` is alive, and its context is current.
+unsafe fn params(driver: &Driver, function: CUfunction) -> Result<Vec<ParamInfo>> {
+    let mut params = Vec::new();
+    loop {
+        let (mut offset, mut size) = (0, 0);
+        // SAFETY: the caller's promise, and both places are valid.
+        match unsafe { driver.cuFuncGetParamInfo(function, params.len(), &mut offset, &mut size) } {
+            Ok(()) => params.push(ParamInfo { offset, size }),
+            // The only way to learn how many there are.
+            Err(e) if e.code() == Some(CUresult::CUDA_ERROR_INVALID_VALUE) => return Ok(params),
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+impl Module {
+    /// The kernel of this name.
+    pub fn function(&self, name: &str) -> Result<Function> {
+        let find = |driver: &Driver| {
+            let symbol = CString::new(name)
+                .map_err(|_| Error::new(ErrorKind::InvalidArgument, "the name holds a NUL"))?;
+            let mut raw = ptr::null_mut();
+            // SAFETY: the module is alive, `raw` is a valid place and the name a C string.
+            unsafe { driver.cuModuleGetFunction(&mut raw, self.as_raw(), symbol.as_ptr()) }
+                .map_err(Error::from)
+                .map_err(|error| match error.kind() {
+                    ErrorKind::NotFound => error.explained("is it declared extern \"C\"?"),
+                    _ => error,
+                })?;
+            // SAFETY: the function lives as long as the module.
+            let params = unsafe { params(driver, raw) }?;
+            Ok(Inner { raw: Raw(raw), name: name.into(), params, module: self.clone() })
+        };
+        let context = self.context();
+        let inner = context
+            .reclaiming(|| context.enter_relaxed(find))
+            .map_err(|error| error.attempting(format_args!("find kernel `{name}`")))?;
+        Ok(Function(Arc::new(inner)))
+    }
+}
+
+impl Function {
+    /// The kernel's name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The kernel's parameters, in order.
+    pub fn params(&self) -> &[ParamInfo] {
+        &self.0.params
+    }
+
+    /// One of the kernel's attributes.
+    pub fn attribute(&self, attribute: CUfunction_attribute) -> Result<i32> {
+        self.module().context().enter(|driver| {
+            let mut value = 0;
+            // SAFETY: the function is alive, and the driver checks the attribute.
+            unsafe { driver.cuFuncGetAttribute(&mut value, attribute, self.as_raw()) }?;
+            Ok(value)
+        })
+    }
+
+    /// The module, whose [`owner`](Module::owner) keeps the kernel alive.
+    #[inline]
+    pub fn module(&self) -> &Module {
+        &self.0.module
+    }
+
+    /// The driver's handle, valid while the module exists.
+    #[inline]
+    pub fn as_raw(&self) -> CUfunction {
+        self.0.raw.0
+    }
+}

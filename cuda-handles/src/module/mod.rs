@@ -1,0 +1,142 @@
+//! Modules of GPU code.
+#![allow(unsafe_code)]
+
+mod function;
+mod image;
+
+use std::{
+    ffi::{CStr, c_void},
+    ptr,
+};
+
+use cuda_sys::{CUjit_option, CUmod_st, CUmodule, CUresult, Driver};
+
+pub use self::function::{Function, ParamInfo};
+use crate::{
+    context::Context,
+    error::{Error, ErrorKind, Result},
+    handle::{Closed, Handle, Raw, Resource},
+    owner::Owner,
+    role,
+};
+
+const LOG_BYTES: usize = 16 << 10;
+
+/// Loaded GPU code.
+///
+/// The driver waits for the device's running work both to load a module and to unload one. So
+/// load modules early. A dropped one is unloaded when its context is idle or trimmed.
+#[derive(Clone, Debug)]
+pub struct Module(Handle<Inner>);
+
+struct Inner {
+    raw: Raw<CUmod_st>,
+    context: Context,
+}
+
+impl Resource for Inner {
+    const NAME: &'static str = "module";
+
+    fn destroy(self) -> Result<()> {
+        // SAFETY: functions and queued work hold the module, so none is left.
+        self.context.destroy_child(|driver| unsafe { driver.cuModuleUnload(self.raw.0) })
+    }
+
+    fn retire(self) {
+        self.context.spares().keep_module(self.raw);
+        self.context.release_if_idle();
+    }
+}
+
+/// # Safety
+/// `image` is PTX with a terminator, or a well-formed cubin or fatbin.
+unsafe fn load(driver: &Driver, image: *const c_void) -> Result<Raw<CUmod_st>> {
+    let mut log = vec![0u8; LOG_BYTES];
+    let mut options =
+        [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+    let mut values = [log.as_mut_ptr().cast(), ptr::without_provenance_mut(LOG_BYTES - 1)];
+    let mut raw = ptr::null_mut();
+    // SAFETY: the caller vouches for the image, and the log is larger than the driver is told.
+    let loaded = unsafe {
+        driver.cuModuleLoadDataEx(&mut raw, image, 2, options.as_mut_ptr(), values.as_mut_ptr())
+    };
+    loaded.map(|()| Raw(raw)).map_err(|error| {
+        let mut error = Error::from(error).classified(ErrorKind::InvalidModule);
+        if error.code() == Some(CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU) {
+            error = error.explained("it was built for another GPU architecture");
+        }
+        match CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy().trim() {
+            "" => error,
+            log => error.explained(format_args!("the JIT compiler says:\n{log}")),
+        }
+    })
+}
+
+impl Module {
+    /// Compiles and loads PTX.
+    ///
+    /// # Errors
+    /// [`ErrorKind::InvalidModule`], with the JIT compiler's log.
+    pub fn from_ptx(context: &Context, ptx: &str) -> Result<Self> {
+        let text = ptx.trim_end_matches('\0');
+        // The driver tells formats apart by their first bytes, and would trust a binary's header.
+        let starts_as_text = text.bytes().take(4).all(|b| matches!(b, b'\t'..=b'\r' | b' '..=b'~'));
+        let checked = if starts_as_text && !text.contains('\0') && text.contains(".version") {
+            Ok(())
+        } else {
+            Err("the text is not PTX, which has a `.version` directive and no NUL".into())
+        };
+        // SAFETY: it is text, which the driver parses up to the terminator that `load` adds.
+        unsafe { Self::load(context, checked.map(|()| text.as_bytes())) }
+    }
+
+    /// Loads a cubin or a fatbin. One that is cut short or in neither format is an error.
+    ///
+    /// # Safety
+    /// The image's contents are as NVIDIA's tools wrote them: the driver trusts its offsets.
+    pub unsafe fn from_binary(context: &Context, image: &[u8]) -> Result<Self> {
+        // SAFETY: the caller vouches for the contents, and `check` for the length.
+        unsafe { Self::load(context, image::check(image).map(|()| image)) }
+    }
+
+    /// # Safety
+    /// The image is text, or a well-formed cubin or fatbin.
+    unsafe fn load(context: &Context, image: Result<&[u8], String>) -> Result<Self> {
+        let load = || {
+            let image = image.map_err(|cause| Error::new(ErrorKind::InvalidModule, cause))?;
+            role::may_block()?;
+            // Aligned for the binary formats, and terminated for text.
+            let mut words = vec![0u64; image.len() / 8 + 1];
+            bytemuck::cast_slice_mut(&mut words)[..image.len()].copy_from_slice(image);
+            context.reclaiming(|| {
+                // SAFETY: the caller's promise.
+                context.enter_relaxed(|driver| unsafe { load(driver, words.as_ptr().cast()) })
+            })
+        };
+        let raw = load().map_err(|error| error.attempting("load a module"))?;
+        Ok(Self(Handle::new(Inner { raw, context: context.clone() })))
+    }
+
+    /// The context that the module belongs to.
+    #[inline]
+    pub fn context(&self) -> &Context {
+        &self.0.context
+    }
+
+    /// Keeps the module and its kernels alive.
+    #[inline]
+    pub fn owner(&self) -> Owner {
+        self.0.owner(0)
+    }
+
+    /// The driver's handle, valid while this one exists.
+    pub fn as_raw(&self) -> CUmodule {
+        self.0.raw.0
+    }
+
+    /// Unloads the module now if nothing else holds it, and reports the driver's error. This
+    /// waits for the device.
+    pub fn close(self) -> Result<Closed> {
+        self.0.close()
+    }
+}

@@ -1,0 +1,68 @@
+//! What the calling thread may do: call the driver, block, or neither.
+
+use std::{
+    cell::Cell,
+    sync::atomic::{AtomicBool, Ordering},
+};
+
+use crate::error::{Error, ErrorKind, Result};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    Ordinary,
+    /// Inside a host callback, where the driver must not be called.
+    Callback,
+    /// The cleanup thread, which must not wait for work that may be waiting for it.
+    Cleanup,
+}
+
+#[cfg(not(loom))]
+thread_local!(static ROLE: Cell<Role> = const { Cell::new(Role::Ordinary) });
+#[cfg(loom)]
+loom::thread_local!(static ROLE: Cell<Role> = Cell::new(Role::Ordinary));
+
+static FORKED: AtomicBool = AtomicBool::new(false);
+
+#[inline]
+pub(crate) fn current() -> Role {
+    ROLE.with(Cell::get)
+}
+
+/// Gives the calling thread a role, and returns the one it had.
+pub(crate) fn assume(role: Role) -> Role {
+    ROLE.with(|cell| cell.replace(role))
+}
+
+#[cfg(unix)]
+pub(crate) fn mark_forked() {
+    FORKED.store(true, Ordering::Relaxed);
+}
+
+/// In a forked child our locks may be held by threads that no longer exist, so ask this first.
+#[inline]
+pub(crate) fn is_forked() -> bool {
+    FORKED.load(Ordering::Relaxed)
+}
+
+#[inline]
+pub(crate) fn may_call_driver() -> Result<()> {
+    if is_forked() {
+        let cause = "CUDA does not work in a forked child; start a new program instead";
+        return Err(Error::new(ErrorKind::Forked, cause));
+    }
+    if current() == Role::Callback {
+        let cause = "a host callback must not call CUDA; hand the work to another thread";
+        return Err(Error::new(ErrorKind::WrongThread, cause));
+    }
+    Ok(())
+}
+
+#[inline]
+pub(crate) fn may_block() -> Result<()> {
+    may_call_driver()?;
+    if current() == Role::Cleanup {
+        let cause = "an owner's drop runs on the cleanup thread, which must not wait";
+        return Err(Error::new(ErrorKind::WrongThread, cause));
+    }
+    Ok(())
+}

@@ -1,0 +1,36 @@
+//! A point in a stream to wait for.
+
+use super::queue::Queue;
+use crate::{
+    access::{Patience, Seq},
+    error::Result,
+    handle::Handle,
+};
+
+/// The end of the work that a stream had when [`completion`](crate::Stream::completion) was called.
+///
+/// It owns none of that work, so dropping or forgetting it changes nothing.
+#[derive(Clone, Debug)]
+pub struct Completion {
+    pub(super) queue: Handle<Queue>,
+    pub(super) end: Seq,
+}
+
+impl Completion {
+    /// Blocks until the work has finished.
+    ///
+    /// # Errors
+    /// A device fault, or a failure of a host callback in that work that no wait has reported yet.
+    pub fn wait(self) -> Result<()> {
+        self.reach(Patience::Wait).map(drop)
+    }
+
+    /// Whether the work has finished. Errors are those of [`wait`](Self::wait).
+    pub fn is_done(&self) -> Result<bool> {
+        self.reach(Patience::Poll)
+    }
+
+    fn reach(&self, patience: Patience) -> Result<bool> {
+        self.queue.reach(self.end, patience).map_err(|e| e.attempting("complete the queued work"))
+    }
+}

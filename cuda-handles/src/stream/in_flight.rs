@@ -1,0 +1,182 @@
+//! The owners of a stream's unfinished work, and how far that work has got.
+//!
+//! Each submission has a [`Seq`], and adds its owners to the open batch. Sealing moves that batch
+//! to a list, usually with a fence: an event recorded behind it. Any thread that learns of
+//! progress advances `done`. Only the cleanup thread drops batches.
+#![allow(unsafe_code)]
+
+use std::{
+    collections::VecDeque,
+    mem,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use cuda_sys::{CUevent_st, CUstream, Driver};
+
+use crate::{
+    access::{Patience, Seq},
+    context::Context,
+    effects::HostEffects,
+    error::{Error, Result},
+    event,
+    handle::Raw,
+    owner::Owner,
+    sync::lock,
+};
+
+/// A stream that nobody waits on forgets callback failures beyond this many.
+const MAX_FAILURES: usize = 64;
+
+/// A cached event, recorded once. It goes back to the cache after its last waiter.
+pub(super) struct Fence {
+    event: Raw<CUevent_st>,
+    context: Context,
+}
+
+impl Fence {
+    /// # Safety
+    /// `stream` is a live stream of `context`, which is current.
+    pub(super) unsafe fn record(
+        driver: &Driver,
+        context: &Context,
+        stream: CUstream,
+    ) -> Result<Arc<Self>> {
+        let event =
+            context.spares().take_event().map_or_else(|| event::create(driver, false), Ok)?;
+        let fence = Self { event, context: context.clone() };
+        // SAFETY: the caller vouches for the stream, and the event is ours alone.
+        unsafe { driver.cuEventRecord(fence.event.0, stream) }?;
+        Ok(Arc::new(fence))
+    }
+
+    pub(super) fn reach(&self, patience: Patience) -> Result<bool> {
+        // SAFETY: the event is alive until the context is.
+        unsafe { event::reach(&self.context, self.event.0, patience) }
+    }
+}
+
+impl Drop for Fence {
+    fn drop(&mut self) {
+        self.context.spares().keep_event(Raw(self.event.0));
+    }
+}
+
+/// What some submissions hold.
+#[derive(Default)]
+pub(super) struct Held {
+    pub(super) owners: Vec<Owner>,
+    /// Only those with a callback, whose failure has yet to be collected.
+    pub(super) callbacks: Vec<HostEffects>,
+}
+
+impl Held {
+    pub(super) fn is_empty(&self) -> bool {
+        self.owners.is_empty() && self.callbacks.is_empty()
+    }
+}
+
+/// Locked for the length of each submission, so that sequence numbers follow the stream's order.
+#[derive(Default)]
+pub(super) struct Open {
+    pub(super) submitted: Seq,
+    /// The last submission with a fence behind it.
+    pub(super) fenced: Seq,
+    pub(super) held: Held,
+    /// Whether the cleanup thread holds the stream and polls it.
+    pub(super) watched: bool,
+}
+
+struct Batch {
+    end: Seq,
+    fence: Option<Arc<Fence>>,
+    held: Held,
+}
+
+#[derive(Default)]
+struct Sealed {
+    /// In order of `end`.
+    batches: VecDeque<Batch>,
+    failures: VecDeque<(Seq, Error)>,
+}
+
+impl Sealed {
+    fn first_from(&self, seq: Seq) -> usize {
+        self.batches.partition_point(|batch| batch.end < seq)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct InFlight {
+    pub(super) open: Mutex<Open>,
+    /// Never held across a driver call, so a wait does not queue behind a submission.
+    sealed: Mutex<Sealed>,
+    /// All work up to this `Seq` has finished. Written under the `sealed` lock.
+    done: AtomicU64,
+}
+
+impl InFlight {
+    #[inline]
+    pub(super) fn done(&self) -> Seq {
+        Seq(self.done.load(Ordering::Acquire))
+    }
+
+    pub(super) fn seal(&self, open: &mut Open, fence: Option<Arc<Fence>>) {
+        if fence.is_some() {
+            open.fenced = open.submitted;
+        }
+        let batch = Batch { end: open.submitted, fence, held: mem::take(&mut open.held) };
+        lock(&self.sealed).batches.push_back(batch);
+    }
+
+    /// The earliest fence that covers `seq`, with the last submission that it covers.
+    pub(super) fn fence_from(&self, seq: Seq) -> Option<(Seq, Arc<Fence>)> {
+        let sealed = lock(&self.sealed);
+        let mut later = sealed.batches.range(sealed.first_from(seq)..);
+        later.find_map(|batch| Some((batch.end, batch.fence.clone()?)))
+    }
+
+    /// Notes that all work up to `end` has finished, and collects its callbacks' failures.
+    pub(super) fn advance(&self, end: Seq) {
+        let sealed = &mut *lock(&self.sealed);
+        let unseen = sealed.batches.range(sealed.first_from(self.done().next())..);
+        for batch in unseen.take_while(|batch| batch.end <= end) {
+            for failure in batch.held.callbacks.iter().filter_map(HostEffects::take_failure) {
+                if sealed.failures.len() < MAX_FAILURES {
+                    sealed.failures.push_back((batch.end, failure));
+                }
+            }
+        }
+        self.done.fetch_max(end.0, Ordering::Release);
+    }
+
+    /// Takes the callback failures up to `seq`, and returns the first.
+    pub(super) fn report(&self, seq: Seq) -> Result<()> {
+        let failures = &mut lock(&self.sealed).failures;
+        let due = failures.partition_point(|(at, _)| *at <= seq);
+        failures.drain(..due).next().map_or(Ok(()), |(_, failure)| Err(failure))
+    }
+
+    /// Drops the owners of finished work, outside the lock.
+    pub(super) fn release_finished(&self) {
+        let finished: Vec<_> = {
+            let mut sealed = lock(&self.sealed);
+            let count = sealed.first_from(self.done().next());
+            sealed.batches.drain(..count).collect()
+        };
+        drop(finished);
+    }
+
+    /// Drops the owners of work that a device fault has ended. Batches with a host callback are
+    /// leaked, since nothing tells whether it is still running.
+    pub(super) fn release_after_fault(&self) {
+        let batches = mem::take(&mut lock(&self.sealed).batches);
+        for Batch { held, .. } in batches {
+            if !held.callbacks.is_empty() {
+                mem::forget(held);
+            }
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Streams that own their unfinished work.
+#![allow(unsafe_code)]
+
+mod completion;
+mod in_flight;
+mod queue;
+mod watch;
+
+use std::{ptr, sync::Weak};
+
+use cuda_sys::{CUstream, CUstream_flags, Driver};
+use scopeguard::{ScopeGuard, guard};
+
+pub use self::completion::Completion;
+use self::{in_flight::InFlight, queue::Queue, watch::StreamWatch};
+use crate::{
+    access::Progress,
+    context::Context,
+    effects::HostEffects,
+    error::Result,
+    event::Event,
+    handle::{Closed, Handle, Raw},
+    owner::Owner,
+    sync::lock,
+};
+
+/// Work gets a fence at least this often, however fast it is submitted.
+const SUBMISSIONS_PER_FENCE: u64 = 256;
+
+/// A queue of work on the device, which holds that work's owners until it has finished.
+///
+/// Dropping or forgetting a stream releases nothing early.
+#[derive(Clone, Debug)]
+pub struct Stream(Handle<Queue>);
+
+impl Stream {
+    /// A stream that takes turns with the default stream, as CUDA's streams do by default.
+    pub fn new(context: &Context) -> Result<Self> {
+        Self::create(context, CUstream_flags::CU_STREAM_DEFAULT)
+    }
+
+    /// A stream that is independent of the default stream.
+    pub fn non_blocking(context: &Context) -> Result<Self> {
+        Self::create(context, CUstream_flags::CU_STREAM_NON_BLOCKING)
+    }
+
+    fn create(context: &Context, flags: CUstream_flags) -> Result<Self> {
+        let mut raw = ptr::null_mut();
+        context
+            // SAFETY: `raw` is a valid place.
+            .enter(|driver| Ok(unsafe { driver.cuStreamCreate(&mut raw, flags.0) }?))
+            .map_err(|error| error.attempting("create a stream"))?;
+        let (in_flight, context) = (InFlight::default(), context.clone());
+        Ok(Self(Handle::new(Queue { raw: Raw(raw), in_flight, context })))
+    }
+
+    /// Queues work through `enqueue`, and holds `owners` until it has finished. If this fails,
+    /// nothing has changed.
+    ///
+    /// `enqueue` runs with the context current and the stream locked.
+    ///
+    /// # Safety
+    /// `enqueue` puts its work on the given stream, queues nothing if it fails, and does not call
+    /// this library. `owners` keep alive all that the work uses, and `effects` name all the pinned
+    /// memory that it uses and each [`Callback`](crate::Callback) that it runs. The stream is not
+    /// being captured.
+    #[inline]
+    pub unsafe fn submit<'a>(
+        &self,
+        owners: &[Owner],
+        effects: impl IntoIterator<Item = &'a HostEffects, IntoIter: Clone>,
+        enqueue: impl FnOnce(&Driver, CUstream) -> Result<(), cuda_sys::Error>,
+    ) -> Result<()> {
+        let (queue, effects) = (&self.0, effects.into_iter());
+        queue.context.enter(|driver| {
+            let open = &mut *lock(&queue.in_flight.open);
+            if !open.watched {
+                StreamWatch::start(queue, open);
+            }
+            let seq = open.submitted.next();
+            let has_effects = effects.clone().next().is_some();
+            if has_effects {
+                let stream: Weak<dyn Progress> = queue.downgrade();
+                let claims = guard((), |()| effects.clone().for_each(|e| e.unclaim(&stream, seq)));
+                effects.clone().try_for_each(|effects| effects.claim(&stream, seq))?;
+                enqueue(driver, queue.raw.0)?;
+                ScopeGuard::into_inner(claims);
+                open.held.callbacks.extend(effects.filter(|e| e.has_callback()).cloned());
+            } else {
+                enqueue(driver, queue.raw.0)?;
+            }
+            open.submitted = seq;
+            open.held.owners.extend_from_slice(owners);
+
+            // With a fence of its own, a guard waits for this work and not for what follows it.
+            let unfenced = seq.0 - open.fenced.max(queue.in_flight.done()).0;
+            if has_effects || unfenced >= SUBMISSIONS_PER_FENCE {
+                // The work is queued whatever happens here, and whoever needs a fence tries again.
+                let _ = queue.fence(driver, open);
+            }
+            Ok(())
+        })
+    }
+
+    /// Makes `event` stand for the work queued so far.
+    pub fn record(&self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are alive.
+        self.submit_event(event, |driver, stream| unsafe {
+            driver.cuEventRecord(event.as_raw(), stream)
+        })
+        .map_err(|error| error.attempting("record an event"))
+    }
+
+    /// Makes later work on this stream wait for what `event` stands for now. The host does not wait.
+    pub fn wait_for(&self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are alive.
+        self.submit_event(event, |driver, stream| unsafe {
+            driver.cuStreamWaitEvent(stream, event.as_raw(), 0)
+        })
+        .map_err(|error| error.attempting("make a stream wait for an event"))
+    }
+
+    fn submit_event(
+        &self,
+        event: &Event,
+        enqueue: impl FnOnce(&Driver, CUstream) -> Result<(), cuda_sys::Error>,
+    ) -> Result<()> {
+        self.context().expect_same(event.context().id(), "the event")?;
+        // SAFETY: the driver keeps a destroyed event for as long as queued work needs it.
+        unsafe { self.submit(&[], None, enqueue) }
+    }
+
+    /// Marks the end of the work queued so far, to be waited for later.
+    pub fn completion(&self) -> Result<Completion> {
+        let end = self.0.fence_now().map_err(|error| error.attempting("mark a completion"))?;
+        Ok(Completion { queue: self.0.clone(), end })
+    }
+
+    /// Blocks until the work queued so far has finished.
+    ///
+    /// # Errors
+    /// A device fault, or a failure of a host callback in that work that no wait has reported yet.
+    pub fn synchronize(&self) -> Result<()> {
+        self.0.synchronize().map_err(|error| error.attempting("complete the stream's work"))
+    }
+
+    /// The context that the stream belongs to.
+    #[inline]
+    pub fn context(&self) -> &Context {
+        &self.0.context
+    }
+
+    /// The driver's handle, valid while this one exists. Work that is queued on it other than
+    /// through [`submit`](Self::submit) is unknown to this library.
+    pub fn as_raw(&self) -> CUstream {
+        self.0.raw.0
+    }
+
+    /// Destroys the stream now if nothing else holds it and its work has finished, and reports the
+    /// driver's error.
+    pub fn close(self) -> Result<Closed> {
+        self.0.close()
+    }
+}

@@ -1,0 +1,99 @@
+//! A driver stream together with its in-flight list: fencing and waiting.
+#![allow(unsafe_code)]
+
+use cuda_sys::{CUstream_st, Driver};
+
+use super::in_flight::{Fence, InFlight, Open};
+use crate::{
+    access::{Patience, Progress, Seq},
+    context::Context,
+    error::Result,
+    handle::{Boxed, Raw, Resource},
+    role,
+    sync::lock,
+};
+
+pub(super) struct Queue {
+    pub(super) raw: Raw<CUstream_st>,
+    pub(super) in_flight: InFlight,
+    pub(super) context: Context,
+}
+
+impl Resource for Queue {
+    const NAME: &'static str = "stream";
+
+    fn destroy(self) -> Result<()> {
+        // SAFETY: this is the stream's last owner.
+        self.context.destroy_child(|driver| unsafe { driver.cuStreamDestroy(self.raw.0) })
+    }
+}
+
+impl Queue {
+    /// Puts a fence behind all that was submitted, unless it has one or has finished. The context
+    /// must be current.
+    pub(super) fn fence(&self, driver: &Driver, open: &mut Open) -> Result<()> {
+        if open.submitted > open.fenced.max(self.in_flight.done()) {
+            // SAFETY: the stream lives as long as `self`.
+            let fence = unsafe { Fence::record(driver, &self.context, self.raw.0) }
+                .inspect_err(|error| self.context.note_fault(error))?;
+            self.in_flight.seal(open, Some(fence));
+        }
+        Ok(())
+    }
+
+    /// Fences all that was submitted, and returns its end.
+    pub(super) fn fence_now(&self) -> Result<Seq> {
+        self.context.enter(|driver| {
+            let mut open = lock(&self.in_flight.open);
+            self.fence(driver, &mut open).map(|()| open.submitted)
+        })
+    }
+
+    /// Returns whether the work up to `seq` has finished. A `seq` that was claimed and then never
+    /// submitted stands for all work so far.
+    pub(super) fn reach(&self, seq: Seq, patience: Patience) -> Result<bool> {
+        role::may_call_driver()?;
+        if self.in_flight.done() < seq {
+            let fence = match self.in_flight.fence_from(seq) {
+                None if self.in_flight.done() < seq => {
+                    self.in_flight.fence_from(seq.min(self.fence_now()?))
+                }
+                fence => fence,
+            };
+            match fence {
+                Some((end, fence)) if fence.reach(patience)? => self.in_flight.advance(end),
+                Some(_) => return Ok(false),
+                // The cleanup thread has taken the fence: the work finished, or faulted.
+                None => self.context.health()?,
+            }
+        }
+        self.in_flight.report(seq).map(|()| true)
+    }
+
+    pub(super) fn synchronize(&self) -> Result<()> {
+        role::may_block()?;
+        let end = {
+            let mut open = lock(&self.in_flight.open);
+            if !open.held.is_empty() {
+                self.in_flight.seal(&mut open, None);
+            }
+            open.submitted
+        };
+        self.context
+            // SAFETY: the stream lives as long as `self`.
+            .enter_relaxed(|driver| Ok(unsafe { driver.cuStreamSynchronize(self.raw.0) }?))
+            .inspect_err(|error| self.context.note_fault(error))?;
+        self.in_flight.advance(end);
+        self.in_flight.report(end)
+    }
+}
+
+impl Progress for Boxed<Queue> {
+    fn is_done(&self, seq: Seq) -> bool {
+        self.in_flight.done() >= seq
+    }
+
+    fn reach(&self, seq: Seq, patience: Patience) -> Result<bool> {
+        Queue::reach(self, seq, patience)
+    }
+}

@@ -1,0 +1,75 @@
+//! The primitives that the cleanup code is written against: the standard library's, or loom's
+//! under `--cfg loom`.
+
+use std::sync::PoisonError;
+
+pub(crate) use self::imp::*;
+
+/// Locks a mutex of the standard library. Every change under our locks is a transaction, so a
+/// panic leaves nothing half done and poison means nothing.
+#[inline]
+pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(not(loom))]
+mod imp {
+    pub(crate) use std::sync::{
+        Arc, Condvar, Mutex,
+        atomic::{AtomicBool, AtomicPtr},
+    };
+    use std::{sync::OnceLock, thread, time::Duration};
+
+    /// Parks and wakes one thread. A wake that comes before the park is remembered.
+    #[derive(Default)]
+    pub(crate) struct Parker(OnceLock<thread::Thread>);
+
+    impl Parker {
+        /// Names the thread that parks, before anyone may wake it.
+        pub(crate) fn bind(&self, thread: thread::Thread) {
+            self.0.get_or_init(|| thread);
+        }
+
+        pub(crate) fn park(&self, timeout: Option<Duration>) {
+            timeout.map_or_else(thread::park, thread::park_timeout);
+        }
+
+        /// Does not allocate, lock or block.
+        pub(crate) fn wake(&self) {
+            if let Some(thread) = self.0.get() {
+                thread.unpark();
+            }
+        }
+    }
+}
+
+#[cfg(loom)]
+mod imp {
+    pub(crate) use loom::sync::{
+        Arc, Condvar, Mutex,
+        atomic::{AtomicBool, AtomicPtr},
+    };
+
+    /// The standard library's park token, spelled out. Loom's own `unpark` publishes the caller's
+    /// writes at once, even to a thread that never parks, which would hide a missing ordering.
+    #[derive(Default)]
+    pub(crate) struct Parker(Mutex<bool>, Condvar);
+
+    impl Parker {
+        pub(crate) fn bind(&self, _: std::thread::Thread) {}
+
+        /// Never times out, so that a lost wake shows as a deadlock.
+        pub(crate) fn park(&self, _: Option<std::time::Duration>) {
+            let mut token = self.0.lock().unwrap();
+            while !*token {
+                token = self.1.wait(token).unwrap();
+            }
+            *token = false;
+        }
+
+        pub(crate) fn wake(&self) {
+            *self.0.lock().unwrap() = true;
+            self.1.notify_one();
+        }
+    }
+}

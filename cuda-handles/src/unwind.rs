@@ -1,0 +1,45 @@
+//! Keeps panics of user code from unwinding into the driver or the cleanup thread.
+#![allow(unsafe_code)]
+
+use std::{
+    mem::{self, ManuallyDrop},
+    ops::Deref,
+    panic::{self, AssertUnwindSafe},
+};
+
+/// Runs user code, and swallows its panic. The panic hook has reported it already.
+#[inline]
+pub(crate) fn contain(code: impl FnOnce()) {
+    if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(code)) {
+        // The payload's own drop may panic too.
+        let _ = panic::catch_unwind(AssertUnwindSafe(|| drop(payload))).map_err(mem::forget);
+    }
+}
+
+/// A value whose drop does not unwind. Two panics in the drop of one list would abort the process.
+#[derive(Clone)]
+pub(crate) struct Contained<T>(ManuallyDrop<T>);
+
+impl<T> Contained<T> {
+    #[inline]
+    pub(crate) fn new(value: T) -> Self {
+        Self(ManuallyDrop::new(value))
+    }
+}
+
+impl<T> Deref for Contained<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T> Drop for Contained<T> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the value is never used after this drop.
+        contain(|| unsafe { ManuallyDrop::drop(&mut self.0) });
+    }
+}

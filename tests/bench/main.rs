@@ -1,0 +1,81 @@
+//! The benchmarks: the public API against the raw driver, in alternating rounds on a real GPU.
+//!
+//! `bench [--json] [NAME]..`
+#![allow(unsafe_code)]
+
+mod chain;
+mod graphs;
+mod raw;
+mod timing;
+
+use std::{env, error::Error, process::ExitCode};
+
+use cuda_graph::Context;
+use cuda_suite::Rig;
+
+use crate::timing::Medians;
+
+type Result<T, E = Box<dyn Error>> = std::result::Result<T, E>;
+
+struct Benchmark {
+    name: &'static str,
+    /// The highest ratio of our time to the baseline's that is acceptable.
+    target: f64,
+    run: fn(&Rig) -> Result<Medians>,
+}
+
+const BENCHMARKS: &[Benchmark] = &[
+    Benchmark { name: "launch", target: 1.05, run: graphs::launch },
+    Benchmark { name: "replay", target: 1.02, run: graphs::replay },
+    Benchmark { name: "build", target: 1.5, run: graphs::build },
+    Benchmark { name: "instantiate", target: 1.15, run: graphs::instantiate },
+    Benchmark { name: "node_update", target: 1.4, run: graphs::node_update },
+    Benchmark { name: "node_update_late", target: 1.1, run: graphs::node_update_late },
+    Benchmark { name: "whole_update", target: 1.4, run: graphs::whole_update },
+    Benchmark { name: "eager", target: 1.05, run: graphs::eager },
+];
+
+fn run() -> Result<()> {
+    let (flags, names): (Vec<_>, Vec<_>) = env::args().skip(1).partition(|arg| arg == "--json");
+    let all: Vec<_> = BENCHMARKS.iter().map(|benchmark| benchmark.name).collect();
+    if let Some(unknown) = names.iter().find(|name| !all.contains(&name.as_str())) {
+        return Err(
+            format!("there is no benchmark `{unknown}`; there are {}", all.join(", ")).into()
+        );
+    }
+    let context = Context::new(0).map_err(|error| format!("benchmarks need a GPU: {error}"))?;
+    let (rig, gpu, json) = (Rig::new(&context)?, context.device_name()?, !flags.is_empty());
+
+    if !json {
+        println!("{gpu}, driver for CUDA {}", context.handle().driver().version());
+        println!(
+            "{:<18}{:>12}{:>14}{:>8}{:>8}",
+            "name", "ours (µs)", "baseline (µs)", "ratio", "target"
+        );
+    }
+    for Benchmark { name, target, run } in BENCHMARKS {
+        if !names.is_empty() && !names.iter().any(|wanted| wanted == name) {
+            continue;
+        }
+        let medians = run(&rig).map_err(|error| format!("{name}: {error}"))?;
+        let (Medians { ours_us, baseline_us }, ratio) = (medians, medians.ratio());
+        if json {
+            println!(
+                "{{\"name\": {name:?}, \"ours_us\": {ours_us:.3}, \"baseline_us\": {baseline_us:.3}, \
+                 \"ratio\": {ratio:.3}, \"gpu\": {gpu:?}}}"
+            );
+        } else {
+            let verdict = if ratio <= *target { "" } else { "  missed" };
+            println!(
+                "{name:<18}{ours_us:>12.3}{baseline_us:>14.3}{ratio:>8.3}{target:>8.2}{verdict}"
+            );
+        }
+        context.trim()?;
+    }
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    let outcome = run().inspect_err(|error| eprintln!("error: {error}"));
+    if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

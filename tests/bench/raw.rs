@@ -1,0 +1,164 @@
+//! The baselines' driver calls. They own nothing, and need the context to be current already.
+
+use std::{ffi::c_void, ptr};
+
+use cuda_graph::sys::*;
+use cuda_suite::Rig;
+
+use crate::chain::Chain;
+
+type Result<T> = std::result::Result<T, Error>;
+
+/// Whoever uses this keeps the buffers alive until the work has ended.
+pub struct Raw<'a> {
+    t: &'a Rig,
+    driver: &'a Driver,
+    function: CUfunction,
+    stream: CUstream,
+}
+
+#[repr(C, packed)]
+struct Args(CUdeviceptr, u32);
+
+impl<'a> Raw<'a> {
+    pub fn new(t: &'a Rig) -> Self {
+        let (function, stream) = (t.kernels.fold.handle().as_raw(), t.stream.handle().as_raw());
+        Self { t, driver: t.context.handle().driver(), function, stream }
+    }
+
+    /// Makes the context current around `calls`.
+    pub fn enter<T>(&self, calls: impl FnOnce() -> Result<T>) -> cuda_graph::Result<T> {
+        self.t.context.handle().enter(|_| Ok(calls()?))
+    }
+
+    /// The arguments are packed, which the driver takes a little faster than one by one.
+    fn with_params<T>(
+        &self,
+        mut args: Args,
+        call: impl FnOnce(&CUDA_KERNEL_NODE_PARAMS) -> T,
+    ) -> T {
+        let mut size = size_of::<Args>();
+        let mut extra = [
+            CU_LAUNCH_PARAM_BUFFER_POINTER,
+            (&raw mut args).cast(),
+            CU_LAUNCH_PARAM_BUFFER_SIZE,
+            (&raw mut size).cast(),
+            CU_LAUNCH_PARAM_END,
+        ];
+        let (func, extra) = (self.function, extra.as_mut_ptr());
+        let mut params = CUDA_KERNEL_NODE_PARAMS { func, extra, ..Default::default() };
+        [params.gridDimX, params.gridDimY, params.gridDimZ] = [1; 3];
+        [params.blockDimX, params.blockDimY, params.blockDimZ] = [1; 3];
+        call(&params)
+    }
+
+    pub fn launch_kernel(&self, state: CUdeviceptr, value: u32) -> Result<()> {
+        // SAFETY: these are the kernel's arguments.
+        self.with_params(Args(state, value), |p| unsafe {
+            self.driver.cuLaunchKernel(
+                p.func,
+                1,
+                1,
+                1,
+                1,
+                1,
+                1,
+                0,
+                self.stream,
+                p.kernelParams,
+                p.extra,
+            )
+        })
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the rig keeps the stream alive.
+        unsafe { self.driver.cuStreamSynchronize(self.stream) }
+    }
+
+    pub fn build(&self, chain: &Chain) -> Result<RawGraph<'_>> {
+        let (mut graph, state) =
+            (RawGraph(self, ptr::null_mut(), ptr::null_mut()), chain.state.address());
+        // SAFETY: the place is valid.
+        unsafe { self.driver.cuGraphCreate(&mut graph.1, 0) }?;
+        for (index, &value) in chain.values.iter().enumerate() {
+            let before = graph.2;
+            // SAFETY: the graph is ours, and has the node before unless this is the first.
+            self.with_params(Args(state, value), |params| unsafe {
+                self.driver.cuGraphAddKernelNode(
+                    &mut graph.2,
+                    graph.1,
+                    &before,
+                    index.min(1),
+                    params,
+                )
+            })?;
+        }
+        Ok(graph)
+    }
+}
+
+/// A graph and its last node.
+pub struct RawGraph<'a>(&'a Raw<'a>, CUgraph, CUgraphNode);
+
+impl<'a> RawGraph<'a> {
+    pub fn with_user_object(self) -> Result<Self> {
+        extern "C" fn ignore(_: *mut c_void) {}
+        let (driver, mut object) = (self.0.driver, ptr::null_mut());
+        let flags = CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC.0;
+        let moved = CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE.0;
+        // SAFETY: the graph is ours, and takes the object's one reference.
+        unsafe {
+            driver.cuUserObjectCreate(&mut object, ptr::dangling_mut(), Some(ignore), 1, flags)?;
+            driver.cuGraphRetainUserObject(self.1, object, 1, moved)?;
+        }
+        Ok(self)
+    }
+
+    pub fn instantiate(&self) -> Result<RawExec<'a>> {
+        let mut exec = ptr::null_mut();
+        // SAFETY: the graph is ours.
+        unsafe { self.0.driver.cuGraphInstantiateWithFlags(&mut exec, self.1, 0) }?;
+        Ok(RawExec(self.0, exec))
+    }
+}
+
+impl Drop for RawGraph<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the graph is ours.
+        let _ = self.0.enter(|| unsafe { self.0.driver.cuGraphDestroy(self.1) });
+    }
+}
+
+pub struct RawExec<'a>(&'a Raw<'a>, CUgraphExec);
+
+impl RawExec<'_> {
+    pub fn launch(&self) -> Result<()> {
+        // SAFETY: the executable is ours, and the rig keeps the stream alive.
+        unsafe { self.0.driver.cuGraphLaunch(self.1, self.0.stream) }
+    }
+
+    pub fn update_last_node(
+        &self,
+        source: &RawGraph,
+        state: CUdeviceptr,
+        value: u32,
+    ) -> Result<()> {
+        // SAFETY: both objects are ours, and these are the kernel's arguments.
+        self.0.with_params(Args(state, value), |params| unsafe {
+            self.0.driver.cuGraphExecKernelNodeSetParams(self.1, source.2, params)
+        })
+    }
+
+    pub fn update(&self, graph: &RawGraph) -> Result<()> {
+        // SAFETY: both objects are ours.
+        unsafe { self.0.driver.cuGraphExecUpdate(self.1, graph.1, &mut Default::default()) }
+    }
+}
+
+impl Drop for RawExec<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the executable is ours.
+        let _ = self.0.enter(|| unsafe { self.0.driver.cuGraphExecDestroy(self.1) });
+    }
+}

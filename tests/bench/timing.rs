@@ -1,0 +1,52 @@
+//! Times two contenders in alternating rounds.
+
+use std::time::{Duration, Instant};
+
+use crate::Result;
+
+#[derive(Clone, Copy)]
+pub struct Medians {
+    pub ours_us: f64,
+    pub baseline_us: f64,
+}
+
+impl Medians {
+    pub fn ratio(self) -> f64 {
+        self.ours_us / self.baseline_us
+    }
+
+    /// For rounds that each did the work this many times.
+    pub fn per(self, repeats: usize) -> Self {
+        Self {
+            ours_us: self.ours_us / repeats as f64,
+            baseline_us: self.baseline_us / repeats as f64,
+        }
+    }
+}
+
+pub fn timed<T, E>(work: impl FnOnce() -> Result<T, E>) -> Result<(Duration, T), E> {
+    let start = Instant::now();
+    let value = work()?;
+    Ok((start.elapsed(), value))
+}
+
+/// Each contender times its own round, so that it can prepare and clean up off the clock. They take
+/// turns at going first. The first tenth of the rounds is a warm-up.
+pub fn compare(
+    rounds: usize,
+    mut ours: impl FnMut() -> Result<Duration>,
+    mut baseline: impl FnMut() -> Result<Duration>,
+) -> Result<Medians> {
+    let mut times = [Vec::new(), Vec::new()];
+    for round in 0..rounds {
+        for side in [round % 2, 1 - round % 2] {
+            times[side].push(if side == 0 { ours()? } else { baseline()? });
+        }
+    }
+    let [ours_us, baseline_us] = times.map(|mut times| {
+        let times = &mut times[rounds / 10..];
+        times.sort_unstable();
+        times[times.len() / 2].as_secs_f64() * 1e6
+    });
+    Ok(Medians { ours_us, baseline_us })
+}

@@ -1,0 +1,6 @@
+//! The tests that need the simulator's controls: injected failures, call counts, and its reports.
+#![allow(unsafe_code)]
+
+mod injected;
+mod reclaiming;
+mod simulator;

@@ -1,0 +1,87 @@
+//! When releases happen, and what the hot paths cost in driver calls.
+
+use cuda_graph::{sys::CUresult, *};
+use cuda_sim::Options;
+use cuda_suite::{Kernels, eventually, on_sim, refused};
+
+#[test]
+fn releases_that_would_wait_are_put_off_until_the_context_is_idle() {
+    on_sim(Options::default(), |t, sim| {
+        let releases = || (sim.calls("cuModuleUnload"), sim.calls("cuMemFreeHost"));
+        let small = PinnedBuffer::<u8>::zeroed(&t.context, 100)?;
+        let large = PinnedBuffer::<u8>::zeroed(&t.context, 257 << 20)?;
+        let (kernels, gate) = (Kernels::load(&t.context)?, t.gate()?);
+        drop((small, large, kernels));
+        flush()?;
+        assert_eq!(releases(), (0, 0));
+        gate.open();
+        eventually("the idle context has released both", || releases() == (1, 1));
+        // The small block and the gate's are cached until then.
+        t.context.trim()?;
+        assert_eq!(releases(), (1, 3));
+        Ok(())
+    });
+}
+
+#[test]
+fn out_of_memory_the_library_reclaims_and_tries_again() {
+    let mut options = Options::default();
+    options.device_memory = 1000;
+    on_sim(options, |t, sim| {
+        for _ in 0..200 {
+            let buffer = DeviceBuffer::<u8>::zeroed(&t.context, 600)?;
+            t.stream.submit(Fill::new(&buffer, 1)?)?;
+            t.stream.synchronize()?;
+        }
+        let held = DeviceBuffer::<u8>::zeroed(&t.context, 600)?;
+        refused(
+            DeviceBuffer::<u8>::zeroed(&t.context, 600),
+            ErrorKind::OutOfMemory,
+            &["600 bytes"],
+        );
+        assert_eq!(held.to_vec()?, [0; 600]);
+
+        drop(PinnedBuffer::<u8>::zeroed(&t.context, 100)?);
+        sim.fail_next("cuMemHostAlloc", CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+        PinnedBuffer::<u8>::zeroed(&t.context, 100_000)?;
+        assert_eq!(sim.calls("cuMemFreeHost"), 1);
+        sim.fail_next("cuGraphInstantiateWithParams", CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+        t.exec_of(Fill::new(&held, 2)?)?.0.launch(&t.stream)?;
+        assert_eq!(held.to_vec()?, [2; 600]);
+        Ok(())
+    });
+}
+
+#[test]
+fn launching_and_updating_a_graph_without_pinned_memory_is_one_driver_call_each() {
+    on_sim(Options::default(), |t, sim| {
+        let state = t.word(0)?;
+        let (mut exec, node) = t.exec_of(t.kernels.fold(&state, 1))?;
+        Ok(t.context.handle().enter(|_| {
+            // Each also asks which context is current.
+            sim.fail_after(4, CUresult::CUDA_ERROR_UNKNOWN);
+            exec.update_node(&node, t.kernels.fold(&state, 2))?;
+            exec.launch(&t.stream)?;
+            assert_eq!(sim.cancel_failures(), 1);
+            Ok(())
+        })?)
+    });
+}
+
+#[test]
+fn a_context_dies_after_all_that_lives_in_it() {
+    let sim = cuda_suite::simulator(Options::default());
+    let test = || -> cuda_suite::Outcome {
+        let t = cuda_suite::Rig::new(&Context::with_driver(sim.driver(), 0)?)?;
+        let hold = sim.hold(t.stream.handle().as_raw());
+        t.exec_of(t.kernels.fold(&t.word(0)?, 1))?.0.launch(&t.stream)?;
+        drop(t);
+        flush()?;
+        assert_eq!(sim.calls("cuDevicePrimaryCtxRelease"), 0);
+        drop(hold);
+        Ok(())
+    };
+    test().unwrap();
+    eventually("the context is released", || sim.live_objects().is_empty());
+    assert_eq!((sim.calls("cuDevicePrimaryCtxRelease"), sim.violations()), (1, vec![]));
+}

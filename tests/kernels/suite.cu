@@ -1,0 +1,80 @@
+// The suite's kernels. The GPU runs their PTX, and the simulator this text, through `host.cpp`.
+
+typedef unsigned long long u64;
+
+// The result depends on the order of the calls.
+extern "C" __global__ void fold(unsigned *state, unsigned value) { *state = *state * 3 + value; }
+
+// A log starts with the number of its entries.
+extern "C" __global__ void append(unsigned *log, const unsigned *value) { log[++log[0]] = *value; }
+
+extern "C" __global__ void scale(float *x, float factor, unsigned len) {
+    unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < len) x[i] *= factor;
+}
+
+extern "C" __global__ void dimensions(unsigned *out) {
+    unsigned all[] = {gridDim.x, gridDim.y, gridDim.z, blockDim.x, blockDim.y, blockDim.z};
+    for (int i = 0; i < 6; i++) out[i] = all[i];
+}
+
+struct Affine {
+    float factor, offset;
+};
+
+struct View {
+    const float *data;
+    unsigned short len;
+};
+
+struct Job {
+    unsigned char tag;
+    View inputs[2];
+    float *out;
+    unsigned last;
+};
+
+// Padding lies before, inside and after the structs.
+extern "C" __global__ void structs(unsigned char first, Job job, short middle, Affine affine,
+                                   double end) {
+    float sum = 0;
+    for (View input : job.inputs)
+        for (int i = 0; input.data && i < input.len; i++) sum += input.data[i];
+    float all[] = {sum * affine.factor + affine.offset, float(first), float(job.tag),
+                   float(job.last), float(middle), float(end)};
+    for (int i = 0; i < 6; i++) job.out[i] = all[i];
+}
+
+struct alignas(16) Wide {
+    unsigned words[4];
+};
+
+extern "C" __global__ void aligned(unsigned *out, Wide wide) { *out = wide.words[3]; }
+
+extern "C" __global__ void follow(const u64 *table, unsigned *out) {
+    *out = *reinterpret_cast<const unsigned *>(*table);
+}
+
+extern "C" __global__ void nothing() {}
+
+extern "C" __global__ void fault() { __trap(); }
+
+#ifdef __CUDA_ARCH__
+static __device__ u64 pause_and_tell_nanoseconds() {
+    __nanosleep(1000);
+    u64 now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+#endif
+
+// Holds its stream until the host raises flags[0]. After 30 seconds it gives up and raises flags[1].
+extern "C" __global__ void hold(volatile unsigned *flags) {
+    u64 start = pause_and_tell_nanoseconds();
+    while (!flags[0]) {
+        if (pause_and_tell_nanoseconds() - start > 30000000000) {
+            flags[1] = 1;
+            return;
+        }
+    }
+}

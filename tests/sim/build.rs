@@ -1,0 +1,13 @@
+//! Compiles the library's kernels for the host.
+
+fn main() {
+    for path in ["include", "kernels", "src/builtin.cpp"] {
+        println!("cargo::rerun-if-changed={path}");
+    }
+    cc::Build::new()
+        .cpp(true)
+        .std("c++17")
+        .includes(["include", "kernels"])
+        .file("src/builtin.cpp")
+        .compile("cuda_sim_builtin");
+}

@@ -1,0 +1,130 @@
+//! Devices, their primary contexts, and each thread's state.
+
+use std::{
+    ffi::{c_char, c_int, c_uint},
+    ptr,
+};
+
+use cuda_sys::*;
+
+use super::Out;
+use crate::{
+    call::Call,
+    objects::{Failure, INVALID_VALUE, Id, Outcome},
+};
+
+fn index(call: &mut Call<'_>, device: CUdevice) -> Outcome<usize> {
+    let index = usize::try_from(device).ok().filter(|&index| index < call.state().devices.len());
+    index.ok_or(Failure::Code(CUresult::CUDA_ERROR_INVALID_DEVICE))
+}
+
+pub(crate) fn cuDriverGetVersion(call: &mut Call<'_>, out: Out<c_int>) -> Outcome {
+    out.set(call.shared.options.version.as_raw())
+}
+
+pub(crate) fn cuInit(call: &mut Call<'_>, _flags: c_uint) -> Outcome {
+    index(call, 0).map(drop).map_err(|_| Failure::Code(CUresult::CUDA_ERROR_NO_DEVICE))
+}
+
+pub(crate) fn cuDeviceGetCount(call: &mut Call<'_>, out: Out<c_int>) -> Outcome {
+    out.set(call.shared.options.devices.into())
+}
+
+pub(crate) fn cuDeviceGet(call: &mut Call<'_>, out: Out<CUdevice>, ordinal: c_int) -> Outcome {
+    index(call, ordinal)?;
+    out.set(ordinal)
+}
+
+pub(crate) unsafe fn cuDeviceGetName(
+    call: &mut Call<'_>,
+    name: *mut c_char,
+    len: c_int,
+    device: CUdevice,
+) -> Outcome {
+    index(call, device)?;
+    let text = c"simulated GPU";
+    let count = usize::try_from(len - 1).map_err(|_| INVALID_VALUE)?.min(text.count_bytes());
+    // SAFETY: the buffer has `len` bytes, which is more than `count`.
+    unsafe {
+        name.copy_from(text.as_ptr(), count);
+        name.add(count).write(0);
+    }
+    Ok(())
+}
+
+pub(crate) fn cuDeviceTotalMem(call: &mut Call<'_>, out: Out<usize>, device: CUdevice) -> Outcome {
+    index(call, device)?;
+    out.set(call.shared.options.device_memory)
+}
+
+pub(crate) fn cuDeviceGetAttribute(
+    call: &mut Call<'_>,
+    out: Out<c_int>,
+    attribute: CUdevice_attribute,
+    device: CUdevice,
+) -> Outcome {
+    index(call, device)?;
+    out.set(match attribute {
+        CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR => 9,
+        CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR => 0,
+        _ => return Err(Failure::Misuse(format!("attribute {} is not simulated", attribute.0))),
+    })
+}
+
+pub(crate) fn cuDevicePrimaryCtxRetain(
+    call: &mut Call<'_>,
+    out: Out<CUcontext>,
+    device: CUdevice,
+) -> Outcome {
+    let index = index(call, device)?;
+    let device = &mut call.state().devices[index];
+    out.set(device.context.handle())?;
+    device.retains += 1;
+    Ok(())
+}
+
+pub(crate) fn cuDevicePrimaryCtxRelease(call: &mut Call<'_>, device: CUdevice) -> Outcome {
+    let index = index(call, device)?;
+    let state = call.state();
+    let retains = &mut state.devices[index].retains;
+    *retains = retains.checked_sub(1).ok_or(Failure::Misuse("it is not retained".into()))?;
+    // After a fault nothing can be destroyed.
+    if *retains == 0
+        && state.devices[index].fault.is_none()
+        && let Some((kind, _)) = state.children().find(|&(_, owner)| owner == index)
+    {
+        return Err(Failure::Misuse(format!("the context dies before its {kind}")));
+    }
+    Ok(())
+}
+
+pub(crate) fn cuCtxGetCurrent(call: &mut Call<'_>, out: Out<CUcontext>) -> Outcome {
+    let state = call.state();
+    let current = state.thread().contexts.last().copied();
+    out.set(current.map_or(ptr::null_mut(), |index| state.devices[index].context.handle()))
+}
+
+pub(crate) fn cuCtxPushCurrent(call: &mut Call<'_>, context: CUcontext) -> Outcome {
+    let state = call.state();
+    let index = state.devices.iter().position(|d| d.context == Id::from(context) && d.retains > 0);
+    let index = index.ok_or(Failure::Misuse("the context was released or never existed".into()))?;
+    state.thread().contexts.push(index);
+    Ok(())
+}
+
+pub(crate) fn cuCtxPopCurrent(call: &mut Call<'_>, out: Out<CUcontext>) -> Outcome {
+    let state = call.state();
+    let index = state.thread().contexts.pop();
+    let index = index.ok_or(Failure::Code(CUresult::CUDA_ERROR_INVALID_CONTEXT))?;
+    out.set(state.devices[index].context.handle())
+}
+
+pub(crate) fn cuThreadExchangeStreamCaptureMode(
+    call: &mut Call<'_>,
+    mode: Option<&mut CUstreamCaptureMode>,
+) -> Outcome {
+    let mode = mode.ok_or(INVALID_VALUE)?;
+    let before = call.state().thread().capture_mode.replace(*mode);
+    *mode = before.unwrap_or(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL);
+    Ok(())
+}

@@ -1,0 +1,123 @@
+//! Modules, functions and launches.
+
+use std::{
+    ffi::{CStr, c_char, c_int, c_uint, c_void},
+    sync::Arc,
+};
+
+use cuda_sys::*;
+
+use super::{Out, record};
+use crate::{
+    call::Call,
+    image,
+    objects::{Failure, Function, INVALID_VALUE, Module, Outcome},
+};
+
+pub(crate) unsafe fn cuModuleLoadDataEx(
+    call: &mut Call<'_>,
+    out: Out<CUmodule>,
+    image: *const c_void,
+    count: c_uint,
+    options: *mut CUjit_option,
+    values: *mut *mut c_void,
+) -> Outcome {
+    // SAFETY: the image is well formed, both lists have `count` entries, and the log has the size
+    // that they give.
+    let kernels = unsafe {
+        image::read(image.cast()).map_err(|(code, log)| {
+            let value = |option| {
+                let index = (0..count as usize).find(|&index| *options.add(index) == option)?;
+                Some(values.add(index).read())
+            };
+            if let Some(buffer) = value(CUjit_option::CU_JIT_ERROR_LOG_BUFFER)
+                && let Some(size) = value(CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES)
+                && let Some(room) = size.addr().checked_sub(1)
+            {
+                let (buffer, len) = (buffer.cast::<u8>(), log.len().min(room));
+                buffer.copy_from(log.as_ptr(), len);
+                buffer.add(len).write(0);
+            }
+            Failure::Code(code)
+        })
+    }?;
+    call.wait_for_device(false)?;
+    let (device, module) =
+        (call.device, Module { kernels, functions: Vec::new(), life: Arc::default() });
+    out.set(call.state().modules.insert(device, module).handle())
+}
+
+pub(crate) fn cuModuleUnload(call: &mut Call<'_>, module: CUmodule) -> Outcome {
+    call.wait_for_device(false)?;
+    let state = call.state();
+    let module = state.modules.remove(module)?;
+    module.life.end();
+    module.functions.into_iter().try_for_each(|function| state.functions.remove(function).map(drop))
+}
+
+pub(crate) unsafe fn cuModuleGetFunction(
+    call: &mut Call<'_>,
+    out: Out<CUfunction>,
+    module: CUmodule,
+    name: *const c_char,
+) -> Outcome {
+    // SAFETY: the name is a C string.
+    let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+    let state = call.state();
+    let device = state.modules.device_of(module)?;
+    let module = state.modules.get(module)?;
+    let params = module.kernels.get(&*name).ok_or(Failure::Code(CUresult::CUDA_ERROR_NOT_FOUND))?;
+    let function =
+        Function { name: name.into(), params: params[..].into(), module: module.life.clone() };
+    let id = state.functions.insert(device, function);
+    module.functions.push(id);
+    out.set(id.handle())
+}
+
+pub(crate) fn cuFuncGetParamInfo(
+    call: &mut Call<'_>,
+    function: CUfunction,
+    index: usize,
+    offset: Out<usize>,
+    size: Out<usize>,
+) -> Outcome {
+    let param = call.state().functions.get(function)?.params.get(index).ok_or(INVALID_VALUE)?;
+    offset.set(param.start).and(size.set(param.len()))
+}
+
+pub(crate) fn cuFuncGetAttribute(
+    call: &mut Call<'_>,
+    out: Out<c_int>,
+    attribute: CUfunction_attribute,
+    function: CUfunction,
+) -> Outcome {
+    call.state().functions.get(function)?;
+    let value = match attribute {
+        CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK => record::MAX_THREADS,
+        CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES => {
+            record::MAX_SHARED_BYTES
+        }
+        _ => return Err(Failure::Misuse(format!("attribute {} is not simulated", attribute.0))),
+    };
+    out.set(value.cast_signed())
+}
+
+pub(crate) unsafe fn cuLaunchKernel(
+    call: &mut Call<'_>,
+    function: CUfunction,
+    grid_x: c_uint,
+    grid_y: c_uint,
+    grid_z: c_uint,
+    block_x: c_uint,
+    block_y: c_uint,
+    block_z: c_uint,
+    shared_bytes: c_uint,
+    stream: CUstream,
+    params: *mut *mut c_void,
+    extra: *mut *mut c_void,
+) -> Outcome {
+    let shape = [[grid_x, grid_y, grid_z], [block_x, block_y, block_z]];
+    // SAFETY: these are the arguments of `cuLaunchKernel`.
+    let work = unsafe { record::kernel(call, function, shape, shared_bytes, params, extra) }?;
+    call.enqueue(stream, work).map(drop)
+}

@@ -1,0 +1,127 @@
+//! What every driver call goes through: counting, injected failures, and reports of misuse.
+
+use std::sync::{Arc, MutexGuard};
+
+use cuda_sys::{CUresult, CUstream, CUstreamCaptureMode};
+
+use crate::{
+    objects::{Failure, Id, Item, Mark, Outcome},
+    run,
+    state::{Shared, State},
+    work::{self, HostFn},
+};
+
+/// What a function asks of the calling thread.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Needs {
+    Nothing,
+    /// A current context that has not faulted. Without one, the real driver can crash.
+    Context,
+    /// That, and relaxed mode if a capture is under way.
+    NoCapture,
+}
+
+pub(crate) struct Call<'a> {
+    pub(crate) shared: &'a Arc<Shared>,
+    /// Of the current context, for a function that needs one.
+    pub(crate) device: usize,
+    state: Option<MutexGuard<'a, State>>,
+    /// Destructors to run on this thread before the call returns.
+    due: Vec<HostFn>,
+}
+
+pub(crate) fn dispatch(
+    shared: &Arc<Shared>,
+    function: &'static str,
+    needs: Needs,
+    body: &mut dyn FnMut(&mut Call<'_>) -> Outcome,
+) -> CUresult {
+    let mut call = Call { shared, device: 0, state: None, due: Vec::new() };
+    let code = match call.admit(function, needs).and_then(|()| body(&mut call)) {
+        Ok(()) => CUresult::CUDA_SUCCESS,
+        Err(Failure::Code(code)) => code,
+        Err(Failure::Misuse(what)) => {
+            call.state().violations.push(format!("{function}: {what}"));
+            CUresult::CUDA_ERROR_NOT_PERMITTED
+        }
+    };
+    drop(call.state);
+    call.due.into_iter().for_each(HostFn::call);
+    code
+}
+
+impl Call<'_> {
+    pub(crate) fn state(&mut self) -> &mut State {
+        self.state.get_or_insert_with(|| self.shared.lock())
+    }
+
+    fn admit(&mut self, function: &'static str, needs: Needs) -> Outcome {
+        let state = self.state();
+        *state.calls.entry(function).or_default() += 1;
+        if work::in_callback() {
+            return Err(Failure::Misuse("called from a host callback or a destructor".into()));
+        }
+        if let Some(code) = state.strike(function) {
+            return Err(Failure::Code(code));
+        }
+        if needs == Needs::Nothing {
+            return Ok(());
+        }
+        let thread = state.thread();
+        let is_relaxed =
+            thread.capture_mode == Some(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
+        let device = thread.contexts.last().copied().filter(|&d| state.devices[d].retains > 0);
+        if let Some(capture) =
+            state.capture.as_mut().filter(|_| needs == Needs::NoCapture && !is_relaxed)
+        {
+            capture.is_valid = false;
+            return Err(Failure::Code(CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED));
+        }
+        self.device = device.ok_or_else(|| Failure::Misuse("no live context is current".into()))?;
+        self.health()
+    }
+
+    fn health(&mut self) -> Outcome {
+        let device = self.device;
+        self.state().devices[device].fault.map_or(Ok(()), |code| Err(Failure::Code(code)))
+    }
+
+    /// Refuses an object of the device `owner`, unless its context is the current one.
+    pub(crate) fn expect_current(&self, owner: usize) -> Outcome {
+        if owner == self.device {
+            return Ok(());
+        }
+        Err(Failure::Misuse("an argument belongs to a context that is not current".into()))
+    }
+
+    pub(crate) fn enqueue(&mut self, stream: CUstream, item: impl Into<Item>) -> Outcome<Mark> {
+        let owner = self.state().streams.device_of(stream)?;
+        self.expect_current(owner)?;
+        run::enqueue(self.shared, self.state(), stream, item.into())
+    }
+
+    pub(crate) fn release(&mut self, user_objects: &[Id]) -> Outcome {
+        let state = self.state.get_or_insert_with(|| self.shared.lock());
+        state.release(user_objects, &mut self.due)
+    }
+
+    /// Blocks until all of `marks` are reached, and reports a fault.
+    pub(crate) fn wait(&mut self, marks: &[Mark]) -> Outcome {
+        self.state = None;
+        self.state =
+            Some(self.shared.lock_when(|state| marks.iter().all(|&mark| state.has_reached(mark))));
+        self.health()
+    }
+
+    /// Waits for the work that the device has now, on blocking streams or on all.
+    pub(crate) fn wait_for_device(&mut self, only_blocking: bool) -> Outcome {
+        let device = self.device;
+        let marks: Vec<_> = (self.state().backlogs.iter())
+            .filter(|(_, backlog)| {
+                backlog.device == device && (backlog.is_blocking || !only_blocking)
+            })
+            .map(|(&stream, backlog)| Mark { stream, count: backlog.submitted })
+            .collect();
+        self.wait(&marks)
+    }
+}

@@ -1,0 +1,144 @@
+//! Kernel bodies: closures, or CUDA source compiled for the host.
+
+use std::{
+    ffi::c_void,
+    fmt,
+    ops::Range,
+    panic::{self, AssertUnwindSafe},
+    sync::Arc,
+};
+
+use bytemuck::Pod;
+
+use crate::memory::{Miss, Span};
+
+/// What `CUDA_SIM_KERNEL` in `include/cuda_sim.h` defines. It takes the grid's and a block's
+/// dimensions and the address of each argument, and returns false if the kernel trapped.
+pub type CompiledKernel = unsafe extern "C" fn(*const [[u32; 3]; 2], *const *const c_void) -> bool;
+
+/// Gives a [`Sim`](crate::Sim) the named kernels, each from a `CUDA_SIM_KERNEL` that is linked in.
+/// It is `unsafe` as [`define_compiled_kernel`](crate::Sim::define_compiled_kernel) is.
+#[macro_export]
+macro_rules! define_compiled {
+    ($sim:expr, $($name:ident),+ $(,)?) => {{
+        $({
+            unsafe extern "C" {
+                #[link_name = concat!(stringify!($name), "_on_host")]
+                fn body(shape: *const [[u32; 3]; 2], args: *const *const ::std::ffi::c_void) -> bool;
+            }
+            $sim.define_compiled_kernel(stringify!($name), body);
+        })+
+    }};
+}
+
+#[derive(Clone)]
+pub(crate) enum Body {
+    Closure(Arc<dyn Fn(&KernelCall<'_>) + Send + Sync>),
+    Compiled(CompiledKernel),
+}
+
+pub(crate) struct Launch {
+    pub(crate) name: Arc<str>,
+    pub(crate) body: Body,
+    /// The grid in blocks, and a block in threads.
+    pub(crate) shape: [[u32; 3]; 2],
+    pub(crate) params: Arc<[Range<usize>]>,
+    pub(crate) args: Vec<u8>,
+}
+
+/// Why a kernel did not run to its end.
+pub(crate) enum Abort {
+    Trap,
+    Misuse(String),
+}
+
+type Find<'a> = &'a dyn Fn(u64, usize) -> Result<Span, Miss>;
+
+impl Launch {
+    pub(crate) fn run(&self, find: Find<'_>) -> Result<(), Abort> {
+        match &self.body {
+            Body::Compiled(body) => {
+                let args: Vec<_> = self
+                    .params
+                    .iter()
+                    .map(|range| self.args[range.clone()].as_ptr().cast())
+                    .collect();
+                // SAFETY: whoever defined the body vouched for its parameters, and whoever launched
+                // the kernel for what it does with them.
+                if unsafe { body(&self.shape, args.as_ptr()) } { Ok(()) } else { Err(Abort::Trap) }
+            }
+            Body::Closure(body) => {
+                let call = KernelCall { launch: self, find };
+                panic::catch_unwind(AssertUnwindSafe(|| body(&call))).map_err(|payload| {
+                    let panicked = |_| Abort::Misuse(format!("kernel `{}` panicked", self.name));
+                    payload.downcast().map_or_else(panicked, |abort| *abort)
+                })
+            }
+        }
+    }
+}
+
+/// One launch, as a kernel's closure sees it. A wrong access ends the kernel, faults the device and
+/// is reported as a [violation](crate::Sim::violations).
+pub struct KernelCall<'a> {
+    launch: &'a Launch,
+    find: Find<'a>,
+}
+
+impl KernelCall<'_> {
+    /// The grid's dimensions, in blocks.
+    pub fn blocks(&self) -> [u32; 3] {
+        self.launch.shape[0]
+    }
+
+    /// A block's dimensions, in threads.
+    pub fn threads(&self) -> [u32; 3] {
+        self.launch.shape[1]
+    }
+
+    /// The argument at `index`. A pointer is a `u64`.
+    pub fn arg<T: Pod>(&self, index: usize) -> T {
+        let bytes = self.launch.params.get(index).map(|range| &self.launch.args[range.clone()]);
+        let value = bytes.and_then(|bytes| bytemuck::try_pod_read_unaligned(bytes).ok());
+        value.unwrap_or_else(|| {
+            self.abort(format!("has no parameter {index} of {} bytes", size_of::<T>()))
+        })
+    }
+
+    /// The `count` elements at `address`.
+    pub fn read<T: Pod>(&self, address: u64, count: usize) -> Vec<T> {
+        let span = self.span(address, count.saturating_mul(size_of::<T>()));
+        let mut elements = vec![T::zeroed(); count];
+        // SAFETY: both sides have this many bytes, and any bytes are a valid `T`.
+        unsafe { span.start().copy_to(elements.as_mut_ptr().cast(), span.len) };
+        elements
+    }
+
+    /// Stores `elements` at `address`.
+    pub fn write<T: Pod>(&self, address: u64, elements: &[T]) {
+        let span = self.span(address, size_of_val(elements));
+        // SAFETY: both sides have this many bytes. Whoever launched the kernel vouched that the host
+        // is not using them.
+        unsafe { span.start().copy_from(elements.as_ptr().cast(), span.len) };
+    }
+
+    fn span(&self, address: u64, len: usize) -> Span {
+        (self.find)(address, len).unwrap_or_else(|miss| match miss {
+            Miss::Freed => self.abort(format!("uses freed memory at {address:#x}")),
+            Miss::Outside => self.abort(format!("goes out of bounds: {len} bytes at {address:#x}")),
+        })
+    }
+
+    fn abort(&self, what: String) -> ! {
+        panic::resume_unwind(Box::new(Abort::Misuse(format!(
+            "kernel `{}` {what}",
+            self.launch.name
+        ))))
+    }
+}
+
+impl fmt::Debug for KernelCall<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "KernelCall({})", self.launch.name)
+    }
+}

@@ -1,0 +1,176 @@
+//! A simulated CUDA driver, for testing GPU ownership logic without a GPU.
+//!
+//! It answers the same symbol look-ups as the real driver, so the layers above run on it unchanged.
+//! It implements only the calls that they make, and is never more forgiving than the driver. Work
+//! really runs, asynchronously, on a thread for each stream. Each [`Sim`] is independent of the
+//! others in its process.
+//!
+//! ```
+//! let sim = cuda_sim::Sim::new()?;
+//! // `Context::with_driver(sim.driver(), 0)` opens it. Kernels are found by their names in the PTX.
+//! sim.define_kernel("double", |call| {
+//!     let (data, len) = (call.arg::<u64>(0), call.arg::<u32>(1));
+//!     let doubled: Vec<f32> = call.read::<f32>(data, len as usize).iter().map(|x| 2.0 * x).collect();
+//!     call.write(data, &doubled);
+//! });
+//! // After the test:
+//! assert_eq!(sim.violations(), [""; 0]);
+//! assert_eq!(sim.live_objects(), [""; 0]);
+//! # Ok::<(), cuda_sys::Error>(())
+//! ```
+#![allow(unsafe_code)]
+
+mod api;
+mod call;
+mod entries;
+mod image;
+mod kernel;
+mod memory;
+mod objects;
+mod run;
+mod state;
+mod work;
+
+use std::{fmt, sync::Arc, thread};
+
+use cuda_sys::{CUresult, CUstream, Driver, Error, Version};
+
+pub use crate::kernel::{CompiledKernel, KernelCall};
+use crate::{
+    kernel::Body,
+    state::{Injection, Shared, Trigger},
+    work::{Gate, Work},
+};
+
+/// What a [`Sim`] poses as.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The driver's version: 13.0 by default.
+    pub version: Version,
+    /// How many devices there are: 1 by default. Each has compute capability 9.0.
+    pub devices: u8,
+    /// Each device's memory in bytes: 1 GiB by default.
+    pub device_memory: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { version: Version::new(13, 0), devices: 1, device_memory: 1 << 30 }
+    }
+}
+
+/// A simulated driver, and the controls that a test has over it.
+///
+/// A process can have 64 at a time. One lasts until it, and all that was made on it, is gone.
+pub struct Sim {
+    shared: Arc<Shared>,
+    driver: Driver,
+}
+
+/// Keeps a stream from going on until this is dropped.
+#[derive(Debug)]
+#[must_use = "the stream goes on when this is dropped"]
+pub struct Hold(Arc<Gate>);
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.0.open();
+    }
+}
+
+impl Sim {
+    /// A simulator with the default [`Options`].
+    pub fn new() -> Result<Self, Error> {
+        Self::with_options(Options::default())
+    }
+
+    /// Fails as the real driver would, if it is too old or has no device. If the process has 64
+    /// simulators already, this waits up to 30 seconds for one to end.
+    pub fn with_options(options: Options) -> Result<Self, Error> {
+        let shared = Arc::new(Shared::new(options));
+        let sim = Self { driver: entries::driver(&shared)?, shared };
+        // SAFETY: `builtin.cpp` compiles these from the source of the PTX that has their names.
+        unsafe { define_compiled!(sim, cuda_graph_fill64, cuda_graph_copy) };
+        Ok(sim)
+    }
+
+    /// The driver, to open a context on.
+    pub fn driver(&self) -> &Driver {
+        &self.driver
+    }
+
+    /// Gives the kernel of this name a body, which runs once for the whole grid. Call it before the
+    /// kernel is launched or put in a graph. A panic in the body faults the device.
+    pub fn define_kernel(
+        &self,
+        name: &str,
+        body: impl Fn(&KernelCall<'_>) + Send + Sync + 'static,
+    ) {
+        self.define(name, Body::Closure(Arc::new(body)));
+    }
+
+    /// As [`define_kernel`](Self::define_kernel), with a body that was compiled from the kernel's
+    /// own source against `include/cuda_sim.h`. [`define_compiled!`] declares it too.
+    ///
+    /// # Safety
+    /// `body` has the parameters of every kernel of this name that is loaded.
+    pub unsafe fn define_compiled_kernel(&self, name: &str, body: CompiledKernel) {
+        self.define(name, Body::Compiled(body));
+    }
+
+    fn define(&self, name: &str, body: Body) {
+        let replaced = self.shared.lock().bodies.insert(name.into(), body);
+        drop(replaced);
+    }
+
+    /// Holds in flight whatever is queued on `stream` from now on. Gives `None` if that is not a
+    /// stream of this simulator.
+    pub fn hold(&self, stream: CUstream) -> Option<Hold> {
+        let gate = Arc::new(Gate::default());
+        let state = &mut self.shared.lock();
+        run::enqueue(&self.shared, state, stream, Work::Gate(gate.clone()).into()).ok()?;
+        Some(Hold(gate))
+    }
+
+    /// Makes the next call of `function`, on any thread, return `code` and do nothing.
+    pub fn fail_next(&self, function: &str, code: CUresult) {
+        let trigger = Trigger::Function(function.into());
+        self.shared.lock().injections.push(Injection { trigger, code });
+    }
+
+    /// Lets `n` driver calls of this thread through, and makes the next return `code` and do
+    /// nothing. The cleanup thread's calls do not count, so the same call fails on each run.
+    pub fn fail_after(&self, n: usize, code: CUresult) {
+        let trigger = Trigger::Countdown(thread::current().id(), n);
+        self.shared.lock().injections.push(Injection { trigger, code });
+    }
+
+    /// Withdraws the failures that have not struck yet, and returns how many there were.
+    pub fn cancel_failures(&self) -> usize {
+        self.shared.lock().injections.drain(..).count()
+    }
+
+    /// How often `function` has been called, by any thread.
+    pub fn calls(&self, function: &str) -> usize {
+        self.shared.lock().calls.get(function).copied().unwrap_or(0)
+    }
+
+    /// The kind of each object that exists now, such as `"graph"`, sorted. What is left at the end
+    /// of a test has leaked.
+    pub fn live_objects(&self) -> Vec<&'static str> {
+        self.shared.lock().live_objects()
+    }
+
+    /// Each misuse so far: a use after free, a double destroy, a call from a callback or without a
+    /// context, a context released before its objects, a kernel's access out of bounds.
+    pub fn violations(&self) -> Vec<String> {
+        self.shared.lock().violations.clone()
+    }
+}
+
+impl fmt::Debug for Sim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Sim").field(&self.shared.options).finish()
+    }
+}

@@ -1,0 +1,186 @@
+//! The driver's objects, and the tables that find them by handle.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    ops::Range,
+    ptr,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Instant,
+};
+
+use cuda_sys::CUresult;
+
+use crate::{
+    image::Kernels,
+    memory::{Allocation, Liveness},
+    work::{HostFn, Work},
+};
+
+pub(crate) enum Failure {
+    /// What the driver refuses with this code.
+    Code(CUresult),
+    /// What is undefined in the driver, or what is not simulated.
+    Misuse(String),
+}
+
+pub(crate) type Outcome<T = ()> = Result<T, Failure>;
+
+pub(crate) const INVALID_VALUE: Failure = Failure::Code(CUresult::CUDA_ERROR_INVALID_VALUE);
+
+/// A handle's value. None is used twice in a process, so one of another simulator is unknown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Id(usize);
+
+impl Id {
+    pub(crate) fn new() -> Self {
+        static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
+        Self(NEXT.fetch_add(0x10, Ordering::Relaxed))
+    }
+
+    pub(crate) fn handle<T>(self) -> *mut T {
+        ptr::without_provenance_mut(self.0)
+    }
+}
+
+impl<T> From<*mut T> for Id {
+    fn from(handle: *mut T) -> Self {
+        Self(handle.addr())
+    }
+}
+
+pub(crate) struct Table<T> {
+    kind: &'static str,
+    /// With the device whose context each was made in.
+    objects: HashMap<Id, (usize, T)>,
+}
+
+impl<T> Table<T> {
+    pub(crate) fn new(kind: &'static str) -> Self {
+        Self { kind, objects: HashMap::new() }
+    }
+
+    pub(crate) fn insert(&mut self, device: usize, object: T) -> Id {
+        let id = Id::new();
+        self.objects.insert(id, (device, object));
+        id
+    }
+
+    fn unknown(kind: &str) -> Failure {
+        Failure::Misuse(format!("the {kind} was destroyed or never existed"))
+    }
+
+    pub(crate) fn get(&mut self, id: impl Into<Id>) -> Outcome<&mut T> {
+        let object = self.objects.get_mut(&id.into());
+        object.map(|(_, object)| object).ok_or_else(|| Self::unknown(self.kind))
+    }
+
+    pub(crate) fn device_of(&self, id: impl Into<Id>) -> Outcome<usize> {
+        self.objects
+            .get(&id.into())
+            .map(|&(device, _)| device)
+            .ok_or_else(|| Self::unknown(self.kind))
+    }
+
+    pub(crate) fn remove(&mut self, id: impl Into<Id>) -> Outcome<T> {
+        self.objects
+            .remove(&id.into())
+            .map(|(_, object)| object)
+            .ok_or_else(|| Self::unknown(self.kind))
+    }
+
+    /// The kind and the device of each object.
+    pub(crate) fn census(&self) -> impl Iterator<Item = (&'static str, usize)> {
+        self.objects.values().map(|&(device, _)| (self.kind, device))
+    }
+}
+
+/// The point in a stream after its first `count` items.
+#[derive(Clone, Copy)]
+pub(crate) struct Mark {
+    pub(crate) stream: Id,
+    pub(crate) count: u64,
+}
+
+/// One submission to a stream.
+#[derive(Default)]
+pub(crate) struct Item {
+    pub(crate) after: Option<Mark>,
+    pub(crate) work: Vec<Arc<Work>>,
+    pub(crate) frees: Option<Arc<Allocation>>,
+    /// References that end with this item.
+    pub(crate) user_objects: Vec<Id>,
+    pub(crate) finished_at: Option<Arc<OnceLock<Instant>>>,
+}
+
+impl From<Work> for Item {
+    fn from(work: Work) -> Self {
+        Self { work: vec![Arc::new(work)], ..Self::default() }
+    }
+}
+
+/// The unfinished work of a stream, which may have been destroyed. It has a thread.
+pub(crate) struct Backlog {
+    pub(crate) device: usize,
+    pub(crate) is_blocking: bool,
+    pub(crate) items: VecDeque<Item>,
+    pub(crate) submitted: u64,
+    pub(crate) finished: u64,
+}
+
+pub(crate) struct Stream {
+    pub(crate) is_blocking: bool,
+    pub(crate) submitted: u64,
+}
+
+pub(crate) struct Event {
+    pub(crate) is_timed: bool,
+    pub(crate) record: Option<(Mark, Arc<OnceLock<Instant>>)>,
+}
+
+pub(crate) struct Module {
+    pub(crate) kernels: Kernels,
+    pub(crate) functions: Vec<Id>,
+    pub(crate) life: Arc<Liveness>,
+}
+
+pub(crate) struct Function {
+    pub(crate) name: Arc<str>,
+    pub(crate) params: Arc<[Range<usize>]>,
+    pub(crate) module: Arc<Liveness>,
+}
+
+pub(crate) struct UserObject {
+    pub(crate) references: usize,
+    pub(crate) destructor: HostFn,
+}
+
+#[derive(Clone)]
+pub(crate) struct Node {
+    pub(crate) id: Id,
+    pub(crate) work: Arc<Work>,
+    /// Positions of earlier nodes.
+    pub(crate) after: Vec<usize>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Graph {
+    pub(crate) nodes: Vec<Node>,
+    /// One entry for each reference.
+    pub(crate) user_objects: Vec<Id>,
+}
+
+/// Where a node handle points.
+#[derive(Clone, Copy)]
+pub(crate) struct NodePlace {
+    pub(crate) graph: Id,
+    pub(crate) position: usize,
+}
+
+pub(crate) struct Exec {
+    /// Its nodes have the ids of those that were instantiated.
+    pub(crate) graph: Graph,
+    pub(crate) last_launch: Option<Mark>,
+}

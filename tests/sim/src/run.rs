@@ -1,0 +1,103 @@
+//! Runs each stream's work on a thread of its own, which lasts while there is any.
+
+use std::{
+    collections::{VecDeque, hash_map::Entry},
+    sync::Arc,
+    thread,
+    time::Instant,
+};
+
+use cuda_sys::{CUresult, CUstream};
+
+use crate::{
+    kernel::Abort,
+    objects::{Backlog, Failure, Id, Item, Mark, Outcome},
+    state::{Shared, State},
+    work::HostFn,
+};
+
+/// Returns the point in the stream just after the item.
+pub(crate) fn enqueue(
+    shared: &Arc<Shared>,
+    state: &mut State,
+    stream: CUstream,
+    item: Item,
+) -> Outcome<Mark> {
+    let id = Id::from(stream);
+    if state.capture.as_ref().is_some_and(|capture| capture.stream == id) {
+        return Err(Failure::Misuse("capturing work is not simulated".into()));
+    }
+    let device = state.streams.device_of(id)?;
+    let stream = state.streams.get(id)?;
+    let backlog = match state.backlogs.entry(id) {
+        Entry::Occupied(entry) => entry.into_mut(),
+        Entry::Vacant(entry) => {
+            let shared = shared.clone();
+            (thread::Builder::new().name("cuda-sim".into()))
+                .spawn(move || while run_next(&shared, id, device) {})
+                .map_err(|_| Failure::Code(CUresult::CUDA_ERROR_OPERATING_SYSTEM))?;
+            let (is_blocking, finished) = (stream.is_blocking, stream.submitted);
+            entry.insert(Backlog {
+                device,
+                is_blocking,
+                items: VecDeque::new(),
+                submitted: finished,
+                finished,
+            })
+        }
+    };
+    backlog.items.push_back(item);
+    stream.submitted += 1;
+    backlog.submitted = stream.submitted;
+    Ok(Mark { stream: id, count: stream.submitted })
+}
+
+/// Returns whether the stream has more work. If not, it has no backlog any more.
+fn run_next(shared: &Shared, stream: Id, device: usize) -> bool {
+    let next =
+        shared.lock().backlogs.get_mut(&stream).and_then(|backlog| backlog.items.pop_front());
+    let Some(item) = next else { return false };
+    drop(shared.lock_when(|state| item.after.is_none_or(|mark| state.has_reached(mark))));
+
+    for work in &item.work {
+        if shared.lock().devices[device].fault.is_some() {
+            break;
+        }
+        if let Err(abort) = work.run(&|address, len| shared.lock().heap.find(address, len)) {
+            let state = &mut *shared.lock();
+            state.devices[device].fault = Some(match abort {
+                Abort::Trap => CUresult::CUDA_ERROR_LAUNCH_FAILED,
+                Abort::Misuse(what) => {
+                    state.violations.push(what);
+                    CUresult::CUDA_ERROR_ILLEGAL_ADDRESS
+                }
+            });
+        }
+    }
+    if let Some(time) = &item.finished_at {
+        time.get_or_init(Instant::now);
+    }
+
+    let mut due = Vec::new();
+    let has_more = finish(&mut shared.lock(), stream, &item, &mut due);
+    shared.progress.notify_all();
+    // As in the driver, a wait can return before these have run.
+    due.into_iter().for_each(HostFn::call);
+    has_more
+}
+
+fn finish(state: &mut State, stream: Id, item: &Item, due: &mut Vec<HostFn>) -> bool {
+    if item.frees.as_ref().is_some_and(|allocation| !state.heap.free(allocation)) {
+        state.violations.push("device memory is freed twice".into());
+    }
+    if state.release(&item.user_objects, due).is_err() {
+        state.violations.push("a user object died under a launch that retained it".into());
+    }
+    let Entry::Occupied(mut backlog) = state.backlogs.entry(stream) else { return false };
+    backlog.get_mut().finished += 1;
+    let has_more = !backlog.get().items.is_empty();
+    if !has_more {
+        backlog.remove();
+    }
+    has_more
+}

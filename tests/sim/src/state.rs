@@ -1,0 +1,160 @@
+//! All that one simulator knows, under one lock.
+
+use std::{
+    collections::HashMap,
+    sync::{Condvar, Mutex, MutexGuard, PoisonError},
+    thread::{self, ThreadId},
+};
+
+use cuda_sys::{CUresult, CUstreamCaptureMode};
+
+use crate::{Options, kernel::Body, memory::Heap, objects::*, work::HostFn};
+
+pub(crate) struct Shared {
+    pub(crate) options: Options,
+    state: Mutex<State>,
+    /// Signalled whenever a stream finishes an item.
+    pub(crate) progress: Condvar,
+}
+
+pub(crate) struct Device {
+    pub(crate) context: Id,
+    pub(crate) retains: usize,
+    pub(crate) fault: Option<CUresult>,
+}
+
+#[derive(Default)]
+pub(crate) struct Thread {
+    /// The devices of its context stack.
+    pub(crate) contexts: Vec<usize>,
+    /// `None` until it is first exchanged.
+    pub(crate) capture_mode: Option<CUstreamCaptureMode>,
+}
+
+/// A capture in global mode. It records nothing, and only shows which calls would invalidate it.
+pub(crate) struct Capture {
+    pub(crate) stream: Id,
+    pub(crate) is_valid: bool,
+}
+
+pub(crate) enum Trigger {
+    Function(String),
+    Countdown(ThreadId, usize),
+}
+
+pub(crate) struct Injection {
+    pub(crate) trigger: Trigger,
+    pub(crate) code: CUresult,
+}
+
+pub(crate) struct State {
+    pub(crate) devices: Vec<Device>,
+    pub(crate) threads: HashMap<ThreadId, Thread>,
+    pub(crate) capture: Option<Capture>,
+    pub(crate) heap: Heap,
+    pub(crate) pools: Table<()>,
+    pub(crate) streams: Table<Stream>,
+    pub(crate) backlogs: HashMap<Id, Backlog>,
+    pub(crate) events: Table<Event>,
+    pub(crate) modules: Table<Module>,
+    pub(crate) functions: Table<Function>,
+    pub(crate) graphs: Table<Graph>,
+    pub(crate) nodes: Table<NodePlace>,
+    pub(crate) execs: Table<Exec>,
+    pub(crate) user_objects: Table<UserObject>,
+    pub(crate) bodies: HashMap<String, Body>,
+    pub(crate) injections: Vec<Injection>,
+    pub(crate) calls: HashMap<&'static str, usize>,
+    pub(crate) violations: Vec<String>,
+}
+
+impl Shared {
+    pub(crate) fn new(options: Options) -> Self {
+        let device = |_| Device { context: Id::new(), retains: 0, fault: None };
+        let state = State {
+            devices: (0..options.devices).map(device).collect(),
+            threads: HashMap::new(),
+            capture: None,
+            heap: Heap::default(),
+            pools: Table::new("pool"),
+            streams: Table::new("stream"),
+            backlogs: HashMap::new(),
+            events: Table::new("event"),
+            modules: Table::new("module"),
+            functions: Table::new("function"),
+            graphs: Table::new("graph"),
+            nodes: Table::new("node"),
+            execs: Table::new("executable"),
+            user_objects: Table::new("user object"),
+            bodies: HashMap::new(),
+            injections: Vec::new(),
+            calls: HashMap::new(),
+            violations: Vec::new(),
+        };
+        Self { options, state: Mutex::new(state), progress: Condvar::new() }
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Locks the state once `is_ready` holds.
+    pub(crate) fn lock_when(&self, is_ready: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
+        let waited = self.progress.wait_while(self.lock(), |state| !is_ready(state));
+        waited.unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    pub(crate) fn thread(&mut self) -> &mut Thread {
+        self.threads.entry(thread::current().id()).or_default()
+    }
+
+    pub(crate) fn has_reached(&self, mark: Mark) -> bool {
+        self.backlogs.get(&mark.stream).is_none_or(|backlog| backlog.finished >= mark.count)
+    }
+
+    /// The code of an injected failure that strikes this call.
+    pub(crate) fn strike(&mut self, function: &str) -> Option<CUresult> {
+        let index =
+            self.injections.iter_mut().position(|injection| match &mut injection.trigger {
+                Trigger::Function(name) => name == function,
+                Trigger::Countdown(thread, _) if *thread != thread::current().id() => false,
+                Trigger::Countdown(_, left) => {
+                    left.checked_sub(1).map(|less| *left = less).is_none()
+                }
+            })?;
+        Some(self.injections.remove(index).code)
+    }
+
+    pub(crate) fn retain(&mut self, user_objects: &[Id]) -> Outcome {
+        user_objects.iter().try_for_each(|&id| self.user_objects.get(id).map(|o| o.references += 1))
+    }
+
+    /// Adds to `due` the destructors that must now run, outside the lock.
+    pub(crate) fn release(&mut self, user_objects: &[Id], due: &mut Vec<HostFn>) -> Outcome {
+        for &id in user_objects {
+            let object = self.user_objects.get(id)?;
+            object.references -= 1;
+            if object.references == 0 {
+                due.push(self.user_objects.remove(id)?.destructor);
+            }
+        }
+        Ok(())
+    }
+
+    /// The kind and the device of each object that must die before its context.
+    pub(crate) fn children(&self) -> impl Iterator<Item = (&'static str, usize)> {
+        (self.heap.census().chain(self.pools.census()).chain(self.streams.census()))
+            .chain(self.events.census().chain(self.modules.census()))
+            .chain(self.graphs.census().chain(self.execs.census()))
+    }
+
+    pub(crate) fn live_objects(&self) -> Vec<&'static str> {
+        let objects = self.children().chain(self.user_objects.census()).map(|(kind, _)| kind);
+        let contexts = self.devices.iter().filter(|device| device.retains > 0).map(|_| "context");
+        let mut kinds: Vec<_> = objects.chain(contexts).collect();
+        kinds.sort_unstable();
+        kinds
+    }
+}

@@ -1,0 +1,40 @@
+//! Holds work in flight, by the same means on either driver: a kernel that waits for the host.
+
+use std::{
+    ptr,
+    sync::atomic::{AtomicU32, Ordering::SeqCst},
+};
+
+use cuda_graph::{Grid, PinnedBuffer, Result, Stream};
+
+use crate::Kernels;
+
+/// Whatever is queued behind this waits until it is opened or dropped.
+pub struct Gate(PinnedBuffer<u32>);
+
+impl Gate {
+    pub(crate) fn close(kernels: &Kernels, stream: &Stream) -> Result<Self> {
+        let flags = PinnedBuffer::zeroed(stream.context(), 2)?;
+        // SAFETY: the kernel uses two words, which it holds, and on which nobody takes a guard.
+        let hold = unsafe { kernels.hold.launch(Grid::new(1, 1), (flags.address(),)) };
+        stream.submit(hold.keep(flags.owner()))?;
+        Ok(Self(flags))
+    }
+
+    fn flags(&self) -> &[AtomicU32; 2] {
+        // SAFETY: the buffer is two aligned words, and the host only ever uses them through this.
+        unsafe { &*ptr::with_exposed_provenance(self.0.address() as usize) }
+    }
+
+    /// Also asserts that the gate held until now, so that nothing since has waited for the stream.
+    #[track_caller]
+    pub fn open(self) {
+        assert_eq!(self.flags()[1].load(SeqCst), 0, "something waited for the held stream");
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        self.flags()[0].store(1, SeqCst);
+    }
+}

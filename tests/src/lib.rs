@@ -1,0 +1,44 @@
+//! What the tests share: a rig on either driver, a gate that holds work in flight, and probes that
+//! show when an owner is released.
+#![allow(unsafe_code, missing_debug_implementations)]
+
+mod gate;
+mod kernels;
+mod probe;
+mod rig;
+
+use std::{
+    fmt::Debug,
+    thread,
+    time::{Duration, Instant},
+};
+
+use cuda_graph::{Error, ErrorKind};
+
+pub use crate::{
+    gate::Gate,
+    kernels::{Kernels, PTX, folded},
+    probe::Probe,
+    rig::{Outcome, Rig, on_sim, run, simulator, test_driver},
+};
+
+/// Waits until `condition` holds, and panics if that takes 20 seconds.
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < Duration::from_secs(20), "timed out waiting until {what}");
+        thread::sleep(Duration::from_micros(200));
+    }
+}
+
+/// Asserts that `result` is an error of this kind whose message has each of `phrases`.
+#[track_caller]
+pub fn refused<T: Debug>(result: Result<T, Error>, kind: ErrorKind, phrases: &[&str]) -> Error {
+    let error = result.expect_err("this should have been refused");
+    assert_eq!(error.kind(), kind, "{error}");
+    for phrase in phrases {
+        assert!(error.to_string().contains(phrase), "{phrase:?} is not in: {error}");
+    }
+    error
+}

@@ -1,0 +1,157 @@
+//! Sets a test up on the chosen driver, and checks afterwards that it left nothing behind.
+
+use std::{env, sync::OnceLock};
+
+use cuda_graph::{
+    Context, DeviceBuffer, Executable, Graph, MemoryUse, Node, Operation, Result, Stream, flush,
+    sys::Driver,
+};
+use cuda_sim::{Options, Sim};
+
+use crate::{Gate, Kernels, eventually};
+
+const LOG_ENTRIES: usize = 4096;
+
+/// What a test's body returns.
+pub type Outcome = Result<(), Box<dyn std::error::Error>>;
+
+/// What most tests need.
+pub struct Rig {
+    /// Device 0.
+    pub context: Context,
+    /// A blocking stream, so `to_vec` follows its work.
+    pub stream: Stream,
+    /// See [`Kernels`].
+    pub kernels: Kernels,
+}
+
+/// A simulator that has the suite's kernels.
+pub fn simulator(options: Options) -> Sim {
+    let sim = Sim::with_options(options).unwrap();
+    // SAFETY: `host.cpp` compiles these from the source of the PTX that has their names.
+    unsafe {
+        cuda_sim::define_compiled!(
+            sim, sample, fold, append, scale, dimensions, structs, aligned, follow, nothing, fault,
+            hold
+        );
+    }
+    sim
+}
+
+fn wants_gpu() -> bool {
+    match env::var("CUDA_SUITE_BACKEND").as_deref() {
+        Ok("gpu") => true,
+        Ok("sim") | Err(env::VarError::NotPresent) => false,
+        other => panic!("CUDA_SUITE_BACKEND must be `sim` or `gpu`, and is {other:?}"),
+    }
+}
+
+/// The driver that `CUDA_SUITE_BACKEND` names. A missing GPU is a panic, never a skip.
+pub fn test_driver() -> Driver {
+    if wants_gpu() {
+        Driver::load().unwrap_or_else(|error| panic!("no GPU: {error}"))
+    } else {
+        simulator(Options::default()).driver().clone()
+    }
+}
+
+/// Runs a test on the driver that `CUDA_SUITE_BACKEND` names, by default the simulator.
+#[track_caller]
+pub fn run(test: impl FnOnce(&Rig) -> Outcome) {
+    if wants_gpu() {
+        // Making the context anew would take longer than most tests.
+        static GPU: OnceLock<Context> = OnceLock::new();
+        run_in(GPU.get_or_init(|| Context::with_driver(&test_driver(), 0).unwrap()), test);
+    } else {
+        on_sim(Options::default(), |rig, _| test(rig));
+    }
+}
+
+/// Runs a test that needs the simulator's controls.
+#[track_caller]
+pub fn on_sim(options: Options, test: impl FnOnce(&Rig, &Sim) -> Outcome) {
+    let sim = simulator(options);
+    run_in(&Context::with_driver(sim.driver(), 0).unwrap(), |rig| test(rig, &sim));
+    eventually("every driver object is destroyed", || {
+        flush().unwrap();
+        assert_eq!(sim.violations(), [""; 0]);
+        sim.live_objects().is_empty()
+    });
+    assert_eq!(sim.violations(), [""; 0]);
+}
+
+#[track_caller]
+fn run_in(context: &Context, test: impl FnOnce(&Rig) -> Outcome) {
+    let rig = Rig::new(context).unwrap();
+    test(&rig).unwrap();
+    rig.stream.synchronize().unwrap();
+    drop(rig);
+    eventually("all memory is released", || context.memory_in_use() == MemoryUse::default());
+    context.trim().unwrap();
+}
+
+impl Rig {
+    /// A stream and the kernels, in `context`.
+    pub fn new(context: &Context) -> Result<Self> {
+        let (stream, kernels) = (Stream::new(context)?, Kernels::load(context)?);
+        Ok(Self { context: context.clone(), stream, kernels })
+    }
+
+    /// A rig in another context, which every host has: that of a new simulator.
+    pub fn foreign() -> Result<Self> {
+        Self::new(&Context::with_driver(simulator(Options::default()).driver(), 0)?)
+    }
+
+    /// Holds the rig's stream.
+    pub fn gate(&self) -> Result<Gate> {
+        self.gate_on(&self.stream)
+    }
+
+    /// Holds another stream.
+    pub fn gate_on(&self, stream: &Stream) -> Result<Gate> {
+        Gate::close(&self.kernels, stream)
+    }
+
+    /// One word on the device.
+    pub fn word(&self, value: u32) -> Result<DeviceBuffer<u32>> {
+        DeviceBuffer::from_slice(&self.context, &[value])
+    }
+
+    /// An empty log for [`Kernels::append`].
+    pub fn log(&self) -> Result<DeviceBuffer<u32>> {
+        DeviceBuffer::zeroed(&self.context, 1 + LOG_ENTRIES)
+    }
+
+    /// Waits for a log's entries.
+    pub fn entries(&self, log: &DeviceBuffer<u32>) -> Result<Vec<u32>> {
+        let words = log.to_vec()?;
+        Ok(words[1..=words[0] as usize].to_vec())
+    }
+
+    /// A graph of one node.
+    pub fn graph_of(&self, operation: impl Into<Operation>) -> Result<(Graph, Node)> {
+        let mut graph = Graph::new(&self.context)?;
+        let node = graph.add(operation, &[])?;
+        Ok((graph, node))
+    }
+
+    /// An executable of one node, which keeps its graph alive.
+    pub fn exec_of(&self, operation: impl Into<Operation>) -> Result<(Executable, Node)> {
+        let (graph, node) = self.graph_of(operation)?;
+        Ok((graph.instantiate()?, node))
+    }
+
+    /// Waits until exactly this much device memory is held.
+    #[track_caller]
+    pub fn await_device_bytes(&self, bytes: usize) {
+        eventually("the device memory is released", || {
+            self.context.memory_in_use().device == bytes
+        });
+    }
+
+    /// The device memory that is held after all pending cleanup.
+    pub fn device_bytes(&self) -> usize {
+        flush().unwrap();
+        self.context.memory_in_use().device
+    }
+}

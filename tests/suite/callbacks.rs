@@ -1,0 +1,133 @@
+//! Host callbacks.
+
+use std::sync::{Mutex, mpsc};
+
+use cuda_graph::{ErrorKind, HostCall, PinnedBuffer, Stream, Transfer, flush};
+use cuda_suite::{Probe, refused, run};
+
+const FAILED: ErrorKind = ErrorKind::CallbackFailed;
+
+#[test]
+fn a_callback_copies_from_and_to_its_buffers_between_device_steps() {
+    run(|t| {
+        let (state, staged) = (t.word(5)?, PinnedBuffer::zeroed(&t.context, 3)?);
+        let cell = staged.slice(1..2)?;
+        let add = |amount: u32| {
+            let cell = cell.clone();
+            let call = HostCall::new(move |host| {
+                let mut value = [0];
+                host.read(&cell, &mut value)?;
+                Ok(host.write(&cell, &[value[0] + amount])?)
+            });
+            call.writes(&staged)
+        };
+        let (mut graph, download) = t.graph_of(Transfer::new(&state, &cell)?)?;
+        let on_host = graph.add(add(10), &[&download])?;
+        graph.add(Transfer::new(&cell, &state)?, &[&on_host])?;
+        let (mut exec, gate) = (graph.instantiate()?, t.gate()?);
+        exec.launch(&t.stream)?;
+        exec.update_node(&on_host, add(200))?;
+        exec.launch(&t.stream)?;
+        graph.update_node(&on_host, add(3000))?;
+        exec.update(&graph)?;
+        exec.launch(&t.stream)?;
+        t.stream.submit(add(40_000))?;
+        drop((graph, exec));
+        assert!(staged.slice(2..)?.try_read()?.is_none(), "all that it declared is guarded");
+        gate.open();
+        assert_eq!(*staged.read()?, [0, 43_215, 0]);
+        assert_eq!(state.to_vec()?, [3215]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_callback_reaches_only_what_it_declared() {
+    run(|t| {
+        let buffer = PinnedBuffer::from_slice(&t.context, &[1u32, 2])?;
+        let (whole, first, (sender, results)) =
+            (buffer.clone(), buffer.slice(..1)?, mpsc::channel());
+        let other = PinnedBuffer::<u32>::zeroed(&t.context, 1)?;
+        let call = HostCall::new(move |host| {
+            Ok(sender.send([
+                (host.write(&first, &[0]), "did not declare that it writes"),
+                (host.read(&whole, &mut [0; 2]), "did not declare that it reads"),
+                (host.read(&other, &mut [0]), "did not declare that it reads"),
+                (host.read(&first, &mut [0; 2]), "source has 1 elements and the destination 2"),
+            ])?)
+        });
+        t.stream.submit(call.reads(&buffer.slice(..1)?))?;
+        for (result, phrase) in results.recv()? {
+            refused(result, ErrorKind::InvalidArgument, &[phrase]);
+        }
+        assert_eq!(*buffer.read()?, [1, 2]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_callback_that_calls_the_library_gets_errors_and_can_drop_anything() {
+    run(|t| {
+        let (probe, owner) = Probe::new();
+        let (buffer, pinned) = (t.word(0)?, PinnedBuffer::<u8>::zeroed(&t.context, 1)?);
+        let (exec, node) = t.exec_of(t.kernels.fold(&buffer, 1).keep(owner))?;
+        let (things, (sender, results)) =
+            (Mutex::new(Some((exec, node, buffer, pinned))), mpsc::channel());
+        let stream = t.stream.clone();
+        t.stream.submit(HostCall::new(move |_| {
+            let (exec, _node, buffer, pinned) = things.lock().unwrap().take().ok_or("run twice")?;
+            Ok(sender.send([
+                exec.launch(&stream),
+                stream.synchronize(),
+                buffer.to_vec().map(drop),
+                pinned.try_read().map(drop),
+                PinnedBuffer::<u8>::zeroed(stream.context(), 1).map(drop),
+                flush(),
+            ])?)
+        }))?;
+        for result in results.recv()? {
+            refused(result, ErrorKind::WrongThread, &["host callback"]);
+        }
+        probe.assert_cleaned_up();
+        Ok(())
+    });
+}
+
+#[test]
+fn a_failure_goes_once_to_the_first_wait_that_covers_it_on_its_own_stream() {
+    run(|t| {
+        let (other, output) =
+            (Stream::new(&t.context)?, PinnedBuffer::<u8>::zeroed(&t.context, 1)?);
+        let failing = HostCall::new(|_| Err("the disk is full".into())).writes(&output);
+        let (phrases, before) =
+            (["a host callback failed: the disk is full"], t.stream.completion()?);
+
+        t.stream.submit(&failing)?;
+        let (probe, owner) = Probe::new();
+        t.stream.submit(t.kernels.fold(&t.word(0)?, 1).keep(owner))?;
+        // The cleanup thread has seen it end by then.
+        probe.await_release();
+        other.synchronize()?;
+        before.wait()?;
+        refused(t.stream.synchronize(), FAILED, &phrases);
+        t.stream.synchronize()?;
+
+        t.stream.submit(&failing)?;
+        refused(t.stream.completion()?.wait(), FAILED, &phrases);
+        t.stream.submit(&failing)?;
+        refused(output.read(), FAILED, &phrases);
+        assert_eq!(*output.read()?, [0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn updating_to_the_same_callback_adds_nothing() {
+    run(|t| {
+        let call = HostCall::new(|_| Ok(())).reads(&PinnedBuffer::<u8>::zeroed(&t.context, 1)?);
+        let (mut exec, node) = t.exec_of(&call)?;
+        (0..10).try_for_each(|_| exec.update_node(&node, &call))?;
+        assert_eq!(exec.accumulated_owners(), 2);
+        Ok(())
+    });
+}

@@ -1,0 +1,99 @@
+//! `cuda-handles` on its own.
+
+use cuda_graph::handles::*;
+use cuda_suite::{PTX, Probe, refused, run};
+
+#[test]
+fn close_destroys_an_object_only_through_its_last_reference() {
+    run(|t| {
+        let context = t.context.handle();
+        macro_rules! check {
+            ($($handle:expr),*) => {$(
+                let handle = $handle?;
+                assert_eq!(handle.clone().close()?, Closed::StillInUse, stringify!($handle));
+                assert_eq!(handle.close()?, Closed::Destroyed, stringify!($handle));
+            )*};
+        }
+        check!(
+            Stream::new(context),
+            Event::new(context),
+            Module::from_ptx(context, PTX),
+            DeviceMemory::zeroed(context, 16),
+            PinnedMemory::zeroed(context, 16),
+            UserObject::new(context, ()),
+            Graph::new(context),
+            Graph::new(context)?.edit(|graph| Ok(Exec::instantiate(graph)?))
+        );
+        assert_eq!(context.clone().close()?, Closed::StillInUse);
+
+        let module = Module::from_ptx(context, PTX)?;
+        let function = module.function("fold")?;
+        assert_eq!(module.close()?, Closed::StillInUse);
+        let params = [ParamInfo { offset: 0, size: 8 }, ParamInfo { offset: 8, size: 4 }];
+        assert_eq!(function.params(), params);
+        Ok(())
+    });
+}
+
+#[test]
+fn closing_what_queued_work_uses_leaves_it_to_that_work() {
+    run(|t| {
+        let stream = cuda_graph::Stream::new(&t.context)?;
+        let (gate, raw) = (t.gate_on(&stream)?, stream.handle().clone());
+        let [early, late] = [(); 2].map(|()| DeviceMemory::zeroed(t.context.handle(), 8).unwrap());
+        // SAFETY: the copy is on this stream, between the two allocations that it holds.
+        unsafe {
+            raw.submit(&[early.owner(), late.owner()], None, |driver, stream| {
+                driver.cuMemcpyAsync(late.address(), early.address(), 8, stream)
+            })?;
+        }
+        drop(stream);
+        assert_eq!(early.close()?, Closed::StillInUse);
+        gate.open();
+        raw.synchronize()?;
+        assert_eq!((late.close()?, raw.close()?), (Closed::Destroyed, Closed::Destroyed));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_user_object_lives_until_its_handle_and_every_graph_let_go() {
+    run(|t| {
+        let (context, (probe, owner)) = (t.context.handle(), Probe::new());
+        let (object, first, second) =
+            (UserObject::new(context, owner)?, Graph::new(context)?, Graph::new(context)?);
+        first.edit(|graph| graph.retain(&object))?;
+        let attachment = second.edit(|graph| graph.retain(&object))?;
+        let foreign = Graph::new(cuda_suite::Rig::foreign()?.context.handle())?;
+        refused(
+            foreign.edit(|graph| graph.retain(&object)),
+            ErrorKind::WrongContext,
+            &["user object"],
+        );
+        drop((object, first));
+        probe.assert_held();
+        // SAFETY: the attachment is of this graph, which has no nodes.
+        second.edit(|graph| unsafe { graph.detach(attachment) })?;
+        probe.assert_cleaned_up();
+        Ok(())
+    });
+}
+
+#[test]
+#[allow(clippy::reversed_empty_ranges)]
+fn byte_ranges_are_checked_for_bounds_and_alignment() {
+    run(|t| {
+        let (context, invalid) = (t.context.handle(), ErrorKind::InvalidArgument);
+        let pinned = PinnedMemory::from_bytes(context, &[1; 16])?;
+        assert!(pinned.address().is_multiple_of(ALIGNMENT as u64));
+        assert_eq!(*pinned.read::<u16>(2..6)?, [0x0101; 2]);
+        refused(pinned.read::<u8>(8..17), invalid, &["9 bytes at offset 8", "16"]);
+        refused(pinned.read::<u8>(8..4), invalid, &["backwards"]);
+        refused(pinned.write::<u32>(2..6), invalid, &["aligned elements of `u32`"]);
+        refused(pinned.write::<u32>(0..6), invalid, &["whole"]);
+        refused(pinned.read::<()>(0..0), invalid, &[]);
+        let device = DeviceMemory::zeroed(context, 16)?;
+        refused(device.copy_to(usize::MAX, &mut [0; 2]), invalid, &["outside"]);
+        Ok(())
+    });
+}

@@ -1,0 +1,38 @@
+//! The operations that run the library's own kernels. `sanitize` also runs these under racecheck.
+
+use cuda_graph::{
+    PinnedBuffer, Transfer,
+    handles::{DeviceMemory, PinnedMemory},
+};
+use cuda_suite::run;
+
+use crate::transfers::{check_copies, check_fills};
+
+#[test]
+fn fills_of_eight_byte_elements_set_exactly_their_range() {
+    run(|t| {
+        check_fills::<f64, DeviceMemory>(t, -0.1)?;
+        check_fills::<[u32; 2], PinnedMemory>(t, [1, 2])
+    });
+}
+
+#[test]
+fn copies_between_pinned_buffers_copy_exactly_their_range() {
+    run(check_copies::<PinnedMemory, PinnedMemory>);
+}
+
+#[test]
+fn a_copy_between_pinned_buffers_does_not_wait_for_its_stream() {
+    run(|t| {
+        let source = PinnedBuffer::from_slice(&t.context, &[1u8, 2, 3])?;
+        let destination = PinnedBuffer::zeroed(&t.context, 3)?;
+        let copy = Transfer::new(&source, &destination)?;
+        let gate = t.gate()?;
+        t.stream.submit(&copy)?;
+        t.exec_of(copy)?.0.launch(&t.stream)?;
+        assert!(source.try_read()?.is_some() && destination.try_read()?.is_none());
+        gate.open();
+        assert_eq!(*destination.read()?, [1, 2, 3]);
+        Ok(())
+    });
+}

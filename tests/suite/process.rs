@@ -1,0 +1,28 @@
+//! The end of a process, a fork and a device fault: the scenarios of `teardown.rs`.
+
+use std::{env, process::Command};
+
+#[track_caller]
+fn ends_quietly(scenario: &str) {
+    let built = env!("CARGO_BIN_EXE_teardown").into();
+    let program = env::var_os("CUDA_SUITE_TEARDOWN").unwrap_or(built);
+    let output = Command::new(program).arg(scenario).output().unwrap();
+    let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert_eq!((output.status.code(), &*printed), (Some(0), ""));
+}
+
+#[test]
+fn a_process_exits_with_graphs_in_statics_and_cleanup_pending() {
+    ends_quietly("exit");
+}
+
+#[test]
+fn after_a_trap_each_wait_reports_it_and_each_drop_returns() {
+    ends_quietly("fault");
+}
+
+#[test]
+#[cfg(unix)]
+fn a_forked_child_gets_errors_and_can_drop_everything() {
+    ends_quietly("fork");
+}
