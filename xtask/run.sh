@@ -4,7 +4,7 @@ set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 
 usage() {
-  echo "usage: $0 test [ARGS] | sanitize [ARGS] | bench [--json] [NAME].. | example NAME [ARGS]" >&2
+  echo "usage: $0 test [ARGS] | sanitize [ARGS] | bench [ARGS] | example NAME [ARGS]" >&2
   echo "examples: $(cd "$here/examples" && echo *)" >&2
   exit 2
 }

@@ -3,7 +3,11 @@
 
 use cuda_handles::{self as handles, Completion, Result};
 
-use crate::{context::Context, event::Event, op::Operation};
+use crate::{
+    context::Context,
+    event::Event,
+    op::{Operation, Parts},
+};
 
 /// A queue of work on the device. It holds what its work uses until that work has finished, even
 /// if it is dropped or forgotten.
@@ -29,10 +33,10 @@ impl Stream {
     /// Queues an operation, and returns without waiting for it.
     #[inline]
     pub fn submit(&self, operation: impl Into<Operation>) -> Result<()> {
-        self.submit_lowered(&operation.into())
+        self.submit_lowered(&operation.into().0)
     }
 
-    fn submit_lowered(&self, operation: &Operation) -> Result<()> {
+    fn submit_lowered(&self, operation: &Parts) -> Result<()> {
         let submit = || {
             operation.check(self.handle.context())?;
             let effects = operation.effects(&operation.label);

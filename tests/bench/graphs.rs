@@ -1,7 +1,4 @@
 //! The graph benchmarks.
-//!
-//! A baseline has its context made current off the clock. Our side starts with none, as a user's
-//! thread does, and pays for making it current in each call.
 
 use std::time::Duration;
 
@@ -51,7 +48,27 @@ fn discard<T>((time, made): (Duration, T)) -> Result<Duration> {
     Ok(flush().map(|()| time)?)
 }
 
+fn keep<T>(kept: &mut Vec<T>, (time, made): (Duration, T)) -> Duration {
+    kept.push(made);
+    time
+}
+
+/// Each graph is built in memory that no earlier one has used, as when a program starts.
 pub fn build(t: &Rig) -> Result<Medians> {
+    let (chain, raw) = (Chain::new(t, 1000)?, Raw::new(t));
+    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    let medians = compare(
+        200,
+        || Ok(keep(&mut ours, timed(|| chain.build(t))?)),
+        || Ok(keep(&mut theirs, raw.enter(|| timed(|| raw.build(&chain)))?)),
+    )?;
+    ours[0].0.instantiate()?.launch(&t.stream)?;
+    raw.enter(|| theirs[0].instantiate()?.launch())?;
+    chain.check(2).map(|()| medians)
+}
+
+/// Each graph is built right after the one before was destroyed, in the memory that it left.
+pub fn build_again(t: &Rig) -> Result<Medians> {
     let (chain, raw) = (Chain::new(t, 1000)?, Raw::new(t));
     let medians = compare(
         300,
@@ -168,11 +185,6 @@ pub fn node_update_late(t: &Rig) -> Result<Medians> {
         against_new(&mut distinct, &pair, &pair)?,
         against_new(&mut distinct, ours, theirs)?,
     ];
-    if std::env::var_os("TUNE").is_some() {
-        for m in all {
-            eprintln!("  late {:.3} {:.3}", m.ours_us, m.baseline_us);
-        }
-    }
     Ok(all.into_iter().fold(all[0], |a, b| if a.ratio() < b.ratio() { b } else { a }))
 }
 

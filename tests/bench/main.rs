@@ -1,6 +1,9 @@
 //! The benchmarks: the public API against the raw driver, in alternating rounds on a real GPU.
 //!
-//! `bench [--json] [NAME]..`
+//! `bench [--json] [--no-context] [NAME]..`
+//!
+//! The baselines need the context to be current, so it is, for both sides. With `--no-context` it
+//! is only for the baselines, and each of our calls pays for setting and restoring it.
 #![allow(unsafe_code)]
 
 mod chain;
@@ -20,23 +23,26 @@ type Result<T, E = Box<dyn Error>> = std::result::Result<T, E>;
 struct Benchmark {
     name: &'static str,
     /// The highest ratio of our time to the baseline's that is acceptable.
-    target: f64,
+    target: Option<f64>,
     run: fn(&Rig) -> Result<Medians>,
 }
 
 const BENCHMARKS: &[Benchmark] = &[
-    Benchmark { name: "launch", target: 1.05, run: graphs::launch },
-    Benchmark { name: "replay", target: 1.02, run: graphs::replay },
-    Benchmark { name: "build", target: 1.5, run: graphs::build },
-    Benchmark { name: "instantiate", target: 1.15, run: graphs::instantiate },
-    Benchmark { name: "node_update", target: 1.4, run: graphs::node_update },
-    Benchmark { name: "node_update_late", target: 1.1, run: graphs::node_update_late },
-    Benchmark { name: "whole_update", target: 1.4, run: graphs::whole_update },
-    Benchmark { name: "eager", target: 1.05, run: graphs::eager },
+    Benchmark { name: "launch", target: Some(1.05), run: graphs::launch },
+    Benchmark { name: "replay", target: Some(1.02), run: graphs::replay },
+    Benchmark { name: "build", target: Some(1.5), run: graphs::build },
+    Benchmark { name: "build_again", target: None, run: graphs::build_again },
+    Benchmark { name: "instantiate", target: Some(1.15), run: graphs::instantiate },
+    Benchmark { name: "node_update", target: Some(1.4), run: graphs::node_update },
+    Benchmark { name: "node_update_late", target: Some(1.1), run: graphs::node_update_late },
+    Benchmark { name: "whole_update", target: Some(1.4), run: graphs::whole_update },
+    Benchmark { name: "eager", target: Some(1.05), run: graphs::eager },
 ];
 
 fn run() -> Result<()> {
-    let (flags, names): (Vec<_>, Vec<_>) = env::args().skip(1).partition(|arg| arg == "--json");
+    let mut names: Vec<_> = env::args().skip(1).collect();
+    let mut flag = |flag: &str| names.extract_if(.., |arg| arg == flag).count() > 0;
+    let (json, no_context) = (flag("--json"), flag("--no-context"));
     let all: Vec<_> = BENCHMARKS.iter().map(|benchmark| benchmark.name).collect();
     if let Some(unknown) = names.iter().find(|name| !all.contains(&name.as_str())) {
         return Err(
@@ -44,7 +50,7 @@ fn run() -> Result<()> {
         );
     }
     let context = Context::new(0).map_err(|error| format!("benchmarks need a GPU: {error}"))?;
-    let (rig, gpu, json) = (Rig::new(&context)?, context.device_name()?, !flags.is_empty());
+    let (rig, gpu) = (Rig::new(&context)?, context.device_name()?);
 
     if !json {
         println!("{gpu}, driver for CUDA {}", context.handle().driver().version());
@@ -57,7 +63,9 @@ fn run() -> Result<()> {
         if !names.is_empty() && !names.iter().any(|wanted| wanted == name) {
             continue;
         }
-        let medians = run(&rig).map_err(|error| format!("{name}: {error}"))?;
+        let medians =
+            if no_context { run(&rig) } else { context.handle().enter(|_| Ok(run(&rig)))? };
+        let medians = medians.map_err(|error| format!("{name}: {error}"))?;
         let (Medians { ours_us, baseline_us }, ratio) = (medians, medians.ratio());
         if json {
             println!(
@@ -65,10 +73,10 @@ fn run() -> Result<()> {
                  \"ratio\": {ratio:.3}, \"gpu\": {gpu:?}}}"
             );
         } else {
-            let verdict = if ratio <= *target { "" } else { "  missed" };
-            println!(
-                "{name:<18}{ours_us:>12.3}{baseline_us:>14.3}{ratio:>8.3}{target:>8.2}{verdict}"
-            );
+            let verdict = target.map_or(String::new(), |target| {
+                format!("{target:>8.2}{}", if ratio <= target { "" } else { "  missed" })
+            });
+            println!("{name:<18}{ours_us:>12.3}{baseline_us:>14.3}{ratio:>8.3}{verdict}");
         }
         context.trim()?;
     }

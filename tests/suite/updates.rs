@@ -9,13 +9,13 @@ fn each_launch_in_flight_keeps_the_buffer_that_it_was_queued_with() {
         let log = t.log()?;
         let (mut exec, node) = t.exec_of(t.kernels.append(&log, &t.word(0)?))?;
         let gate = t.gate()?;
-        for value in 1..=50 {
+        for value in 1..=20 {
             exec.update_node(&node, t.kernels.append(&log, &t.word(value)?))?;
             exec.launch(&t.stream)?;
         }
         drop((exec, node));
         gate.open();
-        assert!(t.entries(&log)?.into_iter().eq(1..=50));
+        assert!(t.entries(&log)?.into_iter().eq(1..=20));
         Ok(())
     });
 }

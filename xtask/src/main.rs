@@ -18,7 +18,7 @@ const USAGE: &str = "usage: cargo xtask COMMAND
 
   test                     every test that needs no GPU, the loom models included
   test-gpu [ARGS]          the suite on the real driver; ARGS go to the test harness
-  bench [--json] [NAME]..  the benchmarks, on a GPU
+  bench [ARGS]             the benchmarks, on a GPU; ARGS are --json, --no-context and names
   bundle DIR               binaries and a `run` script for a GPU host without Rust
   bindgen [--check]        regenerate cuda-sys's bindings (needs pip and libclang)
   kernels [--check]        recompile the committed GPU code (needs pip)";

@@ -8,7 +8,7 @@ use cuda_handles::{Error, ErrorKind, Refusal, Result};
 use super::{Executable, accumulator::Accumulator, refusal};
 use crate::{
     graph::{Graph, Node, NodeIndex, check_same_type, pairing_order},
-    op::{Operation, Shape},
+    op::{Operation, Parts, Shape},
 };
 
 impl Executable {
@@ -22,11 +22,11 @@ impl Executable {
     /// as a whole: see [`accumulated_bytes`](Self::accumulated_bytes).
     #[inline]
     pub fn update_node(&mut self, node: &Node, operation: impl Into<Operation>) -> Result<()> {
-        let updated = self.try_update_node(node, &operation.into());
+        let updated = self.try_update_node(node, &operation.into().0);
         updated.map_err(|error| node.name.blame_update(error, "an executable"))
     }
 
-    fn try_update_node(&mut self, node: &Node, operation: &Operation) -> Result<()> {
+    fn try_update_node(&mut self, node: &Node, operation: &Parts) -> Result<()> {
         let (old, new) = (self.shape_of(node)?, operation.action.shape());
         operation.check(self.handle.context())?;
         check_same_type(old, new)?;

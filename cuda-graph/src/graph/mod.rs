@@ -21,7 +21,10 @@ pub(crate) use self::{
     node::{GraphId, NodeIndex, check_same_type},
     record::{Record, pairing_order},
 };
-use crate::{context::Context, op::Operation};
+use crate::{
+    context::Context,
+    op::{Operation, Parts},
+};
 
 /// A definition: operations and their order, to be [instantiated](Self::instantiate).
 ///
@@ -39,7 +42,7 @@ pub struct Graph {
 #[inline]
 fn apply(
     graph: &GraphEditor<'_>,
-    operation: &mut Operation,
+    operation: &mut Parts,
     call: impl FnOnce(&mut CUgraphNodeParams) -> Result<(), sys::Error>,
 ) -> Result<Attachment> {
     let owners = graph.attach(mem::take(&mut operation.uses.owners))?;
@@ -63,11 +66,11 @@ impl Graph {
     /// Adds a node that runs `operation` after the nodes in `after`.
     #[inline]
     pub fn add(&mut self, operation: impl Into<Operation>, after: &[&Node]) -> Result<Node> {
-        let operation = &mut operation.into();
+        let operation = &mut *operation.into().0;
         self.try_add(operation, after).map_err(|error| operation.blame(error, "add"))
     }
 
-    fn try_add(&mut self, operation: &mut Operation, after: &[&Node]) -> Result<Node> {
+    fn try_add(&mut self, operation: &mut Parts, after: &[&Node]) -> Result<Node> {
         operation.check(self.handle.context())?;
         self.check_dependencies(after)?;
         let dependencies: SmallVec<[_; 8]> = after.iter().map(|node| node.raw.0).collect();
@@ -119,11 +122,11 @@ impl Graph {
     /// Replaces what `node` does by an operation of the same type, and lets go of what it used.
     /// Executables that exist already are not affected.
     pub fn update_node(&mut self, node: &Node, operation: impl Into<Operation>) -> Result<()> {
-        let updated = self.try_update_node(node, &mut operation.into());
+        let updated = self.try_update_node(node, &mut *operation.into().0);
         updated.map_err(|error| node.name.blame_update(error, "a graph"))
     }
 
-    fn try_update_node(&mut self, node: &Node, operation: &mut Operation) -> Result<()> {
+    fn try_update_node(&mut self, node: &Node, operation: &mut Parts) -> Result<()> {
         if node.graph_id != self.id {
             return Err(Error::new(ErrorKind::WrongGraph, "it belongs to another graph"));
         }

@@ -41,8 +41,9 @@ pub struct Packer<'a> {
 impl Packer<'_> {
     #[inline]
     fn pad_to(&mut self, align: usize) {
-        while !self.bytes.len().is_multiple_of(align) {
-            self.bytes.push(0);
+        let len = self.bytes.len();
+        if !len.is_multiple_of(align) {
+            self.bytes.resize(len.next_multiple_of(align), 0);
         }
     }
 

@@ -8,7 +8,6 @@ use super::{
     args::DevicePtr,
     kernel,
     operation::{Operation, operation_type},
-    uses::Uses,
 };
 use crate::{
     buffer::{Buffer, Memory},
@@ -44,9 +43,9 @@ fn lower<T: Pod, M: Memory>(buffer: &Buffer<T, M>, value: &[u8]) -> Result<Opera
             return Err(Error::new(ErrorKind::InvalidArgument, cause));
         }
     };
-    let mut uses = Uses::default();
-    uses.buffer(buffer, AccessMode::Write);
-    Ok(Operation::new(Action::Fill { address: buffer.address(), pattern, count }, uses))
+    let mut operation = Operation::new(Action::Fill { address: buffer.address(), pattern, count });
+    operation.0.uses.buffer(buffer, AccessMode::Write);
+    Ok(operation)
 }
 
 impl Fill {

@@ -3,12 +3,11 @@
 use std::{fmt, sync::Arc};
 
 use bytemuck::Pod;
-use cuda_handles::{AccessMode, Callback, CallbackResult, CallbackScope, Owner, Result};
+use cuda_handles::{Access, AccessMode, Callback, CallbackResult, CallbackScope, Owner, Result};
 
 use super::{
     action::Action,
-    operation::{Operation, operation_type},
-    uses::Uses,
+    operation::{Operation, Parts, operation_type},
 };
 use crate::buffer::{PinnedBuffer, check_lengths};
 
@@ -45,19 +44,18 @@ pub struct HostCall {
 }
 operation_type!(HostCall);
 
-fn bind(closure: &Closure, uses: &Uses) -> (Owner, Action) {
+fn bind(closure: &Closure, declared: Vec<Access>) -> (Owner, Action) {
     let closure = closure.clone();
-    let callback = Callback::new(uses.accesses.clone(), move |scope| closure(&HostScope(scope)));
+    let callback = Callback::new(declared, move |scope| closure(&HostScope(scope)));
     (callback.owner(), Action::Host(callback))
 }
 
 impl HostCall {
     /// The closure runs each time the operation does, possibly on several threads at once.
     pub fn new(closure: impl Fn(&HostScope<'_>) -> CallbackResult + Send + Sync + 'static) -> Self {
-        let (closure, mut uses) = (Arc::new(closure) as Closure, Uses::default());
-        let (owner, action) = bind(&closure, &uses);
-        uses.owners.push(owner);
-        Self { operation: Operation::new(action, uses), closure }
+        let closure: Closure = Arc::new(closure);
+        let (owner, action) = bind(&closure, Vec::new());
+        Self { operation: Operation::new(action), closure }.keep(owner)
     }
 
     /// Lets the closure [read](HostScope::read) `buffer`, or slices of it.
@@ -71,10 +69,10 @@ impl HostCall {
     }
 
     fn declare<T: Pod>(mut self, buffer: &PinnedBuffer<T>, mode: AccessMode) -> Self {
-        let Operation { action, uses, .. } = &mut self.operation;
+        let Parts { action, uses, .. } = &mut *self.operation.0;
         uses.buffer(buffer, mode);
         // Clones of this value keep the callback that they have, with what it declared.
-        (uses.owners[0], *action) = bind(&self.closure, uses);
+        (uses.owners[0], *action) = bind(&self.closure, uses.accesses.clone());
         self
     }
 }

@@ -9,8 +9,7 @@ use cuda_handles::{AccessMode, Error, ErrorKind, Function, Result, sys::CUfuncti
 use super::{
     action::{Action, ArgBytes, RawFunction},
     args::{Args, Extent, Packer, Signature},
-    operation::{Operation, operation_type},
-    uses::Uses,
+    operation::{Operation, Parts, operation_type},
 };
 use crate::{
     buffer::{Buffer, Memory},
@@ -60,12 +59,15 @@ fn check_signature<S: Signature>(function: &Function) -> Result<(), String> {
 /// A launch whose signature and grid the caller has checked.
 #[inline]
 pub(super) fn lower<S>(function: &Function, grid: Grid, args: impl Args<S>) -> Operation {
-    let (mut bytes, mut uses) = (ArgBytes::new(), Uses::default());
     let module = function.module();
-    uses.operand(module.context().id(), module.owner());
-    args.pack_all(&mut Packer { bytes: &mut bytes, uses: &mut uses });
-    let function = RawFunction(function.as_raw());
-    Operation::new(Action::Kernel { function, grid, args: bytes }, uses)
+    let action =
+        Action::Kernel { function: RawFunction(function.as_raw()), grid, args: ArgBytes::new() };
+    let mut operation = Operation::new(action);
+    if let Parts { action: Action::Kernel { args: bytes, .. }, uses, .. } = &mut *operation.0 {
+        uses.operand(module.context().id(), module.owner());
+        args.pack_all(&mut Packer { bytes, uses });
+    }
+    operation
 }
 
 impl<S: Signature> Kernel<S> {
@@ -99,7 +101,7 @@ impl<S: Signature> Kernel<S> {
         let mut operation = lower(&self.function, grid, args);
         if let Err(cause) = grid.check(self.limits) {
             let cause = format!("for kernel `{}`, {cause}", self.name());
-            operation.uses.reject(Error::new(ErrorKind::InvalidArgument, cause));
+            operation.0.uses.reject(Error::new(ErrorKind::InvalidArgument, cause));
         }
         Launch { operation }
     }
@@ -131,13 +133,13 @@ impl Launch {
     /// Declares a buffer that the kernel reads other than through an argument, as through a table
     /// of addresses. It is held and guarded like an argument.
     pub fn reads<T: Pod, M: Memory>(mut self, buffer: &Buffer<T, M>) -> Self {
-        self.operation.uses.buffer(buffer, AccessMode::Read);
+        self.operation.0.uses.buffer(buffer, AccessMode::Read);
         self
     }
 
     /// As [`reads`](Self::reads), for a buffer that the kernel also writes.
     pub fn writes<T: Pod, M: Memory>(mut self, buffer: &Buffer<T, M>) -> Self {
-        self.operation.uses.buffer(buffer, AccessMode::Write);
+        self.operation.0.uses.buffer(buffer, AccessMode::Write);
         self
     }
 }

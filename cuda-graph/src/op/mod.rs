@@ -9,7 +9,10 @@ mod operation;
 mod transfer;
 mod uses;
 
-pub(crate) use self::{action::Shape, operation::Label};
+pub(crate) use self::{
+    action::Shape,
+    operation::{Label, Parts},
+};
 pub use self::{
     args::{Arg, Args, ConstPtr, DevicePtr, Param, Signature, Struct},
     fill::Fill,

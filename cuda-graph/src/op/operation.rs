@@ -18,18 +18,25 @@ pub(crate) type Label = Option<Arc<str>>;
 /// [`HostCall`]: crate::HostCall
 #[derive(Clone, Debug)]
 #[must_use = "an operation does nothing until it is submitted or put in a graph"]
-pub struct Operation {
+pub struct Operation(pub(crate) Box<Parts>);
+
+/// Boxed, because moving this from call to call costs more than allocating it.
+#[derive(Clone, Debug)]
+pub(crate) struct Parts {
     pub(crate) action: Action,
     pub(crate) uses: Uses,
     pub(crate) label: Label,
 }
 
 impl Operation {
+    /// An operation that uses nothing yet.
     #[inline]
-    pub(crate) fn new(action: Action, uses: Uses) -> Self {
-        Self { action, uses, label: None }
+    pub(crate) fn new(action: Action) -> Self {
+        Self(Box::write(Box::new_uninit(), Parts { action, uses: Uses::default(), label: None }))
     }
+}
 
+impl Parts {
     /// Refuses an operation that is ill-formed or cannot run in `context`.
     #[inline]
     pub(crate) fn check(&self, context: &Context) -> Result<()> {
@@ -74,13 +81,13 @@ macro_rules! operation_type {
         impl $type {
             /// Names the operation in errors. A node keeps the label that it was added with.
             pub fn label(mut self, label: impl Into<std::sync::Arc<str>>) -> Self {
-                self.operation.label = Some(label.into());
+                self.operation.0.label = Some(label.into());
                 self
             }
 
             /// Keeps `owner` alive for as long as the operation can run.
             pub fn keep(mut self, owner: impl Into<cuda_handles::Owner>) -> Self {
-                self.operation.uses.owners.push(owner.into());
+                self.operation.0.uses.owners.push(owner.into());
                 self
             }
         }

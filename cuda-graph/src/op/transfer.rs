@@ -8,7 +8,6 @@ use super::{
     args::{ConstPtr, DevicePtr},
     kernel,
     operation::{Operation, operation_type},
-    uses::Uses,
 };
 use crate::{
     buffer::{Buffer, Memory, PinnedBuffer, Place, check_lengths},
@@ -48,12 +47,14 @@ fn lower<T: Pod, A: Memory, B: Memory>(
         let args = (to, from, bytes as u64);
         return Ok(kernel::lower::<(DevicePtr<T>, ConstPtr<T>, u64)>(copy, grid, args));
     }
-    let mut uses = Uses::default();
-    uses.buffer(from, AccessMode::Read);
-    uses.buffer(to, AccessMode::Write);
-    let from = Operand { place: A::PLACE, address: from.address() };
-    let to = Operand { place: B::PLACE, address: to.address() };
-    Ok(Operation::new(Action::Copy { from, to, bytes }, uses))
+    let mut operation = Operation::new(Action::Copy {
+        from: Operand { place: A::PLACE, address: from.address() },
+        to: Operand { place: B::PLACE, address: to.address() },
+        bytes,
+    });
+    operation.0.uses.buffer(from, AccessMode::Read);
+    operation.0.uses.buffer(to, AccessMode::Write);
+    Ok(operation)
 }
 
 impl Transfer {

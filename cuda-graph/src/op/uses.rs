@@ -19,12 +19,11 @@ pub(crate) struct Uses {
 }
 
 impl Uses {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn operand(&mut self, context: ContextId, owner: Owner) {
         self.owners.push(owner);
         if *self.context.get_or_insert(context) != context {
-            let cause = "its operands belong to different contexts";
-            self.reject(Error::new(ErrorKind::WrongContext, cause));
+            self.reject_mixed_contexts();
         }
     }
 
@@ -38,6 +37,13 @@ impl Uses {
         }
     }
 
+    #[cold]
+    fn reject_mixed_contexts(&mut self) {
+        let cause = "its operands belong to different contexts";
+        self.reject(Error::new(ErrorKind::WrongContext, cause));
+    }
+
+    #[cold]
     pub(crate) fn reject(&mut self, error: Error) {
         self.defect.get_or_insert(error);
     }

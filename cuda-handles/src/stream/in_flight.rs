@@ -67,12 +67,23 @@ impl Drop for Fence {
 /// What some submissions hold.
 #[derive(Default)]
 pub(super) struct Held {
-    pub(super) owners: Vec<Owner>,
+    owners: Vec<Owner>,
     /// Only those with a callback, whose failure has yet to be collected.
     pub(super) callbacks: Vec<HostEffects>,
 }
 
 impl Held {
+    /// Skips owners among the latest few. Work tends to reuse its operands, and each clone would
+    /// have the cleanup thread contend for a refcount that the submitting thread is using.
+    #[inline]
+    fn keep(&mut self, owners: &[Owner]) {
+        for owner in owners {
+            if !self.owners.iter().rev().take(8).any(|held| held.id() == owner.id()) {
+                self.owners.push(owner.clone());
+            }
+        }
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.owners.is_empty() && self.callbacks.is_empty()
     }
@@ -81,9 +92,8 @@ impl Held {
 /// Locked for the length of each submission, so that sequence numbers follow the stream's order.
 #[derive(Default)]
 pub(super) struct Open {
-    pub(super) submitted: Seq,
     /// The last submission with a fence behind it.
-    pub(super) fenced: Seq,
+    fenced: Seq,
     pub(super) held: Held,
     /// Whether the cleanup thread holds the stream and polls it.
     pub(super) watched: bool,
@@ -113,11 +123,31 @@ pub(super) struct InFlight {
     pub(super) open: Mutex<Open>,
     /// Never held across a driver call, so a wait does not queue behind a submission.
     sealed: Mutex<Sealed>,
+    /// The last submission. Written under the `open` lock.
+    submitted: AtomicU64,
     /// All work up to this `Seq` has finished. Written under the `sealed` lock.
     done: AtomicU64,
 }
 
 impl InFlight {
+    /// Exact under the `open` lock, and else a hint.
+    #[inline]
+    pub(super) fn submitted(&self) -> Seq {
+        Seq(self.submitted.load(Ordering::Relaxed))
+    }
+
+    #[inline]
+    pub(super) fn commit(&self, open: &mut Open, seq: Seq, owners: &[Owner]) {
+        self.submitted.store(seq.0, Ordering::Relaxed);
+        open.held.keep(owners);
+    }
+
+    /// How many submissions have neither a fence behind them nor finished.
+    #[inline]
+    pub(super) fn unfenced(&self, open: &Open) -> u64 {
+        self.submitted().0 - open.fenced.max(self.done()).0
+    }
+
     #[inline]
     pub(super) fn done(&self) -> Seq {
         Seq(self.done.load(Ordering::Acquire))
@@ -125,9 +155,9 @@ impl InFlight {
 
     pub(super) fn seal(&self, open: &mut Open, fence: Option<Arc<Fence>>) {
         if fence.is_some() {
-            open.fenced = open.submitted;
+            open.fenced = self.submitted();
         }
-        let batch = Batch { end: open.submitted, fence, held: mem::take(&mut open.held) };
+        let batch = Batch { end: self.submitted(), fence, held: mem::take(&mut open.held) };
         lock(&self.sealed).batches.push_back(batch);
     }
 

@@ -77,7 +77,7 @@ impl Stream {
             if !open.watched {
                 StreamWatch::start(queue, open);
             }
-            let seq = open.submitted.next();
+            let seq = queue.in_flight.submitted().next();
             let has_effects = effects.clone().next().is_some();
             if has_effects {
                 let stream: Weak<dyn Progress> = queue.downgrade();
@@ -89,12 +89,10 @@ impl Stream {
             } else {
                 enqueue(driver, queue.raw.0)?;
             }
-            open.submitted = seq;
-            open.held.owners.extend_from_slice(owners);
+            queue.in_flight.commit(open, seq, owners);
 
             // With a fence of its own, a guard waits for this work and not for what follows it.
-            let unfenced = seq.0 - open.fenced.max(queue.in_flight.done()).0;
-            if has_effects || unfenced >= SUBMISSIONS_PER_FENCE {
+            if has_effects || queue.in_flight.unfenced(open) >= SUBMISSIONS_PER_FENCE {
                 // The work is queued whatever happens here, and whoever needs a fence tries again.
                 let _ = queue.fence(driver, open);
             }

@@ -32,7 +32,7 @@ impl Queue {
     /// Puts a fence behind all that was submitted, unless it has one or has finished. The context
     /// must be current.
     pub(super) fn fence(&self, driver: &Driver, open: &mut Open) -> Result<()> {
-        if open.submitted > open.fenced.max(self.in_flight.done()) {
+        if self.in_flight.unfenced(open) > 0 {
             // SAFETY: the stream lives as long as `self`.
             let fence = unsafe { Fence::record(driver, &self.context, self.raw.0) }
                 .inspect_err(|error| self.context.note_fault(error))?;
@@ -45,7 +45,7 @@ impl Queue {
     pub(super) fn fence_now(&self) -> Result<Seq> {
         self.context.enter(|driver| {
             let mut open = lock(&self.in_flight.open);
-            self.fence(driver, &mut open).map(|()| open.submitted)
+            self.fence(driver, &mut open).map(|()| self.in_flight.submitted())
         })
     }
 
@@ -77,7 +77,7 @@ impl Queue {
             if !open.held.is_empty() {
                 self.in_flight.seal(&mut open, None);
             }
-            open.submitted
+            self.in_flight.submitted()
         };
         self.context
             // SAFETY: the stream lives as long as `self`.

@@ -17,10 +17,15 @@ use crate::{
 /// which costs as much as a launch, so a loop of launches and waits must not pay it each time.
 const LINGER: Duration = Duration::from_millis(50);
 
+/// How often the driver is asked about a stream that keeps getting work. Each time can put the
+/// submitting thread to sleep on one of the driver's locks.
+const ACTIVE_INTERVAL: Duration = Duration::from_millis(20);
+
 pub(super) struct StreamWatch {
     queue: Handle<Queue>,
     /// The last submission that was seen, and when it was first seen.
     latest: (Seq, Instant),
+    last_asked: Instant,
 }
 
 impl StreamWatch {
@@ -28,7 +33,9 @@ impl StreamWatch {
     pub(super) fn start(queue: &Handle<Queue>, open: &mut Open) {
         open.watched = true;
         queue.context.spares().stream_became_busy();
-        cleanup::watch(Self { queue: queue.clone(), latest: (open.submitted, Instant::now()) });
+        let now = Instant::now();
+        let latest = (queue.in_flight.submitted(), now);
+        cleanup::watch(Self { queue: queue.clone(), latest, last_asked: now });
     }
 
     /// A submission can block in the driver, and the cleanup thread must not wait behind it.
@@ -56,20 +63,29 @@ impl StreamWatch {
 
 impl Watch for StreamWatch {
     fn poll(&mut self, flushing: bool) -> Watching {
-        let queue = &*self.queue;
-        // A fault is noted in the context, and any other failure is tried again at the next tick.
-        let _ = Self::learn_progress(queue);
+        let (queue, now) = (&*self.queue, Instant::now());
+        let submitted = queue.in_flight.submitted();
+        let is_active = submitted != self.latest.0;
+        if is_active {
+            self.latest = (submitted, now);
+        }
+        if queue.in_flight.done() < submitted
+            && (flushing || !is_active || now - self.last_asked >= ACTIVE_INTERVAL)
+        {
+            self.last_asked = now;
+            // A fault is noted in the context, and any other failure is tried again later.
+            let _ = Self::learn_progress(queue);
+        }
         queue.in_flight.release_finished();
 
-        let Some(mut open) = Self::try_open(queue) else { return Watching::Continue };
-        if open.submitted != self.latest.0 {
-            self.latest = (open.submitted, Instant::now());
-        }
         let faulted = queue.context.health().is_err();
-        let finished = queue.in_flight.done() == open.submitted;
-        if !(faulted || finished && (flushing || self.latest.1.elapsed() >= LINGER)) {
+        if !(faulted || flushing || now - self.latest.1 >= LINGER) {
             return Watching::Continue;
         }
+        let is_over = |_: &_| faulted || queue.in_flight.done() == queue.in_flight.submitted();
+        let Some(mut open) = Self::try_open(queue).filter(is_over) else {
+            return Watching::Continue;
+        };
         open.watched = false;
         queue.in_flight.seal(&mut open, None);
         drop(open);
