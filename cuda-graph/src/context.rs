@@ -1,10 +1,13 @@
 //! A device, and what this crate keeps for it.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, Mutex, PoisonError, Weak},
+};
 
 use cuda_handles::{self as handles, MemoryUse, Result, sys::Driver};
 
-use crate::builtin::{BuiltinCache, Builtins};
+use crate::builtin::{Builtins, Kernels};
 
 /// A device's primary context: the one that the CUDA runtime and most libraries use.
 ///
@@ -15,11 +18,14 @@ pub struct Context(Arc<Inner>);
 
 struct Inner {
     handle: handles::Context,
-    builtins: BuiltinCache,
+    builtins: Builtins,
 }
 
+static OPEN: Mutex<Vec<Weak<Inner>>> = Mutex::new(Vec::new());
+
 impl Context {
-    /// The device with this number, on the system's driver.
+    /// The device with this number, on the system's driver. Opening it loads the library's
+    /// kernels, which waits for any work that other libraries have running on it.
     ///
     /// # Errors
     /// [`Unavailable`](crate::ErrorKind::Unavailable) if there is no driver, no device, or a driver
@@ -31,7 +37,17 @@ impl Context {
     /// The device with this number, on any driver, such as the simulator's.
     pub fn with_driver(driver: &Driver, ordinal: usize) -> Result<Self> {
         let handle = handles::Context::new(driver, ordinal)?;
-        Ok(Self(Arc::new(Inner { handle, builtins: BuiltinCache::default() })))
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        open.retain(|context| context.strong_count() > 0);
+        if let Some(same) = open.iter().filter_map(Weak::upgrade).find(|c| c.handle == handle) {
+            return Ok(Self(same));
+        }
+        let context = Self(Arc::new(Inner { handle, builtins: Builtins::default() }));
+        open.push(Arc::downgrade(&context.0));
+        drop(open);
+        // Later this would wait for the program's work. If it fails, so will what needs the kernels.
+        let _ = context.kernels();
+        Ok(context)
     }
 
     /// The device's name.
@@ -56,8 +72,12 @@ impl Context {
         &self.0.handle
     }
 
-    pub(crate) fn builtins(&self) -> Result<&Builtins> {
-        self.0.builtins.get(self.handle())
+    pub(crate) fn builtins(&self) -> &Builtins {
+        &self.0.builtins
+    }
+
+    pub(crate) fn kernels(&self) -> Result<&Kernels> {
+        self.builtins().kernels(self.handle())
     }
 }
 

@@ -6,7 +6,7 @@ use cuda_handles::{self as handles, Completion, Result};
 use crate::{
     context::Context,
     event::Event,
-    op::{Operation, Parts},
+    op::{Action, Operation, Parts},
 };
 
 /// A queue of work on the device. It holds what its work uses until that work has finished, even
@@ -33,16 +33,20 @@ impl Stream {
     /// Queues an operation, and returns without waiting for it.
     #[inline]
     pub fn submit(&self, operation: impl Into<Operation>) -> Result<()> {
-        self.submit_lowered(&operation.into().0)
+        self.submit_lowered(&mut operation.into().0)
     }
 
-    fn submit_lowered(&self, operation: &Parts) -> Result<()> {
+    fn submit_lowered(&self, operation: &mut Parts) -> Result<()> {
+        if let Action::Host(callback) = &mut operation.action {
+            // So that its failure is this stream's alone. The effects keep it alive.
+            *callback = callback.separate();
+        }
         let submit = || {
             operation.check(self.handle.context())?;
             let effects = operation.effects(&operation.label);
             // SAFETY: the operation is of this context, and these are its owners and effects.
             unsafe {
-                self.handle.submit(&operation.uses.owners, &effects, |driver, stream| {
+                self.handle.submit(&operation.uses.owners, effects.as_slice(), |driver, stream| {
                     operation.action.enqueue(driver, stream)
                 })
             }

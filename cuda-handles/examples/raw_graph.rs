@@ -52,10 +52,10 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let graph = fill_graph(&scratch, 7)?;
     let exec = graph.edit(|graph| Ok(Exec::instantiate(graph)?))?;
-    exec.launch(&stream, None)?;
+    exec.launch(&stream, &[])?;
     // SAFETY: the copy is on this stream, and uses only these two allocations, which are as long.
     unsafe {
-        stream.submit(&[scratch.owner(), result.owner()], None, |driver, stream| {
+        stream.submit(&[scratch.owner(), result.owner()], &[], |driver, stream| {
             driver.cuMemcpyAsync(result.address(), scratch.address(), LEN, stream)
         })?;
     }

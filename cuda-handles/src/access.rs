@@ -1,8 +1,8 @@
 //! Who is using which bytes of a pinned allocation: guards on the host, and queued work.
 //!
-//! Under a ledger's lock, a guard is granted only if no guard and no unfinished work conflicts
-//! with it, and work is entered, before the driver hears of it, only if no guard conflicts. So a
-//! guard never overlaps conflicting work. Work is not checked against other work.
+//! Under a ledger's lock, work is entered, before the driver hears of it, only if no guard
+//! conflicts. A guard is entered only if no guard conflicts, and handed out once no entered work
+//! does. So a guard never overlaps conflicting work. Work is not checked against other work.
 
 use std::{
     collections::BTreeMap,
@@ -11,8 +11,11 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, Weak},
 };
 
+use scopeguard::{ScopeGuard, guard};
+
 use crate::{
     error::{Error, ErrorKind, Result},
+    failure::Failure,
     sync::lock,
 };
 
@@ -36,7 +39,7 @@ pub(crate) enum Patience {
 pub(crate) trait Progress: Send + Sync {
     /// Whether the work is known to have finished, without asking the driver.
     fn is_done(&self, seq: Seq) -> bool;
-    /// Asks the driver, and reports a host callback that failed in that work.
+    /// Asks the driver.
     fn reach(&self, seq: Seq, patience: Patience) -> Result<bool>;
 }
 
@@ -85,6 +88,8 @@ type UseKey = (usize, Region);
 struct Entries {
     guards: Vec<Region>,
     uses: BTreeMap<UseKey, Use>,
+    /// Of callbacks that were to write these regions.
+    failures: Vec<(Region, Failure)>,
     /// Finished uses are swept out when there are this many, which keeps the cost constant.
     sweep_at: usize,
 }
@@ -166,18 +171,39 @@ impl Access {
         }
     }
 
+    /// Leaves a callback's failure for the next guard on what it was to write.
+    pub(crate) fn note_failure(&self, failure: &Failure) {
+        let failures = &mut lock(&self.ledger.entries).failures;
+        failures.retain(|(_, failure)| !failure.is_reported());
+        let is_new = failures.iter().all(|(region, _)| *region != self.region);
+        if self.region.mode == AccessMode::Write && is_new {
+            failures.push((self.region, failure.clone()));
+        }
+    }
+
     /// Grants a guard once no unfinished work conflicts. Returns whether it did.
     pub(crate) fn guard(&self, patience: Patience) -> Result<bool> {
+        // A waiter is entered at once, or a steady flow of work would starve it. A poll is entered
+        // only when it succeeds, so that it never gets a submission refused.
+        let mut entered = None;
         loop {
             let mut entries = lock(&self.ledger.entries);
-            entries.expect_unguarded(&self.region)?;
             let conflicts: Vec<_> = (entries.uses.iter())
                 .filter(|((_, region), _)| region.conflicts_with(&self.region))
                 .map(|(key, entry)| (*key, entry.clone()))
                 .collect();
+            if entered.is_none() {
+                entries.expect_unguarded(&self.region)?;
+                if conflicts.is_empty() || patience == Patience::Wait {
+                    entries.guards.push(self.region);
+                    entered = Some(guard((), |()| self.unguard()));
+                }
+            }
             if conflicts.is_empty() {
-                entries.guards.push(self.region);
-                return Ok(true);
+                let failed =
+                    entries.failures.extract_if(.., |(r, _)| r.conflicts_with(&self.region));
+                Failure::report(failed.map(|(_, failure)| failure))?;
+                return Ok(entered.map(ScopeGuard::into_inner).is_some());
             }
             drop(entries);
 

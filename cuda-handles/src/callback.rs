@@ -3,6 +3,7 @@
 
 use std::{
     any::Any,
+    collections::VecDeque,
     ffi::c_void,
     fmt,
     panic::{self, AssertUnwindSafe},
@@ -34,10 +35,23 @@ type Closure = dyn Fn(&CallbackScope) -> CallbackResult + Send + Sync;
 pub struct Callback(Arc<Inner>);
 
 struct Inner {
+    body: Arc<Body>,
+    outcomes: Mutex<Outcomes>,
+}
+
+struct Body {
     closure: Contained<Box<Closure>>,
     scope: CallbackScope,
-    /// The first failure that no stream has collected yet.
-    failure: Mutex<Option<String>>,
+}
+
+/// A run is not told which submission it belongs to. So runs are counted, and each submission that
+/// is seen to have finished collects the oldest outcome that is left.
+#[derive(Default)]
+struct Outcomes {
+    runs: u64,
+    collected: u64,
+    /// Each with the number of its run.
+    failures: VecDeque<(u64, String)>,
 }
 
 /// A running callback's way to the pinned memory that it declared.
@@ -58,15 +72,16 @@ unsafe extern "C" fn trampoline(inner: *mut c_void) {
     // SAFETY: whoever queued `Callback::params` keeps the callback alive until it has run.
     let inner = unsafe { &*inner.cast::<Inner>() };
     let role = role::assume(Role::Callback);
-    let run = || (inner.closure)(&inner.scope).err().map(|error| format!("failed: {error}"));
+    let Body { closure, scope } = &*inner.body;
+    let run = || closure(scope).err().map(|error| format!("failed: {error}"));
     let failure = panic::catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
         let description = describe(&*panic);
         contain(|| drop(panic));
         Some(description)
     });
-    if let Some(failure) = failure {
-        lock(&inner.failure).get_or_insert(failure);
-    }
+    let outcomes = &mut *lock(&inner.outcomes);
+    outcomes.runs += 1;
+    outcomes.failures.extend(failure.map(|failure| (outcomes.runs, failure)));
     role::assume(role);
 }
 
@@ -78,12 +93,20 @@ impl Callback {
     ) -> Self {
         let scope = CallbackScope { declared };
         let closure = Contained::new(Box::new(closure) as Box<Closure>);
-        Self(Arc::new(Inner { closure, scope, failure: Mutex::new(None) }))
+        let body = Arc::new(Body { closure, scope });
+        Self(Arc::new(Inner { body, outcomes: Mutex::default() }))
     }
 
-    /// The function and its argument, for the driver. Work that runs them must hold this
-    /// callback's [`owner`](Self::owner), and be submitted with its
-    /// [`HostEffects::of_callback`](crate::HostEffects::of_callback).
+    /// The same closure, with failures of its own. Where a callback and its clones run on several
+    /// streams at once, a failure can be reported on the wrong one of them.
+    #[must_use]
+    pub fn separate(&self) -> Self {
+        Self(Arc::new(Inner { body: self.0.body.clone(), outcomes: Mutex::default() }))
+    }
+
+    /// The function and its argument, for the driver. Each submission that runs them names one
+    /// [`HostEffects::of_callback`](crate::HostEffects::of_callback) for each run, and a graph
+    /// that has them holds this callback's [`owner`](Self::owner).
     pub fn params(&self) -> CUDA_HOST_NODE_PARAMS {
         let data = Arc::as_ptr(&self.0).cast_mut().cast();
         CUDA_HOST_NODE_PARAMS { fn_: Some(trampoline), userData: data }
@@ -95,11 +118,15 @@ impl Callback {
     }
 
     pub(crate) fn declared(&self) -> &[Access] {
-        &self.0.scope.declared
+        &self.0.body.scope.declared
     }
 
-    pub(crate) fn take_failure(&self) -> Option<String> {
-        lock(&self.0.failure).take()
+    /// For a submission that has finished: how its run failed, if it did.
+    pub(crate) fn collect(&self) -> Option<String> {
+        let outcomes = &mut *lock(&self.0.outcomes);
+        outcomes.collected += 1;
+        let is_due = outcomes.failures.front()?.0 <= outcomes.collected;
+        is_due.then(|| outcomes.failures.pop_front())?.map(|(_, failure)| failure)
     }
 }
 

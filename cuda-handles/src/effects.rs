@@ -6,6 +6,7 @@ use crate::{
     access::{Access, Progress, Seq},
     callback::Callback,
     error::{Error, ErrorKind, Result},
+    failure::Failure,
 };
 
 /// The pinned memory that one operation uses, and the host callback that it runs.
@@ -52,13 +53,17 @@ impl HostEffects {
         self.0.callback.is_some()
     }
 
-    pub(crate) fn take_failure(&self) -> Option<Error> {
-        let failure = self.0.callback.as_ref()?.take_failure()?;
+    /// For a submission that has finished. A failure is also left with what was to be written.
+    pub(crate) fn collect_failure(&self) -> Option<Failure> {
+        let failure = self.0.callback.as_ref()?.collect()?;
         let label = self.0.label.as_deref();
         let message = match label {
             Some(label) => format!("host callback `{label}` {failure}"),
             None => format!("a host callback {failure}"),
         };
-        Some(Error::new(ErrorKind::CallbackFailed, message).with_label(label))
+        let failure =
+            Failure::new(Error::new(ErrorKind::CallbackFailed, message).with_label(label));
+        self.0.accesses.iter().for_each(|access| access.note_failure(&failure));
+        Some(failure)
     }
 }

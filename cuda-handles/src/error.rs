@@ -77,8 +77,11 @@ impl Error {
         self.0.label.as_deref()
     }
 
+    // The rest is how `cuda-graph` words its errors, and no part of the API.
+
     /// Puts "cannot `attempt`: " before the message.
     #[cold]
+    #[doc(hidden)]
     #[must_use]
     pub fn attempting(mut self, attempt: impl fmt::Display) -> Self {
         self.0.message = format!("cannot {attempt}: {}", self.0.message);
@@ -87,6 +90,7 @@ impl Error {
 
     /// Puts "; `detail`" after the message.
     #[cold]
+    #[doc(hidden)]
     #[must_use]
     pub fn explained(mut self, detail: impl fmt::Display) -> Self {
         self.0.message = format!("{}; {detail}", self.0.message);
@@ -94,6 +98,7 @@ impl Error {
     }
 
     /// Sets [`label`](Self::label), unless one is set already.
+    #[doc(hidden)]
     #[must_use]
     pub fn with_label(mut self, label: Option<&str>) -> Self {
         self.0.label = self.0.label.take().or(label.map(Into::into));
@@ -101,6 +106,7 @@ impl Error {
     }
 
     /// Makes an error of kind [`ErrorKind::Driver`] more precise, and leaves any other as it is.
+    #[doc(hidden)]
     #[must_use]
     pub fn classified(mut self, kind: ErrorKind) -> Self {
         if self.0.kind == ErrorKind::Driver {
@@ -114,18 +120,7 @@ fn kind_of(code: CUresult) -> ErrorKind {
     match code {
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
         CUresult::CUDA_ERROR_NOT_FOUND => ErrorKind::NotFound,
-        CUresult::CUDA_ERROR_ASSERT
-        | CUresult::CUDA_ERROR_CONTAINED
-        | CUresult::CUDA_ERROR_ECC_UNCORRECTABLE
-        | CUresult::CUDA_ERROR_HARDWARE_STACK_ERROR
-        | CUresult::CUDA_ERROR_ILLEGAL_ADDRESS
-        | CUresult::CUDA_ERROR_ILLEGAL_INSTRUCTION
-        | CUresult::CUDA_ERROR_INVALID_ADDRESS_SPACE
-        | CUresult::CUDA_ERROR_INVALID_PC
-        | CUresult::CUDA_ERROR_LAUNCH_FAILED
-        | CUresult::CUDA_ERROR_LAUNCH_TIMEOUT
-        | CUresult::CUDA_ERROR_MISALIGNED_ADDRESS
-        | CUresult::CUDA_ERROR_TENSOR_MEMORY_LEAK => ErrorKind::DeviceFault,
+        _ if code.is_device_fault() => ErrorKind::DeviceFault,
         _ => ErrorKind::Driver,
     }
 }

@@ -116,11 +116,7 @@ impl Exec {
     /// Queues a launch. `effects` are those of the nodes as they are now: see
     /// [`GraphEditor::as_raw`].
     #[inline]
-    pub fn launch<'a>(
-        &self,
-        stream: &Stream,
-        effects: impl IntoIterator<Item = &'a HostEffects, IntoIter: Clone>,
-    ) -> Result<()> {
+    pub fn launch(&self, stream: &Stream, effects: &[HostEffects]) -> Result<()> {
         self.context().expect_same(stream.context().id(), "the stream")?;
         // Before the lock, which a forked child must not touch.
         role::may_call_driver()?;

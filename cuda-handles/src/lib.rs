@@ -16,8 +16,8 @@
 //!
 //! # Lock order
 //!
-//! Executable, graph, a stream's open batch, then one of: a stream's sealed batches, a pinned
-//! buffer's ledger, a context's spares. No owner is dropped and no callback runs under any of them.
+//! Executable, graph, a stream's open batch, its sealed batches, a pinned buffer's ledger, a
+//! context's spares. No owner is dropped and no callback runs under any of them.
 
 mod access;
 mod callback;
@@ -27,6 +27,7 @@ mod effects;
 mod error;
 mod event;
 mod exec;
+mod failure;
 mod graph;
 mod handle;
 mod memory;

@@ -14,6 +14,8 @@ pub(crate) enum Role {
     Callback,
     /// The cleanup thread, which must not wait for work that may be waiting for it.
     Cleanup,
+    /// The thread for releases that can wait for the device. It runs no user code.
+    Release,
 }
 
 #[cfg(not(loom))]

@@ -60,6 +60,28 @@ macro_rules! results {
 }
 include!("generated/results.rs");
 
+impl CUresult {
+    /// Whether this reports a fault on the device. The context's work has ended then, and every
+    /// later call in it fails in the same way.
+    pub fn is_device_fault(self) -> bool {
+        matches!(
+            self,
+            Self::CUDA_ERROR_ASSERT
+                | Self::CUDA_ERROR_CONTAINED
+                | Self::CUDA_ERROR_ECC_UNCORRECTABLE
+                | Self::CUDA_ERROR_HARDWARE_STACK_ERROR
+                | Self::CUDA_ERROR_ILLEGAL_ADDRESS
+                | Self::CUDA_ERROR_ILLEGAL_INSTRUCTION
+                | Self::CUDA_ERROR_INVALID_ADDRESS_SPACE
+                | Self::CUDA_ERROR_INVALID_PC
+                | Self::CUDA_ERROR_LAUNCH_FAILED
+                | Self::CUDA_ERROR_LAUNCH_TIMEOUT
+                | Self::CUDA_ERROR_MISALIGNED_ADDRESS
+                | Self::CUDA_ERROR_TENSOR_MEMORY_LEAK
+        )
+    }
+}
+
 impl fmt::Display for CUresult {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ({})", self.name().unwrap_or("an unknown result code"), self.0)

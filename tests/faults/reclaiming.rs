@@ -85,3 +85,38 @@ fn a_context_dies_after_all_that_lives_in_it() {
     eventually("the context is released", || sim.live_objects().is_empty());
     assert_eq!((sim.calls("cuDevicePrimaryCtxRelease"), sim.violations()), (1, vec![]));
 }
+
+#[test]
+fn memory_that_a_finished_launch_has_yet_to_let_go_of_is_reclaimed() {
+    let mut options = Options::default();
+    options.device_memory = 1000;
+    on_sim(options, |t, sim| {
+        for _ in 0..3 {
+            let hold = sim.hold(t.stream.handle().as_raw());
+            let fill = Fill::new(&DeviceBuffer::<u8>::zeroed(&t.context, 600)?, 1)?;
+            t.exec_of(fill)?.0.launch(&t.stream)?;
+            flush()?;
+            drop(hold);
+            t.stream.synchronize()?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn an_unload_behind_another_librarys_work_holds_up_no_flush_and_no_launch() {
+    on_sim(Options::default(), |t, sim| {
+        let (kernels, foreign) = (Kernels::load(&t.context)?, Stream::non_blocking(&t.context)?);
+        let hold = sim.hold(foreign.handle().as_raw());
+        drop(kernels);
+        eventually("the unload has begun", || sim.calls("cuModuleUnload") == 1);
+        let state = t.word(0)?;
+        t.stream.submit(t.kernels.fold(&state, 1))?;
+        assert_eq!(state.to_vec()?, [1]);
+        drop(state);
+        t.await_device_bytes(0);
+        flush()?;
+        drop(hold);
+        Ok(())
+    });
+}

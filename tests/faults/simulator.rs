@@ -3,7 +3,7 @@
 use std::{ffi::c_void, ptr};
 
 use cuda_graph::{
-    Context, ErrorKind, Grid,
+    Context, ErrorKind, Grid, PinnedBuffer,
     handles::DeviceMemory,
     sys::{self, Driver, Version},
 };
@@ -91,7 +91,7 @@ fn it_reports_a_double_destroy_and_lists_what_is_alive() {
                 driver.cuGraphCreate(&mut graph, 0)?;
                 assert_eq!(
                     sim.live_objects(),
-                    ["context", "graph", "module", "pool", "stream", "stream"]
+                    ["context", "graph", "module", "module", "pool", "stream", "stream"]
                 );
                 driver.cuGraphDestroy(graph)?;
                 assert!(driver.cuGraphDestroy(graph).is_err());
@@ -125,5 +125,22 @@ fn it_reports_a_driver_call_from_a_destructor() {
                 Ok(driver.cuUserObjectRelease(object, 1)?)
             }
         })?)
+    });
+}
+
+#[test]
+fn an_injected_fault_ends_the_work_and_success_cannot_be_injected() {
+    reports("success cannot be injected", |t, sim| {
+        sim.fail_next("cuMemHostAlloc", sys::CUresult::CUDA_SUCCESS);
+        let buffer = PinnedBuffer::zeroed(&t.context, 1)?;
+        let hold = sim.hold(t.stream.handle().as_raw());
+        t.stream.submit(t.kernels.fold(&buffer, 7))?;
+        sim.fail_next("cuStreamSynchronize", sys::CUresult::CUDA_ERROR_ILLEGAL_ADDRESS);
+        refused(t.stream.synchronize(), ErrorKind::DeviceFault, &[]);
+        drop(hold);
+        refused(buffer.read(), ErrorKind::DeviceFault, &[]);
+        // SAFETY: the buffer is alive, and nothing runs after a fault.
+        assert_eq!(unsafe { *ptr::with_exposed_provenance::<u32>(buffer.address() as usize) }, 0);
+        Ok(())
     });
 }

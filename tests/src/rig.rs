@@ -4,7 +4,7 @@ use std::{env, sync::OnceLock};
 
 use cuda_graph::{
     Context, DeviceBuffer, Executable, Graph, MemoryUse, Node, Operation, Result, Stream, flush,
-    sys::Driver,
+    handles, sys::Driver,
 };
 use cuda_sim::{Options, Sim};
 
@@ -60,8 +60,11 @@ pub fn test_driver() -> Driver {
 pub fn run(test: impl FnOnce(&Rig) -> Outcome) {
     if wants_gpu() {
         // Making the context anew would take longer than most tests.
-        static GPU: OnceLock<Context> = OnceLock::new();
-        run_in(GPU.get_or_init(|| Context::with_driver(&test_driver(), 0).unwrap()), test);
+        static GPU: OnceLock<handles::Context> = OnceLock::new();
+        run_on(
+            GPU.get_or_init(|| handles::Context::new(&test_driver(), 0).unwrap()).driver(),
+            test,
+        );
     } else {
         on_sim(Options::default(), |rig, _| test(rig));
     }
@@ -71,7 +74,7 @@ pub fn run(test: impl FnOnce(&Rig) -> Outcome) {
 #[track_caller]
 pub fn on_sim(options: Options, test: impl FnOnce(&Rig, &Sim) -> Outcome) {
     let sim = simulator(options);
-    run_in(&Context::with_driver(sim.driver(), 0).unwrap(), |rig| test(rig, &sim));
+    run_on(sim.driver(), |rig| test(rig, &sim));
     eventually("every driver object is destroyed", || {
         flush().unwrap();
         assert_eq!(sim.violations(), [""; 0]);
@@ -81,8 +84,9 @@ pub fn on_sim(options: Options, test: impl FnOnce(&Rig, &Sim) -> Outcome) {
 }
 
 #[track_caller]
-fn run_in(context: &Context, test: impl FnOnce(&Rig) -> Outcome) {
-    let rig = Rig::new(context).unwrap();
+fn run_on(driver: &Driver, test: impl FnOnce(&Rig) -> Outcome) {
+    let rig = Rig::new(&Context::with_driver(driver, 0).unwrap()).unwrap();
+    let context = rig.context.handle().clone();
     test(&rig).unwrap();
     rig.stream.synchronize().unwrap();
     drop(rig);

@@ -1,8 +1,12 @@
 //! Host callbacks.
 
-use std::sync::{Mutex, mpsc};
+use std::sync::{
+    Mutex,
+    atomic::{AtomicU32, Ordering::SeqCst},
+    mpsc,
+};
 
-use cuda_graph::{ErrorKind, HostCall, PinnedBuffer, Stream, Transfer, flush};
+use cuda_graph::{ErrorKind, Event, HostCall, PinnedBuffer, Stream, Transfer, flush};
 use cuda_suite::{Probe, refused, run};
 
 const FAILED: ErrorKind = ErrorKind::CallbackFailed;
@@ -128,6 +132,66 @@ fn updating_to_the_same_callback_adds_nothing() {
         let (mut exec, node) = t.exec_of(&call)?;
         (0..10).try_for_each(|_| exec.update_node(&node, &call))?;
         assert_eq!(exec.accumulated_owners(), 2);
+        Ok(())
+    });
+}
+
+/// Fails in the runs whose numbers, from 0, are listed.
+fn failing_in(failures: &'static [u32]) -> HostCall {
+    let runs = AtomicU32::new(0);
+    HostCall::new(move |_| match runs.fetch_add(1, SeqCst) {
+        run if failures.contains(&run) => Err(format!("run {run}").into()),
+        _ => Ok(()),
+    })
+}
+
+#[test]
+fn each_launchs_completion_reports_its_own_run_however_late_it_is_asked() {
+    run(|t| {
+        let (exec, _) = t.exec_of(failing_in(&[1, 2, 4]))?;
+        let launch = |_| exec.launch(&t.stream).and_then(|()| t.stream.completion());
+        let completions: Vec<_> = (0..5).map(launch).collect::<Result<_, _>>()?;
+        t.word(0)?.to_vec()?;
+        for (run, completion) in completions.into_iter().enumerate() {
+            match run {
+                0 | 3 => completion.wait()?,
+                _ => drop(refused(completion.wait(), FAILED, &[&format!("run {run}")])),
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn one_callback_submitted_to_two_streams_fails_on_the_right_one() {
+    run(|t| {
+        let (call, other, done) =
+            (failing_in(&[0]), Stream::new(&t.context)?, Event::new(&t.context)?);
+        other.submit(&call)?;
+        other.record(&done)?;
+        t.stream.wait_for(&done)?;
+        t.stream.submit(&call)?;
+        t.stream.synchronize()?;
+        refused(other.synchronize(), FAILED, &["run 0"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_guard_reports_the_failure_on_its_own_bytes_even_after_the_stream_is_gone() {
+    run(|t| {
+        let (out, stream) = (PinnedBuffer::<u8>::zeroed(&t.context, 40)?, Stream::new(&t.context)?);
+        for index in 0..40 {
+            let call = failing_in(if index == 3 { &[0] } else { &[] });
+            stream.submit(call.writes(&out.slice(index..=index)?))?;
+            t.word(0)?.to_vec()?;
+            flush()?;
+        }
+        drop(stream);
+        flush()?;
+        out.slice(4..)?.read()?;
+        refused(out.slice(3..4)?.try_read(), FAILED, &["run 0"]);
+        out.write()?;
         Ok(())
     });
 }

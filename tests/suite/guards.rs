@@ -3,7 +3,7 @@
 use std::{mem, thread};
 
 use cuda_graph::{DeviceBuffer, ErrorKind, Fill, PinnedBuffer, Stream, Transfer};
-use cuda_suite::{refused, run};
+use cuda_suite::{eventually, refused, run};
 
 const GUARDED: ErrorKind = ErrorKind::Guarded;
 
@@ -165,6 +165,22 @@ fn a_reader_on_another_thread_never_sees_half_a_fill() {
             }
         });
         assert_eq!(buffer.read()?[0], 200);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_waiting_guard_keeps_new_work_from_starving_it() {
+    run(|t| {
+        let (buffer, gate) = (PinnedBuffer::<u32>::zeroed(&t.context, 1)?, t.gate()?);
+        t.stream.submit(Fill::new(&buffer, 1)?)?;
+        thread::scope(|scope| {
+            let reader = scope.spawn(|| buffer.read().unwrap()[0]);
+            eventually("the reader waits", || buffer.try_write().is_err());
+            refused(t.stream.submit(Fill::new(&buffer, 2).unwrap()), GUARDED, &["read guard"]);
+            gate.open();
+            assert_eq!(reader.join().unwrap(), 1);
+        });
         Ok(())
     });
 }

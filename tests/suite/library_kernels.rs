@@ -1,7 +1,7 @@
 //! The operations that run the library's own kernels. `sanitize` also runs these under racecheck.
 
 use cuda_graph::{
-    PinnedBuffer, Transfer,
+    Context, Fill, PinnedBuffer, Transfer,
     handles::{DeviceMemory, PinnedMemory},
 };
 use cuda_suite::run;
@@ -22,12 +22,14 @@ fn copies_between_pinned_buffers_copy_exactly_their_range() {
 }
 
 #[test]
-fn a_copy_between_pinned_buffers_does_not_wait_for_its_stream() {
+fn describing_and_submitting_them_does_not_wait_for_the_device() {
     run(|t| {
         let source = PinnedBuffer::from_slice(&t.context, &[1u8, 2, 3])?;
         let destination = PinnedBuffer::zeroed(&t.context, 3)?;
-        let copy = Transfer::new(&source, &destination)?;
         let gate = t.gate()?;
+        let again = Context::with_driver(t.context.handle().driver(), 0)?;
+        t.stream.submit(Fill::new(&PinnedBuffer::zeroed(&again, 1)?, 1u64)?)?;
+        let copy = Transfer::new(&source, &destination)?;
         t.stream.submit(&copy)?;
         t.exec_of(copy)?.0.launch(&t.stream)?;
         assert!(source.try_read()?.is_some() && destination.try_read()?.is_none());

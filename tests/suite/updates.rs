@@ -150,3 +150,31 @@ fn after_a_whole_update_the_guarded_buffers_are_exactly_those_that_launches_writ
         Ok(())
     });
 }
+
+#[test]
+fn a_fill_changes_its_kind_of_memory_and_its_element_up_to_four_bytes() {
+    run(|t| {
+        let (device, pinned) = (t.word(0)?, PinnedBuffer::<u8>::zeroed(&t.context, 3)?);
+        let (mut exec, node) = t.exec_of(Fill::new(&device, 1)?)?;
+        exec.update_node(&node, Fill::new(&pinned, 2)?)?;
+        exec.launch(&t.stream)?;
+        assert_eq!((device.to_vec()?, pinned.read()?.to_vec()), (vec![0], vec![2; 3]));
+        let wide = Fill::new(&PinnedBuffer::zeroed(&t.context, 1)?, 1.0f64)?;
+        let phrase = "it is a fill and cannot become a fill of 8-byte elements";
+        refused(exec.update_node(&node, wide), ErrorKind::UpdateRefused, &[phrase]);
+        Ok(())
+    });
+}
+
+#[test]
+fn updates_to_empty_operations_accumulate_nothing() {
+    run(|t| {
+        let (from, to) = (PinnedBuffer::zeroed(&t.context, 1)?, t.word(0)?);
+        let (mut exec, node) = t.exec_of(Transfer::new(&from, &to)?)?;
+        for _ in 0..10 {
+            exec.update_node(&node, Transfer::new(&from.slice(..0)?, &to.slice(..0)?)?)?;
+        }
+        assert_eq!(exec.accumulated_owners(), 2);
+        Ok(())
+    });
+}

@@ -1,10 +1,12 @@
 //! The kinds of memory that a buffer can be in.
 
-use std::{fmt, ops::Range};
+use std::{fmt, ops::Range, sync::OnceLock};
 
 use cuda_handles::{
     Access, AccessMode, Context, DeviceMemory, Owner, PinnedMemory, Result, sys::CUdeviceptr,
 };
+
+use crate::builtin::Builtins;
 
 /// Where a [`Buffer`](crate::Buffer) lives: on the device, or in pinned host memory.
 pub trait Memory: Allocation {}
@@ -30,6 +32,7 @@ pub trait Allocation: Clone + Send + Sync + 'static {
 
     fn zeroed(context: &Context, len: usize) -> Result<Self>;
     fn from_bytes(context: &Context, bytes: &[u8]) -> Result<Self>;
+    fn scratch(builtins: &Builtins) -> &OnceLock<Self>;
     fn address(&self) -> CUdeviceptr;
     fn owner(&self) -> Owner;
     /// `None` for memory that the host has no references to.
@@ -37,7 +40,7 @@ pub trait Allocation: Clone + Send + Sync + 'static {
 }
 
 macro_rules! allocation {
-    ($memory:ident, $place:expr, $access:expr) => {
+    ($memory:ident, $place:expr, $scratch:ident, $access:expr) => {
         impl Allocation for $memory {
             const PLACE: Place = $place;
 
@@ -47,6 +50,10 @@ macro_rules! allocation {
 
             fn from_bytes(context: &Context, bytes: &[u8]) -> Result<Self> {
                 $memory::from_bytes(context, bytes)
+            }
+
+            fn scratch(builtins: &Builtins) -> &OnceLock<Self> {
+                &builtins.$scratch
             }
 
             #[inline]
@@ -67,7 +74,7 @@ macro_rules! allocation {
     };
 }
 
-allocation!(DeviceMemory, Place::Device, |_, _, _| None);
-allocation!(PinnedMemory, Place::Pinned, |memory, bytes, mode| {
+allocation!(DeviceMemory, Place::Device, device_scratch, |_, _, _| None);
+allocation!(PinnedMemory, Place::Pinned, pinned_scratch, |memory, bytes, mode| {
     Some(PinnedMemory::access(memory, bytes, mode))
 });

@@ -1,14 +1,15 @@
 //! Executables.
 
 mod accumulator;
+mod effects;
 mod refusal;
 mod update;
 
-use std::{collections::BTreeMap, fmt};
+use std::fmt;
 
-use cuda_handles::{Exec, GraphEditor, HostEffects, Result};
+use cuda_handles::{Exec, GraphEditor, Result};
 
-use self::accumulator::Accumulator;
+use self::{accumulator::Accumulator, effects::NodeEffects};
 use crate::{
     graph::{Graph, GraphId, NodeIndex, pairing_order},
     op::Shape,
@@ -23,7 +24,7 @@ use crate::{
 pub struct Executable {
     /// Of the nodes as they are now. Before the handle, so that the cleanup thread has the last
     /// reference to any callback.
-    effects: BTreeMap<NodeIndex, HostEffects>,
+    effects: NodeEffects,
     accumulator: Accumulator,
     /// The graph that was instantiated, whose nodes index everything here.
     source: GraphId,
@@ -45,11 +46,9 @@ impl Graph {
         let (handle, accumulator) = (self.handle.context())
             .reclaiming(|| self.handle.edit(instantiate))
             .map_err(|error| error.attempting("instantiate a graph"))?;
+        let effects = records.iter().filter_map(|r| Some((r.name.index, r.effects.clone()?)));
         Ok(Executable {
-            effects: records
-                .iter()
-                .filter_map(|r| Some((r.name.index, r.effects.clone()?)))
-                .collect(),
+            effects: NodeEffects::new(effects.collect()),
             accumulator,
             source: self.id,
             shapes: records.iter().map(|record| record.shape).collect(),
@@ -63,10 +62,13 @@ impl Executable {
     /// Queues a launch, and returns without waiting for it. Launches of one executable never
     /// overlap, even on different streams.
     ///
+    /// The driver itself blocks the caller while the stream has too many unfinished launches: 28
+    /// with driver 580.
+    ///
     /// # Errors
     /// [`Guarded`](crate::ErrorKind::Guarded) if a guard conflicts with what a node does now.
     pub fn launch(&self, stream: &Stream) -> Result<()> {
-        let launched = self.handle.launch(stream.handle(), self.effects.values());
+        let launched = self.handle.launch(stream.handle(), self.effects.all());
         launched.map_err(|error| error.attempting("launch an executable"))
     }
 
@@ -77,7 +79,8 @@ impl Executable {
     }
 
     /// The memory that those owners keep alive, in bytes. A program that binds ever new buffers
-    /// watches this, and calls [`update`](Self::update) to let go of the old ones.
+    /// watches this. To let go of the old ones it gives the graph's nodes their current operations
+    /// and calls [`update`](Self::update), which overrides every node update.
     pub fn accumulated_bytes(&self) -> usize {
         self.accumulator.bytes()
     }

@@ -1,6 +1,6 @@
 //! Words for the changes that the driver refuses.
 
-use cuda_handles::{Error, ErrorKind, Refusal};
+use cuda_handles::{Error, ErrorKind, Refusal, sys::CUresult};
 
 use crate::{graph::Record, op::Shape};
 
@@ -16,12 +16,21 @@ pub(super) fn at_node(refusal: Refusal, records: &[Record]) -> (Error, Option<&R
 }
 
 /// Explains a failed update, given what the node is and was to become, if that is known.
-pub(super) fn of_update(mut error: Error, change: Option<(Shape, Shape)>) -> Error {
-    if let Some((old, new)) = change.filter(|(old, new)| old != new) {
-        error = error.classified(ErrorKind::UpdateRefused);
-        if error.kind() == ErrorKind::UpdateRefused {
-            error = error.explained(format_args!("it was {old} and is now {new}"));
+pub(super) fn of_update(error: Error, change: Option<(Shape, Shape)>) -> Error {
+    match change {
+        _ if error.kind() != ErrorKind::UpdateRefused => error,
+        Some((old, new)) if old != new => {
+            error.explained(format_args!("it was {old} and is now {new}; {REMEDY}"))
         }
+        _ => error.explained(REMEDY),
     }
-    if error.kind() == ErrorKind::UpdateRefused { error.explained(REMEDY) } else { error }
+}
+
+/// The operation was checked, so an "invalid value" means that the executable cannot take it.
+#[cold]
+pub(super) fn of_node_update(mut error: Error, old: Shape, new: Shape) -> Error {
+    if error.code() == Some(CUresult::CUDA_ERROR_INVALID_VALUE) {
+        error = error.classified(ErrorKind::UpdateRefused);
+    }
+    of_update(error, Some((old, new)))
 }

@@ -1,11 +1,9 @@
 //! Changes to an executable: of one node, or of all from a graph.
 #![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
-
 use cuda_handles::{Error, ErrorKind, Refusal, Result};
 
-use super::{Executable, accumulator::Accumulator, refusal};
+use super::{Executable, accumulator::Accumulator, effects::NodeEffects, refusal};
 use crate::{
     graph::{Graph, Node, NodeIndex, check_same_type, pairing_order},
     op::{Operation, Parts, Shape},
@@ -40,15 +38,12 @@ impl Executable {
                 let updated = operation.action.with_node_params(graph.context(), |params| unsafe {
                     graph.driver().cuGraphExecNodeSetParams(exec.as_raw(), node.raw.0, params)
                 });
-                updated.map_err(|error| refusal::of_update(error.into(), Some((old, new))))
+                updated.map_err(|error| refusal::of_node_update(error.into(), old, new))
             })
         })?;
 
         self.shapes[node.name.index.0] = new;
-        match effects {
-            Some(effects) => self.effects.insert(node.name.index, effects),
-            None => self.effects.remove(&node.name.index),
-        };
+        self.effects.set(node.name.index, effects);
         Ok(())
     }
 
@@ -74,7 +69,7 @@ impl Executable {
     /// [`UpdateRefused`](ErrorKind::UpdateRefused) if the graphs differ in more than an update can
     /// change. The executable is then as it was.
     pub fn update(&mut self, graph: &Graph) -> Result<()> {
-        let mut effects = BTreeMap::new();
+        let mut effects = Vec::new();
         if graph.records.iter().any(|record| record.effects.is_some()) {
             effects.extend(self.pairs(graph).filter_map(|(ours, theirs)| {
                 Some((ours, graph.records[theirs.0].effects.clone()?))
@@ -87,7 +82,7 @@ impl Executable {
                 Accumulator::lend(exec.graph(), update)
             })
             .map_err(|error| error.attempting("update an executable from a graph"))?;
-        (self.effects, self.accumulator) = (effects, accumulator);
+        (self.effects, self.accumulator) = (NodeEffects::new(effects), accumulator);
         Ok(())
     }
 

@@ -122,7 +122,7 @@ impl Graph {
     /// Replaces what `node` does by an operation of the same type, and lets go of what it used.
     /// Executables that exist already are not affected.
     pub fn update_node(&mut self, node: &Node, operation: impl Into<Operation>) -> Result<()> {
-        let updated = self.try_update_node(node, &mut *operation.into().0);
+        let updated = self.try_update_node(node, &mut operation.into().0);
         updated.map_err(|error| node.name.blame_update(error, "a graph"))
     }
 

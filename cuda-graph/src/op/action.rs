@@ -48,10 +48,18 @@ pub(crate) enum Pattern {
     U32(u32),
 }
 
+/// Whose kernel it is, so that errors name the operation that the user wrote.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    User,
+    Fill,
+    Copy,
+}
+
 /// Addresses in here are kept valid by the owners of the operation that holds it.
 #[derive(Clone, Debug)]
 pub(crate) enum Action {
-    Kernel { function: RawFunction, grid: Grid, args: ArgBytes },
+    Kernel { function: RawFunction, purpose: Purpose, grid: Grid, args: ArgBytes },
     Copy { from: Operand, to: Operand, bytes: usize },
     Fill { address: CUdeviceptr, pattern: Pattern, count: usize },
     Host(Callback),
@@ -60,7 +68,7 @@ pub(crate) enum Action {
 /// What of an action an executable cannot change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Shape {
-    Kernel,
+    Kernel(Purpose),
     Copy { from: Place, to: Place },
     Fill,
     Host,
@@ -69,7 +77,13 @@ pub(crate) enum Shape {
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Kernel => f.write_str("a kernel"),
+            Self::Kernel(Purpose::User) => f.write_str("a kernel"),
+            Self::Kernel(Purpose::Fill) => {
+                f.write_str("a fill of 8-byte elements, run as a kernel")
+            }
+            Self::Kernel(Purpose::Copy) => {
+                f.write_str("a copy between pinned buffers, run as a kernel")
+            }
             Self::Copy { from, to } => write!(f, "a copy from {from} to {to}"),
             Self::Fill => f.write_str("a fill"),
             Self::Host => f.write_str("a host callback"),
@@ -95,7 +109,7 @@ impl Action {
     #[inline]
     pub(crate) fn shape(&self) -> Shape {
         match self {
-            Self::Kernel { .. } => Shape::Kernel,
+            Self::Kernel { purpose, .. } => Shape::Kernel(*purpose),
             Self::Copy { from, to, .. } => Shape::Copy { from: from.place, to: to.place },
             Self::Fill { .. } => Shape::Fill,
             Self::Host(_) => Shape::Host,
@@ -115,7 +129,7 @@ impl Action {
         // was made, and whoever made a kernel launch vouched for it.
         unsafe {
             match *self {
-                Self::Kernel { function, grid, ref args } => with_extra(args, |extra| {
+                Self::Kernel { function, grid, ref args, .. } => with_extra(args, |extra| {
                     let Grid { blocks: b, threads: t, shared_bytes } = grid;
                     let (function, unpacked) = (function.0, ptr::null_mut());
                     driver.cuLaunchKernel(
@@ -160,7 +174,12 @@ impl Action {
         let mut params = CUgraphNodeParams::default();
         let fields = &mut params.__bindgen_anon_1;
         match *self {
-            Self::Kernel { function, grid: Grid { blocks, threads, shared_bytes }, ref args } => {
+            Self::Kernel {
+                function,
+                grid: Grid { blocks, threads, shared_bytes },
+                ref args,
+                ..
+            } => {
                 params.type_ = NodeType::CU_GRAPH_NODE_TYPE_KERNEL;
                 // SAFETY: zeros are a valid value of every member of this union.
                 let node = unsafe { &mut fields.kernel };

@@ -4,7 +4,7 @@ use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use cuda_handles::{AccessMode, Error, ErrorKind, Result};
 
 use super::{
-    action::{Action, Pattern},
+    action::{Action, Pattern, Purpose},
     args::DevicePtr,
     kernel,
     operation::{Operation, operation_type},
@@ -25,8 +25,8 @@ pub struct Fill {
 operation_type!(Fill);
 
 fn lower<T: Pod, M: Memory>(buffer: &Buffer<T, M>, value: &[u8]) -> Result<Operation> {
-    if buffer.is_empty() {
-        return lower(&buffer.stand_in()?, value);
+    if buffer.is_empty() && [1, 2, 4, 8].contains(&value.len()) {
+        return lower(&Buffer::<T, M>::scratch(buffer.context())?, value);
     }
     let count = buffer.len();
     let pattern = match value.len() {
@@ -34,9 +34,9 @@ fn lower<T: Pod, M: Memory>(buffer: &Buffer<T, M>, value: &[u8]) -> Result<Opera
         2 => Pattern::U16(pod_read_unaligned(value)),
         4 => Pattern::U32(pod_read_unaligned(value)),
         8 => {
-            let (fill, grid) = (&buffer.context().builtins()?.fill64, Grid::striding(count));
+            let (fill, grid) = (&buffer.context().kernels()?.fill64, Grid::striding(count));
             let args = (buffer, pod_read_unaligned::<u64>(value), count as u64);
-            return Ok(kernel::lower::<(DevicePtr<T>, u64, u64)>(fill, grid, args));
+            return Ok(kernel::lower::<(DevicePtr<T>, u64, u64)>(fill, Purpose::Fill, grid, args));
         }
         size => {
             let cause = format!("its elements have {size} bytes, and must have 1, 2, 4 or 8");

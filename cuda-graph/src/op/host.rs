@@ -16,9 +16,13 @@ type Closure = Arc<dyn Fn(&HostScope<'_>) -> CallbackResult + Send + Sync>;
 /// A closure that runs on one of the driver's threads, in order with the work around it.
 ///
 /// It must not call CUDA, or wait for anything that does. Calls into this library give
-/// [`WrongThread`](crate::ErrorKind::WrongThread) there, and dropping is fine. If it panics or returns an error, the
-/// work behind it still runs, and the next wait on its stream gives
-/// [`CallbackFailed`](crate::ErrorKind::CallbackFailed).
+/// [`WrongThread`](crate::ErrorKind::WrongThread) there, and dropping is fine.
+///
+/// If it panics or returns an error, the work behind it still runs. The first wait that covers that
+/// run gives [`CallbackFailed`](crate::ErrorKind::CallbackFailed): the stream's
+/// [`synchronize`](crate::Stream::synchronize), a [`Completion`](crate::Completion) of the stream, or
+/// a guard on a buffer that the closure [`writes`](Self::writes). Events and `to_vec` do not report
+/// it. If graphs run one callback on several streams at once, it can surface on any of them.
 ///
 /// ```
 /// # use cuda_graph::*;

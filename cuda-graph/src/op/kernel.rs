@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use cuda_handles::{AccessMode, Error, ErrorKind, Function, Result, sys::CUfunction_attribute};
 
 use super::{
-    action::{Action, ArgBytes, RawFunction},
+    action::{Action, ArgBytes, Purpose, RawFunction},
     args::{Args, Extent, Packer, Signature},
     operation::{Operation, Parts, operation_type},
 };
@@ -58,10 +58,15 @@ fn check_signature<S: Signature>(function: &Function) -> Result<(), String> {
 
 /// A launch whose signature and grid the caller has checked.
 #[inline]
-pub(super) fn lower<S>(function: &Function, grid: Grid, args: impl Args<S>) -> Operation {
+pub(super) fn lower<S>(
+    function: &Function,
+    purpose: Purpose,
+    grid: Grid,
+    args: impl Args<S>,
+) -> Operation {
     let module = function.module();
-    let action =
-        Action::Kernel { function: RawFunction(function.as_raw()), grid, args: ArgBytes::new() };
+    let function = RawFunction(function.as_raw());
+    let action = Action::Kernel { function, purpose, grid, args: ArgBytes::new() };
     let mut operation = Operation::new(action);
     if let Parts { action: Action::Kernel { args: bytes, .. }, uses, .. } = &mut *operation.0 {
         uses.operand(module.context().id(), module.owner());
@@ -98,7 +103,7 @@ impl<S: Signature> Kernel<S> {
     /// [`ConstPtr`](crate::ConstPtr).
     #[inline]
     pub unsafe fn launch(&self, grid: Grid, args: impl Args<S>) -> Launch {
-        let mut operation = lower(&self.function, grid, args);
+        let mut operation = lower(&self.function, Purpose::User, grid, args);
         if let Err(cause) = grid.check(self.limits) {
             let cause = format!("for kernel `{}`, {cause}", self.name());
             operation.0.uses.reject(Error::new(ErrorKind::InvalidArgument, cause));

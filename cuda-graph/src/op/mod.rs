@@ -10,7 +10,7 @@ mod transfer;
 mod uses;
 
 pub(crate) use self::{
-    action::Shape,
+    action::{Action, Shape},
     operation::{Label, Parts},
 };
 pub use self::{

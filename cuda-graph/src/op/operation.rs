@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cuda_handles::{Context, Error, HostEffects, Result};
+use cuda_handles::{Context, Error, HostEffects, Owner, Result};
 
 use super::{action::Action, uses::Uses};
 
@@ -33,6 +33,18 @@ impl Operation {
     #[inline]
     pub(crate) fn new(action: Action) -> Self {
         Self(Box::write(Box::new_uninit(), Parts { action, uses: Uses::default(), label: None }))
+    }
+
+    /// Names the operation in errors. A node keeps the label that it was added with.
+    pub fn label(mut self, label: impl Into<Arc<str>>) -> Self {
+        self.0.label = Some(label.into());
+        self
+    }
+
+    /// Keeps `owner` alive for as long as the operation can run.
+    pub fn keep(mut self, owner: impl Into<Owner>) -> Self {
+        self.0.uses.owners.push(owner.into());
+        self
     }
 }
 
@@ -81,13 +93,13 @@ macro_rules! operation_type {
         impl $type {
             /// Names the operation in errors. A node keeps the label that it was added with.
             pub fn label(mut self, label: impl Into<std::sync::Arc<str>>) -> Self {
-                self.operation.0.label = Some(label.into());
+                self.operation = self.operation.label(label);
                 self
             }
 
             /// Keeps `owner` alive for as long as the operation can run.
             pub fn keep(mut self, owner: impl Into<cuda_handles::Owner>) -> Self {
-                self.operation.0.uses.owners.push(owner.into());
+                self.operation = self.operation.keep(owner);
                 self
             }
         }

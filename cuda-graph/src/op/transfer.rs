@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use cuda_handles::{AccessMode, Error, ErrorKind, Result};
 
 use super::{
-    action::{Action, Operand},
+    action::{Action, Operand, Purpose},
     args::{ConstPtr, DevicePtr},
     kernel,
     operation::{Operation, operation_type},
@@ -36,16 +36,22 @@ fn lower<T: Pod, A: Memory, B: Memory>(
     from.context().handle().expect_same(to.context().handle().id(), "the destination")?;
     let bytes = from.bytes().len();
     if bytes == 0 {
-        return lower(&from.stand_in()?, &to.stand_in()?);
+        let from = Buffer::<u8, A>::scratch(to.context())?.slice(..1)?;
+        return lower(&from, &Buffer::<u8, B>::scratch(to.context())?.slice(1..2)?);
     }
     if from.address().abs_diff(to.address()) < bytes as u64 {
         let cause = "the source and the destination overlap; copy through a third buffer";
         return Err(Error::new(ErrorKind::InvalidArgument, cause));
     }
     if (A::PLACE, B::PLACE) == (Place::Pinned, Place::Pinned) {
-        let (copy, grid) = (&to.context().builtins()?.copy, Grid::striding(bytes / VECTOR_BYTES));
+        let (copy, grid) = (&to.context().kernels()?.copy, Grid::striding(bytes / VECTOR_BYTES));
         let args = (to, from, bytes as u64);
-        return Ok(kernel::lower::<(DevicePtr<T>, ConstPtr<T>, u64)>(copy, grid, args));
+        return Ok(kernel::lower::<(DevicePtr<T>, ConstPtr<T>, u64)>(
+            copy,
+            Purpose::Copy,
+            grid,
+            args,
+        ));
     }
     let mut operation = Operation::new(Action::Copy {
         from: Operand { place: A::PLACE, address: from.address() },

@@ -1,4 +1,8 @@
-//! The process's one cleanup thread: its start, and what becomes of it at exit and in a fork.
+//! The process's cleanup thread: its start, and what becomes of it at exit and in a fork.
+//!
+//! A second thread runs the same loop for the releases that wait for the device. They are made when
+//! a context looks idle, but work can start just then, or belong to another library. On the cleanup
+//! thread they would hold up every other release, and every flush, until that work ended.
 #![allow(unsafe_code)]
 
 use std::{
@@ -15,32 +19,45 @@ use crate::{
     sync::lock,
 };
 
-/// How long an exiting process waits for the job that the thread has in hand.
+/// How long an exiting process waits for the job that a thread has in hand.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
-static CLEANUP: OnceLock<Arc<Cleanup>> = OnceLock::new();
+type Worker = OnceLock<Arc<Cleanup>>;
 
-/// Makes sure that the thread runs. Every new context calls this before it makes anything.
+static CLEANUP: Worker = OnceLock::new();
+static RELEASE: Worker = OnceLock::new();
+
+fn refused(what: &str) -> Error {
+    Error::new(ErrorKind::System, format!("the system refused {what}"))
+}
+
+fn spawn(worker: &Worker, role: Role, name: &str) -> Result<()> {
+    if worker.get().is_none() {
+        let cleanup = Arc::new(Cleanup::new(role));
+        let shared = cleanup.clone();
+        let thread = thread::Builder::new()
+            .name(name.into())
+            .spawn(move || mem::forget(shared.run()))
+            .map_err(|error| refused("a thread").explained(error))?;
+        cleanup.parker.bind(thread.thread().clone());
+        worker.get_or_init(|| cleanup);
+    }
+    Ok(())
+}
+
+/// Makes sure that the threads run. Every new context calls this before it makes anything.
 pub(crate) fn start() -> Result<()> {
     static STARTING: Mutex<()> = Mutex::new(());
-    let refused = |what: &str| Error::new(ErrorKind::System, format!("the system refused {what}"));
-
     let _starting = lock(&STARTING);
+    #[cfg(unix)]
     if CLEANUP.get().is_none() {
-        #[cfg(unix)]
         // SAFETY: the handler only stores to an atomic, which is allowed in a forked child.
         if unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) } != 0 {
             return Err(refused("a fork handler"));
         }
-        let cleanup = Arc::new(Cleanup::new());
-        let shared = cleanup.clone();
-        let thread = thread::Builder::new()
-            .name("cuda-cleanup".into())
-            .spawn(move || mem::forget(shared.run()))
-            .map_err(|error| refused("a cleanup thread").explained(error))?;
-        cleanup.parker.bind(thread.thread().clone());
-        CLEANUP.get_or_init(|| cleanup);
     }
+    spawn(&CLEANUP, Role::Cleanup, "cuda-cleanup")?;
+    spawn(&RELEASE, Role::Release, "cuda-release")?;
     // Exit handlers run last to first, and ours must run before that of this context's driver,
     // which may have been loaded since the last call.
     // SAFETY: the handler is a plain function that does not unwind.
@@ -56,22 +73,36 @@ extern "C" fn in_forked_child() {
 }
 
 extern "C" fn at_exit() {
-    if let Some(cleanup) = running() {
-        let on_that_thread = role::current() == Role::Cleanup;
-        cleanup.stop(if on_that_thread { Duration::ZERO } else { EXIT_PATIENCE });
-    }
+    [&CLEANUP, &RELEASE].into_iter().filter_map(running).for_each(|c| c.stop(EXIT_PATIENCE));
 }
 
-fn running() -> Option<&'static Arc<Cleanup>> {
-    CLEANUP.get().filter(|_| !role::is_forked())
+fn running(worker: &Worker) -> Option<&Arc<Cleanup>> {
+    worker.get().filter(|_| !role::is_forked())
 }
 
-/// Queues a job without allocating or locking. In a forked child it is leaked.
-pub(crate) fn push(job: Job) {
-    match running() {
+/// In a forked child the job is leaked.
+fn push_to(worker: &Worker, job: Job) {
+    match running(worker) {
         Some(cleanup) => cleanup.push(job),
         None => mem::forget(job),
     }
+}
+
+/// Queues a job without allocating or locking.
+pub(crate) fn push(job: Job) {
+    push_to(&CLEANUP, job);
+}
+
+/// Queues a release that may wait for the device.
+pub(crate) fn defer_waiting(release: impl FnOnce() + Send + 'static) {
+    push_to(&RELEASE, Job::new(|_: &mut State| release()));
+}
+
+/// As [`flush`], and also waits for the releases that may wait for the device.
+pub(crate) fn flush_waiting() -> Result<()> {
+    flush()?;
+    running(&RELEASE).inspect(|release| release.flush());
+    Ok(())
 }
 
 pub(crate) fn defer(work: impl FnOnce() + Send + 'static) {
@@ -93,7 +124,7 @@ pub(crate) fn watch(watch: impl Watch + 'static) {
 /// [`ErrorKind::WrongThread`] in a host callback or in an owner's drop.
 pub fn flush() -> Result<()> {
     role::may_block().map_err(|error| error.attempting("flush the cleanup queue"))?;
-    if let Some(cleanup) = running() {
+    if let Some(cleanup) = running(&CLEANUP) {
         cleanup.flush();
     }
     Ok(())

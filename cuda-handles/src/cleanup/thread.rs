@@ -44,6 +44,8 @@ pub(crate) struct State {
 }
 
 pub(super) struct Cleanup {
+    /// That of the thread that runs the loop, and of no other.
+    role: Role,
     from_others: Queue<State>,
     from_itself: Queue<State>,
     pub(super) parker: Parker,
@@ -54,8 +56,9 @@ pub(super) struct Cleanup {
 }
 
 impl Cleanup {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(role: Role) -> Self {
         Self {
+            role,
             from_others: Queue::new(),
             from_itself: Queue::new(),
             parker: Parker::default(),
@@ -67,7 +70,7 @@ impl Cleanup {
 
     /// Does not allocate, lock, call the driver or run user code.
     pub(super) fn push(&self, job: Job) {
-        if role::current() == Role::Cleanup {
+        if role::current() == self.role {
             self.from_itself.push(job);
         } else if self.from_others.push(job) {
             self.parker.wake();
@@ -90,6 +93,9 @@ impl Cleanup {
     pub(super) fn stop(&self, patience: Duration) {
         self.stopping.store(true, Relaxed);
         self.parker.wake();
+        if role::current() == self.role {
+            return;
+        }
         let start = Instant::now();
         let mut ended = self.ended.lock().unwrap_or_else(PoisonError::into_inner);
         while let (false, Some(left)) = (*ended, patience.checked_sub(start.elapsed())) {
@@ -100,7 +106,7 @@ impl Cleanup {
 
     /// The cleanup thread's body. Returns its state, so that the caller decides what is leaked.
     pub(super) fn run(&self) -> State {
-        role::assume(Role::Cleanup);
+        role::assume(self.role);
         let mut state = State::default();
         let mut last_tick = Instant::now();
         while !self.is_stopping() {

@@ -9,6 +9,8 @@ use std::{
     ffi::CStr,
     fmt, ptr,
     sync::{Mutex, OnceLock, Weak},
+    thread,
+    time::Duration,
 };
 
 use cuda_sys::{CUcontext, CUctx_st, CUdevice, CUdevice_attribute, Driver};
@@ -57,6 +59,9 @@ struct Inner {
     /// The first device fault that was seen.
     fault: OnceLock<Error>,
 }
+
+/// The driver lets go of a launch's owners up to 0.3 ms after a wait for it has returned.
+const DESTRUCTOR_LAG: Duration = Duration::from_millis(5);
 
 static CONTEXTS: Mutex<Vec<Weak<Boxed<Inner>>>> = Mutex::new(Vec::new());
 
@@ -109,6 +114,10 @@ impl Resource for Inner {
         let released = unsafe { self.driver.cuDevicePrimaryCtxRelease(self.device) };
         emptied.and(released.map_err(Error::from))
     }
+
+    fn retire(self) {
+        cleanup::defer_waiting(|| drop(self.destroy()));
+    }
 }
 
 impl Context {
@@ -150,7 +159,7 @@ impl Context {
 
     /// The memory that this library's allocations hold now.
     pub fn memory_in_use(&self) -> MemoryUse {
-        *lock(&self.0.in_use)
+        if role::is_forked() { MemoryUse::default() } else { *lock(&self.0.in_use) }
     }
 
     /// The device's name.
@@ -196,6 +205,7 @@ impl Context {
     }
 
     /// Refuses an operand, described as `what`, of another context.
+    #[doc(hidden)]
     #[inline]
     pub fn expect_same(&self, operand: ContextId, what: &str) -> Result<()> {
         if operand == self.id() {
@@ -207,23 +217,30 @@ impl Context {
     /// Gives back to the driver all that is unused: free pool memory, cached pinned memory and
     /// dropped modules. The last two wait for the device.
     pub fn trim(&self) -> Result<()> {
-        cleanup::flush()?;
+        cleanup::flush_waiting()?;
         self.enter_relaxed(|driver| self.spares().release_all(driver).and(self.pool().trim(driver)))
             .map_err(|error| error.attempting("trim the context"))
     }
 
     /// Runs `attempt`. If that runs out of memory, calls [`trim`](Self::trim) and runs it again.
     pub fn reclaiming<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-        match attempt() {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory && self.trim().is_ok() => {
-                attempt()
+        let mut outcome = attempt();
+        for pause in [Duration::ZERO, DESTRUCTOR_LAG] {
+            if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory) {
+                break;
             }
-            outcome => outcome,
+            thread::sleep(pause);
+            if self.trim().is_ok() {
+                outcome = attempt();
+            }
         }
+        outcome
     }
 
-    /// Releases the context now if nothing else holds it, and reports the driver's error.
+    /// Releases the context now if nothing else holds it, and reports the driver's error. This
+    /// waits for the device.
     pub fn close(self) -> Result<Closed> {
+        cleanup::flush_waiting()?;
         self.0.close()
     }
 
@@ -252,9 +269,14 @@ impl Context {
         &self.0.spares
     }
 
-    /// Makes the releases that were put off, if no stream is busy. For the cleanup thread.
+    /// Starts the releases that were put off, if no stream is busy.
     pub(crate) fn release_if_idle(&self) {
-        let _ = self.enter_relaxed(|driver| self.spares().release_while_idle(driver));
+        if self.spares().has_release_due() {
+            let context = self.clone();
+            cleanup::defer_waiting(move || {
+                let _ = context.enter_relaxed(|driver| context.spares().release_while_idle(driver));
+            });
+        }
     }
 
     /// Remembers `error` if it is a device fault.

@@ -47,6 +47,9 @@ impl PutOff {
 /// to be current.
 #[derive(Default)]
 pub(crate) struct Spares {
+    /// Keeps streams from becoming busy while pinned memory is freed. Behind a kernel that slipped
+    /// in, that call would stall every thread's launches until the kernel ended.
+    quiet: Mutex<()>,
     put_off: Mutex<PutOff>,
     events: Mutex<Vec<Raw<CUevent_st>>>,
 }
@@ -75,6 +78,7 @@ impl Spares {
     }
 
     pub(crate) fn stream_became_busy(&self) {
+        let _quiet = lock(&self.quiet);
         lock(&self.put_off).busy_streams += 1;
     }
 
@@ -82,21 +86,26 @@ impl Spares {
         lock(&self.put_off).busy_streams -= 1;
     }
 
+    pub(super) fn has_release_due(&self) -> bool {
+        let put_off = lock(&self.put_off);
+        put_off.busy_streams == 0
+            && (!put_off.modules.is_empty() || put_off.block_bytes > IDLE_PINNED_BYTES)
+    }
+
     /// Releases, one at a time and only while no stream is busy, what an idle context does not keep.
     pub(super) fn release_while_idle(&self, driver: &Driver) -> Result<()> {
         loop {
-            let mut put_off = lock(&self.put_off);
+            let (quiet, mut put_off) = (lock(&self.quiet), lock(&self.put_off));
             if put_off.busy_streams > 0 {
                 return Ok(());
             } else if let Some(module) = put_off.modules.pop() {
-                drop(put_off);
+                drop((put_off, quiet));
                 // SAFETY: nothing uses a spare, and this one has left the list.
                 unsafe { driver.cuModuleUnload(module.0) }?;
             } else if put_off.block_bytes > IDLE_PINNED_BYTES
                 && let Some(block) = put_off.take_largest_block()
             {
-                // The lock keeps streams from starting. Behind a kernel that slipped in, this call
-                // would stall every thread's launches until the kernel ended.
+                drop(put_off);
                 // SAFETY: nothing uses a spare, and this one has left the list.
                 unsafe { driver.cuMemFreeHost(block.start.0) }?;
             } else {

@@ -46,7 +46,8 @@ pub struct WriteGuard<'a, T>(Granted<'a, T>);
 /// Each method takes a range of bytes and shows it as elements of `T`.
 ///
 /// A guard waits for queued work, never for another guard: one that conflicts is an error of kind
-/// [`ErrorKind::Guarded`]. A host callback that failed in the awaited work is reported here.
+/// [`ErrorKind::Guarded`]. It counts as held from when it starts to wait. If a host callback that
+/// was to write these bytes failed, and no wait has reported that, the guard does.
 impl PinnedMemory {
     /// Waits for the queued work that writes these bytes.
     pub fn read<T: Pod>(&self, bytes: Range<usize>) -> Result<ReadGuard<'_, T>> {

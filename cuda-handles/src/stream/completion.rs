@@ -3,7 +3,7 @@
 use super::queue::Queue;
 use crate::{
     access::{Patience, Seq},
-    error::Result,
+    error::{Error, Result},
     handle::Handle,
 };
 
@@ -31,6 +31,13 @@ impl Completion {
     }
 
     fn reach(&self, patience: Patience) -> Result<bool> {
-        self.queue.reach(self.end, patience).map_err(|e| e.attempting("complete the queued work"))
+        let reach = || {
+            let is_done = self.queue.reach(self.end, patience)?;
+            if is_done {
+                self.queue.in_flight.report(self.end)?;
+            }
+            Ok(is_done)
+        };
+        reach().map_err(|error: Error| error.attempting("complete the queued work"))
     }
 }

@@ -20,8 +20,9 @@ use crate::{
     access::{Patience, Seq},
     context::Context,
     effects::HostEffects,
-    error::{Error, Result},
+    error::Result,
     event,
+    failure::Failure,
     handle::Raw,
     owner::Owner,
     sync::lock,
@@ -109,7 +110,7 @@ struct Batch {
 struct Sealed {
     /// In order of `end`.
     batches: VecDeque<Batch>,
-    failures: VecDeque<(Seq, Error)>,
+    failures: VecDeque<(Seq, Failure)>,
 }
 
 impl Sealed {
@@ -173,7 +174,8 @@ impl InFlight {
         let sealed = &mut *lock(&self.sealed);
         let unseen = sealed.batches.range(sealed.first_from(self.done().next())..);
         for batch in unseen.take_while(|batch| batch.end <= end) {
-            for failure in batch.held.callbacks.iter().filter_map(HostEffects::take_failure) {
+            for failure in batch.held.callbacks.iter().filter_map(HostEffects::collect_failure) {
+                sealed.failures.retain(|(_, failure)| !failure.is_reported());
                 if sealed.failures.len() < MAX_FAILURES {
                     sealed.failures.push_back((batch.end, failure));
                 }
@@ -186,7 +188,7 @@ impl InFlight {
     pub(super) fn report(&self, seq: Seq) -> Result<()> {
         let failures = &mut lock(&self.sealed).failures;
         let due = failures.partition_point(|(at, _)| *at <= seq);
-        failures.drain(..due).next().map_or(Ok(()), |(_, failure)| Err(failure))
+        Failure::report(failures.drain(..due).map(|(_, failure)| failure))
     }
 
     /// Drops the owners of finished work, outside the lock.

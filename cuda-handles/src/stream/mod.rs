@@ -65,27 +65,27 @@ impl Stream {
     /// memory that it uses and each [`Callback`](crate::Callback) that it runs. The stream is not
     /// being captured.
     #[inline]
-    pub unsafe fn submit<'a>(
+    pub unsafe fn submit(
         &self,
         owners: &[Owner],
-        effects: impl IntoIterator<Item = &'a HostEffects, IntoIter: Clone>,
+        effects: &[HostEffects],
         enqueue: impl FnOnce(&Driver, CUstream) -> Result<(), cuda_sys::Error>,
     ) -> Result<()> {
-        let (queue, effects) = (&self.0, effects.into_iter());
+        let queue = &self.0;
         queue.context.enter(|driver| {
             let open = &mut *lock(&queue.in_flight.open);
             if !open.watched {
                 StreamWatch::start(queue, open);
             }
             let seq = queue.in_flight.submitted().next();
-            let has_effects = effects.clone().next().is_some();
+            let has_effects = !effects.is_empty();
             if has_effects {
                 let stream: Weak<dyn Progress> = queue.downgrade();
-                let claims = guard((), |()| effects.clone().for_each(|e| e.unclaim(&stream, seq)));
-                effects.clone().try_for_each(|effects| effects.claim(&stream, seq))?;
+                let claims = guard((), |()| effects.iter().for_each(|e| e.unclaim(&stream, seq)));
+                effects.iter().try_for_each(|effects| effects.claim(&stream, seq))?;
                 enqueue(driver, queue.raw.0)?;
                 ScopeGuard::into_inner(claims);
-                open.held.callbacks.extend(effects.filter(|e| e.has_callback()).cloned());
+                open.held.callbacks.extend(effects.iter().filter(|e| e.has_callback()).cloned());
             } else {
                 enqueue(driver, queue.raw.0)?;
             }
@@ -125,7 +125,7 @@ impl Stream {
     ) -> Result<()> {
         self.context().expect_same(event.context().id(), "the event")?;
         // SAFETY: the driver keeps a destroyed event for as long as queued work needs it.
-        unsafe { self.submit(&[], None, enqueue) }
+        unsafe { self.submit(&[], &[], enqueue) }
     }
 
     /// Marks the end of the work queued so far, to be waited for later.

@@ -67,7 +67,7 @@ impl Queue {
                 None => self.context.health()?,
             }
         }
-        self.in_flight.report(seq).map(|()| true)
+        Ok(true)
     }
 
     pub(super) fn synchronize(&self) -> Result<()> {

@@ -17,15 +17,16 @@ use crate::{
 /// which costs as much as a launch, so a loop of launches and waits must not pay it each time.
 const LINGER: Duration = Duration::from_millis(50);
 
-/// How often the driver is asked about a stream that keeps getting work. Each time can put the
-/// submitting thread to sleep on one of the driver's locks.
+/// How often the driver is asked about a stream that keeps getting work and no wait. Each time can
+/// put the submitting thread to sleep on one of the driver's locks.
 const ACTIVE_INTERVAL: Duration = Duration::from_millis(20);
 
 pub(super) struct StreamWatch {
     queue: Handle<Queue>,
     /// The last submission that was seen, and when it was first seen.
     latest: (Seq, Instant),
-    last_asked: Instant,
+    /// The last progress that was seen, and when that changed or the driver was last asked.
+    known: (Seq, Instant),
 }
 
 impl StreamWatch {
@@ -35,7 +36,7 @@ impl StreamWatch {
         queue.context.spares().stream_became_busy();
         let now = Instant::now();
         let latest = (queue.in_flight.submitted(), now);
-        cleanup::watch(Self { queue: queue.clone(), latest, last_asked: now });
+        cleanup::watch(Self { queue: queue.clone(), latest, known: (queue.in_flight.done(), now) });
     }
 
     /// A submission can block in the driver, and the cleanup thread must not wait behind it.
@@ -69,10 +70,12 @@ impl Watch for StreamWatch {
         if is_active {
             self.latest = (submitted, now);
         }
-        if queue.in_flight.done() < submitted
-            && (flushing || !is_active || now - self.last_asked >= ACTIVE_INTERVAL)
-        {
-            self.last_asked = now;
+        let done = queue.in_flight.done();
+        if done != self.known.0 {
+            self.known = (done, now);
+        }
+        if done < submitted && (flushing || !is_active || now - self.known.1 >= ACTIVE_INTERVAL) {
+            self.known.1 = now;
             // A fault is noted in the context, and any other failure is tried again later.
             let _ = Self::learn_progress(queue);
         }

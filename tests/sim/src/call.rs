@@ -62,6 +62,9 @@ impl Call<'_> {
             return Err(Failure::Misuse("called from a host callback or a destructor".into()));
         }
         if let Some(code) = state.strike(function) {
+            if code.is_device_fault() {
+                self.fault(code);
+            }
             return Err(Failure::Code(code));
         }
         if needs == Needs::Nothing {
@@ -79,6 +82,14 @@ impl Call<'_> {
         }
         self.device = device.ok_or_else(|| Failure::Misuse("no live context is current".into()))?;
         self.health()
+    }
+
+    /// Callers release memory once they hear of a fault, so no work may touch any after this.
+    fn fault(&mut self, code: CUresult) {
+        self.state().devices.iter_mut().for_each(|device| _ = device.fault.get_or_insert(code));
+        self.state = None;
+        self.state =
+            Some(self.shared.lock_when(|state| state.devices.iter().all(|d| d.running == 0)));
     }
 
     fn health(&mut self) -> Outcome {

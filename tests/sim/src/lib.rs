@@ -134,16 +134,25 @@ impl Sim {
     }
 
     /// Makes the next call of `function`, on any thread, return `code` and do nothing.
+    ///
+    /// A [device fault](CUresult::is_device_fault) really ends all work, on every device.
+    /// `CUDA_SUCCESS` is no failure, and is reported as a violation.
     pub fn fail_next(&self, function: &str, code: CUresult) {
-        let trigger = Trigger::Function(function.into());
-        self.shared.lock().injections.push(Injection { trigger, code });
+        self.inject(Trigger::Function(function.into()), code);
     }
 
-    /// Lets `n` driver calls of this thread through, and makes the next return `code` and do
-    /// nothing. The cleanup thread's calls do not count, so the same call fails on each run.
+    /// As [`fail_next`](Self::fail_next), for this thread's call after the next `n`. The cleanup
+    /// thread's calls do not count, so the same call fails on each run.
     pub fn fail_after(&self, n: usize, code: CUresult) {
-        let trigger = Trigger::Countdown(thread::current().id(), n);
-        self.shared.lock().injections.push(Injection { trigger, code });
+        self.inject(Trigger::Countdown(thread::current().id(), n), code);
+    }
+
+    fn inject(&self, trigger: Trigger, code: CUresult) {
+        let state = &mut *self.shared.lock();
+        match code {
+            CUresult::CUDA_SUCCESS => state.violations.push("success cannot be injected".into()),
+            _ => state.injections.push(Injection { trigger, code }),
+        }
     }
 
     /// Withdraws the failures that have not struck yet, and returns how many there were.

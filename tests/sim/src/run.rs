@@ -4,7 +4,7 @@ use std::{
     collections::{VecDeque, hash_map::Entry},
     sync::Arc,
     thread,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use cuda_sys::{CUresult, CUstream};
@@ -12,9 +12,12 @@ use cuda_sys::{CUresult, CUstream};
 use crate::{
     kernel::Abort,
     objects::{Backlog, Failure, Id, Item, Mark, Outcome},
-    state::{Shared, State},
-    work::HostFn,
+    state::{Device, Shared, State},
+    work::{HostFn, Work},
 };
+
+/// As in the driver, a wait for a launch returns before its user objects are destroyed.
+const DESTRUCTOR_LAG: Duration = Duration::from_micros(200);
 
 /// Returns the point in the stream just after the item.
 pub(crate) fn enqueue(
@@ -59,21 +62,7 @@ fn run_next(shared: &Shared, stream: Id, device: usize) -> bool {
     let Some(item) = next else { return false };
     drop(shared.lock_when(|state| item.after.is_none_or(|mark| state.has_reached(mark))));
 
-    for work in &item.work {
-        if shared.lock().devices[device].fault.is_some() {
-            break;
-        }
-        if let Err(abort) = work.run(&|address, len| shared.lock().heap.find(address, len)) {
-            let state = &mut *shared.lock();
-            state.devices[device].fault = Some(match abort {
-                Abort::Trap => CUresult::CUDA_ERROR_LAUNCH_FAILED,
-                Abort::Misuse(what) => {
-                    state.violations.push(what);
-                    CUresult::CUDA_ERROR_ILLEGAL_ADDRESS
-                }
-            });
-        }
-    }
+    item.work.iter().for_each(|work| run_work(shared, device, work));
     if let Some(time) = &item.finished_at {
         time.get_or_init(Instant::now);
     }
@@ -81,9 +70,32 @@ fn run_next(shared: &Shared, stream: Id, device: usize) -> bool {
     let mut due = Vec::new();
     let has_more = finish(&mut shared.lock(), stream, &item, &mut due);
     shared.progress.notify_all();
-    // As in the driver, a wait can return before these have run.
+    if !due.is_empty() {
+        thread::sleep(DESTRUCTOR_LAG);
+    }
     due.into_iter().for_each(HostFn::call);
     has_more
+}
+
+fn run_work(shared: &Shared, device: usize, work: &Work) {
+    // An injected fault waits for running work, but a hold may be waiting for its thread.
+    let running = usize::from(!matches!(work, Work::Gate(_)));
+    match &mut shared.lock().devices[device] {
+        Device { fault: Some(_), .. } => return,
+        device => device.running += running,
+    }
+    let outcome = work.run(&|address, len| shared.lock().heap.find(address, len));
+    let state = &mut *shared.lock();
+    state.devices[device].running -= running;
+    let code = match outcome {
+        Ok(()) => return,
+        Err(Abort::Trap) => CUresult::CUDA_ERROR_LAUNCH_FAILED,
+        Err(Abort::Misuse(what)) => {
+            state.violations.push(what);
+            CUresult::CUDA_ERROR_ILLEGAL_ADDRESS
+        }
+    };
+    state.devices[device].fault.get_or_insert(code);
 }
 
 fn finish(state: &mut State, stream: Id, item: &Item, due: &mut Vec<HostFn>) -> bool {

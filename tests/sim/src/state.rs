@@ -21,6 +21,8 @@ pub(crate) struct Device {
     pub(crate) context: Id,
     pub(crate) retains: usize,
     pub(crate) fault: Option<CUresult>,
+    /// How many of its streams are in the middle of work that touches memory.
+    pub(crate) running: usize,
 }
 
 #[derive(Default)]
@@ -70,7 +72,7 @@ pub(crate) struct State {
 
 impl Shared {
     pub(crate) fn new(options: Options) -> Self {
-        let device = |_| Device { context: Id::new(), retains: 0, fault: None };
+        let device = |_| Device { context: Id::new(), retains: 0, fault: None, running: 0 };
         let state = State {
             devices: (0..options.devices).map(device).collect(),
             threads: HashMap::new(),
