@@ -60,8 +60,8 @@ impl Context {
         self.handle().memory_in_use()
     }
 
-    /// Gives back to the driver all that is unused: free pool memory, cached pinned memory and
-    /// dropped modules. The last two wait for the device.
+    /// Gives back to the driver all that is unused: free pool memory, cached pinned memory, and
+    /// dropped modules and executables. All but the first wait for the device.
     pub fn trim(&self) -> Result<()> {
         self.handle().trim()
     }

@@ -1,7 +1,7 @@
 //! Executable graphs.
 #![allow(unsafe_code)]
 
-use std::{ptr, sync::Mutex};
+use std::{fmt, ptr, sync::Mutex};
 
 use cuda_sys::{
     CUDA_GRAPH_INSTANTIATE_PARAMS, CUgraphExec, CUgraphExec_st, CUgraphExecUpdateResult as Update,
@@ -9,7 +9,7 @@ use cuda_sys::{
 };
 
 use crate::{
-    context::Context,
+    context::{Context, Leftover},
     effects::HostEffects,
     error::{Error, ErrorKind, Result},
     graph::{Graph, GraphEditor},
@@ -17,6 +17,7 @@ use crate::{
     role,
     stream::Stream,
     sync::lock,
+    unwind::contain,
 };
 
 /// An executable graph. It holds what was attached to its source, and not the source itself.
@@ -24,8 +25,36 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Exec(Handle<Inner>);
 
+/// What happens to an executable after its last handle is dropped.
+///
+/// To destroy one whose graph is not a plain chain, the driver can wait for all running work, and
+/// stop every thread's launches meanwhile.
+#[non_exhaustive]
+pub enum Teardown {
+    /// It is destroyed at once. This is for a chain.
+    AtOnce,
+    /// It, and all that it holds, stay until the context is idle or trimmed.
+    WhenIdle,
+    /// As `WhenIdle`, but first the cleanup thread updates it from the graph that this makes, so
+    /// that it holds only what that graph does. If that fails, it keeps what it has.
+    Blanked(Box<dyn FnOnce() -> Result<Graph> + Send + Sync>),
+}
+
+impl fmt::Debug for Teardown {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::AtOnce => "AtOnce",
+            Self::WhenIdle => "WhenIdle",
+            Self::Blanked(_) => "Blanked(..)",
+        })
+    }
+}
+
 struct Inner {
-    raw: Mutex<Raw<CUgraphExec_st>>,
+    raw: Raw<CUgraphExec_st>,
+    /// The driver's executables are not thread safe.
+    in_use: Mutex<()>,
+    teardown: Teardown,
     context: Context,
 }
 
@@ -34,7 +63,23 @@ impl Resource for Inner {
 
     fn destroy(self) -> Result<()> {
         // SAFETY: this is the last owner, and the driver lets launches in flight finish.
-        self.context.destroy_child(|driver| unsafe { driver.cuGraphExecDestroy(lock(&self.raw).0) })
+        self.context.destroy_child(|driver| unsafe { driver.cuGraphExecDestroy(self.raw.0) })
+    }
+
+    fn retire(self) {
+        match self.teardown {
+            Teardown::AtOnce => return drop(self.destroy()),
+            Teardown::WhenIdle => {}
+            Teardown::Blanked(blank) => contain(|| {
+                let update = |graph: &GraphEditor<'_>| {
+                    self.context.expect_same(graph.context().id(), "the blank")?;
+                    Ok(ExecEditor { raw: self.raw.0, graph }.update()?)
+                };
+                let _ = blank().and_then(|blank| blank.edit(update));
+            }),
+        }
+        self.context.spares().put_off(Leftover::Exec(self.raw));
+        self.context.release_if_idle();
     }
 }
 
@@ -92,14 +137,19 @@ impl Refusal {
 
 impl Exec {
     /// Instantiates a locked graph. If this fails, no executable is left behind.
-    pub fn instantiate(graph: &GraphEditor<'_>) -> Result<Self, Refusal> {
+    pub fn instantiate(graph: &GraphEditor<'_>, teardown: Teardown) -> Result<Self, Refusal> {
         let (mut raw, mut params) = (ptr::null_mut(), CUDA_GRAPH_INSTANTIATE_PARAMS::default());
         // SAFETY: the graph is alive and locked, and both places are valid.
         let outcome = unsafe {
             graph.driver().cuGraphInstantiateWithParams(&mut raw, graph.as_raw(), &mut params)
         };
         let exec = (outcome.is_ok() && !raw.is_null()).then(|| {
-            Self(Handle::new(Inner { raw: Mutex::new(Raw(raw)), context: graph.context().clone() }))
+            Self(Handle::new(Inner {
+                raw: Raw(raw),
+                in_use: Mutex::default(),
+                teardown,
+                context: graph.context().clone(),
+            }))
         });
         // The call can succeed and yet report a failure here.
         let result = params.result_out;
@@ -120,7 +170,7 @@ impl Exec {
         self.context().expect_same(stream.context().id(), "the stream")?;
         // Before the lock, which a forked child must not touch.
         role::may_call_driver()?;
-        let exec = lock(&self.0.raw);
+        let (exec, _in_use) = (&self.0.raw, lock(&self.0.in_use));
         // SAFETY: the executable is alive and locked, and the launch retains its user objects.
         // Whoever made its nodes vouched that those hold all that the nodes use.
         unsafe { stream.submit(&[], effects, |driver, raw| driver.cuGraphLaunch(exec.0, raw)) }
@@ -130,14 +180,15 @@ impl Exec {
     /// reads a graph, or one of its nodes. `edit` must not lock either again, or wait.
     #[inline]
     pub fn edit<T>(
-        &self,
+        &mut self,
         graph: &Graph,
         edit: impl FnOnce(&ExecEditor<'_>) -> Result<T>,
     ) -> Result<T> {
         self.context().expect_same(graph.context().id(), "the graph")?;
         self.context().enter(|_| {
-            let exec = lock(&self.0.raw);
-            graph.edit_entered(|graph| edit(&ExecEditor { raw: exec.0, graph }))
+            // Without a clone, `&mut self` excludes other threads already.
+            let _in_use = self.0.is_shared().then(|| lock(&self.0.in_use));
+            graph.edit_entered(|graph| edit(&ExecEditor { raw: self.0.raw.0, graph }))
         })
     }
 
@@ -148,7 +199,7 @@ impl Exec {
     }
 
     /// Destroys the executable now if no clone is left, and reports the driver's error. Launches in
-    /// flight go on.
+    /// flight go on. This can wait for the device: see [`Teardown`].
     pub fn close(self) -> Result<Closed> {
         self.0.close()
     }

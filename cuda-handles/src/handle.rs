@@ -9,7 +9,10 @@ use std::{
     fmt,
     mem::ManuallyDrop,
     ops::Deref,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{self, Ordering},
+    },
 };
 
 use crate::{cleanup, error::Result, owner::Owner, role};
@@ -79,6 +82,14 @@ impl<R: Resource> Handle<R> {
         weak.upgrade().map(Self)
     }
 
+    /// If not, all that former clones did is visible. Weak references are not counted.
+    #[inline]
+    pub(crate) fn is_shared(&self) -> bool {
+        let is_shared = Arc::strong_count(&self.0) > 1;
+        atomic::fence(Ordering::Acquire);
+        is_shared
+    }
+
     /// Tells this object from all others that are alive.
     #[inline]
     pub(crate) fn address(&self) -> usize {
@@ -93,7 +104,7 @@ impl<R: Resource> Handle<R> {
     pub(crate) fn close(self) -> Result<Closed> {
         let close = || {
             role::may_block()?;
-            if Arc::strong_count(&self.0) > 1 {
+            if self.is_shared() {
                 // The other references may be on their way out.
                 cleanup::flush()?;
             }

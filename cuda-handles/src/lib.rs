@@ -49,7 +49,7 @@ pub use crate::{
     effects::HostEffects,
     error::{Error, ErrorKind, Result},
     event::Event,
-    exec::{Exec, ExecEditor, Refusal},
+    exec::{Exec, ExecEditor, Refusal, Teardown},
     graph::{Attachment, Graph, GraphEditor},
     handle::Closed,
     memory::{ALIGNMENT, DeviceMemory, PinnedMemory, ReadGuard, WriteGuard},

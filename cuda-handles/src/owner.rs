@@ -36,6 +36,12 @@ impl Owner {
         self.bytes
     }
 
+    /// As comparing ids, but cheaper.
+    #[inline]
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.value, &other.value)
+    }
+
     /// Tells this owner's value from others.
     #[inline]
     pub fn id(&self) -> OwnerId {

@@ -120,3 +120,20 @@ fn an_unload_behind_another_librarys_work_holds_up_no_flush_and_no_launch() {
         Ok(())
     });
 }
+
+#[test]
+fn an_executable_that_cannot_be_blanked_keeps_its_owners_until_the_context_is_idle() {
+    on_sim(Options::default(), |t, sim| {
+        let (probe, owner) = cuda_suite::Probe::new();
+        let (mut graph, _) = t.graph_of(t.kernels.fold(&t.word(0)?, 1).keep(owner))?;
+        graph.add(t.kernels.fold(&t.word(0)?, 1), &[])?;
+        let (exec, gate) = (graph.instantiate()?, t.gate()?);
+        sim.fail_next("cuGraphExecUpdate", CUresult::CUDA_ERROR_UNKNOWN);
+        drop((exec, graph));
+        probe.assert_held();
+        assert_eq!(sim.calls("cuGraphExecDestroy"), 0);
+        gate.open();
+        probe.assert_cleaned_up();
+        Ok(())
+    });
+}

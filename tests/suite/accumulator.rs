@@ -2,8 +2,10 @@
 
 use std::{sync::Barrier, thread};
 
-use cuda_graph::{ErrorKind, PinnedBuffer, Transfer};
-use cuda_suite::{Probe, folded, refused, run};
+use cuda_graph::{
+    DeviceBuffer, ErrorKind, Fill, Graph, HostCall, Operation, PinnedBuffer, Transfer,
+};
+use cuda_suite::{Probe, eventually, folded, refused, run};
 
 #[test]
 fn two_executables_of_one_graph_share_nothing() {
@@ -225,6 +227,46 @@ fn a_node_update_that_the_driver_refuses_restores_the_old_length() {
         drop(pinned);
         cuda_graph::flush()?;
         assert_eq!(t.context.memory_in_use().pinned, 0);
+        Ok(())
+    });
+}
+
+/// Destroying such an executable makes the driver wait for the device.
+#[test]
+fn an_executable_with_branches_lets_go_of_its_owners_while_the_device_stays_busy() {
+    run(|t| {
+        let ((defined, a), (updated, b)) = (Probe::new(), Probe::new());
+        let (output, mut graph) = (PinnedBuffer::zeroed(&t.context, 1)?, Graph::new(&t.context)?);
+        let large = DeviceBuffer::<u32>::zeroed(&t.context, 1 << 20)?;
+        let pinned = || PinnedBuffer::zeroed(&t.context, 1);
+        let branches: [Operation; 7] = [
+            t.kernels.fold(&t.word(0)?, 1).keep(a).into(),
+            Fill::new(&large, 1)?.into(),
+            Fill::new(&pinned()?, 1)?.into(),
+            Transfer::new(&pinned()?, &t.word(0)?)?.into(),
+            Transfer::new(&t.word(0)?, &pinned()?)?.into(),
+            Transfer::new(&t.word(0)?, &t.word(0)?)?.into(),
+            HostCall::new(|_| Ok(())).into(),
+        ];
+        let roots: Vec<_> =
+            branches.into_iter().map(|op| graph.add(op, &[])).collect::<Result<_, _>>()?;
+        let join = graph.add(t.kernels.fold(&output, 1), &Vec::from_iter(&roots))?;
+        let mut exec = graph.instantiate()?;
+        exec.update_node(&join, t.kernels.fold(&output, 2).keep(b))?;
+
+        let first = t.gate()?;
+        exec.launch(&t.stream)?;
+        drop((exec, graph, roots, join, large));
+        defined.assert_held();
+        updated.assert_held();
+        let second = t.gate()?;
+        first.open();
+        defined.assert_cleaned_up();
+        updated.assert_cleaned_up();
+        eventually("the buffers are released", || t.device_bytes() <= 8);
+        assert_eq!(*output.read()?, [2]);
+        t.stream.submit(t.kernels.fold(&output, 3))?;
+        second.open();
         Ok(())
     });
 }

@@ -121,15 +121,15 @@ fn allocating_and_dropping_leave_a_global_capture_valid() {
 
         let captured = cuda_graph::Stream::non_blocking(&t.context)?;
         let (context, raw) = (t.context.handle(), captured.handle().as_raw());
-        let kernels = Kernels::load(&t.context)?;
         let doomed =
-            (t.exec_of(kernels.fold(&t.word(0)?, 1))?, cuda_graph::Event::new(&t.context)?);
+            (t.exec_of(t.kernels.fold(&t.word(0)?, 1))?, cuda_graph::Event::new(&t.context)?);
         let closed = handles::PinnedMemory::zeroed(context, 64)?;
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
         // SAFETY: the stream is alive, and nothing is submitted to it.
         context.enter(|driver| Ok(unsafe { driver.cuStreamBeginCapture(raw, mode) }?))?;
 
-        drop((doomed, kernels));
+        // No module goes here: compute-sanitizer waits for the context when one is unloaded.
+        drop(doomed);
         assert_eq!(closed.close()?, handles::Closed::Destroyed);
         let made = (t.word(9)?, PinnedBuffer::<u8>::zeroed(&t.context, 1 << 20)?);
         flush()?;

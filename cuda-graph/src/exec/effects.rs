@@ -20,6 +20,12 @@ impl NodeEffects {
 
     #[inline]
     pub(super) fn set(&mut self, node: NodeIndex, effects: Option<HostEffects>) {
+        if effects.is_some() || !self.nodes.is_empty() {
+            self.replace(node, effects);
+        }
+    }
+
+    fn replace(&mut self, node: NodeIndex, effects: Option<HostEffects>) {
         match (self.nodes.binary_search(&node), effects) {
             (Ok(position), Some(effects)) => self.effects[position] = effects,
             (Ok(position), None) => {

@@ -3,6 +3,7 @@
 mod accumulator;
 mod effects;
 mod refusal;
+mod teardown;
 mod update;
 
 use std::fmt;
@@ -40,7 +41,8 @@ impl Graph {
         let records = &self.records;
         let instantiate = |graph: &GraphEditor<'_>| {
             Accumulator::lend(graph, || {
-                Exec::instantiate(graph).map_err(|refusal| refusal::at_node(refusal, records).0)
+                Exec::instantiate(graph, teardown::plan(self.context(), records))
+                    .map_err(|refusal| refusal::at_node(refusal, records).0)
             })
         };
         let (handle, accumulator) = (self.handle.context())

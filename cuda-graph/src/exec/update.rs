@@ -75,13 +75,16 @@ impl Executable {
                 Some((ours, graph.records[theirs.0].effects.clone()?))
             }));
         }
-        let ((), accumulator) = self
-            .handle
-            .edit(&graph.handle, |exec| {
-                let update = || exec.update().map_err(|refusal| self.explain(refusal, graph));
-                Accumulator::lend(exec.graph(), update)
+        let mut refusal = None;
+        let updated = self.handle.edit(&graph.handle, |exec| {
+            Accumulator::lend(exec.graph(), || {
+                exec.update().map_err(|refused| refusal.insert(refused).error.clone())
             })
-            .map_err(|error| error.attempting("update an executable from a graph"))?;
+        });
+        let ((), accumulator) = updated.map_err(|error| {
+            let error = refusal.map_or(error, |refusal| self.explain(refusal, graph));
+            error.attempting("update an executable from a graph")
+        })?;
         (self.effects, self.accumulator) = (NodeEffects::new(effects), accumulator);
         Ok(())
     }

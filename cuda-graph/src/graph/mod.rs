@@ -19,7 +19,7 @@ pub use self::node::Node;
 use self::node::{NodeName, RawNode};
 pub(crate) use self::{
     node::{GraphId, NodeIndex, check_same_type},
-    record::{Record, pairing_order},
+    record::{Edges, Record, pairing_order},
 };
 use crate::{
     context::Context,

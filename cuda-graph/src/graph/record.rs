@@ -6,11 +6,14 @@ use smallvec::SmallVec;
 use super::node::{NodeIndex, NodeName, RawNode};
 use crate::op::Shape;
 
+/// The nodes that one depends on, in the order given.
+pub(crate) type Edges = SmallVec<[NodeIndex; 2]>;
+
 #[derive(Debug)]
 pub(crate) struct Record {
     pub(crate) name: NodeName,
     pub(crate) raw: RawNode,
-    pub(crate) after: SmallVec<[NodeIndex; 2]>,
+    pub(crate) after: Edges,
     pub(crate) shape: Shape,
     pub(crate) effects: Option<HostEffects>,
     /// The graph's reference to the owners of the node's current parameters.

@@ -12,7 +12,9 @@ use smallvec::SmallVec;
 
 use crate::{buffer::Place, grid::Grid};
 
-pub(crate) type ArgBytes = SmallVec<[u8; 64]>;
+/// Arguments of up to this many bytes take no allocation of their own.
+pub(crate) const INLINE_ARGS: usize = 64;
+pub(crate) type ArgBytes = SmallVec<[u8; INLINE_ARGS]>;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RawFunction(pub(crate) CUfunction);

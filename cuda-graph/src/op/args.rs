@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 use cuda_handles::AccessMode;
 
-use super::{action::ArgBytes, uses::Uses};
+use super::uses::Uses;
 use crate::buffer::{Buffer, Memory};
 
 /// A size and an alignment in bytes. Outside this crate it has no name, which seals the traits.
@@ -22,6 +22,14 @@ impl Extent {
         Self { size: size_of::<T>(), align: align_of::<T>() }
     }
 
+    /// Of a signature's parameters in a row, with no padding after the last.
+    #[inline]
+    pub(super) fn of_all<S: Signature>() -> Self {
+        let mut all = Self::EMPTY;
+        S::extents(|field| _ = all.append(field));
+        all
+    }
+
     /// Appends a field, and returns its offset.
     #[inline]
     pub(super) fn append(&mut self, field: Self) -> usize {
@@ -31,26 +39,32 @@ impl Extent {
     }
 }
 
-/// The arguments so far, and what they use.
+/// Writes arguments into zeroed bytes, and collects what they use. Once inlined, its offsets are
+/// constants.
 #[derive(Debug)]
 pub struct Packer<'a> {
-    pub(super) bytes: &'a mut ArgBytes,
-    pub(super) uses: &'a mut Uses,
+    bytes: &'a mut [u8],
+    end: usize,
+    uses: &'a mut Uses,
 }
 
-impl Packer<'_> {
+impl<'a> Packer<'a> {
+    /// `bytes` has the size of the signature that will be packed.
+    #[inline]
+    pub(super) fn new(bytes: &'a mut [u8], uses: &'a mut Uses) -> Self {
+        Self { bytes, end: 0, uses }
+    }
+
     #[inline]
     fn pad_to(&mut self, align: usize) {
-        let len = self.bytes.len();
-        if !len.is_multiple_of(align) {
-            self.bytes.resize(len.next_multiple_of(align), 0);
-        }
+        self.end = self.end.next_multiple_of(align);
     }
 
     #[inline]
     fn value<T: Pod>(&mut self, value: &T) {
         self.pad_to(align_of::<T>());
-        self.bytes.extend_from_slice(bytemuck::bytes_of(value));
+        self.bytes[self.end..][..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(value));
+        self.end += size_of::<T>();
     }
 }
 
@@ -145,8 +159,7 @@ pub struct Struct<S>(PhantomData<S>);
 impl<S: Signature> Param for Struct<S> {
     #[inline]
     fn extent() -> Extent {
-        let mut extent = Extent::EMPTY;
-        S::extents(|field| _ = extent.append(field));
+        let extent = Extent::of_all::<S>();
         Extent { size: extent.size.next_multiple_of(extent.align), ..extent }
     }
 }

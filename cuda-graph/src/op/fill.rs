@@ -43,7 +43,8 @@ fn lower<T: Pod, M: Memory>(buffer: &Buffer<T, M>, value: &[u8]) -> Result<Opera
             return Err(Error::new(ErrorKind::InvalidArgument, cause));
         }
     };
-    let mut operation = Operation::new(Action::Fill { address: buffer.address(), pattern, count });
+    let mut operation =
+        Operation::new(|| Action::Fill { address: buffer.address(), pattern, count });
     operation.0.uses.buffer(buffer, AccessMode::Write);
     Ok(operation)
 }

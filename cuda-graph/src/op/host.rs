@@ -59,7 +59,7 @@ impl HostCall {
     pub fn new(closure: impl Fn(&HostScope<'_>) -> CallbackResult + Send + Sync + 'static) -> Self {
         let closure: Closure = Arc::new(closure);
         let (owner, action) = bind(&closure, Vec::new());
-        Self { operation: Operation::new(action), closure }.keep(owner)
+        Self { operation: Operation::new(|| action), closure }.keep(owner)
     }
 
     /// Lets the closure [read](HostScope::read) `buffer`, or slices of it.

@@ -5,9 +5,10 @@ use std::{fmt, marker::PhantomData};
 
 use bytemuck::Pod;
 use cuda_handles::{AccessMode, Error, ErrorKind, Function, Result, sys::CUfunction_attribute};
+use smallvec::smallvec;
 
 use super::{
-    action::{Action, ArgBytes, Purpose, RawFunction},
+    action::{Action, ArgBytes, INLINE_ARGS, Purpose, RawFunction},
     args::{Args, Extent, Packer, Signature},
     operation::{Operation, Parts, operation_type},
 };
@@ -58,19 +59,27 @@ fn check_signature<S: Signature>(function: &Function) -> Result<(), String> {
 
 /// A launch whose signature and grid the caller has checked.
 #[inline]
-pub(super) fn lower<S>(
+pub(super) fn lower<S: Signature>(
     function: &Function,
     purpose: Purpose,
     grid: Grid,
     args: impl Args<S>,
 ) -> Operation {
     let module = function.module();
-    let function = RawFunction(function.as_raw());
-    let action = Action::Kernel { function, purpose, grid, args: ArgBytes::new() };
-    let mut operation = Operation::new(action);
+    let size = Extent::of_all::<S>().size;
+    let mut operation = Operation::new(|| Action::Kernel {
+        function: RawFunction(function.as_raw()),
+        purpose,
+        grid,
+        args: if size <= INLINE_ARGS {
+            ArgBytes::from_buf_and_len([0; INLINE_ARGS], size)
+        } else {
+            smallvec![0; size]
+        },
+    });
     if let Parts { action: Action::Kernel { args: bytes, .. }, uses, .. } = &mut *operation.0 {
         uses.operand(module.context().id(), module.owner());
-        args.pack_all(&mut Packer { bytes, uses });
+        args.pack_all(&mut Packer::new(bytes, uses));
     }
     operation
 }

@@ -2,6 +2,7 @@
 
 mod action;
 mod args;
+mod blank;
 mod fill;
 mod host;
 mod kernel;
@@ -11,6 +12,7 @@ mod uses;
 
 pub(crate) use self::{
     action::{Action, Shape},
+    blank::blank,
     operation::{Label, Parts},
 };
 pub use self::{

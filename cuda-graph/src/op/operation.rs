@@ -29,10 +29,13 @@ pub(crate) struct Parts {
 }
 
 impl Operation {
-    /// An operation that uses nothing yet.
+    /// An operation that uses nothing yet. The action is made after its box, and so in place.
     #[inline]
-    pub(crate) fn new(action: Action) -> Self {
-        Self(Box::write(Box::new_uninit(), Parts { action, uses: Uses::default(), label: None }))
+    pub(crate) fn new(action: impl FnOnce() -> Action) -> Self {
+        Self(Box::write(
+            Box::new_uninit(),
+            Parts { action: action(), uses: Uses::default(), label: None },
+        ))
     }
 
     /// Names the operation in errors. A node keeps the label that it was added with.

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     buffer::{Buffer, Memory, PinnedBuffer, Place, check_lengths},
+    context::Context,
     grid::Grid,
 };
 
@@ -28,6 +29,12 @@ pub struct Transfer {
 }
 operation_type!(Transfer);
 
+/// A copy in this direction that changes nothing.
+pub(super) fn empty<A: Memory, B: Memory>(context: &Context) -> Result<Operation> {
+    let (from, to) = (Buffer::<u8, A>::scratch(context)?, Buffer::<u8, B>::scratch(context)?);
+    lower(&from.slice(..1)?, &to.slice(1..2)?)
+}
+
 fn lower<T: Pod, A: Memory, B: Memory>(
     from: &Buffer<T, A>,
     to: &Buffer<T, B>,
@@ -36,8 +43,7 @@ fn lower<T: Pod, A: Memory, B: Memory>(
     from.context().handle().expect_same(to.context().handle().id(), "the destination")?;
     let bytes = from.bytes().len();
     if bytes == 0 {
-        let from = Buffer::<u8, A>::scratch(to.context())?.slice(..1)?;
-        return lower(&from, &Buffer::<u8, B>::scratch(to.context())?.slice(1..2)?);
+        return empty::<A, B>(to.context());
     }
     if from.address().abs_diff(to.address()) < bytes as u64 {
         let cause = "the source and the destination overlap; copy through a third buffer";
@@ -53,7 +59,7 @@ fn lower<T: Pod, A: Memory, B: Memory>(
             args,
         ));
     }
-    let mut operation = Operation::new(Action::Copy {
+    let mut operation = Operation::new(|| Action::Copy {
         from: Operand { place: A::PLACE, address: from.address() },
         to: Operand { place: B::PLACE, address: to.address() },
         bytes,

@@ -16,7 +16,7 @@ use std::{
 use cuda_sys::{CUcontext, CUctx_st, CUdevice, CUdevice_attribute, Driver};
 use scopeguard::{ScopeGuard, guard};
 
-pub(crate) use self::spares::Block;
+pub(crate) use self::spares::{Block, Leftover};
 use self::{pool::Pool, spares::Spares};
 use crate::{
     cleanup,
@@ -214,8 +214,8 @@ impl Context {
         Err(Error::new(ErrorKind::WrongContext, format!("{what} belongs to another context")))
     }
 
-    /// Gives back to the driver all that is unused: free pool memory, cached pinned memory and
-    /// dropped modules. The last two wait for the device.
+    /// Gives back to the driver all that is unused: free pool memory, cached pinned memory, and
+    /// dropped modules and executables. All but the first wait for the device.
     pub fn trim(&self) -> Result<()> {
         cleanup::flush_waiting()?;
         self.enter_relaxed(|driver| self.spares().release_all(driver).and(self.pool().trim(driver)))
@@ -274,7 +274,11 @@ impl Context {
         if self.spares().has_release_due() {
             let context = self.clone();
             cleanup::defer_waiting(move || {
-                let _ = context.enter_relaxed(|driver| context.spares().release_while_idle(driver));
+                let release = |driver: &Driver| {
+                    context.spares().release_while_idle(driver);
+                    Ok(())
+                };
+                let _ = context.enter_relaxed(release);
             });
         }
     }

@@ -4,7 +4,7 @@
 
 use std::{collections::BTreeMap, ffi::c_void, mem, sync::Mutex};
 
-use cuda_sys::{CUevent_st, CUmod_st, Driver};
+use cuda_sys::{CUevent_st, CUgraphExec_st, CUmod_st, Driver};
 
 use crate::{error::Result, handle::Raw, sync::lock};
 
@@ -17,11 +17,36 @@ pub(crate) struct Block {
     pub(crate) capacity: usize,
 }
 
+/// An object that nothing uses, and whose release waits for the device.
+pub(crate) enum Leftover {
+    Module(Raw<CUmod_st>),
+    Exec(Raw<CUgraphExec_st>),
+    Block(Block),
+}
+
+impl Leftover {
+    /// Whether other threads' launches wait too.
+    fn stalls_launches(&self) -> bool {
+        !matches!(self, Self::Module(_))
+    }
+
+    fn release(self, driver: &Driver) -> Result<(), cuda_sys::Error> {
+        // SAFETY: `self` was the object's last owner. Launches do not need their executable.
+        unsafe {
+            match self {
+                Self::Module(module) => driver.cuModuleUnload(module.0),
+                Self::Exec(exec) => driver.cuGraphExecDestroy(exec.0),
+                Self::Block(block) => driver.cuMemFreeHost(block.start.0),
+            }
+        }
+    }
+}
+
 #[derive(Default)]
 struct PutOff {
     /// Streams that have had work lately. With none, the context counts as idle.
     busy_streams: usize,
-    modules: Vec<Raw<CUmod_st>>,
+    leftovers: Vec<Leftover>,
     /// By capacity. No list is empty.
     blocks: BTreeMap<usize, Vec<Block>>,
     block_bytes: usize,
@@ -38,8 +63,17 @@ impl PutOff {
         block
     }
 
-    fn take_largest_block(&mut self) -> Option<Block> {
-        self.take_block(*self.blocks.last_key_value()?.0)
+    fn has_release_due(&self) -> bool {
+        self.busy_streams == 0
+            && (!self.leftovers.is_empty() || self.block_bytes > IDLE_PINNED_BYTES)
+    }
+
+    fn take_due(&mut self) -> Option<Leftover> {
+        if !self.has_release_due() {
+            return None;
+        }
+        let largest = |this: &mut Self| this.take_block(*this.blocks.last_key_value()?.0);
+        self.leftovers.pop().or_else(|| largest(self).map(Leftover::Block))
     }
 }
 
@@ -47,8 +81,8 @@ impl PutOff {
 /// to be current.
 #[derive(Default)]
 pub(crate) struct Spares {
-    /// Keeps streams from becoming busy while pinned memory is freed. Behind a kernel that slipped
-    /// in, that call would stall every thread's launches until the kernel ended.
+    /// Keeps streams from becoming busy during a release that, behind a kernel that slipped in,
+    /// would stall every thread's launches until the kernel ended.
     quiet: Mutex<()>,
     put_off: Mutex<PutOff>,
     events: Mutex<Vec<Raw<CUevent_st>>>,
@@ -63,8 +97,8 @@ impl Spares {
         lock(&self.events).pop()
     }
 
-    pub(crate) fn keep_module(&self, module: Raw<CUmod_st>) {
-        lock(&self.put_off).modules.push(module);
+    pub(crate) fn put_off(&self, leftover: Leftover) {
+        lock(&self.put_off).leftovers.push(leftover);
     }
 
     pub(crate) fn keep_block(&self, block: Block) {
@@ -87,53 +121,36 @@ impl Spares {
     }
 
     pub(super) fn has_release_due(&self) -> bool {
-        let put_off = lock(&self.put_off);
-        put_off.busy_streams == 0
-            && (!put_off.modules.is_empty() || put_off.block_bytes > IDLE_PINNED_BYTES)
+        lock(&self.put_off).has_release_due()
     }
 
     /// Releases, one at a time and only while no stream is busy, what an idle context does not keep.
-    pub(super) fn release_while_idle(&self, driver: &Driver) -> Result<()> {
+    pub(super) fn release_while_idle(&self, driver: &Driver) {
         loop {
-            let (quiet, mut put_off) = (lock(&self.quiet), lock(&self.put_off));
-            if put_off.busy_streams > 0 {
-                return Ok(());
-            } else if let Some(module) = put_off.modules.pop() {
-                drop((put_off, quiet));
-                // SAFETY: nothing uses a spare, and this one has left the list.
-                unsafe { driver.cuModuleUnload(module.0) }?;
-            } else if put_off.block_bytes > IDLE_PINNED_BYTES
-                && let Some(block) = put_off.take_largest_block()
-            {
-                drop(put_off);
-                // SAFETY: nothing uses a spare, and this one has left the list.
-                unsafe { driver.cuMemFreeHost(block.start.0) }?;
-            } else {
-                return Ok(());
-            }
+            let quiet = lock(&self.quiet);
+            let Some(leftover) = lock(&self.put_off).take_due() else { return };
+            let _quiet = leftover.stalls_launches().then_some(quiet);
+            let _ = leftover.release(driver);
         }
     }
 
     /// Releases everything, which may wait for the device. Goes on past an error, and returns it.
     pub(super) fn release_all(&self, driver: &Driver) -> Result<()> {
-        let (modules, blocks) = {
+        let (leftovers, blocks) = {
             let mut put_off = lock(&self.put_off);
             put_off.block_bytes = 0;
-            (mem::take(&mut put_off.modules), mem::take(&mut put_off.blocks))
+            (mem::take(&mut put_off.leftovers), mem::take(&mut put_off.blocks))
         };
-        let events = mem::take(&mut *lock(&self.events));
         let mut outcome = Ok(());
-        // SAFETY: nothing uses a spare, and these have left their lists.
-        unsafe {
-            for module in modules {
-                outcome = outcome.and(driver.cuModuleUnload(module.0));
-            }
-            for block in blocks.into_values().flatten() {
-                outcome = outcome.and(driver.cuMemFreeHost(block.start.0));
-            }
-            for event in events {
-                outcome = outcome.and(driver.cuEventDestroy(event.0));
-            }
+        for leftover in
+            leftovers.into_iter().chain(blocks.into_values().flatten().map(Leftover::Block))
+        {
+            outcome = outcome.and(leftover.release(driver));
+        }
+        let events = mem::take(&mut *lock(&self.events));
+        for event in events {
+            // SAFETY: nothing uses a spare, and this one has left its list.
+            outcome = outcome.and(unsafe { driver.cuEventDestroy(event.0) });
         }
         Ok(outcome?)
     }

@@ -13,7 +13,7 @@ use cuda_sys::{CUjit_option, CUmod_st, CUmodule, CUresult, Driver};
 
 pub use self::function::{Function, ParamInfo};
 use crate::{
-    context::Context,
+    context::{Context, Leftover},
     error::{Error, ErrorKind, Result},
     handle::{Closed, Handle, Raw, Resource},
     owner::Owner,
@@ -43,7 +43,7 @@ impl Resource for Inner {
     }
 
     fn retire(self) {
-        self.context.spares().keep_module(self.raw);
+        self.context.spares().put_off(Leftover::Module(self.raw));
         self.context.release_if_idle();
     }
 }

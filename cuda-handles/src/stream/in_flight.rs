@@ -79,7 +79,8 @@ impl Held {
     #[inline]
     fn keep(&mut self, owners: &[Owner]) {
         for owner in owners {
-            if !self.owners.iter().rev().take(8).any(|held| held.id() == owner.id()) {
+            let latest = &self.owners[self.owners.len().saturating_sub(8)..];
+            if !latest.iter().any(|held| held.is_same(owner)) {
                 self.owners.push(owner.clone());
             }
         }

@@ -27,6 +27,11 @@ pub(crate) fn cuGraphInstantiateWithParams(
 }
 
 pub(crate) fn cuGraphExecDestroy(call: &mut Call<'_>, exec: CUgraphExec) -> Outcome {
+    // The driver does not wait for every graph that is no chain, but which ones is not known.
+    let nodes = &call.state().execs.get(exec)?.graph.nodes;
+    if nodes.iter().enumerate().any(|(index, node)| node.after != index.checked_sub(1).as_slice()) {
+        call.wait_for_device(false)?;
+    }
     let exec = call.state().execs.remove(exec)?;
     call.release(&exec.graph.user_objects)
 }
