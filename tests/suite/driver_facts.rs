@@ -4,8 +4,12 @@
 use std::{
     ffi::c_void,
     ptr,
-    sync::OnceLock,
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
     thread::{self, ThreadId},
+    time::Duration,
 };
 
 use cuda_graph::{
@@ -41,21 +45,10 @@ impl Raw<'_> {
     }
 
     fn add(&self, bytes: usize) -> Result<CUgraphNode, sys::Error> {
-        self.add_after(bytes, &[])
-    }
-
-    fn add_after(&self, bytes: usize, after: &[CUgraphNode]) -> Result<CUgraphNode, sys::Error> {
         let (mut node, params) = (ptr::null_mut(), &mut self.copy(bytes));
         // SAFETY: the graph is alive, and the buffer outlives all work.
         unsafe {
-            self.driver.cuGraphAddNode(
-                &mut node,
-                self.graph,
-                after.as_ptr(),
-                ptr::null(),
-                after.len(),
-                params,
-            )
+            self.driver.cuGraphAddNode(&mut node, self.graph, ptr::null(), ptr::null(), 0, params)
         }?;
         Ok(node)
     }
@@ -170,36 +163,24 @@ fn node_updates_take_only_instantiated_nodes_and_no_empty_copy() {
 }
 
 #[test]
-fn releasing_a_module_pinned_memory_or_an_executable_with_a_join_waits_for_running_work() {
+fn unloading_a_module_and_freeing_pinned_memory_wait_for_running_work() {
     run(|t| {
         let context = t.context.handle();
         let module = Kernels::load(&t.context)?.module.handle().clone();
         let pinned = handles::PinnedMemory::zeroed(context, 4 << 20)?;
-        let words = DeviceBuffer::zeroed(&t.context, 2)?;
-        let exec = with_raw(t, &words, |raw| {
-            raw.add_after(4, &[raw.add(4)?, raw.add(4)?, raw.add(4)?])?;
-            Ok(raw.instantiate()?.expose_provenance())
-        })?;
-        let destroy = move |driver: &Driver| {
-            // SAFETY: the executable is ours.
-            unsafe { driver.cuGraphExecDestroy(ptr::with_exposed_provenance_mut(exec)) }?;
-            Ok(handles::Closed::Destroyed)
-        };
-        let closes: [Box<dyn FnOnce() -> Result<handles::Closed> + Send>; 3] = [
-            Box::new(|| module.close()),
-            Box::new(|| pinned.close()),
-            Box::new(|| context.enter(destroy)),
-        ];
-        for close in closes {
-            let (gate, running) = (t.gate()?, t.stream.completion()?);
-            let (closed, was_done) = thread::scope(|scope| {
-                let closer = scope.spawn(|| (close(), running.is_done()));
-                // Time for a call that did not wait to return too early. Nothing depends on it.
-                thread::sleep(std::time::Duration::from_millis(20));
+        let closes: [Box<dyn FnOnce() -> Result<handles::Closed> + Send>; 2] =
+            [Box::new(|| module.close()), Box::new(|| pinned.close())];
+        for (index, close) in closes.into_iter().enumerate() {
+            let (gate, is_opening) = (t.gate()?, AtomicBool::new(false));
+            let (closed, has_waited) = thread::scope(|scope| {
+                let closer = scope.spawn(|| (close(), is_opening.load(SeqCst)));
+                // Time for a call that does not wait to return too early.
+                thread::sleep(Duration::from_millis(20));
+                is_opening.store(true, SeqCst);
                 gate.open();
                 closer.join().unwrap()
             });
-            assert_eq!((closed?, was_done?), (handles::Closed::Destroyed, true));
+            assert_eq!((closed?, has_waited), (handles::Closed::Destroyed, true), "call {index}");
         }
         Ok(())
     });

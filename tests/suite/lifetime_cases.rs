@@ -74,6 +74,9 @@ fn a_struct_of_a_graph_and_its_buffers_drops_in_any_order_on_another_thread() {
             flush()?;
             gate.open();
             assert_eq!(*output.read()?, [3 * round + 1]);
+            // Under compute-sanitizer, an unload that met the next gate would block everything.
+            t.await_device_bytes(0);
+            t.context.trim()?;
         }
         Ok(())
     });

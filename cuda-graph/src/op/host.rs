@@ -7,7 +7,8 @@ use cuda_handles::{Access, AccessMode, Callback, CallbackResult, CallbackScope, 
 
 use super::{
     action::Action,
-    operation::{Operation, Parts, operation_type},
+    operation::{Operation, operation_type},
+    parts::Parts,
 };
 use crate::buffer::{PinnedBuffer, check_lengths};
 

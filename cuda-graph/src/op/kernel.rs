@@ -10,7 +10,8 @@ use smallvec::smallvec;
 use super::{
     action::{Action, ArgBytes, INLINE_ARGS, Purpose, RawFunction},
     args::{Args, Extent, Packer, Signature},
-    operation::{Operation, Parts, operation_type},
+    operation::{Operation, operation_type},
+    parts::Parts,
 };
 use crate::{
     buffer::{Buffer, Memory},

@@ -7,13 +7,14 @@ mod fill;
 mod host;
 mod kernel;
 mod operation;
+mod parts;
 mod transfer;
 mod uses;
 
 pub(crate) use self::{
     action::{Action, Shape},
     blank::blank,
-    operation::{Label, Parts},
+    parts::{Label, Parts},
 };
 pub use self::{
     args::{Arg, Args, ConstPtr, DevicePtr, Param, Signature, Struct},

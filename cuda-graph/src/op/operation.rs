@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-use cuda_handles::{Context, Error, HostEffects, Owner, Result};
+use cuda_handles::Owner;
 
-use super::{action::Action, uses::Uses};
-
-pub(crate) type Label = Option<Arc<str>>;
+use super::{action::Action, parts::BoxedParts};
 
 /// A [`Launch`], [`Transfer`], [`Fill`] or [`HostCall`], with all that it uses.
 ///
@@ -18,24 +16,12 @@ pub(crate) type Label = Option<Arc<str>>;
 /// [`HostCall`]: crate::HostCall
 #[derive(Clone, Debug)]
 #[must_use = "an operation does nothing until it is submitted or put in a graph"]
-pub struct Operation(pub(crate) Box<Parts>);
-
-/// Boxed, because moving this from call to call costs more than allocating it.
-#[derive(Clone, Debug)]
-pub(crate) struct Parts {
-    pub(crate) action: Action,
-    pub(crate) uses: Uses,
-    pub(crate) label: Label,
-}
+pub struct Operation(pub(crate) BoxedParts);
 
 impl Operation {
-    /// An operation that uses nothing yet. The action is made after its box, and so in place.
     #[inline]
     pub(crate) fn new(action: impl FnOnce() -> Action) -> Self {
-        Self(Box::write(
-            Box::new_uninit(),
-            Parts { action: action(), uses: Uses::default(), label: None },
-        ))
+        Self(BoxedParts::new(action))
     }
 
     /// Names the operation in errors. A node keeps the label that it was added with.
@@ -48,39 +34,6 @@ impl Operation {
     pub fn keep(mut self, owner: impl Into<Owner>) -> Self {
         self.0.uses.owners.push(owner.into());
         self
-    }
-}
-
-impl Parts {
-    /// Refuses an operation that is ill-formed or cannot run in `context`.
-    #[inline]
-    pub(crate) fn check(&self, context: &Context) -> Result<()> {
-        if let Some(defect) = &self.uses.defect {
-            return Err(defect.clone());
-        }
-        self.uses.context.map_or(Ok(()), |operands| context.expect_same(operands, "an operand"))
-    }
-
-    /// What each run of this does that the host can see, if anything.
-    #[inline]
-    pub(crate) fn effects(&self, label: &Label) -> Option<HostEffects> {
-        match &self.action {
-            Action::Host(callback) => Some(HostEffects::of_callback(callback, label.clone())),
-            _ if self.uses.accesses.is_empty() => None,
-            _ => Some(HostEffects::of_accesses(self.uses.accesses.clone(), label.clone())),
-        }
-    }
-
-    /// Makes `error` say that this operation could not undergo `verb`.
-    #[cold]
-    pub(crate) fn blame(&self, error: Error, verb: &str) -> Error {
-        let shape = self.action.shape();
-        match self.label.as_deref() {
-            Some(label) => {
-                error.attempting(format_args!("{verb} `{label}` ({shape})")).with_label(Some(label))
-            }
-            None => error.attempting(format_args!("{verb} {shape}")),
-        }
     }
 }
 

@@ -133,6 +133,8 @@ pub(crate) struct Backlog {
 pub(crate) struct Stream {
     pub(crate) is_blocking: bool,
     pub(crate) submitted: u64,
+    /// The latest launches of graphs that have user objects.
+    pub(crate) owning_launches: VecDeque<Mark>,
 }
 
 pub(crate) struct Event {

@@ -60,7 +60,17 @@ fn schedule(nodes: &[Node]) -> Vec<Arc<Work>> {
     order
 }
 
+/// With this many launches that hold user objects unfinished on a stream, the next one blocks.
+const MAX_OWNING_LAUNCHES: usize = 28;
+
 pub(crate) fn cuGraphLaunch(call: &mut Call<'_>, handle: CUgraphExec, stream: CUstream) -> Outcome {
+    let is_owning = !call.state().execs.get(handle)?.graph.user_objects.is_empty();
+    let launches = &mut call.state().streams.get(stream)?.owning_launches;
+    if is_owning && launches.len() >= MAX_OWNING_LAUNCHES {
+        let oldest = launches.pop_front();
+        call.wait(oldest.as_slice())?;
+    }
+
     let exec = call.state().execs.get(handle)?;
     let (work, user_objects) = (schedule(&exec.graph.nodes), exec.graph.user_objects.clone());
     let item = Item {
@@ -70,8 +80,10 @@ pub(crate) fn cuGraphLaunch(call: &mut Call<'_>, handle: CUgraphExec, stream: CU
         ..Item::default()
     };
     // The item cannot start before this call lets go of the lock.
-    call.state().execs.get(handle)?.last_launch = Some(call.enqueue(stream, item)?);
-    call.state().retain(&user_objects)
+    let (mark, state) = (call.enqueue(stream, item)?, call.state());
+    state.execs.get(handle)?.last_launch = Some(mark);
+    state.streams.get(stream)?.owning_launches.extend(is_owning.then_some(mark));
+    state.retain(&user_objects)
 }
 
 fn check_change(old: &Work, new: &Work) -> Result<(), Update> {

@@ -1,6 +1,7 @@
 //! Streams, events and host functions.
 
 use std::{
+    collections::VecDeque,
     ffi::{c_uint, c_void},
     sync::{Arc, OnceLock},
     time::Instant,
@@ -21,7 +22,12 @@ const NOT_READY: Failure = Failure::Code(CUresult::CUDA_ERROR_NOT_READY);
 pub(crate) fn cuStreamCreate(call: &mut Call<'_>, out: Out<CUstream>, flags: c_uint) -> Outcome {
     let (device, is_blocking) =
         (call.device, flags & CUstream_flags::CU_STREAM_NON_BLOCKING.0 == 0);
-    out.set(call.state().streams.insert(device, Stream { is_blocking, submitted: 0 }).handle())
+    out.set(
+        call.state()
+            .streams
+            .insert(device, Stream { is_blocking, submitted: 0, owning_launches: VecDeque::new() })
+            .handle(),
+    )
 }
 
 pub(crate) fn cuStreamDestroy(call: &mut Call<'_>, stream: CUstream) -> Outcome {
