@@ -14,6 +14,8 @@
 //!   stream, and through [`GraphEditor::attach`] in a graph.
 //! - Calls work on any thread, and leave its current context as it was.
 //!
+//! `docs/ownership.md` in the repository has the whole model.
+//!
 //! # Lock order
 //!
 //! Executable, graph, a stream's open batch, its sealed batches, a pinned buffer's ledger, a

@@ -22,6 +22,11 @@ pub use crate::{
     rig::{Outcome, Rig, on_sim, run, simulator, test_driver},
 };
 
+/// Compiles the README's program.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;
+
 /// Waits until `condition` holds, and panics if that takes 20 seconds.
 #[track_caller]
 pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
