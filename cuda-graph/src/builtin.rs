@@ -3,7 +3,7 @@
 
 use std::sync::OnceLock;
 
-use cuda_handles::{Context, DeviceMemory, Function, Module, PinnedMemory, Result};
+use cuda_handles::{Context, DeviceMemory, Function, MemoryUse, Module, PinnedMemory, Result};
 
 #[derive(Debug)]
 pub(crate) struct Kernels {
@@ -15,12 +15,14 @@ pub(crate) struct Kernels {
 #[derive(Debug, Default)]
 pub struct Builtins {
     kernels: OnceLock<Kernels>,
-    pub(crate) device_scratch: OnceLock<DeviceMemory>,
-    pub(crate) pinned_scratch: OnceLock<PinnedMemory>,
+    device_scratch: OnceLock<DeviceMemory>,
+    pinned_scratch: OnceLock<PinnedMemory>,
 }
 
+pub(crate) const SCRATCH_BYTES: usize = 8;
+
 /// Fills `cell` unless `make` fails. Of two threads that race, one's value is dropped.
-pub(crate) fn get_or_make<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+fn get_or_make<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
     match cell.get() {
         Some(value) => Ok(value),
         None => make().map(|value| cell.get_or_init(|| value)),
@@ -28,6 +30,29 @@ pub(crate) fn get_or_make<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T
 }
 
 impl Builtins {
+    /// Later, loading would wait for the program's work, and memory could be full just when the
+    /// cleanup thread needs the scratch. What fails here is tried again when it is needed.
+    pub(crate) fn prepare(&self, context: &Context) {
+        let _ = (self.kernels(context), self.device_scratch(context), self.pinned_scratch(context));
+    }
+
+    /// Takes the scratch memory out of `all`.
+    pub(crate) fn discount(&self, mut all: MemoryUse) -> MemoryUse {
+        all.device =
+            all.device.saturating_sub(self.device_scratch.get().map_or(0, DeviceMemory::len));
+        all.pinned =
+            all.pinned.saturating_sub(self.pinned_scratch.get().map_or(0, PinnedMemory::len));
+        all
+    }
+
+    pub(crate) fn device_scratch(&self, context: &Context) -> Result<&DeviceMemory> {
+        get_or_make(&self.device_scratch, || DeviceMemory::zeroed(context, SCRATCH_BYTES))
+    }
+
+    pub(crate) fn pinned_scratch(&self, context: &Context) -> Result<&PinnedMemory> {
+        get_or_make(&self.pinned_scratch, || PinnedMemory::zeroed(context, SCRATCH_BYTES))
+    }
+
     pub(crate) fn kernels(&self, context: &Context) -> Result<&Kernels> {
         get_or_make(&self.kernels, || {
             let module = Module::from_ptx(context, include_str!("../kernels/builtin.ptx"))?;

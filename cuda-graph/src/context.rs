@@ -25,7 +25,7 @@ static OPEN: Mutex<Vec<Weak<Inner>>> = Mutex::new(Vec::new());
 
 impl Context {
     /// The device with this number, on the system's driver. Opening it loads the library's
-    /// kernels, which waits for any work that other libraries have running on it.
+    /// kernels, which waits for any work that is running on it, unless it is open already.
     ///
     /// # Errors
     /// [`Unavailable`](crate::ErrorKind::Unavailable) if there is no driver, no device, or a driver
@@ -45,8 +45,7 @@ impl Context {
         let context = Self(Arc::new(Inner { handle, builtins: Builtins::default() }));
         open.push(Arc::downgrade(&context.0));
         drop(open);
-        // Later this would wait for the program's work. If it fails, so will what needs the kernels.
-        let _ = context.kernels();
+        context.builtins().prepare(context.handle());
         Ok(context)
     }
 
@@ -57,7 +56,7 @@ impl Context {
 
     /// The memory that buffers hold now, those that only queued work or a graph keeps included.
     pub fn memory_in_use(&self) -> MemoryUse {
-        self.handle().memory_in_use()
+        self.builtins().discount(self.handle().memory_in_use())
     }
 
     /// Gives back to the driver all that is unused: free pool memory, cached pinned memory, and

@@ -173,10 +173,10 @@ impl Access {
 
     /// Leaves a callback's failure for the next guard on what it was to write.
     pub(crate) fn note_failure(&self, failure: &Failure) {
-        let failures = &mut lock(&self.ledger.entries).failures;
-        failures.retain(|(_, failure)| !failure.is_reported());
-        let is_new = failures.iter().all(|(region, _)| *region != self.region);
-        if self.region.mode == AccessMode::Write && is_new {
+        if self.region.mode == AccessMode::Write {
+            // The newest is the last that a wait on the stream reports.
+            let failures = &mut lock(&self.ledger.entries).failures;
+            failures.retain(|(region, older)| *region != self.region && !older.is_reported());
             failures.push((self.region, failure.clone()));
         }
     }

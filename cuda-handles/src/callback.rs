@@ -44,14 +44,18 @@ struct Body {
     scope: CallbackScope,
 }
 
-/// A run is not told which submission it belongs to. So runs are counted, and each submission that
-/// is seen to have finished collects the oldest outcome that is left.
+/// Counts a callback's runs, from 1.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Run(u64);
+
+/// A run is not told which submission it belongs to. So both are counted and matched by number,
+/// which is exact if runs come in the order of their submissions, as those of one executable do.
 #[derive(Default)]
 struct Outcomes {
-    runs: u64,
-    collected: u64,
-    /// Each with the number of its run.
-    failures: VecDeque<(u64, String)>,
+    submitted: Run,
+    ran: Run,
+    collected: Run,
+    failures: VecDeque<(Run, String)>,
 }
 
 /// A running callback's way to the pinned memory that it declared.
@@ -80,8 +84,8 @@ unsafe extern "C" fn trampoline(inner: *mut c_void) {
         Some(description)
     });
     let outcomes = &mut *lock(&inner.outcomes);
-    outcomes.runs += 1;
-    outcomes.failures.extend(failure.map(|failure| (outcomes.runs, failure)));
+    outcomes.ran.0 += 1;
+    outcomes.failures.extend(failure.map(|failure| (outcomes.ran, failure)));
     role::assume(role);
 }
 
@@ -97,8 +101,8 @@ impl Callback {
         Self(Arc::new(Inner { body, outcomes: Mutex::default() }))
     }
 
-    /// The same closure, with failures of its own. Where a callback and its clones run on several
-    /// streams at once, a failure can be reported on the wrong one of them.
+    /// The same closure, with failures of its own. Where the runs of a callback and its clones
+    /// overtake each other on several streams, a failure can be reported on the wrong one of them.
     #[must_use]
     pub fn separate(&self) -> Self {
         Self(Arc::new(Inner { body: self.0.body.clone(), outcomes: Mutex::default() }))
@@ -121,12 +125,21 @@ impl Callback {
         &self.0.body.scope.declared
     }
 
+    /// For a submission that has just been queued.
+    pub(crate) fn expect_run(&self) -> Run {
+        let submitted = &mut lock(&self.0.outcomes).submitted;
+        submitted.0 += 1;
+        *submitted
+    }
+
     /// For a submission that has finished: how its run failed, if it did.
-    pub(crate) fn collect(&self) -> Option<String> {
+    pub(crate) fn collect(&self, run: Run) -> Option<String> {
         let outcomes = &mut *lock(&self.0.outcomes);
-        outcomes.collected += 1;
-        let is_due = outcomes.failures.front()?.0 <= outcomes.collected;
-        is_due.then(|| outcomes.failures.pop_front())?.map(|(_, failure)| failure)
+        outcomes.collected.0 += 1;
+        // If runs have overtaken each other, a failure is better misplaced than lost.
+        let takes_any = outcomes.ran < run || outcomes.collected == outcomes.submitted;
+        let exact = outcomes.failures.iter().position(|&(failed, _)| failed == run);
+        outcomes.failures.remove(exact.or(takes_any.then_some(0))?).map(|(_, failure)| failure)
     }
 }
 

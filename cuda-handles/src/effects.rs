@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use crate::{
     access::{Access, Progress, Seq},
-    callback::Callback,
+    callback::{Callback, Run},
     error::{Error, ErrorKind, Result},
     failure::Failure,
 };
@@ -49,13 +49,14 @@ impl HostEffects {
         self.0.accesses.iter().for_each(|access| access.unclaim(stream, seq));
     }
 
-    pub(crate) fn has_callback(&self) -> bool {
-        self.0.callback.is_some()
+    /// For a submission that has just been queued: the run of its callback, if it has one.
+    pub(crate) fn expect_run(&self) -> Option<(Self, Run)> {
+        Some((self.clone(), self.0.callback.as_ref()?.expect_run()))
     }
 
     /// For a submission that has finished. A failure is also left with what was to be written.
-    pub(crate) fn collect_failure(&self) -> Option<Failure> {
-        let failure = self.0.callback.as_ref()?.collect()?;
+    pub(crate) fn collect_failure(&self, run: Run) -> Option<Failure> {
+        let failure = self.0.callback.as_ref()?.collect(run)?;
         let label = self.0.label.as_deref();
         let message = match label {
             Some(label) => format!("host callback `{label}` {failure}"),

@@ -2,7 +2,7 @@
 
 use cuda_graph::{sys::CUresult, *};
 use cuda_sim::Options;
-use cuda_suite::{Kernels, eventually, on_sim, refused};
+use cuda_suite::{Kernels, Rig, eventually, on_sim, refused};
 
 #[test]
 fn releases_that_would_wait_are_put_off_until_the_context_is_idle() {
@@ -104,7 +104,7 @@ fn memory_that_a_finished_launch_has_yet_to_let_go_of_is_reclaimed() {
 }
 
 #[test]
-fn an_unload_behind_another_librarys_work_holds_up_no_flush_and_no_launch() {
+fn an_unload_behind_another_librarys_work_holds_up_no_flush_no_launch_and_no_other_context() {
     on_sim(Options::default(), |t, sim| {
         let (kernels, foreign) = (Kernels::load(&t.context)?, Stream::non_blocking(&t.context)?);
         let hold = sim.hold(foreign.handle().as_raw());
@@ -116,6 +116,7 @@ fn an_unload_behind_another_librarys_work_holds_up_no_flush_and_no_launch() {
         drop(state);
         t.await_device_bytes(0);
         flush()?;
+        Rig::foreign()?.context.trim()?;
         drop(hold);
         Ok(())
     });
@@ -134,6 +135,58 @@ fn an_executable_that_cannot_be_blanked_keeps_its_owners_until_the_context_is_id
         assert_eq!(sim.calls("cuGraphExecDestroy"), 0);
         gate.open();
         probe.assert_cleaned_up();
+        Ok(())
+    });
+}
+
+/// An executable of two independent fills.
+fn branching(t: &Rig, buffer: &DeviceBuffer<u8>) -> Result<Executable> {
+    let (mut graph, _) = t.graph_of(Fill::new(buffer, 1)?)?;
+    graph.add(Fill::new(buffer, 1)?, &[])?;
+    graph.instantiate()
+}
+
+#[test]
+fn executables_with_branches_do_not_pile_up_while_the_work_has_short_pauses() {
+    on_sim(Options::default(), |t, sim| {
+        let (buffer, gate) = (DeviceBuffer::zeroed(&t.context, 1)?, t.gate()?);
+        (0..40).try_for_each(|_| branching(t, &buffer).map(drop))?;
+        flush()?;
+        assert_eq!(sim.calls("cuGraphExecDestroy"), 0);
+        gate.open();
+        eventually("most are destroyed", || {
+            t.stream.submit(Fill::new(&buffer, 2).unwrap()).unwrap();
+            t.stream.synchronize().unwrap();
+            sim.calls("cuGraphExecDestroy") > 40 - 16
+        });
+        Ok(())
+    });
+}
+
+#[test]
+fn an_executable_with_branches_lets_go_of_its_memory_when_the_device_is_full() {
+    let mut options = Options::default();
+    options.device_memory = 1008;
+    on_sim(options, |t, _| {
+        let (exec, gate) = (branching(t, &DeviceBuffer::zeroed(&t.context, 1000)?)?, t.gate()?);
+        drop(exec);
+        assert_eq!(t.device_bytes(), 0);
+        gate.open();
+        Ok(())
+    });
+}
+
+#[test]
+fn a_poll_does_not_wait_behind_a_launch_that_blocks_in_the_driver() {
+    on_sim(Options::default(), |t, sim| {
+        let output = PinnedBuffer::zeroed(&t.context, 1)?;
+        let ((exec, _), gate) = (t.exec_of(t.kernels.fold(&output, 1))?, t.gate()?);
+        std::thread::scope(|scope| {
+            scope.spawn(|| (0..29).try_for_each(|_| exec.launch(&t.stream)).unwrap());
+            eventually("the last launch blocks", || sim.calls("cuGraphLaunch") == 29);
+            assert!(output.try_read().unwrap().is_none());
+            gate.open();
+        });
         Ok(())
     });
 }

@@ -91,7 +91,17 @@ fn it_reports_a_double_destroy_and_lists_what_is_alive() {
                 driver.cuGraphCreate(&mut graph, 0)?;
                 assert_eq!(
                     sim.live_objects(),
-                    ["context", "graph", "module", "module", "pool", "stream", "stream"]
+                    [
+                        "context",
+                        "device memory",
+                        "graph",
+                        "module",
+                        "module",
+                        "pinned memory",
+                        "pool",
+                        "stream",
+                        "stream"
+                    ]
                 );
                 driver.cuGraphDestroy(graph)?;
                 assert!(driver.cuGraphDestroy(graph).is_err());

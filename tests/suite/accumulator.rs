@@ -5,7 +5,7 @@ use std::{sync::Barrier, thread};
 use cuda_graph::{
     DeviceBuffer, ErrorKind, Fill, Graph, HostCall, Operation, PinnedBuffer, Transfer,
 };
-use cuda_suite::{Probe, eventually, folded, refused, run};
+use cuda_suite::{Probe, folded, refused, run};
 
 #[test]
 fn two_executables_of_one_graph_share_nothing() {
@@ -263,7 +263,7 @@ fn an_executable_with_branches_lets_go_of_its_owners_while_the_device_stays_busy
         first.open();
         defined.assert_cleaned_up();
         updated.assert_cleaned_up();
-        eventually("the buffers are released", || t.device_bytes() <= 8);
+        t.await_device_bytes(0);
         assert_eq!(*output.read()?, [2]);
         t.stream.submit(t.kernels.fold(&output, 3))?;
         second.open();

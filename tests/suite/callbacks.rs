@@ -195,3 +195,62 @@ fn a_guard_reports_the_failure_on_its_own_bytes_even_after_the_stream_is_gone() 
         Ok(())
     });
 }
+
+#[test]
+fn one_executable_launched_on_two_streams_fails_on_the_right_one() {
+    run(|t| {
+        let ((exec, _), other) = (t.exec_of(failing_in(&[1]))?, Stream::new(&t.context)?);
+        exec.launch(&t.stream)?;
+        exec.launch(&other)?;
+        refused(other.synchronize(), FAILED, &["run 1"]);
+        Ok(t.stream.synchronize()?)
+    });
+}
+
+#[test]
+fn a_failure_is_not_lost_when_two_executables_overtake_each_other() {
+    run(|t| {
+        let ((graph, _), other) = (t.graph_of(failing_in(&[0, 1]))?, Stream::new(&t.context)?);
+        let (first, second, gate) = (graph.instantiate()?, graph.instantiate()?, t.gate()?);
+        first.launch(&t.stream)?;
+        second.launch(&other)?;
+        refused(other.synchronize(), FAILED, &["run 0"]);
+        gate.open();
+        refused(t.stream.synchronize(), FAILED, &["run 1"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_guard_reports_a_second_failure_after_a_wait_took_the_first() {
+    run(|t| {
+        let out = PinnedBuffer::<u8>::zeroed(&t.context, 1)?;
+        let call = failing_in(&[0, 1]).writes(&out);
+        t.stream.submit(&call)?;
+        let first = t.stream.completion()?;
+        t.stream.submit(&call)?;
+        t.word(0)?.to_vec()?;
+        flush()?;
+        refused(first.wait(), FAILED, &["run 0"]);
+        refused(out.read(), FAILED, &["run 1"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_callback_that_a_whole_update_replaces_is_dropped_on_the_cleanup_thread() {
+    run(|t| {
+        let (next, _) = t.graph_of(failing_in(&[]))?;
+        for _ in 0..50 {
+            let (probe, owner) = Probe::new();
+            let (mut exec, _) = t.exec_of(HostCall::new(move |_| {
+                let _captured = &owner;
+                Ok(())
+            }))?;
+            flush()?;
+            exec.update(&next)?;
+            probe.assert_cleaned_up();
+        }
+        Ok(())
+    });
+}

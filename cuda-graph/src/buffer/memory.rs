@@ -1,6 +1,6 @@
 //! The kinds of memory that a buffer can be in.
 
-use std::{fmt, ops::Range, sync::OnceLock};
+use std::{fmt, ops::Range};
 
 use cuda_handles::{
     Access, AccessMode, Context, DeviceMemory, Owner, PinnedMemory, Result, sys::CUdeviceptr,
@@ -32,7 +32,7 @@ pub trait Allocation: Clone + Send + Sync + 'static {
 
     fn zeroed(context: &Context, len: usize) -> Result<Self>;
     fn from_bytes(context: &Context, bytes: &[u8]) -> Result<Self>;
-    fn scratch(builtins: &Builtins) -> &OnceLock<Self>;
+    fn scratch(builtins: &Builtins, context: &Context) -> Result<Self>;
     fn address(&self) -> CUdeviceptr;
     fn owner(&self) -> Owner;
     /// `None` for memory that the host has no references to.
@@ -52,8 +52,8 @@ macro_rules! allocation {
                 $memory::from_bytes(context, bytes)
             }
 
-            fn scratch(builtins: &Builtins) -> &OnceLock<Self> {
-                &builtins.$scratch
+            fn scratch(builtins: &Builtins, context: &Context) -> Result<Self> {
+                builtins.$scratch(context).cloned()
             }
 
             #[inline]

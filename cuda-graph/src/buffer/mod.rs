@@ -16,9 +16,7 @@ use cuda_handles::{ALIGNMENT, Error, ErrorKind, Owner, Result, sys::CUdeviceptr}
 
 pub(crate) use self::memory::Place;
 pub use self::{device::DeviceBuffer, memory::Memory, pinned::PinnedBuffer};
-use crate::{builtin::get_or_make, context::Context};
-
-const SCRATCH_BYTES: usize = 8;
+use crate::{builtin::SCRATCH_BYTES, context::Context};
 
 /// A run of elements in memory of kind `M`: see [`DeviceBuffer`] and [`PinnedBuffer`].
 ///
@@ -143,9 +141,9 @@ impl<T: Pod, M: Memory> Buffer<T, M> {
     /// The driver has no node that does nothing and can later do something. So an operation on an
     /// empty buffer runs on this instead: the context's scratch memory of the same kind.
     pub(crate) fn scratch(context: &Context) -> Result<Self> {
-        let make = || M::zeroed(context.handle(), SCRATCH_BYTES);
-        let memory = get_or_make(M::scratch(context.builtins()), make)?;
-        Self::allocate(context, SCRATCH_BYTES / size_of::<T>(), |_| Ok(memory.clone()))
+        Self::allocate(context, SCRATCH_BYTES / size_of::<T>(), |_| {
+            M::scratch(context.builtins(), context.handle())
+        })
     }
 }
 

@@ -1,4 +1,4 @@
-//! How a dropped executable lets go of its owners without stalling anyone.
+//! How a dropped executable lets go of its owners without waiting for the device.
 //!
 //! The driver can wait for the device, and stop every thread's launches meanwhile, to destroy an
 //! executable that is not a plain chain. So that is put off until the context is idle. The owners

@@ -1,6 +1,8 @@
 //! Changes to an executable: of one node, or of all from a graph.
 #![allow(unsafe_code)]
 
+use std::mem;
+
 use cuda_handles::{Error, ErrorKind, Refusal, Result};
 
 use super::{Executable, accumulator::Accumulator, effects::NodeEffects, refusal};
@@ -85,7 +87,12 @@ impl Executable {
             let error = refusal.map_or(error, |refusal| self.explain(refusal, graph));
             error.attempting("update an executable from a graph")
         })?;
-        (self.effects, self.accumulator) = (NodeEffects::new(effects), accumulator);
+        self.accumulator = accumulator;
+        let old = mem::replace(&mut self.effects, NodeEffects::new(effects));
+        if !old.all().is_empty() {
+            // The driver has let go already, so this may be a callback's last reference.
+            self.handle.context().drop_later(old);
+        }
         Ok(())
     }
 

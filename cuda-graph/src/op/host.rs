@@ -23,7 +23,7 @@ type Closure = Arc<dyn Fn(&HostScope<'_>) -> CallbackResult + Send + Sync>;
 /// run gives [`CallbackFailed`](crate::ErrorKind::CallbackFailed): the stream's
 /// [`synchronize`](crate::Stream::synchronize), a [`Completion`](crate::Completion) of the stream, or
 /// a guard on a buffer that the closure [`writes`](Self::writes). Events and `to_vec` do not report
-/// it. If graphs run one callback on several streams at once, it can surface on any of them.
+/// it. If several executables run one callback on different streams, it can surface on any of them.
 ///
 /// ```
 /// # use cuda_graph::*;

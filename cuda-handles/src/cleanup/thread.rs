@@ -89,9 +89,11 @@ impl Cleanup {
     }
 
     /// Ends the loop after the job in hand, and waits up to `patience` for that. The jobs that are
-    /// left never run.
+    /// left never run. Only the first call waits.
     pub(super) fn stop(&self, patience: Duration) {
-        self.stopping.store(true, Relaxed);
+        if self.stopping.swap(true, Relaxed) {
+            return;
+        }
         self.parker.wake();
         if role::current() == self.role {
             return;

@@ -217,9 +217,14 @@ impl Context {
     /// Gives back to the driver all that is unused: free pool memory, cached pinned memory, and
     /// dropped modules and executables. All but the first wait for the device.
     pub fn trim(&self) -> Result<()> {
-        cleanup::flush_waiting()?;
-        self.enter_relaxed(|driver| self.spares().release_all(driver).and(self.pool().trim(driver)))
-            .map_err(|error| error.attempting("trim the context"))
+        let trim = |driver: &Driver| {
+            cleanup::flush()?;
+            let released = self.spares().release_all(driver);
+            // Executables among those may have held memory.
+            cleanup::flush()?;
+            released.and(self.pool().trim(driver))
+        };
+        self.enter_relaxed(trim).map_err(|error| error.attempting("trim the context"))
     }
 
     /// Runs `attempt`. If that runs out of memory, calls [`trim`](Self::trim) and runs it again.
@@ -237,10 +242,16 @@ impl Context {
         outcome
     }
 
+    /// Drops `value` on the cleanup thread.
+    pub fn drop_later(&self, value: impl Send + 'static) {
+        cleanup::defer(|| drop(value));
+    }
+
     /// Releases the context now if nothing else holds it, and reports the driver's error. This
     /// waits for the device.
     pub fn close(self) -> Result<Closed> {
-        cleanup::flush_waiting()?;
+        // Releasing an executable can leave a module to release.
+        cleanup::flush_waiting().and_then(|()| cleanup::flush_waiting())?;
         self.0.close()
     }
 

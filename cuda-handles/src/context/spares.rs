@@ -11,6 +11,9 @@ use crate::{error::Result, handle::Raw, sync::lock};
 /// How much unused pinned memory an idle context keeps.
 const IDLE_PINNED_BYTES: usize = 256 << 20;
 
+/// With this many leftovers, even a short pause in the work is used to release them.
+const PILE: usize = 16;
+
 /// An allocation of `cuMemHostAlloc`.
 pub(crate) struct Block {
     pub(crate) start: Raw<c_void>,
@@ -81,6 +84,8 @@ impl PutOff {
 /// to be current.
 #[derive(Default)]
 pub(crate) struct Spares {
+    /// Held during each release, so that a trim can wait for the one in progress.
+    releasing: Mutex<()>,
     /// Keeps streams from becoming busy during a release that, behind a kernel that slipped in,
     /// would stall every thread's launches until the kernel ended.
     quiet: Mutex<()>,
@@ -120,6 +125,10 @@ impl Spares {
         lock(&self.put_off).busy_streams -= 1;
     }
 
+    pub(crate) fn is_piling_up(&self) -> bool {
+        lock(&self.put_off).leftovers.len() >= PILE
+    }
+
     pub(super) fn has_release_due(&self) -> bool {
         lock(&self.put_off).has_release_due()
     }
@@ -127,7 +136,7 @@ impl Spares {
     /// Releases, one at a time and only while no stream is busy, what an idle context does not keep.
     pub(super) fn release_while_idle(&self, driver: &Driver) {
         loop {
-            let quiet = lock(&self.quiet);
+            let (_releasing, quiet) = (lock(&self.releasing), lock(&self.quiet));
             let Some(leftover) = lock(&self.put_off).take_due() else { return };
             let _quiet = leftover.stalls_launches().then_some(quiet);
             let _ = leftover.release(driver);
@@ -136,6 +145,7 @@ impl Spares {
 
     /// Releases everything, which may wait for the device. Goes on past an error, and returns it.
     pub(super) fn release_all(&self, driver: &Driver) -> Result<()> {
+        let _releasing = lock(&self.releasing);
         let (leftovers, blocks) = {
             let mut put_off = lock(&self.put_off);
             put_off.block_bytes = 0;

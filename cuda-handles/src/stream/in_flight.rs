@@ -18,6 +18,7 @@ use cuda_sys::{CUevent_st, CUstream, Driver};
 
 use crate::{
     access::{Patience, Seq},
+    callback::Run,
     context::Context,
     effects::HostEffects,
     error::Result,
@@ -70,7 +71,7 @@ impl Drop for Fence {
 pub(super) struct Held {
     owners: Vec<Owner>,
     /// Only those with a callback, whose failure has yet to be collected.
-    pub(super) callbacks: Vec<HostEffects>,
+    pub(super) callbacks: Vec<(HostEffects, Run)>,
 }
 
 impl Held {
@@ -175,7 +176,9 @@ impl InFlight {
         let sealed = &mut *lock(&self.sealed);
         let unseen = sealed.batches.range(sealed.first_from(self.done().next())..);
         for batch in unseen.take_while(|batch| batch.end <= end) {
-            for failure in batch.held.callbacks.iter().filter_map(HostEffects::collect_failure) {
+            for failure in
+                batch.held.callbacks.iter().filter_map(|(e, run)| e.collect_failure(*run))
+            {
                 sealed.failures.retain(|(_, failure)| !failure.is_reported());
                 if sealed.failures.len() < MAX_FAILURES {
                     sealed.failures.push_back((batch.end, failure));

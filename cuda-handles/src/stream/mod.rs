@@ -14,7 +14,7 @@ use scopeguard::{ScopeGuard, guard};
 pub use self::completion::Completion;
 use self::{in_flight::InFlight, queue::Queue, watch::StreamWatch};
 use crate::{
-    access::Progress,
+    access::{Patience, Progress},
     context::Context,
     effects::HostEffects,
     error::Result,
@@ -85,7 +85,7 @@ impl Stream {
                 effects.iter().try_for_each(|effects| effects.claim(&stream, seq))?;
                 enqueue(driver, queue.raw.0)?;
                 ScopeGuard::into_inner(claims);
-                open.held.callbacks.extend(effects.iter().filter(|e| e.has_callback()).cloned());
+                open.held.callbacks.extend(effects.iter().filter_map(HostEffects::expect_run));
             } else {
                 enqueue(driver, queue.raw.0)?;
             }
@@ -130,7 +130,8 @@ impl Stream {
 
     /// Marks the end of the work queued so far, to be waited for later.
     pub fn completion(&self) -> Result<Completion> {
-        let end = self.0.fence_now().map_err(|error| error.attempting("mark a completion"))?;
+        let end = self.0.in_flight.submitted();
+        self.0.fence_now(Patience::Wait).map_err(|error| error.attempting("mark a completion"))?;
         Ok(Completion { queue: self.0.clone(), end })
     }
 

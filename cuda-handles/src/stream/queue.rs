@@ -10,7 +10,7 @@ use crate::{
     error::Result,
     handle::{Boxed, Raw, Resource},
     role,
-    sync::lock,
+    sync::{lock, try_lock},
 };
 
 pub(super) struct Queue {
@@ -41,22 +41,34 @@ impl Queue {
         Ok(())
     }
 
-    /// Fences all that was submitted, and returns its end.
-    pub(super) fn fence_now(&self) -> Result<Seq> {
+    /// Fences all that was submitted. A submission can block in the driver with the lock held, so a
+    /// poll gives up where it would wait for that, and returns false.
+    pub(super) fn fence_now(&self, patience: Patience) -> Result<bool> {
         self.context.enter(|driver| {
-            let mut open = lock(&self.in_flight.open);
-            self.fence(driver, &mut open).map(|()| self.in_flight.submitted())
+            let open = match patience {
+                Patience::Wait => Some(lock(&self.in_flight.open)),
+                Patience::Poll => try_lock(&self.in_flight.open),
+            };
+            open.map_or(Ok(false), |mut open| self.fence(driver, &mut open).map(|()| true))
         })
     }
 
-    /// Returns whether the work up to `seq` has finished. A `seq` that was claimed and then never
-    /// submitted stands for all work so far.
+    /// Returns whether the work up to `seq` has finished. A `seq` that is only claimed so far
+    /// stands for all the work before it.
     pub(super) fn reach(&self, seq: Seq, patience: Patience) -> Result<bool> {
         role::may_call_driver()?;
         if self.in_flight.done() < seq {
             let fence = match self.in_flight.fence_from(seq) {
                 None if self.in_flight.done() < seq => {
-                    self.in_flight.fence_from(seq.min(self.fence_now()?))
+                    if patience == Patience::Wait {
+                        role::may_block()?;
+                    }
+                    // Were `seq` submitted after the fence, that one would not cover it.
+                    let seq = seq.min(self.in_flight.submitted());
+                    if !self.fence_now(patience)? {
+                        return Ok(false);
+                    }
+                    self.in_flight.fence_from(seq)
                 }
                 fence => fence,
             };

@@ -1,9 +1,6 @@
 //! The cleanup thread's hold on a busy stream: it retires finished work that nobody waits for.
 
-use std::{
-    sync::{MutexGuard, TryLockError},
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use super::{in_flight::Open, queue::Queue};
 use crate::{
@@ -11,6 +8,7 @@ use crate::{
     cleanup::{self, Watch, Watching},
     error::Result,
     handle::Handle,
+    sync::try_lock,
 };
 
 /// How long a stream stays watched after its last work. Starting a watch wakes the cleanup thread,
@@ -39,20 +37,9 @@ impl StreamWatch {
         cleanup::watch(Self { queue: queue.clone(), latest, known: (queue.in_flight.done(), now) });
     }
 
-    /// A submission can block in the driver, and the cleanup thread must not wait behind it.
-    fn try_open(queue: &Queue) -> Option<MutexGuard<'_, Open>> {
-        match queue.in_flight.open.try_lock() {
-            Ok(open) => Some(open),
-            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
-        }
-    }
-
     fn learn_progress(queue: &Queue) -> Result<()> {
         let in_flight = &queue.in_flight;
-        if let Some(mut open) = Self::try_open(queue) {
-            queue.context.enter(|driver| queue.fence(driver, &mut open))?;
-        }
+        queue.fence_now(Patience::Poll)?;
         while let Some((end, fence)) = in_flight.fence_from(in_flight.done().next())
             && fence.reach(Patience::Poll)?
         {
@@ -82,11 +69,12 @@ impl Watch for StreamWatch {
         queue.in_flight.release_finished();
 
         let faulted = queue.context.health().is_err();
-        if !(faulted || flushing || now - self.latest.1 >= LINGER) {
+        let is_urgent = faulted || flushing || queue.context.spares().is_piling_up();
+        if !is_urgent && now - self.latest.1 < LINGER {
             return Watching::Continue;
         }
         let is_over = |_: &_| faulted || queue.in_flight.done() == queue.in_flight.submitted();
-        let Some(mut open) = Self::try_open(queue).filter(is_over) else {
+        let Some(mut open) = try_lock(&queue.in_flight.open).filter(is_over) else {
             return Watching::Continue;
         };
         open.watched = false;
