@@ -1,7 +1,7 @@
 //! Streams, which run operations at once.
 #![allow(unsafe_code)]
 
-use cuda_handles::{self as handles, Completion, Result};
+use cuda_handles::{self as handles, Completion, HostEffects, Result};
 
 use crate::{
     context::Context,
@@ -37,21 +37,38 @@ impl Stream {
     }
 
     fn submit_lowered(&self, operation: &mut Parts) -> Result<()> {
+        // Between two launches the driver evicts this code from the processor's first cache, so the
+        // common case is kept short and in one piece.
+        let submitted = if operation.has_effects() {
+            self.submit_with_effects(operation)
+        } else {
+            // SAFETY: it has no effects.
+            unsafe { self.enqueue(operation, &[]) }
+        };
+        submitted.map_err(|error| operation.blame(error, "submit"))
+    }
+
+    #[inline(never)]
+    fn submit_with_effects(&self, operation: &mut Parts) -> Result<()> {
         if let Action::Host(callback) = &mut operation.action {
             // So that its failure is this stream's alone. The effects keep it alive.
             *callback = callback.separate();
         }
-        let submit = || {
-            operation.check(self.handle.context())?;
-            let effects = operation.effects(&operation.label);
-            // SAFETY: the operation is of this context, and these are its owners and effects.
-            unsafe {
-                self.handle.submit(&operation.uses.owners, effects.as_slice(), |driver, stream| {
-                    operation.action.enqueue(driver, stream)
-                })
-            }
-        };
-        submit().map_err(|error| operation.blame(error, "submit"))
+        // SAFETY: these are its effects.
+        unsafe { self.enqueue(operation, operation.effects(&operation.label).as_slice()) }
+    }
+
+    /// # Safety
+    /// `effects` are those of the operation.
+    #[inline(always)]
+    unsafe fn enqueue(&self, operation: &Parts, effects: &[HostEffects]) -> Result<()> {
+        operation.check(self.handle.context())?;
+        // SAFETY: the operation is of this context, and these are its owners and effects.
+        unsafe {
+            self.handle.submit(&operation.uses.owners, effects, |driver, stream| {
+                operation.action.enqueue(driver, stream)
+            })
+        }
     }
 
     /// Makes `event` stand for the work queued so far.

@@ -48,15 +48,17 @@ pub(crate) fn is_forked() -> bool {
 
 #[inline]
 pub(crate) fn may_call_driver() -> Result<()> {
+    if is_forked() || current() == Role::Callback { Err(why_no_driver_call()) } else { Ok(()) }
+}
+
+#[cold]
+fn why_no_driver_call() -> Error {
     if is_forked() {
         let cause = "CUDA does not work in a forked child; start a new program instead";
-        return Err(Error::new(ErrorKind::Forked, cause));
+        return Error::new(ErrorKind::Forked, cause);
     }
-    if current() == Role::Callback {
-        let cause = "a host callback must not call CUDA; hand the work to another thread";
-        return Err(Error::new(ErrorKind::WrongThread, cause));
-    }
-    Ok(())
+    let cause = "a host callback must not call CUDA; hand the work to another thread";
+    Error::new(ErrorKind::WrongThread, cause)
 }
 
 #[inline]

@@ -34,14 +34,18 @@ impl Parts {
         self.uses.context.map_or(Ok(()), |operands| context.expect_same(operands, "an operand"))
     }
 
+    #[inline]
+    pub(crate) fn has_effects(&self) -> bool {
+        matches!(self.action, Action::Host(_)) || !self.uses.accesses.is_empty()
+    }
+
     /// What each run of this does that the host can see, if anything.
     #[inline]
     pub(crate) fn effects(&self, label: &Label) -> Option<HostEffects> {
-        match &self.action {
-            Action::Host(callback) => Some(HostEffects::of_callback(callback, label.clone())),
-            _ if self.uses.accesses.is_empty() => None,
-            _ => Some(HostEffects::of_accesses(self.uses.accesses.clone(), label.clone())),
-        }
+        self.has_effects().then(|| match &self.action {
+            Action::Host(callback) => HostEffects::of_callback(callback, label.clone()),
+            _ => HostEffects::of_accesses(self.uses.accesses.clone(), label.clone()),
+        })
     }
 
     /// Makes `error` say that this operation could not undergo `verb`.

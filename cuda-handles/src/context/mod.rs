@@ -208,10 +208,11 @@ impl Context {
     #[doc(hidden)]
     #[inline]
     pub fn expect_same(&self, operand: ContextId, what: &str) -> Result<()> {
-        if operand == self.id() {
-            return Ok(());
+        #[cold]
+        fn refuse(what: &str) -> Error {
+            Error::new(ErrorKind::WrongContext, format!("{what} belongs to another context"))
         }
-        Err(Error::new(ErrorKind::WrongContext, format!("{what} belongs to another context")))
+        if operand == self.id() { Ok(()) } else { Err(refuse(what)) }
     }
 
     /// Gives back to the driver all that is unused: free pool memory, cached pinned memory, and

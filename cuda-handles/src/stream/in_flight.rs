@@ -71,7 +71,7 @@ impl Drop for Fence {
 pub(super) struct Held {
     owners: Vec<Owner>,
     /// Only those with a callback, whose failure has yet to be collected.
-    pub(super) callbacks: Vec<(HostEffects, Run)>,
+    callbacks: Vec<(HostEffects, Run)>,
 }
 
 impl Held {
@@ -85,6 +85,10 @@ impl Held {
                 self.owners.push(owner.clone());
             }
         }
+    }
+
+    pub(super) fn expect_runs(&mut self, effects: &[HostEffects]) {
+        self.callbacks.extend(effects.iter().filter_map(HostEffects::expect_run));
     }
 
     pub(super) fn is_empty(&self) -> bool {

@@ -14,7 +14,7 @@ use scopeguard::{ScopeGuard, guard};
 pub use self::completion::Completion;
 use self::{in_flight::InFlight, queue::Queue, watch::StreamWatch};
 use crate::{
-    access::{Patience, Progress},
+    access::{Patience, Progress, Seq},
     context::Context,
     effects::HostEffects,
     error::Result,
@@ -80,12 +80,10 @@ impl Stream {
             let seq = queue.in_flight.submitted().next();
             let has_effects = !effects.is_empty();
             if has_effects {
-                let stream: Weak<dyn Progress> = queue.downgrade();
-                let claims = guard((), |()| effects.iter().for_each(|e| e.unclaim(&stream, seq)));
-                effects.iter().try_for_each(|effects| effects.claim(&stream, seq))?;
+                let claims = self.claim(effects, seq)?;
                 enqueue(driver, queue.raw.0)?;
                 ScopeGuard::into_inner(claims);
-                open.held.callbacks.extend(effects.iter().filter_map(HostEffects::expect_run));
+                open.held.expect_runs(effects);
             } else {
                 enqueue(driver, queue.raw.0)?;
             }
@@ -98,6 +96,15 @@ impl Stream {
             }
             Ok(())
         })
+    }
+
+    /// Enters `effects` in their ledgers as `seq`. Dropping the result takes that back.
+    #[inline(never)]
+    fn claim(&self, effects: &[HostEffects], seq: Seq) -> Result<ScopeGuard<(), impl FnOnce(())>> {
+        let stream: Weak<dyn Progress> = self.0.downgrade();
+        let claimed = effects.iter().try_for_each(|effects| effects.claim(&stream, seq));
+        let claims = guard((), move |()| effects.iter().for_each(|e| e.unclaim(&stream, seq)));
+        claimed.map(|()| claims)
     }
 
     /// Makes `event` stand for the work queued so far.
