@@ -1,6 +1,8 @@
 //! Streams, which run operations at once.
 #![allow(unsafe_code)]
 
+use std::iter;
+
 use cuda_handles::{self as handles, Completion, HostEffects, Result};
 
 use crate::{
@@ -43,7 +45,7 @@ impl Stream {
             self.submit_with_effects(operation)
         } else {
             // SAFETY: it has no effects.
-            unsafe { self.enqueue(operation, &[]) }
+            unsafe { self.enqueue(operation, []) }
         };
         submitted.map_err(|error| operation.blame(error, "submit"))
     }
@@ -54,18 +56,24 @@ impl Stream {
             // So that its failure is this stream's alone. The effects keep it alive.
             *callback = callback.separate();
         }
+        let effects = operation.effects(&operation.label);
         // SAFETY: these are its effects.
-        unsafe { self.enqueue(operation, operation.effects(&operation.label).as_slice()) }
+        unsafe { self.enqueue(operation, effects.as_slice()) }
     }
 
     /// # Safety
-    /// `effects` are those of the operation.
+    /// `effects` are those of the operation. Their type gives each caller its own copy of this code.
     #[inline(always)]
-    unsafe fn enqueue(&self, operation: &Parts, effects: &[HostEffects]) -> Result<()> {
+    unsafe fn enqueue(
+        &self,
+        operation: &mut Parts,
+        effects: impl AsRef<[HostEffects]>,
+    ) -> Result<()> {
         operation.check(self.handle.context())?;
+        let owners = iter::from_fn(|| operation.uses.owners.pop());
         // SAFETY: the operation is of this context, and these are its owners and effects.
         unsafe {
-            self.handle.submit(&operation.uses.owners, effects, |driver, stream| {
+            self.handle.submit(owners, effects.as_ref(), |driver, stream| {
                 operation.action.enqueue(driver, stream)
             })
         }

@@ -55,7 +55,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     exec.launch(&stream, &[])?;
     // SAFETY: the copy is on this stream, and uses only these two allocations, which are as long.
     unsafe {
-        stream.submit(&[scratch.owner(), result.owner()], &[], |driver, stream| {
+        stream.submit([scratch.owner(), result.owner()], &[], |driver, stream| {
             driver.cuMemcpyAsync(result.address(), scratch.address(), LEN, stream)
         })?;
     }

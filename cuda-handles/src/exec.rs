@@ -173,7 +173,7 @@ impl Exec {
         let (exec, _in_use) = (&self.0.raw, lock(&self.0.in_use));
         // SAFETY: the executable is alive and locked, and the launch retains its user objects.
         // Whoever made its nodes vouched that those hold all that the nodes use.
-        unsafe { stream.submit(&[], effects, |driver, raw| driver.cuGraphLaunch(exec.0, raw)) }
+        unsafe { stream.submit([], effects, |driver, raw| driver.cuGraphLaunch(exec.0, raw)) }
     }
 
     /// Runs `edit` with the context current, and this executable and `graph` locked: an update

@@ -43,7 +43,7 @@ fn closing_what_queued_work_uses_leaves_it_to_that_work() {
         let [early, late] = [(); 2].map(|()| DeviceMemory::zeroed(t.context.handle(), 8).unwrap());
         // SAFETY: the copy is on this stream, between the two allocations that it holds.
         unsafe {
-            raw.submit(&[early.owner(), late.owner()], &[], |driver, stream| {
+            raw.submit([early.owner(), late.owner()], &[], |driver, stream| {
                 driver.cuMemcpyAsync(late.address(), early.address(), 8, stream)
             })?;
         }

@@ -107,3 +107,20 @@ fn timed_events_measure_once_both_are_done() {
         Ok(())
     });
 }
+
+#[test]
+fn an_owner_that_many_submissions_share_goes_once_after_the_last() {
+    run(|t| {
+        let (state, (probe, owner)) = (t.word(0)?, Probe::new());
+        let step = t.kernels.fold(&state, 1).keep(owner.clone()).keep(owner);
+        (0..600).try_for_each(|_| t.stream.submit(&step))?;
+        t.stream.synchronize()?;
+        let gate = t.gate()?;
+        t.stream.submit(&step)?;
+        t.stream.submit(step)?;
+        probe.assert_held();
+        gate.open();
+        probe.assert_cleaned_up();
+        Ok(())
+    });
+}

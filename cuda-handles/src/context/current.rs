@@ -11,7 +11,7 @@ use crate::{error::Result, role};
 ///
 /// # Safety
 /// `context` is a live context of `driver`.
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn with_context<T>(
     driver: &Driver,
     context: CUcontext,

@@ -16,11 +16,10 @@ use std::{
 
 use cuda_sys::{CUevent_st, CUstream, Driver};
 
+use super::held::Held;
 use crate::{
     access::{Patience, Seq},
-    callback::Run,
     context::Context,
-    effects::HostEffects,
     error::Result,
     event,
     failure::Failure,
@@ -63,36 +62,6 @@ impl Fence {
 impl Drop for Fence {
     fn drop(&mut self) {
         self.context.spares().keep_event(Raw(self.event.0));
-    }
-}
-
-/// What some submissions hold.
-#[derive(Default)]
-pub(super) struct Held {
-    owners: Vec<Owner>,
-    /// Only those with a callback, whose failure has yet to be collected.
-    callbacks: Vec<(HostEffects, Run)>,
-}
-
-impl Held {
-    /// Skips owners among the latest few. Work tends to reuse its operands, and each clone would
-    /// have the cleanup thread contend for a refcount that the submitting thread is using.
-    #[inline]
-    fn keep(&mut self, owners: &[Owner]) {
-        for owner in owners {
-            let latest = &self.owners[self.owners.len().saturating_sub(8)..];
-            if !latest.iter().any(|held| held.is_same(owner)) {
-                self.owners.push(owner.clone());
-            }
-        }
-    }
-
-    pub(super) fn expect_runs(&mut self, effects: &[HostEffects]) {
-        self.callbacks.extend(effects.iter().filter_map(HostEffects::expect_run));
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.owners.is_empty() && self.callbacks.is_empty()
     }
 }
 
@@ -144,9 +113,9 @@ impl InFlight {
     }
 
     #[inline]
-    pub(super) fn commit(&self, open: &mut Open, seq: Seq, owners: &[Owner]) {
+    pub(super) fn commit(&self, open: &mut Open, seq: Seq, owners: impl Iterator<Item = Owner>) {
         self.submitted.store(seq.0, Ordering::Relaxed);
-        open.held.keep(owners);
+        owners.for_each(|owner| open.held.keep(owner));
     }
 
     /// How many submissions have neither a fence behind them nor finished.

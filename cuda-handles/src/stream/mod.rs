@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod completion;
+mod held;
 mod in_flight;
 mod queue;
 mod watch;
@@ -62,12 +63,12 @@ impl Stream {
     /// # Safety
     /// `enqueue` puts its work on the given stream, queues nothing if it fails, and does not call
     /// this library. `owners` keep alive all that the work uses, and `effects` name all the pinned
-    /// memory that it uses and each [`Callback`](crate::Callback) that it runs. The stream is not
-    /// being captured.
+    /// memory that it uses and each [`Callback`](crate::Callback) that it runs. Iterating over
+    /// `owners` neither panics nor calls this library. The stream is not being captured.
     #[inline]
     pub unsafe fn submit(
         &self,
-        owners: &[Owner],
+        owners: impl IntoIterator<Item = Owner>,
         effects: &[HostEffects],
         enqueue: impl FnOnce(&Driver, CUstream) -> Result<(), cuda_sys::Error>,
     ) -> Result<()> {
@@ -87,7 +88,7 @@ impl Stream {
             } else {
                 enqueue(driver, queue.raw.0)?;
             }
-            queue.in_flight.commit(open, seq, owners);
+            queue.in_flight.commit(open, seq, owners.into_iter());
 
             // With a fence of its own, a guard waits for this work and not for what follows it.
             if has_effects || queue.in_flight.unfenced(open) >= SUBMISSIONS_PER_FENCE {
@@ -132,7 +133,7 @@ impl Stream {
     ) -> Result<()> {
         self.context().expect_same(event.context().id(), "the event")?;
         // SAFETY: the driver keeps a destroyed event for as long as queued work needs it.
-        unsafe { self.submit(&[], &[], enqueue) }
+        unsafe { self.submit([], &[], enqueue) }
     }
 
     /// Marks the end of the work queued so far, to be waited for later.
