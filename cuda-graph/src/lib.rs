@@ -32,7 +32,7 @@
 //! ```
 //!
 //! This crate stands on [`handles`], which owns the driver's objects, and on [`sys`], which calls
-//! the driver. It takes no lock of its own around a driver call: what changes takes `&mut self`.
+//! the driver. Changing a graph or an executable takes `&mut self`, and the rest takes `&self`.
 
 mod buffer;
 mod builtin;

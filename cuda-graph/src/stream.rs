@@ -39,8 +39,8 @@ impl Stream {
     }
 
     fn submit_lowered(&self, operation: &mut Parts) -> Result<()> {
-        // Between two launches the driver evicts this code from the processor's first cache, so the
-        // common case is kept short and in one piece.
+        // Eager launches are bound by the host, and every instruction here shows in their rate. So
+        // the common case is kept short and in one piece.
         let submitted = if operation.has_effects() {
             self.submit_with_effects(operation)
         } else {

@@ -1,8 +1,8 @@
 //! The refcounted box that every driver object lives in.
 //!
-//! A resource is released exactly once: by the cleanup thread after the last handle is dropped, or
-//! by `close`. Its fields, such as its context, are dropped after that. This is the whole destroy
-//! order: a child holds a handle to its parent.
+//! A resource is given up exactly once: by `close`, or by the cleanup thread after the last handle
+//! is dropped. That thread destroys it, or leaves it to its context if destroying would wait. Its
+//! fields are dropped after that, and so a child, which holds its parent, dies before it.
 #![allow(unsafe_code)]
 
 use std::{

@@ -1,4 +1,4 @@
-//! Deferred cleanup: every driver object and every owner is released on one thread.
+//! Deferred cleanup: owners and driver objects are released off the threads that drop them.
 
 #[cfg(all(loom, test))]
 mod models;

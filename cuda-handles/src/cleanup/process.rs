@@ -116,9 +116,9 @@ pub(crate) fn watch(watch: impl Watch + 'static) {
 /// Waits until the cleanup thread has released what was dropped so far, the owners of stream
 /// work that has been waited for, and whatever those release in turn.
 ///
-/// It does not wait for the device. The driver lets go of a launched graph's owners on a thread
-/// of its own, a fraction of a millisecond after the launch ends, so a flush can come too early
-/// for those.
+/// It does not wait for the device, nor for the releases that are put off until a context is idle.
+/// The driver lets go of a launched graph's owners on a thread of its own, a fraction of a
+/// millisecond after the launch ends, so a flush can come too early for those.
 ///
 /// # Errors
 /// [`ErrorKind::WrongThread`] in a host callback or in an owner's drop.

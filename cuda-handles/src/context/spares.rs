@@ -80,8 +80,8 @@ impl PutOff {
     }
 }
 
-/// Everything in here is unused by any queued work. Methods that take a driver need the context
-/// to be current.
+/// No queued work needs anything in here. Methods that take a driver need the context to be
+/// current.
 #[derive(Default)]
 pub(crate) struct Spares {
     /// Held during each release, so that a trim can wait for the one in progress.
