@@ -10,9 +10,11 @@ static __device__ u64 first_index() { return u64(blockIdx.x) * blockDim.x + thre
 
 static __device__ u64 thread_count() { return u64(gridDim.x) * blockDim.x; }
 
-// The driver fills with patterns of up to four bytes.
-extern "C" __global__ void cuda_graph_fill64(u64 *destination, u64 value, u64 count) {
-    for (u64 i = first_index(); i < count; i += thread_count()) destination[i] = value;
+// The driver fills with patterns of up to four bytes. Rows are `pitch` elements apart.
+extern "C" __global__ void cuda_graph_fill64(u64 *destination, u64 value, u64 width, u64 rows,
+                                             u64 pitch) {
+    for (u64 i = first_index(); i < width * rows; i += thread_count())
+        destination[rows == 1 ? i : i / width * pitch + i % width] = value;
 }
 
 // The driver's copy from host to host blocks its caller until the stream reaches it, even as a

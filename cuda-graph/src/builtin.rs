@@ -3,7 +3,9 @@
 
 use std::sync::OnceLock;
 
-use cuda_handles::{Context, DeviceMemory, Function, MemoryUse, Module, PinnedMemory, Result};
+use cuda_handles::{
+    Context, DeviceMemory, Function, MemoryUse, Module, PinnedMemory, Result, unwitnessed,
+};
 
 #[derive(Debug)]
 pub(crate) struct Kernels {
@@ -11,9 +13,8 @@ pub(crate) struct Kernels {
     pub(crate) copy: Function,
 }
 
-/// Outside this crate it has no name.
 #[derive(Debug, Default)]
-pub struct Builtins {
+pub(crate) struct Builtins {
     kernels: OnceLock<Kernels>,
     device_scratch: OnceLock<DeviceMemory>,
     pinned_scratch: OnceLock<PinnedMemory>,
@@ -30,10 +31,12 @@ fn get_or_make<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Resul
 }
 
 impl Builtins {
-    /// Later, loading would wait for the program's work, and memory could be full just when the
-    /// cleanup thread needs the scratch. What fails here is tried again when it is needed.
+    /// Later, loading would wait for the program's work. What fails here is tried again when it is needed.
     pub(crate) fn prepare(&self, context: &Context) {
-        let _ = (self.kernels(context), self.device_scratch(context), self.pinned_scratch(context));
+        let _ = unwitnessed(|| {
+            let scratch = self.device_scratch(context).and(self.pinned_scratch(context));
+            self.kernels(context).and(scratch)
+        });
     }
 
     /// Takes the scratch memory out of `all`.

@@ -59,8 +59,8 @@ impl Context {
         self.builtins().discount(self.handle().memory_in_use())
     }
 
-    /// Gives back to the driver all that is unused: free pool memory, cached pinned memory, and
-    /// dropped modules and executables. All but the first wait for the device.
+    /// Gives back to the driver all that is unused: free pool and graph memory, cached pinned
+    /// memory, and dropped modules and executables. The last three wait for the device.
     pub fn trim(&self) -> Result<()> {
         self.handle().trim()
     }

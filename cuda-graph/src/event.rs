@@ -2,14 +2,24 @@
 
 use std::time::Duration;
 
-use cuda_handles::{self as handles, Result};
+use cuda_handles::{self as handles, Result, sys::CUevent};
 
 use crate::context::Context;
 
-/// A point in a stream, set by [`Stream::record`](crate::Stream::record). Until then it counts as
-/// done.
+/// A point in a stream, set by [`Stream::record`](crate::Stream::record), or in a graph, set at each
+/// launch by an [`EventRecord`](crate::EventRecord). Until then it counts as done.
 #[derive(Clone, Debug)]
 pub struct Event(handles::Event);
+
+/// Tells an event, of any library, from all others that are alive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct EventId(pub(crate) usize);
+
+impl EventId {
+    pub(crate) fn of(raw: CUevent) -> Self {
+        Self(raw.addr())
+    }
+}
 
 impl Event {
     /// An event that keeps no time, which is the cheaper kind.
@@ -36,6 +46,11 @@ impl Event {
     /// [`timed`](Self::timed), recorded and done.
     pub fn elapsed_since(&self, earlier: &Event) -> Result<Duration> {
         self.0.elapsed_since(&earlier.0)
+    }
+
+    /// How [`NodeParams`](crate::NodeParams) name this event.
+    pub fn id(&self) -> EventId {
+        EventId::of(self.0.as_raw())
     }
 
     /// The event in the layer below.

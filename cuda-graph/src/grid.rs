@@ -3,6 +3,8 @@
 use std::fmt;
 
 const MAX_BLOCKS: Dim3 = Dim3 { x: i32::MAX as u32, y: 65_535, z: 65_535 };
+/// What every GPU that has clusters allows.
+const MAX_CLUSTER_BLOCKS: u32 = 8;
 const MAX_THREADS: Dim3 = Dim3 { x: 1024, y: 1024, z: 64 };
 
 /// A count in three dimensions, made from `x`, `(x, y)` or `(x, y, z)`.
@@ -41,6 +43,9 @@ impl fmt::Display for Dim3 {
 }
 
 impl Dim3 {
+    /// As a cluster's size, this says that there are no clusters.
+    pub(crate) const NONE: Self = Self { x: 0, y: 0, z: 0 };
+
     #[inline]
     fn fits(self, max: Self) -> bool {
         (1..=max.x).contains(&self.x)
@@ -49,25 +54,35 @@ impl Dim3 {
     }
 }
 
-/// How many blocks of how many threads a kernel runs with, and their dynamic shared memory.
+/// How many blocks of how many threads a kernel runs with, their dynamic shared memory, and how
+/// the blocks form clusters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Grid {
     pub(crate) blocks: Dim3,
     pub(crate) threads: Dim3,
     pub(crate) shared_bytes: u32,
+    pub(crate) cluster: Dim3,
 }
 
 /// What one kernel allows a block.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct BlockLimits {
     pub(crate) threads: u32,
+    /// Without asking for more.
     pub(crate) shared_bytes: u32,
+    /// The size that it was compiled for.
+    pub(crate) cluster: Dim3,
 }
 
 impl Grid {
     /// This many blocks, each of this many threads.
     pub fn new(blocks: impl Into<Dim3>, threads: impl Into<Dim3>) -> Self {
-        Self { blocks: blocks.into(), threads: threads.into(), shared_bytes: 0 }
+        Self {
+            blocks: blocks.into(),
+            threads: threads.into(),
+            shared_bytes: 0,
+            cluster: Dim3::NONE,
+        }
     }
 
     /// The fewest blocks of `threads` threads, at least one, that give each of `items` a thread.
@@ -76,10 +91,43 @@ impl Grid {
         Self::new(u32::try_from(blocks).unwrap_or(u32::MAX), threads)
     }
 
-    /// Gives each block this much dynamic shared memory.
+    /// Gives each block this much dynamic shared memory, up to all that the device allows a block.
     #[must_use]
     pub fn with_shared_bytes(self, shared_bytes: u32) -> Self {
         Self { shared_bytes, ..self }
+    }
+
+    /// Groups the blocks in clusters of this size, of up to 8 in all, which must divide the grid.
+    /// Clusters need compute capability 9.0.
+    #[must_use]
+    pub fn with_cluster(self, blocks: impl Into<Dim3>) -> Self {
+        Self { cluster: blocks.into(), ..self }
+    }
+
+    /// The number of blocks.
+    pub fn blocks(&self) -> Dim3 {
+        self.blocks
+    }
+
+    /// The number of threads in a block.
+    pub fn threads(&self) -> Dim3 {
+        self.threads
+    }
+
+    /// Each block's dynamic shared memory.
+    pub fn shared_bytes(&self) -> u32 {
+        self.shared_bytes
+    }
+
+    /// The number of blocks in a cluster, if there are clusters.
+    pub fn cluster(&self) -> Option<Dim3> {
+        Some(self.cluster).filter(|&cluster| cluster != Dim3::NONE)
+    }
+
+    /// Takes this size of cluster unless it has one.
+    #[inline]
+    pub(crate) fn or_cluster(self, cluster: Dim3) -> Self {
+        Self { cluster: self.cluster().unwrap_or(cluster), ..self }
     }
 
     /// For a kernel that strides over its items: enough blocks to fill a large GPU, and no more.
@@ -87,10 +135,21 @@ impl Grid {
         Self::covering(items.min(1 << 19), 256)
     }
 
-    /// The driver would refuse all of these with a bare "invalid value".
+    /// Whether [`check`](Self::check) would pass, for the grids that most launches have.
     #[inline]
-    pub(crate) fn check(&self, limits: BlockLimits) -> Result<(), String> {
-        let Self { blocks, threads, shared_bytes } = *self;
+    pub(crate) fn is_plain(&self, limits: &BlockLimits) -> bool {
+        let Self { blocks, threads, shared_bytes, cluster } = *self;
+        blocks.fits(MAX_BLOCKS)
+            && threads.fits(MAX_THREADS)
+            && threads.x * threads.y * threads.z <= limits.threads
+            && shared_bytes <= limits.shared_bytes
+            && cluster == Dim3::NONE
+    }
+
+    /// The driver would refuse these with a bare code, and an executable would take a cluster that
+    /// does not divide its grid.
+    pub(crate) fn check(&self, limits: &BlockLimits) -> Result<(), String> {
+        let Self { blocks, threads, shared_bytes, .. } = *self;
         Err(if !blocks.fits(MAX_BLOCKS) {
             format!("{blocks} blocks are outside the range from (1, 1, 1) to {MAX_BLOCKS}")
         } else if !threads.fits(MAX_THREADS) {
@@ -102,6 +161,20 @@ impl Grid {
             format!(
                 "{shared_bytes} bytes of dynamic shared memory are more than the limit, {limit}"
             )
+        } else {
+            return self.cluster().map_or(Ok(()), |cluster| self.check_cluster(cluster, limits));
+        })
+    }
+
+    fn check_cluster(&self, cluster: Dim3, limits: &BlockLimits) -> Result<(), String> {
+        let (blocks, Dim3 { x, y, z }) = (self.blocks, cluster);
+        let size = x.saturating_mul(y).saturating_mul(z);
+        Err(if ![Dim3::NONE, cluster].contains(&limits.cluster) {
+            format!("it was compiled for clusters of {}, not {cluster}", limits.cluster)
+        } else if !(1..=MAX_CLUSTER_BLOCKS).contains(&size) {
+            format!("a cluster of {cluster} does not have 1 to {MAX_CLUSTER_BLOCKS} blocks")
+        } else if (blocks.x % x, blocks.y % y, blocks.z % z) != (0, 0, 0) {
+            format!("clusters of {cluster} do not divide {blocks} blocks")
         } else {
             return Ok(());
         })

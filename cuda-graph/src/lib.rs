@@ -4,9 +4,10 @@
 //! after on a cleanup thread. So anything here can be dropped at any time, and nodes can be changed
 //! while launches are in flight.
 //!
-//! Work is described by operations: a kernel's [`Launch`], a [`Transfer`], a [`Fill`] or a
-//! [`HostCall`]. The same value can be submitted to a [`Stream`], added to a [`Graph`], or replace
-//! a node of a graph or of an [`Executable`].
+//! Work is described by operations: a kernel's [`Launch`], a [`Transfer`], a [`Fill`], a
+//! [`HostCall`], an [`EventRecord`] or an [`EventWait`]. The same value can be submitted to a
+//! [`Stream`], added to a [`Graph`], [captured](Capture), or replace a node of a graph or of an
+//! [`Executable`]. Most programs want a [`Replay`], which keeps a graph in step with named parameters.
 //!
 //! ```
 //! use cuda_graph::{Context, DeviceBuffer, Fill, Graph, PinnedBuffer, Stream, Transfer};
@@ -36,32 +37,45 @@
 
 mod buffer;
 mod builtin;
+mod capture;
 mod context;
 mod event;
 mod exec;
 mod graph;
 mod grid;
+mod id;
 mod module;
 mod op;
+mod recording;
+mod replay;
 mod stream;
 
 pub use bytemuck::{self, Pod};
 pub use cuda_handles::{
-    self as handles, CallbackResult, Completion, Error, ErrorKind, MemoryUse, Owner, ReadGuard,
-    Result, WriteGuard, flush, sys,
+    self as handles, CallbackResult, CaptureMode, Completion, Error, ErrorKind, MemoryUse, Owner,
+    ReadGuard, Result, WriteGuard, flush, sys,
 };
 
 pub use crate::{
-    buffer::{Buffer, DeviceBuffer, Memory, PinnedBuffer},
+    buffer::{
+        Allocate, AnyBuffer, AnyMemory, Buffer, DeviceBuffer, GraphBuffer, GraphMemory, Memory,
+        MemoryKind, PinnedBuffer,
+    },
+    capture::{Capture, CaptureOptions, Foreign},
     context::Context,
-    event::Event,
-    exec::Executable,
-    graph::{Graph, Node},
+    event::{Event, EventId},
+    exec::{Applied, Executable, InstantiateOptions, Reason},
+    graph::{Edge, EdgeKind, Graph, Node},
     grid::{Dim3, Grid},
     module::Module,
     op::{
-        Arg, Args, ConstPtr, DevicePtr, Fill, HostCall, HostScope, Kernel, Launch, Operation,
-        Param, Signature, Struct, Transfer,
+        Arg, Args, Change, ConstPtr, CopyOperand, CopyParams, DevicePtr, EventRecord, EventWait,
+        Fill, FillParams, HostCall, HostScope, Kernel, KernelParams, Launch, NodeParams,
+        OperandKind, Operation, Param, Priority, Rows, Signature, Struct, Transfer,
+    },
+    replay::{
+        Budget, Input, Output, Outputs, Parameter, Rebind, Replay, ReplayBuilder, Step, Value,
+        Values,
     },
     stream::Stream,
 };

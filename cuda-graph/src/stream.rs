@@ -3,12 +3,13 @@
 
 use std::iter;
 
-use cuda_handles::{self as handles, Completion, HostEffects, Result};
+use cuda_handles::{self as handles, Completion, Error, ErrorKind, HostEffects, Result};
 
 use crate::{
     context::Context,
     event::Event,
-    op::{Action, Operation, Parts},
+    op::{Action, BoxedParts, EventRecord, EventWait, Operation, Parts},
+    recording,
 };
 
 /// A queue of work on the device. It holds what its work uses until that work has finished, even
@@ -32,37 +33,48 @@ impl Stream {
         Ok(Self { handle, context: context.clone() })
     }
 
-    /// Queues an operation, and returns without waiting for it.
+    /// Queues an operation, and returns without waiting for it. While the stream is part of a
+    /// [`Capture`](crate::Capture), the operation becomes a node of that graph instead.
     #[inline]
     pub fn submit(&self, operation: impl Into<Operation>) -> Result<()> {
-        self.submit_lowered(&mut operation.into().0)
+        self.submit_lowered(operation.into().0)
     }
 
-    fn submit_lowered(&self, operation: &mut Parts) -> Result<()> {
+    fn submit_lowered(&self, mut operation: BoxedParts) -> Result<()> {
         // Eager launches are bound by the host, and every instruction here shows in their rate. So
         // the common case is kept short and in one piece.
-        let submitted = if operation.has_effects() {
-            self.submit_with_effects(operation)
-        } else {
-            // SAFETY: it has no effects.
-            unsafe { self.enqueue(operation, []) }
-        };
+        if operation.is_unusual() || self.handle.context().has_captures() {
+            return self.submit_unusual(operation);
+        }
+        // SAFETY: it has no effects, and uses no graph allocation.
+        let submitted = unsafe { self.enqueue(&mut operation, []) };
         submitted.map_err(|error| operation.blame(error, "submit"))
     }
 
     #[inline(never)]
-    fn submit_with_effects(&self, operation: &mut Parts) -> Result<()> {
+    fn submit_unusual(&self, mut operation: BoxedParts) -> Result<()> {
+        if self.handle.context().has_captures()
+            && recording::submit(&self.handle, &operation)?.is_some()
+        {
+            return Ok(());
+        }
+        if operation.uses.allocations().next().is_some() {
+            let cause = "it uses a graph allocation, which only that graph's nodes can";
+            return Err(operation.blame(Error::new(ErrorKind::WrongGraph, cause), "submit"));
+        }
         if let Action::Host(callback) = &mut operation.action {
             // So that its failure is this stream's alone. The effects keep it alive.
             *callback = callback.separate();
         }
         let effects = operation.effects(&operation.label);
         // SAFETY: these are its effects.
-        unsafe { self.enqueue(operation, effects.as_slice()) }
+        let submitted = unsafe { self.enqueue(&mut operation, effects.as_slice()) };
+        submitted.map_err(|error| operation.blame(error, "submit"))
     }
 
     /// # Safety
-    /// `effects` are those of the operation. Their type gives each caller its own copy of this code.
+    /// `effects` are those of the operation, which uses no graph allocation. Their type gives each
+    /// caller its own copy of this code.
     #[inline(always)]
     unsafe fn enqueue(
         &self,
@@ -70,7 +82,7 @@ impl Stream {
         effects: impl AsRef<[HostEffects]>,
     ) -> Result<()> {
         operation.check(self.handle.context())?;
-        let owners = iter::from_fn(|| operation.uses.owners.pop());
+        let owners = iter::from_fn(|| operation.uses.holds.pop().map(|hold| hold.owner));
         // SAFETY: the operation is of this context, and these are its owners and effects.
         unsafe {
             self.handle.submit(owners, effects.as_ref(), |driver, stream| {
@@ -79,14 +91,20 @@ impl Stream {
         }
     }
 
-    /// Makes `event` stand for the work queued so far.
+    /// Makes `event` stand for the work queued so far, by submitting an [`EventRecord`].
     pub fn record(&self, event: &Event) -> Result<()> {
-        self.handle.record(event.handle())
+        self.submit(EventRecord::new(event))
     }
 
     /// Makes later work on this stream wait for what `event` stands for now. The host does not wait.
+    ///
+    /// If a capture that is under way has recorded the event, this stream joins that capture, and
+    /// the wait becomes an edge. Otherwise this submits an [`EventWait`].
     pub fn wait_for(&self, event: &Event) -> Result<()> {
-        self.handle.wait_for(event.handle())
+        if self.handle.context().has_captures() && recording::follow(&self.handle, event.id())? {
+            return Ok(());
+        }
+        self.submit(EventWait::new(event))
     }
 
     /// Marks the end of the work queued so far, to be waited for later.

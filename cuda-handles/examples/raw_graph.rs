@@ -6,7 +6,7 @@ use std::{error::Error, ptr};
 
 use cuda_handles::{
     Context, DeviceMemory, Exec, Graph, Stream, Teardown,
-    sys::{CUgraphNodeParams, CUgraphNodeType, Driver},
+    sys::{CUgraphInstantiate_flags, CUgraphNodeParams, CUgraphNodeType, Driver},
 };
 
 const LEN: usize = 1024;
@@ -51,7 +51,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         (DeviceMemory::zeroed(&context, LEN)?, DeviceMemory::zeroed(&context, LEN)?);
 
     let graph = fill_graph(&scratch, 7)?;
-    let exec = graph.edit(|graph| Ok(Exec::instantiate(graph, Teardown::AtOnce)?))?;
+    let exec = graph.edit(|graph| {
+        Ok(Exec::instantiate(graph, CUgraphInstantiate_flags(0), Teardown::AtOnce)?)
+    })?;
     exec.launch(&stream, &[])?;
     // SAFETY: the copy is on this stream, and uses only these two allocations, which are as long.
     unsafe {

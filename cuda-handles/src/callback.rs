@@ -22,8 +22,8 @@ use crate::{
     unwind::{Contained, contain},
 };
 
-/// What a host callback returns. An error, like a panic, is reported by the next wait.
-pub type CallbackResult = Result<(), Box<dyn std::error::Error + Send + Sync>>;
+/// What the closures that this library calls return, so that `?` takes any error in them.
+pub type CallbackResult<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 type Closure = dyn Fn(&CallbackScope) -> CallbackResult + Send + Sync;
 
@@ -140,6 +140,12 @@ impl Callback {
         let takes_any = outcomes.ran < run || outcomes.collected == outcomes.submitted;
         let exact = outcomes.failures.iter().position(|&(failed, _)| failed == run);
         outcomes.failures.remove(exact.or(takes_any.then_some(0))?).map(|(_, failure)| failure)
+    }
+}
+
+impl PartialEq for Callback {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 }
 

@@ -100,8 +100,11 @@ impl Event {
     }
 
     fn reach(&self, patience: Patience) -> Result<bool> {
-        // SAFETY: `self` keeps the event alive.
-        unsafe { reach(self.context(), self.as_raw(), patience) }
+        let allowed =
+            if patience == Patience::Wait { role::expect_not_capturing() } else { Ok(()) };
+        allowed
+            // SAFETY: `self` keeps the event alive.
+            .and_then(|()| unsafe { reach(self.context(), self.as_raw(), patience) })
             .map_err(|error| error.attempting("wait for an event"))
     }
 

@@ -1,11 +1,15 @@
 //! Executable graphs.
 #![allow(unsafe_code)]
 
-use std::{fmt, ptr, sync::Mutex};
+use std::{
+    fmt, mem, ptr,
+    sync::{Arc, Mutex},
+};
 
 use cuda_sys::{
     CUDA_GRAPH_INSTANTIATE_PARAMS, CUgraphExec, CUgraphExec_st, CUgraphExecUpdateResult as Update,
-    CUgraphExecUpdateResultInfo, CUgraphInstantiateResult as Instantiate, CUgraphNode, CUresult,
+    CUgraphExecUpdateResultInfo, CUgraphInstantiate_flags, CUgraphInstantiateResult as Instantiate,
+    CUgraphNode, CUresult,
 };
 
 use crate::{
@@ -15,7 +19,7 @@ use crate::{
     graph::{Graph, GraphEditor},
     handle::{Closed, Handle, Raw, Resource},
     role,
-    stream::Stream,
+    stream::{Fence, Position, Stream},
     sync::lock,
     unwind::contain,
 };
@@ -53,10 +57,20 @@ impl fmt::Debug for Teardown {
 struct Inner {
     raw: Raw<CUgraphExec_st>,
     /// The driver's executables are not thread safe.
-    in_use: Mutex<()>,
-    teardown: Teardown,
+    in_use: Mutex<Order>,
+    teardown: Mutex<Teardown>,
     context: Context,
 }
+
+/// The driver runs the launches of one executable in turn. This extends that to its successor.
+#[derive(Default)]
+struct Order {
+    last_launch: Option<Position>,
+    /// Behind the last launch of the executable that this one took over from.
+    inherited: Option<Arc<Fence>>,
+}
+
+const UNCAPTURABLE: Option<&str> = Some("an executable cannot be captured; embed its graph");
 
 impl Resource for Inner {
     const NAME: &'static str = "executable";
@@ -67,7 +81,8 @@ impl Resource for Inner {
     }
 
     fn retire(self) {
-        match self.teardown {
+        let teardown = mem::replace(&mut *lock(&self.teardown), Teardown::AtOnce);
+        match teardown {
             Teardown::AtOnce => return drop(self.destroy()),
             Teardown::WhenIdle => {}
             Teardown::Blanked(blank) => contain(|| {
@@ -137,17 +152,25 @@ impl Refusal {
 
 impl Exec {
     /// Instantiates a locked graph. If this fails, no executable is left behind.
-    pub fn instantiate(graph: &GraphEditor<'_>, teardown: Teardown) -> Result<Self, Refusal> {
-        let (mut raw, mut params) = (ptr::null_mut(), CUDA_GRAPH_INSTANTIATE_PARAMS::default());
+    pub fn instantiate(
+        graph: &GraphEditor<'_>,
+        flags: CUgraphInstantiate_flags,
+        teardown: Teardown,
+    ) -> Result<Self, Refusal> {
+        // An upload would go to the default stream.
+        let flags = flags.0 & !CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD.0;
+        let mut params =
+            CUDA_GRAPH_INSTANTIATE_PARAMS { flags: flags.into(), ..Default::default() };
+        let mut raw = ptr::null_mut();
         // SAFETY: the graph is alive and locked, and both places are valid.
-        let outcome = unsafe {
-            graph.driver().cuGraphInstantiateWithParams(&mut raw, graph.as_raw(), &mut params)
-        };
+        let outcome = graph.context().enter_relaxed(|driver| unsafe {
+            Ok(driver.cuGraphInstantiateWithParams(&mut raw, graph.as_raw(), &mut params)?)
+        });
         let exec = (outcome.is_ok() && !raw.is_null()).then(|| {
             Self(Handle::new(Inner {
                 raw: Raw(raw),
                 in_use: Mutex::default(),
-                teardown,
+                teardown: Mutex::new(teardown),
                 context: graph.context().clone(),
             }))
         });
@@ -157,7 +180,7 @@ impl Exec {
             (_, Some(exec)) if result == Instantiate::CUDA_GRAPH_INSTANTIATE_SUCCESS => {
                 return Ok(exec);
             }
-            (Err(error), _) => error.into(),
+            (Err(error), _) => error,
             _ => Error::new(ErrorKind::Driver, format!("instantiation gave result {}", result.0)),
         };
         Err(Refusal::new(error, instantiation_cause(result), params.hErrNode_out))
@@ -170,10 +193,64 @@ impl Exec {
         self.context().expect_same(stream.context().id(), "the stream")?;
         // Before the lock, which a forked child must not touch.
         role::may_call_driver()?;
-        let (exec, _in_use) = (&self.0.raw, lock(&self.0.in_use));
+        let order = &mut *lock(&self.0.in_use);
         // SAFETY: the executable is alive and locked, and the launch retains its user objects.
-        // Whoever made its nodes vouched that those hold all that the nodes use.
-        unsafe { stream.submit([], effects, |driver, raw| driver.cuGraphLaunch(exec.0, raw)) }
+        // Whoever made its nodes vouched that those hold all that the nodes use. A wait that is
+        // left behind by a failed launch uses nothing.
+        unsafe {
+            stream.submit_unless(UNCAPTURABLE, [], effects, |driver, raw| {
+                if let Some(fence) = &order.inherited {
+                    driver.cuStreamWaitEvent(raw, fence.as_raw(), 0)?;
+                }
+                driver.cuGraphLaunch(self.0.raw.0, raw)
+            })
+        }?;
+        *order = Order { last_launch: Some(stream.position()), inherited: None };
+        Ok(())
+    }
+
+    /// Queues the transfer to the device that the first launch would otherwise make.
+    pub fn upload(&self, stream: &Stream) -> Result<()> {
+        self.context().expect_same(stream.context().id(), "the stream")?;
+        // An upload maps the memory of allocation nodes.
+        self.context().enter_relaxed(|_| {
+            let _in_use = lock(&self.0.in_use);
+            // SAFETY: the executable is alive and locked, and an upload runs none of its nodes.
+            unsafe {
+                stream.submit_unless(UNCAPTURABLE, [], &[], |driver, raw| {
+                    driver.cuGraphUpload(self.0.raw.0, raw)
+                })
+            }
+        })
+    }
+
+    /// Makes this executable's next launch follow the launches of `predecessor` that are queued,
+    /// on whichever stream.
+    pub fn take_over_from(&self, predecessor: &Exec) -> Result<()> {
+        self.context().expect_same(predecessor.context().id(), "the predecessor")?;
+        role::may_call_driver()?;
+        let fence = match &*lock(&predecessor.0.in_use) {
+            Order { inherited: Some(fence), .. } => Some(fence.clone()),
+            Order { last_launch: Some(position), .. } => position.fence()?,
+            _ => None,
+        };
+        lock(&self.0.in_use).inherited = fence;
+        Ok(())
+    }
+
+    /// Replaces what happens after the last handle is dropped.
+    pub fn set_teardown(&self, teardown: Teardown) {
+        if role::is_forked() {
+            return mem::forget(teardown);
+        }
+        let old = mem::replace(&mut *lock(&self.0.teardown), teardown);
+        drop(old);
+    }
+
+    /// The driver's handle, valid while this one exists. The driver's executables are not thread
+    /// safe: see [`edit`](Self::edit).
+    pub fn as_raw(&self) -> CUgraphExec {
+        self.0.raw.0
     }
 
     /// Runs `edit` with the context current, and this executable and `graph` locked: an update

@@ -9,7 +9,7 @@ use cuda_sys::{
 
 use crate::{
     context::Context,
-    error::Result,
+    error::{Error, ErrorKind, Result},
     handle::{Closed, Handle, Raw, Resource},
     sync::lock,
     user_object::{self, UserObject},
@@ -21,6 +21,7 @@ use crate::{
 pub struct Graph(Handle<Inner>);
 
 struct Inner {
+    /// Null for that of a capture that has not succeeded.
     raw: Mutex<Raw<CUgraph_st>>,
     context: Context,
 }
@@ -29,8 +30,12 @@ impl Resource for Inner {
     const NAME: &'static str = "graph";
 
     fn destroy(self) -> Result<()> {
+        let raw = lock(&self.raw).0;
+        if raw.is_null() {
+            return Ok(());
+        }
         // SAFETY: this is the graph's last owner, and its executables do not need it.
-        self.context.destroy_child(|driver| unsafe { driver.cuGraphDestroy(lock(&self.raw).0) })
+        self.context.destroy_child(|driver| unsafe { driver.cuGraphDestroy(raw) })
     }
 }
 
@@ -42,11 +47,24 @@ impl Graph {
             // SAFETY: `raw` is a valid place.
             .enter(|driver| Ok(unsafe { driver.cuGraphCreate(&mut raw, 0) }?))
             .map_err(|error| error.attempting("create a graph"))?;
-        Ok(Self(Handle::new(Inner { raw: Mutex::new(Raw(raw)), context: context.clone() })))
+        Ok(Self::adopt(raw, context))
+    }
+
+    fn adopt(raw: CUgraph, context: &Context) -> Self {
+        Self(Handle::new(Inner { raw: Mutex::new(Raw(raw)), context: context.clone() }))
+    }
+
+    /// A handle for the graph that a capture is going to give.
+    pub(crate) fn pending(context: &Context) -> Self {
+        Self::adopt(ptr::null_mut(), context)
+    }
+
+    pub(crate) fn fulfil(&self, raw: CUgraph) {
+        lock(&self.0.raw).0 = raw;
     }
 
     /// Runs `edit` with the context current and the graph locked. It must not edit this graph
-    /// again, lock an executable, or wait.
+    /// again, use an executable or a stream, or wait.
     #[inline]
     pub fn edit<T>(&self, edit: impl FnOnce(&GraphEditor<'_>) -> Result<T>) -> Result<T> {
         self.context().enter(|_| self.edit_entered(edit))
@@ -54,9 +72,18 @@ impl Graph {
 
     /// The context must be current.
     #[inline]
-    pub(crate) fn edit_entered<T>(&self, edit: impl FnOnce(&GraphEditor<'_>) -> T) -> T {
+    pub(crate) fn edit_entered<T>(
+        &self,
+        edit: impl FnOnce(&GraphEditor<'_>) -> Result<T>,
+    ) -> Result<T> {
         let raw = lock(&self.0.raw);
-        edit(&GraphEditor { raw: raw.0, context: self.context() })
+        if raw.0.is_null() {
+            return Err(Error::new(
+                ErrorKind::CaptureFailed,
+                "the graph's capture has not succeeded",
+            ));
+        }
+        edit(&GraphEditor::new(raw.0, self.context()))
     }
 
     /// The context that the graph belongs to.
@@ -79,11 +106,39 @@ pub struct GraphEditor<'a> {
 }
 
 /// One reference from a graph to a user object, for [`GraphEditor::detach`]. Dropping this leaves
-/// the reference with the graph.
+/// the reference with the graph. A clone stands for the reference that a copy of the graph has.
 #[derive(Debug)]
 pub struct Attachment(Raw<CUuserObject_st>);
 
-impl GraphEditor<'_> {
+impl Clone for Attachment {
+    fn clone(&self) -> Self {
+        Self(Raw(self.0.0))
+    }
+}
+
+impl<'a> GraphEditor<'a> {
+    #[inline]
+    pub(crate) fn new(raw: CUgraph, context: &'a Context) -> Self {
+        Self { raw, context }
+    }
+
+    /// An editor of a graph that is nested in this one, under the same lock.
+    ///
+    /// # Safety
+    /// `nested` belongs to a node of this graph, at any depth, for as long as the result is used.
+    #[inline]
+    pub unsafe fn nested(&self, nested: CUgraph) -> GraphEditor<'_> {
+        GraphEditor::new(nested, self.context)
+    }
+
+    /// A copy of the graph, which holds all that is attached to this one now.
+    pub fn clone_graph(&self) -> Result<Graph> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the graph is alive and locked, and `raw` is a valid place.
+        unsafe { self.driver().cuGraphClone(&mut raw, self.raw) }?;
+        Ok(Graph::adopt(raw, self.context))
+    }
+
     /// Keeps `payload` alive for this graph, and for each executable that is instantiated or
     /// updated from it while it is attached, and for their launches. It is dropped on the cleanup
     /// thread, also if this fails.

@@ -8,7 +8,9 @@
 use std::{
     fmt,
     mem::ManuallyDrop,
+    num::NonZeroUsize,
     ops::Deref,
+    ptr::NonNull,
     sync::{
         Arc, Weak,
         atomic::{self, Ordering},
@@ -92,8 +94,8 @@ impl<R: Resource> Handle<R> {
 
     /// Tells this object from all others that are alive.
     #[inline]
-    pub(crate) fn address(&self) -> usize {
-        Arc::as_ptr(&self.0).addr()
+    pub(crate) fn address(&self) -> NonZeroUsize {
+        NonNull::from(&*self.0).addr()
     }
 
     #[inline]

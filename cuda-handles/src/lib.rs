@@ -18,8 +18,8 @@
 //!
 //! # Lock order
 //!
-//! Executable, graph, a stream's open batch, its sealed batches, a pinned buffer's ledger, a
-//! context's spares. No owner is dropped and no callback runs under any of them.
+//! Executable, a stream's open batch, a context's captures, graph, a stream's sealed batches, a
+//! pinned buffer's ledger, a context's spares. No owner is dropped and no callback runs under any of them.
 
 mod access;
 mod callback;
@@ -49,7 +49,7 @@ pub use crate::{
     cleanup::flush,
     context::{Context, ContextId, MemoryUse},
     effects::HostEffects,
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorKind, Result, unwitnessed},
     event::Event,
     exec::{Exec, ExecEditor, Refusal, Teardown},
     graph::{Attachment, Graph, GraphEditor},
@@ -57,6 +57,6 @@ pub use crate::{
     memory::{ALIGNMENT, DeviceMemory, PinnedMemory, ReadGuard, WriteGuard},
     module::{Function, Module, ParamInfo},
     owner::{Owner, OwnerId},
-    stream::{Completion, Stream},
+    stream::{Capture, CaptureId, CaptureMode, CapturePoint, Completion, Stream},
     user_object::UserObject,
 };

@@ -5,7 +5,7 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{self, Error, ErrorKind, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -67,6 +67,23 @@ pub(crate) fn may_block() -> Result<()> {
     if current() == Role::Cleanup {
         let cause = "an owner's drop runs on the cleanup thread, which must not wait";
         return Err(Error::new(ErrorKind::WrongThread, cause));
+    }
+    Ok(())
+}
+
+/// For a wait whose caller goes on to rely on queued work. In a capture that work has not run.
+#[inline]
+pub(crate) fn may_await_results() -> Result<()> {
+    may_block()?;
+    expect_not_capturing()
+}
+
+#[inline]
+pub(crate) fn expect_not_capturing() -> Result<()> {
+    if error::is_capturing() {
+        let cause = "this thread is capturing, and captured work does not run; wait or read \
+            before the capture or after a launch";
+        return Err(Error::new(ErrorKind::Capturing, cause));
     }
     Ok(())
 }

@@ -74,8 +74,8 @@ fn an_operand_of_another_context_is_refused_everywhere() {
         wrong(exec.launch(&foreign.stream), "the stream");
         wrong(exec.update(&foreign.graph_of(foreign.kernels.fold(&theirs, 1))?.0), "the graph");
         let event = Event::timed(&foreign.context)?;
-        wrong(t.stream.record(&event), "the event");
-        wrong(t.stream.wait_for(&event), "the event");
+        wrong(t.stream.record(&event), "an event");
+        wrong(t.stream.wait_for(&event), "an event");
         wrong(Event::timed(&t.context)?.elapsed_since(&event).map(drop), "the earlier event");
 
         exec.launch(&t.stream)?;

@@ -22,7 +22,11 @@ fn close_destroys_an_object_only_through_its_last_reference() {
             PinnedMemory::zeroed(context, 16),
             UserObject::new(context, ()),
             Graph::new(context),
-            Graph::new(context)?.edit(|graph| Ok(Exec::instantiate(graph, Teardown::WhenIdle)?))
+            Graph::new(context)?.edit(|graph| Ok(Exec::instantiate(
+                graph,
+                cuda_graph::sys::CUgraphInstantiate_flags(0),
+                Teardown::WhenIdle
+            )?))
         );
         assert_eq!(context.clone().close()?, Closed::StillInUse);
 

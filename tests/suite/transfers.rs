@@ -3,7 +3,8 @@
 use std::fmt::Debug;
 
 use cuda_graph::{
-    Buffer, DeviceBuffer, ErrorKind, Fill, Memory, Operation, PinnedBuffer, Pod, Result, Transfer,
+    Allocate, Buffer, DeviceBuffer, ErrorKind, Fill, Operation, PinnedBuffer, Pod, Result,
+    Transfer,
     handles::{DeviceMemory, PinnedMemory},
 };
 use cuda_suite::{Outcome, Rig, refused, run};
@@ -35,14 +36,14 @@ fn on_every_target(
 }
 
 /// Reads a buffer of either kind, and restores it to `before`.
-fn take<T: Pod>(t: &Rig, buffer: &Buffer<T, impl Memory>, before: &[T]) -> Result<Vec<T>> {
+fn take<T: Pod>(t: &Rig, buffer: &Buffer<T, impl Allocate>, before: &[T]) -> Result<Vec<T>> {
     let copy = DeviceBuffer::zeroed(&t.context, buffer.len())?;
     t.stream.submit(Transfer::new(buffer, &copy)?)?;
     t.stream.submit(Transfer::snapshot(before, buffer)?)?;
     copy.to_vec()
 }
 
-pub(crate) fn check_copies<A: Memory, B: Memory>(t: &Rig) -> Outcome {
+pub(crate) fn check_copies<A: Allocate, B: Allocate>(t: &Rig) -> Outcome {
     let mut rng = fastrand::Rng::with_seed(1);
     for (len, from, to) in [(0, 3, 5), (1, 0, 0), (4099, 16, 32), (70_001, 1, 6), (1 << 20, 0, 0)] {
         let mut random = |len| (0..len).map(|_| rng.u8(..)).collect::<Vec<_>>();
@@ -63,7 +64,7 @@ pub(crate) fn check_copies<A: Memory, B: Memory>(t: &Rig) -> Outcome {
     Ok(())
 }
 
-pub(crate) fn check_fills<T: Pod + PartialEq + Debug, M: Memory>(t: &Rig, value: T) -> Outcome {
+pub(crate) fn check_fills<T: Pod + PartialEq + Debug, M: Allocate>(t: &Rig, value: T) -> Outcome {
     for len in [0, 1, 1027, 600_000] {
         let before = vec![T::zeroed(); len + 2];
         let buffer = Buffer::<T, M>::from_slice(&t.context, &before)?;

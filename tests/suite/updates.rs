@@ -58,7 +58,7 @@ fn a_copy_changes_direction_in_a_graph_but_not_in_an_executable() {
 
         let phrases = [
             "node `feed`",
-            "it was a copy from device memory to device memory and is now a copy from pinned memory",
+            "its source was device pool memory (D) and is now pinned memory (H)",
             "instantiate the graph again",
         ];
         for result in [exec.update_node(&node, upload), exec.update(&graph)] {

@@ -6,44 +6,87 @@ use cuda_handles::{
     Access, AccessMode, Context, DeviceMemory, Owner, PinnedMemory, Result, sys::CUdeviceptr,
 };
 
-use crate::builtin::Builtins;
+use crate::id::AllocationId;
 
-/// Where a [`Buffer`](crate::Buffer) lives: on the device, or in pinned host memory.
-pub trait Memory: Allocation {}
+/// Where a [`Buffer`](crate::Buffer) lives.
+pub trait Memory: Storage {}
 
-impl Memory for DeviceMemory {}
-impl Memory for PinnedMemory {}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
-    Device,
-    Pinned,
+/// The kinds of [`Memory`] in which a new [`Buffer`](crate::Buffer) can be made.
+pub trait Allocate: Memory {
+    #[doc(hidden)]
+    fn zeroed(context: &Context, len: usize) -> Result<Self>;
+    #[doc(hidden)]
+    fn from_bytes(context: &Context, bytes: &[u8]) -> Result<Self>;
 }
 
-impl fmt::Display for Place {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Device { "device memory" } else { "pinned memory" })
+/// How memory was allocated, which decides what an executable lets a copy change to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// On the device, from a stream-ordered pool, as every [`DeviceBuffer`](crate::DeviceBuffer) is.
+    Pool,
+    /// On the device, and not from a pool.
+    Device,
+    /// On the device, from a graph's allocation node.
+    Graph,
+    /// On the host, page-locked.
+    Pinned,
+    /// Ordinary host memory.
+    Pageable,
+    /// Migrating between the host and devices.
+    Managed,
+    /// A CUDA array, which has no addresses.
+    Array,
+}
+
+impl MemoryKind {
+    pub(crate) fn is_on_host(self) -> bool {
+        matches!(self, Self::Pinned | Self::Pageable)
     }
 }
 
-/// Seals [`Memory`].
-pub trait Allocation: Clone + Send + Sync + 'static {
-    const PLACE: Place;
-
-    fn zeroed(context: &Context, len: usize) -> Result<Self>;
-    fn from_bytes(context: &Context, bytes: &[u8]) -> Result<Self>;
-    fn scratch(builtins: &Builtins, context: &Context) -> Result<Self>;
-    fn address(&self) -> CUdeviceptr;
-    fn owner(&self) -> Owner;
-    /// `None` for memory that the host has no references to.
-    fn access(&self, bytes: Range<usize>, mode: AccessMode) -> Option<Result<Access>>;
+impl fmt::Display for MemoryKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Pool => "device pool memory",
+            Self::Device => "unpooled device memory",
+            Self::Graph => "graph memory",
+            Self::Pinned => "pinned memory",
+            Self::Pageable => "pageable memory",
+            Self::Managed => "managed memory",
+            Self::Array => "a CUDA array",
+        })
+    }
 }
 
-macro_rules! allocation {
-    ($memory:ident, $place:expr, $scratch:ident, $access:expr) => {
-        impl Allocation for $memory {
-            const PLACE: Place = $place;
+/// What a use of memory asks of its target, beyond keeping it alive. Outside this crate it has no
+/// name.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Condition {
+    /// No guard conflicts with this.
+    Unguarded(Access),
+    /// It runs while this is allocated.
+    Allocated(AllocationId),
+}
 
+/// Seals [`Memory`].
+pub trait Storage: Clone + Send + Sync + 'static {
+    fn kind(&self) -> MemoryKind;
+    fn address(&self) -> CUdeviceptr;
+    fn owner(&self) -> Owner;
+    fn condition(&self, bytes: Range<usize>, mode: AccessMode) -> Option<Result<Condition>>;
+
+    /// Allocations that are alive together have different addresses.
+    fn is_same(&self, other: &Self) -> bool {
+        self.address() == other.address()
+    }
+}
+
+macro_rules! allocatable {
+    ($memory:ident, $kind:expr, $condition:expr) => {
+        impl Memory for $memory {}
+
+        impl Allocate for $memory {
             fn zeroed(context: &Context, len: usize) -> Result<Self> {
                 $memory::zeroed(context, len)
             }
@@ -51,9 +94,11 @@ macro_rules! allocation {
             fn from_bytes(context: &Context, bytes: &[u8]) -> Result<Self> {
                 $memory::from_bytes(context, bytes)
             }
+        }
 
-            fn scratch(builtins: &Builtins, context: &Context) -> Result<Self> {
-                builtins.$scratch(context).cloned()
+        impl Storage for $memory {
+            fn kind(&self) -> MemoryKind {
+                $kind
             }
 
             #[inline]
@@ -67,14 +112,18 @@ macro_rules! allocation {
             }
 
             #[inline]
-            fn access(&self, bytes: Range<usize>, mode: AccessMode) -> Option<Result<Access>> {
-                $access(self, bytes, mode)
+            fn condition(
+                &self,
+                bytes: Range<usize>,
+                mode: AccessMode,
+            ) -> Option<Result<Condition>> {
+                $condition(self, bytes, mode)
             }
         }
     };
 }
 
-allocation!(DeviceMemory, Place::Device, device_scratch, |_, _, _| None);
-allocation!(PinnedMemory, Place::Pinned, pinned_scratch, |memory, bytes, mode| {
-    Some(PinnedMemory::access(memory, bytes, mode))
+allocatable!(DeviceMemory, MemoryKind::Pool, |_, _, _| None);
+allocatable!(PinnedMemory, MemoryKind::Pinned, |memory, bytes, mode| {
+    Some(PinnedMemory::access(memory, bytes, mode).map(Condition::Unguarded))
 });

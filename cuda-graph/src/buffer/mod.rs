@@ -1,6 +1,8 @@
 //! Typed buffers, on the device or pinned.
 
+mod any;
 mod device;
+mod graph;
 mod memory;
 mod pinned;
 
@@ -14,11 +16,18 @@ use std::{
 use bytemuck::Pod;
 use cuda_handles::{ALIGNMENT, Error, ErrorKind, Owner, Result, sys::CUdeviceptr};
 
-pub(crate) use self::memory::Place;
-pub use self::{device::DeviceBuffer, memory::Memory, pinned::PinnedBuffer};
-use crate::{builtin::SCRATCH_BYTES, context::Context};
+pub(crate) use self::memory::Condition;
+pub use self::{
+    any::{AnyBuffer, AnyMemory},
+    device::DeviceBuffer,
+    graph::{GraphBuffer, GraphMemory},
+    memory::{Allocate, Memory, MemoryKind},
+    pinned::PinnedBuffer,
+};
+use crate::context::Context;
 
-/// A run of elements in memory of kind `M`: see [`DeviceBuffer`] and [`PinnedBuffer`].
+/// A run of elements in memory of kind `M`: see [`DeviceBuffer`], [`PinnedBuffer`],
+/// [`AnyBuffer`] and [`GraphBuffer`].
 ///
 /// Clones and slices are cheap, and share the memory. It is released when all of them, and all
 /// graphs and queued work that use it, are gone.
@@ -54,7 +63,7 @@ pub(crate) fn check_lengths(source: usize, destination: usize) -> Result<()> {
     Err(Error::new(ErrorKind::InvalidArgument, cause))
 }
 
-impl<T: Pod, M: Memory> Buffer<T, M> {
+impl<T: Pod, M: Allocate> Buffer<T, M> {
     /// `len` elements whose bytes are zero. The buffer is ready for any stream.
     pub fn zeroed(context: &Context, len: usize) -> Result<Self> {
         Self::allocate(context, len, |bytes| M::zeroed(context.handle(), bytes))
@@ -66,8 +75,10 @@ impl<T: Pod, M: Memory> Buffer<T, M> {
             M::from_bytes(context.handle(), bytemuck::cast_slice(elements))
         })
     }
+}
 
-    fn allocate(
+impl<T: Pod, M: Memory> Buffer<T, M> {
+    pub(crate) fn allocate(
         context: &Context,
         len: usize,
         allocate: impl FnOnce(usize) -> Result<M>,
@@ -90,8 +101,8 @@ impl<T: Pod, M: Memory> Buffer<T, M> {
             Bound::Unbounded => self.len() as u128,
         };
         if start > end || end > self.len() as u128 {
-            let message = format!("cannot slice {start}..{end} of a buffer of {}", self.len());
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
+            return Err(Error::new(ErrorKind::InvalidArgument, "the range is out of bounds")
+                .attempting(format_args!("slice {start}..{end} of a buffer of {}", self.len())));
         }
         let byte = |index: u128| self.bytes.start + index as usize * size_of::<T>();
         Ok(Self { bytes: byte(start)..byte(end), ..self.clone() })
@@ -130,20 +141,21 @@ impl<T: Pod, M: Memory> Buffer<T, M> {
         &self.context
     }
 
+    pub(crate) fn as_bytes(&self) -> Buffer<u8, M> {
+        let Self { memory, bytes, context, .. } = self.clone();
+        Buffer { memory, bytes, context, element: PhantomData }
+    }
+
+    pub(crate) fn kind(&self) -> MemoryKind {
+        self.memory.kind()
+    }
+
     pub(crate) fn memory(&self) -> &M {
         &self.memory
     }
 
     pub(crate) fn bytes(&self) -> Range<usize> {
         self.bytes.clone()
-    }
-
-    /// The driver has no node that does nothing and can later do something. So an operation on an
-    /// empty buffer runs on this instead: the context's scratch memory of the same kind.
-    pub(crate) fn scratch(context: &Context) -> Result<Self> {
-        Self::allocate(context, SCRATCH_BYTES / size_of::<T>(), |_| {
-            M::scratch(context.builtins(), context.handle())
-        })
     }
 }
 
@@ -154,8 +166,24 @@ impl<T, M: Memory> Clone for Buffer<T, M> {
     }
 }
 
+/// Buffers are equal if they are the same elements of the same memory.
+impl<T: Pod, M: Memory> PartialEq for Buffer<T, M> {
+    fn eq(&self, other: &Self) -> bool {
+        self.bytes == other.bytes && self.memory.is_same(&other.memory)
+    }
+}
+
+impl<T: Pod, M: Memory> Eq for Buffer<T, M> {}
+
 impl<T: Pod, M: Memory> fmt::Debug for Buffer<T, M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "[{}; {}] in {} at {:#x}", type_name::<T>(), self.len(), M::PLACE, self.address())
+        write!(
+            f,
+            "[{}; {}] in {} at {:#x}",
+            type_name::<T>(),
+            self.len(),
+            self.kind(),
+            self.address()
+        )
     }
 }

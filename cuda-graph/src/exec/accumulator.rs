@@ -22,10 +22,7 @@ pub(super) struct Accumulator {
 
 impl Accumulator {
     /// Runs `call`, which instantiates `graph` or updates from it, with a new accumulator lent.
-    pub(super) fn lend<T>(
-        graph: &GraphEditor<'_>,
-        call: impl FnOnce() -> Result<T>,
-    ) -> Result<(T, Self)> {
+    pub(super) fn lend<T>(graph: &GraphEditor<'_>, call: impl FnOnce() -> T) -> Result<(T, Self)> {
         let owners = Arc::default();
         let accumulator =
             Self { owners: Arc::downgrade(&owners), held: FxHashSet::default(), bytes: 0 };
@@ -33,18 +30,18 @@ impl Accumulator {
         let outcome = call();
         // SAFETY: it was attached above, and no node of the graph uses it.
         let _ = unsafe { graph.detach(loan) };
-        Ok((outcome?, accumulator))
+        Ok((outcome, accumulator))
     }
 
     /// Appends those of `owners` that are not held yet, and runs `update`. If that fails, the list
     /// is as before.
     #[inline]
-    pub(super) fn holding(
+    pub(super) fn holding<'a>(
         &mut self,
-        owners: &[Owner],
+        owners: impl Iterator<Item = &'a Owner> + Clone,
         update: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        if owners.iter().all(|owner| self.held.contains(&owner.id())) {
+        if owners.clone().all(|owner| self.held.contains(&owner.id())) {
             return update();
         }
         let list = self.owners.upgrade().ok_or_else(|| {
@@ -52,7 +49,7 @@ impl Accumulator {
         })?;
         let mut list = list.lock().unwrap_or_else(PoisonError::into_inner);
         let before = list.len();
-        list.extend(owners.iter().filter(|owner| self.held.insert(owner.id())).cloned());
+        list.extend(owners.filter(|owner| self.held.insert(owner.id())).cloned());
         let outcome = update();
         if outcome.is_ok() {
             let added = list[before..].iter().map(Owner::bytes);

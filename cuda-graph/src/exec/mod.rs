@@ -1,63 +1,41 @@
 //! Executables.
 
 mod accumulator;
+mod applied;
 mod effects;
+mod instantiate;
+mod node_update;
+mod nodes;
 mod refusal;
 mod teardown;
-mod update;
+mod whole_update;
 
-use std::fmt;
+use std::{fmt, mem, sync::Arc};
 
-use cuda_handles::{Exec, GraphEditor, Result};
+use cuda_handles::{Exec, Result, sys::CUgraphExec};
 
-use self::{accumulator::Accumulator, effects::NodeEffects};
-use crate::{
-    graph::{Graph, GraphId, NodeIndex, pairing_order},
-    op::Shape,
-    stream::Stream,
+use self::{accumulator::Accumulator, nodes::Nodes};
+pub use self::{
+    applied::{Applied, Reason},
+    instantiate::InstantiateOptions,
 };
+use crate::{graph::Node, op::NodeParams, stream::Stream};
 
-/// A graph that is ready to launch, from [`Graph::instantiate`].
+/// A graph that is ready to launch, from [`Graph::instantiate`](crate::Graph::instantiate).
 ///
 /// It owns what its nodes use, and does not need its graph. Each launch holds all of that in turn,
-/// so it can be updated or dropped while launches are in flight. See the
-/// [crate's front page](crate) for an example.
+/// so it can be updated or dropped while launches are in flight. A change that fails leaves it as
+/// it was. See the [crate's front page](crate) for an example.
 pub struct Executable {
-    /// Of the nodes as they are now. Before the handle, so that the cleanup thread has the last
-    /// reference to any callback.
-    effects: NodeEffects,
+    /// Before the handle, so that the cleanup thread has the last reference to every owner.
+    nodes: Nodes,
     accumulator: Accumulator,
-    /// The graph that was instantiated, whose nodes index everything here.
-    source: GraphId,
-    shapes: Vec<Shape>,
-    pairing_order: Vec<NodeIndex>,
+    options: InstantiateOptions,
+    /// Whether the driver can destroy it without waiting.
+    is_chain: bool,
+    /// If its graph has allocations, and so allows no other executable meanwhile.
+    exclusive: Option<Arc<()>>,
     handle: Exec,
-}
-
-impl Graph {
-    /// Makes an executable of the graph as it is now. Executables of one graph share nothing that
-    /// can change.
-    pub fn instantiate(&self) -> Result<Executable> {
-        let records = &self.records;
-        let instantiate = |graph: &GraphEditor<'_>| {
-            Accumulator::lend(graph, || {
-                Exec::instantiate(graph, teardown::plan(self.context(), records))
-                    .map_err(|refusal| refusal::at_node(refusal, records).0)
-            })
-        };
-        let (handle, accumulator) = (self.handle.context())
-            .reclaiming(|| self.handle.edit(instantiate))
-            .map_err(|error| error.attempting("instantiate a graph"))?;
-        let effects = records.iter().filter_map(|r| Some((r.name.index, r.effects.clone()?)));
-        Ok(Executable {
-            effects: NodeEffects::new(effects.collect()),
-            accumulator,
-            source: self.id,
-            shapes: records.iter().map(|record| record.shape).collect(),
-            pairing_order: pairing_order(records),
-            handle,
-        })
-    }
 }
 
 impl Executable {
@@ -68,10 +46,36 @@ impl Executable {
     /// with driver 580.
     ///
     /// # Errors
-    /// [`Guarded`](crate::ErrorKind::Guarded) if a guard conflicts with what a node does now.
+    /// [`Guarded`](crate::ErrorKind::Guarded) if a guard conflicts with what a node does now, and
+    /// [`Capturing`](crate::ErrorKind::Capturing) on a stream that is being captured.
     pub fn launch(&self, stream: &Stream) -> Result<()> {
-        let launched = self.handle.launch(stream.handle(), self.effects.all());
+        let launch = || self.handle.launch(stream.handle(), self.nodes.effects.all());
+        let context = self.handle.context();
+        let launched = match self.exclusive {
+            None => launch(),
+            // It allocates.
+            Some(_) => context.reclaiming(|| context.enter_relaxed(|_| launch())),
+        };
         launched.map_err(|error| error.attempting("launch an executable"))
+    }
+
+    /// Queues the transfer to the device that the first launch would otherwise make.
+    pub fn upload(&self, stream: &Stream) -> Result<()> {
+        self.handle
+            .upload(stream.handle())
+            .map_err(|error| error.attempting("upload an executable"))
+    }
+
+    /// What `node` does in the next launch, whatever its graph says now.
+    pub fn params(&self, node: &Node) -> Result<NodeParams> {
+        (self.nodes.state(node).and_then(|state| state.current().describe(self.handle.context())))
+            .map_err(|error| node.name.blame(error, "read", "an executable"))
+    }
+
+    /// Whether `node` runs in the next launch: see [`set_enabled`](Self::set_enabled).
+    pub fn is_enabled(&self, node: &Node) -> Result<bool> {
+        (self.nodes.state(node).map(|state| state.is_enabled))
+            .map_err(|error| node.name.blame(error, "read", "an executable"))
     }
 
     /// How many buffers, modules, callbacks and other owners node updates have added since the
@@ -81,15 +85,31 @@ impl Executable {
     }
 
     /// The memory that those owners keep alive, in bytes. A program that binds ever new buffers
-    /// watches this. To let go of the old ones it gives the graph's nodes their current operations
-    /// and calls [`update`](Self::update), which overrides every node update.
+    /// watches this, or leaves that to a [`Replay`](crate::Replay). To let go of the old ones it
+    /// gives the graph's nodes their current operations and calls [`update`](Self::update), which
+    /// overrides every node update.
     pub fn accumulated_bytes(&self) -> usize {
         self.accumulator.bytes()
+    }
+
+    /// The driver's handle, for a kernel that [launches](InstantiateOptions::device_launch) it. It
+    /// keeps nothing alive, and the executable must not be changed through it.
+    pub fn as_raw(&self) -> CUgraphExec {
+        self.handle.as_raw()
+    }
+}
+
+impl Drop for Executable {
+    fn drop(&mut self) {
+        if !self.is_chain {
+            let plan = teardown::plan(self.handle.context(), mem::take(&mut self.nodes.table));
+            self.handle.set_teardown(plan);
+        }
     }
 }
 
 impl fmt::Debug for Executable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Executable({} nodes)", self.shapes.len())
+        write!(f, "Executable({} nodes)", self.nodes.table.topology.len())
     }
 }

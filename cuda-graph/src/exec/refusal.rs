@@ -1,36 +1,137 @@
-//! Words for the changes that the driver refuses.
+//! The changes that an executable cannot take, and words for them.
 
-use cuda_handles::{Error, ErrorKind, Refusal, sys::CUresult};
+use cuda_handles::{Error, ErrorKind, Refusal, Result, sys::CUresult};
 
-use crate::{graph::Record, op::Shape};
+use super::InstantiateOptions;
+use crate::{
+    buffer::MemoryKind,
+    graph::Definition,
+    grid::Dim3,
+    id::Slot,
+    op::{Action, CopyAction, Operand, OperandKind},
+};
 
-const REMEDY: &str = "instantiate the graph again";
+pub(super) const REMEDY: &str = "instantiate the graph again";
 
-/// Names the node at which the driver stopped, and returns its record too.
-pub(super) fn at_node(refusal: Refusal, records: &[Record]) -> (Error, Option<&Record>) {
-    let Some(record) = records.iter().find(|record| record.raw.0 == refusal.node) else {
+#[cold]
+pub(super) fn refuse(cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::UpdateRefused, format!("{cause}; {REMEDY}"))
+}
+
+/// Refuses the changes that the driver would report as made and not make, or make wrongly.
+#[inline]
+pub(super) fn check_change(old: &Action, new: &Action, options: &InstantiateOptions) -> Result<()> {
+    match (old, new) {
+        (Action::Copy(old), Action::Copy(new)) if old.kernel.or(new.kernel).is_none() => {
+            check_operands(old, new)
+        }
+        _ if old.attributes() == new.attributes() => Ok(()),
+        _ => check_attributes(old, new, options),
+    }
+}
+
+#[cold]
+fn check_attributes(old: &Action, new: &Action, options: &InstantiateOptions) -> Result<()> {
+    if old.node_type() != new.node_type() {
+        return Ok(());
+    }
+    let ((old_cluster, old), (cluster, new)) = (old.attributes(), new.attributes());
+    let clusters = |size| {
+        if size == Dim3::NONE { "no clusters".into() } else { format!("clusters of {size}") }
+    };
+    Err(refuse(if old_cluster != cluster {
+        format!("it had {} and now has {}", clusters(old_cluster), clusters(cluster))
+    } else if old.is_cooperative != new.is_cooperative {
+        format!("it {} cooperative", if old.is_cooperative { "is no longer" } else { "is now" })
+    } else if !options.ignores_priorities {
+        format!("its priority was {} and is now {}", old.priority.0, new.priority.0)
+    } else {
+        return Ok(());
+    }))
+}
+
+fn operand_change(
+    old: &CopyAction,
+    new: &CopyAction,
+    counts: impl Fn(&Operand, &Operand) -> bool,
+) -> Option<String> {
+    let mut sides = ["source", "destination"].into_iter().zip(old.operands).zip(new.operands);
+    let ((side, old), new) = sides.find(|((_, old), new)| counts(old, new))?;
+    let [old, new] = [old, new].map(|operand| format!("{} ({})", operand.memory, operand.kind));
+    Some(format!("its {side} was {old} and is now {new}"))
+}
+
+/// The driver lets a unified operand move to or from pageable memory, and then has the device reach
+/// for host memory that it cannot. Managed memory is treated alike, as nothing says that it differs.
+fn check_operands(old: &CopyAction, new: &CopyAction) -> Result<()> {
+    let is_apart =
+        |operand: &Operand| matches!(operand.memory, MemoryKind::Pageable | MemoryKind::Managed);
+    let change = operand_change(old, new, |old, new| {
+        old.kind == OperandKind::Unified
+            && old.memory != new.memory
+            && (is_apart(old) || is_apart(new))
+    });
+    change.map_or(Ok(()), |change| Err(refuse(change)))
+}
+
+/// As [`check_change`], for the update of one node.
+#[inline]
+pub(super) fn check_node_change(
+    old: &Action,
+    new: &Action,
+    options: &InstantiateOptions,
+) -> Result<()> {
+    match old {
+        Action::Copy(copy) if copy.pitched.is_some() => Err(refuse(format_args!(
+            "it is {copy}, and an executable can change only a copy of one row; change the graph's node"
+        ))),
+        _ => check_change(old, new, options),
+    }
+}
+
+/// Names the node at which the driver stopped, and returns it too.
+pub(super) fn at_node(refusal: Refusal, graph: &Definition) -> (Error, Option<Slot>) {
+    let Some((slot, _)) = graph.topology.iter().find(|(_, entry)| entry.raw.0 == refusal.node)
+    else {
         return (refusal.error, None);
     };
-    let error = refusal.error.explained(format_args!("the driver stopped at {}", record.name));
-    (error.with_label(record.name.label.as_deref()), Some(record))
+    let (name, action) = (graph.name(slot), &graph.version(slot).action);
+    let error = refusal.error.explained(format_args!("the driver stopped at {name}, {action}"));
+    (error.with_label(name.label.as_deref()), Some(slot))
 }
 
-/// Explains a failed update, given what the node is and was to become, if that is known.
-pub(super) fn of_update(error: Error, change: Option<(Shape, Shape)>) -> Error {
-    match change {
-        _ if error.kind() != ErrorKind::UpdateRefused => error,
-        Some((old, new)) if old != new => {
-            error.explained(format_args!("it was {old} and is now {new}; {REMEDY}"))
+/// What of a change the driver may have refused.
+pub(super) fn difference(old: &Action, new: &Action) -> Option<String> {
+    let (was, is) = (old.to_string(), new.to_string());
+    match (old, new) {
+        (Action::Copy(old), Action::Copy(new))
+            if old.pitched.is_none() && new.pitched.is_none() && old.kernel == new.kernel =>
+        {
+            operand_change(old, new, |old, new| (old.kind, old.memory) != (new.kind, new.memory))
         }
-        _ => error.explained(REMEDY),
+        _ if was != is => Some(format!("it was {was} and is now {is}")),
+        (Action::Copy(old), Action::Copy(new)) if old != new => {
+            Some("an executable can change only a copy of one row".into())
+        }
+        _ => None,
     }
 }
 
-/// The operation was checked, so an "invalid value" means that the executable cannot take it.
+/// Explains a failed update, given how the node was to change, if that is known.
+pub(super) fn of_update(error: Error, difference: Option<String>) -> Error {
+    if error.kind() != ErrorKind::UpdateRefused {
+        return error;
+    }
+    difference.into_iter().fold(error, Error::explained).explained(REMEDY)
+}
+
+/// The operation was checked, so these codes mean that the executable cannot take it.
 #[cold]
-pub(super) fn of_node_update(mut error: Error, old: Shape, new: Shape) -> Error {
-    if error.code() == Some(CUresult::CUDA_ERROR_INVALID_VALUE) {
+pub(super) fn of_node_update(mut error: Error, difference: Option<String>) -> Error {
+    let codes =
+        [CUresult::CUDA_ERROR_INVALID_VALUE, CUresult::CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE];
+    if error.code().is_some_and(|code| codes.contains(&code)) {
         error = error.classified(ErrorKind::UpdateRefused);
     }
-    of_update(error, Some((old, new)))
+    of_update(error, difference)
 }

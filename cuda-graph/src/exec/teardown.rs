@@ -3,33 +3,55 @@
 //! The driver can wait for the device, and stop every thread's launches meanwhile, to destroy an
 //! executable that is not a plain chain. So that is put off until the context is idle. The owners
 //! must not wait so long: a whole update, which never waits, takes them out. Its source is a blank,
-//! with the same nodes and edges but nothing of the program's.
+//! a graph that does just what the executable does and has no user objects. The executable then
+//! names memory that it does not hold, and is never launched again.
+#![allow(unsafe_code)]
 
-use cuda_handles::{self as handles, Result, Teardown};
+use cuda_handles::{self as handles, Context, Result, Teardown};
+use rustc_hash::FxHashMap;
 
+use super::nodes::Table;
 use crate::{
-    context::Context,
-    graph::{Edges, Graph, Node, NodeIndex, Record},
-    op::{self, Shape},
+    graph::calls::{self, Dependencies},
+    id::Slot,
+    op::Action,
 };
 
-pub(super) fn plan(context: &Context, records: &[Record]) -> Teardown {
-    let follows_the_last = |record: &Record| {
-        record.after[..] == *record.name.index.0.checked_sub(1).map(NodeIndex).as_slice()
-    };
-    if records.iter().all(follows_the_last) {
-        return Teardown::AtOnce;
+pub(super) fn plan(context: &Context, table: Table) -> Teardown {
+    let can_be_copied = |action: &Action| action.is_self_contained() || *action == Action::Child;
+    if !table.states().all(|(_, state)| can_be_copied(&state.current().action)) {
+        return Teardown::WhenIdle;
     }
-    let nodes: Vec<_> = records.iter().map(|record| (record.shape, record.after.clone())).collect();
     let context = context.clone();
-    Teardown::Blanked(Box::new(move || blank(&context, &nodes)))
+    Teardown::Blanked(Box::new(move || blank(&context, &table, None)))
 }
 
-fn blank(context: &Context, nodes: &[(Shape, Edges)]) -> Result<handles::Graph> {
-    let (mut graph, mut added) = (Graph::new(context)?, Vec::<Node>::new());
-    for (shape, after) in nodes {
-        let after: Vec<_> = after.iter().map(|index| &added[index.0]).collect();
-        added.push(graph.add(op::blank(context, *shape)?, &after)?);
-    }
-    Ok(graph.handle)
+/// Its recursion is as deep as child nodes nest.
+fn blank(context: &Context, table: &Table, parent: Option<Slot>) -> Result<handles::Graph> {
+    let (blank, members) = (handles::Graph::new(context)?, table.topology.members(parent));
+    blank.edit(|graph| {
+        let (mut added, none) = (FxHashMap::default(), &Dependencies::default());
+        for &slot in &members {
+            let action = &table.at(slot).current().action;
+            // SAFETY: the table holds what the action uses, and the blank is never launched.
+            let raw = unsafe {
+                let raw = match action {
+                    Action::Child => self::blank(context, table, Some(slot))?
+                        .edit(|child| calls::add_child(graph, none, child))?,
+                    _ => calls::add(graph, none, action)?,
+                };
+                calls::set_attributes(graph, raw, Action::NO_ATTRIBUTES, action.attributes())?;
+                raw
+            };
+            added.insert(slot, raw);
+        }
+        for &slot in &members {
+            for &link in &table.topology[slot].after {
+                // SAFETY: both nodes were added above.
+                unsafe { calls::add_edge(graph, [added[&link.from], added[&slot]], link) }?;
+            }
+        }
+        Ok(())
+    })?;
+    Ok(blank)
 }

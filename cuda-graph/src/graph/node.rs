@@ -1,51 +1,60 @@
 //! Handles to nodes, and the names that errors give them.
-#![allow(unsafe_code)]
 
 use std::{
     fmt,
-    mem::discriminant,
-    sync::atomic::{AtomicU64, Ordering},
+    hash::{Hash, Hasher},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
-use cuda_handles::{self as handles, Error, ErrorKind, Result, sys::CUgraphNode};
+use cuda_handles::{self as handles, Error, ErrorKind, Result};
 
-use crate::op::{Label, Shape};
+use super::topology::RawNode;
+use crate::{
+    id::{GraphId, Serial, Slot},
+    op::Label,
+};
 
-/// Never reused, unlike the driver's addresses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct GraphId(u64);
+/// What the handles to a graph's nodes share with the graph.
+pub(crate) struct Shared {
+    pub(crate) id: GraphId,
+    pub(crate) handle: handles::Graph,
+    has_removals: AtomicBool,
+    /// For each slot, the last node that was removed from it. Written under the graph's lock.
+    removed: Mutex<Vec<Option<Serial>>>,
+}
 
-impl GraphId {
-    pub(super) fn new() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+impl Shared {
+    pub(super) fn new(id: GraphId, handle: handles::Graph) -> Arc<Self> {
+        Arc::new(Self { id, handle, has_removals: false.into(), removed: Mutex::default() })
+    }
+
+    fn removed(&self) -> MutexGuard<'_, Vec<Option<Serial>>> {
+        self.removed.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn note_removed(&self, slot: Slot, serial: Serial) {
+        self.has_removals.store(true, Ordering::Relaxed);
+        let removed = &mut *self.removed();
+        removed.resize(removed.len().max(slot.index() + 1), None);
+        removed[slot.index()] = Some(serial);
     }
 }
 
-/// How many nodes were added to the graph before this one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct NodeIndex(pub(crate) usize);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct RawNode(pub(crate) CUgraphNode);
-
-// SAFETY: a node goes to the driver only while its graph is locked, on whichever thread.
-unsafe impl Send for RawNode {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for RawNode {}
-
 #[derive(Clone, Debug)]
 pub(crate) struct NodeName {
-    pub(crate) index: NodeIndex,
+    pub(crate) serial: Serial,
     pub(crate) label: Label,
 }
 
 impl NodeName {
-    /// Makes `error` say that this node could not be updated in `target`.
+    /// Makes `error` say that this node could not undergo `verb` in `target`.
     #[cold]
-    pub(crate) fn blame_update(&self, error: Error, target: &str) -> Error {
+    pub(crate) fn blame(&self, error: Error, verb: &str, target: &str) -> Error {
         error
-            .attempting(format_args!("update {self} in {target}"))
+            .attempting(format_args!("{verb} {self} in {target}"))
             .with_label(self.label.as_deref())
     }
 }
@@ -54,31 +63,27 @@ impl fmt::Display for NodeName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.label {
             Some(label) => write!(f, "node `{label}`"),
-            None => write!(f, "node {}", self.index.0),
+            None => write!(f, "node {}", self.serial.0),
         }
     }
-}
-
-/// Refuses to change a node from one type to another, which the driver cannot do anywhere.
-#[inline]
-pub(crate) fn check_same_type(old: Shape, new: Shape) -> Result<()> {
-    if discriminant(&old) == discriminant(&new) {
-        return Ok(());
-    }
-    let cause = format!("it is {old} and cannot become {new}; build a new graph");
-    Err(Error::new(ErrorKind::UpdateRefused, cause))
 }
 
 /// A node of a [`Graph`](crate::Graph), and of the executables instantiated from that graph.
 ///
 /// The driver needs the graph to update the node in an executable. So this keeps the graph alive,
-/// and with it all that its nodes use.
+/// and with it all that its nodes use. Once the node is removed, every use of this is an error of
+/// kind [`Removed`](ErrorKind::Removed).
 #[derive(Clone)]
 pub struct Node {
     pub(crate) name: NodeName,
+    pub(crate) slot: Slot,
     pub(crate) raw: RawNode,
-    pub(crate) graph_id: GraphId,
-    pub(crate) graph: handles::Graph,
+    pub(crate) graph: Arc<Shared>,
+}
+
+#[cold]
+pub(super) fn removed(subject: &str) -> Error {
+    Error::new(ErrorKind::Removed, format!("{subject} has been removed from its graph"))
 }
 
 impl Node {
@@ -87,15 +92,29 @@ impl Node {
     pub fn label(&self) -> Option<&str> {
         self.name.label.as_deref()
     }
+
+    /// The answer holds for as long as the graph is locked.
+    #[inline]
+    pub(crate) fn expect_present(&self) -> Result<()> {
+        let is_removed = self.graph.has_removals.load(Ordering::Relaxed)
+            && self.graph.removed().get(self.slot.index()) >= Some(&Some(self.name.serial));
+        if is_removed { Err(removed("it")) } else { Ok(()) }
+    }
 }
 
 impl PartialEq for Node {
     fn eq(&self, other: &Self) -> bool {
-        (self.graph_id, self.name.index) == (other.graph_id, other.name.index)
+        (self.graph.id, self.name.serial) == (other.graph.id, other.name.serial)
     }
 }
 
 impl Eq for Node {}
+
+impl Hash for Node {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.serial.hash(state);
+    }
+}
 
 impl fmt::Debug for Node {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 use cuda_handles::AccessMode;
 
-use super::uses::Uses;
+use super::uses::{Field, Uses};
 use crate::buffer::{Buffer, Memory};
 
 /// A size and an alignment in bytes. Outside this crate it has no name, which seals the traits.
@@ -129,8 +129,8 @@ macro_rules! pointer {
         impl<T: Pod, M: Memory> Arg<$pointer<T>> for &Buffer<T, M> {
             #[inline]
             fn pack(self, packer: &mut Packer<'_>) {
-                packer.uses.buffer(self, $mode);
                 packer.value(&self.address());
+                packer.uses.buffer(Field::arg(packer.end - size_of::<u64>()), self, $mode);
             }
         }
 

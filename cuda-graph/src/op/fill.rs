@@ -1,20 +1,19 @@
 //! Fills of a buffer with one value.
 
-use bytemuck::{Pod, bytes_of, pod_read_unaligned};
-use cuda_handles::{AccessMode, Error, ErrorKind, Result};
+use bytemuck::Pod;
+use cuda_handles::{AccessMode, Result};
 
 use super::{
-    action::{Action, Pattern, Purpose},
-    args::DevicePtr,
-    kernel,
+    action::Action,
+    copy::Operand,
+    function::RawFunction,
     operation::{Operation, operation_type},
+    pattern::{FillAction, Pattern},
+    uses::Field,
 };
-use crate::{
-    buffer::{Buffer, Memory},
-    grid::Grid,
-};
+use crate::buffer::{AnyBuffer, Buffer, Memory};
 
-/// Sets every element of a buffer to one value.
+/// Sets the elements of a buffer to one value, which must have 1, 2, 4 or 8 bytes.
 ///
 /// A fill of 8-byte elements runs as a kernel, because the driver has none.
 #[derive(Clone, Debug)]
@@ -24,35 +23,55 @@ pub struct Fill {
 }
 operation_type!(Fill);
 
-fn lower<T: Pod, M: Memory>(buffer: &Buffer<T, M>, value: &[u8]) -> Result<Operation> {
-    if buffer.is_empty() && [1, 2, 4, 8].contains(&value.len()) {
-        return lower(&Buffer::<T, M>::scratch(buffer.context())?, value);
-    }
-    let count = buffer.len();
-    let pattern = match value.len() {
-        1 => Pattern::U8(pod_read_unaligned(value)),
-        2 => Pattern::U16(pod_read_unaligned(value)),
-        4 => Pattern::U32(pod_read_unaligned(value)),
-        8 => {
-            let (fill, grid) = (&buffer.context().kernels()?.fill64, Grid::striding(count));
-            let args = (buffer, pod_read_unaligned::<u64>(value), count as u64);
-            return Ok(kernel::lower::<(DevicePtr<T>, u64, u64)>(fill, Purpose::Fill, grid, args));
-        }
-        size => {
-            let cause = format!("its elements have {size} bytes, and must have 1, 2, 4 or 8");
-            return Err(Error::new(ErrorKind::InvalidArgument, cause));
-        }
+/// Evenly spaced rows from the start of a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rows {
+    /// How many rows there are.
+    pub count: usize,
+    /// The elements in each.
+    pub width: usize,
+    /// The elements from the start of one to that of the next.
+    pub pitch: usize,
+}
+
+fn lower<T: Pod>(buffer: &Buffer<T, impl Memory>, value: T, rows: Rows) -> Result<Operation> {
+    let pattern = Pattern::of(value)?;
+    let [bytes, pitch] = [rows.width, rows.pitch].map(|count| count.saturating_mul(pattern.size));
+    let kernels = (pattern.size == 8).then(|| buffer.context().kernels()).transpose()?;
+    let kernel = kernels.map(|kernels| &kernels.fill64);
+    let mut fill = FillAction {
+        to: Operand::of(buffer),
+        pattern,
+        bytes,
+        rows: rows.count,
+        pitch: if rows.count > 1 { pitch } else { 0 },
+        kernel: kernel.map(RawFunction::of),
     };
-    let mut operation =
-        Operation::new(|| Action::Fill { address: buffer.address(), pattern, count });
-    operation.0.uses.buffer(buffer, AccessMode::Write);
+    let mut operation = Operation::empty();
+    let uses = &mut operation.0.uses;
+    if bytes == 0 || rows.count == 0 {
+        let scratch = AnyBuffer::<T>::scratch_for(buffer)?;
+        let to = Operand { room: 0, ..Operand::of(&scratch) };
+        fill = FillAction { to, bytes: 0, rows: 1, pitch: 0, ..fill };
+        uses.buffer(Field::Destination, &scratch, AccessMode::Write);
+    } else {
+        fill.check()?;
+        uses.buffer(Field::Destination, buffer, AccessMode::Write);
+    }
+    kernel.inspect(|kernel| uses.keep(Field::Function, kernel.module().owner()));
+    operation.0.action = Action::Fill(fill);
     Ok(operation)
 }
 
 impl Fill {
-    /// Fills `buffer`, which may be empty, with `value`, which must have 1, 2, 4 or 8 bytes.
+    /// Fills all of `buffer`, which may be empty.
     pub fn new<T: Pod>(buffer: &Buffer<T, impl Memory>, value: T) -> Result<Self> {
-        let operation = lower(buffer, bytes_of(&value));
+        Self::rows(buffer, value, Rows { count: 1, width: buffer.len(), pitch: buffer.len() })
+    }
+
+    /// Fills `rows`, and leaves the elements between them.
+    pub fn rows<T: Pod>(buffer: &Buffer<T, impl Memory>, value: T, rows: Rows) -> Result<Self> {
+        let operation = lower(buffer, value, rows);
         Ok(Self { operation: operation.map_err(|error| error.attempting("describe a fill"))? })
     }
 }

@@ -9,6 +9,7 @@ use super::{
     action::Action,
     operation::{Operation, operation_type},
     parts::Parts,
+    uses::Field,
 };
 use crate::buffer::{PinnedBuffer, check_lengths};
 
@@ -75,9 +76,9 @@ impl HostCall {
 
     fn declare<T: Pod>(mut self, buffer: &PinnedBuffer<T>, mode: AccessMode) -> Self {
         let Parts { action, uses, .. } = &mut *self.operation.0;
-        uses.buffer(buffer, mode);
+        uses.buffer(Field::Whole, buffer, mode);
         // Clones of this value keep the callback that they have, with what it declared.
-        (uses.owners[0], *action) = bind(&self.closure, uses.accesses.clone());
+        (uses.holds[0].owner, *action) = bind(&self.closure, uses.accesses());
         self
     }
 }

@@ -1,17 +1,19 @@
 //! Typed kernels and their launches.
 #![allow(unsafe_code)]
 
-use std::{fmt, marker::PhantomData};
+use std::{fmt, marker::PhantomData, sync::OnceLock};
 
 use bytemuck::Pod;
-use cuda_handles::{AccessMode, Error, ErrorKind, Function, Result, sys::CUfunction_attribute};
+use cuda_handles::{AccessMode, Error, ErrorKind, Function, Result};
 use smallvec::smallvec;
 
 use super::{
-    action::{Action, ArgBytes, INLINE_ARGS, Purpose, RawFunction},
+    action::{Action, ArgBytes, Attributes, INLINE_ARGS, KernelAction, Priority},
     args::{Args, Extent, Packer, Signature},
+    function::RawFunction,
     operation::{Operation, operation_type},
     parts::Parts,
+    uses::Field,
 };
 use crate::{
     buffer::{Buffer, Memory},
@@ -23,6 +25,8 @@ use crate::{
 pub struct Kernel<S> {
     function: Function,
     limits: BlockLimits,
+    /// Once a launch has needed more shared memory than a kernel gets without asking.
+    raised_limits: OnceLock<BlockLimits>,
     signature: PhantomData<fn(S)>,
 }
 
@@ -58,47 +62,56 @@ fn check_signature<S: Signature>(function: &Function) -> Result<(), String> {
     Ok(())
 }
 
-/// A launch whose signature and grid the caller has checked.
+/// A launch whose signature and grid the caller checks.
 #[inline]
-pub(super) fn lower<S: Signature>(
-    function: &Function,
-    purpose: Purpose,
-    grid: Grid,
-    args: impl Args<S>,
-) -> Operation {
+fn lower<S: Signature>(function: &Function, grid: Grid, args: impl Args<S>) -> Operation {
     let module = function.module();
     let size = Extent::of_all::<S>().size;
-    let mut operation = Operation::new(|| Action::Kernel {
-        function: RawFunction(function.as_raw()),
-        purpose,
-        grid,
-        args: if size <= INLINE_ARGS {
-            ArgBytes::from_buf_and_len([0; INLINE_ARGS], size)
-        } else {
-            smallvec![0; size]
-        },
+    let mut operation = Operation::new(|| {
+        Action::Kernel(KernelAction {
+            function: RawFunction::of(function),
+            grid,
+            attributes: Attributes::default(),
+            args: if size <= INLINE_ARGS {
+                ArgBytes::from_buf_and_len([0; INLINE_ARGS], size)
+            } else {
+                smallvec![0; size]
+            },
+        })
     });
-    if let Parts { action: Action::Kernel { args: bytes, .. }, uses, .. } = &mut *operation.0 {
-        uses.operand(module.context().id(), module.owner());
-        args.pack_all(&mut Packer::new(bytes, uses));
+    if let Parts { action: Action::Kernel(kernel), uses, .. } = &mut *operation.0 {
+        uses.operand(Field::Function, module.context().id(), module.owner());
+        args.pack_all(&mut Packer::new(&mut kernel.args, uses));
     }
     operation
 }
 
 impl<S: Signature> Kernel<S> {
     pub(crate) fn new(function: Function) -> Result<Self> {
-        check_signature::<S>(&function).map_err(|cause| {
-            Error::new(ErrorKind::InvalidArgument, cause)
-                .attempting(format_args!("use kernel `{}`", function.name()))
-        })?;
-        let limit = |attribute| function.attribute(attribute).map(i32::unsigned_abs);
-        let limits = BlockLimits {
-            threads: limit(CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
-            shared_bytes: limit(
-                CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-            )?,
+        let blame =
+            |error: Error| error.attempting(format_args!("use kernel `{}`", function.name()));
+        check_signature::<S>(&function)
+            .map_err(|cause| blame(Error::new(ErrorKind::InvalidArgument, cause)))?;
+        // SAFETY: the handle keeps the function alive.
+        let limits = unsafe { RawFunction::of(&function).limits(function.module().context()) };
+        let (limits, raised_limits) = (limits.map_err(blame)?, OnceLock::new());
+        Ok(Self { function, limits, raised_limits, signature: PhantomData })
+    }
+
+    #[inline(never)]
+    fn check_unusual(&self, grid: &Grid) -> Result<()> {
+        let limits = match self.raised_limits.get() {
+            None if grid.shared_bytes > self.limits.shared_bytes => {
+                let (function, context) = (&self.function, self.function.module().context());
+                // SAFETY: the handle keeps the function alive.
+                let raised = unsafe { RawFunction::of(function).raise_limits(context) }?;
+                self.raised_limits.get_or_init(|| raised)
+            }
+            raised => raised.unwrap_or(&self.limits),
         };
-        Ok(Self { function, limits, signature: PhantomData })
+        grid.check(limits).map_err(|cause| {
+            Error::new(ErrorKind::InvalidArgument, format!("for kernel `{}`, {cause}", self.name()))
+        })
     }
 
     /// Describes a launch, which holds the module and the buffers among `args`.
@@ -113,14 +126,18 @@ impl<S: Signature> Kernel<S> {
     /// [`ConstPtr`](crate::ConstPtr).
     #[inline]
     pub unsafe fn launch(&self, grid: Grid, args: impl Args<S>) -> Launch {
-        let mut operation = lower(&self.function, Purpose::User, grid, args);
-        if let Err(cause) = grid.check(self.limits) {
-            let cause = format!("for kernel `{}`, {cause}", self.name());
-            operation.0.uses.reject(Error::new(ErrorKind::InvalidArgument, cause));
+        let grid = grid.or_cluster(self.limits.cluster);
+        let mut operation = lower(&self.function, grid, args);
+        if !grid.is_plain(&self.limits)
+            && let Err(error) = self.check_unusual(&grid)
+        {
+            operation.0.uses.reject(error);
         }
         Launch { operation }
     }
+}
 
+impl<S> Kernel<S> {
     /// The kernel's name.
     pub fn name(&self) -> &str {
         self.function.name()
@@ -134,7 +151,7 @@ impl<S: Signature> Kernel<S> {
 
 impl<S> Clone for Kernel<S> {
     fn clone(&self) -> Self {
-        Self { function: self.function.clone(), ..*self }
+        Self { function: self.function.clone(), raised_limits: self.raised_limits.clone(), ..*self }
     }
 }
 
@@ -145,16 +162,33 @@ impl<S> fmt::Debug for Kernel<S> {
 }
 
 impl Launch {
+    /// Lets the blocks synchronize with each other. They must all fit on the device at once.
+    pub fn cooperative(self) -> Self {
+        self.with_attributes(|attributes| attributes.is_cooperative = true)
+    }
+
+    /// Has the device start this kernel's blocks before those of a lower priority.
+    pub fn priority(self, priority: Priority) -> Self {
+        self.with_attributes(|attributes| attributes.priority = priority)
+    }
+
+    fn with_attributes(mut self, change: impl FnOnce(&mut Attributes)) -> Self {
+        if let Action::Kernel(kernel) = &mut self.operation.0.action {
+            change(&mut kernel.attributes);
+        }
+        self
+    }
+
     /// Declares a buffer that the kernel reads other than through an argument, as through a table
     /// of addresses. It is held and guarded like an argument.
     pub fn reads<T: Pod, M: Memory>(mut self, buffer: &Buffer<T, M>) -> Self {
-        self.operation.0.uses.buffer(buffer, AccessMode::Read);
+        self.operation.0.uses.buffer(Field::Whole, buffer, AccessMode::Read);
         self
     }
 
     /// As [`reads`](Self::reads), for a buffer that the kernel also writes.
     pub fn writes<T: Pod, M: Memory>(mut self, buffer: &Buffer<T, M>) -> Self {
-        self.operation.0.uses.buffer(buffer, AccessMode::Write);
+        self.operation.0.uses.buffer(Field::Whole, buffer, AccessMode::Write);
         self
     }
 }

@@ -2,25 +2,41 @@
 
 mod action;
 mod args;
-mod blank;
+mod change;
+mod copy;
+mod enqueue;
+mod event;
 mod fill;
+mod function;
 mod host;
 mod kernel;
+mod node_params;
 mod operation;
+mod params;
 mod parts;
+mod pattern;
 mod transfer;
 mod uses;
 
-pub(crate) use self::{
-    action::{Action, Shape},
-    blank::blank,
-    parts::{Label, Parts},
-};
 pub use self::{
+    action::Priority,
     args::{Arg, Args, ConstPtr, DevicePtr, Param, Signature, Struct},
-    fill::Fill,
+    change::Change,
+    copy::OperandKind,
+    event::{EventRecord, EventWait},
+    fill::{Fill, Rows},
     host::{HostCall, HostScope},
     kernel::{Kernel, Launch},
     operation::Operation,
+    params::{CopyOperand, CopyParams, FillParams, KernelParams, NodeParams},
     transfer::Transfer,
+};
+pub(crate) use self::{
+    action::{Action, Attributes, ForeignHost, KernelAction, NodeType, Ptr},
+    copy::{CopyAction, Operand, Pitched, Steps, memory_kind},
+    function::RawFunction,
+    node_params::attribute_values,
+    parts::{BoxedParts, Label, Parts, Version},
+    pattern::{FillAction, Pattern},
+    uses::{Field, Uses},
 };

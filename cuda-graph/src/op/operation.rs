@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use cuda_handles::Owner;
 
-use super::{action::Action, parts::BoxedParts};
+use super::{action::Action, parts::BoxedParts, uses::Field};
 
-/// A [`Launch`], [`Transfer`], [`Fill`] or [`HostCall`], with all that it uses.
+/// A [`Launch`], [`Transfer`], [`Fill`], [`HostCall`], [`EventRecord`] or [`EventWait`], with all
+/// that it uses.
 ///
 /// Each of them converts into this, by value or by reference.
 ///
@@ -14,6 +15,8 @@ use super::{action::Action, parts::BoxedParts};
 /// [`Transfer`]: crate::Transfer
 /// [`Fill`]: crate::Fill
 /// [`HostCall`]: crate::HostCall
+/// [`EventRecord`]: crate::EventRecord
+/// [`EventWait`]: crate::EventWait
 #[derive(Clone, Debug)]
 #[must_use = "an operation does nothing until it is submitted or put in a graph"]
 pub struct Operation(pub(crate) BoxedParts);
@@ -24,6 +27,11 @@ impl Operation {
         Self(BoxedParts::new(action))
     }
 
+    /// Does nothing. As a node, it gathers dependencies for others to follow.
+    pub fn empty() -> Self {
+        Self::new(|| Action::Empty)
+    }
+
     /// Names the operation in errors. A node keeps the label that it was added with.
     pub fn label(mut self, label: impl Into<Arc<str>>) -> Self {
         self.0.label = Some(label.into());
@@ -32,7 +40,7 @@ impl Operation {
 
     /// Keeps `owner` alive for as long as the operation can run.
     pub fn keep(mut self, owner: impl Into<Owner>) -> Self {
-        self.0.uses.owners.push(owner.into());
+        self.0.uses.keep(Field::Whole, owner.into());
         self
     }
 }

@@ -24,39 +24,53 @@ pub(crate) struct Parts {
     pub(crate) label: Label,
 }
 
+/// One immutable state of a node, which graphs, executables and its user object share.
+pub(crate) type Version = Arc<Parts>;
+
 impl Parts {
+    /// What uses nothing and has no label.
+    pub(crate) fn of(action: Action) -> Self {
+        Self { action, uses: Uses::default(), label: None }
+    }
+
     /// Refuses an operation that is ill-formed or cannot run in `context`.
     #[inline]
     pub(crate) fn check(&self, context: &Context) -> Result<()> {
-        if let Some(defect) = &self.uses.defect {
-            return Err(defect.clone());
-        }
-        self.uses.context.map_or(Ok(()), |operands| context.expect_same(operands, "an operand"))
+        self.uses.check(context)
     }
 
+    /// Whether it does what `other` does, with the same owners.
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        self.action == other.action && self.uses.is_same(&other.uses)
+    }
+
+    /// If not, it has no effects, no defect, and uses no graph allocation.
     #[inline]
-    pub(crate) fn has_effects(&self) -> bool {
-        matches!(self.action, Action::Host(_)) || !self.uses.accesses.is_empty()
+    pub(crate) fn is_unusual(&self) -> bool {
+        !self.uses.is_plain() || matches!(self.action, Action::Host(_))
     }
 
     /// What each run of this does that the host can see, if anything.
     #[inline]
     pub(crate) fn effects(&self, label: &Label) -> Option<HostEffects> {
-        self.has_effects().then(|| match &self.action {
-            Action::Host(callback) => HostEffects::of_callback(callback, label.clone()),
-            _ => HostEffects::of_accesses(self.uses.accesses.clone(), label.clone()),
-        })
+        match &self.action {
+            Action::Host(callback) => Some(HostEffects::of_callback(callback, label.clone())),
+            _ if self.uses.is_plain() => None,
+            _ => Some(self.uses.accesses())
+                .filter(|accesses| !accesses.is_empty())
+                .map(|accesses| HostEffects::of_accesses(accesses, label.clone())),
+        }
     }
 
     /// Makes `error` say that this operation could not undergo `verb`.
     #[cold]
     pub(crate) fn blame(&self, error: Error, verb: &str) -> Error {
-        let shape = self.action.shape();
+        let action = &self.action;
         match self.label.as_deref() {
-            Some(label) => {
-                error.attempting(format_args!("{verb} `{label}` ({shape})")).with_label(Some(label))
-            }
-            None => error.attempting(format_args!("{verb} {shape}")),
+            Some(label) => error
+                .attempting(format_args!("{verb} `{label}` ({action})"))
+                .with_label(Some(label)),
+            None => error.attempting(format_args!("{verb} {action}")),
         }
     }
 }
@@ -75,20 +89,41 @@ impl BoxedParts {
             Box::write(empty, Parts { action: action(), uses: Uses::default(), label: None });
         Self(ManuallyDrop::new(parts))
     }
+
+    #[inline]
+    pub(crate) fn into_version(self) -> Version {
+        let mut this = ManuallyDrop::new(self);
+        // SAFETY: `this` is never used or dropped again, and its parts are moved out once.
+        unsafe { this.recycle(|parts| Arc::new(parts.assume_init_read())) }
+    }
+
+    /// # Safety
+    /// `self` is never used again, and `consume` gets initialized parts to drop or move.
+    #[inline]
+    unsafe fn recycle<T>(&mut self, consume: impl FnOnce(&mut MaybeUninit<Parts>) -> T) -> T {
+        // SAFETY: the caller's promise. An uninitialized box has the same layout.
+        let mut empty = unsafe {
+            Box::from_raw(
+                Box::into_raw(ManuallyDrop::take(&mut self.0)).cast::<MaybeUninit<Parts>>(),
+            )
+        };
+        let consumed = consume(&mut empty);
+        let _ = SPARE.try_with(|spare| spare.set(Some(empty)));
+        consumed
+    }
+}
+
+impl From<Parts> for BoxedParts {
+    fn from(parts: Parts) -> Self {
+        Self(ManuallyDrop::new(Box::new(parts)))
+    }
 }
 
 impl Drop for BoxedParts {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: the field is never used again. The box is re-typed as uninitialized, which has
-        // the same layout, and its parts are dropped once.
-        let empty = unsafe {
-            let parts = Box::into_raw(ManuallyDrop::take(&mut self.0));
-            let mut empty = Box::from_raw(parts.cast::<MaybeUninit<Parts>>());
-            empty.assume_init_drop();
-            empty
-        };
-        let _ = SPARE.try_with(|spare| spare.set(Some(empty)));
+        // SAFETY: `self` is never used again, and its parts are dropped once.
+        unsafe { self.recycle(|parts| parts.assume_init_drop()) }
     }
 }
 

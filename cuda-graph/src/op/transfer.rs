@@ -1,22 +1,16 @@
 //! Copies between buffers.
 
 use bytemuck::Pod;
-use cuda_handles::{AccessMode, Error, ErrorKind, Result};
+use cuda_handles::{AccessMode, Result};
 
 use super::{
-    action::{Action, Operand, Purpose},
-    args::{ConstPtr, DevicePtr},
-    kernel,
+    action::Action,
+    copy::{CopyAction, Operand},
+    function::RawFunction,
     operation::{Operation, operation_type},
+    uses::Field,
 };
-use crate::{
-    buffer::{Buffer, Memory, PinnedBuffer, Place, check_lengths},
-    context::Context,
-    grid::Grid,
-};
-
-/// The bytes that a thread of the copy kernel moves at a time.
-const VECTOR_BYTES: usize = 16;
+use crate::buffer::{AnyBuffer, Buffer, Memory, PinnedBuffer, check_lengths};
 
 /// A copy from one buffer to another, in any direction.
 ///
@@ -29,43 +23,32 @@ pub struct Transfer {
 }
 operation_type!(Transfer);
 
-/// A copy in this direction that changes nothing.
-pub(super) fn empty<A: Memory, B: Memory>(context: &Context) -> Result<Operation> {
-    let (from, to) = (Buffer::<u8, A>::scratch(context)?, Buffer::<u8, B>::scratch(context)?);
-    lower(&from.slice(..1)?, &to.slice(1..2)?)
-}
-
-fn lower<T: Pod, A: Memory, B: Memory>(
-    from: &Buffer<T, A>,
-    to: &Buffer<T, B>,
-) -> Result<Operation> {
+fn lower<T: Pod>(from: &Buffer<T, impl Memory>, to: &Buffer<T, impl Memory>) -> Result<Operation> {
     check_lengths(from.len(), to.len())?;
     from.context().handle().expect_same(to.context().handle().id(), "the destination")?;
-    let bytes = from.bytes().len();
-    if bytes == 0 {
-        return empty::<A, B>(to.context());
+    if !from.is_empty() {
+        return between(from, to, from.bytes().len());
     }
-    if from.address().abs_diff(to.address()) < bytes as u64 {
-        let cause = "the source and the destination overlap; copy through a third buffer";
-        return Err(Error::new(ErrorKind::InvalidArgument, cause));
-    }
-    if (A::PLACE, B::PLACE) == (Place::Pinned, Place::Pinned) {
-        let (copy, grid) = (&to.context().kernels()?.copy, Grid::striding(bytes / VECTOR_BYTES));
-        let args = (to, from, bytes as u64);
-        return Ok(kernel::lower::<(DevicePtr<T>, ConstPtr<T>, u64)>(
-            copy,
-            Purpose::Copy,
-            grid,
-            args,
-        ));
-    }
-    let mut operation = Operation::new(|| Action::Copy {
-        from: Operand { place: A::PLACE, address: from.address() },
-        to: Operand { place: B::PLACE, address: to.address() },
-        bytes,
-    });
-    operation.0.uses.buffer(from, AccessMode::Read);
-    operation.0.uses.buffer(to, AccessMode::Write);
+    let (from, to) = (AnyBuffer::<u8>::scratch_for(from)?, AnyBuffer::<u8>::scratch_for(to)?);
+    between(&from.slice(..1)?, &to.slice(1..2)?, 0)
+}
+
+fn between<T: Pod>(
+    from: &Buffer<T, impl Memory>,
+    to: &Buffer<T, impl Memory>,
+    bytes: usize,
+) -> Result<Operation> {
+    let operands = [Operand::of(from), Operand::of(to)].map(|all| Operand { room: bytes, ..all });
+    let is_on_host = operands.iter().all(|operand| operand.memory.is_on_host());
+    let kernel = is_on_host.then(|| to.context().kernels()).transpose()?.map(|all| &all.copy);
+    let copy = CopyAction { operands, bytes, pitched: None, kernel: kernel.map(RawFunction::of) };
+    copy.check_overlap()?;
+
+    let mut operation = Operation::new(|| Action::Copy(copy));
+    let uses = &mut operation.0.uses;
+    uses.buffer(Field::Source, from, AccessMode::Read);
+    uses.buffer(Field::Destination, to, AccessMode::Write);
+    kernel.inspect(|kernel| uses.keep(Field::Function, kernel.module().owner()));
     Ok(operation)
 }
 

@@ -1,40 +1,93 @@
-//! Collects what an operation uses while it is being described.
+//! What an operation uses, and for which of its fields.
+
+use std::sync::Arc;
 
 use bytemuck::Pod;
-use cuda_handles::{Access, AccessMode, ContextId, Error, ErrorKind, Owner};
+use cuda_handles::{Access, AccessMode, Context, ContextId, Error, ErrorKind, Owner, Result};
 use smallvec::SmallVec;
 
-use crate::buffer::{Buffer, Memory};
+use crate::{
+    buffer::{Buffer, Condition, Memory},
+    id::AllocationId,
+};
 
-pub(crate) type Owners = SmallVec<[Owner; 4]>;
+/// A partial update lets go of what was used for the fields that it replaces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Field {
+    /// The operation as such.
+    Whole,
+    Function,
+    /// The pointer at this offset in a kernel's arguments, which take at most 32 KiB.
+    Arg(u16),
+    Source,
+    Destination,
+}
+
+impl Field {
+    #[inline]
+    pub(crate) fn arg(offset: usize) -> Self {
+        u16::try_from(offset).map_or(Self::Whole, Self::Arg)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Hold {
+    pub(crate) owner: Owner,
+    field: Field,
+}
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Uses {
-    pub(crate) owners: Owners,
-    pub(crate) accesses: Vec<Access>,
+    pub(crate) holds: SmallVec<[Hold; 4]>,
     /// That of all operands. The owners keep it alive.
-    pub(crate) context: Option<ContextId>,
+    context: Option<ContextId>,
+    unusual: Option<Box<Unusual>>,
+}
+
+/// What a kernel on device buffers does not have.
+#[derive(Clone, Debug, Default)]
+struct Unusual {
+    conditions: Vec<(Field, Condition)>,
     /// The first thing wrong with the description. Every target refuses the operation with it.
-    pub(crate) defect: Option<Error>,
+    defect: Option<Error>,
 }
 
 impl Uses {
+    #[inline]
+    pub(crate) fn keep(&mut self, field: Field, owner: Owner) {
+        self.holds.push(Hold { owner, field });
+    }
+
     #[inline(always)]
-    pub(crate) fn operand(&mut self, context: ContextId, owner: Owner) {
-        self.owners.push(owner);
+    pub(crate) fn operand(&mut self, field: Field, context: ContextId, owner: Owner) {
+        self.keep(field, owner);
+        self.expect_context(context);
+    }
+
+    #[inline(always)]
+    fn expect_context(&mut self, context: ContextId) {
         if *self.context.get_or_insert(context) != context {
             self.reject_mixed_contexts();
         }
     }
 
     #[inline]
-    pub(crate) fn buffer<T: Pod, M: Memory>(&mut self, buffer: &Buffer<T, M>, mode: AccessMode) {
-        self.operand(buffer.context().handle().id(), buffer.owner());
-        match buffer.memory().access(buffer.bytes(), mode) {
-            Some(Ok(access)) => self.accesses.push(access),
+    pub(crate) fn buffer<T: Pod, M: Memory>(
+        &mut self,
+        field: Field,
+        buffer: &Buffer<T, M>,
+        mode: AccessMode,
+    ) {
+        self.operand(field, buffer.context().handle().id(), buffer.owner());
+        match buffer.memory().condition(buffer.bytes(), mode) {
+            Some(Ok(condition)) => self.require(field, condition),
             Some(Err(error)) => self.reject(error),
             None => {}
         }
+    }
+
+    fn require(&mut self, field: Field, condition: Condition) {
+        self.unusual.get_or_insert_default().conditions.push((field, condition));
     }
 
     #[cold]
@@ -45,6 +98,80 @@ impl Uses {
 
     #[cold]
     pub(crate) fn reject(&mut self, error: Error) {
-        self.defect.get_or_insert(error);
+        self.unusual.get_or_insert_default().defect.get_or_insert(error);
+    }
+
+    /// Adds all that `other` uses, for the fields that `rename` makes of its own.
+    pub(crate) fn merge(&mut self, other: &Self, rename: impl Fn(Field) -> Field) {
+        other.holds.iter().for_each(|hold| self.keep(rename(hold.field), hold.owner.clone()));
+        other.conditions().for_each(|(field, c)| self.require(rename(*field), c.clone()));
+        other.context.inspect(|&context| self.expect_context(context));
+        other.defect().inspect(|&defect| self.reject(defect.clone()));
+    }
+
+    pub(crate) fn forget(&mut self, is_replaced: impl Fn(Field) -> bool) {
+        self.holds.retain(|hold| !is_replaced(hold.field));
+        if let Some(unusual) = &mut self.unusual {
+            unusual.conditions.retain(|&(field, _)| !is_replaced(field));
+        }
+    }
+
+    /// Puts all owners behind one, which is cheap to hand to many nodes.
+    pub(crate) fn bundle(&mut self) {
+        let owners: Vec<_> = self.holds.drain(..).map(|hold| hold.owner).collect();
+        if !owners.is_empty() {
+            let bytes = owners.iter().map(Owner::bytes).fold(0, usize::saturating_add);
+            self.keep(Field::Whole, Owner::with_bytes(Arc::new(owners), bytes));
+        }
+    }
+
+    #[inline]
+    pub(crate) fn check(&self, context: &Context) -> Result<()> {
+        if let Some(defect) = self.defect() {
+            return Err(defect.clone());
+        }
+        self.context.map_or(Ok(()), |operands| context.expect_same(operands, "an operand"))
+    }
+
+    /// If so, it has no defect, and uses neither pinned memory nor a graph allocation.
+    #[inline]
+    pub(crate) fn is_plain(&self) -> bool {
+        self.unusual.is_none()
+    }
+
+    #[inline]
+    fn defect(&self) -> Option<&Error> {
+        self.unusual.as_ref()?.defect.as_ref()
+    }
+
+    fn conditions(&self) -> impl Iterator<Item = &(Field, Condition)> {
+        self.unusual.iter().flat_map(|unusual| &unusual.conditions)
+    }
+
+    #[inline]
+    pub(crate) fn owners(&self) -> impl Iterator<Item = &Owner> + Clone {
+        self.holds.iter().map(|hold| &hold.owner)
+    }
+
+    pub(crate) fn accesses(&self) -> Vec<Access> {
+        let accesses = self.conditions().filter_map(|(_, condition)| match condition {
+            Condition::Unguarded(access) => Some(access.clone()),
+            Condition::Allocated(_) => None,
+        });
+        accesses.collect()
+    }
+
+    #[inline]
+    pub(crate) fn allocations(&self) -> impl Iterator<Item = AllocationId> {
+        self.conditions().filter_map(|(_, condition)| match condition {
+            Condition::Allocated(id) => Some(*id),
+            Condition::Unguarded(_) => None,
+        })
+    }
+
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        self.owners().map(Owner::id).eq(other.owners().map(Owner::id))
+            && self.conditions().eq(other.conditions())
+            && self.defect().or(other.defect()).is_none()
     }
 }

@@ -1,13 +1,16 @@
 //! A device's primary context.
 #![allow(unsafe_code)]
 
+mod captures;
 mod current;
 mod pool;
 mod spares;
 
 use std::{
     ffi::CStr,
-    fmt, ptr,
+    fmt,
+    num::NonZeroUsize,
+    ptr,
     sync::{Mutex, OnceLock, Weak},
     thread,
     time::Duration,
@@ -17,10 +20,10 @@ use cuda_sys::{CUcontext, CUctx_st, CUdevice, CUdevice_attribute, Driver};
 use scopeguard::{ScopeGuard, guard};
 
 pub(crate) use self::spares::{Block, Leftover};
-use self::{pool::Pool, spares::Spares};
+use self::{captures::Captures, pool::Pool, spares::Spares};
 use crate::{
     cleanup,
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorKind, Result, unwitnessed},
     handle::{Boxed, Closed, Handle, Raw, Resource},
     role,
     sync::lock,
@@ -34,7 +37,7 @@ pub struct Context(Handle<Inner>);
 
 /// Tells a context from all others that are alive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ContextId(usize);
+pub struct ContextId(NonZeroUsize);
 
 /// How many bytes a context's allocations hold. Memory counts until it is released, which can be
 /// long after its last handle is dropped. What is cached for reuse does not count.
@@ -55,6 +58,7 @@ struct Inner {
     total_memory: usize,
     pool: Pool,
     spares: Spares,
+    captures: Captures,
     in_use: Mutex<MemoryUse>,
     /// The first device fault that was seen.
     fault: OnceLock<Error>,
@@ -87,8 +91,19 @@ impl Inner {
             pool
         };
         let (driver, raw) = (driver.clone(), Raw(raw));
-        let (spares, in_use, fault) = Default::default();
-        Ok(Self { driver, ordinal, device, raw, total_memory, pool, spares, in_use, fault })
+        let (spares, captures, in_use, fault) = Default::default();
+        Ok(Self {
+            driver,
+            ordinal,
+            device,
+            raw,
+            total_memory,
+            pool,
+            spares,
+            captures,
+            in_use,
+            fault,
+        })
     }
 
     #[inline]
@@ -150,6 +165,11 @@ impl Context {
     /// The device's number.
     pub fn ordinal(&self) -> usize {
         self.0.ordinal
+    }
+
+    /// The driver's handle of the device.
+    pub fn device(&self) -> CUdevice {
+        self.0.device
     }
 
     /// The device's memory in bytes.
@@ -215,15 +235,17 @@ impl Context {
         if operand == self.id() { Ok(()) } else { Err(refuse(what)) }
     }
 
-    /// Gives back to the driver all that is unused: free pool memory, cached pinned memory, and
-    /// dropped modules and executables. All but the first wait for the device.
+    /// Gives back to the driver all that is unused: free pool and graph memory, cached pinned
+    /// memory, and dropped modules and executables. The last three wait for the device.
     pub fn trim(&self) -> Result<()> {
         let trim = |driver: &Driver| {
             cleanup::flush()?;
             let released = self.spares().release_all(driver);
             // Executables among those may have held memory.
             cleanup::flush()?;
-            released.and(self.pool().trim(driver))
+            // SAFETY: the driver leaves what running and queued graphs use.
+            let graph_memory = unsafe { driver.cuDeviceGraphMemTrim(self.0.device) };
+            released.and(self.pool().trim(driver)).and(graph_memory.map_err(Error::from))
         };
         self.enter_relaxed(trim).map_err(|error| error.attempting("trim the context"))
     }
@@ -236,7 +258,7 @@ impl Context {
                 break;
             }
             thread::sleep(pause);
-            if self.trim().is_ok() {
+            if unwitnessed(|| self.trim()).is_ok() {
                 outcome = attempt();
             }
         }
@@ -256,8 +278,9 @@ impl Context {
         self.0.close()
     }
 
-    /// As [`enter`](Self::enter), for calls that could otherwise invalidate a capture.
-    pub(crate) fn enter_relaxed<T>(&self, call: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
+    /// As [`enter`](Self::enter), in relaxed capture mode: for allocating, freeing, instantiating
+    /// and waiting, which could otherwise invalidate a capture.
+    pub fn enter_relaxed<T>(&self, call: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
         self.0.enter_relaxed(call)
     }
 
@@ -271,6 +294,17 @@ impl Context {
 
     pub(crate) fn count_memory(&self, change: impl FnOnce(&mut MemoryUse)) {
         change(&mut lock(&self.0.in_use));
+    }
+
+    /// Whether a capture that was begun through this library is under way, on any thread.
+    #[inline]
+    pub fn has_captures(&self) -> bool {
+        self.captures().any()
+    }
+
+    #[inline]
+    pub(crate) fn captures(&self) -> &Captures {
+        &self.0.captures
     }
 
     pub(crate) fn pool(&self) -> &Pool {

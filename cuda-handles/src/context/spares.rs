@@ -2,7 +2,12 @@
 //! would wait for the device.
 #![allow(unsafe_code)]
 
-use std::{collections::BTreeMap, ffi::c_void, mem, sync::Mutex};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ffi::c_void,
+    mem,
+    sync::Mutex,
+};
 
 use cuda_sys::{CUevent_st, CUgraphExec_st, CUmod_st, Driver};
 
@@ -49,7 +54,8 @@ impl Leftover {
 struct PutOff {
     /// Streams that have had work lately. With none, the context counts as idle.
     busy_streams: usize,
-    leftovers: Vec<Leftover>,
+    /// The oldest first, so an executable goes before the modules that it was holding.
+    leftovers: VecDeque<Leftover>,
     /// By capacity. No list is empty.
     blocks: BTreeMap<usize, Vec<Block>>,
     block_bytes: usize,
@@ -76,7 +82,7 @@ impl PutOff {
             return None;
         }
         let largest = |this: &mut Self| this.take_block(*this.blocks.last_key_value()?.0);
-        self.leftovers.pop().or_else(|| largest(self).map(Leftover::Block))
+        self.leftovers.pop_front().or_else(|| largest(self).map(Leftover::Block))
     }
 }
 
@@ -103,7 +109,7 @@ impl Spares {
     }
 
     pub(crate) fn put_off(&self, leftover: Leftover) {
-        lock(&self.put_off).leftovers.push(leftover);
+        lock(&self.put_off).leftovers.push_back(leftover);
     }
 
     pub(crate) fn keep_block(&self, block: Block) {

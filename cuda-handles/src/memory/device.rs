@@ -1,7 +1,9 @@
 //! Device memory from the context's stream-ordered pool, whose frees never wait.
 #![allow(unsafe_code)]
 
-use cuda_sys::{CUdeviceptr, CUstream, Driver};
+use std::ptr;
+
+use cuda_sys::{CUdeviceptr, CUstream, CUstreamCaptureStatus, Driver};
 
 use super::within;
 use crate::{
@@ -93,7 +95,14 @@ impl DeviceMemory {
     /// already queued on every stream that is not non-blocking, and waits for it.
     pub fn copy_to(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         let copy = |driver: &Driver| {
-            role::may_block()?;
+            role::may_await_results()?;
+            if self.context().captures().any() {
+                // This fails if a blocking stream is capturing, where the copy would invalidate that.
+                let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+                // SAFETY: `status` is a valid place.
+                unsafe { driver.cuStreamIsCapturing(ptr::null_mut(), &mut status) }
+                    .map_err(|e| Error::from(e).explained("a blocking stream is being captured"))?;
+            }
             if !within(offset, out.len(), self.len())?.is_empty() {
                 let source = self.address() + offset as u64;
                 // SAFETY: both ranges are in bounds, and the call returns when the copy is done.

@@ -32,18 +32,26 @@ struct Inner {
     module: Module,
 }
 
-/// # Safety
-/// `function` is alive, and its context is current.
-unsafe fn params(driver: &Driver, function: CUfunction) -> Result<Vec<ParamInfo>> {
-    let mut params = Vec::new();
-    loop {
-        let (mut offset, mut size) = (0, 0);
-        // SAFETY: the caller's promise, and both places are valid.
-        match unsafe { driver.cuFuncGetParamInfo(function, params.len(), &mut offset, &mut size) } {
-            Ok(()) => params.push(ParamInfo { offset, size }),
-            // The only way to learn how many there are.
-            Err(e) if e.code() == Some(CUresult::CUDA_ERROR_INVALID_VALUE) => return Ok(params),
-            Err(error) => return Err(error.into()),
+impl ParamInfo {
+    /// The parameters of any kernel, in order.
+    ///
+    /// # Safety
+    /// `function` is alive, and its context is current.
+    pub unsafe fn of(driver: &Driver, function: CUfunction) -> Result<Vec<ParamInfo>> {
+        let mut params = Vec::new();
+        loop {
+            let (mut offset, mut size) = (0, 0);
+            // SAFETY: the caller's promise, and both places are valid.
+            match unsafe {
+                driver.cuFuncGetParamInfo(function, params.len(), &mut offset, &mut size)
+            } {
+                Ok(()) => params.push(ParamInfo { offset, size }),
+                // The only way to learn how many there are.
+                Err(e) if e.code() == Some(CUresult::CUDA_ERROR_INVALID_VALUE) => {
+                    return Ok(params);
+                }
+                Err(error) => return Err(error.into()),
+            }
         }
     }
 }
@@ -63,7 +71,7 @@ impl Module {
                     _ => error,
                 })?;
             // SAFETY: the function lives as long as the module.
-            let params = unsafe { params(driver, raw) }?;
+            let params = unsafe { ParamInfo::of(driver, raw) }?;
             Ok(Inner { raw: Raw(raw), name: name.into(), params, module: self.clone() })
         };
         let context = self.context();

@@ -14,7 +14,7 @@ use std::{
     },
 };
 
-use cuda_sys::{CUevent_st, CUstream, Driver};
+use cuda_sys::{CUevent, CUevent_st, CUstream, Driver};
 
 use super::held::Held;
 use crate::{
@@ -32,7 +32,7 @@ use crate::{
 const MAX_FAILURES: usize = 64;
 
 /// A cached event, recorded once. It goes back to the cache after its last waiter.
-pub(super) struct Fence {
+pub(crate) struct Fence {
     event: Raw<CUevent_st>,
     context: Context,
 }
@@ -51,6 +51,10 @@ impl Fence {
         // SAFETY: the caller vouches for the stream, and the event is ours alone.
         unsafe { driver.cuEventRecord(fence.event.0, stream) }?;
         Ok(Arc::new(fence))
+    }
+
+    pub(crate) fn as_raw(&self) -> CUevent {
+        self.event.0
     }
 
     pub(super) fn reach(&self, patience: Patience) -> Result<bool> {

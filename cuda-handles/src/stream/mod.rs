@@ -1,24 +1,33 @@
 //! Streams that own their unfinished work.
 #![allow(unsafe_code)]
 
+mod capture;
 mod completion;
 mod held;
 mod in_flight;
+mod position;
 mod queue;
 mod watch;
 
-use std::{ptr, sync::Weak};
+use std::{
+    ptr,
+    sync::{Weak, atomic::Ordering},
+};
 
 use cuda_sys::{CUstream, CUstream_flags, Driver};
 use scopeguard::{ScopeGuard, guard};
 
-pub use self::completion::Completion;
+pub use self::{
+    capture::{Capture, CaptureId, CaptureMode, CapturePoint},
+    completion::Completion,
+};
+pub(crate) use self::{in_flight::Fence, position::Position};
 use self::{in_flight::InFlight, queue::Queue, watch::StreamWatch};
 use crate::{
     access::{Patience, Progress, Seq},
     context::Context,
     effects::HostEffects,
-    error::Result,
+    error::{Error, ErrorKind, Result},
     event::Event,
     handle::{Closed, Handle, Raw},
     owner::Owner,
@@ -33,6 +42,11 @@ const SUBMISSIONS_PER_FENCE: u64 = 256;
 /// Dropping or forgetting a stream releases nothing early.
 #[derive(Clone, Debug)]
 pub struct Stream(Handle<Queue>);
+
+#[cold]
+fn refuse_to_capture(reason: &str) -> Error {
+    Error::new(ErrorKind::Capturing, format!("the stream is being captured, and {reason}"))
+}
 
 impl Stream {
     /// A stream that takes turns with the default stream, as CUDA's streams do by default.
@@ -52,19 +66,21 @@ impl Stream {
             .enter(|driver| Ok(unsafe { driver.cuStreamCreate(&mut raw, flags.0) }?))
             .map_err(|error| error.attempting("create a stream"))?;
         let (in_flight, context) = (InFlight::default(), context.clone());
-        Ok(Self(Handle::new(Queue { raw: Raw(raw), in_flight, context })))
+        Ok(Self(Handle::new(Queue { raw: Raw(raw), in_flight, is_lent: false.into(), context })))
     }
 
     /// Queues work through `enqueue`, and holds `owners` until it has finished. If this fails,
     /// nothing has changed.
     ///
-    /// `enqueue` runs with the context current and the stream locked.
+    /// `enqueue` runs with the context current and the stream locked. If the stream is being
+    /// captured, by anyone, the captured graph holds the owners instead, and work with `effects` is
+    /// refused.
     ///
     /// # Safety
     /// `enqueue` puts its work on the given stream, queues nothing if it fails, and does not call
     /// this library. `owners` keep alive all that the work uses, and `effects` name all the pinned
     /// memory that it uses and each [`Callback`](crate::Callback) that it runs. Iterating over
-    /// `owners` neither panics nor calls this library. The stream is not being captured.
+    /// `owners` neither panics nor calls this library.
     #[inline]
     pub unsafe fn submit(
         &self,
@@ -72,9 +88,32 @@ impl Stream {
         effects: &[HostEffects],
         enqueue: impl FnOnce(&Driver, CUstream) -> Result<(), cuda_sys::Error>,
     ) -> Result<()> {
+        let uncapturable = (!effects.is_empty()).then_some(
+            "launches of its graph would not guard the work's pinned memory or report its callback",
+        );
+        // SAFETY: the caller's promise.
+        unsafe { self.submit_unless(uncapturable, owners, effects, enqueue) }
+    }
+
+    /// As [`submit`](Self::submit). If there is a reason why the work is `uncapturable`, a
+    /// capturing stream refuses it.
+    #[inline]
+    pub(crate) unsafe fn submit_unless(
+        &self,
+        uncapturable: Option<&str>,
+        owners: impl IntoIterator<Item = Owner>,
+        effects: &[HostEffects],
+        enqueue: impl FnOnce(&Driver, CUstream) -> Result<(), cuda_sys::Error>,
+    ) -> Result<()> {
         let queue = &self.0;
         queue.context.enter(|driver| {
             let open = &mut *lock(&queue.in_flight.open);
+            if queue.is_capturing(driver)? {
+                return match uncapturable {
+                    Some(reason) => Err(refuse_to_capture(reason)),
+                    None => queue.capture_work(driver, owners.into_iter().collect(), enqueue),
+                };
+            }
             if !open.watched {
                 StreamWatch::start(queue, open);
             }
@@ -139,8 +178,10 @@ impl Stream {
     /// Marks the end of the work queued so far, to be waited for later.
     pub fn completion(&self) -> Result<Completion> {
         let end = self.0.in_flight.submitted();
-        self.0.fence_now(Patience::Wait).map_err(|error| error.attempting("mark a completion"))?;
-        Ok(Completion { queue: self.0.clone(), end })
+        (self.context().enter(|driver| self.0.expect_not_capturing(driver)))
+            .and_then(|()| self.0.fence_now(Patience::Wait))
+            .map_err(|error| error.attempting("mark a completion"))?;
+        Ok(Completion { queue: self.0.clone(), end, value: () })
     }
 
     /// Blocks until the work queued so far has finished.
@@ -159,7 +200,11 @@ impl Stream {
 
     /// The driver's handle, valid while this one exists. Work that is queued on it other than
     /// through [`submit`](Self::submit) is unknown to this library.
+    ///
+    /// From here on each submission asks the driver whether the stream is being captured, which
+    /// takes about 30 ns.
     pub fn as_raw(&self) -> CUstream {
+        self.0.is_lent.store(true, Ordering::Relaxed);
         self.0.raw.0
     }
 

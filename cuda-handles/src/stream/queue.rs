@@ -1,6 +1,8 @@
 //! A driver stream together with its in-flight list: fencing and waiting.
 #![allow(unsafe_code)]
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use cuda_sys::{CUstream_st, Driver};
 
 use super::in_flight::{Fence, InFlight, Open};
@@ -16,6 +18,8 @@ use crate::{
 pub(super) struct Queue {
     pub(super) raw: Raw<CUstream_st>,
     pub(super) in_flight: InFlight,
+    /// Whether its raw handle was given out, so that anyone may have begun to capture it.
+    pub(super) is_lent: AtomicBool,
     pub(super) context: Context,
 }
 
@@ -29,13 +33,25 @@ impl Resource for Queue {
 }
 
 impl Queue {
+    /// Asking the driver would take a hundredth of a launch's time.
+    #[inline]
+    pub(super) fn may_be_capturing(&self) -> bool {
+        self.is_lent.load(Ordering::Relaxed) || self.context.captures().any()
+    }
+
     /// Puts a fence behind all that was submitted, unless it has one or has finished. The context
     /// must be current.
     pub(super) fn fence(&self, driver: &Driver, open: &mut Open) -> Result<()> {
         if self.in_flight.unfenced(open) > 0 {
-            // SAFETY: the stream lives as long as `self`.
-            let fence = unsafe { Fence::record(driver, &self.context, self.raw.0) }
-                .inspect_err(|error| self.context.note_fault(error))?;
+            let record = || {
+                self.expect_not_capturing(driver)?;
+                // SAFETY: the stream lives as long as `self`.
+                let fence = unsafe { Fence::record(driver, &self.context, self.raw.0) }?;
+                // Another library begins a capture without our lock. To ask about an event that it
+                // captured would invalidate that capture.
+                self.expect_not_capturing(driver).map(|()| fence)
+            };
+            let fence = record().inspect_err(|error| self.context.note_fault(error))?;
             self.in_flight.seal(open, Some(fence));
         }
         Ok(())
@@ -83,7 +99,7 @@ impl Queue {
     }
 
     pub(super) fn synchronize(&self) -> Result<()> {
-        role::may_block()?;
+        role::may_await_results()?;
         let end = {
             let mut open = lock(&self.in_flight.open);
             if !open.held.is_empty() {
@@ -91,10 +107,12 @@ impl Queue {
             }
             self.in_flight.submitted()
         };
-        self.context
+        let wait = |driver: &Driver| {
+            self.expect_not_capturing(driver)?;
             // SAFETY: the stream lives as long as `self`.
-            .enter_relaxed(|driver| Ok(unsafe { driver.cuStreamSynchronize(self.raw.0) }?))
-            .inspect_err(|error| self.context.note_fault(error))?;
+            Ok(unsafe { driver.cuStreamSynchronize(self.raw.0) }?)
+        };
+        self.context.enter_relaxed(wait).inspect_err(|error| self.context.note_fault(error))?;
         self.in_flight.advance(end);
         self.in_flight.report(end)
     }

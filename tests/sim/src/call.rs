@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, MutexGuard};
 
-use cuda_sys::{CUresult, CUstream, CUstreamCaptureMode};
+use cuda_sys::{CUresult, CUstream};
 
 use crate::{
     objects::{Failure, Id, Item, Mark, Outcome},
@@ -70,15 +70,10 @@ impl Call<'_> {
         if needs == Needs::Nothing {
             return Ok(());
         }
-        let thread = state.thread();
-        let is_relaxed =
-            thread.capture_mode == Some(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
-        let device = thread.contexts.last().copied().filter(|&d| state.devices[d].retains > 0);
-        if let Some(capture) =
-            state.capture.as_mut().filter(|_| needs == Needs::NoCapture && !is_relaxed)
-        {
-            capture.is_valid = false;
-            return Err(Failure::Code(CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED));
+        let device =
+            state.thread().contexts.last().copied().filter(|&d| state.devices[d].retains > 0);
+        if needs == Needs::NoCapture {
+            state.expect_no_capture()?;
         }
         self.device = device.ok_or_else(|| Failure::Misuse("no live context is current".into()))?;
         self.health()

@@ -4,8 +4,14 @@ use std::{collections::BTreeMap, ffi::CStr, ops::Range, slice};
 
 use cuda_sys::CUresult;
 
-/// Each kernel's parameters, as ranges of its packed arguments.
-pub(crate) type Kernels = BTreeMap<String, Vec<Range<usize>>>;
+pub(crate) struct Entry {
+    /// As ranges of its packed arguments.
+    pub(crate) params: Vec<Range<usize>>,
+    /// Zeros for none. It is read only from PTX.
+    pub(crate) required_cluster: [u32; 3],
+}
+
+pub(crate) type Kernels = BTreeMap<String, Entry>;
 
 /// The result code, and the JIT log.
 pub(crate) type Rejection = (CUresult, String);
@@ -70,6 +76,14 @@ fn ptx_param(text: &str) -> Option<(usize, usize)> {
     Some((align, size.checked_mul(count)?)).filter(|_| align > 0)
 }
 
+/// Reads `.reqnctapercluster X[, Y[, Z]]` before an entry's body.
+fn ptx_cluster(entry: &str) -> [u32; 3] {
+    let header = entry.split('{').next().unwrap_or_default();
+    let Some((_, rest)) = header.split_once(".reqnctapercluster") else { return [0; 3] };
+    let mut sizes = rest.split([',', '.']).map_while(|size| size.trim().parse().ok());
+    [(); 3].map(|()| sizes.next().unwrap_or(1))
+}
+
 fn ptx(text: &str) -> Result<Kernels, Rejection> {
     let invalid = |log: String| (CUresult::CUDA_ERROR_INVALID_PTX, log);
     let lines = text.lines().map(|line| line.split_once("//").map_or(line, |(code, _)| code));
@@ -90,7 +104,10 @@ fn ptx(text: &str) -> Result<Kernels, Rejection> {
             end = start + size;
             ranges.push(start..end);
         }
-        kernels.insert(name.trim().into(), ranges);
+        kernels.insert(
+            name.trim().into(),
+            Entry { params: ranges, required_cluster: ptx_cluster(entry) },
+        );
     }
     Ok(kernels)
 }
@@ -124,7 +141,8 @@ unsafe fn cubin(elf: Image) -> Result<Kernels, Rejection> {
                 next +=
                     4 + if attribute.int(0, 1) == SIZED_VALUE { attribute.int(2, 2) } else { 0 };
             }
-            kernels.insert(kernel.into(), params.into_values().collect());
+            let params = params.into_values().collect();
+            kernels.insert(kernel.into(), Entry { params, required_cluster: [0; 3] });
         }
         Ok(kernels)
     }

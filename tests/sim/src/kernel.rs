@@ -42,6 +42,7 @@ pub(crate) struct Launch {
     pub(crate) body: Body,
     /// The grid in blocks, and a block in threads.
     pub(crate) shape: [[u32; 3]; 2],
+    pub(crate) shared_bytes: u32,
     pub(crate) params: Arc<[Range<usize>]>,
     pub(crate) args: Vec<u8>,
 }
@@ -55,7 +56,7 @@ pub(crate) enum Abort {
 type Find<'a> = &'a dyn Fn(u64, usize) -> Result<Span, Miss>;
 
 impl Launch {
-    pub(crate) fn run(&self, find: Find<'_>) -> Result<(), Abort> {
+    pub(crate) fn run(&self, cluster: [u32; 3], find: Find<'_>) -> Result<(), Abort> {
         match &self.body {
             Body::Compiled(body) => {
                 let args: Vec<_> = self
@@ -68,7 +69,7 @@ impl Launch {
                 if unsafe { body(&self.shape, args.as_ptr()) } { Ok(()) } else { Err(Abort::Trap) }
             }
             Body::Closure(body) => {
-                let call = KernelCall { launch: self, find };
+                let call = KernelCall { launch: self, cluster, find };
                 panic::catch_unwind(AssertUnwindSafe(|| body(&call))).map_err(|payload| {
                     let panicked = |_| Abort::Misuse(format!("kernel `{}` panicked", self.name));
                     payload.downcast().map_or_else(panicked, |abort| *abort)
@@ -82,6 +83,7 @@ impl Launch {
 /// is reported as a [violation](crate::Sim::violations).
 pub struct KernelCall<'a> {
     launch: &'a Launch,
+    cluster: [u32; 3],
     find: Find<'a>,
 }
 
@@ -94,6 +96,16 @@ impl KernelCall<'_> {
     /// A block's dimensions, in threads.
     pub fn threads(&self) -> [u32; 3] {
         self.launch.shape[1]
+    }
+
+    /// A cluster's dimensions, in blocks: ones if there are no clusters.
+    pub fn cluster(&self) -> [u32; 3] {
+        self.cluster.map(|size| size.max(1))
+    }
+
+    /// A block's dynamic shared memory.
+    pub fn shared_bytes(&self) -> u32 {
+        self.launch.shared_bytes
     }
 
     /// The argument at `index`. A pointer is a `u64`.

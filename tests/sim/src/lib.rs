@@ -22,7 +22,9 @@
 
 mod api;
 mod call;
+mod capture;
 mod entries;
+mod graph;
 mod image;
 mod kernel;
 mod memory;
@@ -52,11 +54,18 @@ pub struct Options {
     pub devices: u8,
     /// Each device's memory in bytes: 1 GiB by default.
     pub device_memory: usize,
+    /// Whether the devices have concurrent managed access, as they do by default.
+    pub concurrent_managed_access: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { version: Version::new(13, 0), devices: 1, device_memory: 1 << 30 }
+        Self {
+            version: Version::new(13, 0),
+            devices: 1,
+            device_memory: 1 << 30,
+            concurrent_managed_access: true,
+        }
     }
 }
 

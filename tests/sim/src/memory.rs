@@ -3,8 +3,8 @@
 
 use std::{
     alloc::{self, Layout},
-    collections::BTreeMap,
-    ptr::NonNull,
+    collections::{BTreeMap, VecDeque},
+    ptr::{self, NonNull},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -14,11 +14,25 @@ use std::{
 const ALIGNMENT: usize = 256;
 /// New memory is not zero.
 const JUNK: u8 = 0xCD;
+const QUARANTINE_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Place {
+    Pool,
     Device,
+    /// Of an allocation node. Its address lasts, and its memory only while a launch has mapped it.
+    Graph,
+    Managed,
+    Array,
     Pinned,
+    /// Any other address, which the caller vouches for.
+    Pageable,
+}
+
+impl Place {
+    pub(crate) fn is_on_host(self) -> bool {
+        matches!(self, Self::Pinned | Self::Pageable)
+    }
 }
 
 /// An object that work may name after it has been destroyed.
@@ -28,6 +42,10 @@ pub(crate) struct Liveness(AtomicBool);
 impl Liveness {
     pub(crate) fn end(&self) {
         self.0.store(true, Ordering::SeqCst);
+    }
+
+    pub(crate) fn set(&self, is_alive: bool) -> bool {
+        !self.0.swap(!is_alive, Ordering::SeqCst)
     }
 
     pub(crate) fn has_ended(&self) -> bool {
@@ -42,6 +60,7 @@ pub(crate) struct Allocation {
     pub(crate) place: Place,
     pub(crate) device: usize,
     pub(crate) life: Liveness,
+    pub(crate) has_free_node: AtomicBool,
 }
 
 // SAFETY: it owns its bytes, and gives them out only as a raw pointer.
@@ -50,6 +69,18 @@ unsafe impl Send for Allocation {}
 unsafe impl Sync for Allocation {}
 
 impl Allocation {
+    fn new(start: NonNull<u8>, layout: Layout, place: Place, device: usize) -> Self {
+        let (life, has_free_node) = Default::default();
+        Self { start, layout, place, device, life, has_free_node }
+    }
+
+    /// Maps or unmaps a graph's allocation, and returns whether it was mapped.
+    pub(crate) fn map(&self, is_mapped: bool) -> bool {
+        // SAFETY: these are its bytes, and no work uses them while it is mapped or unmapped.
+        unsafe { self.start.write_bytes(JUNK, self.len()) };
+        self.life.set(is_mapped)
+    }
+
     pub(crate) fn address(&self) -> u64 {
         self.start.as_ptr().expose_provenance() as u64
     }
@@ -61,8 +92,10 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: it was allocated with this layout.
-        unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) };
+        if self.place != Place::Pageable {
+            // SAFETY: it was allocated with this layout.
+            unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) };
+        }
     }
 }
 
@@ -75,6 +108,12 @@ pub(crate) struct Span {
 }
 
 impl Span {
+    pub(crate) fn pageable(address: u64, len: usize) -> Option<Self> {
+        let start = NonNull::new(ptr::with_exposed_provenance_mut(address as usize))?;
+        let allocation = Allocation::new(start, Layout::array::<u8>(len).ok()?, Place::Pageable, 0);
+        Some(Self { allocation: Arc::new(allocation), offset: 0, len })
+    }
+
     pub(crate) fn start(&self) -> *mut u8 {
         self.allocation.start.as_ptr().wrapping_add(self.offset)
     }
@@ -88,8 +127,10 @@ pub(crate) enum Miss {
 #[derive(Default)]
 pub(crate) struct Heap {
     live: BTreeMap<u64, Arc<Allocation>>,
-    /// The start and end of what was freed and has not been allocated again.
-    freed: BTreeMap<u64, u64>,
+    /// What was freed lately. It stays allocated, so that its addresses are not taken for the host's.
+    freed: BTreeMap<u64, Arc<Allocation>>,
+    /// Its starts, the oldest first, and its size in all.
+    quarantine: (VecDeque<u64>, usize),
     device_bytes: BTreeMap<usize, usize>,
 }
 
@@ -99,14 +140,15 @@ impl Heap {
         // SAFETY: the size is not zero, and the junk covers exactly the new bytes.
         let start =
             unsafe { NonNull::new(alloc::alloc(layout)).inspect(|p| p.write_bytes(JUNK, len)) }?;
-        let allocation = Allocation { start, layout, place, device, life: Liveness::default() };
-        let address = allocation.address();
-        while let Some((&stale, &end)) = self.freed.range(..address + len as u64).next_back()
-            && end > address
-        {
-            self.freed.remove(&stale);
+        let allocation = Allocation::new(start, layout, place, device);
+        if place == Place::Graph {
+            allocation.life.end();
+            self.live.retain(|_, old| {
+                old.place != Place::Graph || !old.life.has_ended() || Arc::strong_count(old) > 1
+            });
         }
-        if place == Place::Device {
+        let address = allocation.address();
+        if place == Place::Pool {
             *self.device_bytes.entry(device).or_default() += len;
         }
         self.live.insert(address, Arc::new(allocation));
@@ -121,12 +163,18 @@ impl Heap {
     /// Returns whether it was live.
     pub(crate) fn free(&mut self, allocation: &Allocation) -> bool {
         let address = allocation.address();
-        if self.live.remove(&address).is_none() {
-            return false;
-        }
+        let Some(freed) = self.live.remove(&address) else { return false };
         allocation.life.end();
-        self.freed.insert(address, address + allocation.len() as u64);
-        if allocation.place == Place::Device {
+        self.freed.insert(address, freed);
+        let (starts, bytes) = &mut self.quarantine;
+        starts.push_back(address);
+        *bytes += allocation.len().max(ALIGNMENT);
+        while *bytes > QUARANTINE_BYTES
+            && let Some(oldest) = starts.pop_front().and_then(|start| self.freed.remove(&start))
+        {
+            *bytes -= oldest.len().max(ALIGNMENT);
+        }
+        if allocation.place == Place::Pool {
             *self.device_bytes.entry(allocation.device).or_default() -= allocation.len();
         }
         true
@@ -139,7 +187,9 @@ impl Heap {
         {
             return Ok(Span { allocation: allocation.clone(), offset, len });
         }
-        let freed = self.freed.range(..=address).next_back().is_some_and(|(_, &end)| address < end);
+        let before = self.freed.range(..=address).next_back();
+        let freed =
+            before.is_some_and(|(start, allocation)| address - start < allocation.len() as u64);
         Err(if freed { Miss::Freed } else { Miss::Outside })
     }
 
@@ -149,9 +199,16 @@ impl Heap {
 
     /// The kind and the device of each live allocation.
     pub(crate) fn census(&self) -> impl Iterator<Item = (&'static str, usize)> {
-        self.live.values().map(|allocation| match allocation.place {
-            Place::Device => ("device memory", allocation.device),
+        let allocations = self.live.values().filter(|allocation| !allocation.life.has_ended());
+        allocations.map(|allocation| match allocation.place {
+            Place::Graph => ("graph memory", allocation.device),
             Place::Pinned => ("pinned memory", allocation.device),
+            _ => ("device memory", allocation.device),
         })
+    }
+
+    pub(crate) fn mapped_graph_bytes(&self) -> usize {
+        let of_graphs = self.live.values().filter(|allocation| allocation.place == Place::Graph);
+        of_graphs.filter(|allocation| !allocation.life.has_ended()).map(|a| a.len()).sum()
     }
 }

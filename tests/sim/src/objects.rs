@@ -2,6 +2,7 @@
 
 use std::{
     collections::{HashMap, VecDeque},
+    ffi::CString,
     ops::Range,
     ptr,
     sync::{
@@ -108,7 +109,7 @@ pub(crate) struct Mark {
 #[derive(Default)]
 pub(crate) struct Item {
     pub(crate) after: Option<Mark>,
-    pub(crate) work: Vec<Arc<Work>>,
+    pub(crate) work: Vec<Work>,
     pub(crate) frees: Option<Arc<Allocation>>,
     /// References that end with this item.
     pub(crate) user_objects: Vec<Id>,
@@ -117,7 +118,7 @@ pub(crate) struct Item {
 
 impl From<Work> for Item {
     fn from(work: Work) -> Self {
-        Self { work: vec![Arc::new(work)], ..Self::default() }
+        Self { work: vec![work], ..Self::default() }
     }
 }
 
@@ -140,6 +141,8 @@ pub(crate) struct Stream {
 pub(crate) struct Event {
     pub(crate) is_timed: bool,
     pub(crate) record: Option<(Mark, Arc<OnceLock<Instant>>)>,
+    /// If it was last recorded in a capture: that one's graph, and the nodes that it stands for.
+    pub(crate) captured: Option<(Id, Vec<Id>)>,
 }
 
 pub(crate) struct Module {
@@ -149,40 +152,14 @@ pub(crate) struct Module {
 }
 
 pub(crate) struct Function {
-    pub(crate) name: Arc<str>,
+    pub(crate) name: CString,
     pub(crate) params: Arc<[Range<usize>]>,
+    pub(crate) required_cluster: [u32; 3],
+    pub(crate) max_shared_bytes: u32,
     pub(crate) module: Arc<Liveness>,
 }
 
 pub(crate) struct UserObject {
     pub(crate) references: usize,
     pub(crate) destructor: HostFn,
-}
-
-#[derive(Clone)]
-pub(crate) struct Node {
-    pub(crate) id: Id,
-    pub(crate) work: Arc<Work>,
-    /// Positions of earlier nodes.
-    pub(crate) after: Vec<usize>,
-}
-
-#[derive(Clone, Default)]
-pub(crate) struct Graph {
-    pub(crate) nodes: Vec<Node>,
-    /// One entry for each reference.
-    pub(crate) user_objects: Vec<Id>,
-}
-
-/// Where a node handle points.
-#[derive(Clone, Copy)]
-pub(crate) struct NodePlace {
-    pub(crate) graph: Id,
-    pub(crate) position: usize,
-}
-
-pub(crate) struct Exec {
-    /// Its nodes have the ids of those that were instantiated.
-    pub(crate) graph: Graph,
-    pub(crate) last_launch: Option<Mark>,
 }

@@ -27,8 +27,8 @@ pub(crate) fn enqueue(
     item: Item,
 ) -> Outcome<Mark> {
     let id = Id::from(stream);
-    if state.capture.as_ref().is_some_and(|capture| capture.stream == id) {
-        return Err(Failure::Misuse("capturing work is not simulated".into()));
+    if state.capture_of(id).is_some() {
+        return Err(Failure::Misuse("capturing that call is not simulated".into()));
     }
     let device = state.streams.device_of(id)?;
     let stream = state.streams.get(id)?;

@@ -8,7 +8,15 @@ use std::{
 
 use cuda_sys::{CUresult, CUstreamCaptureMode};
 
-use crate::{Options, kernel::Body, memory::Heap, objects::*, work::HostFn};
+use crate::{
+    Options,
+    capture::Capture,
+    graph::{Exec, Graph, Node},
+    kernel::Body,
+    memory::Heap,
+    objects::*,
+    work::HostFn,
+};
 
 pub(crate) struct Shared {
     pub(crate) options: Options,
@@ -33,12 +41,6 @@ pub(crate) struct Thread {
     pub(crate) capture_mode: Option<CUstreamCaptureMode>,
 }
 
-/// A capture in global mode. It records nothing, and only shows which calls would invalidate it.
-pub(crate) struct Capture {
-    pub(crate) stream: Id,
-    pub(crate) is_valid: bool,
-}
-
 pub(crate) enum Trigger {
     Function(String),
     Countdown(ThreadId, usize),
@@ -52,7 +54,7 @@ pub(crate) struct Injection {
 pub(crate) struct State {
     pub(crate) devices: Vec<Device>,
     pub(crate) threads: HashMap<ThreadId, Thread>,
-    pub(crate) capture: Option<Capture>,
+    pub(crate) captures: Vec<Capture>,
     pub(crate) heap: Heap,
     pub(crate) pools: Table<()>,
     pub(crate) streams: Table<Stream>,
@@ -61,7 +63,7 @@ pub(crate) struct State {
     pub(crate) modules: Table<Module>,
     pub(crate) functions: Table<Function>,
     pub(crate) graphs: Table<Graph>,
-    pub(crate) nodes: Table<NodePlace>,
+    pub(crate) nodes: Table<Node>,
     pub(crate) execs: Table<Exec>,
     pub(crate) user_objects: Table<UserObject>,
     pub(crate) bodies: HashMap<String, Body>,
@@ -76,7 +78,7 @@ impl Shared {
         let state = State {
             devices: (0..options.devices).map(device).collect(),
             threads: HashMap::new(),
-            capture: None,
+            captures: Vec::new(),
             heap: Heap::default(),
             pools: Table::new("pool"),
             streams: Table::new("stream"),

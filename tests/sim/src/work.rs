@@ -8,7 +8,8 @@ use std::{
 
 use crate::{
     kernel::{Abort, Launch},
-    memory::{Allocation, Liveness, Miss, Span},
+    memory::{Allocation, Liveness, Miss, Place, Span},
+    objects::Id,
 };
 
 thread_local!(static IN_CALLBACK: Cell<bool> = const { Cell::new(false) });
@@ -53,39 +54,70 @@ impl Gate {
     }
 }
 
+pub(crate) struct KernelWork {
+    pub(crate) launch: Launch,
+    pub(crate) function: Id,
+    pub(crate) required_cluster: [u32; 3],
+    pub(crate) module: Arc<Liveness>,
+    /// The allocations that its arguments pointed into when it was recorded.
+    pub(crate) pointees: Vec<Arc<Allocation>>,
+}
+
+/// Equally long runs of bytes within a span.
+#[derive(Clone)]
+pub(crate) struct Rows {
+    pub(crate) offsets: Arc<[usize]>,
+    pub(crate) len: usize,
+}
+
+impl Rows {
+    pub(crate) fn one(len: usize) -> Self {
+        Self { offsets: [0].into(), len }
+    }
+
+    pub(crate) fn extent(&self) -> usize {
+        self.offsets.last().map_or(0, |last| last + self.len)
+    }
+}
+
+#[derive(Clone)]
 pub(crate) enum Work {
-    /// `pointees` are the allocations that its arguments pointed into when it was recorded.
-    Kernel {
-        launch: Launch,
-        module: Arc<Liveness>,
-        pointees: Vec<Arc<Allocation>>,
-    },
+    /// With the size of its clusters, or zeros.
+    Kernel(Arc<KernelWork>, [u32; 3]),
+    /// The source comes first.
     Copy {
-        from: Span,
-        to: Span,
+        spans: [Span; 2],
+        rows: [Rows; 2],
     },
     /// Repeats the bytes, once for an upload from pageable memory.
     Store {
         to: Span,
-        pattern: Vec<u8>,
+        rows: Rows,
+        pattern: Arc<[u8]>,
     },
     Host(HostFn),
+    /// Maps or unmaps a graph's allocation.
+    Map(Arc<Allocation>, bool),
     Gate(Arc<Gate>),
 }
 
 impl Work {
+    pub(crate) fn blocks_its_caller(&self) -> bool {
+        let Self::Copy { spans, .. } = self else { return false };
+        let [from, to] = spans.each_ref().map(|span| span.allocation.place);
+        to == Place::Pageable || from.is_on_host() && to.is_on_host()
+    }
+
     fn check_alive(&self) -> Result<(), Abort> {
         let freed = |span: &Span| span.allocation.life.has_ended();
         let misuse = match self {
-            Self::Kernel { launch, module, .. } if module.has_ended() => {
-                format!("kernel `{}` runs after its module was unloaded", launch.name)
+            Self::Kernel(kernel, _) if kernel.module.has_ended() => {
+                format!("kernel `{}` runs after its module was unloaded", kernel.launch.name)
             }
-            Self::Kernel { launch, pointees, .. }
-                if pointees.iter().any(|p| p.life.has_ended()) =>
-            {
-                format!("kernel `{}` uses freed memory", launch.name)
+            Self::Kernel(kernel, _) if kernel.pointees.iter().any(|p| p.life.has_ended()) => {
+                format!("kernel `{}` uses freed memory", kernel.launch.name)
             }
-            Self::Copy { from, to } if freed(from) || freed(to) => {
+            Self::Copy { spans, .. } if spans.iter().any(freed) => {
                 "a copy uses freed memory".into()
             }
             Self::Store { to, .. } if freed(to) => "a fill or an upload uses freed memory".into(),
@@ -98,23 +130,36 @@ impl Work {
     pub(crate) fn run(&self, find: &dyn Fn(u64, usize) -> Result<Span, Miss>) -> Result<(), Abort> {
         self.check_alive()?;
         match self {
-            Self::Kernel { launch, .. } => launch.run(find)?,
-            // SAFETY: the spans are equally long, in bounds, and hold their allocations.
-            Self::Copy { from, to } => unsafe { from.start().copy_to(to.start(), to.len) },
-            Self::Store { to, pattern } => {
-                // SAFETY: the span is in bounds, holds its allocation, and is a whole number of
-                // patterns. Each step copies from the part that is filled into the part that is not.
-                unsafe {
-                    to.start().copy_from(pattern.as_ptr(), pattern.len());
-                    let mut filled = pattern.len();
-                    while filled < to.len {
-                        let step = filled.min(to.len - filled);
-                        to.start().copy_to(to.start().add(filled), step);
-                        filled += step;
-                    }
+            Self::Kernel(kernel, [0, 0, 0]) => kernel.launch.run(kernel.required_cluster, find)?,
+            Self::Kernel(kernel, cluster) => kernel.launch.run(*cluster, find)?,
+            Self::Copy { spans: [from, to], rows } => {
+                for (&source, &destination) in rows[0].offsets.iter().zip(&*rows[1].offsets) {
+                    // SAFETY: the rows lie within the spans, which hold their allocations.
+                    unsafe {
+                        from.start().add(source).copy_to(to.start().add(destination), rows[0].len)
+                    };
                 }
             }
+            Self::Store { to, rows, pattern } => {
+                // SAFETY: each row lies within the span, which holds its allocation, and is a whole
+                // number of patterns. Each step copies from its filled part into the rest.
+                rows.offsets.iter().for_each(|&offset| unsafe {
+                    let (start, mut filled) = (to.start().add(offset), pattern.len());
+                    start.copy_from(pattern.as_ptr(), filled);
+                    while filled < rows.len {
+                        let step = filled.min(rows.len - filled);
+                        start.copy_to(start.add(filled), step);
+                        filled += step;
+                    }
+                });
+            }
             Self::Host(function) => function.call(),
+            Self::Map(allocation, is_mapped) if allocation.map(*is_mapped) == *is_mapped => {
+                return Err(Abort::Misuse(
+                    "graph memory is allocated or freed twice in a row".into(),
+                ));
+            }
+            Self::Map(..) => {}
             Self::Gate(gate) => gate.wait(),
         }
         // It may have been freed meanwhile.

@@ -7,7 +7,7 @@ use std::{
 
 use cuda_sys::*;
 
-use super::Out;
+use super::{Out, record};
 use crate::{
     call::Call,
     objects::{Failure, INVALID_VALUE, Id, Outcome},
@@ -67,6 +67,12 @@ pub(crate) fn cuDeviceGetAttribute(
     out.set(match attribute {
         CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR => 9,
         CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR => 0,
+        CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN => {
+            record::MAX_SHARED_BYTES.cast_signed()
+        }
+        CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS => {
+            call.shared.options.concurrent_managed_access.into()
+        }
         _ => return Err(Failure::Misuse(format!("attribute {} is not simulated", attribute.0))),
     })
 }

@@ -1,13 +1,14 @@
-//! Executables: instantiation, launches and updates.
+//! Executables: instantiation, launches and destruction.
 
-use std::{mem, ptr, sync::Arc};
+use std::{mem, ptr};
 
-use cuda_sys::{CUgraphExecUpdateResult as Update, *};
+use cuda_sys::{CUgraphInstantiate_flags as Flags, *};
 
-use super::{Out, record};
+use super::{Out, graph::NOT_SUPPORTED, stream};
 use crate::{
     call::Call,
-    objects::{Exec, Failure, INVALID_VALUE, Id, Item, Node, Outcome},
+    graph::{Exec, Frozen, FrozenNode, Op},
+    objects::{Failure, INVALID_VALUE, Item, Outcome},
     work::Work,
 };
 
@@ -17,147 +18,118 @@ pub(crate) fn cuGraphInstantiateWithParams(
     graph: CUgraph,
     params: Option<&mut CUDA_GRAPH_INSTANTIATE_PARAMS>,
 ) -> Outcome {
-    let params = params.filter(|params| params.flags == 0).ok_or(INVALID_VALUE)?;
-    let (device, state) = (call.device, call.state());
-    let graph = state.graphs.get(graph)?.clone();
-    state.retain(&graph.user_objects)?;
-    params.result_out = CUgraphInstantiateResult::CUDA_GRAPH_INSTANTIATE_SUCCESS;
+    let (device, state, params) = (call.device, call.state(), params.ok_or(INVALID_VALUE)?);
+    let known = Flags::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY.0
+        | Flags::CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH.0;
+    if params.flags & !u64::from(known) != 0 {
+        return Err(Failure::Misuse("that flag is not simulated".into()));
+    }
+    params.result_out = CUgraphInstantiateResult::CUDA_GRAPH_INSTANTIATE_ERROR;
     params.hErrNode_out = ptr::null_mut();
-    out.set(state.execs.insert(device, Exec { graph, last_launch: None }).handle())
+    let source = state.graphs.get(graph)?;
+    if source.has_allocations && source.exec.is_some_and(|exec| state.execs.get(exec).is_ok()) {
+        return Err(NOT_SUPPORTED);
+    }
+    let exec = Exec {
+        graph: state.freeze(graph.into())?,
+        source: graph.into(),
+        flags: params.flags,
+        last_launch: None,
+    };
+    if exec.has(Flags::CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) {
+        let is_allowed =
+            |op: &Op| matches!(op, Op::Kernel(_) | Op::Copy(..) | Op::Fill(..) | Op::Child(_));
+        let mut nodes = exec.graph.graphs().into_iter().flat_map(|graph| &graph.nodes);
+        if let Some(node) = nodes.find(|node| !is_allowed(&node.op)) {
+            params.result_out =
+                CUgraphInstantiateResult::CUDA_GRAPH_INSTANTIATE_NODE_OPERATION_NOT_SUPPORTED;
+            params.hErrNode_out = node.id.handle();
+        }
+        if exec.graph.nodes.is_empty() || !params.hErrNode_out.is_null() {
+            return Err(INVALID_VALUE);
+        }
+    }
+    state.retain(&exec.graph.all_user_objects())?;
+    params.result_out = CUgraphInstantiateResult::CUDA_GRAPH_INSTANTIATE_SUCCESS;
+    let exec = state.execs.insert(device, exec);
+    state.graphs.get(graph)?.exec = Some(exec);
+    out.set(exec.handle())
 }
 
 pub(crate) fn cuGraphExecDestroy(call: &mut Call<'_>, exec: CUgraphExec) -> Outcome {
     // The driver does not wait for every graph that is no chain, but which ones is not known.
-    let nodes = &call.state().execs.get(exec)?.graph.nodes;
-    if nodes.iter().enumerate().any(|(index, node)| node.after != index.checked_sub(1).as_slice()) {
+    let is_chain = |graph: &Frozen| {
+        graph.sinks().len() <= 1 && graph.nodes.iter().all(|node| node.after.len() <= 1)
+    };
+    let doomed = call.state().execs.get(exec)?;
+    if doomed.has(Flags::CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH)
+        || !doomed.graph.graphs().into_iter().all(is_chain)
+    {
         call.wait_for_device(false)?;
     }
     let exec = call.state().execs.remove(exec)?;
-    call.release(&exec.graph.user_objects)
+    call.release(&exec.graph.all_user_objects())
 }
 
-/// The nodes that nothing depends on.
-fn sinks(nodes: &[Node]) -> Vec<usize> {
-    let mut is_sink = vec![true; nodes.len()];
-    nodes.iter().flat_map(|node| &node.after).for_each(|&position| is_sink[position] = false);
-    (0..nodes.len()).filter(|&position| is_sink[position]).collect()
-}
-
-/// An order that the edges allow, with the later of two free nodes first, so that a missing edge
-/// shows.
-fn schedule(nodes: &[Node]) -> Vec<Arc<Work>> {
-    let (mut order, mut is_done) = (Vec::new(), vec![false; nodes.len()]);
-    let mut stack = sinks(nodes);
+/// Appends an order that the edges allow, with the later of two free nodes first, so that a missing
+/// edge shows.
+fn schedule<'a>(graph: &'a Frozen, order: &mut Vec<&'a FrozenNode>) {
+    let (mut stack, mut is_done) = (graph.sinks(), vec![false; graph.nodes.len()]);
     while let Some(position) = stack.pop() {
-        let mut unmet = nodes[position].after.iter().filter(|&&other| !is_done[other]).peekable();
+        let node = &graph.nodes[position];
+        let mut unmet =
+            node.after.iter().map(|&(from, _)| from).filter(|&from| !is_done[from]).peekable();
         if unmet.peek().is_some() {
             stack.push(position);
             stack.extend(unmet);
         } else if !mem::replace(&mut is_done[position], true) {
-            order.push(nodes[position].work.clone());
+            match &node.body {
+                Some(body) => schedule(body, order),
+                None => order.extend(node.is_enabled.then_some(node)),
+            }
         }
     }
-    order
 }
 
 /// With this many launches that hold user objects unfinished on a stream, the next one blocks.
 const MAX_OWNING_LAUNCHES: usize = 28;
 
 pub(crate) fn cuGraphLaunch(call: &mut Call<'_>, handle: CUgraphExec, stream: CUstream) -> Outcome {
-    let is_owning = !call.state().execs.get(handle)?.graph.user_objects.is_empty();
+    call.state().expect_not_capturing(stream)?;
+    let is_owning = !call.state().execs.get(handle)?.graph.all_user_objects().is_empty();
     let launches = &mut call.state().streams.get(stream)?.owning_launches;
     if is_owning && launches.len() >= MAX_OWNING_LAUNCHES {
         let oldest = launches.pop_front();
         call.wait(oldest.as_slice())?;
     }
 
-    let exec = call.state().execs.get(handle)?;
-    let (work, user_objects) = (schedule(&exec.graph.nodes), exec.graph.user_objects.clone());
-    let item = Item {
-        after: exec.last_launch,
-        work,
-        user_objects: user_objects.clone(),
-        ..Item::default()
-    };
-    // The item cannot start before this call lets go of the lock.
-    let (mark, state) = (call.enqueue(stream, item)?, call.state());
+    let (exec, mut order) = (call.state().execs.get(handle)?, Vec::new());
+    schedule(&exec.graph, &mut order);
+    let ops: Vec<_> =
+        order.into_iter().map(|node| (node.op.clone(), node.op.work(node.attributes))).collect();
+    let (user_objects, mut item) =
+        (exec.graph.all_user_objects(), Item { after: exec.last_launch, ..Item::default() });
+    let blocks = ops.iter().any(|(_, work)| work.as_ref().is_some_and(Work::blocks_its_caller));
+    // No item can start before this call lets go of the lock.
+    for (op, work) in ops {
+        item.work.extend(work);
+        if let Op::Record(event) | Op::Wait(event) = op {
+            call.enqueue(stream, mem::take(&mut item))?;
+            let run =
+                if matches!(op, Op::Record(_)) { stream::queue_record } else { stream::queue_wait };
+            run(call, event.handle(), stream)?;
+        }
+    }
+    let (mark, state) =
+        (call.enqueue(stream, Item { user_objects: user_objects.clone(), ..item })?, call.state());
     state.execs.get(handle)?.last_launch = Some(mark);
     state.streams.get(stream)?.owning_launches.extend(is_owning.then_some(mark));
-    state.retain(&user_objects)
+    state.retain(&user_objects)?;
+    if blocks { call.wait(&[mark]) } else { Ok(()) }
 }
 
-fn check_change(old: &Work, new: &Work) -> Result<(), Update> {
-    match (old, new) {
-        (Work::Copy { from: a, .. }, Work::Copy { from: b, .. })
-        | (Work::Copy { to: a, .. }, Work::Copy { to: b, .. })
-            if a.allocation.place != b.allocation.place =>
-        {
-            Err(Update::CU_GRAPH_EXEC_UPDATE_ERROR_PARAMETERS_CHANGED)
-        }
-        _ if mem::discriminant(old) == mem::discriminant(new) => Ok(()),
-        _ => Err(Update::CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED),
-    }
-}
-
-pub(crate) unsafe fn cuGraphExecNodeSetParams(
-    call: &mut Call<'_>,
-    exec: CUgraphExec,
-    node: CUgraphNode,
-    params: Option<&mut CUgraphNodeParams>,
-) -> Outcome {
-    // SAFETY: this is the argument of `cuGraphExecNodeSetParams`.
-    let work = unsafe { record::node(call, params) }?;
-    let state = call.state();
-    let position = state.nodes.get(node)?.position;
-    let ours = state.execs.get(exec)?.graph.nodes.get_mut(position);
-    let ours = ours.filter(|ours| ours.id == Id::from(node)).ok_or(INVALID_VALUE)?;
-    check_change(&ours.work, &work).map_err(|_| INVALID_VALUE)?;
-    ours.work = Arc::new(work);
-    Ok(())
-}
-
-/// For each of `ours`, the position of the node of `theirs` that replaces it: sinks are paired in
-/// their order, and dependencies in that of their edges.
-fn pair(ours: &[Node], theirs: &[Node]) -> Result<Vec<usize>, (Update, Option<Id>)> {
-    let topology = |node| (Update::CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED, node);
-    let (our_sinks, their_sinks) = (sinks(ours), sinks(theirs));
-    if ours.len() != theirs.len() || our_sinks.len() != their_sinks.len() {
-        return Err(topology(None));
-    }
-    let (mut partner, mut is_taken) = (vec![None; ours.len()], vec![false; ours.len()]);
-    let mut pending: Vec<_> = our_sinks.into_iter().zip(their_sinks).collect();
-    while let Some((our, their)) = pending.pop() {
-        let (old, new) = (&ours[our], &theirs[their]);
-        match partner[our].replace(their) {
-            Some(earlier) if earlier == their => continue,
-            None if !mem::replace(&mut is_taken[their], true)
-                && old.after.len() == new.after.len() => {}
-            _ => return Err(topology(Some(new.id))),
-        }
-        check_change(&old.work, &new.work).map_err(|result| (result, Some(new.id)))?;
-        pending.extend(old.after.iter().copied().zip(new.after.iter().copied()));
-    }
-    Ok(partner.into_iter().flatten().collect())
-}
-
-pub(crate) fn cuGraphExecUpdate(
-    call: &mut Call<'_>,
-    exec: CUgraphExec,
-    graph: CUgraph,
-    info: Option<&mut CUgraphExecUpdateResultInfo>,
-) -> Outcome {
-    let (state, info) = (call.state(), info.ok_or(INVALID_VALUE)?);
-    let (ours, theirs) = (&mut state.execs.get(exec)?.graph, state.graphs.get(graph)?);
-    *info = CUgraphExecUpdateResultInfo::default();
-    let partners = pair(&ours.nodes, &theirs.nodes).map_err(|(result, node)| {
-        (info.result, info.errorNode) = (result, node.map_or(ptr::null_mut(), Id::handle));
-        Failure::Code(CUresult::CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE)
-    })?;
-    for (node, partner) in ours.nodes.iter_mut().zip(partners) {
-        node.work = theirs.nodes[partner].work.clone();
-    }
-    let new = theirs.user_objects.clone();
-    let old = mem::replace(&mut ours.user_objects, new.clone());
-    state.retain(&new)?;
-    call.release(&old)
+pub(crate) fn cuGraphUpload(call: &mut Call<'_>, exec: CUgraphExec, stream: CUstream) -> Outcome {
+    call.state().expect_not_capturing(stream)?;
+    let after = call.state().execs.get(exec)?.last_launch;
+    call.enqueue(stream, Item { after, ..Item::default() }).map(drop)
 }

@@ -1,18 +1,18 @@
-//! Graph definitions and user objects.
+//! Graph definitions: their nodes and edges.
 
-use std::{
-    ffi::{c_uint, c_void},
-    mem::discriminant,
-    sync::Arc,
-};
+use std::{ffi::c_uint, mem, ptr, slice};
 
 use cuda_sys::*;
 
 use super::{Out, record};
 use crate::{
     call::Call,
-    objects::{Graph, INVALID_VALUE, Id, Node, NodePlace, Outcome, UserObject},
+    graph::{EdgeData, Graph, Op},
+    objects::{Failure, INVALID_VALUE, Id, Outcome},
+    state::State,
 };
+
+pub(super) const NOT_SUPPORTED: Failure = Failure::Code(CUresult::CUDA_ERROR_NOT_SUPPORTED);
 
 pub(crate) fn cuGraphCreate(call: &mut Call<'_>, out: Out<CUgraph>, _flags: c_uint) -> Outcome {
     let device = call.device;
@@ -20,9 +20,60 @@ pub(crate) fn cuGraphCreate(call: &mut Call<'_>, out: Out<CUgraph>, _flags: c_ui
 }
 
 pub(crate) fn cuGraphDestroy(call: &mut Call<'_>, graph: CUgraph) -> Outcome {
-    let graph = call.state().graphs.remove(graph)?;
-    graph.nodes.iter().try_for_each(|node| call.state().nodes.remove(node.id).map(drop))?;
-    call.release(&graph.user_objects)
+    if call.state().graphs.get(graph)?.is_borrowed {
+        return Err(Failure::Misuse("a child node or a capture owns the graph".into()));
+    }
+    let released = call.state().destroy_graph(graph.into())?;
+    call.release(&released)
+}
+
+fn copy(state: &mut State, graph: CUgraph, is_borrowed: bool) -> Outcome<Id> {
+    if state.graphs.get(graph)?.has_allocations {
+        return Err(NOT_SUPPORTED);
+    }
+    state.clone_graph(graph.into(), is_borrowed)
+}
+
+pub(crate) fn cuGraphClone(call: &mut Call<'_>, out: Out<CUgraph>, graph: CUgraph) -> Outcome {
+    out.set(copy(call.state(), graph, false)?.handle())
+}
+
+pub(crate) fn cuGraphNodeFindInClone(
+    call: &mut Call<'_>,
+    out: Out<CUgraphNode>,
+    original: CUgraphNode,
+    clone: CUgraph,
+) -> Outcome {
+    let (state, original) = (call.state(), Id::from(original));
+    state.nodes.get(original)?;
+    let mut nodes = state.graphs.get(clone)?.nodes.iter();
+    let found =
+        nodes.find(|&&id| state.nodes.get(id).is_ok_and(|node| node.original == Some(original)));
+    out.set(found.ok_or(INVALID_VALUE)?.handle())
+}
+
+/// # Safety
+/// `data` is null or valid.
+unsafe fn edge_data(data: *const CUgraphEdgeData) -> EdgeData {
+    // SAFETY: the caller's promise.
+    unsafe { data.as_ref() }.map_or([0; 2], |data| [data.from_port, data.type_])
+}
+
+/// Refuses an edge to a node of `graph` that does `op` and has the edges `after`.
+fn check_edge(
+    state: &mut State,
+    graph: Id,
+    (op, after): (&Op, &[(Id, EdgeData)]),
+    (from, data): (Id, EdgeData),
+) -> Outcome {
+    let source = state.nodes.get(from)?;
+    let joins_kernels = matches!((&source.op, op), (Op::Kernel(_), Op::Kernel(_)));
+    let is_new = after.iter().all(|&(other, _)| other != from);
+    if source.graph == graph && is_new && (data == [0; 2] || joins_kernels) {
+        Ok(())
+    } else {
+        Err(INVALID_VALUE)
+    }
 }
 
 pub(crate) unsafe fn cuGraphAddNode(
@@ -30,26 +81,28 @@ pub(crate) unsafe fn cuGraphAddNode(
     out: Out<CUgraphNode>,
     graph: CUgraph,
     dependencies: *const CUgraphNode,
-    edge_data: *const CUgraphEdgeData,
+    data: *const CUgraphEdgeData,
     count: usize,
     params: Option<&mut CUgraphNodeParams>,
 ) -> Outcome {
-    // SAFETY: these are the arguments of `cuGraphAddNode`.
-    let work = Arc::new(unsafe { record::node(call, params) }?);
-    let (device, state, graph) = (call.device, call.state(), Id::from(graph));
-    let mut after = Vec::new();
+    // SAFETY: this is the argument of `cuGraphAddNode`.
+    let mut op = unsafe { record::new_node(call, params) }?;
+    let (state, graph, mut after) = (call.state(), Id::from(graph), Vec::new());
     for index in 0..count {
-        // SAFETY: the list has `count` entries.
-        let place = *state.nodes.get(unsafe { dependencies.add(index).read() })?;
-        if place.graph != graph || after.contains(&place.position) || !edge_data.is_null() {
-            return Err(INVALID_VALUE);
-        }
-        after.push(place.position);
+        // SAFETY: both lists have `count` entries, if there is a second.
+        let edge = unsafe {
+            (
+                dependencies.add(index).read().into(),
+                edge_data(if data.is_null() { data } else { data.add(index) }),
+            )
+        };
+        check_edge(state, graph, (&op, &after), edge)?;
+        after.push(edge);
     }
-    let nodes = &mut state.graphs.get(graph)?.nodes;
-    let id = state.nodes.insert(device, NodePlace { graph, position: nodes.len() });
-    nodes.push(Node { id, work, after });
-    out.set(id.handle())
+    if let Op::Child(child) = &mut op {
+        *child = copy(state, child.handle(), true)?;
+    }
+    out.set(state.add_node(graph, op, after)?.handle())
 }
 
 pub(crate) unsafe fn cuGraphNodeSetParams(
@@ -58,71 +111,141 @@ pub(crate) unsafe fn cuGraphNodeSetParams(
     params: Option<&mut CUgraphNodeParams>,
 ) -> Outcome {
     // SAFETY: this is the argument of `cuGraphNodeSetParams`.
-    let work = unsafe { record::node(call, params) }?;
+    let mut op = unsafe { record::node(call, params.ok_or(INVALID_VALUE)?) }?;
     let state = call.state();
-    let place = *state.nodes.get(node)?;
-    let node = &mut state.graphs.get(place.graph)?.nodes[place.position];
-    if discriminant(&*node.work) != discriminant(&work) {
+    let old = state.nodes.get(node)?;
+    if old.op.node_type() != op.node_type() {
         return Err(INVALID_VALUE);
     }
-    node.work = Arc::new(work);
+    record::check_attributes(&op, old.attributes)?;
+    if let Op::Child(child) = &mut op {
+        *child = copy(state, child.handle(), true)?;
+    }
+    let old = mem::replace(&mut state.nodes.get(node)?.op, op);
+    destroy_body(call, &old)
+}
+
+fn destroy_body(call: &mut Call<'_>, op: &Op) -> Outcome {
+    let Op::Child(body) = *op else { return Ok(()) };
+    let released = call.state().destroy_graph(body)?;
+    call.release(&released)
+}
+
+/// As in the driver, the last edge takes the place of the one that goes.
+fn unlink(after: &mut Vec<(Id, EdgeData)>, is_it: impl Fn(&(Id, EdgeData)) -> bool) -> bool {
+    after.iter().position(is_it).map(|position| after.swap_remove(position)).is_some()
+}
+
+pub(crate) fn cuGraphDestroyNode(call: &mut Call<'_>, node: CUgraphNode) -> Outcome {
+    let (state, id) = (call.state(), Id::from(node));
+    let owner = state.nodes.get(id)?.graph;
+    let graph = state.graphs.get(owner)?;
+    if graph.has_allocations || state.captures.iter().any(|capture| capture.graph == owner) {
+        return Err(INVALID_VALUE);
+    }
+    graph.nodes.retain(|&other| other != id);
+    for &other in &graph.nodes {
+        unlink(&mut state.nodes.get(other)?.after, |&(from, _)| from == id);
+    }
+    let removed = state.nodes.remove(id)?;
+    destroy_body(call, &removed.op)
+}
+
+/// # Safety
+/// Each list has `count` entries, and `data` may be null.
+unsafe fn one_edge(
+    from: *const CUgraphNode,
+    to: *const CUgraphNode,
+    data: *const CUgraphEdgeData,
+    count: usize,
+) -> Outcome<((Id, EdgeData), Id)> {
+    if count != 1 {
+        return Err(Failure::Misuse("only one edge at a time is simulated".into()));
+    }
+    // SAFETY: the caller's promise.
+    Ok(unsafe { ((from.read().into(), edge_data(data)), to.read().into()) })
+}
+
+pub(crate) unsafe fn cuGraphAddDependencies(
+    call: &mut Call<'_>,
+    graph: CUgraph,
+    from: *const CUgraphNode,
+    to: *const CUgraphNode,
+    data: *const CUgraphEdgeData,
+    count: usize,
+) -> Outcome {
+    // SAFETY: these are the call's arguments.
+    let (state, (edge, to)) = (call.state(), unsafe { one_edge(from, to, data, count) }?);
+    let node = state.nodes.get(to)?.clone();
+    if node.graph != graph.into() || edge.0 == to {
+        return Err(INVALID_VALUE);
+    }
+    check_edge(state, node.graph, (&node.op, &node.after), edge)?;
+    state.nodes.get(to).map(|node| node.after.push(edge))
+}
+
+pub(crate) unsafe fn cuGraphRemoveDependencies(
+    call: &mut Call<'_>,
+    graph: CUgraph,
+    from: *const CUgraphNode,
+    to: *const CUgraphNode,
+    data: *const CUgraphEdgeData,
+    count: usize,
+) -> Outcome {
+    // SAFETY: these are the call's arguments.
+    let (state, (edge, to)) = (call.state(), unsafe { one_edge(from, to, data, count) }?);
+    let (is_fixed, node) = (state.graphs.get(graph)?.has_allocations, state.nodes.get(to)?);
+    let is_removed =
+        !is_fixed && node.graph == graph.into() && unlink(&mut node.after, |&other| other == edge);
+    if is_removed { Ok(()) } else { Err(INVALID_VALUE) }
+}
+
+/// Fills `list` as far as it and `items` go, and nulls the rest.
+///
+/// # Safety
+/// `list` is null or has `room` places.
+unsafe fn fill<T>(list: *mut T, room: usize, items: impl Iterator<Item = T>, null: fn() -> T) {
+    if !list.is_null() {
+        // SAFETY: the caller's promise.
+        let places = unsafe { slice::from_raw_parts_mut(list, room) };
+        places
+            .iter_mut()
+            .zip(items.chain(std::iter::repeat_with(null)))
+            .for_each(|(p, item)| *p = item);
+    }
+}
+
+pub(crate) unsafe fn cuGraphGetNodes(
+    call: &mut Call<'_>,
+    graph: CUgraph,
+    list: *mut CUgraphNode,
+    count: Option<&mut usize>,
+) -> Outcome {
+    let (nodes, count) = (&call.state().graphs.get(graph)?.nodes, count.ok_or(INVALID_VALUE)?);
+    // SAFETY: these are the call's arguments.
+    unsafe { fill(list, *count, nodes.iter().map(|node| node.handle()), ptr::null_mut) };
+    *count = if list.is_null() { nodes.len() } else { nodes.len().min(*count) };
     Ok(())
 }
 
-/// The references that `count` stands for.
-fn references(object: CUuserObject, count: c_uint) -> Outcome<Vec<Id>> {
-    if count == 0 { Err(INVALID_VALUE) } else { Ok(vec![object.into(); count as usize]) }
-}
-
-pub(crate) fn cuUserObjectCreate(
+pub(crate) unsafe fn cuGraphNodeGetDependencies(
     call: &mut Call<'_>,
-    out: Out<CUuserObject>,
-    data: *mut c_void,
-    destructor: CUhostFn,
-    count: c_uint,
-    flags: c_uint,
+    node: CUgraphNode,
+    list: *mut CUgraphNode,
+    data: *mut CUgraphEdgeData,
+    count: Option<&mut usize>,
 ) -> Outcome {
-    if count == 0 || flags != CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC.0 {
-        return Err(INVALID_VALUE);
+    let (after, count) = (&call.state().nodes.get(node)?.after, count.ok_or(INVALID_VALUE)?);
+    let raw = |&(_, [from_port, type_]): &(Id, EdgeData)| CUgraphEdgeData {
+        from_port,
+        type_,
+        ..Default::default()
+    };
+    // SAFETY: these are the call's arguments.
+    unsafe {
+        fill(list, *count, after.iter().map(|(from, _)| from.handle()), ptr::null_mut);
+        fill(data, *count, after.iter().map(raw), Default::default);
     }
-    let object =
-        UserObject { references: count as usize, destructor: record::host(destructor, data)? };
-    let device = call.device;
-    out.set(call.state().user_objects.insert(device, object).handle())
-}
-
-pub(crate) fn cuUserObjectRelease(
-    call: &mut Call<'_>,
-    object: CUuserObject,
-    count: c_uint,
-) -> Outcome {
-    call.release(&references(object, count)?)
-}
-
-pub(crate) fn cuGraphRetainUserObject(
-    call: &mut Call<'_>,
-    graph: CUgraph,
-    object: CUuserObject,
-    count: c_uint,
-    flags: c_uint,
-) -> Outcome {
-    let (state, references) = (call.state(), references(object, count)?);
-    state.user_objects.get(object)?;
-    state.graphs.get(graph)?.user_objects.extend(&references);
-    let is_moved = flags & CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE.0 != 0;
-    if is_moved { Ok(()) } else { state.retain(&references) }
-}
-
-pub(crate) fn cuGraphReleaseUserObject(
-    call: &mut Call<'_>,
-    graph: CUgraph,
-    object: CUuserObject,
-    count: c_uint,
-) -> Outcome {
-    for id in references(object, count)? {
-        let held = &mut call.state().graphs.get(graph)?.user_objects;
-        held.swap_remove(held.iter().rposition(|&held| held == id).ok_or(INVALID_VALUE)?);
-        call.release(&[id])?;
-    }
+    *count = if list.is_null() { after.len() } else { after.len().min(*count) };
     Ok(())
 }

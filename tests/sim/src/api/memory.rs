@@ -1,8 +1,8 @@
-//! Pools, pinned memory, and copies and fills on streams.
+//! Allocating and freeing every kind of memory.
 
 use std::{
-    ffi::{c_uchar, c_uint, c_ushort, c_void},
-    ptr, slice,
+    ffi::{c_uint, c_void},
+    ptr,
 };
 
 use cuda_sys::*;
@@ -10,9 +10,9 @@ use cuda_sys::*;
 use super::{Out, record};
 use crate::{
     call::Call,
+    graph::Op,
     memory::Place,
     objects::{Failure, INVALID_VALUE, Item, Outcome},
-    work::Work,
 };
 
 const OUT_OF_MEMORY: Failure = Failure::Code(CUresult::CUDA_ERROR_OUT_OF_MEMORY);
@@ -65,7 +65,7 @@ pub(crate) fn cuMemAllocFromPoolAsync(
     if len > capacity - state.heap.device_bytes(device) {
         return Err(OUT_OF_MEMORY);
     }
-    out.set(state.heap.allocate(Place::Device, device, len).ok_or(OUT_OF_MEMORY)?)
+    out.set(state.heap.allocate(Place::Pool, device, len).ok_or(OUT_OF_MEMORY)?)
 }
 
 pub(crate) fn cuMemFreeAsync(
@@ -73,7 +73,12 @@ pub(crate) fn cuMemFreeAsync(
     address: CUdeviceptr,
     stream: CUstream,
 ) -> Outcome {
-    let allocation = call.state().heap.at(address, Place::Device).ok_or_else(not_allocated)?;
+    if call.state().capture_of(stream).is_some() {
+        let op = record::free(call, address)?;
+        return call.submit(stream, op, Default::default());
+    }
+    call.state().expect_no_capture()?;
+    let allocation = call.state().heap.at(address, Place::Pool).ok_or_else(not_allocated)?;
     call.enqueue(stream, Item { frees: Some(allocation), ..Item::default() }).map(drop)
 }
 
@@ -92,64 +97,124 @@ pub(crate) fn cuMemHostAlloc(
 }
 
 pub(crate) fn cuMemFreeHost(call: &mut Call<'_>, start: *mut c_void) -> Outcome {
+    free(call, start.addr() as u64, &[Place::Pinned])
+}
+
+/// Outside a capture, that is not simulated.
+pub(crate) fn cuMemAllocAsync(
+    call: &mut Call<'_>,
+    out: Out<CUdeviceptr>,
+    len: usize,
+    stream: CUstream,
+) -> Outcome {
+    if call.state().capture_of(stream).is_none() {
+        return Err(Failure::Misuse("the default pool is not simulated".into()));
+    }
+    let allocation = record::allocate(call, len)?;
+    out.set(allocation.address())?;
+    call.submit(stream, Op::Allocate(allocation), Default::default())
+}
+
+fn allocate(call: &mut Call<'_>, place: Place, len: usize) -> Outcome<CUdeviceptr> {
+    let (device, capacity) = (call.device, call.shared.options.device_memory);
+    let address = (len <= capacity).then(|| call.state().heap.allocate(place, device, len));
+    address.flatten().ok_or(OUT_OF_MEMORY)
+}
+
+/// Waits for the device, and frees what starts at `address` in one of `places`.
+fn free(call: &mut Call<'_>, address: CUdeviceptr, places: &[Place]) -> Outcome {
     call.wait_for_device(false)?;
     let heap = &mut call.state().heap;
-    let allocation = heap.at(start.addr() as u64, Place::Pinned).ok_or_else(not_allocated)?;
+    let allocation =
+        places.iter().find_map(|&place| heap.at(address, place)).ok_or_else(not_allocated)?;
     heap.free(&allocation);
     Ok(())
 }
 
-pub(crate) fn cuMemcpyAsync(
-    call: &mut Call<'_>,
-    to: CUdeviceptr,
-    from: CUdeviceptr,
-    len: usize,
-    stream: CUstream,
-) -> Outcome {
-    let work = record::copy(call, to, from, len)?;
-    call.enqueue(stream, work).map(drop)
+pub(crate) fn cuMemAlloc(call: &mut Call<'_>, out: Out<CUdeviceptr>, len: usize) -> Outcome {
+    out.set(allocate(call, Place::Device, len)?)
 }
 
-/// The source counts as pageable, so it is read before the call returns.
-pub(crate) unsafe fn cuMemcpyHtoDAsync(
+pub(crate) fn cuMemAllocManaged(
     call: &mut Call<'_>,
-    to: CUdeviceptr,
-    from: *const c_void,
+    out: Out<CUdeviceptr>,
     len: usize,
-    stream: CUstream,
+    _flags: c_uint,
 ) -> Outcome {
-    let to = record::span(call, to, len)?;
-    // SAFETY: the source has `len` bytes.
-    let pattern = unsafe { slice::from_raw_parts(from.cast(), len) }.to_vec();
-    call.enqueue(stream, Work::Store { to, pattern }).map(drop)
+    out.set(allocate(call, Place::Managed, len)?)
 }
 
-pub(crate) unsafe fn cuMemcpyDtoH(
+pub(crate) fn cuMemFree(call: &mut Call<'_>, address: CUdeviceptr) -> Outcome {
+    free(call, address, &[Place::Device, Place::Managed])
+}
+
+pub(crate) fn cuArrayCreate(
     call: &mut Call<'_>,
-    to: *mut c_void,
-    from: CUdeviceptr,
-    len: usize,
+    out: Out<CUarray>,
+    shape: Option<&CUDA_ARRAY_DESCRIPTOR>,
 ) -> Outcome {
-    call.wait_for_device(true)?;
-    let from = record::span(call, from, len)?;
-    // SAFETY: both sides have `len` bytes.
-    unsafe { from.start().copy_to(to.cast(), len) };
+    let shape = shape.ok_or(INVALID_VALUE)?;
+    if (shape.Format, shape.NumChannels) != (CUarray_format::CU_AD_FORMAT_UNSIGNED_INT8, 1) {
+        return Err(Failure::Misuse("only arrays of bytes are simulated".into()));
+    }
+    let address = allocate(call, Place::Array, shape.Width * shape.Height.max(1))?;
+    out.set(ptr::without_provenance_mut(address as usize))
+}
+
+pub(crate) fn cuArrayDestroy(call: &mut Call<'_>, array: CUarray) -> Outcome {
+    free(call, array.addr() as u64, &[Place::Array])
+}
+
+pub(crate) unsafe fn cuPointerGetAttributes(
+    call: &mut Call<'_>,
+    count: c_uint,
+    attributes: *mut CUpointer_attribute,
+    places: *mut *mut c_void,
+    address: CUdeviceptr,
+) -> Outcome {
+    let place =
+        call.state().heap.find(address, 1).map_or(Place::Pageable, |span| span.allocation.place);
+    let memory_type = match place {
+        Place::Pageable | Place::Graph => CUmemorytype(0),
+        Place::Pinned => CUmemorytype::CU_MEMORYTYPE_HOST,
+        _ => CUmemorytype::CU_MEMORYTYPE_DEVICE,
+    };
+    for index in 0..count as usize {
+        // SAFETY: both lists have `count` entries, and each place has its attribute's type.
+        unsafe {
+            let out = places.add(index).read();
+            match attributes.add(index).read() {
+                CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE => {
+                    out.cast::<CUmemorytype>().write(memory_type)
+                }
+                CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED => {
+                    out.cast::<c_uint>().write((place == Place::Managed).into())
+                }
+                CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE => {
+                    out.cast::<usize>().write((place == Place::Pool).into())
+                }
+                other => {
+                    return Err(Failure::Misuse(format!("attribute {} is not simulated", other.0)));
+                }
+            }
+        }
+    }
     Ok(())
 }
 
-macro_rules! memsets {
-    ($($name:ident: $element:ty),*) => {$(
-        pub(crate) fn $name(
-            call: &mut Call<'_>,
-            to: CUdeviceptr,
-            value: $element,
-            count: usize,
-            stream: CUstream,
-        ) -> Outcome {
-            let work = record::fill(call, to, &value.to_le_bytes(), count)?;
-            call.enqueue(stream, work).map(drop)
-        }
-    )*};
+/// Graph memory is not cached here.
+pub(crate) fn cuDeviceGraphMemTrim(_: &mut Call<'_>, _: CUdevice) -> Outcome {
+    Ok(())
 }
 
-memsets!(cuMemsetD8Async: c_uchar, cuMemsetD16Async: c_ushort, cuMemsetD32Async: c_uint);
+/// Every attribute is the memory that launches have mapped now.
+pub(crate) unsafe fn cuDeviceGetGraphMemAttribute(
+    call: &mut Call<'_>,
+    _: CUdevice,
+    _: CUgraphMem_attribute,
+    out: *mut c_void,
+) -> Outcome {
+    // SAFETY: each attribute is a `u64`.
+    unsafe { out.cast::<u64>().write(call.state().heap.mapped_graph_bytes() as u64) };
+    Ok(())
+}

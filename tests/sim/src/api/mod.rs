@@ -2,15 +2,23 @@
 //! it follows them: the caller of the entry vouches for them as it would to the real driver.
 #![allow(non_snake_case, clippy::too_many_arguments)]
 
+mod capture;
+mod copy;
 mod device;
 mod exec;
 mod graph;
 mod memory;
 mod module;
+mod node;
 mod record;
 mod stream;
+mod update;
+mod user_object;
 
-pub(crate) use self::{device::*, exec::*, graph::*, memory::*, module::*, stream::*};
+pub(crate) use self::{
+    capture::*, copy::*, device::*, exec::*, graph::*, memory::*, module::*, node::*, stream::*,
+    update::*, user_object::*,
+};
 use crate::objects::{INVALID_VALUE, Outcome};
 
 /// A pointer to where a result goes.

@@ -10,6 +10,7 @@ use cuda_sys::*;
 use super::{Out, record};
 use crate::{
     call::Call,
+    graph::Attributes,
     image,
     objects::{Failure, Function, INVALID_VALUE, Module, Outcome},
 };
@@ -62,13 +63,25 @@ pub(crate) unsafe fn cuModuleGetFunction(
     name: *const c_char,
 ) -> Outcome {
     // SAFETY: the name is a C string.
-    let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+    let name = unsafe { CStr::from_ptr(name) };
     let state = call.state();
     let device = state.modules.device_of(module)?;
     let module = state.modules.get(module)?;
-    let params = module.kernels.get(&*name).ok_or(Failure::Code(CUresult::CUDA_ERROR_NOT_FOUND))?;
-    let function =
-        Function { name: name.into(), params: params[..].into(), module: module.life.clone() };
+    let mut known = module.functions.iter();
+    if let Some(id) =
+        known.find(|&&id| state.functions.get(id).is_ok_and(|known| *known.name == *name))
+    {
+        return out.set(id.handle());
+    }
+    let entry = module.kernels.get(&*name.to_string_lossy());
+    let entry = entry.ok_or(Failure::Code(CUresult::CUDA_ERROR_NOT_FOUND))?;
+    let function = Function {
+        name: name.into(),
+        params: entry.params[..].into(),
+        required_cluster: entry.required_cluster,
+        max_shared_bytes: record::DEFAULT_SHARED_BYTES,
+        module: module.life.clone(),
+    };
     let id = state.functions.insert(device, function);
     module.functions.push(id);
     out.set(id.handle())
@@ -91,15 +104,42 @@ pub(crate) fn cuFuncGetAttribute(
     attribute: CUfunction_attribute,
     function: CUfunction,
 ) -> Outcome {
-    call.state().functions.get(function)?;
+    let function = call.state().functions.get(function)?;
+    let [x, y, z] = function.required_cluster;
     let value = match attribute {
         CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK => record::MAX_THREADS,
         CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES => {
-            record::MAX_SHARED_BYTES
+            function.max_shared_bytes
         }
+        CUfunction_attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES => 0,
+        CUfunction_attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH => x,
+        CUfunction_attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT => y,
+        CUfunction_attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH => z,
         _ => return Err(Failure::Misuse(format!("attribute {} is not simulated", attribute.0))),
     };
     out.set(value.cast_signed())
+}
+
+pub(crate) fn cuFuncSetAttribute(
+    call: &mut Call<'_>,
+    function: CUfunction,
+    attribute: CUfunction_attribute,
+    value: c_int,
+) -> Outcome {
+    if attribute != CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES {
+        return Err(Failure::Misuse(format!("attribute {} is not simulated", attribute.0)));
+    }
+    let bytes = u32::try_from(value).ok().filter(|&bytes| bytes <= record::MAX_SHARED_BYTES);
+    call.state().functions.get(function)?.max_shared_bytes = bytes.ok_or(INVALID_VALUE)?;
+    Ok(())
+}
+
+pub(crate) fn cuFuncGetName(
+    call: &mut Call<'_>,
+    out: Out<*const c_char>,
+    function: CUfunction,
+) -> Outcome {
+    out.set(call.state().functions.get(function)?.name.as_ptr())
 }
 
 pub(crate) unsafe fn cuLaunchKernel(
@@ -118,6 +158,26 @@ pub(crate) unsafe fn cuLaunchKernel(
 ) -> Outcome {
     let shape = [[grid_x, grid_y, grid_z], [block_x, block_y, block_z]];
     // SAFETY: these are the arguments of `cuLaunchKernel`.
-    let work = unsafe { record::kernel(call, function, shape, shared_bytes, params, extra) }?;
-    call.enqueue(stream, work).map(drop)
+    let op = unsafe { record::kernel(call, function, shape, shared_bytes, params, extra) }?;
+    call.submit(stream, op, Attributes::default())
+}
+
+pub(crate) unsafe fn cuLaunchKernelEx(
+    call: &mut Call<'_>,
+    config: Option<&CUlaunchConfig>,
+    function: CUfunction,
+    params: *mut *mut c_void,
+    extra: *mut *mut c_void,
+) -> Outcome {
+    let (c, mut attributes) = (config.ok_or(INVALID_VALUE)?, Attributes::default());
+    for index in 0..c.numAttrs as usize {
+        // SAFETY: the list has that many entries.
+        let attribute = unsafe { &*c.attrs.add(index) };
+        attributes = record::with_attribute(attributes, attribute.id, &attribute.value)?;
+    }
+    let shape = [[c.gridDimX, c.gridDimY, c.gridDimZ], [c.blockDimX, c.blockDimY, c.blockDimZ]];
+    // SAFETY: these are as `cuLaunchKernel` takes them.
+    let op = unsafe { record::kernel(call, function, shape, c.sharedMemBytes, params, extra) }?;
+    record::check_attributes(&op, attributes)?;
+    call.submit(c.hStream, op, attributes)
 }

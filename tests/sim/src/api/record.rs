@@ -1,19 +1,27 @@
-//! Checks the parameters of a launch, a copy or a fill, and records them as work.
+//! Checks the parameters of a launch, a copy or a fill, and records what they do.
 
-use std::{ffi::c_void, slice};
+use std::{
+    ffi::c_void,
+    slice,
+    sync::{Arc, atomic::Ordering::SeqCst},
+};
 
 use cuda_sys::*;
 
 use crate::{
     call::Call,
+    graph::{Attributes, Given, Op},
     kernel::Launch,
-    memory::{Miss, Place, Span},
+    memory::{Allocation, Miss, Place, Span},
     objects::{Failure, INVALID_VALUE, Outcome},
-    work::{HostFn, Work},
+    work::{HostFn, KernelWork, Rows, Work},
 };
 
 pub(super) const MAX_THREADS: u32 = 1024;
-pub(super) const MAX_SHARED_BYTES: u32 = 48 << 10;
+pub(super) const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
+pub(super) const MAX_SHARED_BYTES: u32 = 227 << 10;
+const MAX_CLUSTER_BLOCKS: u32 = 8;
+const MAX_RESIDENT_BLOCKS: u64 = 132 * 32;
 
 fn freed(address: u64) -> Failure {
     Failure::Misuse(format!("the memory at {address:#x} was freed"))
@@ -32,26 +40,26 @@ pub(super) fn span(call: &mut Call<'_>, address: u64, len: usize) -> Outcome<Spa
 /// `params` and `extra` are as `cuLaunchKernel` takes them.
 pub(super) unsafe fn kernel(
     call: &mut Call<'_>,
-    function: CUfunction,
+    handle: CUfunction,
     shape: [[u32; 3]; 2],
     shared_bytes: u32,
     params: *mut *mut c_void,
     extra: *mut *mut c_void,
-) -> Outcome<Work> {
-    let owner = call.state().functions.device_of(function)?;
+) -> Outcome<Op> {
+    let owner = call.state().functions.device_of(handle)?;
     call.expect_current(owner)?;
     let limits = [i32::MAX as u32, 65_535, 65_535, MAX_THREADS, MAX_THREADS, 64];
     let in_range =
         shape.as_flattened().iter().zip(limits).all(|(n, limit)| (1..=limit).contains(n));
     if !in_range
         || shape[1].iter().product::<u32>() > MAX_THREADS
-        || shared_bytes > MAX_SHARED_BYTES
+        || shared_bytes > call.state().functions.get(handle)?.max_shared_bytes
     {
         return Err(INVALID_VALUE);
     }
 
     let state = call.state();
-    let function = state.functions.get(function)?;
+    let function = state.functions.get(handle)?;
     let mut args = vec![0; function.params.last().map_or(0, |last| last.end)];
     // SAFETY: the caller's promise.
     unsafe {
@@ -86,62 +94,199 @@ pub(super) unsafe fn kernel(
             Err(_) => {}
         }
     }
-    let name = function.name.clone();
+    let name: Arc<str> = function.name.to_string_lossy().into();
     let body = state.bodies.get(&*name).cloned().ok_or_else(|| {
         Failure::Misuse(format!("kernel `{name}` has no body; give it one with `define_kernel`"))
     })?;
-    let launch = Launch { name, body, shape, params: function.params.clone(), args };
-    Ok(Work::Kernel { launch, module: function.module.clone(), pointees })
+    let launch = Launch { name, body, shape, shared_bytes, params: function.params.clone(), args };
+    let (module, required_cluster) = (function.module.clone(), function.required_cluster);
+    let kernel = KernelWork { launch, function: handle.into(), required_cluster, module, pointees };
+    Ok(Op::Kernel(Arc::new(kernel)))
 }
 
-pub(super) fn copy(call: &mut Call<'_>, to: u64, from: u64, len: usize) -> Outcome<Work> {
-    let (from, to) = (span(call, from, len)?, span(call, to, len)?);
-    if (from.allocation.place, to.allocation.place) == (Place::Pinned, Place::Pinned) {
-        return Err(Failure::Misuse(
-            "a copy from host to host, which blocks, is not simulated".into(),
-        ));
+pub(super) fn with_attribute(
+    mut all: Attributes,
+    id: CUlaunchAttributeID,
+    value: &CUlaunchAttributeValue,
+) -> Outcome<Attributes> {
+    // SAFETY: the id says which member is set.
+    unsafe {
+        match id {
+            CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION => {
+                all.cluster = [value.clusterDim.x, value.clusterDim.y, value.clusterDim.z];
+            }
+            CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE => {
+                all.is_cooperative = value.cooperative != 0
+            }
+            CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PRIORITY => all.priority = value.priority,
+            _ => return Err(Failure::Misuse(format!("attribute {} is not simulated", id.0))),
+        }
     }
-    Ok(Work::Copy { from, to })
+    Ok(all)
 }
 
-pub(super) fn fill(call: &mut Call<'_>, to: u64, pattern: &[u8], count: usize) -> Outcome<Work> {
-    let len = count.checked_mul(pattern.len()).filter(|_| to.is_multiple_of(pattern.len() as u64));
-    Ok(Work::Store { to: span(call, to, len.ok_or(INVALID_VALUE)?)?, pattern: pattern.to_vec() })
+pub(super) fn check_attributes(op: &Op, attributes: Attributes) -> Outcome {
+    let Op::Kernel(kernel) = op else {
+        return if attributes == Attributes::default() { Ok(()) } else { Err(INVALID_VALUE) };
+    };
+    let (blocks, cluster) = (kernel.launch.shape[0], attributes.cluster);
+    let fits = (0..3).all(|axis| blocks[axis].checked_rem(cluster[axis]) == Some(0))
+        && cluster.iter().product::<u32>() <= MAX_CLUSTER_BLOCKS
+        && [[0; 3], cluster].contains(&kernel.required_cluster);
+    if cluster != [0; 3] && !fits {
+        Err(Failure::Code(CUresult::CUDA_ERROR_INVALID_CLUSTER_SIZE))
+    } else if attributes.is_cooperative
+        && blocks.map(u64::from).iter().product::<u64>() > MAX_RESIDENT_BLOCKS
+    {
+        Err(Failure::Code(CUresult::CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE))
+    } else {
+        Ok(())
+    }
+}
+
+/// One side of a copy, as `CUDA_MEMCPY3D` has it.
+struct Side {
+    kind: CUmemorytype,
+    host: *const c_void,
+    device: CUdeviceptr,
+    array: CUarray,
+    origin: [usize; 3],
+    pitch: usize,
+    layer_rows: usize,
+}
+
+fn operand(
+    call: &mut Call<'_>,
+    side: &Side,
+    [len, rows, layers]: [usize; 3],
+) -> Outcome<(Span, Rows)> {
+    let (address, pitch) = match side.kind {
+        CUmemorytype::CU_MEMORYTYPE_HOST => (side.host.addr() as u64, side.pitch),
+        // An array's handle is the address of its bytes, and whole rows are copied.
+        CUmemorytype::CU_MEMORYTYPE_ARRAY => (side.array.addr() as u64, len),
+        _ => (side.device, side.pitch),
+    };
+    if len * rows * layers == 0
+        || rows * layers > 1 && pitch < len
+        || layers > 1 && side.layer_rows < rows
+    {
+        return Err(INVALID_VALUE);
+    }
+    let [x, y, z] = side.origin;
+    let offset = |index| ((z + index / rows) * side.layer_rows + y + index % rows) * pitch + x;
+    let rows = Rows { offsets: (0..rows * layers).map(offset).collect(), len };
+    let span = match call.state().heap.find(address, 1) {
+        Err(Miss::Outside) => Span::pageable(address, rows.extent()),
+        _ => Some(span(call, address, rows.extent())?),
+    };
+    let is_of_its_kind = |span: &Span| match (side.kind, span.allocation.place) {
+        (CUmemorytype::CU_MEMORYTYPE_UNIFIED, Place::Managed) => {
+            call.shared.options.concurrent_managed_access
+        }
+        (CUmemorytype::CU_MEMORYTYPE_UNIFIED, _) => true,
+        (kind, place) => (kind == CUmemorytype::CU_MEMORYTYPE_HOST) == place.is_on_host(),
+    };
+    Ok((span.filter(is_of_its_kind).ok_or(INVALID_VALUE)?, rows))
+}
+
+pub(super) fn copy(call: &mut Call<'_>, c: &CUDA_MEMCPY3D) -> Outcome<Op> {
+    let from = Side {
+        kind: c.srcMemoryType,
+        host: c.srcHost,
+        device: c.srcDevice,
+        array: c.srcArray,
+        origin: [c.srcXInBytes, c.srcY, c.srcZ],
+        pitch: c.srcPitch,
+        layer_rows: c.srcHeight,
+    };
+    let to = Side {
+        kind: c.dstMemoryType,
+        host: c.dstHost,
+        device: c.dstDevice,
+        array: c.dstArray,
+        origin: [c.dstXInBytes, c.dstY, c.dstZ],
+        pitch: c.dstPitch,
+        layer_rows: c.dstHeight,
+    };
+    let extent = [c.WidthInBytes, c.Height, c.Depth];
+    let (from, to) = (operand(call, &from, extent)?, operand(call, &to, extent)?);
+    Ok(Op::Copy(Work::Copy { spans: [from.0, to.0], rows: [from.1, to.1] }, Box::new(Given(*c))))
+}
+
+pub(super) fn fill(call: &mut Call<'_>, fill: CUDA_MEMSET_NODE_PARAMS) -> Outcome<Op> {
+    let size = fill.elementSize as usize;
+    let len = fill.width.checked_mul(size).ok_or(INVALID_VALUE)?;
+    let is_aligned =
+        [1, 2, 4].contains(&size) && (fill.dst as usize | fill.pitch).is_multiple_of(size);
+    if !is_aligned || len == 0 || fill.height > 1 && fill.pitch < len {
+        return Err(INVALID_VALUE);
+    }
+    let rows = Rows { offsets: (0..fill.height).map(|row| row * fill.pitch).collect(), len };
+    let (to, pattern) =
+        (span(call, fill.dst, rows.extent())?, fill.value.to_le_bytes()[..size].into());
+    Ok(Op::Fill(Work::Store { to, rows, pattern }, fill))
 }
 
 pub(super) fn host(function: CUhostFn, data: *mut c_void) -> Outcome<HostFn> {
     Ok(HostFn(function.ok_or(INVALID_VALUE)?, data))
 }
 
-fn copy_node(call: &mut Call<'_>, params: &CUDA_MEMCPY3D) -> Outcome<Work> {
-    let mut operand = |kind, host: *const c_void, device| {
-        let (address, place) = match kind {
-            CUmemorytype::CU_MEMORYTYPE_HOST => (host.addr() as u64, Place::Pinned),
-            CUmemorytype::CU_MEMORYTYPE_DEVICE => (device, Place::Device),
-            _ => return Err(Failure::Misuse("that type of operand is not simulated".into())),
-        };
-        if span(call, address, 1)?.allocation.place == place {
-            Ok(address)
-        } else {
-            Err(INVALID_VALUE)
-        }
+pub(super) fn allocate(call: &mut Call<'_>, len: usize) -> Outcome<Arc<Allocation>> {
+    let (device, heap) = (call.device, &mut call.state().heap);
+    let address = heap.allocate(Place::Graph, device, len);
+    address
+        .and_then(|address| heap.at(address, Place::Graph))
+        .ok_or(Failure::Code(CUresult::CUDA_ERROR_OUT_OF_MEMORY))
+}
+
+pub(super) fn free(call: &mut Call<'_>, address: CUdeviceptr) -> Outcome<Op> {
+    let allocation = call.state().heap.at(address, Place::Graph);
+    allocation.filter(|a| !a.has_free_node.swap(true, SeqCst)).map(Op::Free).ok_or(INVALID_VALUE)
+}
+
+/// The driver adds no copy or fill of an allocation that has its free node.
+pub(super) fn expect_not_freed(op: &Op) -> Outcome {
+    let spans = match op {
+        Op::Copy(Work::Copy { spans, .. }, _) => &spans[..],
+        Op::Fill(Work::Store { to, .. }, _) => slice::from_ref(to),
+        _ => &[],
     };
-    let from = operand(params.srcMemoryType, params.srcHost, params.srcDevice)?;
-    let to = operand(params.dstMemoryType, params.dstHost, params.dstDevice)?;
-    if (params.Height, params.Depth, params.srcXInBytes, params.dstXInBytes) != (1, 1, 0, 0) {
-        return Err(Failure::Misuse("a pitched or offset copy is not simulated".into()));
+    if spans.iter().any(|span| span.allocation.has_free_node.load(SeqCst)) {
+        Err(INVALID_VALUE)
+    } else {
+        Ok(())
     }
-    copy(call, to, from, params.WidthInBytes)
 }
 
 /// # Safety
 /// `params` is as `cuGraphAddNode` takes it.
-pub(super) unsafe fn node(
+pub(super) unsafe fn new_node(
     call: &mut Call<'_>,
     params: Option<&mut CUgraphNodeParams>,
-) -> Outcome<Work> {
+) -> Outcome<Op> {
     let params = params.ok_or(INVALID_VALUE)?;
+    let fields = &mut params.__bindgen_anon_1;
+    // SAFETY: the caller's promise, and the type says which member is set.
+    unsafe {
+        match params.type_ {
+            CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEM_ALLOC => {
+                let allocation = allocate(call, fields.alloc.bytesize)?;
+                fields.alloc.dptr = allocation.address();
+                Ok(Op::Allocate(allocation))
+            }
+            CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEM_FREE => free(call, fields.free.dptr),
+            _ => node(call, params).and_then(|op| expect_not_freed(&op).map(|()| op)),
+        }
+    }
+}
+
+/// A child's graph is the caller's still.
+///
+/// # Safety
+/// `params` is as `cuGraphNodeSetParams` takes it.
+pub(super) unsafe fn node(call: &mut Call<'_>, params: &CUgraphNodeParams) -> Outcome<Op> {
     let fields = &params.__bindgen_anon_1;
+    let mut event = |event: CUevent| call.state().events.get(event).map(|_| event.into());
     // SAFETY: the type says which member is set, and the caller vouches for its pointers.
     unsafe {
         match params.type_ {
@@ -151,22 +296,33 @@ pub(super) unsafe fn node(
                     [[k.gridDimX, k.gridDimY, k.gridDimZ], [k.blockDimX, k.blockDimY, k.blockDimZ]];
                 kernel(call, k.func, shape, k.sharedMemBytes, k.kernelParams, k.extra)
             }
-            CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEMCPY => {
-                copy_node(call, &fields.memcpy.copyParams)
-            }
-            CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEMSET if fields.memset.height == 1 => {
-                let set = &fields.memset;
-                let size = Some(set.elementSize as usize).filter(|size| [1, 2, 4].contains(size));
+            CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEMCPY => copy(call, &fields.memcpy.copyParams),
+            CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEMSET => {
+                let CUDA_MEMSET_NODE_PARAMS_v2 {
+                    dst,
+                    pitch,
+                    value,
+                    elementSize,
+                    width,
+                    height,
+                    ..
+                } = fields.memset;
                 fill(
                     call,
-                    set.dst,
-                    &set.value.to_le_bytes()[..size.ok_or(INVALID_VALUE)?],
-                    set.width,
+                    CUDA_MEMSET_NODE_PARAMS { dst, pitch, value, elementSize, width, height },
                 )
             }
             CUgraphNodeType::CU_GRAPH_NODE_TYPE_HOST => {
-                host(fields.host.fn_, fields.host.userData).map(Work::Host)
+                host(fields.host.fn_, fields.host.userData).map(Op::Host)
             }
+            CUgraphNodeType::CU_GRAPH_NODE_TYPE_EVENT_RECORD => {
+                event(fields.eventRecord.event).map(Op::Record)
+            }
+            CUgraphNodeType::CU_GRAPH_NODE_TYPE_WAIT_EVENT => {
+                event(fields.eventWait.event).map(Op::Wait)
+            }
+            CUgraphNodeType::CU_GRAPH_NODE_TYPE_EMPTY => Ok(Op::Empty),
+            CUgraphNodeType::CU_GRAPH_NODE_TYPE_GRAPH => Ok(Op::Child(fields.graph.graph.into())),
             _ => Err(Failure::Misuse("that type of node is not simulated".into())),
         }
     }

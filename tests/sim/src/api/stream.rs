@@ -12,9 +12,9 @@ use cuda_sys::*;
 use super::{Out, record};
 use crate::{
     call::Call,
-    objects::{Event, Failure, Graph, Id, Item, Mark, Outcome, Stream},
-    state::Capture,
-    work::Work,
+    capture::INVALIDATED,
+    graph::Op,
+    objects::{Event, Failure, INVALID_VALUE, Item, Mark, Outcome, Stream},
 };
 
 const NOT_READY: Failure = Failure::Code(CUresult::CUDA_ERROR_NOT_READY);
@@ -31,16 +31,34 @@ pub(crate) fn cuStreamCreate(call: &mut Call<'_>, out: Out<CUstream>, flags: c_u
 }
 
 pub(crate) fn cuStreamDestroy(call: &mut Call<'_>, stream: CUstream) -> Outcome {
+    if call.state().capture_of(stream).is_some() {
+        return Err(Failure::Misuse("the stream is being captured".into()));
+    }
     call.state().streams.remove(stream).map(drop)
 }
 
 pub(crate) fn cuStreamSynchronize(call: &mut Call<'_>, stream: CUstream) -> Outcome {
+    call.state().expect_not_capturing(stream)?;
     let count = call.state().streams.get(stream)?.submitted;
     call.wait(&[Mark { stream: stream.into(), count }])
 }
 
+/// An event that was last recorded in a capture is of no use outside it.
 fn mark_of(call: &mut Call<'_>, event: CUevent) -> Outcome<Option<Mark>> {
-    Ok(call.state().events.get(event)?.record.as_ref().map(|&(mark, _)| mark))
+    let state = call.state();
+    let event = state.events.get(event)?;
+    if let Some((graph, _)) = event.captured {
+        let capture = state.captures.iter_mut().find(|capture| capture.graph == graph);
+        return Err(
+            capture.map_or(INVALID_VALUE, |c| c.invalidate(CUresult::CUDA_ERROR_CAPTURED_EVENT))
+        );
+    }
+    Ok(event.record.as_ref().map(|&(mark, _)| mark))
+}
+
+pub(super) fn queue_wait(call: &mut Call<'_>, event: CUevent, stream: CUstream) -> Outcome {
+    let after = mark_of(call, event)?;
+    call.enqueue(stream, Item { after, ..Item::default() }).map(drop)
 }
 
 pub(crate) fn cuStreamWaitEvent(
@@ -49,8 +67,27 @@ pub(crate) fn cuStreamWaitEvent(
     event: CUevent,
     _flags: c_uint,
 ) -> Outcome {
-    let after = mark_of(call, event)?;
-    call.enqueue(stream, Item { after, ..Item::default() }).map(drop)
+    let state = call.state();
+    state.streams.get(stream)?;
+    let captured = state.events.get(event)?.captured.clone();
+    let captured = captured.filter(|(graph, _)| state.captures.iter().any(|c| c.graph == *graph));
+    match (state.capture_of(stream), &captured) {
+        (None, None) => return queue_wait(call, event, stream),
+        (Some(ours), None) => {
+            return Err(ours.invalidate(CUresult::CUDA_ERROR_STREAM_CAPTURE_ISOLATION));
+        }
+        (Some(ours), Some((graph, _))) if ours.graph != *graph => {
+            return Err(ours.invalidate(CUresult::CUDA_ERROR_STREAM_CAPTURE_MERGE));
+        }
+        _ => {}
+    }
+    let (graph, nodes) = captured.ok_or(INVALID_VALUE)?;
+    let capture =
+        state.captures.iter_mut().find(|c| c.graph == graph && c.is_valid).ok_or(INVALIDATED)?;
+    let after = capture.streams.entry(stream.into()).or_default();
+    after.retain(|node| !nodes.contains(node));
+    after.extend(nodes);
+    Ok(())
 }
 
 pub(crate) fn cuLaunchHostFunc(
@@ -59,43 +96,17 @@ pub(crate) fn cuLaunchHostFunc(
     function: CUhostFn,
     data: *mut c_void,
 ) -> Outcome {
-    call.enqueue(stream, Work::Host(record::host(function, data)?)).map(drop)
-}
-
-pub(crate) fn cuStreamBeginCapture(
-    call: &mut Call<'_>,
-    stream: CUstream,
-    mode: CUstreamCaptureMode,
-) -> Outcome {
-    let state = call.state();
-    let is_global = mode == CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
-    if state.streams.get(stream)?.is_blocking || !is_global || state.capture.is_some() {
-        let what = "only one global capture of a non-blocking stream is simulated";
-        return Err(Failure::Misuse(what.into()));
-    }
-    state.capture = Some(Capture { stream: stream.into(), is_valid: true });
-    Ok(())
-}
-
-pub(crate) fn cuStreamEndCapture(
-    call: &mut Call<'_>,
-    stream: CUstream,
-    out: Out<CUgraph>,
-) -> Outcome {
-    let device = call.device;
-    let state = call.state();
-    match state.capture.take_if(|capture| capture.stream == Id::from(stream)) {
-        Some(Capture { is_valid: true, .. }) => {
-            out.set(state.graphs.insert(device, Graph::default()).handle())
-        }
-        Some(_) => Err(Failure::Code(CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)),
-        None => Err(Failure::Code(CUresult::CUDA_ERROR_ILLEGAL_STATE)),
-    }
+    call.submit(stream, Op::Host(record::host(function, data)?), Default::default())
 }
 
 pub(crate) fn cuEventCreate(call: &mut Call<'_>, out: Out<CUevent>, flags: c_uint) -> Outcome {
     let (device, is_timed) = (call.device, flags & CUevent_flags::CU_EVENT_DISABLE_TIMING.0 == 0);
-    out.set(call.state().events.insert(device, Event { is_timed, record: None }).handle())
+    out.set(
+        call.state()
+            .events
+            .insert(device, Event { is_timed, record: None, captured: None })
+            .handle(),
+    )
 }
 
 pub(crate) fn cuEventDestroy(call: &mut Call<'_>, event: CUevent) -> Outcome {
@@ -105,9 +116,19 @@ pub(crate) fn cuEventDestroy(call: &mut Call<'_>, event: CUevent) -> Outcome {
 pub(crate) fn cuEventRecord(call: &mut Call<'_>, event: CUevent, stream: CUstream) -> Outcome {
     let owner = call.state().events.device_of(event)?;
     call.expect_current(owner)?;
+    let state = call.state();
+    let Some(capture) = state.capture_of(stream) else { return queue_record(call, event, stream) };
+    let captured =
+        capture.is_valid.then(|| (capture.graph, capture.streams[&stream.into()].clone()));
+    state.events.get(event)?.captured = Some(captured.ok_or(INVALIDATED)?);
+    Ok(())
+}
+
+pub(super) fn queue_record(call: &mut Call<'_>, event: CUevent, stream: CUstream) -> Outcome {
     let time = Arc::new(OnceLock::new());
     let mark = call.enqueue(stream, Item { finished_at: Some(time.clone()), ..Item::default() })?;
-    call.state().events.get(event)?.record = Some((mark, time));
+    let event = call.state().events.get(event)?;
+    (event.record, event.captured) = (Some((mark, time)), None);
     Ok(())
 }
 
@@ -129,7 +150,7 @@ pub(crate) fn cuEventElapsedTime(
 ) -> Outcome {
     let mut time = |event| -> Outcome<Instant> {
         match call.state().events.get(event)? {
-            Event { is_timed: true, record: Some((_, time)) } => {
+            Event { is_timed: true, record: Some((_, time)), captured: None } => {
                 time.get().copied().ok_or(NOT_READY)
             }
             _ => Err(Failure::Code(CUresult::CUDA_ERROR_INVALID_HANDLE)),

@@ -1,80 +1,20 @@
-//! The C entry points, and how each finds its simulator.
-//!
-//! A function pointer carries no data, and some of the driver's functions take no handle. So each
-//! entry exists once for each of a fixed number of slots, and a simulator takes a slot.
+//! The functions that are simulated.
 
-use std::{
-    ffi::*,
-    ptr,
-    sync::{Arc, Mutex, PoisonError, Weak},
-    thread,
-    time::{Duration, Instant},
-};
+use std::{ffi::*, ptr};
 
 use cuda_sys::*;
 
+use super::enter;
 use crate::{
     api::{self, FromArg},
-    call::{self, Call, Needs},
-    objects::Outcome,
-    state::Shared,
+    call::Needs,
 };
-
-const PATIENCE: Duration = Duration::from_secs(30);
-
-static SLOTS: [Mutex<Weak<Shared>>; LOOKUPS.len()] = [const { Mutex::new(Weak::new()) }; 64];
-
-macro_rules! lookups {
-    ($($slot:literal)*) => { [$(lookup::<$slot>),*] };
-}
-
-const LOOKUPS: [fn(&str) -> *mut c_void; 64] = lookups!(
-    0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31
-    32 33 34 35 36 37 38 39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56 57 58 59 60 61 62 63
-);
-
-pub(crate) fn driver(shared: &Arc<Shared>) -> Result<Driver, Error> {
-    let start = Instant::now();
-    let take = |slot: &Mutex<Weak<Shared>>| {
-        let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
-        (slot.strong_count() == 0).then(|| *slot = Arc::downgrade(shared)).is_some()
-    };
-    let slot = loop {
-        match SLOTS.iter().position(take) {
-            Some(slot) => break slot,
-            None if start.elapsed() < PATIENCE => thread::sleep(Duration::from_millis(1)),
-            None => return Err(Error::NoDriver(format!("{} simulators are in use", SLOTS.len()))),
-        }
-    };
-    let shared = shared.clone();
-    let lookup = move |name: &CStr, version: Version| {
-        if version > shared.options.version && name != c"cuDriverGetVersion" {
-            return ptr::null_mut();
-        }
-        LOOKUPS[slot](&format!("PFN_{}_v{}", name.to_string_lossy(), version.as_raw()))
-    };
-    // SAFETY: each entry is checked against the typedef that it is found by, and the look-up holds
-    // the simulator and so its slot.
-    unsafe { Driver::from_lookup(lookup) }
-}
-
-fn enter(
-    slot: usize,
-    function: &'static str,
-    needs: Needs,
-    body: &mut dyn FnMut(&mut Call<'_>) -> Outcome,
-) -> CUresult {
-    let shared = SLOTS[slot].lock().unwrap_or_else(PoisonError::into_inner).upgrade();
-    shared.map_or(CUresult::CUDA_ERROR_DEINITIALIZED, |shared| {
-        call::dispatch(&shared, function, needs, body)
-    })
-}
 
 macro_rules! entries {
     ($($needs:ident { $($name:ident as $typedef:ident($($arg:ident: $type:ty),*);)* })*) => {
         /// The entry of a slot, by the name of its typedef.
         #[allow(clippy::too_many_arguments)]
-        fn lookup<const SLOT: usize>(typedef: &str) -> *mut c_void {
+        pub(super) fn lookup<const SLOT: usize>(typedef: &str) -> *mut c_void {
             match typedef {
                 $($(stringify!($typedef) => {
                     unsafe fn body(slot: usize, $($arg: $type),*) -> CUresult {
@@ -173,15 +113,112 @@ entries! {
         cuGraphReleaseUserObject as PFN_cuGraphReleaseUserObject_v11030(
             a: CUgraph, b: CUuserObject, c: c_uint
         );
-        cuGraphInstantiateWithParams as PFN_cuGraphInstantiateWithParams_v12000(
-            a: *mut CUgraphExec, b: CUgraph, c: *mut CUDA_GRAPH_INSTANTIATE_PARAMS
-        );
         cuGraphLaunch as PFN_cuGraphLaunch_v10000(a: CUgraphExec, b: CUstream);
         cuGraphExecNodeSetParams as PFN_cuGraphExecNodeSetParams_v12020(
             a: CUgraphExec, b: CUgraphNode, c: *mut CUgraphNodeParams
         );
         cuGraphExecUpdate as PFN_cuGraphExecUpdate_v12000(
             a: CUgraphExec, b: CUgraph, c: *mut CUgraphExecUpdateResultInfo
+        );
+        cuStreamIsCapturing as PFN_cuStreamIsCapturing_v10000(
+            a: CUstream, b: *mut CUstreamCaptureStatus
+        );
+        cuStreamGetCaptureInfo as PFN_cuStreamGetCaptureInfo_v12030(
+            a: CUstream, b: *mut CUstreamCaptureStatus, c: *mut cuuint64_t, d: *mut CUgraph,
+            e: *mut *const CUgraphNode, f: *mut *const CUgraphEdgeData, g: *mut usize
+        );
+        cuStreamUpdateCaptureDependencies as PFN_cuStreamUpdateCaptureDependencies_v12030(
+            a: CUstream, b: *mut CUgraphNode, c: *const CUgraphEdgeData, d: usize, e: c_uint
+        );
+        cuLaunchKernelEx as PFN_cuLaunchKernelEx_v11060(
+            a: *const CUlaunchConfig, b: CUfunction, c: *mut *mut c_void, d: *mut *mut c_void
+        );
+        cuFuncSetAttribute as PFN_cuFuncSetAttribute_v9000(
+            a: CUfunction, b: CUfunction_attribute, c: c_int
+        );
+        cuFuncGetName as PFN_cuFuncGetName_v12030(a: *mut *const c_char, b: CUfunction);
+        cuMemcpyDtoDAsync as PFN_cuMemcpyDtoDAsync_v3020(
+            a: CUdeviceptr, b: CUdeviceptr, c: usize, d: CUstream
+        );
+        cuMemcpy3DAsync as PFN_cuMemcpy3DAsync_v3020(a: *const CUDA_MEMCPY3D, b: CUstream);
+        cuMemsetD2D8Async as PFN_cuMemsetD2D8Async_v3020(
+            a: CUdeviceptr, b: usize, c: c_uchar, d: usize, e: usize, f: CUstream
+        );
+        cuMemsetD2D16Async as PFN_cuMemsetD2D16Async_v3020(
+            a: CUdeviceptr, b: usize, c: c_ushort, d: usize, e: usize, f: CUstream
+        );
+        cuMemsetD2D32Async as PFN_cuMemsetD2D32Async_v3020(
+            a: CUdeviceptr, b: usize, c: c_uint, d: usize, e: usize, f: CUstream
+        );
+        cuMemAllocAsync as PFN_cuMemAllocAsync_v11020(a: *mut CUdeviceptr, b: usize, c: CUstream);
+        cuMemFreeAsync as PFN_cuMemFreeAsync_v11020(a: CUdeviceptr, b: CUstream);
+        cuPointerGetAttributes as PFN_cuPointerGetAttributes_v7000(
+            a: c_uint, b: *mut CUpointer_attribute, c: *mut *mut c_void, d: CUdeviceptr
+        );
+        cuDeviceGetGraphMemAttribute as PFN_cuDeviceGetGraphMemAttribute_v11040(
+            a: CUdevice, b: CUgraphMem_attribute, c: *mut c_void
+        );
+        cuGraphClone as PFN_cuGraphClone_v10000(a: *mut CUgraph, b: CUgraph);
+        cuGraphNodeFindInClone as PFN_cuGraphNodeFindInClone_v10000(
+            a: *mut CUgraphNode, b: CUgraphNode, c: CUgraph
+        );
+        cuGraphDestroyNode as PFN_cuGraphDestroyNode_v10000(a: CUgraphNode);
+        cuGraphAddDependencies as PFN_cuGraphAddDependencies_v12030(
+            a: CUgraph, b: *const CUgraphNode, c: *const CUgraphNode, d: *const CUgraphEdgeData,
+            e: usize
+        );
+        cuGraphRemoveDependencies as PFN_cuGraphRemoveDependencies_v12030(
+            a: CUgraph, b: *const CUgraphNode, c: *const CUgraphNode, d: *const CUgraphEdgeData,
+            e: usize
+        );
+        cuGraphGetNodes as PFN_cuGraphGetNodes_v10000(
+            a: CUgraph, b: *mut CUgraphNode, c: *mut usize
+        );
+        cuGraphNodeGetDependencies as PFN_cuGraphNodeGetDependencies_v12030(
+            a: CUgraphNode, b: *mut CUgraphNode, c: *mut CUgraphEdgeData, d: *mut usize
+        );
+        cuGraphNodeGetType as PFN_cuGraphNodeGetType_v10000(
+            a: CUgraphNode, b: *mut CUgraphNodeType
+        );
+        cuGraphKernelNodeGetParams as PFN_cuGraphKernelNodeGetParams_v12000(
+            a: CUgraphNode, b: *mut CUDA_KERNEL_NODE_PARAMS
+        );
+        cuGraphKernelNodeGetAttribute as PFN_cuGraphKernelNodeGetAttribute_v11000(
+            a: CUgraphNode, b: CUkernelNodeAttrID, c: *mut CUkernelNodeAttrValue
+        );
+        cuGraphKernelNodeSetAttribute as PFN_cuGraphKernelNodeSetAttribute_v11000(
+            a: CUgraphNode, b: CUkernelNodeAttrID, c: *const CUkernelNodeAttrValue
+        );
+        cuGraphMemcpyNodeGetParams as PFN_cuGraphMemcpyNodeGetParams_v10000(
+            a: CUgraphNode, b: *mut CUDA_MEMCPY3D
+        );
+        cuGraphMemsetNodeGetParams as PFN_cuGraphMemsetNodeGetParams_v10000(
+            a: CUgraphNode, b: *mut CUDA_MEMSET_NODE_PARAMS
+        );
+        cuGraphHostNodeGetParams as PFN_cuGraphHostNodeGetParams_v10000(
+            a: CUgraphNode, b: *mut CUDA_HOST_NODE_PARAMS
+        );
+        cuGraphEventRecordNodeGetEvent as PFN_cuGraphEventRecordNodeGetEvent_v11010(
+            a: CUgraphNode, b: *mut CUevent
+        );
+        cuGraphEventWaitNodeGetEvent as PFN_cuGraphEventWaitNodeGetEvent_v11010(
+            a: CUgraphNode, b: *mut CUevent
+        );
+        cuGraphChildGraphNodeGetGraph as PFN_cuGraphChildGraphNodeGetGraph_v10000(
+            a: CUgraphNode, b: *mut CUgraph
+        );
+        cuGraphMemAllocNodeGetParams as PFN_cuGraphMemAllocNodeGetParams_v11040(
+            a: CUgraphNode, b: *mut CUDA_MEM_ALLOC_NODE_PARAMS
+        );
+        cuGraphMemFreeNodeGetParams as PFN_cuGraphMemFreeNodeGetParams_v11040(
+            a: CUgraphNode, b: *mut CUdeviceptr
+        );
+        cuGraphUpload as PFN_cuGraphUpload_v11010(a: CUgraphExec, b: CUstream);
+        cuGraphNodeSetEnabled as PFN_cuGraphNodeSetEnabled_v11060(
+            a: CUgraphExec, b: CUgraphNode, c: c_uint
+        );
+        cuGraphExecChildGraphNodeSetParams as PFN_cuGraphExecChildGraphNodeSetParams_v11010(
+            a: CUgraphExec, b: CUgraphNode, c: CUgraph
         );
     }
     NoCapture {
@@ -209,10 +246,18 @@ entries! {
         cuMemAllocFromPoolAsync as PFN_cuMemAllocFromPoolAsync_v11020(
             a: *mut CUdeviceptr, b: usize, c: CUmemoryPool, d: CUstream
         );
-        cuMemFreeAsync as PFN_cuMemFreeAsync_v11020(a: CUdeviceptr, b: CUstream);
         cuMemHostAlloc as PFN_cuMemHostAlloc_v2020(a: *mut *mut c_void, b: usize, c: c_uint);
         cuMemFreeHost as PFN_cuMemFreeHost_v2000(a: *mut c_void);
         cuMemcpyDtoH as PFN_cuMemcpyDtoH_v3020(a: *mut c_void, b: CUdeviceptr, c: usize);
         cuGraphExecDestroy as PFN_cuGraphExecDestroy_v10000(a: CUgraphExec);
+        cuMemAlloc as PFN_cuMemAlloc_v3020(a: *mut CUdeviceptr, b: usize);
+        cuMemAllocManaged as PFN_cuMemAllocManaged_v6000(a: *mut CUdeviceptr, b: usize, c: c_uint);
+        cuMemFree as PFN_cuMemFree_v3020(a: CUdeviceptr);
+        cuArrayCreate as PFN_cuArrayCreate_v3020(a: *mut CUarray, b: *const CUDA_ARRAY_DESCRIPTOR);
+        cuArrayDestroy as PFN_cuArrayDestroy_v2000(a: CUarray);
+        cuDeviceGraphMemTrim as PFN_cuDeviceGraphMemTrim_v11040(a: CUdevice);
+        cuGraphInstantiateWithParams as PFN_cuGraphInstantiateWithParams_v12000(
+            a: *mut CUgraphExec, b: CUgraph, c: *mut CUDA_GRAPH_INSTANTIATE_PARAMS
+        );
     }
 }

@@ -1,8 +1,19 @@
 //! The one error type of this crate and of `cuda-graph`.
 
-use std::fmt;
+mod witness;
+
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
 
 use cuda_sys::CUresult;
+
+pub use self::witness::unwitnessed;
+pub(crate) use self::witness::{Witness, is_capturing};
 
 /// The result of a call into this library.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -17,8 +28,12 @@ pub enum ErrorKind {
     InvalidArgument,
     /// An operand belongs to another context.
     WrongContext,
-    /// A node belongs to another graph.
+    /// A node, an allocation or a parameter belongs to another graph.
     WrongGraph,
+    /// A node has been removed from its graph, or an allocation freed.
+    Removed,
+    /// The driver does not allow this for a graph of that content.
+    Unsupported,
     /// A module's image cannot be loaded.
     InvalidModule,
     /// A module has no kernel of that name.
@@ -29,6 +44,12 @@ pub enum ErrorKind {
     Guarded,
     /// A node or an executable cannot take this change. It is as it was.
     UpdateRefused,
+    /// A copy has a unified operand in managed memory, and a device lacks concurrent managed access.
+    ManagedMemory,
+    /// The call cannot be made on a capturing stream, or would wait on a capturing thread.
+    Capturing,
+    /// A capture was invalidated, left a fork unjoined or recorded nothing, or its closure failed.
+    CaptureFailed,
     /// A host callback panicked or returned an error.
     CallbackFailed,
     /// The call is not allowed in a host callback, or would block the cleanup thread.
@@ -53,13 +74,27 @@ struct Details {
     message: String,
     code: Option<CUresult>,
     label: Option<Box<str>>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+    /// The same in every wording of one error.
+    serial: u64,
+    /// Whether it says what was attempted, as every error does that reaches a caller.
+    is_worded: bool,
 }
 
 impl Error {
     /// An error that no driver call caused.
     #[cold]
     pub fn new(kind: ErrorKind, cause: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, message: cause.into(), code: None, label: None }))
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(Box::new(Details {
+            kind,
+            message: cause.into(),
+            code: None,
+            label: None,
+            source: None,
+            serial: NEXT.fetch_add(1, Ordering::Relaxed),
+            is_worded: false,
+        }))
     }
 
     /// The kind of failure.
@@ -79,13 +114,36 @@ impl Error {
 
     // The rest is how `cuda-graph` words its errors, and no part of the API.
 
+    /// What a caller's closure returned: an error of ours as it is, and any other as the source of
+    /// one of this kind.
+    #[cold]
+    #[doc(hidden)]
+    pub fn from_closure(kind: ErrorKind, error: Box<dyn std::error::Error + Send + Sync>) -> Self {
+        error.downcast().map_or_else(
+            |theirs| {
+                let mut ours = Self::new(kind, format!("the closure failed: {theirs}"));
+                ours.0.source = Some(theirs.into());
+                ours
+            },
+            |ours| *ours,
+        )
+    }
+
+    fn noted(self) -> Self {
+        if self.0.is_worded {
+            witness::note(&self);
+        }
+        self
+    }
+
     /// Puts "cannot `attempt`: " before the message.
     #[cold]
     #[doc(hidden)]
     #[must_use]
     pub fn attempting(mut self, attempt: impl fmt::Display) -> Self {
         self.0.message = format!("cannot {attempt}: {}", self.0.message);
-        self
+        self.0.is_worded = true;
+        self.noted()
     }
 
     /// Puts "; `detail`" after the message.
@@ -94,7 +152,7 @@ impl Error {
     #[must_use]
     pub fn explained(mut self, detail: impl fmt::Display) -> Self {
         self.0.message = format!("{}; {detail}", self.0.message);
-        self
+        self.noted()
     }
 
     /// Sets [`label`](Self::label), unless one is set already.
@@ -102,7 +160,7 @@ impl Error {
     #[must_use]
     pub fn with_label(mut self, label: Option<&str>) -> Self {
         self.0.label = self.0.label.take().or(label.map(Into::into));
-        self
+        self.noted()
     }
 
     /// Makes an error of kind [`ErrorKind::Driver`] more precise, and leaves any other as it is.
@@ -120,6 +178,13 @@ fn kind_of(code: CUresult) -> ErrorKind {
     match code {
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
         CUresult::CUDA_ERROR_NOT_FOUND => ErrorKind::NotFound,
+        CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+        | CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
+        | CUresult::CUDA_ERROR_CAPTURED_EVENT => ErrorKind::Capturing,
+        CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
+        | CUresult::CUDA_ERROR_STREAM_CAPTURE_UNJOINED
+        | CUresult::CUDA_ERROR_STREAM_CAPTURE_ISOLATION
+        | CUresult::CUDA_ERROR_STREAM_CAPTURE_MERGE => ErrorKind::CaptureFailed,
         _ if code.is_device_fault() => ErrorKind::DeviceFault,
         _ => ErrorKind::Driver,
     }
@@ -129,8 +194,9 @@ impl From<cuda_sys::Error> for Error {
     #[cold]
     fn from(error: cuda_sys::Error) -> Self {
         let code = error.code();
-        let kind = code.map_or(ErrorKind::Unavailable, kind_of);
-        Self(Box::new(Details { kind, message: error.to_string(), code, label: None }))
+        let mut ours = Self::new(code.map_or(ErrorKind::Unavailable, kind_of), error.to_string());
+        ours.0.code = code;
+        ours
     }
 }
 
@@ -146,4 +212,8 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}

@@ -1,0 +1,108 @@
+//! Making an executable.
+
+use cuda_handles::{
+    Error, Exec, GraphEditor, Result, Teardown, flush,
+    sys::{CUgraphInstantiate_flags as Flags, CUresult},
+    unwitnessed,
+};
+
+use super::{Executable, accumulator::Accumulator, nodes::Nodes, refusal};
+use crate::{graph::Graph, op::Action, stream::Stream};
+
+/// For [`Graph::instantiate_with`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct InstantiateOptions {
+    pub(super) ignores_priorities: bool,
+    is_for_device: bool,
+    upload: Option<Stream>,
+}
+
+impl InstantiateOptions {
+    /// Those of [`Graph::instantiate`].
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Runs every kernel at the stream's priority, so that updates can change
+    /// [priorities](crate::Launch::priority) freely. By default they count, and cannot change.
+    pub fn ignore_priorities(self) -> Self {
+        Self { ignores_priorities: true, ..self }
+    }
+
+    /// Lets kernels launch the executable too, by its [raw handle](Executable::as_raw), once it is
+    /// uploaded. It can then have only kernels, copies, fills and child graphs. A launch from the
+    /// device holds nothing and takes no guard: whoever vouches for that kernel sees to both.
+    pub fn device_launch(self) -> Self {
+        Self { is_for_device: true, ..self }
+    }
+
+    /// Also [uploads](Executable::upload) the executable on `stream`.
+    pub fn upload(self, stream: &Stream) -> Self {
+        Self { upload: Some(stream.clone()), ..self }
+    }
+
+    fn flags(&self) -> Flags {
+        let flag = |is_set: bool, flag: Flags| if is_set { flag.0 } else { 0 };
+        Flags(
+            flag(!self.ignores_priorities, Flags::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY)
+                | flag(self.is_for_device, Flags::CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH),
+        )
+    }
+}
+
+impl Graph {
+    /// Makes an executable of the graph as it is now. Executables of one graph share nothing that
+    /// can change.
+    ///
+    /// If the graph has [allocations](Self::allocate) and branches, and an earlier executable of it
+    /// was dropped while the context was busy, this waits for the device.
+    pub fn instantiate(&self) -> Result<Executable> {
+        self.instantiate_with(InstantiateOptions::new())
+    }
+
+    /// As [`instantiate`](Self::instantiate), with options. If the driver names a node that it
+    /// cannot take, so does the error.
+    pub fn instantiate_with(&self, options: InstantiateOptions) -> Result<Executable> {
+        let context = self.handle.context();
+        let attempt = || {
+            context.reclaiming(|| self.handle.edit(|root| self.instantiate_locked(root, &options)))
+        };
+        // The executable before may have been dropped and not yet destroyed.
+        let is_taken = |error: &Error| {
+            error.code() == Some(CUresult::CUDA_ERROR_NOT_SUPPORTED)
+                && !self.definition.allocations.is_empty()
+        };
+        let mut outcome = attempt();
+        for hasten in [&flush as &dyn Fn() -> Result<()>, &|| context.trim()] {
+            if outcome.as_ref().is_err_and(is_taken) && unwitnessed(hasten).is_ok() {
+                outcome = attempt();
+            }
+        }
+        let exec = outcome.map_err(|error| error.attempting("instantiate a graph"))?;
+        options.upload.as_ref().map_or(Ok(()), |stream| exec.upload(stream)).map(|()| exec)
+    }
+
+    fn instantiate_locked(
+        &self,
+        root: &GraphEditor<'_>,
+        options: &InstantiateOptions,
+    ) -> Result<Executable> {
+        let graph = &self.definition;
+        graph.expect_sound()?;
+        let exclusive = graph.prepare_instance(root)?;
+        let nodes = Nodes::of(graph);
+        let is_chain = graph.is_chain()
+            && !options.is_for_device
+            && nodes
+                .table
+                .states()
+                .all(|(_, state)| !matches!(state.base.action, Action::Other(_)));
+        let teardown = if is_chain { Teardown::AtOnce } else { Teardown::WhenIdle };
+        let (handle, accumulator) =
+            Accumulator::lend(root, || Exec::instantiate(root, options.flags(), teardown))?;
+        let handle = handle.map_err(|refusal| refusal::at_node(refusal, graph).0)?;
+        let options = InstantiateOptions { upload: None, ..options.clone() };
+        Ok(Executable { nodes, accumulator, options, is_chain, exclusive, handle })
+    }
+}

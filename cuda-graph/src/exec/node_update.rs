@@ -1,0 +1,96 @@
+//! Changes to one node of an executable.
+#![allow(unsafe_code)]
+
+use cuda_handles::{Error, ErrorKind, Result};
+
+use super::{Executable, refusal};
+use crate::{
+    graph::{Node, prepare_successor},
+    op::{BoxedParts, Change, NodeType, Operation},
+};
+
+impl Executable {
+    /// Replaces what `node` does in later launches. Launches that are queued keep what they had,
+    /// and the graph is not affected.
+    ///
+    /// `node` is of the graph that was instantiated, also after an [`update`](Self::update) from
+    /// another. The operation must be of the node's type; `docs/updates.md` lists what else must stay.
+    ///
+    /// The executable holds what every node update used, once each, until it is dropped or updated
+    /// as a whole: see [`accumulated_bytes`](Self::accumulated_bytes).
+    #[inline]
+    pub fn update_node(&mut self, node: &Node, operation: impl Into<Operation>) -> Result<()> {
+        let updated = self.patch(node, operation.into().0);
+        updated.map_err(|error| node.name.blame(error, "update", "an executable"))
+    }
+
+    /// As [`update_node`](Self::update_node), for the fields that `change` names. The others stay
+    /// as this executable has them, whatever the graph says now.
+    pub fn change_node(&mut self, node: &Node, change: Change) -> Result<()> {
+        (self.nodes.state(node))
+            .and_then(|state| change.applied_to(state.current(), self.handle.context()))
+            .and_then(|operation| self.patch(node, operation))
+            .map_err(|error| node.name.blame(error, "update", "an executable"))
+    }
+
+    fn patch(&mut self, node: &Node, mut new: BoxedParts) -> Result<()> {
+        let state = self.nodes.state(node)?;
+        let old = &state.current().action;
+        prepare_successor(old, &mut new, self.handle.context())?;
+        refusal::check_node_change(old, &new.action, &self.options)?;
+        if !new.uses.is_plain()
+            && new.uses.allocations().any(|id| state.base.uses.allocations().all(|had| had != id))
+        {
+            return Err(refusal::refuse(
+                "it would use a graph allocation that it was not given in its graph",
+            ));
+        }
+
+        self.handle.edit(&node.graph.handle, |exec| {
+            node.expect_present()?;
+            let graph = exec.graph();
+            self.accumulator.holding(new.uses.owners(), || {
+                // SAFETY: the node is one that was instantiated and is still there, both objects
+                // are locked, the accumulator holds the owners, and the effects are stored below.
+                let updated = new.action.with_node_params(graph.context(), |params| unsafe {
+                    graph.driver().cuGraphExecNodeSetParams(exec.as_raw(), node.raw.0, params)
+                });
+                updated.map_err(|error| {
+                    refusal::of_node_update(error.into(), refusal::difference(old, &new.action))
+                })
+            })
+        })?;
+        self.nodes.change(node.slot, |state| state.patch = Some(new));
+        Ok(())
+    }
+
+    /// Makes later launches skip a kernel, a copy or a fill, or run it again. It keeps its place in
+    /// the order, and what it uses. A disabled node stays so through every update.
+    pub fn set_enabled(&mut self, node: &Node, is_enabled: bool) -> Result<()> {
+        let mut set = || {
+            let action = &self.nodes.state(node)?.current().action;
+            let types = [
+                NodeType::CU_GRAPH_NODE_TYPE_KERNEL,
+                NodeType::CU_GRAPH_NODE_TYPE_MEMCPY,
+                NodeType::CU_GRAPH_NODE_TYPE_MEMSET,
+            ];
+            if !types.contains(&action.node_type()) {
+                let cause =
+                    format!("it is {action}, and only kernels, copies and fills can be disabled");
+                return Err(Error::new(ErrorKind::InvalidArgument, cause));
+            }
+            self.handle.edit(&node.graph.handle, |exec| {
+                node.expect_present()?;
+                let driver = exec.graph().driver();
+                // SAFETY: as in `patch`. The executable holds what a disabled node uses.
+                Ok(unsafe {
+                    driver.cuGraphNodeSetEnabled(exec.as_raw(), node.raw.0, is_enabled.into())
+                }?)
+            })?;
+            self.nodes.change(node.slot, |state| state.is_enabled = is_enabled);
+            Ok(())
+        };
+        let verb = if is_enabled { "enable" } else { "disable" };
+        set().map_err(|error| node.name.blame(error, verb, "an executable"))
+    }
+}

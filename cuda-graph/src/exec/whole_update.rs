@@ -1,0 +1,180 @@
+//! Changes to all nodes of an executable, or of one of its child nodes, from a graph.
+#![allow(unsafe_code)]
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use cuda_handles::{Error, ErrorKind, Refusal, Result, unwitnessed};
+
+use super::{Applied, Executable, Reason, accumulator::Accumulator, refusal};
+use crate::{
+    graph::{Definition, Graph, Node},
+    id::Slot,
+};
+
+/// Our nodes, and at the same positions those of a graph that an update gives them.
+#[derive(Clone, Copy)]
+struct Pairs<'a> {
+    ours: &'a [Slot],
+    theirs: &'a [Slot],
+    graph: &'a Definition,
+}
+
+impl<'a> Pairs<'a> {
+    fn iter(self) -> impl Iterator<Item = (Slot, Slot)> + 'a {
+        self.ours.iter().copied().zip(self.theirs.iter().copied())
+    }
+}
+
+impl Executable {
+    /// Makes later launches do what `graph` describes now, which overrides all node updates. What
+    /// the executable held before is released once the launches that are queued have ended.
+    ///
+    /// `graph` is the one that was instantiated, or one with the same nodes and edges, added in the
+    /// same order. The executable does not keep it alive.
+    ///
+    /// # Errors
+    /// [`UpdateRefused`](ErrorKind::UpdateRefused) if the graphs differ in more than an update can
+    /// change. The executable is then as it was.
+    pub fn update(&mut self, graph: &Graph) -> Result<()> {
+        self.try_update(graph)
+            .map_err(|error| error.attempting("update an executable from a graph"))
+    }
+
+    fn try_update(&mut self, source: &Graph) -> Result<()> {
+        let (topology, graph) = (self.nodes.table.topology.clone(), &source.definition);
+        self.handle.context().expect_same(source.handle.context().id(), "the graph")?;
+        graph.expect_sound()?;
+        if (self.exclusive.is_some() || !graph.allocations.is_empty())
+            && !Arc::ptr_eq(&topology, &graph.topology)
+        {
+            let cause =
+                "with allocations, it must be the graph that was instantiated, with the same edges";
+            return Err(refusal::refuse(cause));
+        }
+        let pairs =
+            Pairs { ours: topology.pairing_order(), theirs: graph.topology.pairing_order(), graph };
+        self.check(pairs)?;
+        let (updated, accumulator) = self
+            .handle
+            .edit(&source.handle, |exec| Accumulator::lend(exec.graph(), || exec.update()))?;
+        updated.map_err(|refusal| self.explain(refusal, pairs))?;
+        self.accumulator = accumulator;
+        self.commit(pairs);
+        Ok(())
+    }
+
+    /// Where the graphs differ in their edges the pairs mean nothing, and the driver refuses.
+    fn check(&self, pairs: Pairs<'_>) -> Result<()> {
+        let (ours, theirs) = (pairs.ours.len(), pairs.theirs.len());
+        if ours != theirs {
+            let cause = format!("the executable has {ours} nodes and the graph {theirs}");
+            return Err(refusal::refuse(cause));
+        }
+        pairs.iter().try_for_each(|(ours, theirs)| {
+            let (old, new) = (self.nodes.table.at(ours).current(), pairs.graph.version(theirs));
+            refusal::check_change(&old.action, &new.action, &self.options).map_err(|error| {
+                let name = pairs.graph.name(theirs);
+                error.attempting(format_args!("change {name}")).with_label(name.label.as_deref())
+            })
+        })
+    }
+
+    fn commit(&mut self, pairs: Pairs<'_>) {
+        let versions = pairs.iter().map(|(ours, theirs)| (ours, pairs.graph.version(theirs)));
+        self.nodes.rebase(self.handle.context(), versions);
+    }
+
+    fn difference(&self, pairs: Pairs<'_>, (ours, theirs): (Slot, Slot)) -> Option<String> {
+        refusal::difference(
+            &self.nodes.table.at(ours).current().action,
+            &pairs.graph.version(theirs).action,
+        )
+    }
+
+    #[cold]
+    fn explain(&self, refusal: Refusal, pairs: Pairs<'_>) -> Error {
+        let (error, slot) = refusal::at_node(refusal, pairs.graph);
+        let pair = pairs.iter().find(|&(_, theirs)| Some(theirs) == slot);
+        refusal::of_update(error, pair.and_then(|pair| self.difference(pairs, pair)))
+    }
+
+    /// As [`update`](Self::update), for the nodes within one child node. They are paired with those
+    /// of `child` in the order of their adding.
+    pub fn update_child(&mut self, node: &Node, child: &Graph) -> Result<()> {
+        self.try_update_child(node, child)
+            .map_err(|error| node.name.blame(error, "update", "an executable"))
+    }
+
+    fn try_update_child(&mut self, node: &Node, child: &Graph) -> Result<()> {
+        // Nothing else locks two graphs that it has no exclusive borrow of.
+        static TWO_GRAPHS: Mutex<()> = Mutex::new(());
+
+        let (context, graph) = (self.handle.context().clone(), &child.definition);
+        Definition::expect_child(&self.nodes.state(node)?.base.action)?;
+        context.expect_same(child.handle.context().id(), "the child")?;
+        graph.expect_copyable()?;
+        if graph.shared.id == node.graph.id {
+            return Err(Error::new(ErrorKind::InvalidArgument, "a graph cannot be its own child"));
+        }
+        let (ours, theirs) = (
+            self.nodes.table.topology.descendants(Some(node.slot)),
+            graph.topology.descendants(None),
+        );
+        let pairs = Pairs { ours: &ours, theirs: &theirs, graph };
+        self.check(pairs)?;
+        let updated = context.enter(|driver| {
+            let _turn = TWO_GRAPHS.lock().unwrap_or_else(PoisonError::into_inner);
+            self.handle.edit(&node.graph.handle, |exec| {
+                node.expect_present()?;
+                // SAFETY: the node is one that was instantiated and is still there, all three
+                // objects are locked, and the driver swaps that node's user objects for the child's.
+                child.handle.edit(|child| unsafe {
+                    Ok(driver.cuGraphExecChildGraphNodeSetParams(
+                        exec.as_raw(),
+                        node.raw.0,
+                        child.as_raw(),
+                    )?)
+                })
+            })
+        });
+        updated.map_err(|error| {
+            let difference = pairs.iter().find_map(|pair| {
+                Some(format!("at {}, {}", graph.name(pair.1), self.difference(pairs, pair)?))
+            });
+            refusal::of_node_update(error, difference)
+        })?;
+        self.commit(pairs);
+        Ok(())
+    }
+
+    /// Makes later launches do just what `graph` describes: by a whole [`update`](Self::update) if
+    /// the driver allows that, and else by instantiating it in this one's place. Either way they
+    /// follow the launches that are queued.
+    ///
+    /// This is for a program that captures its work anew at each step. After a rebuild, the
+    /// executable's nodes are those of `graph`.
+    pub fn update_or_rebuild(&mut self, graph: &Graph) -> Result<Applied> {
+        let reason = if self.nodes.table.states().any(|(_, state)| !state.is_enabled) {
+            Reason::DisabledNodes
+        } else {
+            match unwitnessed(|| self.update(graph)) {
+                Ok(()) => return Ok(Applied::Updated(Reason::NewGraph)),
+                Err(error) if error.kind() == ErrorKind::UpdateRefused => Reason::Refused(error),
+                Err(error) => return Err(error.attempting("update or rebuild an executable")),
+            }
+        };
+        self.rebuild(graph).map(|()| Applied::Rebuilt(reason))
+    }
+
+    pub(crate) fn rebuild(&mut self, graph: &Graph) -> Result<()> {
+        let blame = |error: Error| error.attempting("rebuild an executable");
+        self.handle
+            .context()
+            .expect_same(graph.handle.context().id(), "the graph")
+            .map_err(blame)?;
+        let successor = graph.instantiate_with(self.options.clone())?;
+        successor.handle.take_over_from(&self.handle).map_err(blame)?;
+        *self = successor;
+        Ok(())
+    }
+}

@@ -1,0 +1,324 @@
+//! Memory that each launch of a graph allocates and frees.
+//!
+//! Once an allocation has a free node, the driver takes no further copy or fill of it. So the frees
+//! that the program does not ask for are added as late as can be: at instantiation, behind all other
+//! nodes. Only the driver's graph has those. They cannot upset the pairing of a whole update,
+//! because the driver takes none from another graph that uses allocations.
+#![allow(unsafe_code)]
+
+use std::sync::{
+    Arc, Mutex, MutexGuard, PoisonError, Weak,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use bytemuck::Pod;
+use cuda_handles::{Error, ErrorKind, GraphEditor, Result, sys::CUdeviceptr};
+use rustc_hash::FxHashSet;
+
+use super::{
+    Graph,
+    calls::{self, Dependencies},
+    definition::{Content, Definition, Place},
+    node::Node,
+    topology::{EdgeKind, Link},
+};
+use crate::{
+    buffer::{GraphBuffer, GraphMemory},
+    id::{AllocationId, Serial, Slot},
+    op::{Action, Fill, Parts, Uses},
+};
+
+struct Allocation {
+    address: CUdeviceptr,
+    bytes: usize,
+    /// The node from which on it can be used.
+    ready: Slot,
+    /// That node, and the later ones that have used it. No edge is ever removed, so all that follows
+    /// one of them follows the allocation.
+    users: FxHashSet<Slot>,
+    /// Written under the graph's lock.
+    is_freed: AtomicBool,
+}
+
+#[derive(Default)]
+pub(crate) struct Allocations {
+    all: Vec<Allocation>,
+    /// Another library's capture can free what an earlier graph allocated.
+    has_frees: bool,
+    instances: Mutex<Instances>,
+}
+
+#[derive(Default)]
+struct Instances {
+    /// The driver allows one executable at a time.
+    current: Weak<()>,
+    /// The next node's number at the time when frees were first added behind all others.
+    sealed_at: Option<Serial>,
+}
+
+impl Allocations {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.all.is_empty() && !self.has_frees
+    }
+
+    pub(super) fn expect_none(&self, consequence: &str) -> Result<()> {
+        if self.is_empty() {
+            return Ok(());
+        }
+        Err(Error::new(
+            ErrorKind::Unsupported,
+            format!("the graph has allocations, so {consequence}"),
+        ))
+    }
+
+    fn instances(&self) -> MutexGuard<'_, Instances> {
+        self.instances.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Notes a node that the driver has, if it allocates or frees.
+    pub(super) fn note(&mut self, slot: Slot, action: &Action) {
+        match *action {
+            Action::Allocation { address, bytes } => {
+                let (users, is_freed) = (FxHashSet::from_iter([slot]), false.into());
+                self.all.push(Allocation { address, bytes, ready: slot, users, is_freed });
+            }
+            Action::Free { address } => {
+                self.has_frees = true;
+                // An address is used again only after it was freed.
+                let freed = self.all.iter().rfind(|allocation| allocation.address == address);
+                freed.inspect(|allocation| allocation.is_freed.store(true, Relaxed));
+            }
+            _ => {}
+        }
+    }
+
+    /// `uses` have been checked.
+    #[inline]
+    pub(super) fn note_user(&mut self, slot: Slot, uses: &Uses) {
+        if !uses.is_plain() {
+            uses.allocations().for_each(|id| _ = self.all[id.index].users.insert(slot));
+        }
+    }
+
+    pub(super) fn contains(&self, address: CUdeviceptr) -> bool {
+        self.all.iter().rev().any(|a| address.wrapping_sub(a.address) < a.bytes as u64)
+    }
+}
+
+fn freed() -> Error {
+    let cause =
+        "it uses an allocation that has been freed, by `free` or by instantiating the graph";
+    Error::new(ErrorKind::Removed, cause)
+}
+
+impl Definition {
+    fn allocation(&self, id: AllocationId) -> Result<&Allocation> {
+        let ours = self.allocations.all.get(id.index).filter(|_| id.graph == self.shared.id);
+        ours.ok_or_else(|| {
+            Error::new(ErrorKind::WrongGraph, "it uses an allocation of another graph")
+        })
+    }
+
+    /// Refuses a node, new or in `slot`, that could run while an allocation that it uses is not there.
+    pub(super) fn check_allocations(
+        &self,
+        uses: &Uses,
+        parent: Option<Slot>,
+        after: &[Link],
+        slot: Option<Slot>,
+    ) -> Result<()> {
+        for id in uses.allocations() {
+            let Allocation { ready, users, is_freed, .. } = self.allocation(id)?;
+            if slot.is_some_and(|slot| users.contains(&slot)) {
+                continue;
+            }
+            if is_freed.load(Relaxed) {
+                return Err(freed());
+            }
+            if parent.is_some() {
+                let cause =
+                    "it is within a child node, and uses an allocation of the graph around that";
+                return Err(Error::new(ErrorKind::WrongGraph, cause));
+            }
+            let starts = after.iter().map(|link| link.from);
+            if !self.topology.search_back(starts, |_| true, |slot| users.contains(&slot)) {
+                let cause =
+                    format!("it uses an allocation and does not follow {}", self.name(*ready));
+                return Err(Error::new(ErrorKind::InvalidArgument, cause));
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds an allocation or a free.
+    fn add_memory_node(
+        &mut self,
+        root: &GraphEditor<'_>,
+        place: Place,
+        mut action: Action,
+    ) -> Result<Slot> {
+        if place.parent.is_some() {
+            let cause = "a child graph can have neither allocations nor frees";
+            return Err(Error::new(ErrorKind::Unsupported, cause));
+        }
+        let after = Dependencies::of(&self.topology, &place.after);
+        let (raw, given) = root.context().enter_relaxed(|_| {
+            // SAFETY: the dependencies are of this graph, and every member of the union is readable.
+            action.with_node_params(root.context(), |params| unsafe {
+                Ok((calls::add_params(root, &after, params)?, params.__bindgen_anon_1.alloc.dptr))
+            })
+        })?;
+        if let Action::Allocation { address, .. } = &mut action {
+            *address = given;
+        }
+        let version = Arc::new(Parts::of(action));
+        let slot = self.commit(raw, place, Content { version: version.clone(), attachment: None });
+        self.allocations.note(slot, &version.action);
+        Ok(slot)
+    }
+
+    fn free(&mut self, root: &GraphEditor<'_>, id: AllocationId, mut place: Place) -> Result<Slot> {
+        let Allocation { address, users, is_freed, .. } = self.allocation(id)?;
+        if is_freed.load(Relaxed) {
+            return Err(freed());
+        }
+        // It needs an edge from each user that no other of its dependencies waits for in full.
+        let topology = &self.topology;
+        let first = users.iter().map(|&user| topology[user].serial).min();
+        let follows = |link: Link| {
+            link.kind() == EdgeKind::Completion && Some(topology[link.from].serial) >= first
+        };
+        let mut ends = users.clone();
+        let listed = place.after.iter().map(|link| link.from);
+        let links =
+            users.iter().flat_map(|&user| &topology[user].after).filter(|&&link| follows(link));
+        topology.search_back(listed.chain(links.map(|link| link.from)), follows, |slot| {
+            ends.remove(&slot);
+            ends.is_empty()
+        });
+        let mut ends = Vec::from_iter(ends);
+        ends.sort_unstable_by_key(|&slot| topology[slot].serial);
+        place.after.extend(ends.into_iter().map(|slot| Link::new(slot, EdgeKind::Completion)));
+        self.add_memory_node(root, place, Action::Free { address: *address })
+    }
+
+    /// Frees what is still allocated, and returns a token for the one executable to hold.
+    pub(crate) fn prepare_instance(&self, root: &GraphEditor<'_>) -> Result<Option<Arc<()>>> {
+        if self.allocations.is_empty() {
+            return Ok(None);
+        }
+        let instances = &mut *self.allocations.instances();
+        if instances.current.strong_count() > 0 {
+            self.allocations
+                .expect_none("it has one executable at a time; drop the other first")?;
+        }
+        let mut after = None;
+        for allocation in self.allocations.all.iter().filter(|a| !a.is_freed.load(Relaxed)) {
+            let free = Action::Free { address: allocation.address };
+            let dependencies = after.unwrap_or_else(|| self.ends_of_all_work());
+            // SAFETY: the dependencies are of this graph.
+            let raw = root
+                .context()
+                .enter_relaxed(|_| unsafe { calls::add(root, &dependencies, &free) })?;
+            allocation.is_freed.store(true, Relaxed);
+            instances.sealed_at.get_or_insert(self.topology.next_serial());
+            after = Some(Dependencies::on([raw]));
+        }
+        let token = Arc::new(());
+        instances.current = Arc::downgrade(&token);
+        Ok(Some(token))
+    }
+
+    /// The outermost nodes that no other waits for in full.
+    fn ends_of_all_work(&self) -> Dependencies {
+        let (topology, mut ends) = (&self.topology, self.topology.members(None));
+        let links = ends.iter().flat_map(|&slot| &topology[slot].after);
+        let full = links.filter(|link| link.kind() == EdgeKind::Completion);
+        let awaited: FxHashSet<_> = full.map(|link| link.from).collect();
+        ends.retain(|slot| !awaited.contains(slot));
+        Dependencies::on(ends.into_iter().map(|slot| topology[slot].raw))
+    }
+
+    /// Whether the driver's graph, with its frees, is one line of nodes at every depth.
+    pub(crate) fn is_chain(&self) -> bool {
+        let sealed_at = self.allocations.instances().sealed_at;
+        self.topology.is_chain() && sealed_at.is_none_or(|at| at == self.topology.next_serial())
+    }
+}
+
+impl Graph {
+    /// Adds the allocation of `len` zeroed elements after the nodes in `after`, and returns the
+    /// buffer and the node that its users must follow.
+    ///
+    /// Each launch allocates the memory and frees it again, at [`free`](Self::free) or else at its
+    /// end, so nothing stays in it from one launch to the next. No node can begin to use it once
+    /// the graph has been instantiated.
+    ///
+    /// A graph with allocations has one executable at a time, which takes whole updates from that
+    /// graph only. It cannot be cloned or embedded, and nothing can be removed from it.
+    ///
+    /// ```
+    /// # use cuda_graph::*;
+    /// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+    /// # let stream = Stream::new(&context)?;
+    /// let out = DeviceBuffer::from_slice(&context, &[9u32; 2])?;
+    /// let mut graph = Graph::new(&context)?;
+    /// let (scratch, ready) = graph.allocate::<u32>(2, &[])?;
+    /// let fill = graph.add(Fill::new(&scratch.slice(1..)?, 5)?, &[&ready])?;
+    /// graph.add(Transfer::new(&scratch, &out)?, &[&fill])?;
+    /// graph.instantiate()?.launch(&stream)?;
+    /// assert_eq!(out.to_vec()?, [0, 5]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn allocate<T: Pod>(
+        &mut self,
+        len: usize,
+        after: &[&Node],
+    ) -> Result<(GraphBuffer<T>, Node)> {
+        // SAFETY: every user follows the fill.
+        let (buffer, allocation) = unsafe { self.allocate_uninit::<T>(len, after) }?;
+        let zeroed = self.add(Fill::new(&buffer.as_bytes(), 0)?, &[&allocation])?;
+        let allocation = &mut self.definition.allocations.all[buffer.memory().id.index];
+        (allocation.ready, allocation.users) = (zeroed.slot, FxHashSet::from_iter([zeroed.slot]));
+        Ok((buffer, zeroed))
+    }
+
+    /// As [`allocate`](Self::allocate), without the fill.
+    ///
+    /// # Safety
+    /// At each launch, each element is written before anything reads it.
+    pub unsafe fn allocate_uninit<T: Pod>(
+        &mut self,
+        len: usize,
+        after: &[&Node],
+    ) -> Result<(GraphBuffer<T>, Node)> {
+        let (context, mut slot) = (self.context().clone(), Slot(0));
+        let buffer = GraphBuffer::allocate(&context, len, |bytes| {
+            let allocate = |graph: &mut Definition, root: &GraphEditor<'_>| {
+                let total = root.context().total_memory();
+                if bytes > total {
+                    return Err(Error::new(
+                        ErrorKind::OutOfMemory,
+                        format!("the device has {total} in all"),
+                    ));
+                }
+                let id =
+                    AllocationId { graph: graph.shared.id, index: graph.allocations.all.len() };
+                let action = Action::Allocation { address: 0, bytes };
+                slot = graph.add_memory_node(root, graph.place_after(after)?, action)?;
+                Ok(GraphMemory::new(root.context(), id, graph.allocation(id)?.address))
+            };
+            self.edit(allocate)
+                .map_err(|e| e.attempting(format_args!("add an allocation of {bytes} bytes")))
+        })?;
+        Ok((buffer, self.definition.node(slot)))
+    }
+
+    /// Adds the free of the whole allocation that `buffer` is in, after all nodes that use it and
+    /// those in `after`. Allocations that follow the returned node can take its memory.
+    pub fn free<T: Pod>(&mut self, buffer: &GraphBuffer<T>, after: &[&Node]) -> Result<Node> {
+        let freed = self
+            .edit(|graph, root| graph.free(root, buffer.memory().id, graph.place_after(after)?));
+        freed.map(|slot| self.definition.node(slot)).map_err(|error| error.attempting("add a free"))
+    }
+}

@@ -1,0 +1,197 @@
+//! The driver's calls on the nodes of a locked graph.
+//!
+//! Each function is `unsafe` for one reason: the nodes that it is given must be of that graph. One
+//! that takes an action also needs the action's owners to be alive, and attached to the graph
+//! before it is launched.
+#![allow(unsafe_code)]
+
+use std::ptr;
+
+use cuda_handles::{
+    Error, GraphEditor, Result,
+    sys::{CUgraph_st, CUgraphEdgeData, CUgraphNode, CUgraphNodeParams, CUresult},
+};
+use smallvec::SmallVec;
+
+use super::topology::{EdgeKind, Link, RawNode, Topology};
+use crate::{
+    grid::Dim3,
+    op::{Action, Attributes, Ptr, attribute_values},
+};
+
+/// A new node's dependencies, as the driver takes them.
+#[derive(Default)]
+pub(crate) struct Dependencies {
+    nodes: SmallVec<[CUgraphNode; 8]>,
+    /// Empty if every edge is an ordinary one.
+    data: Vec<CUgraphEdgeData>,
+}
+
+impl Dependencies {
+    #[inline]
+    pub(crate) fn of(topology: &Topology, links: &[Link]) -> Self {
+        let mut this = Self::default();
+        this.nodes.extend(links.iter().map(|link| topology[link.from].raw.0));
+        if links.iter().any(|link| link.kind() != EdgeKind::Completion) {
+            this.data.extend(links.iter().map(|link| link.data()));
+        }
+        this
+    }
+
+    pub(super) fn on(nodes: impl IntoIterator<Item = RawNode>) -> Self {
+        Self { nodes: nodes.into_iter().map(|raw| raw.0).collect(), data: Vec::new() }
+    }
+}
+
+#[inline]
+pub(super) unsafe fn add_params(
+    graph: &GraphEditor<'_>,
+    after: &Dependencies,
+    params: &mut CUgraphNodeParams,
+) -> Result<RawNode> {
+    let (mut raw, nodes, count) = (ptr::null_mut(), after.nodes.as_ptr(), after.nodes.len());
+    let data = if after.data.is_empty() { ptr::null() } else { after.data.as_ptr() };
+    // SAFETY: the caller's promise, and both lists have `count` entries.
+    unsafe { graph.driver().cuGraphAddNode(&mut raw, graph.as_raw(), nodes, data, count, params) }?;
+    Ok(Ptr(raw))
+}
+
+/// The node has no attributes yet.
+#[inline]
+pub(crate) unsafe fn add(
+    graph: &GraphEditor<'_>,
+    after: &Dependencies,
+    action: &Action,
+) -> Result<RawNode> {
+    // SAFETY: the caller's promise.
+    action.with_node_params(graph.context(), |params| unsafe { add_params(graph, after, params) })
+}
+
+fn child_params(child: &GraphEditor<'_>) -> CUgraphNodeParams {
+    let mut params = CUgraphNodeParams::default();
+    params.type_ = Action::Child.node_type();
+    params.__bindgen_anon_1.graph.graph = child.as_raw();
+    params
+}
+
+/// The node gets a copy of `child`, with all that is attached to it.
+pub(crate) unsafe fn add_child(
+    graph: &GraphEditor<'_>,
+    after: &Dependencies,
+    child: &GraphEditor<'_>,
+) -> Result<RawNode> {
+    // SAFETY: the caller's promise, and the child is locked.
+    unsafe { add_params(graph, after, &mut child_params(child)) }
+}
+
+/// This destroys the graph that the node had.
+pub(super) unsafe fn set_child(child: &GraphEditor<'_>, node: RawNode) -> Result<()> {
+    // SAFETY: the caller's promise, and the child is locked.
+    Ok(unsafe { child.driver().cuGraphNodeSetParams(node.0, &mut child_params(child)) }?)
+}
+
+pub(super) unsafe fn set_params(
+    graph: &GraphEditor<'_>,
+    node: RawNode,
+    action: &Action,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    Ok(action.with_node_params(graph.context(), |params| unsafe {
+        graph.driver().cuGraphNodeSetParams(node.0, params)
+    })?)
+}
+
+/// Sets the attributes in which `new` differs from `old`.
+#[inline]
+pub(crate) unsafe fn set_attributes(
+    graph: &GraphEditor<'_>,
+    node: RawNode,
+    old: (Dim3, Attributes),
+    new: (Dim3, Attributes),
+) -> Result<()> {
+    if old == new {
+        return Ok(());
+    }
+    attribute_values(old, new).iter().try_for_each(|attribute| {
+        // SAFETY: the caller's promise, and the value is of that attribute.
+        unsafe {
+            graph.driver().cuGraphKernelNodeSetAttribute(node.0, attribute.id, &attribute.value)
+        }
+        .map_err(|error| match error.code() {
+            Some(CUresult::CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE) => Error::from(error)
+                .explained("a cooperative kernel's blocks must all fit on the device at once"),
+            _ => error.into(),
+        })
+    })
+}
+
+pub(super) unsafe fn destroy(graph: &GraphEditor<'_>, node: RawNode) -> Result<()> {
+    // SAFETY: the caller's promise.
+    Ok(unsafe { graph.driver().cuGraphDestroyNode(node.0) }?)
+}
+
+pub(crate) unsafe fn add_edge(
+    graph: &GraphEditor<'_>,
+    [from, to]: [RawNode; 2],
+    link: Link,
+) -> Result<()> {
+    let (driver, data) = (graph.driver(), &link.data());
+    // SAFETY: the caller's promise, and each list has one entry.
+    Ok(unsafe { driver.cuGraphAddDependencies(graph.as_raw(), &from.0, &to.0, data, 1) }?)
+}
+
+pub(super) unsafe fn remove_edge(
+    graph: &GraphEditor<'_>,
+    [from, to]: [RawNode; 2],
+    link: Link,
+) -> Result<()> {
+    let (driver, data) = (graph.driver(), &link.data());
+    // SAFETY: the caller's promise, and each list has one entry.
+    Ok(unsafe { driver.cuGraphRemoveDependencies(graph.as_raw(), &from.0, &to.0, data, 1) }?)
+}
+
+/// In the order of their adding.
+pub(super) fn nodes(graph: &GraphEditor<'_>) -> Result<Vec<RawNode>> {
+    let (driver, mut count) = (graph.driver(), 0);
+    // SAFETY: the graph is locked, and without a list this only counts.
+    unsafe { driver.cuGraphGetNodes(graph.as_raw(), ptr::null_mut(), &mut count) }?;
+    let mut nodes = vec![ptr::null_mut(); count];
+    if count > 0 {
+        // SAFETY: the list has `count` places.
+        unsafe { driver.cuGraphGetNodes(graph.as_raw(), nodes.as_mut_ptr(), &mut count) }?;
+    }
+    Ok(nodes.into_iter().take(count).map(Ptr).collect())
+}
+
+pub(super) unsafe fn dependencies(
+    graph: &GraphEditor<'_>,
+    node: RawNode,
+) -> Result<Vec<(RawNode, CUgraphEdgeData)>> {
+    let (driver, mut count) = (graph.driver(), 0);
+    // SAFETY: the caller's promise, and without lists this only counts.
+    unsafe {
+        driver.cuGraphNodeGetDependencies(node.0, ptr::null_mut(), ptr::null_mut(), &mut count)
+    }?;
+    let (mut nodes, mut data) = (vec![ptr::null_mut(); count], vec![Default::default(); count]);
+    if count > 0 {
+        let lists = (nodes.as_mut_ptr(), data.as_mut_ptr());
+        // SAFETY: both lists have `count` places.
+        unsafe { driver.cuGraphNodeGetDependencies(node.0, lists.0, lists.1, &mut count) }?;
+    }
+    Ok(nodes.into_iter().map(Ptr).zip(data).take(count).collect())
+}
+
+/// `original` is of the graph that `copy` was made from, which is locked too.
+pub(super) unsafe fn find_in_copy(copy: &GraphEditor<'_>, original: RawNode) -> Result<RawNode> {
+    let mut raw = ptr::null_mut();
+    // SAFETY: the caller's promise, and `raw` is a valid place.
+    unsafe { copy.driver().cuGraphNodeFindInClone(&mut raw, original.0, copy.as_raw()) }?;
+    Ok(Ptr(raw))
+}
+
+pub(super) unsafe fn body(graph: &GraphEditor<'_>, child: RawNode) -> Result<Ptr<CUgraph_st>> {
+    let mut raw = ptr::null_mut();
+    // SAFETY: the caller's promise, and `raw` is a valid place.
+    unsafe { graph.driver().cuGraphChildGraphNodeGetGraph(child.0, &mut raw) }?;
+    Ok(Ptr(raw))
+}

@@ -1,0 +1,233 @@
+//! Copies of graphs: clones, and those embedded as child nodes.
+//!
+//! The driver copies the nodes and the references to their user objects. The copy's nodes share the
+//! original's versions, and each graph lets go of its own references.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use cuda_handles::{Error, ErrorKind, GraphEditor, Result, sys::CUgraph_st};
+use rustc_hash::FxHashMap;
+
+use super::{
+    Graph,
+    calls::{self, Dependencies},
+    definition::{Content, Definition, Place},
+    node::{Node, removed},
+    topology::{Copies, Link, RawNode, Topology},
+};
+use crate::{
+    id::Slot,
+    op::{Action, Parts, Ptr},
+};
+
+/// How deeply child nodes can nest. The driver follows them by recursion.
+pub(super) const MAX_DEPTH: usize = 128;
+
+pub(super) fn too_deep() -> Error {
+    Error::new(ErrorKind::InvalidArgument, format!("child graphs nest at most {MAX_DEPTH} deep"))
+}
+
+/// The driver's handles for a copy of a graph: each node's, and its body's if it is a child node.
+struct Found(Vec<(Slot, RawNode, Option<Ptr<CUgraph_st>>)>);
+
+impl Definition {
+    pub(crate) fn expect_copyable(&self) -> Result<()> {
+        self.expect_sound()?;
+        self.allocations.expect_none("it cannot be cloned or embedded")
+    }
+
+    /// # Safety
+    /// This graph is locked, and `copy` is a copy of it that neither has changed since.
+    unsafe fn find_all_in(&self, copy: &GraphEditor<'_>) -> Result<Found> {
+        let (mut found, mut bodies) = (Vec::new(), FxHashMap::<Slot, Ptr<_>>::default());
+        for slot in self.topology.descendants(None) {
+            let entry = &self.topology[slot];
+            // SAFETY: the caller's promise. A body is listed before its members.
+            let (raw, body) = unsafe {
+                let graph =
+                    &copy.nested(entry.parent.map_or(copy.as_raw(), |child| bodies[&child].0));
+                let raw = calls::find_in_copy(graph, entry.raw)?;
+                (raw, self.topology.body(slot).map(|_| calls::body(graph, raw)).transpose()?)
+            };
+            bodies.extend(body.map(|body| (slot, body)));
+            found.push((slot, raw, body));
+        }
+        Ok(Found(found))
+    }
+
+    /// Enters the nodes of a copy of `original` that the driver has put within `parent`.
+    fn commit_copy(
+        &mut self,
+        parent: Option<Slot>,
+        original: &Self,
+        Found(found): Found,
+    ) -> Copies {
+        let mut slots = FxHashMap::default();
+        for &(theirs, raw, body) in &found {
+            let parent = original.topology[theirs].parent.map(|child| slots[&child]).or(parent);
+            let place = Place { parent, ..Place::default() };
+            let ours = self.commit(raw, place, original.content(theirs).clone());
+            body.inspect(|&body| Topology::edit(&mut self.topology).set_body(ours, body));
+            slots.insert(theirs, ours);
+        }
+        let topology = Topology::edit(&mut self.topology);
+        let mut nodes = FxHashMap::default();
+        for (theirs, ..) in found {
+            let (entry, ours) = (&original.topology[theirs], slots[&theirs]);
+            for link in &entry.after {
+                topology.link(Link::from_raw(slots[&link.from], link.data()), ours);
+            }
+            nodes.insert(entry.serial, (ours, topology[ours].serial));
+        }
+        Copies { of: original.shared.id, nodes }
+    }
+
+    fn commit_body(&mut self, slot: Slot, child: &Self, (body, found): (Ptr<CUgraph_st>, Found)) {
+        Topology::edit(&mut self.topology).set_body(slot, body);
+        let copies = self.commit_copy(Some(slot), child, found);
+        Topology::edit(&mut self.topology).set_copies(slot, copies);
+    }
+
+    /// # Safety
+    /// This graph is locked, and the driver has just put a copy of it in `node`, which is of `graph`.
+    unsafe fn find_all_within(
+        &self,
+        graph: &GraphEditor<'_>,
+        node: RawNode,
+    ) -> Result<(Ptr<CUgraph_st>, Found)> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let body = calls::body(graph, node)?;
+            Ok((body, self.find_all_in(&graph.nested(body.0))?))
+        }
+    }
+
+    fn check_child(&self, parent: Option<Slot>, child: &Graph) -> Result<()> {
+        self.shared.handle.context().expect_same(child.handle.context().id(), "the child")?;
+        child.definition.expect_copyable()?;
+        let depth = self.topology.depth_of(parent) + 1 + child.definition.topology.depth();
+        if depth > MAX_DEPTH { Err(too_deep()) } else { Ok(()) }
+    }
+
+    /// This locks `child` inside this graph's lock. The borrows rule out the opposite order.
+    pub(crate) fn embed(
+        &mut self,
+        root: &GraphEditor<'_>,
+        place: Place,
+        child: &Graph,
+    ) -> Result<Slot> {
+        self.check_child(place.parent, child)?;
+        let graph = &self.editor(root, place.parent);
+        let after = Dependencies::of(&self.topology, &place.after);
+        // SAFETY: the dependencies are of that graph, and the child is locked throughout.
+        let (raw, found) = child.handle.edit(|locked| unsafe {
+            let raw = calls::add_child(graph, &after, locked)?;
+            let found = child.definition.find_all_within(graph, raw);
+            Ok((raw, found.inspect_err(|error| _ = self.undo_add(graph, raw, error))?))
+        })?;
+        let version = Arc::new(Parts { label: child.label.clone(), ..Parts::of(Action::Child) });
+        let slot = self.commit(raw, place, Content { version, attachment: None });
+        self.commit_body(slot, &child.definition, found);
+        Ok(slot)
+    }
+
+    pub(crate) fn expect_child(action: &Action) -> Result<()> {
+        if *action == Action::Child {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::InvalidArgument, format!("it is {action}, not a child graph")))
+    }
+
+    fn replace_child(&mut self, root: &GraphEditor<'_>, slot: Slot, child: &Graph) -> Result<()> {
+        Self::expect_child(&self.version(slot).action)?;
+        let (raw, parent) = (self.topology[slot].raw, self.topology[slot].parent);
+        self.check_child(parent, child)?;
+        let graph = &self.editor(root, parent);
+        // SAFETY: the node is of that graph, and the child is locked throughout.
+        let found = child.handle.edit(|locked| unsafe {
+            calls::set_child(locked, raw)?;
+            Ok(child.definition.find_all_within(graph, raw))
+        })?;
+        let removed = Topology::edit(&mut self.topology).clear_body(slot);
+        root.context().drop_later(self.forget(removed));
+        let found = found.inspect_err(|error| self.note_damage(error))?;
+        self.commit_body(slot, &child.definition, found);
+        Ok(())
+    }
+
+    fn copy_of(&self, copies: Option<&Copies>, original: &Node) -> Result<Node> {
+        let copies = copies.filter(|copies| copies.of == original.graph.id);
+        match copies.and_then(|copies| copies.nodes.get(&original.name.serial)) {
+            Some(&(slot, serial)) if self.has(slot, serial) => Ok(self.node(slot)),
+            Some(_) => Err(removed("its copy")),
+            None => {
+                Err(Error::new(ErrorKind::WrongGraph, "it was not in the graph that was copied"))
+            }
+        }
+    }
+}
+
+impl Graph {
+    /// A graph with the same nodes and edges, which owns what they use and changes independently.
+    /// [`find`](Self::find) gives its nodes.
+    ///
+    /// # Errors
+    /// [`Unsupported`](ErrorKind::Unsupported) if the graph has allocations.
+    pub fn try_clone(&self) -> Result<Self> {
+        let clone = |root: &GraphEditor<'_>| {
+            self.definition.expect_copyable()?;
+            let handle = root.clone_graph()?;
+            // SAFETY: this graph has been locked since before it was copied.
+            let found = handle.edit(|copy| unsafe { self.definition.find_all_in(copy) })?;
+            let mut clone = Self::of(Definition::new(handle), self.context());
+            clone.copies = Some(clone.definition.commit_copy(None, &self.definition, found));
+            clone.label = self.label.clone();
+            Ok(clone)
+        };
+        self.handle.edit(clone).map_err(|error| error.attempting("clone a graph"))
+    }
+
+    /// This clone's node for a node of the graph that it was [cloned](Self::try_clone) from.
+    pub fn find(&self, original: &Node) -> Result<Node> {
+        (self.definition.copy_of(self.copies.as_ref(), original))
+            .map_err(|error| original.name.blame(error, "find", "a clone"))
+    }
+
+    /// Adds a child node, which runs a copy of `child` after the nodes in `after` and owns what that
+    /// uses. The copy's nodes are nodes of this graph: see [`children`](Self::children) and
+    /// [`find_in`](Self::find_in). Child nodes nest up to 128 deep.
+    ///
+    /// # Errors
+    /// [`Unsupported`](ErrorKind::Unsupported) if `child` has allocations.
+    pub fn embed(&mut self, child: &Graph, after: &[&Node]) -> Result<Node> {
+        let embedded = self.edit(|graph, root| graph.embed(root, graph.place_after(after)?, child));
+        embedded
+            .map(|slot| self.definition.node(slot))
+            .map_err(|error| child.blame_embedding(error))
+    }
+
+    pub(crate) fn blame_embedding(&self, error: Error) -> Error {
+        let name = self.label.as_ref().map_or("a graph".into(), |label| format!("graph `{label}`"));
+        error.attempting(format_args!("embed {name}")).with_label(self.label.as_deref())
+    }
+
+    /// Gives a child node a copy of another graph, of any shape. The nodes that were within it are
+    /// removed.
+    pub fn update_child(&mut self, node: &Node, child: &Graph) -> Result<()> {
+        self.edit(|graph, root| graph.replace_child(root, graph.slot_of(node)?, child))
+            .map_err(|error| node.name.blame(error, "update", "a graph"))
+    }
+
+    /// The nodes directly within a child node, in the order of their adding. Other nodes have none.
+    pub fn children(&self, node: &Node) -> Result<Vec<Node>> {
+        Ok(self.handles(self.definition.topology.members(Some(self.slot_to_read(node)?))))
+    }
+
+    /// The node within `child` for a node of the graph that was [embedded](Self::embed) there.
+    pub fn find_in(&self, child: &Node, original: &Node) -> Result<Node> {
+        let body = self.definition.topology.body(self.slot_to_read(child)?);
+        (self.definition.copy_of(body.and_then(|body| body.copies.as_deref()), original))
+            .map_err(|error| original.name.blame(error, "find", &child.name.to_string()))
+    }
+}

@@ -1,0 +1,365 @@
+//! What a graph knows of its nodes, and the transactions that keep the driver's graph the same.
+//!
+//! Each version of a node is immutable, and has a user object of its own that shares it. The driver
+//! copies the graph's references to clones, parents, executables and launches. A version is let go
+//! here before it is detached, so that the cleanup thread has the last reference to its owners.
+//!
+//! Methods take the editor of the outermost graph, which must be this one's.
+#![allow(unsafe_code)]
+
+use std::{mem, sync::Arc};
+
+use cuda_handles::{self as handles, Attachment, Error, ErrorKind, GraphEditor, Result};
+
+use super::{
+    alloc::Allocations,
+    calls::{self, Dependencies},
+    node::{Node, NodeName, Shared, removed},
+    topology::{EdgeKind, Link, Links, RawNode, Topology},
+};
+use crate::{
+    id::{GraphId, Serial, Slot},
+    op::{Action, BoxedParts, Parts, Version},
+};
+
+#[derive(Clone)]
+pub(super) struct Content {
+    pub(super) version: Version,
+    /// The graph's reference to the version, unless that has no owners.
+    pub(super) attachment: Option<Attachment>,
+}
+
+/// Where a new node goes.
+#[derive(Default)]
+pub(crate) struct Place {
+    pub(crate) parent: Option<Slot>,
+    pub(crate) after: Links,
+}
+
+pub(crate) struct Definition {
+    /// By slot.
+    contents: Vec<Option<Content>>,
+    pub(crate) topology: Arc<Topology>,
+    pub(crate) allocations: Allocations,
+    /// Why the driver's graph may differ from this. It can then no longer run.
+    damage: Option<Error>,
+    pub(crate) shared: Arc<Shared>,
+}
+
+/// Refuses to change a node from one type to another, which the driver cannot do anywhere, and
+/// adapts `new` to the node.
+#[inline]
+pub(crate) fn prepare_successor(
+    old: &Action,
+    new: &mut Parts,
+    context: &handles::Context,
+) -> Result<()> {
+    new.check(context)?;
+    if old.node_type() != new.action.node_type() {
+        let cause = format!("it is {old} and cannot become {}; build a new graph", new.action);
+        return Err(Error::new(ErrorKind::UpdateRefused, cause));
+    }
+    match (old, &mut new.action) {
+        (Action::Copy(old), Action::Copy(new)) => new.succeed(old, context),
+        _ => Ok(()),
+    }
+}
+
+#[inline]
+pub(super) fn attach(graph: &GraphEditor<'_>, version: &Version) -> Result<Option<Attachment>> {
+    (!version.uses.holds.is_empty()).then(|| graph.attach(version.clone())).transpose()
+}
+
+/// # Safety
+/// No node of the graph has this content.
+unsafe fn release(graph: &GraphEditor<'_>, Content { version, attachment }: Content) {
+    drop(version);
+    // SAFETY: the caller's promise. If this fails, the owners stay as long as the graph.
+    drop(attachment.map(|attachment| unsafe { graph.detach(attachment) }));
+}
+
+impl Definition {
+    pub(crate) fn new(handle: handles::Graph) -> Self {
+        let (contents, topology, allocations, damage) = Default::default();
+        Self {
+            contents,
+            topology,
+            allocations,
+            damage,
+            shared: Shared::new(GraphId::new(), handle),
+        }
+    }
+
+    /// The slot must be taken.
+    #[inline]
+    pub(super) fn content(&self, slot: Slot) -> &Content {
+        self.contents[slot.index()].as_ref().expect("the slot is taken")
+    }
+
+    #[inline]
+    pub(crate) fn version(&self, slot: Slot) -> &Version {
+        &self.content(slot).version
+    }
+
+    /// By slot.
+    pub(crate) fn versions(&self) -> impl Iterator<Item = Option<&Version>> {
+        self.contents.iter().map(|content| Some(&content.as_ref()?.version))
+    }
+
+    #[inline]
+    pub(crate) fn name(&self, slot: Slot) -> NodeName {
+        NodeName { serial: self.topology[slot].serial, label: self.version(slot).label.clone() }
+    }
+
+    #[inline]
+    pub(crate) fn node(&self, slot: Slot) -> Node {
+        Node {
+            name: self.name(slot),
+            slot,
+            raw: self.topology[slot].raw,
+            graph: self.shared.clone(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn has(&self, slot: Slot, serial: Serial) -> bool {
+        self.topology.get(slot).is_some_and(|entry| entry.serial == serial)
+    }
+
+    /// For an error that names the node already.
+    pub(crate) fn slot_of(&self, node: &Node) -> Result<Slot> {
+        self.find(node, || "it".into())
+    }
+
+    #[inline]
+    pub(super) fn find(&self, node: &Node, subject: impl FnOnce() -> String) -> Result<Slot> {
+        if !Arc::ptr_eq(&node.graph, &self.shared) {
+            Err(Error::new(ErrorKind::WrongGraph, subject() + " belongs to another graph"))
+        } else if self.has(node.slot, node.name.serial) {
+            Ok(node.slot)
+        } else {
+            Err(removed(&subject()))
+        }
+    }
+
+    /// The place behind `after`, in the graph that those nodes are in.
+    #[inline]
+    pub(super) fn place_after(&self, after: &[&Node]) -> Result<Place> {
+        let mut place = Place::default();
+        for (index, node) in after.iter().enumerate() {
+            let subject = || format!("its dependency, {},", node.name);
+            let slot = self.find(node, subject)?;
+            if mem::replace(&mut place.parent, self.topology[slot].parent) != place.parent
+                && index > 0
+            {
+                let cause = format!("{} is not in the same child graph as the others", subject());
+                return Err(Error::new(ErrorKind::WrongGraph, cause));
+            }
+            place.after.push(Link::new(slot, EdgeKind::Completion));
+        }
+        if after.len() > 1 {
+            let mut slots: Vec<_> = after.iter().map(|node| node.slot).collect();
+            slots.sort_unstable();
+            if let Some(pair) = slots.windows(2).find(|pair| pair[0] == pair[1]) {
+                let cause = format!("its dependency, {}, is listed twice", self.name(pair[0]));
+                return Err(Error::new(ErrorKind::InvalidArgument, cause));
+            }
+        }
+        Ok(place)
+    }
+
+    /// The editor of the graph within `parent`.
+    #[inline]
+    pub(super) fn editor<'a>(
+        &self,
+        root: &'a GraphEditor<'_>,
+        parent: Option<Slot>,
+    ) -> GraphEditor<'a> {
+        let body = parent.and_then(|child| self.topology.body(child));
+        // SAFETY: a body lasts as long as its node, and no editor is kept across a removal.
+        unsafe { root.nested(body.map_or(root.as_raw(), |body| body.raw.0)) }
+    }
+
+    pub(crate) fn expect_sound(&self) -> Result<()> {
+        self.damage.clone().map_or(Ok(()), Err)
+    }
+
+    #[cold]
+    pub(super) fn note_damage(&mut self, cause: &Error) {
+        let message = format!("a failed change could not be undone ({cause}); build a new graph");
+        self.damage.get_or_insert(Error::new(ErrorKind::Driver, message));
+    }
+
+    /// Takes back a node that the driver has and this has not. Returns whether that worked.
+    #[cold]
+    pub(super) unsafe fn undo_add(
+        &mut self,
+        graph: &GraphEditor<'_>,
+        raw: RawNode,
+        cause: &Error,
+    ) -> bool {
+        // SAFETY: the caller vouches that the node is of this graph.
+        unsafe { calls::destroy(graph, raw) }.inspect_err(|_| self.note_damage(cause)).is_ok()
+    }
+
+    /// Enters a node that the driver has.
+    #[inline]
+    pub(super) fn commit(&mut self, raw: RawNode, place: Place, content: Content) -> Slot {
+        let slot = Topology::edit(&mut self.topology).insert(raw, place.parent, place.after);
+        match self.contents.get_mut(slot.index()) {
+            Some(vacant) => *vacant = Some(content),
+            None => self.contents.push(Some(content)),
+        }
+        slot
+    }
+
+    /// The caller keeps `version` until the graph is unlocked, unless this succeeds.
+    #[inline]
+    pub(crate) fn add(
+        &mut self,
+        root: &GraphEditor<'_>,
+        place: Place,
+        version: &Version,
+    ) -> Result<Slot> {
+        version.check(root.context())?;
+        if !version.uses.is_plain() {
+            self.check_allocations(&version.uses, place.parent, &place.after, None)?;
+        }
+        let (action, attributes) = (&version.action, version.action.attributes());
+        if attributes != Action::NO_ATTRIBUTES && !self.allocations.is_empty() {
+            // Attributes are set on a node that is there, and this graph could not take it back.
+            handles::Graph::new(root.context())?.edit(|trial| {
+                // SAFETY: the node is the trial's, which is never launched.
+                unsafe {
+                    let raw = calls::add(trial, &Dependencies::default(), action)?;
+                    calls::set_attributes(trial, raw, Action::NO_ATTRIBUTES, attributes)
+                }
+            })?;
+        }
+
+        let graph = &self.editor(root, place.parent);
+        let content = Content { version: version.clone(), attachment: attach(graph, version)? };
+        // SAFETY: the dependencies are of that graph, and the version is attached to it. It is
+        // released only if no node has it.
+        let raw = unsafe {
+            let raw =
+                match calls::add(graph, &Dependencies::of(&self.topology, &place.after), action) {
+                    Ok(raw) => raw,
+                    Err(error) => {
+                        release(graph, content);
+                        return Err(error);
+                    }
+                };
+            if let Err(error) = calls::set_attributes(graph, raw, Action::NO_ATTRIBUTES, attributes)
+            {
+                if self.undo_add(graph, raw, &error) {
+                    release(graph, content);
+                }
+                return Err(error);
+            }
+            raw
+        };
+        let slot = self.commit(raw, place, content);
+        self.allocations.note_user(slot, &version.uses);
+        Ok(slot)
+    }
+
+    /// Makes the next version of a node from an operation.
+    pub(super) fn successor(&self, slot: Slot, mut new: BoxedParts) -> Result<Version> {
+        let (old, entry) = (self.version(slot), &self.topology[slot]);
+        prepare_successor(&old.action, &mut new, self.shared.handle.context())?;
+        self.check_allocations(&new.uses, entry.parent, &entry.after, Some(slot))?;
+        if !matches!(new.action, Action::Kernel(_)) && self.has_early_edge(slot) {
+            let cause = "it has a programmatic edge, which only a kernel can have";
+            return Err(Error::new(ErrorKind::UpdateRefused, cause));
+        }
+        new.label = old.label.clone();
+        Ok(new.into_version())
+    }
+
+    fn has_early_edge(&self, slot: Slot) -> bool {
+        let entry = &self.topology[slot];
+        let outgoing = entry.before.iter().flat_map(|&to| &self.topology[to].after);
+        let mut links = entry.after.iter().chain(outgoing.filter(|link| link.from == slot));
+        links.any(|link| link.kind() != EdgeKind::Completion)
+    }
+
+    /// `version` is from [`successor`](Self::successor), and is kept as for [`add`](Self::add).
+    pub(super) fn replace(
+        &mut self,
+        root: &GraphEditor<'_>,
+        slot: Slot,
+        version: &Version,
+    ) -> Result<()> {
+        let (entry, old) = (&self.topology[slot], &self.version(slot).action);
+        let (graph, raw, new) = (&self.editor(root, entry.parent), entry.raw, &version.action);
+        let content = Content { version: version.clone(), attachment: attach(graph, version)? };
+        let (none, keeps_attributes) =
+            (Action::NO_ATTRIBUTES, old.attributes() == new.attributes());
+        // The driver checks parameters against attributes, and attributes against parameters.
+        // SAFETY: the node is of that graph, to which both versions are attached.
+        let change = |from: &Action, to: &Action| unsafe {
+            if keeps_attributes {
+                return calls::set_params(graph, raw, to);
+            }
+            calls::set_attributes(graph, raw, from.attributes(), none)?;
+            calls::set_params(graph, raw, to)?;
+            calls::set_attributes(graph, raw, none, to.attributes())
+        };
+        if let Err(error) = change(old, new) {
+            if keeps_attributes || change(new, old).is_ok() {
+                // SAFETY: the node has its old parameters.
+                unsafe { release(graph, content) };
+            } else {
+                self.note_damage(&error);
+            }
+            return Err(error);
+        }
+        self.allocations.note_user(slot, &version.uses);
+        if let Some(old) = self.contents[slot.index()].replace(content) {
+            // SAFETY: the node has its new parameters.
+            unsafe { release(graph, old) };
+        }
+        Ok(())
+    }
+
+    /// Forgets nodes that the driver has destroyed with their graph, and returns what they had. The
+    /// driver has let go already, so that must be dropped on the cleanup thread.
+    pub(super) fn forget(&mut self, nodes: Vec<(Slot, Serial)>) -> Vec<Content> {
+        let take = |(slot, serial): (Slot, Serial)| {
+            self.shared.note_removed(slot, serial);
+            self.contents[slot.index()].take()
+        };
+        nodes.into_iter().filter_map(take).collect()
+    }
+
+    pub(super) fn remove(&mut self, root: &GraphEditor<'_>, slot: Slot) -> Result<()> {
+        self.allocations.expect_none("nothing can be removed from it")?;
+        let entry = self.topology[slot].clone();
+        let graph = &self.editor(root, entry.parent);
+        // SAFETY: the node is of that graph.
+        unsafe { calls::destroy(graph, entry.raw) }?;
+        let removed = Topology::edit(&mut self.topology).remove(slot);
+        let mut contents = self.forget(removed);
+        // SAFETY: the last is that of the node itself, which is gone.
+        contents.pop().into_iter().for_each(|content| unsafe { release(graph, content) });
+        if !contents.is_empty() {
+            root.context().drop_later(contents);
+        }
+        entry.before.iter().for_each(|&dependent| self.reread_order(graph, dependent));
+        Ok(())
+    }
+
+    /// A whole update pairs by the order of edges, and what a removal does to that is not
+    /// documented. If this fails, the order stays what the driver is known to make it.
+    pub(super) fn reread_order(&mut self, graph: &GraphEditor<'_>, slot: Slot) {
+        let entry = &self.topology[slot];
+        if entry.after.len() > 1
+            // SAFETY: the caller gives the editor of the node's graph.
+            && let Ok(dependencies) = unsafe { calls::dependencies(graph, entry.raw) }
+        {
+            let order: Vec<_> = dependencies.into_iter().map(|(raw, _)| raw).collect();
+            Topology::edit(&mut self.topology).sort_links(slot, &order);
+        }
+    }
+}

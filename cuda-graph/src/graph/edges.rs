@@ -1,0 +1,122 @@
+//! Listing, adding and removing edges.
+#![allow(unsafe_code)]
+
+use cuda_handles::{Error, ErrorKind, GraphEditor, Result};
+
+use super::{
+    Graph, calls,
+    definition::Definition,
+    node::Node,
+    topology::{EdgeKind, Link, Topology},
+};
+use crate::{id::Slot, op::Action};
+
+/// `to` runs after `from`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Edge {
+    /// The dependency.
+    pub from: Node,
+    /// The dependent.
+    pub to: Node,
+    /// What `to` waits for.
+    pub kind: EdgeKind,
+}
+
+fn invalid(cause: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidArgument, cause)
+}
+
+impl Definition {
+    fn ends(&self, from: &Node, to: &Node) -> Result<[Slot; 2]> {
+        let find = |node: &Node| self.find(node, || node.name.to_string());
+        Ok([find(from)?, find(to)?])
+    }
+
+    fn link_between(&self, [from, to]: [Slot; 2]) -> Option<Link> {
+        self.topology[to].after.iter().copied().find(|link| link.from == from)
+    }
+
+    fn add_edge(&mut self, root: &GraphEditor<'_>, ends: [Slot; 2], kind: EdgeKind) -> Result<()> {
+        let ([from, to], topology) = (ends, &self.topology);
+        if topology[from].parent != topology[to].parent {
+            return Err(Error::new(ErrorKind::WrongGraph, "they are not in the same child graph"));
+        }
+        if self.link_between(ends).is_some() {
+            return Err(invalid("there is one already"));
+        }
+        let could_close = from == to || !topology[to].before.is_empty();
+        if could_close && topology.search_back([from], |_| true, |slot| slot == to) {
+            return Err(invalid("it would close a cycle"));
+        }
+        let is_no_kernel = |&slot: &Slot| !matches!(self.version(slot).action, Action::Kernel(_));
+        if let Some(slot) =
+            ends.into_iter().find(is_no_kernel).filter(|_| kind != EdgeKind::Completion)
+        {
+            let (name, action) = (self.name(slot), &self.version(slot).action);
+            return Err(invalid(format!(
+                "a programmatic edge joins two kernels, and {name} is {action}"
+            )));
+        }
+        let (link, graph) = (Link::new(from, kind), &self.editor(root, topology[to].parent));
+        // SAFETY: both nodes are of that graph.
+        unsafe { calls::add_edge(graph, ends.map(|slot| topology[slot].raw), link) }?;
+        Topology::edit(&mut self.topology).link(link, to);
+        Ok(())
+    }
+
+    fn remove_edge(&mut self, root: &GraphEditor<'_>, ends: [Slot; 2]) -> Result<()> {
+        let link = self.link_between(ends).ok_or_else(|| invalid("there is none"))?;
+        self.allocations.expect_none("nothing can be removed from it")?;
+        let ([from, to], topology) = (ends, &self.topology);
+        let graph = &self.editor(root, topology[to].parent);
+        // SAFETY: both nodes are of that graph.
+        unsafe { calls::remove_edge(graph, ends.map(|slot| topology[slot].raw), link) }?;
+        Topology::edit(&mut self.topology).unlink(from, to);
+        self.reread_order(graph, to);
+        Ok(())
+    }
+}
+
+impl Graph {
+    /// Makes `to` run after `from`. An edge that would close a cycle is refused.
+    pub fn add_edge(&mut self, from: &Node, to: &Node, kind: EdgeKind) -> Result<()> {
+        self.edit(|graph, root| graph.add_edge(root, graph.ends(from, to)?, kind))
+            .map_err(|error| error.attempting(format_args!("add an edge from {from:?} to {to:?}")))
+    }
+
+    /// Removes the edge between two nodes, of whichever kind.
+    ///
+    /// # Errors
+    /// [`Unsupported`](ErrorKind::Unsupported) if the graph has allocations.
+    pub fn remove_edge(&mut self, from: &Node, to: &Node) -> Result<()> {
+        self.edit(|graph, root| graph.remove_edge(root, graph.ends(from, to)?)).map_err(|error| {
+            error.attempting(format_args!("remove the edge from {from:?} to {to:?}"))
+        })
+    }
+
+    /// Every edge, those within child nodes last.
+    pub fn edges(&self) -> Vec<Edge> {
+        let (graph, mut edges) = (&self.definition, Vec::new());
+        for to in graph.topology.descendants(None) {
+            edges.extend(graph.topology[to].after.iter().map(|link| Edge {
+                from: graph.node(link.from),
+                to: graph.node(to),
+                kind: link.kind(),
+            }));
+        }
+        edges
+    }
+
+    /// The nodes that `node` directly follows.
+    pub fn dependencies(&self, node: &Node) -> Result<Vec<Node>> {
+        let entry = &self.definition.topology[self.slot_to_read(node)?];
+        Ok(self.handles(entry.after.iter().map(|link| link.from)))
+    }
+
+    /// The nodes that directly follow `node`.
+    pub fn dependents(&self, node: &Node) -> Result<Vec<Node>> {
+        let entry = &self.definition.topology[self.slot_to_read(node)?];
+        Ok(self.handles(entry.before.iter().copied()))
+    }
+}

@@ -1,0 +1,224 @@
+//! Reads what another library's node does from the driver.
+#![allow(unsafe_code)]
+
+use std::{ffi::c_void, ptr, slice};
+
+use cuda_handles::{Error, ErrorKind, GraphEditor, ParamInfo, Result, sys::*};
+use rustc_hash::FxHashMap;
+
+use super::{alloc::Allocations, topology::RawNode};
+use crate::{
+    buffer::MemoryKind,
+    grid::{Dim3, Grid},
+    op::{
+        Action, Attributes, CopyAction, FillAction, ForeignHost, KernelAction, NodeType, Operand,
+        OperandKind, Pattern, Pitched, Priority, Ptr, RawFunction, Steps, memory_kind,
+    },
+};
+
+/// Each `unsafe` method asks that its node is of the locked graph, and that what it uses is alive.
+pub(super) struct Reader<'a> {
+    graph: &'a GraphEditor<'a>,
+    /// The parameters of each kernel that was seen, and the cluster that it was compiled for.
+    kernels: FxHashMap<RawFunction, (Vec<ParamInfo>, Dim3)>,
+}
+
+/// # Safety
+/// `node` is as `cuGraphKernelNodeGetParams` gave it, for a kernel with these `params`.
+unsafe fn packed_args(node: &CUDA_KERNEL_NODE_PARAMS, params: &[ParamInfo]) -> Vec<u8> {
+    let mut args = vec![0; params.iter().map(|p| p.offset + p.size).max().unwrap_or(0)];
+    // SAFETY: the node has one pointer for each parameter, or else a list of pairs with an end.
+    unsafe {
+        if !node.kernelParams.is_null() {
+            for (index, param) in params.iter().enumerate() {
+                let value =
+                    slice::from_raw_parts((*node.kernelParams.add(index)).cast(), param.size);
+                args[param.offset..][..param.size].copy_from_slice(value);
+            }
+            return args;
+        }
+        let (mut pair, mut start, mut size) = (node.extra, ptr::null_mut::<c_void>(), 0);
+        while !pair.is_null() && *pair != CU_LAUNCH_PARAM_END {
+            match *pair {
+                CU_LAUNCH_PARAM_BUFFER_POINTER => start = *pair.add(1),
+                CU_LAUNCH_PARAM_BUFFER_SIZE => size = *(*pair.add(1)).cast::<usize>(),
+                _ => {}
+            }
+            pair = pair.add(2);
+        }
+        if !start.is_null() {
+            args.as_mut_ptr().copy_from(start.cast(), size.min(args.len()));
+        }
+    }
+    args
+}
+
+impl<'a> Reader<'a> {
+    pub(super) fn new(graph: &'a GraphEditor<'a>) -> Self {
+        Self { graph, kernels: FxHashMap::default() }
+    }
+
+    /// Each operand has just the room that the node uses.
+    pub(super) unsafe fn action(
+        &mut self,
+        node: RawNode,
+        allocations: &Allocations,
+    ) -> Result<Action> {
+        let (driver, node, mut node_type) =
+            (self.graph.driver(), node.0, NodeType::CU_GRAPH_NODE_TYPE_EMPTY);
+        let (mut event, mut address) = (ptr::null_mut(), 0);
+        // SAFETY: the caller's promise. Each call is that of the node's type, with a valid place.
+        unsafe {
+            driver.cuGraphNodeGetType(node, &mut node_type)?;
+            Ok(match node_type {
+                NodeType::CU_GRAPH_NODE_TYPE_KERNEL => Action::Kernel(self.kernel(node)?),
+                NodeType::CU_GRAPH_NODE_TYPE_MEMCPY => Action::Copy(self.copy(node, allocations)?),
+                NodeType::CU_GRAPH_NODE_TYPE_MEMSET => Action::Fill(self.fill(node, allocations)?),
+                NodeType::CU_GRAPH_NODE_TYPE_HOST => {
+                    let mut host = CUDA_HOST_NODE_PARAMS::default();
+                    driver.cuGraphHostNodeGetParams(node, &mut host)?;
+                    Action::ForeignHost(ForeignHost(host.fn_, Ptr(host.userData)))
+                }
+                NodeType::CU_GRAPH_NODE_TYPE_EVENT_RECORD => {
+                    driver.cuGraphEventRecordNodeGetEvent(node, &mut event)?;
+                    Action::Record(Ptr(event))
+                }
+                NodeType::CU_GRAPH_NODE_TYPE_WAIT_EVENT => {
+                    driver.cuGraphEventWaitNodeGetEvent(node, &mut event)?;
+                    Action::Wait(Ptr(event))
+                }
+                NodeType::CU_GRAPH_NODE_TYPE_MEM_ALLOC => {
+                    let mut allocation = CUDA_MEM_ALLOC_NODE_PARAMS::default();
+                    driver.cuGraphMemAllocNodeGetParams(node, &mut allocation)?;
+                    Action::Allocation { address: allocation.dptr, bytes: allocation.bytesize }
+                }
+                NodeType::CU_GRAPH_NODE_TYPE_MEM_FREE => {
+                    driver.cuGraphMemFreeNodeGetParams(node, &mut address)?;
+                    Action::Free { address }
+                }
+                NodeType::CU_GRAPH_NODE_TYPE_EMPTY => Action::Empty,
+                NodeType::CU_GRAPH_NODE_TYPE_GRAPH => Action::Child,
+                other => Action::Other(other),
+            })
+        }
+    }
+
+    unsafe fn kernel(&mut self, node: CUgraphNode) -> Result<KernelAction> {
+        let (driver, context) = (self.graph.driver(), self.graph.context());
+        let attribute = |id| {
+            let mut value = CUlaunchAttributeValue::default();
+            // SAFETY: the caller's promise, and `value` is a valid place.
+            unsafe { driver.cuGraphKernelNodeGetAttribute(node, id, &mut value) }.map(|()| value)
+        };
+        let mut p = CUDA_KERNEL_NODE_PARAMS::default();
+        // SAFETY: the caller's promise. Each attribute is read as the member that it is given in.
+        unsafe {
+            driver.cuGraphKernelNodeGetParams(node, &mut p)?;
+            if p.func.is_null() {
+                driver.cuKernelGetFunction(&mut p.func, p.kern)?;
+            }
+            let function = RawFunction(p.func);
+            if !self.kernels.contains_key(&function) {
+                let known = (function.params(context)?, function.limits(context)?.cluster);
+                self.kernels.insert(function, known);
+            }
+            let (params, compiled_for) = &self.kernels[&function];
+            let cluster =
+                attribute(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)?.clusterDim;
+            let grid = Grid::new(
+                (p.gridDimX, p.gridDimY, p.gridDimZ),
+                (p.blockDimX, p.blockDimY, p.blockDimZ),
+            )
+            .with_shared_bytes(p.sharedMemBytes)
+            .with_cluster((cluster.x, cluster.y, cluster.z))
+            .or_cluster(*compiled_for);
+            let attributes = Attributes {
+                is_cooperative: attribute(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE)?
+                    .cooperative
+                    != 0,
+                priority: Priority::from_raw(
+                    attribute(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PRIORITY)?.priority,
+                ),
+            };
+            Ok(KernelAction { function, grid, attributes, args: packed_args(&p, params).into() })
+        }
+    }
+
+    fn operand(
+        &self,
+        kind: OperandKind,
+        address: CUdeviceptr,
+        allocations: &Allocations,
+    ) -> Result<Operand> {
+        let memory = match kind {
+            OperandKind::Array => MemoryKind::Array,
+            _ if allocations.contains(address) => MemoryKind::Graph,
+            _ => memory_kind(self.graph.context(), address)?,
+        };
+        Ok(Operand { kind, memory, address, room: 0 })
+    }
+
+    unsafe fn copy(&self, node: CUgraphNode, allocations: &Allocations) -> Result<CopyAction> {
+        let mut p = CUDA_MEMCPY3D::default();
+        // SAFETY: the caller's promise, and `p` is a valid place.
+        unsafe { self.graph.driver().cuGraphMemcpyNodeGetParams(node, &mut p) }?;
+        let operand = |memory_type, host: *const c_void, device| {
+            let (kind, address) = match memory_type {
+                CUmemorytype::CU_MEMORYTYPE_HOST => {
+                    (OperandKind::Host, host.expose_provenance() as u64)
+                }
+                CUmemorytype::CU_MEMORYTYPE_DEVICE => (OperandKind::Device, device),
+                CUmemorytype::CU_MEMORYTYPE_UNIFIED => (OperandKind::Unified, device),
+                CUmemorytype::CU_MEMORYTYPE_ARRAY => (OperandKind::Array, 0),
+                CUmemorytype(other) => {
+                    let cause = format!("a copy has an operand of the unknown type {other}");
+                    return Err(Error::new(ErrorKind::Unsupported, cause));
+                }
+            };
+            self.operand(kind, address, allocations)
+        };
+        let mut operands = [
+            operand(p.srcMemoryType, p.srcHost, p.srcDevice)?,
+            operand(p.dstMemoryType, p.dstHost, p.dstDevice)?,
+        ];
+        let steps = [
+            Steps {
+                origin: [p.srcXInBytes, p.srcY, p.srcZ],
+                pitch: p.srcPitch,
+                layer_rows: p.srcHeight,
+            },
+            Steps {
+                origin: [p.dstXInBytes, p.dstY, p.dstZ],
+                pitch: p.dstPitch,
+                layer_rows: p.dstHeight,
+            },
+        ];
+        let (rows, layers) = (p.Height, p.Depth);
+        let pitched = ((rows, layers) != (1, 1)).then(|| Box::new(Pitched { rows, layers, steps }));
+        for (operand, steps) in operands.iter_mut().zip(steps) {
+            if pitched.is_none() && operand.kind != OperandKind::Array {
+                operand.address += steps.offset([0; 3]) as u64;
+            }
+        }
+        let mut copy = CopyAction { operands, bytes: p.WidthInBytes, pitched, kernel: None };
+        [copy.operands[0].room, copy.operands[1].room] = copy.extents();
+        Ok(copy)
+    }
+
+    unsafe fn fill(&self, node: CUgraphNode, allocations: &Allocations) -> Result<FillAction> {
+        let mut p = CUDA_MEMSET_NODE_PARAMS::default();
+        // SAFETY: the caller's promise, and `p` is a valid place.
+        unsafe { self.graph.driver().cuGraphMemsetNodeGetParams(node, &mut p) }?;
+        let size = (p.elementSize as usize).clamp(1, 4);
+        let mut fill = FillAction {
+            to: self.operand(OperandKind::Device, p.dst, allocations)?,
+            pattern: Pattern { bits: u64::from(p.value) & ((1 << (8 * size)) - 1), size },
+            bytes: p.width * size,
+            rows: p.height,
+            pitch: if p.height > 1 { p.pitch } else { 0 },
+            kernel: None,
+        };
+        fill.to.room = fill.extent();
+        Ok(fill)
+    }
+}

@@ -1,0 +1,324 @@
+//! Which nodes a graph has, and their edges. The nodes of embedded graphs are in the same table.
+//!
+//! An executable shares its graph's topology, and the graph copies it before the next change.
+
+use std::sync::{Arc, OnceLock};
+
+use cuda_handles::sys::{self, CUgraph_st, CUgraphEdgeData, CUgraphNode_st};
+use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
+
+use crate::{
+    id::{GraphId, Serial, Slot},
+    op::Ptr,
+};
+
+pub(crate) type RawNode = Ptr<CUgraphNode_st>;
+
+/// What a node waits for in one that it depends on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EdgeKind {
+    /// For it to finish.
+    #[default]
+    Completion,
+    /// For each block of a kernel to run `griddepcontrol.launch_dependents`, or to end. The later
+    /// kernel overlaps with it, and runs `griddepcontrol.wait` before it reads its results.
+    Programmatic,
+    /// As `Programmatic`, but only for each block to have started.
+    Started,
+}
+
+/// An edge, seen from the node that waits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Link {
+    pub(crate) from: Slot,
+    port: u8,
+    edge_type: u8,
+}
+
+pub(crate) type Links = SmallVec<[Link; 2]>;
+
+const PROGRAMMATIC_PORT: u8 = sys::CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC as u8;
+const STARTED_PORT: u8 = sys::CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER as u8;
+
+impl Link {
+    #[inline]
+    pub(crate) fn new(from: Slot, kind: EdgeKind) -> Self {
+        let programmatic =
+            sys::CUgraphDependencyType::CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.0 as u8;
+        let (port, edge_type) = match kind {
+            EdgeKind::Completion => (0, 0),
+            EdgeKind::Programmatic => (PROGRAMMATIC_PORT, programmatic),
+            EdgeKind::Started => (STARTED_PORT, programmatic),
+        };
+        Self { from, port, edge_type }
+    }
+
+    pub(crate) fn from_raw(from: Slot, data: CUgraphEdgeData) -> Self {
+        Self { from, port: data.from_port, edge_type: data.type_ }
+    }
+
+    pub(crate) fn data(self) -> CUgraphEdgeData {
+        CUgraphEdgeData { from_port: self.port, type_: self.edge_type, ..Default::default() }
+    }
+
+    #[inline]
+    pub(crate) fn kind(self) -> EdgeKind {
+        match (self.port, self.edge_type) {
+            (0, 0) => EdgeKind::Completion,
+            (STARTED_PORT, _) => EdgeKind::Started,
+            _ => EdgeKind::Programmatic,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Entry {
+    pub(crate) serial: Serial,
+    pub(crate) raw: RawNode,
+    /// The child node whose graph this is in.
+    pub(crate) parent: Option<Slot>,
+    /// In the driver's order.
+    pub(crate) after: Links,
+    pub(crate) before: SmallVec<[Slot; 4]>,
+}
+
+/// Which node of a copy stands for which of the graph that was copied.
+#[derive(Debug)]
+pub(crate) struct Copies {
+    pub(crate) of: GraphId,
+    pub(crate) nodes: FxHashMap<Serial, (Slot, Serial)>,
+}
+
+/// The graph of a child node.
+#[derive(Clone, Debug)]
+pub(crate) struct Body {
+    pub(crate) raw: Ptr<CUgraph_st>,
+    /// In the order of their adding.
+    pub(crate) members: Vec<Slot>,
+    pub(crate) copies: Option<Arc<Copies>>,
+}
+
+/// Methods that take a slot need it to be taken.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Topology {
+    entries: Vec<Option<Entry>>,
+    vacant: Vec<Slot>,
+    next_serial: Serial,
+    bodies: FxHashMap<Slot, Body>,
+    pairing_order: OnceLock<Vec<Slot>>,
+}
+
+impl std::ops::Index<Slot> for Topology {
+    type Output = Entry;
+
+    #[inline]
+    fn index(&self, slot: Slot) -> &Entry {
+        self.get(slot).expect("the slot is taken")
+    }
+}
+
+impl Topology {
+    /// For a change, which executables must not see.
+    #[inline]
+    pub(crate) fn edit(this: &mut Arc<Self>) -> &mut Self {
+        let this = Arc::make_mut(this);
+        this.pairing_order.take();
+        this
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, slot: Slot) -> Option<&Entry> {
+        self.entries.get(slot.index())?.as_ref()
+    }
+
+    #[inline]
+    fn entry_mut(&mut self, slot: Slot) -> &mut Entry {
+        self.entries[slot.index()].as_mut().expect("the slot is taken")
+    }
+
+    /// The number of nodes, at every depth.
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len() - self.vacant.len()
+    }
+
+    pub(crate) fn next_serial(&self) -> Serial {
+        self.next_serial
+    }
+
+    /// Every node at every depth, in no useful order.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (Slot, &Entry)> {
+        (0..).map(Slot).zip(&self.entries).filter_map(|(slot, entry)| Some((slot, entry.as_ref()?)))
+    }
+
+    pub(crate) fn body(&self, child: Slot) -> Option<&Body> {
+        self.bodies.get(&child)
+    }
+
+    pub(crate) fn set_body(&mut self, child: Slot, raw: Ptr<CUgraph_st>) {
+        let body = Body { raw, members: Vec::new(), copies: None };
+        self.bodies.insert(child, body);
+    }
+
+    pub(crate) fn set_copies(&mut self, child: Slot, copies: Copies) {
+        self.bodies.entry(child).and_modify(|body| body.copies = Some(Arc::new(copies)));
+    }
+
+    /// The nodes directly in a child node's graph, or in the outermost, in the order of their adding.
+    pub(crate) fn members(&self, parent: Option<Slot>) -> Vec<Slot> {
+        if let Some(child) = parent {
+            return self.body(child).map_or(Vec::new(), |body| body.members.clone());
+        }
+        let outermost = self.iter().filter(|(_, entry)| entry.parent.is_none());
+        let mut members: Vec<_> = outermost.map(|(slot, _)| slot).collect();
+        members.sort_unstable_by_key(|&slot| self[slot].serial);
+        members
+    }
+
+    /// The same, followed by the members of each child node that is listed.
+    pub(crate) fn descendants(&self, parent: Option<Slot>) -> Vec<Slot> {
+        self.expand(parent, |parent| self.members(parent))
+    }
+
+    fn expand(&self, parent: Option<Slot>, list: impl Fn(Option<Slot>) -> Vec<Slot>) -> Vec<Slot> {
+        let (mut all, mut next) = (list(parent), 0);
+        while let Some(&slot) = all.get(next).filter(|_| !self.bodies.is_empty()) {
+            if self.bodies.contains_key(&slot) {
+                all.extend(list(Some(slot)));
+            }
+            next += 1;
+        }
+        all
+    }
+
+    /// How many child nodes a node lies within.
+    pub(crate) fn depth_of(&self, parent: Option<Slot>) -> usize {
+        std::iter::successors(parent, |&child| self[child].parent).count()
+    }
+
+    /// How deeply child nodes nest.
+    pub(crate) fn depth(&self) -> usize {
+        self.bodies.keys().map(|&child| self.depth_of(Some(child))).max().unwrap_or(0)
+    }
+
+    #[inline]
+    pub(crate) fn insert(&mut self, raw: RawNode, parent: Option<Slot>, after: Links) -> Slot {
+        let slot = self.vacant.pop().unwrap_or_else(|| {
+            self.entries.push(None);
+            Slot(self.entries.len() as u32 - 1)
+        });
+        after.iter().for_each(|link| self.entry_mut(link.from).before.push(slot));
+        if let Some(body) = parent.and_then(|child| self.bodies.get_mut(&child)) {
+            body.members.push(slot);
+        }
+        let (serial, before) = (self.next_serial, SmallVec::new());
+        self.next_serial.0 += 1;
+        self.entries[slot.index()] = Some(Entry { serial, raw, parent, after, before });
+        slot
+    }
+
+    pub(crate) fn link(&mut self, link: Link, to: Slot) {
+        self.entry_mut(link.from).before.push(to);
+        self.entry_mut(to).after.push(link);
+    }
+
+    /// As in the driver, the last of the node's edges takes the place of the one that goes.
+    pub(crate) fn unlink(&mut self, from: Slot, to: Slot) {
+        let after = &mut self.entry_mut(to).after;
+        if let Some(position) = after.iter().position(|link| link.from == from) {
+            after.swap_remove(position);
+        }
+        let before = &mut self.entry_mut(from).before;
+        if let Some(position) = before.iter().rposition(|&other| other == to) {
+            before.swap_remove(position);
+        }
+    }
+
+    /// Puts a node's edges in the order of `dependencies`.
+    pub(crate) fn sort_links(&mut self, slot: Slot, dependencies: &[RawNode]) {
+        let ranks: FxHashMap<_, _> = dependencies.iter().map(|raw| raw.0).zip(0..).collect();
+        let mut after = std::mem::take(&mut self.entry_mut(slot).after);
+        after.sort_by_key(|link| ranks.get(&self[link.from].raw.0).copied());
+        self.entry_mut(slot).after = after;
+    }
+
+    /// Takes out all that lies within a child node, and returns it.
+    pub(crate) fn clear_body(&mut self, child: Slot) -> Vec<(Slot, Serial)> {
+        let slots = self.descendants(Some(child));
+        self.bodies.remove(&child);
+        slots.into_iter().map(|slot| self.vacate(slot)).collect()
+    }
+
+    /// Takes out a node with its edges and all that lies within it, and returns those nodes.
+    pub(crate) fn remove(&mut self, slot: Slot) -> Vec<(Slot, Serial)> {
+        let Entry { parent, after, before, .. } = self[slot].clone();
+        after.iter().for_each(|link| self.unlink(link.from, slot));
+        before.iter().rev().for_each(|&to| self.unlink(slot, to));
+        if let Some(body) = parent.and_then(|child| self.bodies.get_mut(&child)) {
+            body.members.retain(|&member| member != slot);
+        }
+        let mut removed = self.clear_body(slot);
+        removed.push(self.vacate(slot));
+        removed
+    }
+
+    fn vacate(&mut self, slot: Slot) -> (Slot, Serial) {
+        let serial = self[slot].serial;
+        self.entries[slot.index()] = None;
+        self.bodies.remove(&slot);
+        self.vacant.push(slot);
+        (slot, serial)
+    }
+
+    /// Visits `starts` and what they depend on, over the edges that `follows` allows, until one
+    /// `is_goal`.
+    pub(crate) fn search_back(
+        &self,
+        starts: impl IntoIterator<Item = Slot>,
+        follows: impl Fn(Link) -> bool,
+        mut is_goal: impl FnMut(Slot) -> bool,
+    ) -> bool {
+        let (mut pending, mut seen) = (Vec::from_iter(starts), FxHashSet::default());
+        while let Some(slot) = pending.pop() {
+            if seen.insert(slot) {
+                if is_goal(slot) {
+                    return true;
+                }
+                let links = self[slot].after.iter().filter(|&&link| follows(link));
+                pending.extend(links.map(|link| link.from));
+            }
+        }
+        false
+    }
+
+    /// Whether the graph, and each that is embedded in it, is one line of nodes.
+    pub(crate) fn is_chain(&self) -> bool {
+        let mut has_root = FxHashSet::default();
+        self.iter().all(|(_, Entry { parent, after, before, .. })| {
+            before.len() <= 1 && (after.len() == 1 || after.is_empty() && has_root.insert(*parent))
+        })
+    }
+
+    /// Lists the nodes so that those at the same position, in two graphs, are the ones that a whole
+    /// update pairs.
+    ///
+    /// The driver pairs the nodes that nothing depends on in the order of their adding, and from
+    /// there each pair's dependencies in the order of their edges. It does the same in child graphs.
+    pub(crate) fn pairing_order(&self) -> &[Slot] {
+        self.pairing_order.get_or_init(|| {
+            let is_listed = vec![std::cell::Cell::new(false); self.entries.len()];
+            self.expand(None, |parent| {
+                let (mut order, mut next) = (self.members(parent), 0);
+                order.retain(|&slot| self[slot].before.is_empty());
+                while let Some(&slot) = order.get(next) {
+                    let dependencies = self[slot].after.iter().map(|link| link.from);
+                    order
+                        .extend(dependencies.filter(|from| !is_listed[from.index()].replace(true)));
+                    next += 1;
+                }
+                order
+            })
+        })
+    }
+}

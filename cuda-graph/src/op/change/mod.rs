@@ -1,0 +1,214 @@
+//! Partial updates: the fields that a caller names.
+#![allow(unsafe_code)]
+
+mod apply;
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use cuda_handles::{AccessMode, Function, Owner, Result, sys::CUdeviceptr};
+
+use super::{
+    action::Priority,
+    args::{Arg, Packer, Param},
+    kernel::Kernel,
+    pattern::Pattern,
+    uses::{Field, Uses},
+};
+use crate::{
+    buffer::{Buffer, Memory, MemoryKind},
+    grid::Grid,
+};
+
+/// Some fields of a copy, a fill or a kernel, for [`Graph::change_node`] or
+/// [`Executable::change_node`]. The node keeps its other fields, with what they use, and lets go of
+/// what the replaced ones used.
+///
+/// It serves the nodes of other libraries as it does ours.
+///
+/// ```
+/// # use cuda_graph::*;
+/// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+/// # let stream = Stream::new(&context)?;
+/// let (a, b) = (DeviceBuffer::from_slice(&context, &[1u8; 4])?, DeviceBuffer::zeroed(&context, 4)?);
+/// let mut graph = Graph::new(&context)?;
+/// let copy = graph.add(Transfer::new(&a, &b)?, &[])?;
+/// let mut exec = graph.instantiate()?;
+///
+/// let other = DeviceBuffer::from_slice(&context, &[7u8, 8])?;
+/// exec.change_node(&copy, Change::new().source(&other).bytes(2))?;
+/// exec.launch(&stream)?;
+/// assert_eq!(b.to_vec()?, [7, 8, 0, 0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// [`Graph::change_node`]: crate::Graph::change_node
+/// [`Executable::change_node`]: crate::Executable::change_node
+#[derive(Clone, Debug, Default)]
+#[must_use = "a change does nothing until it is applied to a node"]
+pub struct Change {
+    /// Of the source and the destination.
+    operands: [Option<Target>; 2],
+    pitches: [Option<usize>; 2],
+    bytes: Option<usize>,
+    rows: Option<usize>,
+    layers: Option<usize>,
+    value: Option<Result<Pattern>>,
+    function: Option<Function>,
+    grid: Option<Grid>,
+    priority: Option<Priority>,
+    args: Vec<NewArg>,
+}
+
+const SOURCE: usize = 0;
+const DESTINATION: usize = 1;
+
+#[derive(Clone, Debug)]
+struct Target {
+    /// `None` if the driver must be asked.
+    memory: Option<MemoryKind>,
+    address: CUdeviceptr,
+    room: usize,
+    uses: Uses,
+}
+
+impl Target {
+    fn of<T: Pod>(buffer: &Buffer<T, impl Memory>, mode: AccessMode) -> Self {
+        let mut uses = Uses::default();
+        uses.buffer(Field::Whole, buffer, mode);
+        let (address, room) = (buffer.address(), buffer.bytes().len());
+        Self { memory: Some(buffer.kind()), address, room, uses }
+    }
+
+    fn raw(address: CUdeviceptr, room: usize, owner: Owner) -> Self {
+        let mut uses = Uses::default();
+        uses.keep(Field::Whole, owner);
+        Self { memory: None, address, room, uses }
+    }
+}
+
+#[derive(Clone, Debug)]
+struct NewArg {
+    index: usize,
+    bytes: Vec<u8>,
+    /// By their offsets within the argument.
+    uses: Uses,
+}
+
+impl Change {
+    /// Names no field yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    fn with_operand(mut self, side: usize, target: Target) -> Self {
+        self.operands[side] = Some(target);
+        self
+    }
+
+    /// Makes a copy read from the start of `buffer`, which must be long enough.
+    pub fn source<T: Pod>(self, buffer: &Buffer<T, impl Memory>) -> Self {
+        self.with_operand(SOURCE, Target::of(buffer, AccessMode::Read))
+    }
+
+    /// Makes a copy or a fill write from the start of `buffer`, which must be long enough.
+    pub fn destination<T: Pod>(self, buffer: &Buffer<T, impl Memory>) -> Self {
+        self.with_operand(DESTINATION, Target::of(buffer, AccessMode::Write))
+    }
+
+    /// Makes a copy read ordinary host memory, which the node then owns, at each launch.
+    pub fn pageable_source<T: Pod + Send + Sync>(self, elements: impl Into<Arc<[T]>>) -> Self {
+        let elements: Arc<[T]> = elements.into();
+        let (address, bytes) = (elements.as_ptr().expose_provenance(), size_of_val(&*elements));
+        let target =
+            Target::raw(address as u64, bytes, Owner::with_bytes(Arc::new(elements), bytes));
+        self.with_operand(SOURCE, Target { memory: Some(MemoryKind::Pageable), ..target })
+    }
+
+    /// Makes a copy read memory that is not a [`Buffer`]. The driver is asked what kind it is.
+    ///
+    /// # Safety
+    /// `owner` keeps the `bytes` at `address` valid, and the host does not write them while a launch
+    /// reads them.
+    pub unsafe fn raw_source(self, address: CUdeviceptr, bytes: usize, owner: Owner) -> Self {
+        self.with_operand(SOURCE, Target::raw(address, bytes, owner))
+    }
+
+    /// As [`raw_source`](Self::raw_source), for what a copy or a fill writes.
+    ///
+    /// # Safety
+    /// `owner` keeps the `bytes` at `address` valid, and the host does not use them while a launch
+    /// writes them.
+    pub unsafe fn raw_destination(self, address: CUdeviceptr, bytes: usize, owner: Owner) -> Self {
+        self.with_operand(DESTINATION, Target::raw(address, bytes, owner))
+    }
+
+    /// Sets the size of a copy or a fill, or of each of its rows.
+    ///
+    /// An operand that is kept must be known to be long enough. That of another library's node is
+    /// as long as the buffer that was [declared](crate::Foreign::reads) for it, or else as what the
+    /// node was recorded with.
+    pub fn bytes(self, bytes: usize) -> Self {
+        Self { bytes: Some(bytes), ..self }
+    }
+
+    /// Sets how many rows a fill, or each layer of a copy, has.
+    pub fn rows(self, rows: usize) -> Self {
+        Self { rows: Some(rows), ..self }
+    }
+
+    /// Sets how many layers a 3D copy has.
+    pub fn layers(self, layers: usize) -> Self {
+        Self { layers: Some(layers), ..self }
+    }
+
+    /// Sets the bytes from one row of a copy's source to the next.
+    pub fn source_pitch(mut self, bytes: usize) -> Self {
+        self.pitches[SOURCE] = Some(bytes);
+        self
+    }
+
+    /// Sets the bytes from one row of the destination to the next.
+    pub fn destination_pitch(mut self, bytes: usize) -> Self {
+        self.pitches[DESTINATION] = Some(bytes);
+        self
+    }
+
+    /// Sets a fill's value, which must have the size of its elements.
+    pub fn value<T: Pod>(self, value: T) -> Self {
+        Self { value: Some(Pattern::of(value)), ..self }
+    }
+
+    /// Sets a kernel's priority.
+    pub fn priority(self, priority: Priority) -> Self {
+        Self { priority: Some(priority), ..self }
+    }
+
+    /// Sets a kernel's grid. If that has no clusters, the node keeps its own.
+    ///
+    /// # Safety
+    /// As for [`Kernel::launch`], of each node that this is applied to.
+    pub unsafe fn grid(self, grid: Grid) -> Self {
+        Self { grid: Some(grid), ..self }
+    }
+
+    /// Sets the kernel, whose parameters must have the sizes and offsets of the one before.
+    ///
+    /// # Safety
+    /// As for [`Kernel::launch`], of each node that this is applied to.
+    pub unsafe fn kernel<S>(self, kernel: &Kernel<S>) -> Self {
+        Self { function: Some(kernel.handle().clone()), ..self }
+    }
+
+    /// Sets the argument at `index`, whose parameter has the type `P`:
+    /// `arg::<DevicePtr<f32>>(0, &x)`.
+    ///
+    /// # Safety
+    /// As for [`Kernel::launch`], of each node that this is applied to.
+    pub unsafe fn arg<P: Param>(mut self, index: usize, value: impl Arg<P>) -> Self {
+        let (mut bytes, mut uses) = (vec![0; P::extent().size], Uses::default());
+        value.pack(&mut Packer::new(&mut bytes, &mut uses));
+        self.args.push(NewArg { index, bytes, uses });
+        self
+    }
+}

@@ -1,0 +1,241 @@
+//! A copy as the driver records it: its operands, and its rows and layers.
+#![allow(unsafe_code)]
+
+use std::{ffi::c_void, fmt, ptr};
+
+use bytemuck::Pod;
+use cuda_handles::{
+    Context, Error, ErrorKind, Result,
+    sys::{CUdevice_attribute, CUdeviceptr, CUmemorytype, CUpointer_attribute},
+};
+
+use super::{action::KernelAction, function::RawFunction};
+use crate::buffer::{Buffer, Memory, MemoryKind};
+
+/// The bytes that a thread of the copy kernel moves at a time.
+const VECTOR_BYTES: usize = 16;
+
+/// How a copy node has recorded an operand. An executable cannot change that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OperandKind {
+    /// A host address, printed as `H`.
+    Host,
+    /// A device address, printed as `D`.
+    Device,
+    /// Any address, for the driver to look up, as in a captured `cuMemcpyAsync`. It is printed as `U`.
+    Unified,
+    /// A CUDA array, printed as `A`.
+    Array,
+}
+
+impl fmt::Display for OperandKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Host => "H",
+            Self::Device => "D",
+            Self::Unified => "U",
+            Self::Array => "A",
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Operand {
+    pub(crate) kind: OperandKind,
+    pub(crate) memory: MemoryKind,
+    /// 0 for an array.
+    pub(crate) address: CUdeviceptr,
+    /// How many bytes from there the operation is known to own.
+    pub(crate) room: usize,
+}
+
+impl Operand {
+    pub(super) fn new(memory: MemoryKind, address: CUdeviceptr, room: usize) -> Self {
+        let kind = if memory.is_on_host() { OperandKind::Host } else { OperandKind::Device };
+        Self { kind, memory, address, room }
+    }
+
+    pub(super) fn of<T: Pod>(buffer: &Buffer<T, impl Memory>) -> Self {
+        Self::new(buffer.kind(), buffer.address(), buffer.bytes().len())
+    }
+
+    /// The driver's memory type, host pointer and device pointer.
+    pub(super) fn fields(self) -> (CUmemorytype, *mut c_void, CUdeviceptr) {
+        let (host, null) =
+            (ptr::with_exposed_provenance_mut(self.address as usize), ptr::null_mut());
+        match self.kind {
+            OperandKind::Host => (CUmemorytype::CU_MEMORYTYPE_HOST, host, 0),
+            OperandKind::Device => (CUmemorytype::CU_MEMORYTYPE_DEVICE, null, self.address),
+            OperandKind::Unified => (CUmemorytype::CU_MEMORYTYPE_UNIFIED, null, self.address),
+            OperandKind::Array => (CUmemorytype::CU_MEMORYTYPE_ARRAY, null, 0),
+        }
+    }
+}
+
+/// Asks the driver what lies at `address`. A graph's allocation looks pageable to it.
+pub(crate) fn memory_kind(context: &Context, address: CUdeviceptr) -> Result<MemoryKind> {
+    let mut attributes = [
+        CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
+        CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+    ];
+    let (mut memory_type, mut is_managed, mut pool) = (CUmemorytype(0), 0u32, 0usize);
+    let mut places =
+        [(&raw mut memory_type).cast(), (&raw mut is_managed).cast(), (&raw mut pool).cast()];
+    // SAFETY: each place has its attribute's size, and the driver takes any address.
+    context.enter(|driver| unsafe {
+        Ok(driver.cuPointerGetAttributes(
+            3,
+            attributes.as_mut_ptr(),
+            places.as_mut_ptr(),
+            address,
+        )?)
+    })?;
+    Ok(match memory_type {
+        _ if is_managed != 0 => MemoryKind::Managed,
+        CUmemorytype::CU_MEMORYTYPE_HOST => MemoryKind::Pinned,
+        CUmemorytype::CU_MEMORYTYPE_DEVICE if pool != 0 => MemoryKind::Pool,
+        CUmemorytype::CU_MEMORYTYPE_DEVICE => MemoryKind::Device,
+        _ => MemoryKind::Pageable,
+    })
+}
+
+/// Where an operand's rows lie.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Steps {
+    /// The first byte, row and layer. They are kept as recorded, because a whole update refuses a
+    /// pitched copy that is written differently.
+    pub(crate) origin: [usize; 3],
+    /// The bytes from one row to the next.
+    pub(crate) pitch: usize,
+    /// The rows from one layer to the next.
+    pub(crate) layer_rows: usize,
+}
+
+impl Steps {
+    /// How far from the operand's address this byte of this row and layer of the copy lies.
+    pub(crate) fn offset(&self, [byte, row, layer]: [usize; 3]) -> usize {
+        let [x, y, z] = self.origin;
+        let rows = z.saturating_add(layer).saturating_mul(self.layer_rows);
+        let rows = rows.saturating_add(y).saturating_add(row);
+        rows.saturating_mul(self.pitch).saturating_add(x).saturating_add(byte)
+    }
+}
+
+/// Of a copy of more than one row.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Pitched {
+    pub(crate) rows: usize,
+    pub(crate) layers: usize,
+    /// Of the source and the destination.
+    pub(crate) steps: [Steps; 2],
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct CopyAction {
+    /// The source and the destination.
+    pub(crate) operands: [Operand; 2],
+    /// In one row. With none, the operands are scratch memory, of which one byte is copied.
+    pub(crate) bytes: usize,
+    pub(crate) pitched: Option<Box<Pitched>>,
+    /// What runs it, if the driver does not.
+    pub(crate) kernel: Option<RawFunction>,
+}
+
+impl CopyAction {
+    /// A plain copy is one row.
+    pub(crate) fn layout(&self) -> Pitched {
+        let one_row = Pitched { rows: 1, layers: 1, steps: Default::default() };
+        self.pitched.as_deref().copied().unwrap_or(one_row)
+    }
+
+    /// How many bytes from its address each operand must have.
+    pub(crate) fn extents(&self) -> [usize; 2] {
+        let Pitched { rows, layers, steps } = self.layout();
+        steps.map(|steps| {
+            steps.offset([self.bytes, rows.saturating_sub(1), layers.saturating_sub(1)])
+        })
+    }
+
+    pub(crate) fn has_array(&self) -> bool {
+        self.operands.iter().any(|operand| operand.kind == OperandKind::Array)
+    }
+
+    pub(super) fn as_kernel(&self) -> Option<KernelAction> {
+        let [from, to] = self.operands;
+        let args = [to.address, from.address, self.bytes as u64];
+        Some(KernelAction::builtin(self.kernel?, self.bytes / VECTOR_BYTES, &args))
+    }
+
+    pub(super) fn check_overlap(&self) -> Result<()> {
+        let [from, to] = self.operands;
+        if self.pitched.is_none() && from.address.abs_diff(to.address) < self.bytes as u64 {
+            let cause = "the source and the destination overlap; copy through a third buffer";
+            return Err(Error::new(ErrorKind::InvalidArgument, cause));
+        }
+        Ok(())
+    }
+
+    /// Prepares this copy to replace `old` in a node: a unified operand stays unified.
+    pub(crate) fn succeed(&mut self, old: &Self, context: &Context) -> Result<()> {
+        old.expect_no_array()?;
+        for (new, old) in self.operands.iter_mut().zip(old.operands) {
+            if old.kind == OperandKind::Unified {
+                new.kind = old.kind;
+                if new.memory == MemoryKind::Managed {
+                    expect_concurrent_managed_access(context)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn expect_no_array(&self) -> Result<()> {
+        if self.has_array() {
+            let cause = format!("it is {self}, and arrays cannot be rebound; capture it again");
+            return Err(Error::new(ErrorKind::UpdateRefused, cause));
+        }
+        Ok(())
+    }
+}
+
+fn expect_concurrent_managed_access(context: &Context) -> Result<()> {
+    context.enter(|driver| {
+        let attribute = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS;
+        let (mut count, mut device, mut has_it) = (0, 0, 0);
+        // SAFETY: `count` is a valid place.
+        unsafe { driver.cuDeviceGetCount(&mut count) }?;
+        for ordinal in 0..count {
+            // SAFETY: both places are valid.
+            unsafe {
+                driver.cuDeviceGet(&mut device, ordinal)?;
+                driver.cuDeviceGetAttribute(&mut has_it, attribute, device)?;
+            }
+            if has_it == 0 {
+                let cause = format!(
+                    "a unified operand cannot be managed memory, because device {ordinal} lacks \
+                     concurrent managed access; use device or pinned memory"
+                );
+                return Err(Error::new(ErrorKind::ManagedMemory, cause));
+            }
+        }
+        Ok(())
+    })
+}
+
+impl fmt::Display for CopyAction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (bytes, [from, to]) = (self.bytes, self.operands);
+        match self.layout() {
+            Pitched { rows: 1, layers: 1, .. } => f.write_str("a copy")?,
+            Pitched { rows, layers: 1, .. } => {
+                write!(f, "a pitched copy of {rows} rows of {bytes} bytes")?;
+            }
+            Pitched { rows, layers, .. } => {
+                write!(f, "a 3D copy of {layers} layers of {rows} rows of {bytes} bytes")?;
+            }
+        }
+        write!(f, " from {} ({}) to {} ({})", from.memory, from.kind, to.memory, to.kind)?;
+        self.kernel.map_or(Ok(()), |_| f.write_str(", run as a kernel"))
+    }
+}

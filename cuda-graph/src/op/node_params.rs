@@ -1,0 +1,168 @@
+//! An action as the parameters and attributes of a node.
+//!
+//! The driver wants every unused byte of them to be zero, padding included. So fields are set one
+//! by one, in a union whose every member is valid when it is all zeros.
+#![allow(unsafe_code)]
+
+use std::{ffi::c_void, ptr};
+
+use cuda_handles::{Context, sys::*};
+use smallvec::SmallVec;
+
+use super::{
+    action::{Action, Attributes, ForeignHost, KernelAction},
+    copy::{CopyAction, Pitched},
+};
+use crate::grid::{Dim3, Grid};
+
+/// Runs `call` with the `extra` list of a launch, which points to the packed arguments.
+#[inline]
+pub(super) fn with_extra<T>(args: &[u8], call: impl FnOnce(*mut *mut c_void) -> T) -> T {
+    let mut size = args.len();
+    let mut extra = [
+        CU_LAUNCH_PARAM_BUFFER_POINTER,
+        args.as_ptr().cast_mut().cast(),
+        CU_LAUNCH_PARAM_BUFFER_SIZE,
+        (&raw mut size).cast(),
+        CU_LAUNCH_PARAM_END,
+    ];
+    call(if args.is_empty() { ptr::null_mut() } else { extra.as_mut_ptr() })
+}
+
+/// What must be set to get from the `old` attributes to the `new`.
+pub(crate) fn attribute_values(
+    (old_cluster, old): (Dim3, Attributes),
+    (cluster, new): (Dim3, Attributes),
+) -> SmallVec<[CUlaunchAttribute; 3]> {
+    let mut values = SmallVec::new();
+    let mut set = |id, write: &dyn Fn(&mut CUlaunchAttributeValue)| {
+        let mut attribute = CUlaunchAttribute { id, ..Default::default() };
+        write(&mut attribute.value);
+        values.push(attribute);
+    };
+    if cluster != old_cluster {
+        set(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &|value| {
+            (value.clusterDim.x, value.clusterDim.y) = (cluster.x, cluster.y);
+            value.clusterDim.z = cluster.z;
+        });
+    }
+    if new.is_cooperative != old.is_cooperative {
+        set(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE, &|value| {
+            value.cooperative = new.is_cooperative.into();
+        });
+    }
+    if new.priority != old.priority {
+        set(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PRIORITY, &|value| {
+            value.priority = new.priority.as_raw();
+        });
+    }
+    values
+}
+
+impl KernelAction {
+    #[inline]
+    fn with_node_params<T>(&self, call: impl FnOnce(&mut CUgraphNodeParams) -> T) -> T {
+        let Grid { blocks, threads, shared_bytes, .. } = self.grid;
+        let type_ = CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL;
+        let mut params = CUgraphNodeParams::default();
+        params.type_ = type_;
+        with_extra(&self.args, |extra| {
+            // SAFETY: it is all zeros.
+            let node = unsafe { &mut params.__bindgen_anon_1.kernel };
+            (node.gridDimX, node.gridDimY, node.gridDimZ) = (blocks.x, blocks.y, blocks.z);
+            (node.blockDimX, node.blockDimY, node.blockDimZ) = (threads.x, threads.y, threads.z);
+            (node.func, node.sharedMemBytes, node.extra) = (self.function.0, shared_bytes, extra);
+            call(&mut params)
+        })
+    }
+}
+
+impl CopyAction {
+    fn write(&self, copy: &mut CUDA_MEMCPY3D) {
+        let [from, to] = self.operands.map(|operand| operand.fields());
+        (copy.srcMemoryType, copy.srcHost, copy.srcDevice) = (from.0, from.1, from.2);
+        (copy.dstMemoryType, copy.dstHost, copy.dstDevice) = to;
+        let Pitched { rows, layers, steps: [from, to] } = self.layout();
+        (copy.WidthInBytes, copy.Height, copy.Depth) = (self.bytes.max(1), rows, layers);
+        [copy.srcXInBytes, copy.srcY, copy.srcZ] = from.origin;
+        [copy.dstXInBytes, copy.dstY, copy.dstZ] = to.origin;
+        (copy.srcPitch, copy.srcHeight) = (from.pitch, from.layer_rows);
+        (copy.dstPitch, copy.dstHeight) = (to.pitch, to.layer_rows);
+    }
+}
+
+impl Action {
+    /// Whether [`with_node_params`](Self::with_node_params) gives all that a node of this needs.
+    pub(crate) fn is_self_contained(&self) -> bool {
+        match self {
+            Self::Child | Self::Allocation { .. } | Self::Free { .. } | Self::Other(_) => false,
+            Self::Copy(copy) => !copy.has_array(),
+            _ => true,
+        }
+    }
+
+    /// Runs `call` with the parameters of a node that does this.
+    #[inline]
+    pub(crate) fn with_node_params<T>(
+        &self,
+        context: &Context,
+        call: impl FnOnce(&mut CUgraphNodeParams) -> T,
+    ) -> T {
+        let stand_in;
+        let kernel = match self {
+            Self::Kernel(kernel) => kernel,
+            _ => match self.stand_in() {
+                Some(kernel) => {
+                    stand_in = kernel;
+                    &stand_in
+                }
+                None => {
+                    let mut params = CUgraphNodeParams::default();
+                    self.write(context, &mut params);
+                    return call(&mut params);
+                }
+            },
+        };
+        kernel.with_node_params(call)
+    }
+
+    /// `params` is all zeros.
+    fn write(&self, context: &Context, params: &mut CUgraphNodeParams) {
+        params.type_ = self.node_type();
+        let fields = &mut params.__bindgen_anon_1;
+        match self {
+            Self::Copy(copy) => {
+                // SAFETY: it is all zeros.
+                let node = unsafe { &mut fields.memcpy };
+                node.copyCtx = context.as_raw();
+                copy.write(&mut node.copyParams);
+            }
+            Self::Fill(fill) => {
+                // SAFETY: it is all zeros.
+                let node = unsafe { &mut fields.memset };
+                (node.value, node.elementSize) =
+                    (fill.pattern.bits as u32, fill.pattern.size as u32);
+                (node.width, node.height, node.pitch) = (fill.width(), fill.rows, fill.pitch);
+                (node.dst, node.ctx) = (fill.to.address, context.as_raw());
+            }
+            Self::Host(callback) => {
+                let host = callback.params();
+                (fields.host.fn_, fields.host.userData) = (host.fn_, host.userData);
+            }
+            Self::ForeignHost(ForeignHost(function, data)) => {
+                (fields.host.fn_, fields.host.userData) = (*function, data.0);
+            }
+            Self::Record(event) => fields.eventRecord.event = event.0,
+            Self::Wait(event) => fields.eventWait.event = event.0,
+            Self::Allocation { bytes, .. } => {
+                // SAFETY: it is all zeros.
+                let node = unsafe { &mut fields.alloc };
+                node.poolProps.allocType = CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+                node.poolProps.location.type_ = CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+                (node.poolProps.location.id, node.bytesize) = (context.device(), (*bytes).max(1));
+            }
+            Self::Free { address } => fields.free.dptr = *address,
+            Self::Kernel(_) | Self::Empty | Self::Child | Self::Other(_) => {}
+        }
+    }
+}

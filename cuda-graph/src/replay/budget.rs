@@ -1,0 +1,75 @@
+//! Counts the owners that an executable still holds and no step uses any more.
+
+use cuda_handles::{Owner, OwnerId};
+use rustc_hash::FxHashMap;
+
+/// An amount of superseded owners: the buffers and other values that a [`Replay`](crate::Replay)
+/// was bound to, and holds until its next whole update.
+///
+/// By default it keeps up to 1,024 of them and 256 MiB. Launches in flight hold what they were
+/// queued with on top of that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Budget {
+    /// How many there are.
+    pub owners: usize,
+    /// The memory that they keep alive.
+    pub bytes: usize,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self { owners: 1024, bytes: 256 << 20 }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    /// Each owner since the last reclamation, with how many uses it has and its size.
+    entries: FxHashMap<OwnerId, (usize, usize)>,
+    /// Of the entries that have no use. Sizes are the program's word, so their sum needs the room.
+    superseded: (usize, u128),
+}
+
+impl Ledger {
+    #[inline]
+    pub(super) fn hold(&mut self, owner: &Owner) {
+        let mut is_new = false;
+        let (uses, bytes) = self.entries.entry(owner.id()).or_insert_with(|| {
+            is_new = true;
+            (0, 0)
+        });
+        if *uses == 0 && !is_new {
+            self.superseded = (self.superseded.0 - 1, self.superseded.1 - *bytes as u128);
+        }
+        (*uses, *bytes) = (*uses + 1, owner.bytes());
+    }
+
+    /// Takes back one [`hold`](Self::hold).
+    #[inline]
+    pub(super) fn supersede(&mut self, owner: &Owner) {
+        if let Some((uses, bytes)) = self.entries.get_mut(&owner.id()) {
+            *uses -= 1;
+            if *uses == 0 {
+                self.superseded = (self.superseded.0 + 1, self.superseded.1 + *bytes as u128);
+            }
+        }
+    }
+
+    /// For an executable that holds only what is in use.
+    pub(super) fn reclaim(&mut self) {
+        self.entries.retain(|_, (uses, _)| *uses > 0);
+        self.superseded = (0, 0);
+    }
+
+    pub(super) fn superseded(&self) -> Budget {
+        Budget {
+            owners: self.superseded.0,
+            bytes: self.superseded.1.try_into().unwrap_or(usize::MAX),
+        }
+    }
+
+    pub(super) fn exceeds(&self, budget: Budget) -> bool {
+        let Budget { owners, bytes } = self.superseded();
+        owners > budget.owners || bytes > budget.bytes
+    }
+}

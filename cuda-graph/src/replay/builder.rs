@@ -1,0 +1,154 @@
+//! Describing a replay.
+
+use std::{fmt, sync::Arc};
+
+use bytemuck::Pod;
+use cuda_handles::{CallbackResult, Error, ErrorKind, Result};
+
+use super::{
+    Replay,
+    budget::Budget,
+    parameter::{Bound, Parameter, ParameterIndex, Value, Values},
+    plan::{Plan, Source, StepIndex, StepPlan},
+    ring::{Input, Output, RingPlan},
+};
+use crate::{
+    capture::Capture, context::Context, exec::InstantiateOptions, id::GraphId, op::Operation,
+};
+
+/// How many launches ahead of the device the host can write an input by default.
+const INPUT_SLOTS: usize = 16;
+
+/// Collects the parameters and the steps of a [`Replay`]. Mistakes are reported by
+/// [`build`](Self::build).
+pub struct ReplayBuilder {
+    plan: Plan,
+    /// Those of inputs and outputs are placeholders.
+    values: Vec<Bound>,
+    input_slots: usize,
+    defect: Option<Error>,
+}
+
+/// A step of a [`ReplayBuilder`], for later ones to follow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Step {
+    replay: GraphId,
+    index: StepIndex,
+}
+
+impl ReplayBuilder {
+    pub(super) fn new(context: &Context) -> Self {
+        let (steps, rings, budget, options) = Default::default();
+        let plan =
+            Plan { id: GraphId::new(), context: context.clone(), steps, rings, budget, options };
+        Self { plan, values: Vec::new(), input_slots: INPUT_SLOTS, defect: None }
+    }
+
+    /// Declares a parameter, with its first value. Errors give its name.
+    pub fn parameter<V: Value>(&mut self, name: &'static str, value: V) -> Parameter<V> {
+        self.declare(name, Arc::new(value))
+    }
+
+    fn declare<V: Value>(&mut self, name: &'static str, value: Bound) -> Parameter<V> {
+        self.values.push(value);
+        Parameter::new(self.plan.id, ParameterIndex(self.values.len() - 1), name)
+    }
+
+    /// Declares `len` elements that the host [writes](Replay::write) before a launch. A step
+    /// [reads](Values::input) them from pinned memory. They are zero until the first write.
+    pub fn input<T: Pod>(&mut self, name: &'static str, len: usize) -> Input<T> {
+        let parameter = self.declare(name, Arc::new(()));
+        self.plan.rings.push(RingPlan::input::<T>(parameter.index, len));
+        Input(parameter)
+    }
+
+    /// Declares `len` elements that a step [writes](Values::output) to pinned memory, and that come
+    /// with the completion of each [`Replay::step`].
+    pub fn output<T: Pod>(&mut self, name: &'static str, len: usize) -> Output<T> {
+        let parameter = self.declare(name, Arc::new(()));
+        self.plan.rings.push(RingPlan::output::<T>(parameter.index, len));
+        Output(parameter)
+    }
+
+    /// Adds a step that runs, after the steps in `after`, the operation that `describe` makes of the
+    /// parameters' values. It may derive anything from them, such as a length, a slice or a grid.
+    ///
+    /// Whoever vouches for a kernel launch in `describe` vouches for it with the first values, and
+    /// with any buffer of the same length in the place of another.
+    pub fn add<O: Into<Operation>>(
+        &mut self,
+        describe: impl Fn(&Values<'_>) -> Result<O> + Send + Sync + 'static,
+        after: &[Step],
+    ) -> Step {
+        self.push(
+            Source::Operation(Box::new(move |values| describe(values).map(Into::into))),
+            after,
+        )
+    }
+
+    /// Adds a step that runs what `record` gives its [`Capture`], such as
+    /// [another library's calls](Capture::foreign). It is recorded again when a parameter that it has
+    /// asked for changes. The step is a child node, so it cannot allocate.
+    pub fn capture(
+        &mut self,
+        label: impl Into<Arc<str>>,
+        record: impl Fn(&Capture, &Values<'_>) -> CallbackResult + Send + Sync + 'static,
+        after: &[Step],
+    ) -> Step {
+        self.push(Source::Block { label: label.into(), record: Box::new(record) }, after)
+    }
+
+    fn push(&mut self, source: Source, after: &[Step]) -> Step {
+        let index = StepIndex(self.plan.steps.len());
+        if let Some(other) = after.iter().find(|step| step.replay != self.plan.id) {
+            let cause =
+                format!("step {} follows step {} of another replay", index.0, other.index.0);
+            self.defect.get_or_insert(Error::new(ErrorKind::WrongGraph, cause));
+        }
+        self.plan
+            .steps
+            .push(StepPlan { source, after: after.iter().map(|step| step.index).collect() });
+        Step { replay: self.plan.id, index }
+    }
+
+    /// Sets how much the replay holds of what it is no longer bound to.
+    pub fn budget(&mut self, budget: Budget) -> &mut Self {
+        self.plan.budget = budget;
+        self
+    }
+
+    /// Sets how many pinned slots each input has, which is how many launches the host can write
+    /// ahead: 16 by default, and from 1 to 1,024.
+    pub fn input_slots(&mut self, slots: usize) -> &mut Self {
+        self.input_slots = slots;
+        self
+    }
+
+    /// Sets how the replay's graph is instantiated.
+    pub fn options(&mut self, options: InstantiateOptions) -> &mut Self {
+        self.plan.options = options;
+        self
+    }
+
+    /// Describes every step with the parameters' first values, and instantiates the graph.
+    pub fn build(mut self) -> Result<Replay> {
+        if !(1..=1024).contains(&self.input_slots) {
+            let cause = format!("inputs must have 1 to 1024 slots, not {}", self.input_slots);
+            self.defect.get_or_insert(Error::new(ErrorKind::InvalidArgument, cause));
+        }
+        self.plan.rings.iter_mut().for_each(|ring| ring.set_input_slots(self.input_slots));
+        let built = self.defect.map_or_else(|| Replay::of(Arc::new(self.plan), self.values), Err);
+        built.map_err(|error| error.attempting("build a replay"))
+    }
+}
+
+impl fmt::Debug for ReplayBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "ReplayBuilder({} parameters, {} steps)",
+            self.values.len(),
+            self.plan.steps.len()
+        )
+    }
+}

@@ -1,0 +1,229 @@
+//! Replays: executables that follow their parameters.
+
+mod budget;
+mod builder;
+mod parameter;
+mod plan;
+mod rebind;
+mod ring;
+mod strategy;
+
+use std::{fmt, sync::Arc};
+
+use bytemuck::Pod;
+use cuda_handles::{Completion, Error, Result, unwitnessed};
+use smallvec::smallvec;
+
+pub use self::{
+    budget::Budget,
+    builder::{ReplayBuilder, Step},
+    parameter::{Parameter, Value, Values},
+    rebind::Rebind,
+    ring::{Input, Output, Outputs},
+};
+use self::{
+    parameter::{Bound, ParameterIndex},
+    plan::{Plan, StepIndex},
+    ring::Ring,
+    strategy::Running,
+};
+use crate::{buffer::check_lengths, context::Context, graph::Graph, stream::Stream};
+
+/// Work that is launched again and again, with parameters that change in between.
+///
+/// It keeps a description of each step beside its executable. Setting parameters patches just the
+/// nodes that use them, and where the driver refuses that, updates the whole graph or builds a new
+/// one. So every change works, and what is no longer bound stays within a [`Budget`].
+///
+/// ```
+/// # use cuda_graph::*;
+/// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+/// # let stream = Stream::new(&context)?;
+/// let [first, second] = [(); 2].map(|()| DeviceBuffer::<u32>::zeroed(&context, 2));
+/// let (first, second) = (first?, second?);
+///
+/// let mut plan = Replay::builder(&context);
+/// let x = plan.parameter("x", first.clone());
+/// let (input, output) = (plan.input::<u32>("input", 2), plan.output::<u32>("output", 1));
+/// let upload = plan.add(move |v| Transfer::new(v.input(input)?, v.get(x)?), &[]);
+/// plan.add(move |v| Transfer::new(&v.get(x)?.slice(1..)?, v.output(output)?), &[upload]);
+/// let mut replay = plan.build()?;
+///
+/// replay.write(input, &[1, 2])?;
+/// let earlier = replay.step(&stream)?;
+/// assert!(matches!(replay.rebind().swap(x, &second).apply()?, Applied::Patched(2)));
+/// replay.write(input, &[3, 4])?; // does not wait for the launch before
+/// let later = replay.step(&stream)?;
+///
+/// assert_eq!(*later.wait()?.read(output)?, [4]);
+/// assert_eq!(*earlier.wait()?.read(output)?, [2]);
+/// assert_eq!((first.to_vec()?, second.to_vec()?), (vec![1, 2], vec![3, 4]));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Replay {
+    /// By parameter.
+    values: Vec<Bound>,
+    users: Users,
+    /// Parallel to the plan's.
+    rings: Vec<Ring>,
+    plan: Arc<Plan>,
+    running: Running,
+}
+
+/// By parameter, the steps that have ever asked for it, in order.
+struct Users(Vec<Vec<StepIndex>>);
+
+impl Users {
+    fn of(&self, parameter: ParameterIndex) -> &[StepIndex] {
+        &self.0[parameter.0]
+    }
+
+    #[inline]
+    fn note(&mut self, step: StepIndex, reads: &[ParameterIndex]) {
+        for parameter in reads {
+            let users = &mut self.0[parameter.0];
+            if let Err(position) = users.binary_search(&step) {
+                users.insert(position, step);
+            }
+        }
+    }
+}
+
+impl Replay {
+    /// Starts a description.
+    pub fn builder(context: &Context) -> ReplayBuilder {
+        ReplayBuilder::new(context)
+    }
+
+    fn of(plan: Arc<Plan>, mut values: Vec<Bound>) -> Result<Self> {
+        let mut rings = Vec::new();
+        for ring_plan in &plan.rings {
+            let ring = ring_plan.first_slots(&plan.context)?;
+            values[ring_plan.parameter.0] = ring.bound().buffer.clone();
+            rings.push(ring);
+        }
+        let (mut users, mut all_work) = (Users(vec![Vec::new(); values.len()]), Vec::new());
+        for step in (0..plan.steps.len()).map(StepIndex) {
+            let (work, reads) = plan.describe(step, &values)?;
+            users.note(step, &reads);
+            all_work.push(work);
+        }
+        let mut running = Running::new(&plan, all_work)?;
+        // A slot is not superseded when its turn has passed.
+        rings.iter().flat_map(|ring| &ring.slots).for_each(|slot| running.ledger.hold(&slot.owner));
+        Ok(Self { values, users, rings, plan, running })
+    }
+
+    /// Another replay of the same description, whose launches can overlap with this one's. It starts
+    /// with the values that this has now, so the two share buffers until one is given its own. Its
+    /// inputs and outputs are its own.
+    pub fn instance(&self) -> Result<Self> {
+        let mut instance = Self::of(self.plan.clone(), self.values.clone())
+            .map_err(|error| error.attempting("make an instance of a replay"))?;
+        instance.allow_rebuilds(self.running.may_rebuild);
+        Ok(instance)
+    }
+
+    /// The value that `parameter` has now.
+    #[inline]
+    pub fn get<V: Value>(&self, parameter: Parameter<V>) -> Result<&V> {
+        parameter.value_in(self.plan.id, |index| self.values.get(index.0))
+    }
+
+    /// Starts to set parameters: `replay.rebind().swap(x, &other).apply()`.
+    pub fn rebind(&mut self) -> Rebind<'_> {
+        Rebind::new(self)
+    }
+
+    /// Allows or forbids new instantiations, which take about 3 µs for each node. If they are
+    /// forbidden, a change that needs one fails with
+    /// [`UpdateRefused`](crate::ErrorKind::UpdateRefused).
+    pub fn allow_rebuilds(&mut self, is_allowed: bool) {
+        self.running.may_rebuild = is_allowed;
+    }
+
+    /// Gives `input` these elements for later launches. It waits only if the host is as many writes
+    /// ahead of the device as the input has [slots](ReplayBuilder::input_slots).
+    pub fn write<T: Pod>(&mut self, input: Input<T>, elements: &[T]) -> Result<()> {
+        let mut write = || {
+            check_lengths(elements.len(), self.get(input.0)?.len())?;
+            let ring = self.plan.rings.partition_point(|ring| ring.parameter.0 < input.0.index.0);
+            let Ring { slots, current } = &self.rings[ring];
+            let next = (current + 1) % slots.len();
+            input
+                .0
+                .value_in(self.plan.id, |_| Some(&slots[next].buffer))?
+                .write()?
+                .copy_from_slice(elements);
+            self.turn_to(ring, next)
+        };
+        write().map_err(|error: Error| error.attempting(format_args!("write {input:?}")))
+    }
+
+    fn turn_to(&mut self, ring: usize, slot: usize) -> Result<()> {
+        let binding =
+            (self.plan.rings[ring].parameter, self.rings[ring].slots[slot].buffer.clone());
+        self.bind(smallvec![binding])?;
+        self.rings[ring].current = slot;
+        Ok(())
+    }
+
+    /// Moves each output off a slot whose results have yet to be read.
+    fn free_outputs(&mut self) -> Result<()> {
+        for index in 0..self.rings.len() {
+            let ring = &mut self.rings[index];
+            if !ring.bound().is_leased() {
+                continue;
+            }
+            let free =
+                ring.slots.iter().position(|slot| !slot.is_leased()).unwrap_or(ring.slots.len());
+            if free == ring.slots.len() {
+                ring.slots.push(self.plan.rings[index].new_slot(&self.plan.context)?);
+                self.running.ledger.hold(&ring.slots[free].owner);
+            }
+            self.turn_to(index, free)?;
+        }
+        Ok(())
+    }
+
+    /// Queues a launch, and returns without waiting for it, as [`Executable::launch`] does. Launches
+    /// of one replay never overlap, even across a rebuild.
+    ///
+    /// [`Executable::launch`]: crate::Executable::launch
+    pub fn launch(&mut self, stream: &Stream) -> Result<()> {
+        let mut prepare = || {
+            self.free_outputs()?;
+            if self.running.is_behind() {
+                unwitnessed(|| self.running.catch_up(&self.plan))?;
+            }
+            Ok(())
+        };
+        prepare().map_err(|error: Error| error.attempting("launch a replay"))?;
+        self.running.exec.launch(stream)
+    }
+
+    /// As [`launch`](Self::launch), and returns the completion of that launch, with its outputs.
+    /// That takes about 2 µs more. An error in marking the completion leaves the launch queued.
+    pub fn step(&mut self, stream: &Stream) -> Result<Completion<Outputs>> {
+        self.launch(stream)?;
+        let outputs = self.plan.rings.iter().zip(&self.rings).filter(|(plan, _)| plan.is_output());
+        let slots = outputs.map(|(plan, ring)| (plan.parameter, ring.bound().clone())).collect();
+        Ok(stream.completion()?.giving(Outputs { replay: self.plan.id, slots }))
+    }
+
+    /// How much the replay holds of what it is no longer bound to.
+    pub fn superseded(&self) -> Budget {
+        self.running.ledger.superseded()
+    }
+
+    /// A new graph of what the next launch does, to [print](Graph::to_dot) or to embed.
+    pub fn to_graph(&self) -> Result<Graph> {
+        self.running.twin(&self.plan)
+    }
+}
+
+impl fmt::Debug for Replay {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Replay({} parameters, {} steps)", self.values.len(), self.plan.steps.len())
+    }
+}

@@ -1,0 +1,136 @@
+//! Setting parameters, as one transaction.
+#![allow(unsafe_code)]
+
+use std::{fmt, mem, sync::Arc};
+
+use bytemuck::Pod;
+use cuda_handles::{Error, ErrorKind, Result, unwitnessed};
+use smallvec::SmallVec;
+
+use super::{
+    Replay,
+    parameter::{Bound, Parameter, ParameterIndex, Value},
+    strategy::Changes,
+};
+use crate::{
+    buffer::{Buffer, Memory},
+    exec::Applied,
+};
+
+pub(super) type Bindings = SmallVec<[(ParameterIndex, Bound); 4]>;
+
+/// New values for some of a [`Replay`]'s parameters, which take effect together, at
+/// [`apply`](Self::apply). That also reports what was wrong with one.
+#[must_use = "nothing is set until this is applied"]
+pub struct Rebind<'a> {
+    replay: &'a mut Replay,
+    /// Each differs from the parameter's value now, and no parameter is listed twice.
+    bindings: Bindings,
+    defect: Option<Error>,
+}
+
+impl<'a> Rebind<'a> {
+    pub(super) fn new(replay: &'a mut Replay) -> Self {
+        Self { replay, bindings: Bindings::new(), defect: None }
+    }
+
+    /// Binds another buffer of the same length.
+    pub fn swap<T: Pod, M: Memory>(
+        mut self,
+        parameter: Parameter<Buffer<T, M>>,
+        buffer: &Buffer<T, M>,
+    ) -> Self {
+        if let Ok(old) = self.replay.get(parameter)
+            && old.len() != buffer.len()
+        {
+            let (old, new) = (old.len(), buffer.len());
+            let cause =
+                format!("{parameter:?} has {old} elements and the new buffer {new}; use `set`");
+            let error =
+                Error::new(ErrorKind::InvalidArgument, cause).with_label(Some(parameter.name));
+            self.defect.get_or_insert(error);
+        }
+        // SAFETY: each launch was vouched for with any buffer of this length.
+        unsafe { self.set(parameter, buffer.clone()) }
+    }
+
+    /// Binds any value: a scalar, a grid, or a buffer of another length.
+    ///
+    /// # Safety
+    /// The kernel launches and foreign work that the steps describe are sound with the values that
+    /// the parameters have once this is applied, and with any buffer of the same length in the place
+    /// of another.
+    pub unsafe fn set<V: Value>(mut self, parameter: Parameter<V>, value: V) -> Self {
+        match self.replay.get(parameter) {
+            Ok(old) => {
+                self.bindings.retain(|(index, _)| *index != parameter.index);
+                if !old.is_same(&value) {
+                    self.bindings.push((parameter.index, Arc::new(value)));
+                }
+            }
+            Err(error) => _ = self.defect.get_or_insert(error),
+        }
+        self
+    }
+
+    /// Describes again the steps that use the changed parameters, and gives later launches their new
+    /// work by the cheapest way that is right. Launches that are queued keep what they had.
+    ///
+    /// # Errors
+    /// If a value is refused, a step's closure fails, or the change needs a rebuild that is
+    /// [forbidden](Replay::allow_rebuilds). Every parameter then has its previous value, as it does
+    /// if a closure panics, and the replay works as before.
+    pub fn apply(self) -> Result<Applied> {
+        let applied = self.defect.map_or_else(|| self.replay.bind(self.bindings), Err);
+        applied.map_err(|error| error.attempting("set a replay's parameters"))
+    }
+}
+
+impl fmt::Debug for Rebind<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Rebind({} changes)", self.bindings.len())
+    }
+}
+
+/// New values on trial. Unless they are kept, dropping this puts the old ones back.
+struct Trial<'a> {
+    values: &'a mut [Bound],
+    others: Bindings,
+}
+
+impl Trial<'_> {
+    fn exchange(&mut self) {
+        self.others
+            .iter_mut()
+            .for_each(|(index, value)| mem::swap(value, &mut self.values[index.0]));
+    }
+}
+
+impl Drop for Trial<'_> {
+    fn drop(&mut self) {
+        self.exchange();
+    }
+}
+
+impl Replay {
+    pub(super) fn bind(&mut self, bindings: Bindings) -> Result<Applied> {
+        let users = bindings.iter().flat_map(|&(parameter, _)| self.users.of(parameter));
+        let mut steps: SmallVec<[_; 8]> = users.copied().collect();
+        steps.sort_unstable();
+        steps.dedup();
+
+        let mut trial = Trial { values: &mut self.values, others: bindings };
+        trial.exchange();
+        let mut changes = Changes::new();
+        for step in steps {
+            let (work, reads) = self.plan.describe(step, trial.values)?;
+            self.users.note(step, &reads);
+            if !self.running.has(step, &work) {
+                changes.push((step, work));
+            }
+        }
+        let applied = unwitnessed(|| self.running.apply(&self.plan, changes))?;
+        trial.others.clear();
+        Ok(applied)
+    }
+}

@@ -1,0 +1,58 @@
+//! The first error that the library gives a thread while it captures.
+//!
+//! A call can fail without invalidating the capture. If its error is then ignored, the graph lacks
+//! that work. So each error notes itself here when it is worded for the caller.
+
+use std::{cell::RefCell, rc::Rc};
+
+use super::{Error, Result};
+
+type First = Rc<RefCell<Option<Error>>>;
+
+// One for each of the thread's captures, the innermost last.
+thread_local!(static WITNESSES: RefCell<Vec<First>> = const { RefCell::new(Vec::new()) });
+
+#[derive(Debug)]
+pub(crate) struct Witness(First);
+
+impl Witness {
+    pub(crate) fn start() -> Self {
+        let first = First::default();
+        let _ = WITNESSES.try_with(|all| all.borrow_mut().push(first.clone()));
+        Self(first)
+    }
+
+    pub(crate) fn first_error(&self) -> Option<Error> {
+        self.0.borrow().clone()
+    }
+}
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        let _ = WITNESSES.try_with(|all| all.borrow_mut().retain(|w| !Rc::ptr_eq(w, &self.0)));
+    }
+}
+
+fn innermost() -> Option<First> {
+    WITNESSES.try_with(|all| all.borrow().last().cloned()).ok().flatten()
+}
+
+pub(crate) fn is_capturing() -> bool {
+    innermost().is_some()
+}
+
+/// Keeps `error` if it is the first, or a fuller wording of the first.
+pub(super) fn note(error: &Error) {
+    if let Some(first) = innermost()
+        && first.borrow().as_ref().is_none_or(|first| first.0.serial == error.0.serial)
+    {
+        first.replace(Some(error.clone()));
+    }
+}
+
+/// Runs `calls`, whose errors the library handles itself, so that they fail no capture.
+#[doc(hidden)]
+pub fn unwitnessed<T>(calls: impl FnOnce() -> Result<T>) -> Result<T> {
+    let _decoy = is_capturing().then(Witness::start);
+    calls()
+}

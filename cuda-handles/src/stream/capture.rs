@@ -1,0 +1,266 @@
+//! Stream capture: beginning and ending one, and reaching its graph meanwhile.
+//!
+//! The driver owns that graph until the capture ends, and destroys it if the capture fails. So it
+//! is reached only through a capturing stream, under the context's capture lock, which ending takes
+//! too.
+#![allow(unsafe_code)]
+
+use std::{ptr, slice};
+
+use cuda_sys::{
+    CUgraphEdgeData, CUgraphNode, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus as Status,
+    CUstreamUpdateCaptureDependencies_flags, Driver,
+};
+
+use super::{Stream, queue::Queue};
+use crate::{
+    error::{Error, ErrorKind, Result, Witness},
+    graph::{Graph, GraphEditor},
+    owner::Owner,
+    role,
+    sync::lock,
+};
+
+/// Which threads the driver forbids its calls that are unsafe during a capture, such as a
+/// synchronous allocation. This library's own calls behave the same in all three.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CaptureMode {
+    /// All threads.
+    Global,
+    /// The capturing thread.
+    #[default]
+    ThreadLocal,
+    /// None.
+    Relaxed,
+}
+
+/// Tells a capture from all others in the process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CaptureId(u64);
+
+/// A capture under way, from [`Stream::begin_capture`]. Dropping it ends the capture and discards
+/// the graph.
+///
+/// While it exists, this library refuses to wait for the device on this thread, and the first error
+/// that it gives this thread fails the capture.
+#[derive(Debug)]
+pub struct Capture {
+    stream: Stream,
+    graph: Graph,
+    /// `None` once the capture has ended.
+    witness: Option<Witness>,
+}
+
+/// Where a capturing stream stands in its graph.
+#[derive(Debug)]
+pub struct CapturePoint<'a> {
+    id: CaptureId,
+    graph: GraphEditor<'a>,
+    stream: CUstream,
+    dependencies: Vec<(CUgraphNode, CUgraphEdgeData)>,
+}
+
+impl Queue {
+    /// Also true of a capture that was invalidated. The context must be current.
+    #[inline]
+    pub(super) fn is_capturing(&self, driver: &Driver) -> Result<bool> {
+        let mut status = Status::CU_STREAM_CAPTURE_STATUS_NONE;
+        if self.may_be_capturing() {
+            // SAFETY: the stream lives as long as `self`, and `status` is a valid place.
+            unsafe { driver.cuStreamIsCapturing(self.raw.0, &mut status) }?;
+        }
+        Ok(status != Status::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
+    pub(super) fn expect_not_capturing(&self, driver: &Driver) -> Result<()> {
+        if self.is_capturing(driver)? {
+            let cause = "the stream is being captured, so its work does not run now";
+            return Err(Error::new(ErrorKind::Capturing, cause));
+        }
+        Ok(())
+    }
+
+    /// The context must be current.
+    fn at_capture_point<T>(
+        &self,
+        driver: &Driver,
+        visit: impl FnOnce(&CapturePoint<'_>) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let (_turn, stream) = (self.context.captures().lock(), self.raw.0);
+        let (mut status, mut id, mut graph) =
+            (Status::CU_STREAM_CAPTURE_STATUS_NONE, 0, ptr::null_mut());
+        let (mut nodes, mut data, mut count) = (ptr::null(), ptr::null(), 0);
+        // SAFETY: the stream lives as long as `self`, and all places are valid.
+        unsafe {
+            let (nodes, data, count) = (&mut nodes, &mut data, &mut count);
+            driver.cuStreamGetCaptureInfo(
+                stream,
+                &mut status,
+                &mut id,
+                &mut graph,
+                nodes,
+                data,
+                count,
+            )
+        }?;
+        match status {
+            Status::CU_STREAM_CAPTURE_STATUS_NONE => return Ok(None),
+            Status::CU_STREAM_CAPTURE_STATUS_ACTIVE => {}
+            _ => return Err(Error::new(ErrorKind::CaptureFailed, INVALIDATED)),
+        }
+        let mut dependencies = Vec::new();
+        if count > 0 {
+            // SAFETY: both lists have `count` entries until the next call on the stream.
+            let (nodes, data) = unsafe {
+                (slice::from_raw_parts(nodes, count), slice::from_raw_parts(data, count))
+            };
+            dependencies.extend(nodes.iter().copied().zip(data.iter().copied()));
+        }
+        let graph = GraphEditor::new(graph, &self.context);
+        visit(&CapturePoint { id: CaptureId(id), graph, stream, dependencies }).map(Some)
+    }
+
+    /// Has `enqueue` add to the stream's capture, whose graph takes the owners.
+    #[cold]
+    pub(super) fn capture_work(
+        &self,
+        driver: &Driver,
+        owners: Vec<Owner>,
+        enqueue: impl FnOnce(&Driver, CUstream) -> Result<(), cuda_sys::Error>,
+    ) -> Result<()> {
+        let captured = self.at_capture_point(driver, |point| {
+            let attachment =
+                (!owners.is_empty()).then(|| point.graph.attach(owners)).transpose()?;
+            Ok(enqueue(driver, point.stream).inspect_err(|_| {
+                // SAFETY: it was attached above, and no node came to use it.
+                drop(attachment.map(|attachment| unsafe { point.graph.detach(attachment) }));
+            })?)
+        })?;
+        captured.ok_or_else(|| Error::new(ErrorKind::CaptureFailed, "the capture has just ended"))
+    }
+}
+
+const INVALIDATED: &str = "the driver has invalidated the capture, as it does after a call that a \
+    capture does not allow, such as a wait, a synchronous allocation or work on the default stream";
+
+impl Stream {
+    /// Makes later work on this stream, and on streams that wait for its events, go into a new
+    /// graph instead of running.
+    pub fn begin_capture(&self, mode: CaptureMode) -> Result<Capture> {
+        let mode = match mode {
+            CaptureMode::Global => CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL,
+            CaptureMode::ThreadLocal => CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
+            CaptureMode::Relaxed => CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
+        };
+        let (queue, captures) = (&self.0, self.context().captures());
+        let begin = |driver: &Driver| {
+            role::may_block()?;
+            // No submission or fence is half way while this is held.
+            let _open = lock(&queue.in_flight.open);
+            queue.expect_not_capturing(driver)?;
+            captures.began();
+            // SAFETY: the stream is alive.
+            Ok(unsafe { driver.cuStreamBeginCapture(queue.raw.0, mode) }
+                .inspect_err(|_| captures.ended())?)
+        };
+        self.context().enter(begin).map_err(|error| error.attempting("begin a capture"))?;
+        let graph = Graph::pending(self.context());
+        Ok(Capture { stream: self.clone(), graph, witness: Some(Witness::start()) })
+    }
+
+    /// Runs `visit` with the context current and the graph of the stream's capture locked, or gives
+    /// `None` if the stream is not capturing. `visit` must not use a stream, or wait.
+    ///
+    /// # Errors
+    /// Those of `visit`, and [`ErrorKind::CaptureFailed`] if the capture has been invalidated.
+    pub fn at_capture_point<T>(
+        &self,
+        visit: impl FnOnce(&CapturePoint<'_>) -> Result<T>,
+    ) -> Result<Option<T>> {
+        self.context().enter(|driver| self.0.at_capture_point(driver, visit))
+    }
+}
+
+impl CapturePoint<'_> {
+    /// The capture that the stream is part of.
+    pub fn id(&self) -> CaptureId {
+        self.id
+    }
+
+    /// The graph so far. Nodes cannot be removed from it.
+    pub fn graph(&self) -> &GraphEditor<'_> {
+        &self.graph
+    }
+
+    /// The nodes that the stream's next work follows.
+    pub fn dependencies(&self) -> &[(CUgraphNode, CUgraphEdgeData)] {
+        &self.dependencies
+    }
+
+    /// Makes the stream's next work follow `node` instead.
+    ///
+    /// # Safety
+    /// `node` is of this graph.
+    pub unsafe fn continue_after(&self, mut node: CUgraphNode) -> Result<()> {
+        let set = CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES.0;
+        let driver = self.graph.driver();
+        // SAFETY: the stream is capturing, and the caller vouches for the node.
+        Ok(unsafe {
+            driver.cuStreamUpdateCaptureDependencies(self.stream, &mut node, ptr::null(), 1, set)
+        }?)
+    }
+}
+
+impl Capture {
+    /// The graph that [`end`](Self::end) gives. Until then it cannot be edited through this handle.
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    /// The first error that this library has given this thread since the capture began.
+    pub fn first_error(&self) -> Option<Error> {
+        self.witness.as_ref()?.first_error()
+    }
+
+    /// Takes every stream out of the capture, whatever the outcome.
+    ///
+    /// # Errors
+    /// The [first error](Self::first_error), or else [`ErrorKind::CaptureFailed`] if the driver
+    /// invalidated the capture or found a stream that was not joined.
+    pub fn end(mut self) -> Result<Graph> {
+        let first = self.first_error();
+        let ended = self.leave();
+        let outcome = first.map_or(ended, Err).map(|()| self.graph.clone());
+        outcome.map_err(|error| error.attempting("capture a graph"))
+    }
+
+    fn leave(&mut self) -> Result<()> {
+        if self.witness.take().is_none() {
+            return Ok(());
+        }
+        let context = self.stream.context();
+        context.enter(|driver| {
+            let (turn, mut raw) = (context.captures().lock(), ptr::null_mut());
+            // SAFETY: the stream is alive, and this is the thread that began its capture.
+            let ended = unsafe { driver.cuStreamEndCapture(self.stream.0.raw.0, &mut raw) };
+            drop(turn);
+            context.captures().ended();
+            self.graph.fulfil(raw);
+            ended.map_err(|error| match error.code() {
+                Some(cuda_sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED) => {
+                    Error::from(error).explained(INVALIDATED)
+                }
+                Some(cuda_sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_UNJOINED) => {
+                    Error::from(error).explained("a forked stream was not joined")
+                }
+                _ => error.into(),
+            })
+        })
+    }
+}
+
+impl Drop for Capture {
+    fn drop(&mut self) {
+        let _ = self.leave();
+    }
+}

@@ -1,0 +1,38 @@
+//! A point in one stream for work on another to follow.
+
+use std::sync::{Arc, Weak};
+
+use super::{Stream, in_flight::Fence, queue::Queue};
+use crate::{
+    access::{Patience, Seq},
+    error::Result,
+    handle::{Boxed, Handle},
+};
+
+/// It costs no driver call to take one. A stream outlives its work, so this need not hold it.
+pub(crate) struct Position {
+    queue: Weak<Boxed<Queue>>,
+    seq: Seq,
+}
+
+impl Stream {
+    /// The end of the work queued so far.
+    #[inline]
+    pub(crate) fn position(&self) -> Position {
+        Position { queue: self.0.downgrade(), seq: self.0.in_flight.submitted() }
+    }
+}
+
+impl Position {
+    /// An event behind this position, or `None` if the work before it has finished.
+    pub(crate) fn fence(&self) -> Result<Option<Arc<Fence>>> {
+        let Some(queue) = Handle::upgrade(&self.queue) else { return Ok(None) };
+        if queue.in_flight.done() >= self.seq {
+            return Ok(None);
+        }
+        if queue.in_flight.fence_from(self.seq).is_none() {
+            queue.fence_now(Patience::Wait)?;
+        }
+        Ok(queue.in_flight.fence_from(self.seq).map(|(_, fence)| fence))
+    }
+}

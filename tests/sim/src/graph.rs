@@ -1,0 +1,225 @@
+//! Graphs, their nodes, and the copies of them that executables hold.
+
+use std::{ffi::c_void, sync::Arc};
+
+use cuda_sys::*;
+
+use crate::{
+    memory::Allocation,
+    objects::{Id, Mark, Outcome},
+    state::State,
+    work::{HostFn, KernelWork, Work},
+};
+
+/// Parameters as they were given. Their pointers are never followed.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Given<T>(pub(crate) T);
+
+// SAFETY: they are only compared and handed back.
+unsafe impl<T> Send for Given<T> {}
+
+/// What a node does, or a stream is asked to.
+#[derive(Clone)]
+pub(crate) enum Op {
+    Kernel(Arc<KernelWork>),
+    Copy(Work, Box<Given<CUDA_MEMCPY3D>>),
+    Fill(Work, CUDA_MEMSET_NODE_PARAMS),
+    Host(HostFn),
+    Record(Id),
+    Wait(Id),
+    Empty,
+    /// An embedded graph.
+    Child(Id),
+    Allocate(Arc<Allocation>),
+    Free(Arc<Allocation>),
+}
+
+impl Op {
+    pub(crate) fn node_type(&self) -> CUgraphNodeType {
+        match self {
+            Self::Kernel(_) => CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL,
+            Self::Copy(..) => CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEMCPY,
+            Self::Fill(..) => CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEMSET,
+            Self::Host(_) => CUgraphNodeType::CU_GRAPH_NODE_TYPE_HOST,
+            Self::Record(_) => CUgraphNodeType::CU_GRAPH_NODE_TYPE_EVENT_RECORD,
+            Self::Wait(_) => CUgraphNodeType::CU_GRAPH_NODE_TYPE_WAIT_EVENT,
+            Self::Empty => CUgraphNodeType::CU_GRAPH_NODE_TYPE_EMPTY,
+            Self::Child(_) => CUgraphNodeType::CU_GRAPH_NODE_TYPE_GRAPH,
+            Self::Allocate(_) => CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEM_ALLOC,
+            Self::Free(_) => CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEM_FREE,
+        }
+    }
+
+    /// `None` for what does nothing, or needs more than its stream's thread.
+    pub(crate) fn work(&self, attributes: Attributes) -> Option<Work> {
+        match self {
+            Self::Kernel(kernel) => Some(Work::Kernel(kernel.clone(), attributes.cluster)),
+            Self::Copy(work, _) | Self::Fill(work, _) => Some(work.clone()),
+            Self::Host(function) => Some(Work::Host(*function)),
+            Self::Allocate(allocation) => Some(Work::Map(allocation.clone(), true)),
+            Self::Free(allocation) => Some(Work::Map(allocation.clone(), false)),
+            Self::Record(_) | Self::Wait(_) | Self::Empty | Self::Child(_) => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Attributes {
+    /// Zeros for none.
+    pub(crate) cluster: [u32; 3],
+    pub(crate) is_cooperative: bool,
+    pub(crate) priority: i32,
+}
+
+/// An edge's port and type.
+pub(crate) type EdgeData = [u8; 2];
+
+#[derive(Clone)]
+pub(crate) struct Node {
+    pub(crate) graph: Id,
+    /// The node that this was cloned from.
+    pub(crate) original: Option<Id>,
+    pub(crate) op: Op,
+    pub(crate) attributes: Attributes,
+    pub(crate) after: Vec<(Id, EdgeData)>,
+    /// What `cuGraphKernelNodeGetParams` last pointed to.
+    pub(crate) lent_args: Vec<Given<*mut c_void>>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Graph {
+    /// In the order of their adding.
+    pub(crate) nodes: Vec<Id>,
+    /// One entry for each reference.
+    pub(crate) user_objects: Vec<Id>,
+    pub(crate) has_allocations: bool,
+    /// Whether a child node or a capture owns it.
+    pub(crate) is_borrowed: bool,
+    /// Its last executable.
+    pub(crate) exec: Option<Id>,
+}
+
+#[derive(Clone)]
+pub(crate) struct FrozenNode {
+    pub(crate) id: Id,
+    pub(crate) op: Op,
+    pub(crate) attributes: Attributes,
+    /// With positions of other nodes.
+    pub(crate) after: Vec<(usize, EdgeData)>,
+    pub(crate) is_enabled: bool,
+    pub(crate) body: Option<Frozen>,
+}
+
+/// A graph as it was at one moment.
+#[derive(Clone)]
+pub(crate) struct Frozen {
+    pub(crate) nodes: Vec<FrozenNode>,
+    pub(crate) user_objects: Vec<Id>,
+}
+
+impl Frozen {
+    /// This graph and those within it.
+    pub(crate) fn graphs(&self) -> Vec<&Frozen> {
+        let (mut all, mut next) = (vec![self], 0);
+        while let Some(&graph) = all.get(next) {
+            all.extend(graph.nodes.iter().filter_map(|node| node.body.as_ref()));
+            next += 1;
+        }
+        all
+    }
+
+    pub(crate) fn all_user_objects(&self) -> Vec<Id> {
+        self.graphs().into_iter().flat_map(|graph| &graph.user_objects).copied().collect()
+    }
+
+    pub(crate) fn find(&mut self, id: Id) -> Option<&mut FrozenNode> {
+        self.nodes
+            .iter_mut()
+            .find_map(|node| if node.id == id { Some(node) } else { node.body.as_mut()?.find(id) })
+    }
+
+    /// The positions of the nodes that nothing depends on.
+    pub(crate) fn sinks(&self) -> Vec<usize> {
+        let mut is_sink = vec![true; self.nodes.len()];
+        self.nodes.iter().flat_map(|node| &node.after).for_each(|&(from, _)| is_sink[from] = false);
+        (0..self.nodes.len()).filter(|&position| is_sink[position]).collect()
+    }
+}
+
+pub(crate) struct Exec {
+    /// Its nodes have the ids of those that were instantiated.
+    pub(crate) graph: Frozen,
+    pub(crate) source: Id,
+    pub(crate) flags: u64,
+    pub(crate) last_launch: Option<Mark>,
+}
+
+impl Exec {
+    pub(crate) fn has(&self, flag: CUgraphInstantiate_flags) -> bool {
+        self.flags & u64::from(flag.0) != 0
+    }
+}
+
+impl State {
+    pub(crate) fn add_node(
+        &mut self,
+        graph: Id,
+        op: Op,
+        after: Vec<(Id, EdgeData)>,
+    ) -> Outcome<Id> {
+        let (device, owner) = (self.graphs.device_of(graph)?, self.graphs.get(graph)?);
+        owner.has_allocations |= matches!(op, Op::Allocate(_) | Op::Free(_));
+        let (attributes, lent_args) = Default::default();
+        let id = self
+            .nodes
+            .insert(device, Node { graph, original: None, op, attributes, after, lent_args });
+        owner.nodes.push(id);
+        Ok(id)
+    }
+
+    pub(crate) fn freeze(&mut self, graph: Id) -> Outcome<Frozen> {
+        let Graph { nodes: ids, user_objects, .. } = self.graphs.get(graph)?.clone();
+        let positions: std::collections::HashMap<_, _> = ids.iter().copied().zip(0..).collect();
+        let mut nodes = Vec::new();
+        for id in ids {
+            let Node { op, attributes, after, .. } = self.nodes.get(id)?.clone();
+            let after = after.into_iter().map(|(from, data)| (positions[&from], data)).collect();
+            let body = if let Op::Child(body) = op { Some(self.freeze(body)?) } else { None };
+            nodes.push(FrozenNode { id, op, attributes, after, is_enabled: true, body });
+        }
+        Ok(Frozen { nodes, user_objects })
+    }
+
+    pub(crate) fn clone_graph(&mut self, graph: Id, is_borrowed: bool) -> Outcome<Id> {
+        let (device, original) = (self.graphs.device_of(graph)?, self.graphs.get(graph)?.clone());
+        self.retain(&original.user_objects)?;
+        let user_objects = original.user_objects;
+        let clone =
+            self.graphs.insert(device, Graph { user_objects, is_borrowed, ..Graph::default() });
+        let mut copies = std::collections::HashMap::new();
+        for id in original.nodes {
+            let mut node = Node { graph: clone, original: Some(id), ..self.nodes.get(id)?.clone() };
+            if let Op::Child(body) = &mut node.op {
+                *body = self.clone_graph(*body, true)?;
+            }
+            copies.insert(id, self.nodes.insert(device, node));
+            self.graphs.get(clone)?.nodes.push(copies[&id]);
+        }
+        for &id in copies.values() {
+            self.nodes.get(id)?.after.iter_mut().for_each(|(from, _)| *from = copies[from]);
+        }
+        Ok(clone)
+    }
+
+    /// Returns the references to user objects that end with it.
+    pub(crate) fn destroy_graph(&mut self, graph: Id) -> Outcome<Vec<Id>> {
+        let Graph { nodes, mut user_objects, .. } = self.graphs.remove(graph)?;
+        for id in nodes {
+            if let Op::Child(body) = self.nodes.remove(id)?.op {
+                user_objects.extend(self.destroy_graph(body)?);
+            }
+        }
+        Ok(user_objects)
+    }
+}
