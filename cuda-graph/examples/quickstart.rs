@@ -4,22 +4,23 @@
 //! `cargo run --release --example quickstart -- [FILE]`
 #![allow(unsafe_code)]
 
-use std::{env, error::Error, fs::File, io, io::Read, path::PathBuf, process::ExitCode};
+mod common;
+
+use std::{env, fs::File, io, io::Read, path::PathBuf, process::ExitCode};
 
 use cuda_graph::{
-    ConstPtr, Context, DeviceBuffer, DevicePtr, ErrorKind, Graph, Grid, Module, PinnedBuffer,
-    Stream, Transfer,
+    ConstPtr, DeviceBuffer, DevicePtr, Graph, Grid, Module, PinnedBuffer, Stream, Transfer,
 };
 
 const CHUNK: usize = 256 << 10;
 
-fn run() -> Result<(), Box<dyn Error>> {
+fn run() -> common::Outcome {
     let path =
         env::args_os().nth(1).map_or_else(env::current_exe, |path| Ok(PathBuf::from(path)))?;
     let unreadable = |error| format!("cannot read {}: {error}", path.display());
     let mut file = File::open(&path).map_err(unreadable)?;
 
-    let context = open_device()?;
+    let context = common::open_device()?;
     let stream = Stream::new(&context)?;
     let module = Module::from_ptx(&context, include_str!("histogram.ptx"))?;
     let histogram = module.kernel::<(ConstPtr<u8>, u32, DevicePtr<u64>)>("histogram")?;
@@ -61,7 +62,6 @@ fn run() -> Result<(), Box<dyn Error>> {
     if counted != expected {
         return Err("the histogram differs from the CPU's".into());
     }
-    println!("ok");
     Ok(())
 }
 
@@ -70,30 +70,6 @@ fn fill(file: &mut File, mut buffer: &mut [u8]) -> io::Result<usize> {
     Ok(io::copy(&mut file.take(buffer.len() as u64), &mut buffer)? as usize)
 }
 
-/// The GPU if there is one, and else the simulator, with the kernel written again in Rust.
-fn open_device() -> Result<Context, Box<dyn Error>> {
-    match Context::new(0) {
-        Err(error) if error.kind() == ErrorKind::Unavailable => {
-            println!("running on the simulator, as there is no GPU: {error}");
-        }
-        context => {
-            let context = context?;
-            println!("running on the GPU: {}", context.device_name()?);
-            return Ok(context);
-        }
-    }
-    let sim = cuda_sim::Sim::new()?;
-    sim.define_kernel("histogram", |call| {
-        let mut bins = call.read::<u64>(call.arg(2), 256);
-        for byte in call.read::<u8>(call.arg(0), call.arg::<u32>(1) as usize) {
-            bins[usize::from(byte)] += 1;
-        }
-        call.write(call.arg(2), &bins);
-    });
-    Ok(Context::with_driver(sim.driver(), 0)?)
-}
-
 fn main() -> ExitCode {
-    let outcome = run().inspect_err(|error| eprintln!("error: {error}"));
-    if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    common::finish(run())
 }

@@ -121,8 +121,8 @@ impl Recording {
 }
 
 impl Session {
-    fn with<T>(&self, visit: impl FnOnce(&mut Recording) -> Result<T>) -> Result<T> {
-        lock(&self.recording).as_mut().map_or_else(|| Err(ended()), visit)
+    fn with<T>(&self, visit: impl FnOnce(&mut Recording) -> T) -> Result<T> {
+        lock(&self.recording).as_mut().map(visit).ok_or_else(ended)
     }
 
     /// Runs `visit` at the point that `stream` has reached in this capture.
@@ -133,7 +133,7 @@ impl Session {
     ) -> Result<T> {
         let visited = stream.at_capture_point(|point| {
             if point.id() == self.id {
-                self.with(|recording| visit(recording, point))
+                self.with(|recording| visit(recording, point))?
             } else {
                 Err(ended())
             }
@@ -141,13 +141,17 @@ impl Session {
         visited?.ok_or_else(ended)
     }
 
+    pub(crate) fn expect_member(&self, stream: &handles::Stream) -> Result<()> {
+        self.at(stream, |_, _| Ok(()))
+    }
+
     /// Fails the capture with this outcome if it is an error.
     pub(crate) fn witness<T>(&self, outcome: Result<T>) -> Result<T> {
         if let Err(error) = &outcome
             && error.kind() != ErrorKind::Forked
         {
-            let _ = self
-                .with(|recording| Ok(_ = recording.failure.get_or_insert_with(|| error.clone())));
+            let _ =
+                self.with(|recording| _ = recording.failure.get_or_insert_with(|| error.clone()));
         }
         outcome
     }
@@ -155,13 +159,14 @@ impl Session {
     /// An event for the work that `stream` has in this capture so far.
     pub(crate) fn mark(&self, stream: &handles::Stream) -> Result<handles::Event> {
         let event = handles::Event::new(&self.context)?;
-        self.at(stream, |recording, _| Ok(recording.events.push(event.clone())))?;
+        self.expect_member(stream)?;
+        self.with(|recording| recording.events.push(event.clone()))?;
         stream.record(&event).map(|()| event)
     }
 
     /// Makes `stream` part of this capture, behind a [`mark`](Self::mark).
     pub(crate) fn follow(&self, stream: &handles::Stream, mark: &handles::Event) -> Result<()> {
-        self.with(|recording| Ok(recording.streams.push(stream.clone())))?;
+        self.with(|recording| recording.streams.push(stream.clone()))?;
         stream.wait_for(mark)
     }
 
@@ -173,7 +178,7 @@ impl Session {
             })?;
             if let Action::Record(event) = version.action {
                 let stand_in = (EventId::of(event.0), self.mark(stream)?);
-                self.with(|recording| Ok(recording.stand_ins.push(stand_in)))?;
+                self.with(|recording| recording.stand_ins.push(stand_in))?;
             }
             Ok(node)
         };
@@ -191,8 +196,7 @@ fn sessions(context: &handles::Context) -> Result<Vec<Arc<Session>>> {
 pub(crate) fn follow(stream: &handles::Stream, event: EventId) -> Result<bool> {
     let blame = |error: Error| error.attempting("wait for an event");
     for session in sessions(stream.context()).map_err(blame)?.iter().rev() {
-        let latest =
-            |r: &mut Recording| Ok(r.stand_ins.iter().rfind(|(id, _)| *id == event).cloned());
+        let latest = |r: &mut Recording| r.stand_ins.iter().rfind(|(id, _)| *id == event).cloned();
         if let Ok(Some((_, stand_in))) = session.with(latest) {
             return session
                 .witness(session.follow(stream, &stand_in).map_err(blame))

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use cuda_graph::{DeviceBuffer, Executable, Node, flush};
+use cuda_graph::{DeviceBuffer, Executable, Node};
 use cuda_suite::{Rig, folded};
 
 use crate::{
     Result,
     chain::Chain,
     raw::Raw,
-    timing::{Medians, compare, timed},
+    timing::{Medians, compare, discard, timed},
 };
 
 /// Node updates in one round.
@@ -40,12 +40,6 @@ pub fn replay(t: &Rig) -> Result<Medians> {
         || Ok(raw.enter(|| timed(|| baseline.launch().and_then(|()| raw.synchronize())))?.0),
     )?;
     chain.check(2 * ROUNDS).map(|()| medians)
-}
-
-/// Destroys what a round made, off the clock and before the next.
-fn discard<T>((time, made): (Duration, T)) -> Result<Duration> {
-    drop(made);
-    Ok(flush().map(|()| time)?)
 }
 
 fn keep<T>(kept: &mut Vec<T>, (time, made): (Duration, T)) -> Duration {
@@ -90,6 +84,19 @@ pub fn instantiate(t: &Rig) -> Result<Medians> {
     )?;
     graph.instantiate()?.launch(&t.stream)?;
     raw.enter(|| baseline.instantiate()?.launch())?;
+    chain.check(2).map(|()| medians)
+}
+
+pub fn clone(t: &Rig) -> Result<Medians> {
+    let (chain, raw) = (Chain::new(t, 10_000)?, Raw::new(t));
+    let (graph, baseline) = (chain.build(t)?.0, raw.enter(|| raw.build(&chain))?);
+    let medians = compare(
+        20,
+        || discard(timed(|| graph.try_clone())?),
+        || discard(raw.enter(|| timed(|| baseline.try_clone()))?),
+    )?;
+    graph.try_clone()?.instantiate()?.launch(&t.stream)?;
+    raw.enter(|| baseline.try_clone()?.instantiate()?.launch())?;
     chain.check(2).map(|()| medians)
 }
 
@@ -143,8 +150,9 @@ pub fn node_update(t: &Rig) -> Result<Medians> {
     let (baseline, value) = (raw.enter(|| graph.instantiate())?, ours.value);
     let addresses = [pair[0].address(), pair[1].address()];
     let raw_round = || {
-        (0..UPDATES)
-            .try_for_each(|index| baseline.update_last_node(&graph, addresses[index % 2], value))
+        (0..UPDATES).try_for_each(|index| {
+            baseline.update_node(graph.last_node(), addresses[index % 2], value)
+        })
     };
     let medians =
         compare(500, || ours.update(&pair, UPDATES), || Ok(raw.enter(|| timed(raw_round))?.0))?;

@@ -9,6 +9,7 @@
 mod chain;
 mod graphs;
 mod raw;
+mod replays;
 mod timing;
 
 use std::{env, error::Error, process::ExitCode};
@@ -36,7 +37,10 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark { name: "node_update", target: Some(1.4), run: graphs::node_update },
     Benchmark { name: "node_update_late", target: Some(1.1), run: graphs::node_update_late },
     Benchmark { name: "whole_update", target: Some(1.4), run: graphs::whole_update },
+    Benchmark { name: "rebind", target: Some(1.2), run: replays::rebind },
     Benchmark { name: "eager", target: Some(1.05), run: graphs::eager },
+    Benchmark { name: "capture", target: None, run: replays::capture },
+    Benchmark { name: "clone", target: None, run: graphs::clone },
 ];
 
 fn run() -> Result<()> {

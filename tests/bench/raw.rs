@@ -76,6 +76,20 @@ impl<'a> Raw<'a> {
         unsafe { self.driver.cuStreamSynchronize(self.stream) }
     }
 
+    pub fn capture(&self, chain: &Chain) -> Result<RawGraph<'_>> {
+        let (mode, mut graph) =
+            (CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, ptr::null_mut());
+        // SAFETY: the rig keeps the stream alive.
+        unsafe { self.driver.cuStreamBeginCapture(self.stream, mode) }?;
+        let launched = chain
+            .values
+            .iter()
+            .try_for_each(|&value| self.launch_kernel(chain.state.address(), value));
+        // SAFETY: this thread began the capture.
+        unsafe { self.driver.cuStreamEndCapture(self.stream, &mut graph) }?;
+        launched.map(|()| RawGraph(self, graph, ptr::null_mut()))
+    }
+
     pub fn build(&self, chain: &Chain) -> Result<RawGraph<'_>> {
         let (mut graph, state) =
             (RawGraph(self, ptr::null_mut(), ptr::null_mut()), chain.state.address());
@@ -98,10 +112,31 @@ impl<'a> Raw<'a> {
     }
 }
 
-/// A graph and its last node.
+/// A graph, and its last node if it was built.
 pub struct RawGraph<'a>(&'a Raw<'a>, CUgraph, CUgraphNode);
 
 impl<'a> RawGraph<'a> {
+    pub fn last_node(&self) -> CUgraphNode {
+        self.2
+    }
+
+    pub fn nodes(&self) -> Result<Vec<CUgraphNode>> {
+        let (driver, mut count) = (self.0.driver, 0);
+        // SAFETY: the graph is ours, and the list has as many places as it has nodes.
+        unsafe {
+            driver.cuGraphGetNodes(self.1, ptr::null_mut(), &mut count)?;
+            let mut nodes = vec![ptr::null_mut(); count];
+            driver.cuGraphGetNodes(self.1, nodes.as_mut_ptr(), &mut count).map(|()| nodes)
+        }
+    }
+
+    pub fn try_clone(&self) -> Result<Self> {
+        let mut clone = ptr::null_mut();
+        // SAFETY: the graph is ours.
+        unsafe { self.0.driver.cuGraphClone(&mut clone, self.1) }?;
+        Ok(Self(self.0, clone, ptr::null_mut()))
+    }
+
     pub fn with_user_object(self) -> Result<Self> {
         extern "C" fn ignore(_: *mut c_void) {}
         let (driver, mut object) = (self.0.driver, ptr::null_mut());
@@ -138,15 +173,10 @@ impl RawExec<'_> {
         unsafe { self.0.driver.cuGraphLaunch(self.1, self.0.stream) }
     }
 
-    pub fn update_last_node(
-        &self,
-        source: &RawGraph,
-        state: CUdeviceptr,
-        value: u32,
-    ) -> Result<()> {
+    pub fn update_node(&self, node: CUgraphNode, state: CUdeviceptr, value: u32) -> Result<()> {
         // SAFETY: both objects are ours, and these are the kernel's arguments.
         self.0.with_params(Args(state, value), |params| unsafe {
-            self.0.driver.cuGraphExecKernelNodeSetParams(self.1, source.2, params)
+            self.0.driver.cuGraphExecKernelNodeSetParams(self.1, node, params)
         })
     }
 

@@ -30,6 +30,12 @@ pub fn timed<T, E>(work: impl FnOnce() -> Result<T, E>) -> Result<(Duration, T),
     Ok((start.elapsed(), value))
 }
 
+/// Destroys what a round made, off the clock and before the next.
+pub fn discard<T>((time, made): (Duration, T)) -> Result<Duration> {
+    drop(made);
+    Ok(cuda_graph::flush().map(|()| time)?)
+}
+
 /// Each contender times its own round, so that it can prepare and clean up off the clock. They take
 /// turns at going first. The first tenth of the rounds is a warm-up.
 pub fn compare(

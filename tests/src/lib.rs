@@ -2,7 +2,9 @@
 //! show when an owner is released.
 #![allow(unsafe_code, missing_debug_implementations)]
 
+mod foreign;
 mod gate;
+mod hopper;
 mod kernels;
 mod probe;
 mod rig;
@@ -16,7 +18,9 @@ use std::{
 use cuda_graph::{Error, ErrorKind};
 
 pub use crate::{
+    foreign::RawMemory,
     gate::Gate,
+    hopper::Hopper,
     kernels::{Kernels, PTX, folded},
     probe::Probe,
     rig::{Outcome, Rig, on_sim, run, simulator, test_driver},

@@ -37,10 +37,15 @@ impl Probe {
         assert_eq!(*self.0.lock().unwrap(), [""; 0], "the owner was released early");
     }
 
+    /// Whether the owner has been dropped.
+    pub fn is_released(&self) -> bool {
+        !self.0.lock().unwrap().is_empty()
+    }
+
     /// Waits for the release without calling the library, and returns the thread that made it.
     #[track_caller]
     pub fn await_release(&self) -> String {
-        eventually("the owner is released", || !self.0.lock().unwrap().is_empty());
+        eventually("the owner is released", || self.is_released());
         self.0.lock().unwrap().concat()
     }
 

@@ -3,8 +3,8 @@
 use std::{env, sync::OnceLock};
 
 use cuda_graph::{
-    Context, DeviceBuffer, Executable, Graph, MemoryUse, Node, Operation, Result, Stream, flush,
-    handles, sys::Driver,
+    Context, DeviceBuffer, Executable, Graph, MemoryUse, Node, Operation, Pod, Result, Stream,
+    flush, handles, sys::Driver,
 };
 use cuda_sim::{Options, Sim};
 
@@ -35,6 +35,7 @@ pub fn simulator(options: Options) -> Sim {
             hold
         );
     }
+    crate::hopper::define(&sim);
     sim
 }
 
@@ -143,6 +144,12 @@ impl Rig {
     pub fn exec_of(&self, operation: impl Into<Operation>) -> Result<(Executable, Node)> {
         let (graph, node) = self.graph_of(operation)?;
         Ok((graph.instantiate()?, node))
+    }
+
+    /// Launches `exec`, and returns what `buffer` then holds.
+    pub fn after<T: Pod>(&self, exec: &Executable, buffer: &DeviceBuffer<T>) -> Result<Vec<T>> {
+        exec.launch(&self.stream)?;
+        buffer.to_vec()
     }
 
     /// Waits until exactly this much device memory is held.

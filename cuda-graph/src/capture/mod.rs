@@ -83,7 +83,7 @@ impl Capture {
     /// Makes this stream's later work follow the work that `other` has so far.
     pub fn join(&self, other: &Capture) -> Result<()> {
         let joined =
-            self.session.at(self.stream.handle(), |_, _| Ok(())).and_then(|()| self.follow(other));
+            self.session.expect_member(self.stream.handle()).and_then(|()| self.follow(other));
         self.session.witness(joined.map_err(|error| error.attempting("join a fork")))
     }
 

@@ -131,7 +131,11 @@ impl Graph {
             Ok(Vec::from_iter(point.dependencies().iter().map(|&(raw, _)| Ptr(raw))))
         });
         let mut recording = listing.take().ok_or_else(recording::ended).map_err(blame)?;
-        let failure = under_way.first_error().or(recording.failure.take());
+        let failure = under_way
+            .first_error()
+            .into_iter()
+            .chain(recording.failure.take())
+            .reduce(Error::or_earlier);
         let outcome = match failure.map_or(recorded, Err) {
             Ok(value) => under_way.end().and_then(|handle| {
                 let finished =

@@ -68,8 +68,7 @@ pub(crate) unsafe fn add(
 }
 
 fn child_params(child: &GraphEditor<'_>) -> CUgraphNodeParams {
-    let mut params = CUgraphNodeParams::default();
-    params.type_ = Action::Child.node_type();
+    let mut params = CUgraphNodeParams { type_: Action::Child.node_type(), ..Default::default() };
     params.__bindgen_anon_1.graph.graph = child.as_raw();
     params
 }

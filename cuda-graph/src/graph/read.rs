@@ -1,7 +1,7 @@
 //! Reads what another library's node does from the driver.
 #![allow(unsafe_code)]
 
-use std::{ffi::c_void, ptr, slice};
+use std::{collections::hash_map::Entry, ffi::c_void, ptr, slice};
 
 use cuda_handles::{Error, ErrorKind, GraphEditor, ParamInfo, Result, sys::*};
 use rustc_hash::FxHashMap;
@@ -118,11 +118,12 @@ impl<'a> Reader<'a> {
                 driver.cuKernelGetFunction(&mut p.func, p.kern)?;
             }
             let function = RawFunction(p.func);
-            if !self.kernels.contains_key(&function) {
-                let known = (function.params(context)?, function.limits(context)?.cluster);
-                self.kernels.insert(function, known);
-            }
-            let (params, compiled_for) = &self.kernels[&function];
+            let (params, compiled_for) = match self.kernels.entry(function) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => {
+                    new.insert((function.params(context)?, function.limits(context)?.cluster))
+                }
+            };
             let cluster =
                 attribute(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)?.clusterDim;
             let grid = Grid::new(

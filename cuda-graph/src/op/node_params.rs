@@ -64,8 +64,7 @@ impl KernelAction {
     fn with_node_params<T>(&self, call: impl FnOnce(&mut CUgraphNodeParams) -> T) -> T {
         let Grid { blocks, threads, shared_bytes, .. } = self.grid;
         let type_ = CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL;
-        let mut params = CUgraphNodeParams::default();
-        params.type_ = type_;
+        let mut params = CUgraphNodeParams { type_, ..Default::default() };
         with_extra(&self.args, |extra| {
             // SAFETY: it is all zeros.
             let node = unsafe { &mut params.__bindgen_anon_1.kernel };

@@ -129,6 +129,13 @@ impl Error {
         )
     }
 
+    /// Whichever of two errors arose first.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn or_earlier(self, other: Self) -> Self {
+        if other.0.serial < self.0.serial { other } else { self }
+    }
+
     fn noted(self) -> Self {
         if self.0.is_worded {
             witness::note(&self);

@@ -148,7 +148,7 @@ pub(crate) fn cuGraphNodeSetEnabled(
 ) -> Outcome {
     let ours = find(call, exec, node)?;
     let can_be_disabled = matches!(ours.op, Op::Kernel(_) | Op::Copy(..) | Op::Fill(..));
-    if can_be_disabled { Ok(ours.is_enabled = is_enabled != 0) } else { Err(INVALID_VALUE) }
+    can_be_disabled.then(|| ours.is_enabled = is_enabled != 0).ok_or(INVALID_VALUE)
 }
 
 fn topology(node: Option<Id>) -> Refusal {

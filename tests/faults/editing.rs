@@ -1,0 +1,205 @@
+//! Each driver call of the larger changes fails in turn, and what only the simulator can pose as.
+
+use cuda_graph::{sys::CUresult, *};
+use cuda_sim::{Options, Sim};
+use cuda_suite::{Hopper, Outcome, RawMemory, folded, on_sim, refused};
+
+/// Runs `attempt` with its first driver call failing, then its second, and so on until none is left.
+/// It is told whether a failure struck.
+fn fail_each_call(
+    mut attempt: impl FnMut(&dyn Fn(&Sim), &dyn Fn(&Sim) -> bool) -> Outcome,
+) -> Outcome {
+    let struck = std::cell::Cell::new(true);
+    for calls in (0..).take_while(|_| struck.get()) {
+        attempt(&|sim| sim.fail_after(calls, CUresult::CUDA_ERROR_UNKNOWN), &|sim| {
+            struck.set(sim.cancel_failures() == 0);
+            struck.get()
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_failed_edit_leaves_the_graph_computing_what_it_did() {
+    type Edit<'a> = &'a dyn Fn(&mut Graph, &[Node; 2]) -> Result<()>;
+    on_sim(Options::default(), |t, sim| {
+        let (state, hopper) = (t.word(0)?, Hopper::load(&t.context)?);
+        let child = t.graph_of(t.kernels.fold(&state, 3))?.0;
+        let clustered = hopper
+            .report("cluster_size", Grid::new(2, 1).with_cluster(2), &state)?
+            .priority(Priority(1));
+        let edits: [(Edit, u32); 7] = [
+            (&|graph, [_, b]| graph.embed(&child, &[b]).map(drop), folded(0, [1, 2, 3])),
+            (&|graph, [_, b]| graph.add(&clustered, &[b]).map(drop), 2),
+            (&|graph, [_, b]| graph.update_node(b, &clustered), 2),
+            // SAFETY: the kernel folds any value.
+            (&|graph, [_, b]| graph.change_node(b, unsafe { Change::new().arg::<u32>(1, 4) }), 7),
+            (&|graph, [a, _]| graph.remove(a), 2),
+            (&|graph, _| graph.try_clone().map(|clone| *graph = clone), 5),
+            (&|graph, [_, b]| graph.allocate::<u8>(1, &[b]).map(drop), 5),
+        ];
+        for (edit, edited) in edits {
+            fail_each_call(|arm, struck| {
+                let (mut graph, a) = t.graph_of(t.kernels.fold(&state, 1))?;
+                let b = graph.add(t.kernels.fold(&state, 2), &[&a])?;
+                arm(sim);
+                let outcome = edit(&mut graph, &[a, b]);
+                assert!(struck(sim) || outcome.is_ok());
+                t.stream.submit(Fill::new(&state, 0)?)?;
+                assert_eq!(
+                    t.after(&graph.instantiate()?, &state)?,
+                    [if outcome.is_ok() { edited } else { 5 }]
+                );
+                Ok(())
+            })?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_change_that_cannot_be_undone_keeps_the_graph_from_running() {
+    on_sim(Options::default(), |t, sim| {
+        let mut graph = Graph::new(&t.context)?;
+        for function in ["cuGraphKernelNodeSetAttribute", "cuGraphDestroyNode"] {
+            sim.fail_next(function, CUresult::CUDA_ERROR_UNKNOWN);
+        }
+        refused(
+            graph.add(t.kernels.fold(&t.word(0)?, 1).cooperative(), &[]),
+            ErrorKind::Driver,
+            &[],
+        );
+        refused(
+            graph.instantiate(),
+            ErrorKind::Driver,
+            &["could not be undone", "build a new graph"],
+        );
+        refused(graph.try_clone(), ErrorKind::Driver, &["could not be undone"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_failed_set_leaves_a_replay_working_on_each_of_its_ways() {
+    on_sim(Options::default(), |t, sim| {
+        let (state, pinned) = (t.word(0)?, PinnedBuffer::from_slice(&t.context, &[2])?);
+        let ways = [(t.word(2)?.into(), 9), (t.word(2)?.into(), 0), (AnyBuffer::from(pinned), 9)];
+        for (new, owners) in ways {
+            fail_each_call(|arm, struck| {
+                let (mut plan, kernels, [to, word]) = (
+                    Replay::builder(&t.context),
+                    t.kernels.clone(),
+                    [(); 2].map(|()| state.clone()),
+                );
+                let (source, value) = (
+                    plan.parameter("source", AnyBuffer::from(t.word(1)?)),
+                    plan.parameter("value", 1u32),
+                );
+                let copy = plan
+                    .budget(Budget { owners, bytes: 1 << 20 })
+                    .add(move |v| Transfer::new(v.get(source)?, &to), &[]);
+                plan.add(move |v| Ok(kernels.fold(&word, *v.get(value)?)), &[copy]);
+                let mut replay = plan.build()?;
+                arm(sim);
+                // SAFETY: the kernel folds any value.
+                let outcome = unsafe { replay.rebind().swap(source, &new).set(value, 2) }.apply();
+                assert!(struck(sim) || outcome.is_ok());
+                replay.launch(&t.stream)?;
+                let expected = if outcome.is_ok() { 2 } else { 1 };
+                assert_eq!(
+                    (state.to_vec()?[0], *replay.get(value)?),
+                    (folded(expected, [expected]), expected)
+                );
+                Ok(())
+            })?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rollback_that_fails_too_is_made_up_before_the_next_launch() {
+    on_sim(Options::default(), |t, sim| {
+        let (mut plan, state) = (Replay::builder(&t.context), t.word(0)?);
+        let (value, mut last) = (plan.parameter("value", 1u32), None);
+        for _ in 0..2 {
+            let (kernels, state) = (t.kernels.clone(), state.clone());
+            last =
+                Some(plan.add(move |v| Ok(kernels.fold(&state, *v.get(value)?)), last.as_slice()));
+        }
+        let mut replay = plan.build()?;
+        // With the context current, each patch makes two calls. The second patch and the undo fail.
+        t.context.handle().enter(|_| {
+            sim.fail_after(3, CUresult::CUDA_ERROR_UNKNOWN);
+            sim.fail_after(4, CUresult::CUDA_ERROR_UNKNOWN);
+            // SAFETY: the kernel folds any value.
+            refused(unsafe { replay.rebind().set(value, 2) }.apply(), ErrorKind::Driver, &[]);
+            Ok(())
+        })?;
+        let patches = sim.calls("cuGraphExecNodeSetParams");
+        replay.launch(&t.stream)?;
+        assert_eq!(
+            (state.to_vec()?, sim.calls("cuGraphExecNodeSetParams") - patches),
+            (vec![folded(0, [1, 1])], 1)
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn setting_a_parameter_calls_the_driver_once_for_each_node_that_changes() {
+    on_sim(Options::default(), |t, sim| {
+        let (mut plan, mut last) = (Replay::builder(&t.context), None);
+        let (value, state) = (plan.parameter("value", 1u32), t.word(0)?);
+        for node in 0..200 {
+            let (kernels, state) = (t.kernels.clone(), state.clone());
+            let describe = move |v: &Values| {
+                Ok(kernels.fold(&state, if node % 70 == 0 { *v.get(value)? } else { 0 }))
+            };
+            last = Some(plan.add(describe, last.as_slice()));
+        }
+        let mut replay = plan.build()?;
+        for new in [1, 2, 2] {
+            // SAFETY: the kernel folds any value.
+            unsafe { replay.rebind().set(value, new) }.apply()?;
+        }
+        let calls = ["cuGraphExecNodeSetParams", "cuGraphNodeSetParams", "cuGraphExecUpdate"]
+            .map(|name| sim.calls(name));
+        assert_eq!(calls, [3, 0, 0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_unified_operand_is_managed_memory_only_with_concurrent_managed_access() {
+    for has_access in [true, false] {
+        let mut options = Options::default();
+        options.concurrent_managed_access = has_access;
+        on_sim(options, |t, _| {
+            let (from, to, managed) = (t.word(1)?, t.word(0)?, RawMemory::managed(&t.context, 4)?);
+            // SAFETY: the owner keeps four bytes, which the host does not use.
+            let change = unsafe { Change::new().raw_source(managed.address, 4, managed.owner()) };
+            let (mut graph, node) = t.captured_copy(&from, &to, 4)?;
+            let mut exec = graph.instantiate()?;
+            let outcomes =
+                [graph.change_node(&node, change.clone()), exec.change_node(&node, change.clone())];
+            let [in_graph, in_exec] = outcomes;
+            if has_access {
+                in_graph?;
+                refused(in_exec, ErrorKind::UpdateRefused, &["is now managed memory"]);
+            } else {
+                for outcome in [in_graph, in_exec] {
+                    refused(
+                        outcome,
+                        ErrorKind::ManagedMemory,
+                        &["node `copy`", "device 0 lacks concurrent managed access"],
+                    );
+                }
+            }
+            assert_eq!(t.after(&exec, &to)?, [1]);
+            // A device operand is not affected.
+            let (mut graph, node) = t.graph_of(Transfer::new(&from, &to)?)?;
+            Ok(graph.change_node(&node, change)?)
+        });
+    }
+}

@@ -1,0 +1,205 @@
+//! Clusters, cooperative launches, priorities, large shared memory and programmatic edges.
+
+use cuda_graph::*;
+use cuda_suite::{Hopper, Probe, folded, refused, run};
+
+const CLUSTERED: fn(u32) -> Grid = |size| Grid::new(8, 1).with_cluster(size);
+
+#[test]
+fn clusters_work_on_a_stream_and_change_in_a_graph() {
+    run(|t| {
+        let (hopper, out) = (Hopper::load(&t.context)?, t.word(0)?);
+        t.stream.submit(hopper.report("cluster_size", CLUSTERED(4), &out)?)?;
+        assert_eq!(out.to_vec()?, [4]);
+        let (mut graph, node) = t.graph_of(hopper.report("cluster_size", CLUSTERED(2), &out)?)?;
+        assert_eq!(t.after(&graph.instantiate()?, &out)?, [2]);
+        // Each step is one that the driver would refuse with the attribute of the step before.
+        let steps = [
+            ("cluster_size", Grid::new(3, 1).with_cluster(3), 3),
+            ("in_fours", Grid::new(4, 1), 4),
+            ("in_pairs", Grid::new(2, 1), 2),
+            ("cluster_size", Grid::new(1, 1), 1),
+        ];
+        for (name, grid, size) in steps {
+            graph.update_node(&node, hopper.report(name, grid, &out)?)?;
+            assert_eq!(t.after(&graph.instantiate()?, &out)?, [size]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn bad_clusters_are_refused_with_their_numbers() {
+    run(|t| {
+        let (hopper, out) = (Hopper::load(&t.context)?, t.word(0)?);
+        let cases = [
+            ("cluster_size", CLUSTERED(3), "clusters of (3, 1, 1) do not divide (8, 1, 1) blocks"),
+            ("cluster_size", Grid::new(16, 1).with_cluster(16), "1 to 8 blocks"),
+            ("cluster_size", CLUSTERED(0), "1 to 8 blocks"),
+            ("in_pairs", CLUSTERED(4), "compiled for clusters of (2, 1, 1)"),
+            ("in_pairs", Grid::new(3, 1), "do not divide"),
+        ];
+        for (name, grid, phrase) in cases {
+            refused(
+                t.stream.submit(hopper.report(name, grid, &out)?),
+                ErrorKind::InvalidArgument,
+                &[phrase],
+            );
+        }
+        Ok(())
+    });
+}
+
+/// The driver reports success for each of these whole updates, and keeps the old size.
+#[test]
+fn a_change_of_cluster_size_is_refused_or_takes_effect_and_never_falsely_succeeds() {
+    run(|t| {
+        let (hopper, out, plain) = (Hopper::load(&t.context)?, t.word(0)?, Grid::new(8, 1));
+        let launches = [
+            (hopper.report("cluster_size", CLUSTERED(2), &out)?, 2),
+            (hopper.report("cluster_size", CLUSTERED(4), &out)?, 4),
+            (hopper.report("cluster_size", plain, &out)?, 1),
+            (hopper.report("in_pairs", plain, &out)?, 2),
+            (hopper.report("in_fours", plain, &out)?, 4),
+        ];
+        for ((old, old_size), (new, new_size)) in
+            launches.iter().flat_map(|a| launches.iter().map(move |b| (a, b)))
+        {
+            let (other, _) = t.graph_of(new.clone().label("new"))?;
+            let (mut parent, mut twin) = (Graph::new(&t.context)?, Graph::new(&t.context)?);
+            let child = parent.embed(&t.graph_of(old)?.0, &[])?;
+            twin.embed(&other, &[])?;
+            let ((mut whole, _), (mut single, node)) = (t.exec_of(old)?, t.exec_of(old)?);
+            let (mut nested, mut by_child) = (parent.instantiate()?, parent.instantiate()?);
+            let outcomes = [
+                (whole.update(&other), &whole),
+                (single.update_node(&node, new), &single),
+                (nested.update(&twin), &nested),
+                (by_child.update_child(&child, &other), &by_child),
+            ];
+            for (outcome, exec) in outcomes {
+                if old_size == new_size {
+                    outcome?;
+                } else {
+                    refused(
+                        outcome,
+                        ErrorKind::UpdateRefused,
+                        &["clusters", "instantiate the graph again"],
+                    );
+                }
+                assert_eq!(t.after(exec, &out)?, [*old_size]);
+            }
+            whole.update_or_rebuild(&other)?;
+            assert_eq!(t.after(&whole, &out)?, [*new_size]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn shared_memory_goes_up_to_what_the_device_has() {
+    run(|t| {
+        let (hopper, out) = (Hopper::load(&t.context)?, t.word(0)?);
+        let grid = |bytes| Grid::new(1, 1).with_shared_bytes(bytes);
+        let (mut exec, node) = t.exec_of(hopper.report("shared_size", grid(4), &out)?)?;
+        // SAFETY: the kernel uses the shared memory that it has.
+        exec.change_node(&node, unsafe { Change::new().grid(grid(100 << 10)) })?;
+        assert_eq!(t.after(&exec, &out)?, [100 << 10]);
+        t.stream.submit(Hopper::load(&t.context)?.report(
+            "shared_size",
+            grid(200 << 10),
+            &out,
+        )?)?;
+        assert_eq!(out.to_vec()?, [200 << 10]);
+        let too_much = hopper.report("shared_size", grid(1 << 20), &out)?;
+        refused(
+            t.stream.submit(too_much),
+            ErrorKind::InvalidArgument,
+            &["1048576 bytes", "the limit, 232448"],
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_cooperative_kernel_must_fit_and_a_refused_one_leaves_the_graph_as_it_was() {
+    run(|t| {
+        let (hopper, out) = (Hopper::load(&t.context)?, t.word(0)?);
+        let launch = |blocks| hopper.report("cluster_size", Grid::new(blocks, 1), &out);
+        t.stream.submit(launch(4)?.cooperative())?;
+        for allocates in [false, true] {
+            let (mut graph, node) = t.graph_of(t.kernels.fold(&out, 1))?;
+            if allocates {
+                graph.allocate::<u8>(1, &[])?;
+            }
+            let ((probe, owner), count) = (Probe::new(), graph.nodes().len());
+            let huge = launch(1 << 20)?.cooperative().keep(owner);
+            refused(graph.add(&huge, &[]), ErrorKind::Driver, &["must all fit"]);
+            refused(graph.update_node(&node, huge), ErrorKind::Driver, &["must all fit"]);
+            probe.await_release();
+            let (before, mut exec) = (out.to_vec()?[0], graph.instantiate()?);
+            assert_eq!(
+                (t.after(&exec, &out)?[0], graph.nodes().len()),
+                (folded(before, [1]), count)
+            );
+
+            graph.update_node(&node, launch(4)?.cooperative())?;
+            refused(exec.update(&graph), ErrorKind::UpdateRefused, &["is now cooperative"]);
+            drop(exec);
+            assert_eq!(t.after(&graph.instantiate()?, &out)?, [1]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_priority_changes_in_an_executable_only_if_that_ignores_it() {
+    run(|t| {
+        let state = t.word(0)?;
+        t.stream.submit(t.kernels.fold(&state, 1).priority(Priority(200)))?;
+        let (mut graph, node) = t.graph_of(t.kernels.fold(&state, 2).priority(Priority(1)))?;
+        let mut exec = graph.instantiate()?;
+        let mut lax = graph.instantiate_with(InstantiateOptions::new().ignore_priorities())?;
+        graph.change_node(&node, Change::new().priority(Priority(2)))?;
+        assert!(
+            matches!(graph.params(&node)?, NodeParams::Kernel(kernel) if kernel.priority == Priority(2))
+        );
+        refused(exec.update(&graph), ErrorKind::UpdateRefused, &["priority was 1 and is now 2"]);
+        lax.update(&graph)?;
+        exec.launch(&t.stream)?;
+        assert_eq!(t.after(&lax, &state)?, [folded(0, [1, 2, 2])]);
+        Ok(())
+    });
+}
+
+#[test]
+fn programmatic_edges_join_kernels_and_survive_copies() {
+    run(|t| {
+        let (hopper, state) = (Hopper::load(&t.context)?, t.word(0)?);
+        let (mut graph, a) = t.graph_of(hopper.fold_early(&state, 1)?)?;
+        let [b, c] =
+            [2, 3].map(|value| graph.add(hopper.fold_early(&state, value).unwrap(), &[]).unwrap());
+        graph.add_edge(&a, &b, EdgeKind::Programmatic)?;
+        graph.add_edge(&b, &c, EdgeKind::Started)?;
+        let fill = graph.add(Fill::new(&t.word(0)?, 0)?.label("fill"), &[&c])?;
+        let phrase = "joins two kernels, and node `fill` is a fill";
+        refused(
+            graph.add_edge(&a, &fill, EdgeKind::Programmatic),
+            ErrorKind::InvalidArgument,
+            &[phrase],
+        );
+        let wide_fill = Fill::new(&DeviceBuffer::zeroed(&t.context, 1)?, 0u64)?;
+        refused(graph.update_node(&b, wide_fill), ErrorKind::UpdateRefused, &["programmatic edge"]);
+
+        let clone = graph.try_clone()?;
+        let kinds: Vec<_> = clone.edges().iter().map(|edge| edge.kind).collect();
+        assert_eq!(kinds, [EdgeKind::Programmatic, EdgeKind::Started, EdgeKind::Completion]);
+        let mut exec = clone.instantiate()?;
+        exec.update(&graph)?;
+        assert_eq!(t.after(&exec, &state)?, [folded(0, [1, 2, 3])]);
+        graph.remove_edge(&a, &b)?;
+        graph.add_edge(&a, &b, EdgeKind::Completion)?;
+        refused(exec.update(&graph), ErrorKind::UpdateRefused, &["edges differ"]);
+        Ok(())
+    });
+}
