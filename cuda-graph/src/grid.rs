@@ -120,6 +120,7 @@ impl Grid {
     }
 
     /// The number of blocks in a cluster, if there are clusters.
+    #[inline]
     pub fn cluster(&self) -> Option<Dim3> {
         Some(self.cluster).filter(|&cluster| cluster != Dim3::NONE)
     }

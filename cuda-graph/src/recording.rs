@@ -15,7 +15,7 @@ use cuda_handles::{
 
 use crate::{
     event::EventId,
-    graph::{Definition, Importer, Link, Node, Place, Provider},
+    graph::{Definition, Importer, Link, Node, Place},
     id::Slot,
     op::{Action, Parts, Ptr},
 };
@@ -58,7 +58,8 @@ pub(crate) struct Listing(pub(crate) Arc<Session>);
 impl Listing {
     pub(crate) fn new(id: CaptureId, graph: &handles::Graph) -> Self {
         let (importer, failure, is_lent, stand_ins, streams, events) = Default::default();
-        let (context, graph) = (graph.context().clone(), Definition::new(graph.clone()));
+        let (context, mut graph) = (graph.context().clone(), Definition::new(graph.clone()));
+        graph.is_being_captured = true;
         let recording = Recording { graph, importer, failure, is_lent, stand_ins, streams, events };
         let session = Arc::new(Session { id, context, recording: Mutex::new(Some(recording)) });
         lock(&SESSIONS).push(session.clone());
@@ -90,18 +91,12 @@ impl Recording {
     }
 
     /// The place of the stream's next work.
-    fn place(&mut self, point: &CapturePoint<'_>) -> Result<Place> {
-        if point.dependencies().iter().any(|&(raw, _)| self.importer.slot_of(Ptr(raw)).is_none()) {
-            // SAFETY: whoever put work on the raw stream vouched for what it uses.
-            unsafe {
-                self.importer.import(&mut self.graph, point.graph(), &mut Provider::default())
-            }?;
-        }
-        let links = point.dependencies().iter();
-        let after = links.filter_map(|&(raw, data)| {
-            Some(Link::from_raw(self.importer.slot_of(Ptr(raw))?, data))
-        });
-        Ok(Place { parent: None, after: after.collect() })
+    fn place(&self, point: &CapturePoint<'_>) -> Result<Place> {
+        let link = |&(raw, data): &_| Ok(Link::from_raw(self.importer.slot_of(Ptr(raw))?, data));
+        Ok(Place {
+            parent: None,
+            after: point.dependencies().iter().map(link).collect::<Result<_>>()?,
+        })
     }
 
     /// Has `add` make the stream's next node.
@@ -112,7 +107,8 @@ impl Recording {
     ) -> Result<Node> {
         self.expect_not_lent()?;
         let place = self.place(point)?;
-        let slot = add(&mut self.graph, point.graph(), place)?;
+        // SAFETY: it is not copied or instantiated.
+        let slot = add(&mut self.graph, unsafe { point.graph() }, place)?;
         self.importer.note(&self.graph, slot);
         let node = self.graph.node(slot);
         // SAFETY: the node has just been added to the capture's graph.

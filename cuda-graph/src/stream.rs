@@ -62,6 +62,14 @@ impl Stream {
             let cause = "it uses a graph allocation, which only that graph's nodes can";
             return Err(operation.blame(Error::new(ErrorKind::WrongGraph, cause), "submit"));
         }
+        if let Action::Wait(event) = operation.action {
+            // SAFETY: the operation holds the event.
+            let wait = |()| unsafe { self.handle.wait_for_raw(event.0) };
+            let checked = operation.check(self.handle.context());
+            checked.and_then(wait).map_err(|error| operation.blame(error, "submit"))?;
+            // What is left is to hold its other owners.
+            operation.action = Action::Empty;
+        }
         if let Action::Host(callback) = &mut operation.action {
             // So that its failure is this stream's alone. The effects keep it alive.
             *callback = callback.separate();

@@ -57,17 +57,24 @@ impl fmt::Debug for Teardown {
 struct Inner {
     raw: Raw<CUgraphExec_st>,
     /// The driver's executables are not thread safe.
-    in_use: Mutex<Order>,
+    in_use: Mutex<Launches>,
     teardown: Mutex<Teardown>,
     context: Context,
 }
 
-/// The driver runs the launches of one executable in turn. This extends that to its successor.
-#[derive(Default)]
-struct Order {
-    last_launch: Option<Position>,
-    /// Behind the last launch of the executable that this one took over from.
-    inherited: Option<Arc<Fence>>,
+/// The launches that an executable has queued, from [`Exec::launches`]. The driver runs those of
+/// one executable in turn, and [`Exec::follow`] extends that to its successor.
+#[derive(Clone, Default)]
+pub struct Launches {
+    last: Option<Position>,
+    /// What the next launch must follow.
+    inherited: Vec<Arc<Fence>>,
+}
+
+impl fmt::Debug for Launches {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Launches").finish_non_exhaustive()
+    }
 }
 
 const UNCAPTURABLE: Option<&str> = Some("an executable cannot be captured; embed its graph");
@@ -193,19 +200,20 @@ impl Exec {
         self.context().expect_same(stream.context().id(), "the stream")?;
         // Before the lock, which a forked child must not touch.
         role::may_call_driver()?;
-        let order = &mut *lock(&self.0.in_use);
+        let launches = &mut *lock(&self.0.in_use);
         // SAFETY: the executable is alive and locked, and the launch retains its user objects.
         // Whoever made its nodes vouched that those hold all that the nodes use. A wait that is
         // left behind by a failed launch uses nothing.
         unsafe {
             stream.submit_unless(UNCAPTURABLE, [], effects, |driver, raw| {
-                if let Some(fence) = &order.inherited {
+                for fence in &launches.inherited {
                     driver.cuStreamWaitEvent(raw, fence.as_raw(), 0)?;
                 }
                 driver.cuGraphLaunch(self.0.raw.0, raw)
             })
         }?;
-        *order = Order { last_launch: Some(stream.position()), inherited: None };
+        launches.inherited.clear();
+        stream.mark(&mut launches.last);
         Ok(())
     }
 
@@ -224,17 +232,16 @@ impl Exec {
         })
     }
 
-    /// Makes this executable's next launch follow the launches of `predecessor` that are queued,
-    /// on whichever stream.
-    pub fn take_over_from(&self, predecessor: &Exec) -> Result<()> {
-        self.context().expect_same(predecessor.context().id(), "the predecessor")?;
+    /// The launches that are queued so far. They outlast the executable.
+    pub fn launches(&self) -> Launches {
+        if role::is_forked() { Launches::default() } else { lock(&self.0.in_use).clone() }
+    }
+
+    /// Makes the next launch follow those of another executable, on whichever stream.
+    pub fn follow(&self, earlier: &Launches) -> Result<()> {
         role::may_call_driver()?;
-        let fence = match &*lock(&predecessor.0.in_use) {
-            Order { inherited: Some(fence), .. } => Some(fence.clone()),
-            Order { last_launch: Some(position), .. } => position.fence()?,
-            _ => None,
-        };
-        lock(&self.0.in_use).inherited = fence;
+        let last = earlier.last.as_ref().map(Position::fence).transpose()?.flatten();
+        lock(&self.0.in_use).inherited.extend(earlier.inherited.iter().cloned().chain(last));
         Ok(())
     }
 

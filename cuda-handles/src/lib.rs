@@ -51,7 +51,7 @@ pub use crate::{
     effects::HostEffects,
     error::{Error, ErrorKind, Result, unwitnessed},
     event::Event,
-    exec::{Exec, ExecEditor, Refusal, Teardown},
+    exec::{Exec, ExecEditor, Launches, Refusal, Teardown},
     graph::{Attachment, Graph, GraphEditor},
     handle::Closed,
     memory::{ALIGNMENT, DeviceMemory, PinnedMemory, ReadGuard, WriteGuard},

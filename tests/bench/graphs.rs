@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cuda_graph::{DeviceBuffer, Executable, Node};
+use cuda_graph::{DeviceBuffer, Executable, Node, Stream};
 use cuda_suite::{Rig, folded};
 
 use crate::{
@@ -217,11 +217,20 @@ pub fn whole_update(t: &Rig) -> Result<Medians> {
 }
 
 pub fn eager(t: &Rig) -> Result<Medians> {
+    eager_on(t, &Stream::new(&t.context)?)
+}
+
+/// On the baseline's stream, whose raw handle is given out, so that anyone might capture it.
+pub fn eager_lent(t: &Rig) -> Result<Medians> {
+    eager_on(t, &t.stream)
+}
+
+fn eager_on(t: &Rig, stream: &Stream) -> Result<Medians> {
     const ROUNDS: usize = 200;
     let (chain, raw) = (Chain::new(t, 1000)?, Raw::new(t));
     let ours = || {
-        let submit = |&value| t.stream.submit(t.kernels.fold(&chain.state, value));
-        chain.values.iter().try_for_each(submit).and_then(|()| t.stream.synchronize())
+        let submit = |&value| stream.submit(t.kernels.fold(&chain.state, value));
+        chain.values.iter().try_for_each(submit).and_then(|()| stream.synchronize())
     };
     let baseline = || {
         let launch = |&value| raw.launch_kernel(chain.state.address(), value);

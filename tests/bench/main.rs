@@ -39,6 +39,7 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark { name: "whole_update", target: Some(1.4), run: graphs::whole_update },
     Benchmark { name: "rebind", target: Some(1.2), run: replays::rebind },
     Benchmark { name: "eager", target: Some(1.05), run: graphs::eager },
+    Benchmark { name: "eager_lent", target: None, run: graphs::eager_lent },
     Benchmark { name: "capture", target: None, run: replays::capture },
     Benchmark { name: "clone", target: None, run: graphs::clone },
 ];

@@ -34,9 +34,9 @@ impl RawMemory {
     /// Managed memory of any contents.
     pub fn managed(context: &Context, len: usize) -> Result<Arc<Self>> {
         let (mut address, flags) = (0, CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL.0);
-        // SAFETY: `address` is a valid place.
         context
             .handle()
+            // SAFETY: `address` is a valid place.
             .enter(|driver| Ok(unsafe { driver.cuMemAllocManaged(&mut address, len, flags) }?))?;
         Ok(Arc::new(Self { context: context.handle().clone(), address }))
     }
@@ -64,8 +64,8 @@ impl Rig {
         work: impl FnOnce(&Driver, &mut Foreign) -> Result<(), sys::Error>,
     ) -> Result<(Graph, Vec<Node>)> {
         let driver = self.context.handle().driver();
-        // SAFETY: the caller's promise.
         Graph::capture(&self.context, |capture| {
+            // SAFETY: the caller's promise.
             Ok(unsafe { capture.foreign(|f| Ok(work(driver, f)?)) }?)
         })
     }

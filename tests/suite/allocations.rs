@@ -9,8 +9,8 @@ fn graph_memory(t: &Rig) -> Result<u64> {
     t.context.trim()?;
     let (context, mut bytes) = (t.context.handle(), 0u64);
     let used = CUgraphMem_attribute::CU_GRAPH_MEM_ATTR_USED_MEM_CURRENT;
-    // SAFETY: the attribute is a `u64`.
     context.enter(|driver| {
+        // SAFETY: the attribute is a `u64`.
         Ok(unsafe {
             driver.cuDeviceGetGraphMemAttribute(context.device(), used, (&raw mut bytes).cast())
         }?)
@@ -186,5 +186,25 @@ fn what_another_library_allocates_in_a_capture_never_leaks() {
         exec.launch(&t.stream)?;
         assert_eq!((t.after(&exec, &out)?, graph_memory(t)?), (vec![3, 9], 0));
         Ok(())
+    });
+}
+
+#[test]
+fn an_executable_follows_the_launches_of_the_one_before_on_another_stream() {
+    run(|t| {
+        let (mut graph, other) = (Graph::new(&t.context)?, Stream::new(&t.context)?);
+        let (scratch, ready) = graph.allocate::<u32>(1, &[])?;
+        let user = graph.add(t.kernels.fold(&scratch, 1), &[&ready])?;
+        graph.instantiate()?.launch(&t.stream)?;
+        let gate = t.gate()?;
+        graph.instantiate()?.launch(&t.stream)?;
+        let mut exec = graph.instantiate()?;
+        exec.launch(&other)?;
+        assert!(!other.completion()?.is_done()?);
+        gate.open();
+
+        exec.set_enabled(&user, false)?;
+        refused(exec.update_or_rebuild(&graph), ErrorKind::Unsupported, &["drop that one"]);
+        Ok(other.synchronize()?)
     });
 }

@@ -146,7 +146,10 @@ fn a_cooperative_kernel_must_fit_and_a_refused_one_leaves_the_graph_as_it_was() 
             graph.update_node(&node, launch(4)?.cooperative())?;
             refused(exec.update(&graph), ErrorKind::UpdateRefused, &["is now cooperative"]);
             drop(exec);
-            assert_eq!(t.after(&graph.instantiate()?, &out)?, [1]);
+            let mut exec = graph.instantiate()?;
+            assert_eq!(t.after(&exec, &out)?, [1]);
+            exec.update_node(&node, t.kernels.fold(&out, 2).cooperative())?;
+            assert_eq!(t.after(&exec, &out)?, [5]);
         }
         Ok(())
     });

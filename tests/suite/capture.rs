@@ -246,7 +246,13 @@ fn a_capture_that_another_library_began_takes_our_owners_and_refuses_what_it_cou
         // SAFETY: the stream is alive, and the graph and the executable are ours.
         context.enter(|driver| unsafe {
             driver.cuStreamBeginCapture(raw, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
-            stream.submit(t.kernels.fold(&state, 7).keep(owner))?;
+            // The second stream's raw handle is never given out.
+            let (side, event) = (Stream::non_blocking(&t.context)?, Event::new(&t.context)?);
+            stream.record(&event)?;
+            side.wait_for(&event)?;
+            side.submit(t.kernels.fold(&state, 7).keep(owner))?;
+            side.record(&event)?;
+            stream.wait_for(&event)?;
             refused(
                 stream.submit(t.kernels.fold(&pinned, 1)),
                 ErrorKind::Capturing,
@@ -264,6 +270,64 @@ fn a_capture_that_another_library_began_takes_our_owners_and_refuses_what_it_cou
         })?;
         probe.assert_cleaned_up();
         assert_eq!(state.to_vec()?, [7]);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_owners_of_work_that_an_invalidated_capture_refuses_go_to_the_cleanup_thread() {
+    run(|t| {
+        let (stream, (probe, owner)) = (Stream::non_blocking(&t.context)?, Probe::new());
+        let capture = stream.handle().begin_capture(CaptureMode::ThreadLocal)?;
+        // SAFETY: the stream is alive.
+        let waited = t
+            .context
+            .handle()
+            .enter(|driver| Ok(unsafe { driver.cuStreamSynchronize(stream.handle().as_raw()) }))?;
+        // SAFETY: it queues nothing.
+        let submitted = unsafe { stream.handle().submit([owner], &[], |_, _| Ok(())) };
+        assert!(waited.is_err());
+        refused(submitted, ErrorKind::CaptureFailed, &["invalidated"]);
+        probe.assert_cleaned_up();
+        refused(capture.end(), ErrorKind::CaptureFailed, &["invalidated"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn raw_work_outside_a_foreign_block_and_a_kernel_that_cannot_run_fail_the_capture() {
+    type Next<'a> = &'a dyn Fn(&Capture, &Capture) -> Result<()>;
+    run(|t| {
+        let (state, driver) = (t.word(0)?, t.context.handle().driver());
+        let nexts: [Next; 3] =
+            [&|_, _| Ok(()), &|_, side| side.submit(Operation::empty()).map(drop), &|main, _| {
+                main.submit(Operation::empty())
+                    .and_then(|_| t.kernels.foreign_fold(main, &state, 1))
+                    .map(drop)
+            }];
+        for next in nexts {
+            let outcome = Graph::capture(&t.context, |main| {
+                let side = main.fork()?;
+                let raw = side.stream().handle().as_raw();
+                t.context.handle().enter(|_| {
+                    // SAFETY: the word outlives the capture, which is never launched.
+                    Ok(unsafe { driver.cuMemsetD32Async(state.address(), 1, 1, raw) }?)
+                })?;
+                next(main, &side)?;
+                Ok(main.join(&side)?)
+            });
+            refused(outcome, ErrorKind::CaptureFailed, &["outside `Capture::foreign`"]);
+        }
+        let huge = cuda_suite::Hopper::load(&t.context)?.report(
+            "cluster_size",
+            Grid::new(1 << 20, 1),
+            &state,
+        )?;
+        refused(
+            Graph::capture(&t.context, |c| Ok(c.submit(huge.cooperative())?)),
+            ErrorKind::Driver,
+            &["must all fit"],
+        );
         Ok(())
     });
 }

@@ -83,8 +83,8 @@ fn after_a_panic_an_error_or_an_unjoined_fork_every_stream_is_free_and_nothing_l
                 Some("not joined"),
             ),
             (
-                // SAFETY: it puts no work on the stream.
                 &|c| {
+                    // SAFETY: it puts no work on the stream.
                     Ok(unsafe {
                         c.foreign(|work| Ok(_ = driver.cuStreamSynchronize(work.stream())))
                     }

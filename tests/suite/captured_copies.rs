@@ -129,9 +129,9 @@ fn a_unified_source_changes_its_kind_of_memory_in_a_graph_always_and_in_an_execu
         let pinned = PinnedBuffer::from_slice(&t.context, &[3u8; 4])?;
         let sources = [
             ("device pool memory", Change::new().source(&bytes(t, [1; 4])), 1),
-            // SAFETY: the owner keeps four bytes, which nothing writes.
             (
                 "unpooled device memory",
+                // SAFETY: the owner keeps four bytes, which nothing writes.
                 unsafe { Change::new().raw_source(raw.address, 4, raw.owner()) },
                 2,
             ),

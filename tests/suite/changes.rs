@@ -140,3 +140,25 @@ fn fills_and_copies_that_run_as_kernels_change_as_they_were_written() {
         Ok(())
     });
 }
+
+#[test]
+fn rows_may_interleave_and_not_overlap() {
+    run(|t| {
+        let bytes = DeviceBuffer::from_slice(&t.context, &[1u8, 2, 3, 4, 5, 6, 7, 8])?;
+        let (mut graph, node) = t.graph_of(Transfer::new(&t.word(0)?, &t.word(0)?)?)?;
+        let rows = |offset, width| -> Result<_> {
+            let change =
+                Change::new().source(&bytes).destination(&bytes.slice(offset..)?).bytes(width);
+            Ok(change.rows(2).source_pitch(4).destination_pitch(4))
+        };
+        refused(graph.change_node(&node, rows(1, 2)?), ErrorKind::InvalidArgument, &["overlap"]);
+        refused(
+            graph.change_node(&node, Change::new().source_pitch(4)),
+            ErrorKind::InvalidArgument,
+            &["one row has no pitch"],
+        );
+        graph.change_node(&node, rows(2, 2)?)?;
+        assert_eq!(t.after(&graph.instantiate()?, &bytes)?, [1, 2, 1, 2, 5, 6, 5, 6]);
+        Ok(())
+    });
+}

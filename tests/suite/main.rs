@@ -29,6 +29,7 @@ mod pairing;
 mod process;
 mod rebuilding;
 mod replay;
+mod replay_blocks;
 mod replay_cases;
 mod streams;
 mod transfers;

@@ -12,9 +12,11 @@ fn build(
     seed: u64,
     order: &mut Option<Rng>,
     cells: &mut impl Iterator<Item = DeviceBuffer<u32>>,
-    depth: usize,
+    (depth, has_one_sink): (usize, bool),
 ) -> Result<Graph> {
     let (mut rng, mut graph) = (Rng::with_seed(seed), Graph::new(&t.context)?);
+    // Its removal changes the order of the edges that stay, and must not change that of the nodes.
+    let doomed = graph.add(Operation::empty(), &[])?;
     let count = rng.usize(3..7);
     let children =
         Vec::from_iter((0..count).map(|_| (depth > 0 && rng.u8(..4) == 0).then(|| rng.u64(..))));
@@ -22,17 +24,18 @@ fn build(
     order.iter_mut().for_each(|order| order.shuffle(&mut indices));
     for index in indices {
         nodes[index] = Some(match children[index] {
-            Some(seed) => graph.embed(&build(t, seed, order, cells, depth - 1)?, &[])?,
+            Some(seed) => {
+                graph.embed(&build(t, seed, order, cells, (depth - 1, has_one_sink))?, &[])?
+            }
             None => graph.add(t.kernels.fold(&cells.next().unwrap(), 1), &[])?,
         });
     }
     let nodes = Vec::from_iter(nodes.into_iter().flatten());
-    // One sink, so that the order of adding does not decide whether the graphs match.
+    // With one sink, the order of adding does not decide whether the graphs match.
     let pairs = (0..count).flat_map(|to| (0..to).map(move |from| (from, to)));
-    let mut edges = Vec::from_iter(pairs.filter(|&(_, to)| to == count - 1 || rng.bool()));
+    let mut edges =
+        Vec::from_iter(pairs.filter(|&(_, to)| has_one_sink && to == count - 1 || rng.bool()));
     rng.shuffle(&mut edges);
-    // Removals change the order of the edges that stay.
-    let doomed = graph.add(Operation::empty(), &[])?;
     graph.add_edge(&doomed, &nodes[count - 1], EdgeKind::Completion)?;
     for &(from, to) in &edges {
         graph.add_edge(&nodes[from], &nodes[to], EdgeKind::Completion)?;
@@ -61,9 +64,16 @@ fn after_a_whole_or_a_child_update_each_node_writes_the_cell_that_its_params_nam
             let (by_child, cells) =
                 (seed % 2 == 1, &mut (0..1024).map(|cell| memory.slice(cell..=cell).unwrap()));
             let (mut graph, mut twin) = (Graph::new(&t.context)?, Graph::new(&t.context)?);
-            let node = graph.embed(&build(t, seed, &mut None, cells, 2)?, &[])?;
             // A child update pairs by the order of adding, so that must be the same.
-            let other = build(t, seed, &mut (!by_child).then(|| Rng::with_seed(seed)), cells, 2)?;
+            let is_shuffled = seed % 4 == 0;
+            let node = graph.embed(&build(t, seed, &mut None, cells, (2, is_shuffled))?, &[])?;
+            let other = build(
+                t,
+                seed,
+                &mut is_shuffled.then(|| Rng::with_seed(seed)),
+                cells,
+                (2, is_shuffled),
+            )?;
             twin.embed(&other, &[])?;
             let mut exec = graph.instantiate()?;
             if by_child { exec.update_child(&node, &other) } else { exec.update(&twin) }?;

@@ -75,7 +75,7 @@ fn a_change_patches_only_the_nodes_whose_work_it_changes() {
             (first.to_vec()?, second.to_vec()?[1].to_bits()),
             (vec![1.0, 10.0, 2.0, 2.0], (-0.0f32).to_bits())
         );
-        assert_eq!((replay.get(count)?, replay.to_graph()?.nodes().len()), (&6, 2));
+        assert_eq!((replay.get(count)?, replay.to_dot()?.matches("kernel").count()), (&6, 2));
         Ok(())
     });
 }
@@ -132,7 +132,7 @@ fn what_the_driver_refuses_is_rebuilt_behind_the_launches_in_flight_unless_that_
         refused(
             set(&mut replay),
             ErrorKind::UpdateRefused,
-            &["node `feed`", "is now pinned memory", "forbidden to rebuild"],
+            &["node `feed`", "is now pinned memory", "`allow_rebuilds` has forbidden"],
         );
         assert_eq!((replay.get(value)?, replay.get(source)?), (&0, &device));
         replay.launch(&t.stream)?;
@@ -170,8 +170,8 @@ fn a_cluster_size_and_even_the_type_of_a_step_just_change() {
         plan.add(describe, &[]);
         let mut replay = plan.build()?;
         for (new, size) in [(Grid::new(8, 1).with_cluster(4), 4), (Grid::new(1, 1), 0)] {
-            // SAFETY: the kernel is sound with any grid.
             assert!(matches!(
+                // SAFETY: the kernel is sound with any grid.
                 unsafe { replay.rebind().set(grid, new) }.apply()?,
                 Applied::Rebuilt(_)
             ));
@@ -218,62 +218,6 @@ fn a_failed_or_panicking_set_leaves_the_previous_values_working() {
             (state.to_vec()?, replay.get(target)?.to_vec()?, replay.get(value)?),
             (vec![1], vec![1], &1)
         );
-        Ok(())
-    });
-}
-
-#[test]
-fn a_captured_block_is_recorded_again_only_when_its_parameters_change() {
-    run(|t| {
-        let (mut plan, out, records) =
-            (Replay::builder(&t.context), t.word(0)?, Arc::new(AtomicUsize::new(0)));
-        let (source, passes) =
-            (plan.parameter("source", AnyBuffer::from(t.word(1)?)), plan.parameter("passes", 1u32));
-        let last = plan.parameter("last", 0u32);
-        let (kernels, to, counter, context) =
-            (t.kernels.clone(), out.clone(), records.clone(), t.context.clone());
-        let record = move |capture: &Capture, v: &Values| {
-            counter.fetch_add(1, SeqCst);
-            let (from, driver) = (v.get(source)?, context.handle().driver());
-            // SAFETY: both buffers are declared, and have one word.
-            unsafe {
-                capture.foreign(|w| {
-                    Ok(driver.cuMemcpyAsync(
-                        to.address(),
-                        from.address(),
-                        4,
-                        w.reads(from).writes(&to).stream(),
-                    )?)
-                })
-            }?;
-            Ok((0..*v.get(passes)?)
-                .try_for_each(|_| kernels.foreign_fold(capture, &to, 0).map(drop))?)
-        };
-        let (block, kernels, to) =
-            (plan.capture("library", record, &[]), t.kernels.clone(), out.clone());
-        plan.add(move |v| Ok(kernels.fold(&to, *v.get(last)?)), &[block]);
-        let mut replay = plan.build()?;
-        let check = |replay: &mut Replay, value: u32, count: usize| {
-            replay.launch(&t.stream).unwrap();
-            assert_eq!((out.to_vec().unwrap()[0], records.load(SeqCst)), (value, count));
-        };
-        check(&mut replay, 9, 1);
-        // SAFETY: the work is sound with any values.
-        unsafe {
-            replay.rebind().set(last, 1).apply()?;
-            check(&mut replay, 10, 1);
-            assert!(matches!(
-                replay.rebind().swap(source, &t.word(2)?.into()).apply()?,
-                Applied::Patched(1)
-            ));
-            check(&mut replay, 19, 2);
-            t.await_device_bytes(8);
-            let pinned = PinnedBuffer::from_slice(&t.context, &[3])?.into();
-            assert!(matches!(replay.rebind().swap(source, &pinned).apply()?, Applied::Rebuilt(_)));
-            check(&mut replay, 28, 3);
-            assert!(matches!(replay.rebind().set(passes, 2).apply()?, Applied::Rebuilt(_)));
-            check(&mut replay, 82, 4);
-        }
         Ok(())
     });
 }
@@ -338,24 +282,88 @@ fn slots_are_used_again_and_never_while_their_results_are_held() {
     run(|t| {
         let mut plan = Replay::builder(&t.context);
         let (input, output) = (plan.input::<u32>("input", 2), plan.output::<u32>("output", 2));
-        plan.input_slots(2).budget(Budget { owners: 0, bytes: 0 });
+        plan.slots(2).budget(Budget { owners: 0, bytes: 0 });
         plan.add(move |v| Transfer::new(v.input(input)?, v.output(output)?), &[]);
         let mut replay = plan.build()?;
         let kept = replay.step(&t.stream)?.wait()?;
         for step in 1..50 {
-            replay.write(input, &[step, 0])?;
+            replay.write(input, &[9; 2])?;
+            replay.write(input, &[step])?;
             replay.launch(&t.stream)?;
             assert_eq!(*replay.step(&t.stream)?.wait()?.read(output)?, [step, 0]);
         }
         assert_eq!((&*kept.read(output)?, t.context.memory_in_use().pinned), (&[0, 0][..], 4 * 8));
         refused(
-            replay.write(input, &[1]),
+            replay.write(input, &[1; 3]),
             ErrorKind::InvalidArgument,
-            &["write input `input`", "1 elements"],
+            &["write input `input`", "3 elements"],
         );
         let mut plan = Replay::builder(&t.context);
-        plan.input_slots(0);
+        plan.slots(0);
         refused(plan.build(), ErrorKind::InvalidArgument, &["1 to 1024 slots"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_output_gives_back_the_slots_that_a_burst_needed() {
+    run(|t| {
+        let mut plan = Replay::builder(&t.context);
+        let output = plan.output::<u32>("output", 1);
+        plan.slots(2)
+            .budget(Budget { owners: 0, bytes: 0 })
+            .add(move |v| Fill::new(v.output(output)?, 1), &[]);
+        let mut replay = plan.build()?;
+        let burst = (0..20).map(|_| replay.step(&t.stream)?.wait()).collect::<Result<Vec<_>>>()?;
+        assert_eq!(t.context.memory_in_use().pinned, 80);
+        drop(burst);
+        replay.launch(&t.stream)?;
+        cuda_suite::eventually("two slots are left", || t.context.memory_in_use().pinned == 8);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_parameter_reaches_a_field_of_a_struct_a_callback_and_a_priority() {
+    type View = Struct<(ConstPtr<f32>, u16)>;
+    type Job = Struct<(u8, Struct<[View; 2]>, DevicePtr<f32>, u32)>;
+    run(|t| {
+        let structs = t.kernels.module.kernel::<(u8, Job, i16, [f32; 2], f64)>("structs")?;
+        let (mut plan, seen) = (Replay::builder(&t.context), Arc::new(AtomicUsize::new(0)));
+        let (out, ones) = (
+            DeviceBuffer::<f32>::zeroed(&t.context, 6)?,
+            DeviceBuffer::from_slice(&t.context, &[1.0f32; 3])?,
+        );
+        let (x, level, (to, theirs)) = (
+            plan.parameter("x", ones.slice(..1)?),
+            plan.parameter("level", 0u8),
+            (out.clone(), seen.clone()),
+        );
+        let describe = move |v: &Values| {
+            let view = (v.get(x)?, v.get(x)?.len() as u16);
+            // SAFETY: each view is as long as it says, and `out` has six elements.
+            let launch = unsafe {
+                structs.launch(Grid::new(1, 1), (0, (0, [view; 2], &to, 0), 0, [1.0, 0.0], 0.0))
+            };
+            Ok(launch.priority(Priority(*v.get(level)?)))
+        };
+        let sum = plan.options(InstantiateOptions::new().ignore_priorities()).add(describe, &[]);
+        let note = move |v: &Values| {
+            let (seen, len) = (theirs.clone(), v.get(x)?.len());
+            Ok(HostCall::new(move |_| {
+                seen.store(len, SeqCst);
+                Ok(())
+            }))
+        };
+        plan.add(note, &[sum]);
+        let mut replay = plan.build()?;
+        // SAFETY: see the launch.
+        let applied = unsafe { replay.rebind().set(x, ones).set(level, 1) }.apply()?;
+        replay.launch(&t.stream)?;
+        assert_eq!(
+            (applied.to_string(), out.to_vec()?[0], seen.load(SeqCst)),
+            ("patched 2 nodes".into(), 6.0, 3)
+        );
         Ok(())
     });
 }

@@ -77,8 +77,8 @@ fn one_scalar_feeds_fifty_nodes_in_each_of_a_thousand_launches_with_no_wait() {
         let (mut replay, mut rng) = (plan.build()?, fastrand::Rng::with_seed(14));
         let values = Vec::from_iter((0..1000).map(|_| rng.u32(..)));
         for &value in &values {
-            // SAFETY: the kernel folds any value.
             assert!(matches!(
+                // SAFETY: the kernel folds any value.
                 unsafe { replay.rebind().set(scalar, value) }.apply()?,
                 Applied::Patched(50)
             ));

@@ -90,7 +90,8 @@ impl Capture {
     ///   to the [`Foreign`] or outlives every launch. A [`PinnedBuffer`](crate::PinnedBuffer) is
     ///   declared, and the host does not use other host memory while a launch does.
     /// - `work` does not end the capture, change nodes that it did not make, or leave a thread
-    ///   behind that adds to it.
+    ///   behind that adds to it. If this is a fork on another thread, the capture does not end before
+    ///   this returns.
     pub unsafe fn foreign(
         &self,
         work: impl FnOnce(&mut Foreign) -> CallbackResult,
@@ -106,7 +107,7 @@ impl Capture {
             stream.context().enter(|_| work(&mut foreign).map_err(from_closure))?;
             self.session.at(stream, |recording, point| {
                 let Recording { importer, graph, is_lent, .. } = recording;
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller's promise. The graph is not copied or instantiated.
                 let slots =
                     unsafe { importer.import(graph, point.graph(), &mut foreign.provider) }?;
                 *is_lent = false;

@@ -46,6 +46,7 @@ pub struct Capture {
 
 impl Capture {
     /// The stream, for code that takes one. What is submitted to it is captured, with its owners.
+    /// Calls on its raw handle belong in [`foreign`](Self::foreign), and fail the capture elsewhere.
     pub fn stream(&self) -> &Stream {
         &self.stream
     }

@@ -1,12 +1,11 @@
 //! The beginning and the end of a capture, around the caller's closure.
-#![allow(unsafe_code)]
 
 use cuda_handles::{self as handles, CallbackResult, CaptureMode, Error, ErrorKind, Result};
 
 use super::Capture;
 use crate::{
     context::Context,
-    graph::{Graph, Provider, RawNode},
+    graph::{Graph, RawNode},
     op::Ptr,
     recording::{self, Listing, Recording},
     stream::Stream,
@@ -58,11 +57,11 @@ impl Recording {
         allows_empty: bool,
     ) -> Result<()> {
         if self.is_lent {
-            return Err(failed("another library's work panicked, so its nodes lack their owners"));
+            return Err(failed("another library's work panicked or has not returned"));
         }
-        let (graph, importer) = (&mut self.graph, &mut self.importer);
-        // SAFETY: whoever put work on the raw streams vouched for what it uses.
-        handle.edit(|root| unsafe { importer.import(graph, root, &mut Provider::default()) })?;
+        handle.edit(|root| self.importer.expect_complete(root))?;
+        let graph = &mut self.graph;
+        graph.is_being_captured = false;
         // The driver misses a fork whose nodes were all added directly.
         let mut members = graph.topology.members(None).into_iter();
         let is_loose = |&slot: &_| {

@@ -13,6 +13,8 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use cuda_handles::{Error, ErrorKind, GraphEditor, Owner, OwnerId, Result};
 use rustc_hash::FxHashSet;
 
+use crate::op::Uses;
+
 pub(super) struct Accumulator {
     owners: Weak<Mutex<Vec<Owner>>>,
     /// The entries of `owners`, which keep their ids from being reused.
@@ -33,15 +35,19 @@ impl Accumulator {
         Ok((outcome, accumulator))
     }
 
-    /// Appends those of `owners` that are not held yet, and runs `update`. If that fails, the list
+    /// Appends those owners of `uses` that are not held yet, and runs `update`. If that fails, the list
     /// is as before.
     #[inline]
-    pub(super) fn holding<'a>(
+    pub(super) fn holding(
         &mut self,
-        owners: impl Iterator<Item = &'a Owner> + Clone,
+        uses: &Uses,
         update: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        if owners.clone().all(|owner| self.held.contains(&owner.id())) {
+        let mut is_held = true;
+        for hold in &uses.holds {
+            is_held &= self.held.contains(&hold.owner.id());
+        }
+        if is_held {
             return update();
         }
         let list = self.owners.upgrade().ok_or_else(|| {
@@ -49,7 +55,7 @@ impl Accumulator {
         })?;
         let mut list = list.lock().unwrap_or_else(PoisonError::into_inner);
         let before = list.len();
-        list.extend(owners.filter(|owner| self.held.insert(owner.id())).cloned());
+        list.extend(uses.owners().filter(|owner| self.held.insert(owner.id())).cloned());
         let outcome = update();
         if outcome.is_ok() {
             let added = list[before..].iter().map(Owner::bytes);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use cuda_handles::Error;
+use cuda_handles::{Error, ErrorKind, Result};
 
 /// Which way a change took. They are listed from the cheapest to the dearest.
 #[derive(Clone, Debug)]
@@ -32,6 +32,16 @@ pub enum Reason {
     Refused(Error),
 }
 
+impl Reason {
+    /// Passes on any error but a refusal, which is the reason to take the next way.
+    pub(crate) fn of(error: Error) -> Result<Self> {
+        match error.kind() {
+            ErrorKind::UpdateRefused => Ok(Self::Refused(error.advising(None))),
+            _ => Err(error),
+        }
+    }
+}
+
 impl fmt::Display for Applied {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -50,7 +60,7 @@ impl fmt::Display for Reason {
             Self::NewGraph => f.write_str("the graph is new"),
             Self::OverBudget => f.write_str("the superseded owners passed their budget"),
             Self::DisabledNodes => f.write_str("nodes were disabled"),
-            Self::Refused(error) => error.fmt(f),
+            Self::Refused(error) => write!(f, "the cheaper way was refused ({error})"),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Making an executable.
 
 use cuda_handles::{
-    Error, Exec, GraphEditor, Result, Teardown, flush,
+    Error, Exec, GraphEditor, Launches, Result, Teardown, flush,
     sys::{CUgraphInstantiate_flags as Flags, CUresult},
     unwitnessed,
 };
@@ -79,7 +79,15 @@ impl Graph {
                 outcome = attempt();
             }
         }
-        let exec = outcome.map_err(|error| error.attempting("instantiate a graph"))?;
+        let follow = |(exec, earlier): (Executable, Launches)| {
+            let followed = exec.handle.follow(&earlier);
+            if let Some(turn) = exec.exclusive.as_ref().filter(|_| followed.is_err()) {
+                turn.get_or_init(|| earlier);
+            }
+            followed.map(|()| exec)
+        };
+        let exec =
+            outcome.and_then(follow).map_err(|error| error.attempting("instantiate a graph"))?;
         options.upload.as_ref().map_or(Ok(()), |stream| exec.upload(stream)).map(|()| exec)
     }
 
@@ -87,10 +95,10 @@ impl Graph {
         &self,
         root: &GraphEditor<'_>,
         options: &InstantiateOptions,
-    ) -> Result<Executable> {
+    ) -> Result<(Executable, Launches)> {
         let graph = &self.definition;
         graph.expect_sound()?;
-        let exclusive = graph.prepare_instance(root)?;
+        let earlier = graph.prepare_instance(root)?;
         let nodes = Nodes::of(graph);
         let is_chain = graph.is_chain()
             && !options.is_for_device
@@ -103,6 +111,7 @@ impl Graph {
             Accumulator::lend(root, || Exec::instantiate(root, options.flags(), teardown))?;
         let handle = handle.map_err(|refusal| refusal::at_node(refusal, graph).0)?;
         let options = InstantiateOptions { upload: None, ..options.clone() };
-        Ok(Executable { nodes, accumulator, options, is_chain, exclusive, handle })
+        let exclusive = graph.allocations.begin_turn();
+        Ok((Executable { nodes, accumulator, options, is_chain, exclusive, handle }, earlier))
     }
 }

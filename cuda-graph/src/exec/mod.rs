@@ -10,7 +10,7 @@ mod refusal;
 mod teardown;
 mod whole_update;
 
-use std::{fmt, mem, sync::Arc};
+use std::{fmt, mem};
 
 use cuda_handles::{Exec, Result, sys::CUgraphExec};
 
@@ -19,7 +19,11 @@ pub use self::{
     applied::{Applied, Reason},
     instantiate::InstantiateOptions,
 };
-use crate::{graph::Node, op::NodeParams, stream::Stream};
+use crate::{
+    graph::{Node, Turn},
+    op::NodeParams,
+    stream::Stream,
+};
 
 /// A graph that is ready to launch, from [`Graph::instantiate`](crate::Graph::instantiate).
 ///
@@ -34,7 +38,7 @@ pub struct Executable {
     /// Whether the driver can destroy it without waiting.
     is_chain: bool,
     /// If its graph has allocations, and so allows no other executable meanwhile.
-    exclusive: Option<Arc<()>>,
+    exclusive: Option<Turn>,
     handle: Exec,
 }
 
@@ -101,6 +105,9 @@ impl Executable {
 
 impl Drop for Executable {
     fn drop(&mut self) {
+        if let Some(turn) = &self.exclusive {
+            turn.get_or_init(|| self.handle.launches());
+        }
         if !self.is_chain {
             let plan = teardown::plan(self.handle.context(), mem::take(&mut self.nodes.table));
             self.handle.set_teardown(plan);

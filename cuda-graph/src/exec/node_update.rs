@@ -3,10 +3,10 @@
 
 use cuda_handles::{Error, ErrorKind, Result};
 
-use super::{Executable, refusal};
+use super::{Executable, nodes::State, refusal};
 use crate::{
-    graph::{Node, prepare_successor},
-    op::{BoxedParts, Change, NodeType, Operation},
+    graph::Node,
+    op::{Action, BoxedParts, Change, NodeType, Operation, Parts},
 };
 
 impl Executable {
@@ -34,13 +34,28 @@ impl Executable {
     }
 
     fn patch(&mut self, node: &Node, mut new: BoxedParts) -> Result<()> {
+        if matches!(new.action, Action::Copy(_)) {
+            new.action.succeed(&self.nodes.state(node)?.current().action, self.handle.context())?;
+        }
+        self.set_params(node, &new).map(|state| state.patch = Some(new))
+    }
+
+    /// As [`update_node`](Self::update_node), for a caller that keeps the operation itself, and so
+    /// never reads or partly changes the node. That is not a copy with a unified operand.
+    #[inline]
+    pub(crate) fn update_node_from(&mut self, node: &Node, new: &Operation) -> Result<()> {
+        self.set_params(node, &new.0)
+            .map(drop)
+            .map_err(|error| node.name.blame(error, "update", "an executable"))
+    }
+
+    fn set_params(&mut self, node: &Node, new: &Parts) -> Result<&mut State> {
         let state = self.nodes.state(node)?;
         let old = &state.current().action;
-        prepare_successor(old, &mut new, self.handle.context())?;
+        new.check_successor_of(old, self.handle.context())?;
         refusal::check_node_change(old, &new.action, &self.options)?;
-        if !new.uses.is_plain()
-            && new.uses.allocations().any(|id| state.base.uses.allocations().all(|had| had != id))
-        {
+        let is_new = |id| state.base.uses.allocations().all(|had| had != id);
+        if !new.uses.is_plain() && new.uses.allocations().any(is_new) {
             return Err(refusal::refuse(
                 "it would use a graph allocation that it was not given in its graph",
             ));
@@ -49,19 +64,18 @@ impl Executable {
         self.handle.edit(&node.graph.handle, |exec| {
             node.expect_present()?;
             let graph = exec.graph();
-            self.accumulator.holding(new.uses.owners(), || {
-                // SAFETY: the node is one that was instantiated and is still there, both objects
-                // are locked, the accumulator holds the owners, and the effects are stored below.
-                let updated = new.action.with_node_params(graph.context(), |params| unsafe {
-                    graph.driver().cuGraphExecNodeSetParams(exec.as_raw(), node.raw.0, params)
-                });
-                updated.map_err(|error| {
-                    refusal::of_node_update(error.into(), refusal::difference(old, &new.action))
+            let explain =
+                |error| refusal::of_node_update(error, refusal::difference(old, &new.action));
+            // SAFETY: the node is one that was instantiated and is still there, both objects are
+            // locked, the accumulator holds the owners, and the effects are stored below.
+            self.accumulator.holding(&new.uses, || unsafe {
+                new.action.with_node_params(graph.context(), |params| {
+                    (graph.driver().cuGraphExecNodeSetParams(exec.as_raw(), node.raw.0, params))
+                        .map_err(|error| explain(error.into()))
                 })
             })
         })?;
-        self.nodes.change(node.slot, |state| state.patch = Some(new));
-        Ok(())
+        Ok(self.nodes.change(node.slot, |state| state.effects = new.effects(&state.base.label)))
     }
 
     /// Makes later launches skip a kernel, a copy or a fill, or run it again. It keeps its place in

@@ -16,6 +16,8 @@ pub(super) struct State {
     pub(super) base: Version,
     /// From the last node update since. The accumulator has its owners.
     pub(super) patch: Option<BoxedParts>,
+    /// Of what it does now, whether or not it is enabled.
+    pub(super) effects: Option<HostEffects>,
     pub(super) is_enabled: bool,
 }
 
@@ -26,8 +28,8 @@ impl State {
     }
 
     #[inline]
-    fn effects(&self) -> Option<HostEffects> {
-        self.current().effects(&self.base.label).filter(|_| self.is_enabled)
+    fn live_effects(&self) -> Option<HostEffects> {
+        self.effects.as_ref().filter(|_| self.is_enabled).cloned()
     }
 }
 
@@ -56,7 +58,9 @@ impl Table {
     }
 
     fn effects(&self) -> NodeEffects {
-        NodeEffects::new(self.states().filter_map(|(slot, s)| Some((slot, s.effects()?))).collect())
+        NodeEffects::new(
+            self.states().filter_map(|(slot, s)| Some((slot, s.live_effects()?))).collect(),
+        )
     }
 }
 
@@ -69,13 +73,18 @@ pub(super) struct Nodes {
 
 impl Nodes {
     pub(super) fn of(graph: &Definition) -> Self {
-        let state = |base: &Version| State { base: base.clone(), patch: None, is_enabled: true };
+        let state = |base: &Version| State {
+            base: base.clone(),
+            patch: None,
+            effects: base.effects(&base.label),
+            is_enabled: true,
+        };
         let states = graph.versions().map(|version| version.map(state)).collect();
         let table = Table { topology: graph.topology.clone(), states };
         Self { source: graph.shared.id, effects: table.effects(), table }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn state(&self, node: &Node) -> Result<&State> {
         let entry = self.table.topology.get(node.slot);
         if node.graph.id == self.source
@@ -98,10 +107,11 @@ impl Nodes {
 
     /// Notes a change that the driver has made to one node.
     #[inline]
-    pub(super) fn change(&mut self, slot: Slot, change: impl FnOnce(&mut State)) {
+    pub(super) fn change(&mut self, slot: Slot, change: impl FnOnce(&mut State)) -> &mut State {
         let state = self.table.at_mut(slot);
         change(state);
-        self.effects.set(slot, state.effects());
+        self.effects.set(slot, state.live_effects());
+        state
     }
 
     /// Notes that the driver has given some nodes new versions. It has let go of the old ones, so
@@ -111,19 +121,27 @@ impl Nodes {
         context: &Context,
         new: impl Iterator<Item = (Slot, &'a Version)>,
     ) {
-        let (mut bases, mut patches, mut has_effects) = (Vec::new(), Vec::new(), false);
+        let (mut bases, mut patches, mut effects) = (Vec::new(), Vec::new(), Vec::new());
+        let mut has_effects = false;
         for (slot, version) in new {
             let state = self.table.at_mut(slot);
-            patches.extend(state.patch.take());
-            if !Arc::ptr_eq(&state.base, version) {
-                bases.extend(Arc::into_inner(mem::replace(&mut state.base, version.clone())));
+            if let Some(patch) = state.patch.take() {
+                patches.push(patch);
             }
-            has_effects |= version.is_unusual();
+            if let Some(old) = mem::replace(&mut state.effects, version.effects(&version.label)) {
+                effects.push(old);
+            }
+            has_effects |= state.effects.is_some();
+            if !Arc::ptr_eq(&state.base, version)
+                && let Some(base) = Arc::into_inner(mem::replace(&mut state.base, version.clone()))
+            {
+                bases.push(base);
+            }
         }
-        let had_effects = !self.effects.all().is_empty();
-        let effects = (has_effects || had_effects)
-            .then(|| mem::replace(&mut self.effects, self.table.effects()));
-        if had_effects || !bases.is_empty() || !patches.is_empty() {
+        if has_effects || !effects.is_empty() {
+            self.effects = self.table.effects();
+        }
+        if !(bases.is_empty() && patches.is_empty() && effects.is_empty()) {
             context.drop_later((bases, patches, effects));
         }
     }

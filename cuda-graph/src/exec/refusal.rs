@@ -11,11 +11,12 @@ use crate::{
     op::{Action, CopyAction, Operand, OperandKind},
 };
 
-pub(super) const REMEDY: &str = "instantiate the graph again";
+const REMEDY: &str = "instantiate the graph again";
+const ONE_ROW: &str = "an executable can change only a copy of one row";
 
 #[cold]
 pub(super) fn refuse(cause: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::UpdateRefused, format!("{cause}; {REMEDY}"))
+    Error::new(ErrorKind::UpdateRefused, cause.to_string()).advising(REMEDY)
 }
 
 /// Refuses the changes that the driver would report as made and not make, or make wrongly.
@@ -82,9 +83,10 @@ pub(super) fn check_node_change(
     options: &InstantiateOptions,
 ) -> Result<()> {
     match old {
-        Action::Copy(copy) if copy.pitched.is_some() => Err(refuse(format_args!(
-            "it is {copy}, and an executable can change only a copy of one row; change the graph's node"
-        ))),
+        Action::Copy(copy) if copy.pitched.is_some() => {
+            Err(refuse(format_args!("it is {copy}, and {ONE_ROW}"))
+                .advising("change the graph's node and instantiate the graph again"))
+        }
         _ => check_change(old, new, options),
     }
 }
@@ -110,9 +112,7 @@ pub(super) fn difference(old: &Action, new: &Action) -> Option<String> {
             operand_change(old, new, |old, new| (old.kind, old.memory) != (new.kind, new.memory))
         }
         _ if was != is => Some(format!("it was {was} and is now {is}")),
-        (Action::Copy(old), Action::Copy(new)) if old != new => {
-            Some("an executable can change only a copy of one row".into())
-        }
+        (Action::Copy(old), Action::Copy(new)) if old != new => Some(ONE_ROW.into()),
         _ => None,
     }
 }
@@ -122,7 +122,7 @@ pub(super) fn of_update(error: Error, difference: Option<String>) -> Error {
     if error.kind() != ErrorKind::UpdateRefused {
         return error;
     }
-    difference.into_iter().fold(error, Error::explained).explained(REMEDY)
+    difference.into_iter().fold(error, Error::explained).advising(REMEDY)
 }
 
 /// The operation was checked, so these codes mean that the executable cannot take it.

@@ -153,14 +153,18 @@ impl Executable {
     ///
     /// This is for a program that captures its work anew at each step. After a rebuild, the
     /// executable's nodes are those of `graph`.
+    ///
+    /// # Errors
+    /// [`Unsupported`](ErrorKind::Unsupported) if a rebuild is needed, and `graph` has allocations and
+    /// an executable, even this one. This one is then as it was.
     pub fn update_or_rebuild(&mut self, graph: &Graph) -> Result<Applied> {
         let reason = if self.nodes.table.states().any(|(_, state)| !state.is_enabled) {
             Reason::DisabledNodes
         } else {
             match unwitnessed(|| self.update(graph)) {
                 Ok(()) => return Ok(Applied::Updated(Reason::NewGraph)),
-                Err(error) if error.kind() == ErrorKind::UpdateRefused => Reason::Refused(error),
-                Err(error) => return Err(error.attempting("update or rebuild an executable")),
+                Err(error) => Reason::of(error)
+                    .map_err(|error| error.attempting("update or rebuild an executable"))?,
             }
         };
         self.rebuild(graph).map(|()| Applied::Rebuilt(reason))
@@ -173,7 +177,7 @@ impl Executable {
             .expect_same(graph.handle.context().id(), "the graph")
             .map_err(blame)?;
         let successor = graph.instantiate_with(self.options.clone())?;
-        successor.handle.take_over_from(&self.handle).map_err(blame)?;
+        successor.handle.follow(&self.handle.launches()).map_err(blame)?;
         *self = successor;
         Ok(())
     }

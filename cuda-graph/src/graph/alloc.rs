@@ -7,12 +7,12 @@
 #![allow(unsafe_code)]
 
 use std::sync::{
-    Arc, Mutex, MutexGuard, PoisonError, Weak,
+    Arc, Mutex, MutexGuard, OnceLock, PoisonError,
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use bytemuck::Pod;
-use cuda_handles::{Error, ErrorKind, GraphEditor, Result, sys::CUdeviceptr};
+use cuda_handles::{Error, ErrorKind, GraphEditor, Launches, Result, sys::CUdeviceptr};
 use rustc_hash::FxHashSet;
 
 use super::{
@@ -48,10 +48,13 @@ pub(crate) struct Allocations {
     instances: Mutex<Instances>,
 }
 
+/// An executable's sole use of its graph's allocations. It ends by leaving its launches here, for
+/// the next to follow.
+pub(crate) type Turn = Arc<OnceLock<Launches>>;
+
 #[derive(Default)]
 struct Instances {
-    /// The driver allows one executable at a time.
-    current: Weak<()>,
+    latest: Option<Turn>,
     /// The next node's number at the time when frees were first added behind all others.
     sealed_at: Option<Serial>,
 }
@@ -73,6 +76,11 @@ impl Allocations {
 
     fn instances(&self) -> MutexGuard<'_, Instances> {
         self.instances.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// For an executable that has just been made. The graph is still locked.
+    pub(crate) fn begin_turn(&self) -> Option<Turn> {
+        (!self.is_empty()).then(|| self.instances().latest.insert(Turn::default()).clone())
     }
 
     /// Notes a node that the driver has, if it allocates or frees.
@@ -164,9 +172,14 @@ impl Definition {
         let after = Dependencies::of(&self.topology, &place.after);
         let (raw, given) = root.context().enter_relaxed(|_| {
             // SAFETY: the dependencies are of this graph, and every member of the union is readable.
-            action.with_node_params(root.context(), |params| unsafe {
-                Ok((calls::add_params(root, &after, params)?, params.__bindgen_anon_1.alloc.dptr))
-            })
+            unsafe {
+                action.with_node_params(root.context(), |params| {
+                    Ok((
+                        calls::add_params(root, &after, params)?,
+                        params.__bindgen_anon_1.alloc.dptr,
+                    ))
+                })
+            }
         })?;
         if let Action::Allocation { address, .. } = &mut action {
             *address = given;
@@ -202,15 +215,14 @@ impl Definition {
         self.add_memory_node(root, place, Action::Free { address: *address })
     }
 
-    /// Frees what is still allocated, and returns a token for the one executable to hold.
-    pub(crate) fn prepare_instance(&self, root: &GraphEditor<'_>) -> Result<Option<Arc<()>>> {
-        if self.allocations.is_empty() {
-            return Ok(None);
-        }
+    /// Frees what is still allocated. Returns the launches that the next executable must follow.
+    pub(crate) fn prepare_instance(&self, root: &GraphEditor<'_>) -> Result<Launches> {
         let instances = &mut *self.allocations.instances();
-        if instances.current.strong_count() > 0 {
-            self.allocations
-                .expect_none("it has one executable at a time; drop the other first")?;
+        let earlier = instances.latest.as_ref().map(|turn| turn.get().cloned());
+        if let Some(None) = earlier {
+            let refused = self.allocations.expect_none("it has one executable at a time");
+            refused
+                .map_err(|error| error.advising("drop that one, and then instantiate the graph"))?;
         }
         let mut after = None;
         for allocation in self.allocations.all.iter().filter(|a| !a.is_freed.load(Relaxed)) {
@@ -224,9 +236,7 @@ impl Definition {
             instances.sealed_at.get_or_insert(self.topology.next_serial());
             after = Some(Dependencies::on([raw]));
         }
-        let token = Arc::new(());
-        instances.current = Arc::downgrade(&token);
-        Ok(Some(token))
+        Ok(earlier.flatten().unwrap_or_default())
     }
 
     /// The outermost nodes that no other waits for in full.

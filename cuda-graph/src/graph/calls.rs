@@ -9,7 +9,9 @@ use std::ptr;
 
 use cuda_handles::{
     Error, GraphEditor, Result,
-    sys::{CUgraph_st, CUgraphEdgeData, CUgraphNode, CUgraphNodeParams, CUresult},
+    sys::{
+        CUgraph_st, CUgraphEdgeData, CUgraphNode, CUgraphNodeParams, CUlaunchAttribute, CUresult,
+    },
 };
 use smallvec::SmallVec;
 
@@ -31,7 +33,7 @@ impl Dependencies {
     #[inline]
     pub(crate) fn of(topology: &Topology, links: &[Link]) -> Self {
         let mut this = Self::default();
-        this.nodes.extend(links.iter().map(|link| topology[link.from].raw.0));
+        links.iter().for_each(|link| this.nodes.push(topology[link.from].raw.0));
         if links.iter().any(|link| link.kind() != EdgeKind::Completion) {
             this.data.extend(links.iter().map(|link| link.data()));
         }
@@ -64,7 +66,7 @@ pub(crate) unsafe fn add(
     action: &Action,
 ) -> Result<RawNode> {
     // SAFETY: the caller's promise.
-    action.with_node_params(graph.context(), |params| unsafe { add_params(graph, after, params) })
+    unsafe { action.with_node_params(graph.context(), |params| add_params(graph, after, params)) }
 }
 
 fn child_params(child: &GraphEditor<'_>) -> CUgraphNodeParams {
@@ -95,9 +97,11 @@ pub(super) unsafe fn set_params(
     action: &Action,
 ) -> Result<()> {
     // SAFETY: the caller's promise.
-    Ok(action.with_node_params(graph.context(), |params| unsafe {
-        graph.driver().cuGraphNodeSetParams(node.0, params)
-    })?)
+    unsafe {
+        action.with_node_params(graph.context(), |params| {
+            Ok(graph.driver().cuGraphNodeSetParams(node.0, params)?)
+        })
+    }
 }
 
 /// Sets the attributes in which `new` differs from `old`.
@@ -108,10 +112,17 @@ pub(crate) unsafe fn set_attributes(
     old: (Dim3, Attributes),
     new: (Dim3, Attributes),
 ) -> Result<()> {
-    if old == new {
-        return Ok(());
-    }
-    attribute_values(old, new).iter().try_for_each(|attribute| {
+    // SAFETY: the caller's promise.
+    if old == new { Ok(()) } else { unsafe { set_each(graph, node, &attribute_values(old, new)) } }
+}
+
+#[cold]
+unsafe fn set_each(
+    graph: &GraphEditor<'_>,
+    node: RawNode,
+    attributes: &[CUlaunchAttribute],
+) -> Result<()> {
+    attributes.iter().try_for_each(|attribute| {
         // SAFETY: the caller's promise, and the value is of that attribute.
         unsafe {
             graph.driver().cuGraphKernelNodeSetAttribute(node.0, attribute.id, &attribute.value)

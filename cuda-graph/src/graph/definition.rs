@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     id::{GraphId, Serial, Slot},
-    op::{Action, BoxedParts, Parts, Version},
+    op::{Action, BoxedParts, Version},
 };
 
 #[derive(Clone)]
@@ -43,26 +43,9 @@ pub(crate) struct Definition {
     pub(crate) allocations: Allocations,
     /// Why the driver's graph may differ from this. It can then no longer run.
     damage: Option<Error>,
+    /// If so, no node can be taken back.
+    pub(crate) is_being_captured: bool,
     pub(crate) shared: Arc<Shared>,
-}
-
-/// Refuses to change a node from one type to another, which the driver cannot do anywhere, and
-/// adapts `new` to the node.
-#[inline]
-pub(crate) fn prepare_successor(
-    old: &Action,
-    new: &mut Parts,
-    context: &handles::Context,
-) -> Result<()> {
-    new.check(context)?;
-    if old.node_type() != new.action.node_type() {
-        let cause = format!("it is {old} and cannot become {}; build a new graph", new.action);
-        return Err(Error::new(ErrorKind::UpdateRefused, cause));
-    }
-    match (old, &mut new.action) {
-        (Action::Copy(old), Action::Copy(new)) => new.succeed(old, context),
-        _ => Ok(()),
-    }
 }
 
 #[inline]
@@ -80,12 +63,13 @@ unsafe fn release(graph: &GraphEditor<'_>, Content { version, attachment }: Cont
 
 impl Definition {
     pub(crate) fn new(handle: handles::Graph) -> Self {
-        let (contents, topology, allocations, damage) = Default::default();
+        let (contents, topology, allocations, damage, is_being_captured) = Default::default();
         Self {
             contents,
             topology,
             allocations,
             damage,
+            is_being_captured,
             shared: Shared::new(GraphId::new(), handle),
         }
     }
@@ -199,7 +183,11 @@ impl Definition {
         cause: &Error,
     ) -> bool {
         // SAFETY: the caller vouches that the node is of this graph.
-        unsafe { calls::destroy(graph, raw) }.inspect_err(|_| self.note_damage(cause)).is_ok()
+        let is_undone = !self.is_being_captured && unsafe { calls::destroy(graph, raw) }.is_ok();
+        if !is_undone {
+            self.note_damage(cause);
+        }
+        is_undone
     }
 
     /// Enters a node that the driver has.
@@ -267,9 +255,12 @@ impl Definition {
     /// Makes the next version of a node from an operation.
     pub(super) fn successor(&self, slot: Slot, mut new: BoxedParts) -> Result<Version> {
         let (old, entry) = (self.version(slot), &self.topology[slot]);
-        prepare_successor(&old.action, &mut new, self.shared.handle.context())?;
+        let context = self.shared.handle.context();
+        new.check_successor_of(&old.action, context)?;
+        new.action.succeed(&old.action, context)?;
         self.check_allocations(&new.uses, entry.parent, &entry.after, Some(slot))?;
-        if !matches!(new.action, Action::Kernel(_)) && self.has_early_edge(slot) {
+        let is_kernel = |action: &Action| matches!(action, Action::Kernel(_));
+        if is_kernel(&old.action) && !is_kernel(&new.action) && self.has_early_edge(slot) {
             let cause = "it has a programmatic edge, which only a kernel can have";
             return Err(Error::new(ErrorKind::UpdateRefused, cause));
         }

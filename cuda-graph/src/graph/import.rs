@@ -80,15 +80,27 @@ impl Provider {
 #[derive(Default)]
 pub(crate) struct Importer {
     known: FxHashMap<usize, Slot>,
+    /// How many of them are outermost nodes, which lead the driver's list.
+    outermost: usize,
+}
+
+/// Nothing says what such work uses, and it would upset the order of the nodes.
+fn stray() -> Error {
+    Error::new(ErrorKind::CaptureFailed, "work was put on a raw stream outside `Capture::foreign`")
 }
 
 impl Importer {
     pub(crate) fn note(&mut self, graph: &Definition, slot: Slot) {
         self.known.insert(graph.topology[slot].raw.0.addr(), slot);
+        self.outermost += usize::from(graph.topology[slot].parent.is_none());
     }
 
-    pub(crate) fn slot_of(&self, raw: RawNode) -> Option<Slot> {
-        self.known.get(&raw.0.addr()).copied()
+    pub(crate) fn slot_of(&self, raw: RawNode) -> Result<Slot> {
+        self.known.get(&raw.0.addr()).copied().ok_or_else(stray)
+    }
+
+    pub(crate) fn expect_complete(&self, root: &GraphEditor<'_>) -> Result<()> {
+        if calls::nodes(root)?.len() == self.outermost { Ok(()) } else { Err(stray()) }
     }
 
     /// Enters the nodes that `graph` lacks, and returns the outermost of them. After an error the
@@ -96,7 +108,7 @@ impl Importer {
     ///
     /// # Safety
     /// `root` is the editor of `graph`, and what the new nodes use is alive, and stays so for as
-    /// long as the provider's owners or the graph's other attachments.
+    /// long as the provider's owners.
     pub(crate) unsafe fn import(
         &mut self,
         graph: &mut Definition,
@@ -122,9 +134,13 @@ impl Importer {
             return Err(too_deep());
         }
         let (editor, mut new) = (&graph.editor(root, parent), Vec::new());
-        for raw in calls::nodes(editor)? {
-            if self.slot_of(raw).is_some() {
-                continue;
+        for raw in calls::nodes(editor)?.into_iter().skip(if parent.is_none() {
+            self.outermost
+        } else {
+            0
+        }) {
+            if self.slot_of(raw).is_ok() {
+                return Err(stray());
             }
             // SAFETY: the node is of that graph, and the caller vouches for what it uses.
             let version =
@@ -146,12 +162,7 @@ impl Importer {
         for &slot in &new {
             // SAFETY: the node is of that graph.
             for (raw, data) in unsafe { calls::dependencies(editor, graph.topology[slot].raw) }? {
-                let from = self.slot_of(raw).ok_or_else(|| {
-                    Error::new(
-                        ErrorKind::CaptureFailed,
-                        "another thread is still adding to the graph",
-                    )
-                })?;
+                let from = self.slot_of(raw)?;
                 Topology::edit(&mut graph.topology).link(Link::from_raw(from, data), slot);
             }
         }

@@ -16,7 +16,8 @@ use std::{fmt, sync::Arc};
 use cuda_handles::{self as handles, GraphEditor, Result};
 
 pub(crate) use self::{
-    definition::{Definition, Place, prepare_successor},
+    alloc::Turn,
+    definition::{Definition, Place},
     import::{Importer, Provider},
     topology::{Link, RawNode, Topology},
 };

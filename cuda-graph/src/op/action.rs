@@ -5,7 +5,7 @@
 use std::{ffi::c_void, fmt};
 
 use cuda_handles::{
-    Callback,
+    Callback, Context, Result,
     sys::{CUdeviceptr, CUevent_st, CUgraphNodeType},
 };
 use smallvec::SmallVec;
@@ -14,7 +14,7 @@ use super::{copy::CopyAction, function::RawFunction, pattern::FillAction};
 use crate::grid::{Dim3, Grid};
 
 /// Arguments of up to this many bytes take no allocation of their own.
-pub(crate) const INLINE_ARGS: usize = 64;
+pub(crate) const INLINE_ARGS: usize = 48;
 pub(crate) type ArgBytes = SmallVec<[u8; INLINE_ARGS]>;
 pub(crate) type NodeType = CUgraphNodeType;
 
@@ -154,6 +154,14 @@ impl Action {
 
     pub(crate) const NO_ATTRIBUTES: (Dim3, Attributes) =
         (Dim3::NONE, Attributes { is_cooperative: false, priority: Priority(0) });
+
+    /// Prepares this to replace `old` in a node.
+    pub(crate) fn succeed(&mut self, old: &Self, context: &Context) -> Result<()> {
+        match (self, old) {
+            (Self::Copy(new), Self::Copy(old)) => new.succeed(old, context),
+            _ => Ok(()),
+        }
+    }
 
     /// The launch that stands in for a copy or a fill that the driver cannot do.
     pub(super) fn stand_in(&self) -> Option<KernelAction> {

@@ -167,9 +167,29 @@ impl CopyAction {
         Some(KernelAction::builtin(self.kernel?, self.bytes / VECTOR_BYTES, &args))
     }
 
+    /// Where each row of one operand starts, in ascending order.
+    fn row_starts(&self, side: usize) -> impl Iterator<Item = u64> {
+        let (Pitched { rows, layers, steps }, address) =
+            (self.layout(), self.operands[side].address);
+        (0..rows * layers)
+            .map(move |n| address + steps[side].offset([0, n % rows, n / rows]) as u64)
+    }
+
+    /// Both operands have the room for their rows.
+    fn overlaps(&self) -> bool {
+        let ([from, to], [read, written]) = (self.operands.map(|o| o.address), self.extents());
+        if from + read as u64 <= to || to + written as u64 <= from {
+            return false;
+        }
+        let (bytes, mut sources) = (self.bytes as u64, self.row_starts(0).peekable());
+        self.row_starts(1).any(|to| {
+            while sources.next_if(|from| from + bytes <= to).is_some() {}
+            sources.peek().is_some_and(|&from| from < to + bytes)
+        })
+    }
+
     pub(super) fn check_overlap(&self) -> Result<()> {
-        let [from, to] = self.operands;
-        if self.pitched.is_none() && from.address.abs_diff(to.address) < self.bytes as u64 {
+        if self.overlaps() {
             let cause = "the source and the destination overlap; copy through a third buffer";
             return Err(Error::new(ErrorKind::InvalidArgument, cause));
         }
@@ -177,7 +197,7 @@ impl CopyAction {
     }
 
     /// Prepares this copy to replace `old` in a node: a unified operand stays unified.
-    pub(crate) fn succeed(&mut self, old: &Self, context: &Context) -> Result<()> {
+    pub(super) fn succeed(&mut self, old: &Self, context: &Context) -> Result<()> {
         old.expect_no_array()?;
         for (new, old) in self.operands.iter_mut().zip(old.operands) {
             if old.kind == OperandKind::Unified {

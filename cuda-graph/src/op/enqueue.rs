@@ -120,8 +120,7 @@ impl Action {
                     driver.cuLaunchHostFunc(stream, params.fn_, params.userData)
                 }
                 Self::Record(event) => driver.cuEventRecord(event.0, stream),
-                Self::Wait(event) => driver.cuStreamWaitEvent(stream, event.0, 0),
-                // Of the rest, only the empty action is ever an operation's.
+                // A stream makes its waits itself, and the rest do nothing or are only ever nodes.
                 _ => Ok(()),
             }
         }

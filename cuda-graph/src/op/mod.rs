@@ -38,5 +38,5 @@ pub(crate) use self::{
     node_params::attribute_values,
     parts::{BoxedParts, Label, Parts, Version},
     pattern::{FillAction, Pattern},
-    uses::{Field, Uses},
+    uses::{Field, Hold, Uses},
 };

@@ -6,7 +6,7 @@
 
 use std::{ffi::c_void, ptr};
 
-use cuda_handles::{Context, sys::*};
+use cuda_handles::{Context, Result, sys::*};
 use smallvec::SmallVec;
 
 use super::{
@@ -60,19 +60,46 @@ pub(crate) fn attribute_values(
 }
 
 impl KernelAction {
-    #[inline]
-    fn with_node_params<T>(&self, call: impl FnOnce(&mut CUgraphNodeParams) -> T) -> T {
+    /// As [`Action::with_node_params`].
+    #[inline(always)]
+    unsafe fn with_node_params<T>(
+        &self,
+        context: &Context,
+        call: impl FnOnce(&mut CUgraphNodeParams) -> Result<T>,
+    ) -> Result<T> {
         let Grid { blocks, threads, shared_bytes, .. } = self.grid;
         let type_ = CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL;
         let mut params = CUgraphNodeParams { type_, ..Default::default() };
+        // The driver takes no packed arguments for a cooperative node.
+        // SAFETY: the caller's promise.
+        let mut unpacked = self
+            .attributes
+            .is_cooperative
+            .then(|| unsafe { self.unpacked(context) })
+            .transpose()?;
         with_extra(&self.args, |extra| {
             // SAFETY: it is all zeros.
             let node = unsafe { &mut params.__bindgen_anon_1.kernel };
             (node.gridDimX, node.gridDimY, node.gridDimZ) = (blocks.x, blocks.y, blocks.z);
             (node.blockDimX, node.blockDimY, node.blockDimZ) = (threads.x, threads.y, threads.z);
-            (node.func, node.sharedMemBytes, node.extra) = (self.function.0, shared_bytes, extra);
+            (node.func, node.sharedMemBytes) = (self.function.0, shared_bytes);
+            match &mut unpacked {
+                Some(args) if !args.is_empty() => node.kernelParams = args.as_mut_ptr(),
+                _ => node.extra = extra,
+            }
             call(&mut params)
         })
+    }
+
+    /// A pointer to each argument. The kernel must be alive and of `context`.
+    #[cold]
+    unsafe fn unpacked(&self, context: &Context) -> Result<Vec<*mut c_void>> {
+        // SAFETY: the caller's promise.
+        let params = unsafe { self.function.params(context) }?;
+        Ok(params
+            .iter()
+            .map(|param| self.args[param.offset..].as_ptr().cast_mut().cast())
+            .collect())
     }
 }
 
@@ -101,12 +128,15 @@ impl Action {
     }
 
     /// Runs `call` with the parameters of a node that does this.
-    #[inline]
-    pub(crate) fn with_node_params<T>(
+    ///
+    /// # Safety
+    /// What the action uses is alive and of `context`.
+    #[inline(always)]
+    pub(crate) unsafe fn with_node_params<T>(
         &self,
         context: &Context,
-        call: impl FnOnce(&mut CUgraphNodeParams) -> T,
-    ) -> T {
+        call: impl FnOnce(&mut CUgraphNodeParams) -> Result<T>,
+    ) -> Result<T> {
         let stand_in;
         let kernel = match self {
             Self::Kernel(kernel) => kernel,
@@ -122,7 +152,8 @@ impl Action {
                 }
             },
         };
-        kernel.with_node_params(call)
+        // SAFETY: the caller's promise.
+        unsafe { kernel.with_node_params(context, call) }
     }
 
     /// `params` is all zeros.

@@ -11,7 +11,7 @@ use std::{
     sync::Arc,
 };
 
-use cuda_handles::{Context, Error, HostEffects, Result};
+use cuda_handles::{Context, Error, ErrorKind, HostEffects, Result};
 
 use super::{action::Action, uses::Uses};
 
@@ -39,15 +39,27 @@ impl Parts {
         self.uses.check(context)
     }
 
+    /// As [`check`](Self::check). Also refuses a change of a node's type, which the driver cannot
+    /// make anywhere.
+    #[inline]
+    pub(crate) fn check_successor_of(&self, old: &Action, context: &Context) -> Result<()> {
+        self.check(context)?;
+        if old.node_type() != self.action.node_type() {
+            let cause = format!("it is {old} and cannot become {}", self.action);
+            return Err(Error::new(ErrorKind::UpdateRefused, cause).advising("build a new graph"));
+        }
+        Ok(())
+    }
+
     /// Whether it does what `other` does, with the same owners.
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         self.action == other.action && self.uses.is_same(&other.uses)
     }
 
-    /// If not, it has no effects, no defect, and uses no graph allocation.
+    /// If not, it has no effects and no defect, uses no graph allocation, and joins no capture.
     #[inline]
     pub(crate) fn is_unusual(&self) -> bool {
-        !self.uses.is_plain() || matches!(self.action, Action::Host(_))
+        !self.uses.is_plain() || matches!(self.action, Action::Host(_) | Action::Wait(_))
     }
 
     /// What each run of this does that the host can see, if anything.
@@ -93,8 +105,16 @@ impl BoxedParts {
     #[inline]
     pub(crate) fn into_version(self) -> Version {
         let mut this = ManuallyDrop::new(self);
-        // SAFETY: `this` is never used or dropped again, and its parts are moved out once.
-        unsafe { this.recycle(|parts| Arc::new(parts.assume_init_read())) }
+        // SAFETY: `this` is never used or dropped again, and its parts are moved once, to an
+        // allocation that nothing else has.
+        unsafe {
+            this.recycle(|parts| {
+                // In place, where `Arc::new` would copy them twice.
+                let version = Arc::<Parts>::new_uninit();
+                Arc::as_ptr(&version).cast_mut().copy_from_nonoverlapping(parts, 1);
+                version.assume_init()
+            })
+        }
     }
 
     /// # Safety

@@ -38,7 +38,7 @@ pub(crate) struct Hold {
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Uses {
-    pub(crate) holds: SmallVec<[Hold; 4]>,
+    pub(crate) holds: SmallVec<[Hold; 3]>,
     /// That of all operands. The owners keep it alive.
     context: Option<ContextId>,
     unusual: Option<Box<Unusual>>,
@@ -149,7 +149,7 @@ impl Uses {
     }
 
     #[inline]
-    pub(crate) fn owners(&self) -> impl Iterator<Item = &Owner> + Clone {
+    pub(crate) fn owners(&self) -> impl Iterator<Item = &Owner> {
         self.holds.iter().map(|hold| &hold.owner)
     }
 
@@ -169,6 +169,7 @@ impl Uses {
         })
     }
 
+    #[inline]
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         self.owners().map(Owner::id).eq(other.owners().map(Owner::id))
             && self.conditions().eq(other.conditions())

@@ -7,7 +7,8 @@ use rustc_hash::FxHashMap;
 /// was bound to, and holds until its next whole update.
 ///
 /// By default it keeps up to 1,024 of them and 256 MiB. Launches in flight hold what they were
-/// queued with on top of that.
+/// queued with on top of that. Each counts in full even if the program holds it too, so buffers that
+/// take turns need a budget that fits them, or each swap is a whole update.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Budget {
     /// How many there are.

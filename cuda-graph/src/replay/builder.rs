@@ -9,15 +9,19 @@ use super::{
     Replay,
     budget::Budget,
     parameter::{Bound, Parameter, ParameterIndex, Value, Values},
-    plan::{Plan, Source, StepIndex, StepPlan},
+    plan::{Block, Plan, Source, StepIndex, StepPlan},
     ring::{Input, Output, RingPlan},
 };
 use crate::{
-    capture::Capture, context::Context, exec::InstantiateOptions, id::GraphId, op::Operation,
+    capture::{Capture, CaptureOptions},
+    context::Context,
+    exec::InstantiateOptions,
+    id::GraphId,
+    op::Operation,
 };
 
 /// How many launches ahead of the device the host can write an input by default.
-const INPUT_SLOTS: usize = 16;
+const SLOTS: usize = 16;
 
 /// Collects the parameters and the steps of a [`Replay`]. Mistakes are reported by
 /// [`build`](Self::build).
@@ -25,7 +29,6 @@ pub struct ReplayBuilder {
     plan: Plan,
     /// Those of inputs and outputs are placeholders.
     values: Vec<Bound>,
-    input_slots: usize,
     defect: Option<Error>,
 }
 
@@ -38,10 +41,18 @@ pub struct Step {
 
 impl ReplayBuilder {
     pub(super) fn new(context: &Context) -> Self {
-        let (steps, rings, budget, options) = Default::default();
-        let plan =
-            Plan { id: GraphId::new(), context: context.clone(), steps, rings, budget, options };
-        Self { plan, values: Vec::new(), input_slots: INPUT_SLOTS, defect: None }
+        let (steps, names, rings, budget, options) = Default::default();
+        let plan = Plan {
+            id: GraphId::new(),
+            context: context.clone(),
+            steps,
+            names,
+            rings,
+            slots: SLOTS,
+            budget,
+            options,
+        };
+        Self { plan, values: Vec::new(), defect: None }
     }
 
     /// Declares a parameter, with its first value. Errors give its name.
@@ -51,6 +62,7 @@ impl ReplayBuilder {
 
     fn declare<V: Value>(&mut self, name: &'static str, value: Bound) -> Parameter<V> {
         self.values.push(value);
+        self.plan.names.push(name);
         Parameter::new(self.plan.id, ParameterIndex(self.values.len() - 1), name)
     }
 
@@ -58,7 +70,7 @@ impl ReplayBuilder {
     /// [reads](Values::input) them from pinned memory. They are zero until the first write.
     pub fn input<T: Pod>(&mut self, name: &'static str, len: usize) -> Input<T> {
         let parameter = self.declare(name, Arc::new(()));
-        self.plan.rings.push(RingPlan::input::<T>(parameter.index, len));
+        self.plan.rings.push(RingPlan::new::<T>(parameter.index, len, false));
         Input(parameter)
     }
 
@@ -66,7 +78,7 @@ impl ReplayBuilder {
     /// with the completion of each [`Replay::step`].
     pub fn output<T: Pod>(&mut self, name: &'static str, len: usize) -> Output<T> {
         let parameter = self.declare(name, Arc::new(()));
-        self.plan.rings.push(RingPlan::output::<T>(parameter.index, len));
+        self.plan.rings.push(RingPlan::new::<T>(parameter.index, len, true));
         Output(parameter)
     }
 
@@ -95,7 +107,19 @@ impl ReplayBuilder {
         record: impl Fn(&Capture, &Values<'_>) -> CallbackResult + Send + Sync + 'static,
         after: &[Step],
     ) -> Step {
-        self.push(Source::Block { label: label.into(), record: Box::new(record) }, after)
+        self.capture_with(label, CaptureOptions::new(), record, after)
+    }
+
+    /// As [`capture`](Self::capture), with options.
+    pub fn capture_with(
+        &mut self,
+        label: impl Into<Arc<str>>,
+        options: CaptureOptions,
+        record: impl Fn(&Capture, &Values<'_>) -> CallbackResult + Send + Sync + 'static,
+        after: &[Step],
+    ) -> Step {
+        let block = Block { label: label.into(), options, record: Box::new(record) };
+        self.push(Source::Block(Box::new(block)), after)
     }
 
     fn push(&mut self, source: Source, after: &[Step]) -> Step {
@@ -118,9 +142,10 @@ impl ReplayBuilder {
     }
 
     /// Sets how many pinned slots each input has, which is how many launches the host can write
-    /// ahead: 16 by default, and from 1 to 1,024.
-    pub fn input_slots(&mut self, slots: usize) -> &mut Self {
-        self.input_slots = slots;
+    /// ahead: 16 by default, and from 1 to 1,024. An output has a slot for each result that is held,
+    /// and keeps up to this many.
+    pub fn slots(&mut self, slots: usize) -> &mut Self {
+        self.plan.slots = slots;
         self
     }
 
@@ -132,11 +157,10 @@ impl ReplayBuilder {
 
     /// Describes every step with the parameters' first values, and instantiates the graph.
     pub fn build(mut self) -> Result<Replay> {
-        if !(1..=1024).contains(&self.input_slots) {
-            let cause = format!("inputs must have 1 to 1024 slots, not {}", self.input_slots);
+        if !(1..=1024).contains(&self.plan.slots) {
+            let cause = format!("inputs must have 1 to 1024 slots, not {}", self.plan.slots);
             self.defect.get_or_insert(Error::new(ErrorKind::InvalidArgument, cause));
         }
-        self.plan.rings.iter_mut().for_each(|ring| ring.set_input_slots(self.input_slots));
         let built = self.defect.map_or_else(|| Replay::of(Arc::new(self.plan), self.values), Err);
         built.map_err(|error| error.attempting("build a replay"))
     }

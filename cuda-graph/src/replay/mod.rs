@@ -27,7 +27,7 @@ use self::{
     ring::Ring,
     strategy::Running,
 };
-use crate::{buffer::check_lengths, context::Context, graph::Graph, stream::Stream};
+use crate::{buffer::check_lengths, context::Context, stream::Stream};
 
 /// Work that is launched again and again, with parameters that change in between.
 ///
@@ -98,7 +98,10 @@ impl Replay {
     fn of(plan: Arc<Plan>, mut values: Vec<Bound>) -> Result<Self> {
         let mut rings = Vec::new();
         for ring_plan in &plan.rings {
-            let ring = ring_plan.first_slots(&plan.context)?;
+            let name = plan.names[ring_plan.parameter.0];
+            let ring = ring_plan
+                .first_slots(&plan.context, plan.slots)
+                .map_err(|e| e.attempting(format_args!("make the slots of `{name}`")))?;
             values[ring_plan.parameter.0] = ring.bound().buffer.clone();
             rings.push(ring);
         }
@@ -138,23 +141,27 @@ impl Replay {
     /// Allows or forbids new instantiations, which take about 3 µs for each node. If they are
     /// forbidden, a change that needs one fails with
     /// [`UpdateRefused`](crate::ErrorKind::UpdateRefused).
+    ///
+    /// If the steps branch, the driver's part of each replaced executable stays until the context is
+    /// idle or [trimmed](Context::trim).
     pub fn allow_rebuilds(&mut self, is_allowed: bool) {
         self.running.may_rebuild = is_allowed;
     }
 
-    /// Gives `input` these elements for later launches. It waits only if the host is as many writes
-    /// ahead of the device as the input has [slots](ReplayBuilder::input_slots).
+    /// Gives `input` these elements for later launches, and zeros after them. It waits only if the host is as many writes
+    /// ahead of the device as the input has [slots](ReplayBuilder::slots).
     pub fn write<T: Pod>(&mut self, input: Input<T>, elements: &[T]) -> Result<()> {
         let mut write = || {
-            check_lengths(elements.len(), self.get(input.0)?.len())?;
+            let len = self.get(input.0)?.len();
+            check_lengths(elements.len().max(len), len)?;
             let ring = self.plan.rings.partition_point(|ring| ring.parameter.0 < input.0.index.0);
             let Ring { slots, current } = &self.rings[ring];
             let next = (current + 1) % slots.len();
-            input
-                .0
-                .value_in(self.plan.id, |_| Some(&slots[next].buffer))?
-                .write()?
-                .copy_from_slice(elements);
+            let mut slot =
+                input.0.value_in(self.plan.id, |_| Some(&slots[next].buffer))?.write()?;
+            slot[..elements.len()].copy_from_slice(elements);
+            slot[elements.len()..].fill(T::zeroed());
+            drop(slot);
             self.turn_to(ring, next)
         };
         write().map_err(|error: Error| error.attempting(format_args!("write {input:?}")))
@@ -163,7 +170,7 @@ impl Replay {
     fn turn_to(&mut self, ring: usize, slot: usize) -> Result<()> {
         let binding =
             (self.plan.rings[ring].parameter, self.rings[ring].slots[slot].buffer.clone());
-        self.bind(smallvec![binding])?;
+        self.bind(&mut smallvec![binding])?;
         self.rings[ring].current = slot;
         Ok(())
     }
@@ -172,6 +179,7 @@ impl Replay {
     fn free_outputs(&mut self) -> Result<()> {
         for index in 0..self.rings.len() {
             let ring = &mut self.rings[index];
+            ring.shrink_to(self.plan.slots, |slot| self.running.ledger.supersede(&slot.owner));
             if !ring.bound().is_leased() {
                 continue;
             }
@@ -193,7 +201,7 @@ impl Replay {
     pub fn launch(&mut self, stream: &Stream) -> Result<()> {
         let mut prepare = || {
             self.free_outputs()?;
-            if self.running.is_behind() {
+            if self.running.is_due(&self.plan) {
                 unwitnessed(|| self.running.catch_up(&self.plan))?;
             }
             Ok(())
@@ -206,7 +214,7 @@ impl Replay {
     /// That takes about 2 µs more. An error in marking the completion leaves the launch queued.
     pub fn step(&mut self, stream: &Stream) -> Result<Completion<Outputs>> {
         self.launch(stream)?;
-        let outputs = self.plan.rings.iter().zip(&self.rings).filter(|(plan, _)| plan.is_output());
+        let outputs = self.plan.rings.iter().zip(&self.rings).filter(|(plan, _)| plan.is_output);
         let slots = outputs.map(|(plan, ring)| (plan.parameter, ring.bound().clone())).collect();
         Ok(stream.completion()?.giving(Outputs { replay: self.plan.id, slots }))
     }
@@ -216,9 +224,9 @@ impl Replay {
         self.running.ledger.superseded()
     }
 
-    /// A new graph of what the next launch does, to [print](Graph::to_dot) or to embed.
-    pub fn to_graph(&self) -> Result<Graph> {
-        self.running.twin(&self.plan)
+    /// What the next launch does, as [`Graph::to_dot`](crate::Graph::to_dot) prints it.
+    pub fn to_dot(&self) -> Result<String> {
+        self.running.to_dot(&self.plan)
     }
 }
 

@@ -99,6 +99,7 @@ pub(super) type Reads = SmallVec<[ParameterIndex; 4]>;
 pub struct Values<'a> {
     pub(super) replay: GraphId,
     pub(super) all: &'a [Bound],
+    pub(super) is_block: bool,
     pub(super) reads: RefCell<Reads>,
 }
 

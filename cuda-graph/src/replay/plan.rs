@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, sync::Arc};
 
-use cuda_handles::{CallbackResult, Error, Result};
+use cuda_handles::{CallbackResult, Result};
 
 use super::{
     budget::Budget,
@@ -10,7 +10,11 @@ use super::{
     ring::RingPlan,
 };
 use crate::{
-    capture::Capture, context::Context, exec::InstantiateOptions, graph::Graph, id::GraphId,
+    capture::{Capture, CaptureOptions},
+    context::Context,
+    exec::InstantiateOptions,
+    graph::Graph,
+    id::GraphId,
     op::Operation,
 };
 
@@ -21,9 +25,15 @@ pub(super) struct StepIndex(pub(super) usize);
 type Describe = dyn Fn(&Values<'_>) -> Result<Operation> + Send + Sync;
 type Record = dyn Fn(&Capture, &Values<'_>) -> CallbackResult + Send + Sync;
 
+pub(super) struct Block {
+    pub(super) label: Arc<str>,
+    pub(super) options: CaptureOptions,
+    pub(super) record: Box<Record>,
+}
+
 pub(super) enum Source {
     Operation(Box<Describe>),
-    Block { label: Arc<str>, record: Box<Record> },
+    Block(Box<Block>),
 }
 
 pub(super) struct StepPlan {
@@ -43,7 +53,11 @@ pub(super) struct Plan {
     pub(super) id: GraphId,
     pub(super) context: Context,
     pub(super) steps: Vec<StepPlan>,
+    /// By parameter.
+    pub(super) names: Vec<&'static str>,
     pub(super) rings: Vec<RingPlan>,
+    /// How many an input has, and an output keeps.
+    pub(super) slots: usize,
     pub(super) budget: Budget,
     pub(super) options: InstantiateOptions,
 }
@@ -52,19 +66,29 @@ impl Plan {
     /// Runs the step's closure. Also returns the parameters that it asked for.
     #[inline]
     pub(super) fn describe(&self, step: StepIndex, values: &[Bound]) -> Result<(Work, Reads)> {
-        let values = Values { replay: self.id, all: values, reads: RefCell::default() };
-        let work = match &self.steps[step.0].source {
-            Source::Operation(describe) => describe(&values)
-                .map(Work::Operation)
-                .map_err(|error| error.attempting(format_args!("describe step {}", step.0))),
-            Source::Block { label, record } => {
-                Graph::capture(&self.context, |c| record(c, &values))
-                    .map(|(graph, ())| Work::Block(Box::new(graph.label(label.clone()))))
-                    .map_err(|e: Error| {
-                        e.attempting(format_args!("record `{label}`")).with_label(Some(label))
-                    })
-            }
+        let source = &self.steps[step.0].source;
+        let is_block = matches!(source, Source::Block(_));
+        let values = Values { replay: self.id, all: values, is_block, reads: RefCell::default() };
+        let work = match source {
+            Source::Operation(describe) => Work::Operation(
+                describe(&values)
+                    .map_err(|e| e.attempting(format_args!("describe step {}", step.0)))?,
+            ),
+            Source::Block(block) => self.record(block, &values)?,
         };
-        Ok((work?, values.reads.into_inner()))
+        Ok((work, values.reads.into_inner()))
+    }
+
+    #[inline(never)]
+    fn record(
+        &self,
+        Block { label, options, record }: &Block,
+        values: &Values<'_>,
+    ) -> Result<Work> {
+        let (graph, ()) =
+            Graph::capture_with(&self.context, options.clone(), |c| record(c, values)).map_err(
+                |e| e.attempting(format_args!("record `{label}`")).with_label(Some(label)),
+            )?;
+        Ok(Work::Block(Box::new(graph.label(label.clone()))))
     }
 }

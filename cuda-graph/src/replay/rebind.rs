@@ -63,7 +63,9 @@ impl<'a> Rebind<'a> {
     pub unsafe fn set<V: Value>(mut self, parameter: Parameter<V>, value: V) -> Self {
         match self.replay.get(parameter) {
             Ok(old) => {
-                self.bindings.retain(|(index, _)| *index != parameter.index);
+                if let Some(earlier) = self.bindings.iter().position(|b| b.0 == parameter.index) {
+                    self.bindings.remove(earlier);
+                }
                 if !old.is_same(&value) {
                     self.bindings.push((parameter.index, Arc::new(value)));
                 }
@@ -80,9 +82,14 @@ impl<'a> Rebind<'a> {
     /// If a value is refused, a step's closure fails, or the change needs a rebuild that is
     /// [forbidden](Replay::allow_rebuilds). Every parameter then has its previous value, as it does
     /// if a closure panics, and the replay works as before.
-    pub fn apply(self) -> Result<Applied> {
-        let applied = self.defect.map_or_else(|| self.replay.bind(self.bindings), Err);
-        applied.map_err(|error| error.attempting("set a replay's parameters"))
+    pub fn apply(mut self) -> Result<Applied> {
+        let Self { replay, bindings, defect } = &mut self;
+        let applied = defect.take().map_or_else(|| replay.bind(bindings), Err);
+        applied.map_err(|error| {
+            let names =
+                bindings.iter().map(|(index, _)| format!(" `{}`", replay.plan.names[index.0]));
+            error.attempting(format_args!("set a replay's parameters{}", String::from_iter(names)))
+        })
     }
 }
 
@@ -95,7 +102,7 @@ impl fmt::Debug for Rebind<'_> {
 /// New values on trial. Unless they are kept, dropping this puts the old ones back.
 struct Trial<'a> {
     values: &'a mut [Bound],
-    others: Bindings,
+    others: &'a mut Bindings,
 }
 
 impl Trial<'_> {
@@ -113,23 +120,28 @@ impl Drop for Trial<'_> {
 }
 
 impl Replay {
-    pub(super) fn bind(&mut self, bindings: Bindings) -> Result<Applied> {
-        let users = bindings.iter().flat_map(|&(parameter, _)| self.users.of(parameter));
-        let mut steps: SmallVec<[_; 8]> = users.copied().collect();
-        steps.sort_unstable();
-        steps.dedup();
+    /// `bindings` is left empty, or as it was if this fails.
+    pub(super) fn bind(&mut self, bindings: &mut Bindings) -> Result<Applied> {
+        let mut steps = SmallVec::<[_; 8]>::new();
+        bindings
+            .iter()
+            .for_each(|&(parameter, _)| steps.extend_from_slice(self.users.of(parameter)));
+        if bindings.len() > 1 {
+            steps.sort_unstable();
+            steps.dedup();
+        }
 
         let mut trial = Trial { values: &mut self.values, others: bindings };
         trial.exchange();
         let mut changes = Changes::new();
-        for step in steps {
+        for &step in &steps {
             let (work, reads) = self.plan.describe(step, trial.values)?;
             self.users.note(step, &reads);
             if !self.running.has(step, &work) {
                 changes.push((step, work));
             }
         }
-        let applied = unwitnessed(|| self.running.apply(&self.plan, changes))?;
+        let applied = unwitnessed(|| self.running.apply(&self.plan, &mut changes))?;
         trial.others.clear();
         Ok(applied)
     }

@@ -4,7 +4,7 @@
 use std::{fmt, sync::Arc};
 
 use bytemuck::Pod;
-use cuda_handles::{Owner, ReadGuard, Result};
+use cuda_handles::{Error, ErrorKind, Owner, ReadGuard, Result};
 
 use super::parameter::{Bound, Parameter, ParameterIndex, Values};
 use crate::{buffer::PinnedBuffer, context::Context, id::GraphId};
@@ -29,8 +29,14 @@ macro_rules! key {
         }
 
         impl<'a> Values<'a> {
-            #[doc = concat!("The pinned slot that `", stringify!($getter), "` has for the next launch.")]
+            #[doc = concat!("The pinned slot that `", stringify!($getter), "` has for the next launch. A captured block cannot ask for it.")]
             pub fn $getter<T: Pod>(&self, $getter: $key<T>) -> Result<&'a PinnedBuffer<T>> {
+                if self.is_block {
+                    let cause = "it moves at each launch, so the block would be recorded again each \
+                        time; copy it in a step of its own";
+                    return Err(Error::new(ErrorKind::InvalidArgument, cause)
+                        .attempting(format_args!("use {:?} in a captured block", $getter)));
+                }
                 self.get($getter.0)
             }
         }
@@ -64,8 +70,7 @@ impl Slot {
 pub(super) struct RingPlan {
     pub(super) parameter: ParameterIndex,
     len: usize,
-    /// Of an input. An output has one slot for each result that is waiting to be read, and one more.
-    input_slots: Option<usize>,
+    pub(super) is_output: bool,
     allocate: fn(&Context, usize) -> Result<Slot>,
 }
 
@@ -75,28 +80,18 @@ fn allocate<T: Pod>(context: &Context, len: usize) -> Result<Slot> {
 }
 
 impl RingPlan {
-    pub(super) fn input<T: Pod>(parameter: ParameterIndex, len: usize) -> Self {
-        Self { input_slots: Some(1), ..Self::output::<T>(parameter, len) }
-    }
-
-    pub(super) fn output<T: Pod>(parameter: ParameterIndex, len: usize) -> Self {
-        Self { parameter, len, input_slots: None, allocate: allocate::<T> }
-    }
-
-    pub(super) fn set_input_slots(&mut self, slots: usize) {
-        self.input_slots = self.input_slots.and(Some(slots));
-    }
-
-    pub(super) fn is_output(&self) -> bool {
-        self.input_slots.is_none()
+    pub(super) fn new<T: Pod>(parameter: ParameterIndex, len: usize, is_output: bool) -> Self {
+        Self { parameter, len, is_output, allocate: allocate::<T> }
     }
 
     pub(super) fn new_slot(&self, context: &Context) -> Result<Slot> {
         (self.allocate)(context, self.len)
     }
 
-    pub(super) fn first_slots(&self, context: &Context) -> Result<Ring> {
-        let slots = (0..self.input_slots.unwrap_or(1)).map(|_| self.new_slot(context));
+    /// An input goes round all its slots. An output gets another only when all are leased.
+    pub(super) fn first_slots(&self, context: &Context, input_slots: usize) -> Result<Ring> {
+        let slots =
+            (0..if self.is_output { 1 } else { input_slots }).map(|_| self.new_slot(context));
         Ok(Ring { slots: slots.collect::<Result<_>>()?, current: 0 })
     }
 }
@@ -111,10 +106,24 @@ impl Ring {
     pub(super) fn bound(&self) -> &Slot {
         &self.slots[self.current]
     }
+
+    /// Gives up free slots for as long as there are more than `count` in all.
+    #[inline]
+    pub(super) fn shrink_to(&mut self, count: usize, mut on_drop: impl FnMut(&Slot)) {
+        let mut index = self.slots.len();
+        while self.slots.len() > count && index > 0 {
+            index -= 1;
+            if index != self.current && !self.slots[index].is_leased() {
+                on_drop(&self.slots.remove(index));
+                self.current -= usize::from(index < self.current);
+            }
+        }
+    }
 }
 
-/// What one launch wrote to the replay's outputs, from [`Replay::step`](crate::Replay::step). No
-/// later launch touches it for as long as this exists.
+/// The replay's outputs after one launch, from [`Replay::step`](crate::Replay::step). No
+/// later launch touches them for as long as this exists. Elements that the launch did not write hold
+/// zeros or the results of an earlier one.
 pub struct Outputs {
     pub(super) replay: GraphId,
     pub(super) slots: Vec<(ParameterIndex, Slot)>,

@@ -6,7 +6,7 @@
 
 use std::mem;
 
-use cuda_handles::{Error, ErrorKind, Result};
+use cuda_handles::{ErrorKind, Owner, Result};
 use smallvec::SmallVec;
 
 use super::{
@@ -16,6 +16,7 @@ use super::{
 use crate::{
     exec::{Applied, Executable, Reason},
     graph::{Graph, Node},
+    op::Hold,
 };
 
 pub(super) type Changes = SmallVec<[(StepIndex, Work); 4]>;
@@ -41,35 +42,36 @@ fn build(plan: &Plan, work: &[Work]) -> Result<(Graph, Vec<Node>)> {
         let after: SmallVec<[_; 4]> = step.after.iter().map(|step| &nodes[step.0]).collect();
         let node = match work {
             Work::Operation(operation) => graph.add(operation, &after),
-            Work::Block(block) => graph.embed(block, &after),
+            Work::Block(block) => graph.embed(block, &after).map_err(|error| match error.kind() {
+                ErrorKind::Unsupported => error.advising("give the library a workspace of its own"),
+                _ => error,
+            }),
         };
         drop(after);
-        nodes.push(node?);
+        nodes.push(
+            node.map_err(|error| error.attempting(format_args!("add step {}", nodes.len())))?,
+        );
     }
     Ok((graph, nodes))
 }
 
 /// A block's owners are not counted, since recording it again releases them.
-fn owners(work: &Work) -> impl Iterator<Item = &cuda_handles::Owner> {
-    let operation = if let Work::Operation(operation) = work { Some(operation) } else { None };
-    operation.into_iter().flat_map(|operation| operation.0.uses.owners())
-}
-
-/// Passes on any error but a refusal, which is the reason to try the next way.
-fn reason(error: Error) -> Result<Reason> {
-    if error.kind() == ErrorKind::UpdateRefused { Ok(Reason::Refused(error)) } else { Err(error) }
+#[inline]
+fn holds(work: &Work) -> &[Hold] {
+    if let Work::Operation(operation) = work { &operation.0.uses.holds } else { &[] }
 }
 
 impl Running {
     pub(super) fn new(plan: &Plan, work: Vec<Work>) -> Result<Self> {
         let (graph, nodes) = build(plan, &work)?;
         let (exec, mut ledger) = (graph.instantiate_with(plan.options.clone())?, Ledger::default());
-        work.iter().flat_map(owners).for_each(|owner| ledger.hold(owner));
+        work.iter().flat_map(holds).for_each(|hold| ledger.hold(&hold.owner));
         let (behind, is_unsaved) = (Vec::new(), vec![false; work.len()]);
         Ok(Self { work, behind, is_unsaved, ledger, may_rebuild: true, nodes, graph, exec })
     }
 
     /// Whether the step does this already.
+    #[inline]
     pub(super) fn has(&self, step: StepIndex, work: &Work) -> bool {
         match (&self.work[step.0], work) {
             (Work::Operation(old), Work::Operation(new)) => old.0.is_same(&new.0),
@@ -77,59 +79,85 @@ impl Running {
         }
     }
 
-    /// Gives the steps their new work. If that fails, they have their old.
-    pub(super) fn apply(&mut self, plan: &Plan, mut changes: Changes) -> Result<Applied> {
+    /// Gives the steps their new work, and leaves the old in `changes`. If that fails, they have
+    /// their old.
+    #[inline]
+    pub(super) fn apply(&mut self, plan: &Plan, changes: &mut Changes) -> Result<Applied> {
+        self.exchange(changes);
         let was_behind = self.behind.clone();
-        self.exchange(&mut changes);
-        self.behind.extend(changes.iter().rev().map(|&(step, _)| step));
+        changes.iter().rev().for_each(|&(step, _)| self.behind.push(step));
         let outcome = self.catch_up(plan);
         if outcome.is_err() {
-            self.exchange(&mut changes);
-            // The steps that were patched are those that are no longer listed.
-            let unpatched = mem::replace(&mut self.behind, was_behind);
-            self.behind.extend(
-                changes.iter().map(|&(step, _)| step).filter(|step| !unpatched.contains(step)),
-            );
-            let may_rebuild = mem::replace(&mut self.may_rebuild, false);
-            let _ = self.catch_up(plan);
-            self.may_rebuild = may_rebuild;
+            self.roll_back(plan, changes, was_behind);
         }
         if !matches!(outcome, Ok(Applied::Patched(_) | Applied::Unchanged)) {
             // The executable may have let go already.
-            plan.context.handle().drop_later(changes);
+            plan.context.handle().drop_later(mem::take(changes));
         }
         outcome
     }
 
+    #[cold]
+    fn roll_back(&mut self, plan: &Plan, changes: &mut Changes, was_behind: Vec<StepIndex>) {
+        self.exchange(changes);
+        // The steps that were patched are those that are no longer listed.
+        let mut unpatched = mem::replace(&mut self.behind, was_behind);
+        unpatched.sort_unstable();
+        for &(step, _) in changes.iter() {
+            self.behind.extend(unpatched.binary_search(&step).is_err().then_some(step));
+        }
+        let may_rebuild = mem::replace(&mut self.may_rebuild, false);
+        let _ = self.catch_up(plan);
+        self.may_rebuild = may_rebuild;
+        // The graph may have the rejected work, from a whole update that was refused.
+        changes.iter().for_each(|&(step, _)| _ = self.save(step));
+    }
+
+    #[inline]
     fn exchange(&mut self, changes: &mut Changes) {
         for (step, work) in changes {
-            owners(work).for_each(|owner| self.ledger.hold(owner));
+            let (old, new) = (holds(&self.work[step.0]), holds(work));
+            // Most owners stay, and in their places.
+            for index in 0..old.len().max(new.len()) {
+                let [old, new] = [old, new].map(|holds| Some(&holds.get(index)?.owner));
+                if old.map(Owner::id) != new.map(Owner::id) {
+                    new.inspect(|owner| self.ledger.hold(owner));
+                    old.inspect(|owner| self.ledger.supersede(owner));
+                }
+            }
             mem::swap(work, &mut self.work[step.0]);
-            owners(work).for_each(|owner| self.ledger.supersede(owner));
             self.is_unsaved[step.0] = true;
         }
     }
 
-    pub(super) fn is_behind(&self) -> bool {
-        !self.behind.is_empty()
+    #[inline]
+    pub(super) fn is_due(&self, plan: &Plan) -> bool {
+        !self.behind.is_empty() || self.ledger.exceeds(plan.budget)
     }
 
+    #[inline]
     pub(super) fn catch_up(&mut self, plan: &Plan) -> Result<Applied> {
-        let why_whole = match self.behind.len() {
-            _ if self.ledger.exceeds(plan.budget) => Reason::OverBudget,
-            0 => return Ok(Applied::Unchanged),
+        match self.behind.len() {
+            _ if self.ledger.exceeds(plan.budget) => self.replace_all(plan, Reason::OverBudget),
+            0 => Ok(Applied::Unchanged),
             count => match self.patch() {
-                Ok(()) => return Ok(Applied::Patched(count)),
-                Err(error) => reason(error)?,
+                Ok(()) => Ok(Applied::Patched(count)),
+                Err(error) => self.replace_all(plan, Reason::of(error)?),
             },
-        };
+        }
+    }
+
+    #[cold]
+    fn replace_all(&mut self, plan: &Plan, why_whole: Reason) -> Result<Applied> {
         let applied = match self.update() {
             Ok(()) => Applied::Updated(why_whole),
             Err(error) if !self.may_rebuild && error.kind() == ErrorKind::UpdateRefused => {
-                return Err(error.explained("this replay is forbidden to rebuild"));
+                return Err(
+                    error.advising("that needs a rebuild, which `allow_rebuilds` has forbidden")
+                );
             }
             Err(error) => {
-                let why_rebuild = reason(error)?;
+                let why_rebuild = Reason::of(error)?;
                 self.rebuild(plan)?;
                 Applied::Rebuilt(why_rebuild)
             }
@@ -139,11 +167,12 @@ impl Running {
         Ok(applied)
     }
 
+    #[inline]
     fn patch(&mut self) -> Result<()> {
         while let Some(&step) = self.behind.last() {
             match &self.work[step.0] {
                 Work::Operation(operation) => {
-                    self.exec.update_node(&self.nodes[step.0], operation)?
+                    self.exec.update_node_from(&self.nodes[step.0], operation)?
                 }
                 Work::Block(block) => {
                     self.exec.update_child(&self.nodes[step.0], block)?;
@@ -156,6 +185,7 @@ impl Running {
         Ok(())
     }
 
+    #[inline(never)]
     fn save(&mut self, step: StepIndex) -> Result<()> {
         let node = &self.nodes[step.0];
         match &self.work[step.0] {
@@ -185,8 +215,8 @@ impl Running {
         Ok(())
     }
 
-    /// The graph, with what the steps do now.
-    pub(super) fn twin(&self, plan: &Plan) -> Result<Graph> {
-        Ok(build(plan, &self.work)?.0)
+    /// Of what the steps do now.
+    pub(super) fn to_dot(&self, plan: &Plan) -> Result<String> {
+        build(plan, &self.work)?.0.to_dot()
     }
 }

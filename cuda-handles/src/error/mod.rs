@@ -74,6 +74,7 @@ struct Details {
     message: String,
     code: Option<CUresult>,
     label: Option<Box<str>>,
+    remedy: Option<&'static str>,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
     /// The same in every wording of one error.
     serial: u64,
@@ -91,6 +92,7 @@ impl Error {
             message: cause.into(),
             code: None,
             label: None,
+            remedy: None,
             source: None,
             serial: NEXT.fetch_add(1, Ordering::Relaxed),
             is_worded: false,
@@ -162,6 +164,15 @@ impl Error {
         self.noted()
     }
 
+    /// Sets what the message ends with, which a layer that knows better can replace.
+    #[cold]
+    #[doc(hidden)]
+    #[must_use]
+    pub fn advising(mut self, remedy: impl Into<Option<&'static str>>) -> Self {
+        self.0.remedy = remedy.into();
+        self.noted()
+    }
+
     /// Sets [`label`](Self::label), unless one is set already.
     #[doc(hidden)]
     #[must_use]
@@ -209,7 +220,8 @@ impl From<cuda_sys::Error> for Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.message)
+        f.write_str(&self.0.message)?;
+        self.0.remedy.map_or(Ok(()), |remedy| write!(f, "; {remedy}"))
     }
 }
 

@@ -5,7 +5,7 @@
 //! too.
 #![allow(unsafe_code)]
 
-use std::{ptr, slice};
+use std::{mem, ptr, slice};
 
 use cuda_sys::{
     CUgraphEdgeData, CUgraphNode, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus as Status,
@@ -64,11 +64,14 @@ impl Queue {
     /// Also true of a capture that was invalidated. The context must be current.
     #[inline]
     pub(super) fn is_capturing(&self, driver: &Driver) -> Result<bool> {
+        Ok(self.may_be_capturing() && self.ask_if_capturing(driver)?)
+    }
+
+    #[inline]
+    pub(super) fn ask_if_capturing(&self, driver: &Driver) -> Result<bool> {
         let mut status = Status::CU_STREAM_CAPTURE_STATUS_NONE;
-        if self.may_be_capturing() {
-            // SAFETY: the stream lives as long as `self`, and `status` is a valid place.
-            unsafe { driver.cuStreamIsCapturing(self.raw.0, &mut status) }?;
-        }
+        // SAFETY: the stream lives as long as `self`, and `status` is a valid place.
+        unsafe { driver.cuStreamIsCapturing(self.raw.0, &mut status) }?;
         Ok(status != Status::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 
@@ -125,18 +128,22 @@ impl Queue {
     pub(super) fn capture_work(
         &self,
         driver: &Driver,
-        owners: Vec<Owner>,
+        mut owners: Vec<Owner>,
         enqueue: impl FnOnce(&Driver, CUstream) -> Result<(), cuda_sys::Error>,
     ) -> Result<()> {
         let captured = self.at_capture_point(driver, |point| {
-            let attachment =
-                (!owners.is_empty()).then(|| point.graph.attach(owners)).transpose()?;
+            let attachment = (!owners.is_empty())
+                .then(|| point.graph.attach(mem::take(&mut owners)))
+                .transpose()?;
             Ok(enqueue(driver, point.stream).inspect_err(|_| {
                 // SAFETY: it was attached above, and no node came to use it.
                 drop(attachment.map(|attachment| unsafe { point.graph.detach(attachment) }));
             })?)
-        })?;
-        captured.ok_or_else(|| Error::new(ErrorKind::CaptureFailed, "the capture has just ended"))
+        });
+        if !owners.is_empty() {
+            self.context.drop_later(owners);
+        }
+        captured?.ok_or_else(|| Error::new(ErrorKind::CaptureFailed, "the capture has just ended"))
     }
 }
 
@@ -188,7 +195,11 @@ impl CapturePoint<'_> {
     }
 
     /// The graph so far. Nodes cannot be removed from it.
-    pub fn graph(&self) -> &GraphEditor<'_> {
+    ///
+    /// # Safety
+    /// Others have added nodes to it. So whoever copies or instantiates it sees to it that each
+    /// launch names their [`HostEffects`](crate::HostEffects).
+    pub unsafe fn graph(&self) -> &GraphEditor<'_> {
         &self.graph
     }
 

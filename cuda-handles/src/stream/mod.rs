@@ -14,7 +14,7 @@ use std::{
     sync::{Weak, atomic::Ordering},
 };
 
-use cuda_sys::{CUstream, CUstream_flags, Driver};
+use cuda_sys::{CUevent, CUstream, CUstream_flags, Driver};
 use scopeguard::{ScopeGuard, guard};
 
 pub use self::{
@@ -97,7 +97,7 @@ impl Stream {
 
     /// As [`submit`](Self::submit). If there is a reason why the work is `uncapturable`, a
     /// capturing stream refuses it.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn submit_unless(
         &self,
         uncapturable: Option<&str>,
@@ -149,30 +149,39 @@ impl Stream {
 
     /// Makes `event` stand for the work queued so far.
     pub fn record(&self, event: &Event) -> Result<()> {
-        // SAFETY: both handles are alive.
-        self.submit_event(event, |driver, stream| unsafe {
-            driver.cuEventRecord(event.as_raw(), stream)
-        })
-        .map_err(|error| error.attempting("record an event"))
+        let record = || {
+            self.context().expect_same(event.context().id(), "the event")?;
+            // SAFETY: the driver keeps a destroyed event for as long as queued work needs it.
+            unsafe { self.submit([], &[], |driver, raw| driver.cuEventRecord(event.as_raw(), raw)) }
+        };
+        record().map_err(|error| error.attempting("record an event"))
     }
 
     /// Makes later work on this stream wait for what `event` stands for now. The host does not wait.
+    /// If a capture has recorded the event, this stream joins that.
     pub fn wait_for(&self, event: &Event) -> Result<()> {
-        // SAFETY: both handles are alive.
-        self.submit_event(event, |driver, stream| unsafe {
-            driver.cuStreamWaitEvent(stream, event.as_raw(), 0)
-        })
-        .map_err(|error| error.attempting("make a stream wait for an event"))
+        (self.context().expect_same(event.context().id(), "the event"))
+            // SAFETY: the handle keeps the event alive.
+            .and_then(|()| unsafe { self.wait_for_raw(event.as_raw()) })
+            .map_err(|error| error.attempting("make a stream wait for an event"))
     }
 
-    fn submit_event(
-        &self,
-        event: &Event,
-        enqueue: impl FnOnce(&Driver, CUstream) -> Result<(), cuda_sys::Error>,
-    ) -> Result<()> {
-        self.context().expect_same(event.context().id(), "the event")?;
-        // SAFETY: the driver keeps a destroyed event for as long as queued work needs it.
-        unsafe { self.submit([], &[], enqueue) }
+    /// As [`wait_for`](Self::wait_for), for an event of any library.
+    ///
+    /// # Safety
+    /// `event` is alive until this returns.
+    pub unsafe fn wait_for_raw(&self, event: CUevent) -> Result<()> {
+        // SAFETY: the caller's promise. The driver keeps a destroyed event for queued work.
+        unsafe {
+            self.submit([], &[], |driver, raw| {
+                driver.cuStreamWaitEvent(raw, event, 0)?;
+                // The capture that it may have joined need not be one of ours.
+                if !matches!(self.0.ask_if_capturing(driver), Ok(false)) {
+                    self.0.is_lent.store(true, Ordering::Relaxed);
+                }
+                Ok(())
+            })
+        }
     }
 
     /// Marks the end of the work queued so far, to be waited for later.

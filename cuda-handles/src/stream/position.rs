@@ -10,16 +10,21 @@ use crate::{
 };
 
 /// It costs no driver call to take one. A stream outlives its work, so this need not hold it.
+#[derive(Clone)]
 pub(crate) struct Position {
     queue: Weak<Boxed<Queue>>,
     seq: Seq,
 }
 
 impl Stream {
-    /// The end of the work queued so far.
+    /// Moves `position` to the end of the work queued so far.
     #[inline]
-    pub(crate) fn position(&self) -> Position {
-        Position { queue: self.0.downgrade(), seq: self.0.in_flight.submitted() }
+    pub(crate) fn mark(&self, position: &mut Option<Position>) {
+        let seq = self.0.in_flight.submitted();
+        match position {
+            Some(same) if same.queue.as_ptr().addr() == self.0.address().get() => same.seq = seq,
+            _ => *position = Some(Position { queue: self.0.downgrade(), seq }),
+        }
     }
 }
 

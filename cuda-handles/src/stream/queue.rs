@@ -18,7 +18,8 @@ use crate::{
 pub(super) struct Queue {
     pub(super) raw: Raw<CUstream_st>,
     pub(super) in_flight: InFlight,
-    /// Whether its raw handle was given out, so that anyone may have begun to capture it.
+    /// Whether another library may be capturing it: its raw handle was given out, or it has joined
+    /// a capture through an event.
     pub(super) is_lent: AtomicBool,
     pub(super) context: Context,
 }

@@ -57,6 +57,8 @@ impl Gate {
 pub(crate) struct KernelWork {
     pub(crate) launch: Launch,
     pub(crate) function: Id,
+    /// Whether its arguments came as one block, which a cooperative node does not take.
+    pub(crate) is_packed: bool,
     pub(crate) required_cluster: [u32; 3],
     pub(crate) module: Arc<Liveness>,
     /// The allocations that its arguments pointed into when it was recorded.

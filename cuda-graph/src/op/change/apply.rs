@@ -63,6 +63,13 @@ impl Change {
         Ok(new.into())
     }
 
+    fn expect_pitch_only_if(&self, has_rows: bool) -> Result<()> {
+        if has_rows || self.pitches == [None; 2] {
+            return Ok(());
+        }
+        Err(invalid("one row has no pitch; set the rows in the same change"))
+    }
+
     /// Replaces one side's operand if it is named, and returns whether it was.
     fn rebind(
         &self,
@@ -87,6 +94,7 @@ impl Change {
         copy.bytes = self.bytes.unwrap_or(copy.bytes);
         expect_work(&[copy.bytes, rows, layers])?;
         let is_pitched = (rows, layers) != (1, 1);
+        self.expect_pitch_only_if(is_pitched)?;
 
         for (side, (operand, steps)) in copy.operands.iter_mut().zip(&mut steps).enumerate() {
             // From here on the address is that of the first byte, whatever the pitch becomes.
@@ -101,6 +109,10 @@ impl Change {
                 let cause =
                     format!("rows of {bytes} bytes do not fit the {name}'s pitch of {pitch}");
                 return Err(invalid(cause));
+            }
+            if layers == 1 && steps.layer_rows > 0 {
+                // The driver checks even what one layer does not use.
+                steps.layer_rows = steps.layer_rows.max(rows);
             }
             if layers > 1 && steps.layer_rows < rows {
                 let room = steps.layer_rows;
@@ -147,6 +159,7 @@ impl Change {
         fill.pitch =
             if fill.rows > 1 { self.pitches[DESTINATION].unwrap_or(fill.pitch) } else { 0 };
         expect_work(&[fill.bytes, fill.rows])?;
+        self.expect_pitch_only_if(fill.rows > 1)?;
         fill.check()
     }
 

@@ -117,7 +117,7 @@ pub(crate) unsafe fn cuGraphNodeSetParams(
     if old.op.node_type() != op.node_type() {
         return Err(INVALID_VALUE);
     }
-    record::check_attributes(&op, old.attributes)?;
+    record::check_node_attributes(&op, old.attributes)?;
     if let Op::Child(child) = &mut op {
         *child = copy(state, child.handle(), true)?;
     }

@@ -92,5 +92,5 @@ pub(crate) fn cuGraphKernelNodeSetAttribute(
 ) -> Outcome {
     let node = call.state().nodes.get(node)?;
     let attributes = record::with_attribute(node.attributes, id, value.ok_or(INVALID_VALUE)?)?;
-    record::check_attributes(&node.op, attributes).map(|()| node.attributes = attributes)
+    record::check_node_attributes(&node.op, attributes).map(|()| node.attributes = attributes)
 }

@@ -100,7 +100,14 @@ pub(super) unsafe fn kernel(
     })?;
     let launch = Launch { name, body, shape, shared_bytes, params: function.params.clone(), args };
     let (module, required_cluster) = (function.module.clone(), function.required_cluster);
-    let kernel = KernelWork { launch, function: handle.into(), required_cluster, module, pointees };
+    let kernel = KernelWork {
+        launch,
+        function: handle.into(),
+        is_packed: !extra.is_null(),
+        required_cluster,
+        module,
+        pointees,
+    };
     Ok(Op::Kernel(Arc::new(kernel)))
 }
 
@@ -123,6 +130,12 @@ pub(super) fn with_attribute(
         }
     }
     Ok(all)
+}
+
+pub(super) fn check_node_attributes(op: &Op, attributes: Attributes) -> Outcome {
+    check_attributes(op, attributes)?;
+    let is_packed = matches!(op, Op::Kernel(kernel) if kernel.is_packed);
+    if attributes.is_cooperative && is_packed { Err(INVALID_VALUE) } else { Ok(()) }
 }
 
 pub(super) fn check_attributes(op: &Op, attributes: Attributes) -> Outcome {
@@ -168,7 +181,7 @@ fn operand(
     };
     if len * rows * layers == 0
         || rows * layers > 1 && pitch < len
-        || layers > 1 && side.layer_rows < rows
+        || (layers > 1 || side.layer_rows > 0) && side.layer_rows < rows
     {
         return Err(INVALID_VALUE);
     }

@@ -137,7 +137,7 @@ pub(crate) unsafe fn cuGraphExecNodeSetParams(
         return Err(INVALID_VALUE);
     }
     check_change(&ours.op, &op).map_err(|refusal| refusal.into_failure(INVALID_VALUE))?;
-    record::check_attributes(&op, ours.attributes).map(|()| ours.op = op)
+    record::check_node_attributes(&op, ours.attributes).map(|()| ours.op = op)
 }
 
 pub(crate) fn cuGraphNodeSetEnabled(
