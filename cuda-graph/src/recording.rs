@@ -170,7 +170,9 @@ impl Session {
         let version = Arc::new(operation.clone());
         let submit = || {
             let node = self.at(stream, |recording, point| {
-                recording.append(point, |graph, root, place| graph.add(root, place, &version))
+                recording.append(point, |graph, root, place| {
+                    graph.add(root, place, version.clone()).map_err(|(error, _)| error)
+                })
             })?;
             if let Action::Record(event) = version.action {
                 let stand_in = (EventId::of(event.0), self.mark(stream)?);

@@ -84,7 +84,9 @@ impl Resource for Inner {
 
     fn destroy(self) -> Result<()> {
         // SAFETY: this is the last owner, and the driver lets launches in flight finish.
-        self.context.destroy_child(|driver| unsafe { driver.cuGraphExecDestroy(self.raw.0) })
+        self.context.destroy_child(|driver| unsafe {
+            self.context.changing_lineage(|| driver.cuGraphExecDestroy(self.raw.0))
+        })
     }
 
     fn retire(self) {
@@ -171,7 +173,9 @@ impl Exec {
         let mut raw = ptr::null_mut();
         // SAFETY: the graph is alive and locked, and both places are valid.
         let outcome = graph.context().enter_relaxed(|driver| unsafe {
-            Ok(driver.cuGraphInstantiateWithParams(&mut raw, graph.as_raw(), &mut params)?)
+            let call =
+                || driver.cuGraphInstantiateWithParams(&mut raw, graph.as_raw(), &mut params);
+            Ok(graph.context().changing_lineage(call)?)
         });
         let exec = (outcome.is_ok() && !raw.is_null()).then(|| {
             Self(Handle::new(Inner {
@@ -302,9 +306,9 @@ impl ExecEditor<'_> {
     pub fn update(&self) -> Result<(), Refusal> {
         let mut info = CUgraphExecUpdateResultInfo::default();
         // SAFETY: both objects are alive and locked, and `info` is a valid place.
-        let outcome = unsafe {
+        let outcome = self.graph.context().changing_lineage(|| unsafe {
             self.graph.driver().cuGraphExecUpdate(self.raw, self.graph.as_raw(), &mut info)
-        };
+        });
         outcome.map_err(|error| {
             let mut error = Error::from(error);
             if error.code() == Some(CUresult::CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE) {

@@ -35,7 +35,9 @@ impl Resource for Inner {
             return Ok(());
         }
         // SAFETY: this is the graph's last owner, and its executables do not need it.
-        self.context.destroy_child(|driver| unsafe { driver.cuGraphDestroy(raw) })
+        self.context.destroy_child(|driver| unsafe {
+            self.context.changing_lineage(|| driver.cuGraphDestroy(raw))
+        })
     }
 }
 
@@ -134,8 +136,9 @@ impl<'a> GraphEditor<'a> {
     /// A copy of the graph, which holds all that is attached to this one now.
     pub fn clone_graph(&self) -> Result<Graph> {
         let mut raw = ptr::null_mut();
-        // SAFETY: the graph is alive and locked, and `raw` is a valid place.
-        unsafe { self.driver().cuGraphClone(&mut raw, self.raw) }?;
+        self.context
+            // SAFETY: the graph is alive and locked, and `raw` is a valid place.
+            .changing_lineage(|| unsafe { self.driver().cuGraphClone(&mut raw, self.raw) })?;
         Ok(Graph::adopt(raw, self.context))
     }
 
@@ -195,7 +198,8 @@ impl<'a> GraphEditor<'a> {
     ///
     /// Whoever adds or changes a node through it attaches all that the node uses. If the node uses
     /// guarded pinned memory or runs a [`Callback`](crate::Callback), they also see to it that
-    /// each launch names those [`HostEffects`](crate::HostEffects).
+    /// each launch names those [`HostEffects`](crate::HostEffects). Calls on child nodes go through
+    /// [`Context::changing_lineage`].
     #[inline]
     pub fn as_raw(&self) -> CUgraph {
         self.raw

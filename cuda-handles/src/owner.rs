@@ -36,18 +36,22 @@ impl Owner {
         self.bytes
     }
 
-    /// As comparing ids, but cheaper.
-    #[inline]
-    pub(crate) fn is_same(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.value, &other.value)
-    }
-
     /// Tells this owner's value from others.
     #[inline]
     pub fn id(&self) -> OwnerId {
         OwnerId(Arc::as_ptr(&self.value).addr())
     }
 }
+
+/// As comparing [ids](Owner::id), but cheaper.
+impl PartialEq for Owner {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.value, &other.value)
+    }
+}
+
+impl Eq for Owner {}
 
 impl<T: Send + Sync + 'static> From<Arc<T>> for Owner {
     fn from(value: Arc<T>) -> Self {

@@ -136,10 +136,10 @@ fn a_rollback_that_fails_too_is_made_up_before_the_next_launch() {
             refused(unsafe { replay.rebind().set(value, 2) }.apply(), ErrorKind::Driver, &[]);
             Ok(())
         })?;
-        let patches = sim.calls("cuGraphExecNodeSetParams");
+        let patches = sim.calls("cuGraphExecKernelNodeSetParams");
         replay.launch(&t.stream)?;
         assert_eq!(
-            (state.to_vec()?, sim.calls("cuGraphExecNodeSetParams") - patches),
+            (state.to_vec()?, sim.calls("cuGraphExecKernelNodeSetParams") - patches),
             (vec![folded(0, [1, 1])], 1)
         );
         Ok(())
@@ -163,7 +163,7 @@ fn setting_a_parameter_calls_the_driver_once_for_each_node_that_changes() {
             // SAFETY: the kernel folds any value.
             unsafe { replay.rebind().set(value, new) }.apply()?;
         }
-        let calls = ["cuGraphExecNodeSetParams", "cuGraphNodeSetParams", "cuGraphExecUpdate"]
+        let calls = ["cuGraphExecKernelNodeSetParams", "cuGraphNodeSetParams", "cuGraphExecUpdate"]
             .map(|name| sim.calls(name));
         assert_eq!(calls, [3, 0, 0]);
         Ok(())

@@ -172,3 +172,25 @@ fn children_nest_to_the_limit_and_belong_to_one_context() {
         Ok(())
     });
 }
+
+/// Without a lock around such calls, the driver corrupts the heap.
+#[test]
+fn copies_of_one_graph_are_made_while_the_cleanup_thread_destroys_others() {
+    run(|t| {
+        let state = t.word(0)?;
+        let (graph, _) = t.graph_of(t.kernels.fold(&state, 1))?;
+        let churn = || -> Result<()> {
+            for _ in 0..1000 {
+                let (clone, mut parent) = (graph.try_clone()?, Graph::new(&t.context)?);
+                parent.embed(&clone, &[])?;
+                drop((graph.instantiate()?, parent.instantiate()?, clone.try_clone()?, clone));
+            }
+            Ok(())
+        };
+        std::thread::scope(|scope| [(); 2].map(|()| scope.spawn(churn)).map(|t| t.join().unwrap()))
+            .into_iter()
+            .collect::<Result<()>>()?;
+        assert_eq!(t.after(&graph.instantiate()?, &state)?, [1]);
+        Ok(())
+    });
+}

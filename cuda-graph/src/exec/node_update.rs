@@ -50,31 +50,40 @@ impl Executable {
     }
 
     fn set_params(&mut self, node: &Node, new: &Parts) -> Result<&mut State> {
-        let state = self.nodes.state(node)?;
+        let (state, context) = (self.nodes.state(node)?, self.handle.context());
         let old = &state.current().action;
-        new.check_successor_of(old, self.handle.context())?;
-        refusal::check_node_change(old, &new.action, &self.options)?;
-        let is_new = |id| state.base.uses.allocations().all(|had| had != id);
-        if !new.uses.is_plain() && new.uses.allocations().any(is_new) {
-            return Err(refusal::refuse(
-                "it would use a graph allocation that it was not given in its graph",
-            ));
+        new.check(context)?;
+        let kernel = new.action.as_kernel();
+        let is_routine = new.uses.is_plain()
+            && old.as_kernel().zip(kernel).is_some()
+            && old.attributes() == new.action.attributes();
+        if !is_routine {
+            refusal::check_node_change(state, new, &self.options)?;
         }
 
         self.handle.edit(&node.graph.handle, |exec| {
             node.expect_present()?;
-            let graph = exec.graph();
-            let explain =
-                |error| refusal::of_node_update(error, refusal::difference(old, &new.action));
+            let (driver, context, raw) =
+                (exec.graph().driver(), exec.graph().context(), node.raw.0);
+            let explain = |error| refusal::of_patch(error, old, &new.action);
             // SAFETY: the node is one that was instantiated and is still there, both objects are
             // locked, the accumulator holds the owners, and the effects are stored below.
             self.accumulator.holding(&new.uses, || unsafe {
-                new.action.with_node_params(graph.context(), |params| {
-                    (graph.driver().cuGraphExecNodeSetParams(exec.as_raw(), node.raw.0, params))
-                        .map_err(|error| explain(error.into()))
-                })
+                match kernel {
+                    Some(kernel) => kernel.with_kernel_params(context, |params| {
+                        driver
+                            .cuGraphExecKernelNodeSetParams(exec.as_raw(), raw, params)
+                            .map_err(explain)
+                    }),
+                    None => new.action.with_node_params(context, |params| {
+                        driver.cuGraphExecNodeSetParams(exec.as_raw(), raw, params).map_err(explain)
+                    }),
+                }
             })
         })?;
+        if is_routine && state.effects.is_none() {
+            return Ok(self.nodes.table.at_mut(node.slot));
+        }
         Ok(self.nodes.change(node.slot, |state| state.effects = new.effects(&state.base.label)))
     }
 

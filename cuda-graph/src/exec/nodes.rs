@@ -49,7 +49,7 @@ impl Table {
     }
 
     #[inline]
-    fn at_mut(&mut self, slot: Slot) -> &mut State {
+    pub(super) fn at_mut(&mut self, slot: Slot) -> &mut State {
         self.states[slot.index()].as_mut().expect("the slot is taken")
     }
 
@@ -106,7 +106,7 @@ impl Nodes {
     }
 
     /// Notes a change that the driver has made to one node.
-    #[inline]
+    #[inline(never)]
     pub(super) fn change(&mut self, slot: Slot, change: impl FnOnce(&mut State)) -> &mut State {
         let state = self.table.at_mut(slot);
         change(state);

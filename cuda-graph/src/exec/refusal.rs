@@ -1,14 +1,17 @@
 //! The changes that an executable cannot take, and words for them.
 
-use cuda_handles::{Error, ErrorKind, Refusal, Result, sys::CUresult};
+use cuda_handles::{
+    Error, ErrorKind, Refusal, Result,
+    sys::{self, CUresult},
+};
 
-use super::InstantiateOptions;
+use super::{InstantiateOptions, nodes::State};
 use crate::{
     buffer::MemoryKind,
     graph::Definition,
     grid::Dim3,
     id::Slot,
-    op::{Action, CopyAction, Operand, OperandKind},
+    op::{Action, CopyAction, Operand, OperandKind, Parts},
 };
 
 const REMEDY: &str = "instantiate the graph again";
@@ -76,19 +79,22 @@ fn check_operands(old: &CopyAction, new: &CopyAction) -> Result<()> {
 }
 
 /// As [`check_change`], for the update of one node.
-#[inline]
+#[inline(never)]
 pub(super) fn check_node_change(
-    old: &Action,
-    new: &Action,
+    state: &State,
+    new: &Parts,
     options: &InstantiateOptions,
 ) -> Result<()> {
-    match old {
-        Action::Copy(copy) if copy.pitched.is_some() => {
-            Err(refuse(format_args!("it is {copy}, and {ONE_ROW}"))
-                .advising("change the graph's node and instantiate the graph again"))
-        }
-        _ => check_change(old, new, options),
+    let old = &state.current().action;
+    new.action.expect_type_of(old)?;
+    if let Action::Copy(copy @ CopyAction { pitched: Some(_), .. }) = old {
+        let refusal = refuse(format_args!("it is {copy}, and {ONE_ROW}"));
+        return Err(refusal.advising("change the graph's node and instantiate the graph again"));
     }
+    if new.uses.allocations().any(|id| state.base.uses.allocations().all(|had| had != id)) {
+        return Err(refuse("it would use a graph allocation that it was not given in its graph"));
+    }
+    check_change(old, &new.action, options)
 }
 
 /// Names the node at which the driver stopped, and returns it too.
@@ -134,4 +140,9 @@ pub(super) fn of_node_update(mut error: Error, difference: Option<String>) -> Er
         error = error.classified(ErrorKind::UpdateRefused);
     }
     of_update(error, difference)
+}
+
+#[cold]
+pub(super) fn of_patch(error: sys::Error, old: &Action, new: &Action) -> Error {
+    of_node_update(error.into(), difference(old, new))
 }

@@ -129,11 +129,9 @@ impl Executable {
                 // SAFETY: the node is one that was instantiated and is still there, all three
                 // objects are locked, and the driver swaps that node's user objects for the child's.
                 child.handle.edit(|child| unsafe {
-                    Ok(driver.cuGraphExecChildGraphNodeSetParams(
-                        exec.as_raw(),
-                        node.raw.0,
-                        child.as_raw(),
-                    )?)
+                    let (exec, child) = (exec.as_raw(), child.as_raw());
+                    let set = || driver.cuGraphExecChildGraphNodeSetParams(exec, node.raw.0, child);
+                    Ok(context.changing_lineage(set)?)
                 })
             })
         });

@@ -101,11 +101,8 @@ impl Allocations {
     }
 
     /// `uses` have been checked.
-    #[inline]
     pub(super) fn note_user(&mut self, slot: Slot, uses: &Uses) {
-        if !uses.is_plain() {
-            uses.allocations().for_each(|id| _ = self.all[id.index].users.insert(slot));
-        }
+        uses.allocations().for_each(|id| _ = self.all[id.index].users.insert(slot));
     }
 
     pub(super) fn contains(&self, address: CUdeviceptr) -> bool {

@@ -45,7 +45,6 @@ impl Dependencies {
     }
 }
 
-#[inline]
 pub(super) unsafe fn add_params(
     graph: &GraphEditor<'_>,
     after: &Dependencies,
@@ -59,14 +58,24 @@ pub(super) unsafe fn add_params(
 }
 
 /// The node has no attributes yet.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn add(
     graph: &GraphEditor<'_>,
     after: &Dependencies,
     action: &Action,
 ) -> Result<RawNode> {
-    // SAFETY: the caller's promise.
-    unsafe { action.with_node_params(graph.context(), |params| add_params(graph, after, params)) }
+    let (driver, context, mut raw) = (graph.driver(), graph.context(), ptr::null_mut());
+    // SAFETY: the caller's promise, and the list has as many entries as it is said to.
+    unsafe {
+        match action.as_kernel().filter(|_| after.data.is_empty()) {
+            Some(kernel) => kernel.with_kernel_params(context, |params| {
+                let (nodes, count) = (after.nodes.as_ptr(), after.nodes.len());
+                driver.cuGraphAddKernelNode(&mut raw, graph.as_raw(), nodes, count, params)?;
+                Ok(Ptr(raw))
+            }),
+            None => action.with_node_params(context, |params| add_params(graph, after, params)),
+        }
+    }
 }
 
 fn child_params(child: &GraphEditor<'_>) -> CUgraphNodeParams {
@@ -82,13 +91,16 @@ pub(crate) unsafe fn add_child(
     child: &GraphEditor<'_>,
 ) -> Result<RawNode> {
     // SAFETY: the caller's promise, and the child is locked.
-    unsafe { add_params(graph, after, &mut child_params(child)) }
+    graph
+        .context()
+        .changing_lineage(|| unsafe { add_params(graph, after, &mut child_params(child)) })
 }
 
 /// This destroys the graph that the node had.
 pub(super) unsafe fn set_child(child: &GraphEditor<'_>, node: RawNode) -> Result<()> {
     // SAFETY: the caller's promise, and the child is locked.
-    Ok(unsafe { child.driver().cuGraphNodeSetParams(node.0, &mut child_params(child)) }?)
+    let set = || unsafe { child.driver().cuGraphNodeSetParams(node.0, &mut child_params(child)) };
+    Ok(child.context().changing_lineage(set)?)
 }
 
 pub(super) unsafe fn set_params(
@@ -137,7 +149,7 @@ unsafe fn set_each(
 
 pub(super) unsafe fn destroy(graph: &GraphEditor<'_>, node: RawNode) -> Result<()> {
     // SAFETY: the caller's promise.
-    Ok(unsafe { graph.driver().cuGraphDestroyNode(node.0) }?)
+    Ok(graph.context().changing_lineage(|| unsafe { graph.driver().cuGraphDestroyNode(node.0) })?)
 }
 
 pub(crate) unsafe fn add_edge(

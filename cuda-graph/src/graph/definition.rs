@@ -61,6 +61,17 @@ unsafe fn release(graph: &GraphEditor<'_>, Content { version, attachment }: Cont
     drop(attachment.map(|attachment| unsafe { graph.detach(attachment) }));
 }
 
+/// Attributes are set on a node that is there already, which a graph with allocations could not take
+/// back. So they are tried in another first.
+#[cold]
+fn rehearse(root: &GraphEditor<'_>, action: &Action) -> Result<()> {
+    // SAFETY: the node is the trial's, which is never launched.
+    handles::Graph::new(root.context())?.edit(|trial| unsafe {
+        let raw = calls::add(trial, &Dependencies::default(), action)?;
+        calls::set_attributes(trial, raw, Action::NO_ATTRIBUTES, action.attributes())
+    })
+}
+
 impl Definition {
     pub(crate) fn new(handle: handles::Graph) -> Self {
         let (contents, topology, allocations, damage, is_being_captured) = Default::default();
@@ -201,66 +212,82 @@ impl Definition {
         slot
     }
 
-    /// The caller keeps `version` until the graph is unlocked, unless this succeeds.
+    /// If this fails it gives the version back, to be dropped once the graph is unlocked.
     #[inline]
     pub(crate) fn add(
         &mut self,
         root: &GraphEditor<'_>,
         place: Place,
+        version: Version,
+    ) -> Result<Slot, (Error, Version)> {
+        match self.create(root, &place, &version) {
+            Ok((raw, attachment)) => {
+                let is_plain = version.uses.is_plain();
+                let slot = self.commit(raw, place, Content { version, attachment });
+                if !is_plain {
+                    let version = self.version(slot).clone();
+                    self.allocations.note_user(slot, &version.uses);
+                }
+                Ok(slot)
+            }
+            Err(error) => Err((error, version)),
+        }
+    }
+
+    /// Gives the driver's graph a node, or leaves it as it was.
+    #[inline(always)]
+    fn create(
+        &mut self,
+        root: &GraphEditor<'_>,
+        place: &Place,
         version: &Version,
-    ) -> Result<Slot> {
+    ) -> Result<(RawNode, Option<Attachment>)> {
         version.check(root.context())?;
         if !version.uses.is_plain() {
             self.check_allocations(&version.uses, place.parent, &place.after, None)?;
         }
-        let (action, attributes) = (&version.action, version.action.attributes());
-        if attributes != Action::NO_ATTRIBUTES && !self.allocations.is_empty() {
-            // Attributes are set on a node that is there, and this graph could not take it back.
-            handles::Graph::new(root.context())?.edit(|trial| {
-                // SAFETY: the node is the trial's, which is never launched.
-                unsafe {
-                    let raw = calls::add(trial, &Dependencies::default(), action)?;
-                    calls::set_attributes(trial, raw, Action::NO_ATTRIBUTES, attributes)
-                }
-            })?;
+        let (action, has_attributes) =
+            (&version.action, version.action.attributes() != Action::NO_ATTRIBUTES);
+        if has_attributes && !self.allocations.is_empty() {
+            rehearse(root, action)?;
         }
-
         let graph = &self.editor(root, place.parent);
-        let content = Content { version: version.clone(), attachment: attach(graph, version)? };
+        let attachment = attach(graph, version)?;
         // SAFETY: the dependencies are of that graph, and the version is attached to it. It is
-        // released only if no node has it.
-        let raw = unsafe {
-            let raw =
+        // detached only if no node has it.
+        unsafe {
+            let error =
                 match calls::add(graph, &Dependencies::of(&self.topology, &place.after), action) {
-                    Ok(raw) => raw,
-                    Err(error) => {
-                        release(graph, content);
-                        return Err(error);
-                    }
+                    Ok(raw) if !has_attributes => return Ok((raw, attachment)),
+                    Ok(raw) => match calls::set_attributes(
+                        graph,
+                        raw,
+                        Action::NO_ATTRIBUTES,
+                        action.attributes(),
+                    ) {
+                        Ok(()) => return Ok((raw, attachment)),
+                        Err(error) if self.undo_add(graph, raw, &error) => error,
+                        Err(error) => return Err(error),
+                    },
+                    Err(error) => error,
                 };
-            if let Err(error) = calls::set_attributes(graph, raw, Action::NO_ATTRIBUTES, attributes)
-            {
-                if self.undo_add(graph, raw, &error) {
-                    release(graph, content);
-                }
-                return Err(error);
-            }
-            raw
-        };
-        let slot = self.commit(raw, place, content);
-        self.allocations.note_user(slot, &version.uses);
-        Ok(slot)
+            release(graph, Content { version: version.clone(), attachment });
+            Err(error)
+        }
     }
 
     /// Makes the next version of a node from an operation.
     pub(super) fn successor(&self, slot: Slot, mut new: BoxedParts) -> Result<Version> {
         let (old, entry) = (self.version(slot), &self.topology[slot]);
         let context = self.shared.handle.context();
-        new.check_successor_of(&old.action, context)?;
+        new.check(context)?;
+        new.action.expect_type_of(&old.action)?;
         new.action.succeed(&old.action, context)?;
         self.check_allocations(&new.uses, entry.parent, &entry.after, Some(slot))?;
-        let is_kernel = |action: &Action| matches!(action, Action::Kernel(_));
-        if is_kernel(&old.action) && !is_kernel(&new.action) && self.has_early_edge(slot) {
+        if old.action.as_kernel().is_some()
+            && new.action.as_kernel().is_none()
+            && self.has_early_edge(slot)
+        {
             let cause = "it has a programmatic edge, which only a kernel can have";
             return Err(Error::new(ErrorKind::UpdateRefused, cause));
         }
@@ -275,7 +302,8 @@ impl Definition {
         links.any(|link| link.kind() != EdgeKind::Completion)
     }
 
-    /// `version` is from [`successor`](Self::successor), and is kept as for [`add`](Self::add).
+    /// `version` is from [`successor`](Self::successor). The caller keeps it until the graph is
+    /// unlocked.
     pub(super) fn replace(
         &mut self,
         root: &GraphEditor<'_>,

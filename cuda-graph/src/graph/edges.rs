@@ -9,7 +9,7 @@ use super::{
     node::Node,
     topology::{EdgeKind, Link, Topology},
 };
-use crate::{id::Slot, op::Action};
+use crate::id::Slot;
 
 /// `to` runs after `from`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,7 +49,7 @@ impl Definition {
         if could_close && topology.search_back([from], |_| true, |slot| slot == to) {
             return Err(invalid("it would close a cycle"));
         }
-        let is_no_kernel = |&slot: &Slot| !matches!(self.version(slot).action, Action::Kernel(_));
+        let is_no_kernel = |&slot: &Slot| self.version(slot).action.as_kernel().is_none();
         if let Some(slot) =
             ends.into_iter().find(is_no_kernel).filter(|_| kind != EdgeKind::Completion)
         {

@@ -76,9 +76,21 @@ impl Graph {
     }
 
     fn add_lowered(&mut self, operation: BoxedParts, after: &[&Node]) -> Result<Node> {
-        let version = operation.into_version();
-        let added = self.edit(|graph, root| graph.add(root, graph.place_after(after)?, &version));
-        added.map(|slot| self.definition.node(slot)).map_err(|error| version.blame(error, "add"))
+        let mut version = Some(operation.into_version());
+        let added = self.edit(|graph, root| {
+            let place = graph.place_after(after)?;
+            let taken = version.take().expect("the closure runs once");
+            graph.add(root, place, taken).map_err(|(error, back)| {
+                version = Some(back);
+                error
+            })
+        });
+        match (added, version) {
+            (Ok(slot), _) => Ok(self.definition.node(slot)),
+            (Err(error), version) => {
+                Err(version.into_iter().fold(error, |error, v| v.blame(error, "add")))
+            }
+        }
     }
 
     /// Replaces what `node` does by an operation of the same type, and lets go of what it used. A

@@ -1,8 +1,12 @@
 //! Which nodes a graph has, and their edges. The nodes of embedded graphs are in the same table.
 //!
 //! An executable shares its graph's topology, and the graph copies it before the next change.
+#![allow(unsafe_code)]
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{self, Ordering},
+};
 
 use cuda_handles::sys::{self, CUgraph_st, CUgraphEdgeData, CUgraphNode_st};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -123,7 +127,14 @@ impl Topology {
     /// For a change, which executables must not see.
     #[inline]
     pub(crate) fn edit(this: &mut Arc<Self>) -> &mut Self {
-        let this = Arc::make_mut(this);
+        let this = if Arc::strong_count(this) == 1 {
+            atomic::fence(Ordering::Acquire);
+            // SAFETY: there is no other reference, and never a weak one. This spares each new node
+            // the atomic exchange of `make_mut`.
+            unsafe { &mut *Arc::as_ptr(this).cast_mut() }
+        } else {
+            Arc::make_mut(this)
+        };
         this.pairing_order.take();
         this
     }

@@ -5,7 +5,7 @@
 use std::{ffi::c_void, fmt};
 
 use cuda_handles::{
-    Callback, Context, Result,
+    Callback, Context, Error, ErrorKind, Result,
     sys::{CUdeviceptr, CUevent_st, CUgraphNodeType},
 };
 use smallvec::SmallVec;
@@ -143,17 +143,30 @@ impl Action {
         }
     }
 
+    /// A user's kernel.
+    #[inline]
+    pub(crate) fn as_kernel(&self) -> Option<&KernelAction> {
+        if let Self::Kernel(kernel) = self { Some(kernel) } else { None }
+    }
+
     /// The size of its clusters and its other attributes. Only a user's kernel has any.
     #[inline]
     pub(crate) fn attributes(&self) -> (Dim3, Attributes) {
-        match self {
-            Self::Kernel(kernel) => (kernel.grid.cluster, kernel.attributes),
-            _ => Self::NO_ATTRIBUTES,
-        }
+        self.as_kernel()
+            .map_or(Self::NO_ATTRIBUTES, |kernel| (kernel.grid.cluster, kernel.attributes))
     }
 
     pub(crate) const NO_ATTRIBUTES: (Dim3, Attributes) =
         (Dim3::NONE, Attributes { is_cooperative: false, priority: Priority(0) });
+
+    /// Refuses a change of a node's type, which the driver cannot make anywhere.
+    pub(crate) fn expect_type_of(&self, old: &Self) -> Result<()> {
+        if old.node_type() != self.node_type() {
+            let cause = format!("it is {old} and cannot become {self}");
+            return Err(Error::new(ErrorKind::UpdateRefused, cause).advising("build a new graph"));
+        }
+        Ok(())
+    }
 
     /// Prepares this to replace `old` in a node.
     pub(crate) fn succeed(&mut self, old: &Self, context: &Context) -> Result<()> {
@@ -166,8 +179,8 @@ impl Action {
     /// The launch that stands in for a copy or a fill that the driver cannot do.
     pub(super) fn stand_in(&self) -> Option<KernelAction> {
         match self {
-            Self::Copy(copy) => copy.as_kernel(),
-            Self::Fill(fill) => fill.as_kernel(),
+            Self::Copy(copy) => copy.stand_in(),
+            Self::Fill(fill) => fill.stand_in(),
             _ => None,
         }
     }

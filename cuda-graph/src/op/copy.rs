@@ -161,7 +161,7 @@ impl CopyAction {
         self.operands.iter().any(|operand| operand.kind == OperandKind::Array)
     }
 
-    pub(super) fn as_kernel(&self) -> Option<KernelAction> {
+    pub(super) fn stand_in(&self) -> Option<KernelAction> {
         let [from, to] = self.operands;
         let args = [to.address, from.address, self.bytes as u64];
         Some(KernelAction::builtin(self.kernel?, self.bytes / VECTOR_BYTES, &args))

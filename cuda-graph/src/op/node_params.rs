@@ -60,34 +60,30 @@ pub(crate) fn attribute_values(
 }
 
 impl KernelAction {
-    /// As [`Action::with_node_params`].
+    /// As [`Action::with_node_params`], for the calls that take only kernels. Those are faster.
     #[inline(always)]
-    unsafe fn with_node_params<T>(
+    pub(crate) unsafe fn with_kernel_params<T>(
         &self,
         context: &Context,
-        call: impl FnOnce(&mut CUgraphNodeParams) -> Result<T>,
+        call: impl FnOnce(&CUDA_KERNEL_NODE_PARAMS) -> Result<T>,
     ) -> Result<T> {
-        let Grid { blocks, threads, shared_bytes, .. } = self.grid;
-        let type_ = CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL;
-        let mut params = CUgraphNodeParams { type_, ..Default::default() };
-        // The driver takes no packed arguments for a cooperative node.
-        // SAFETY: the caller's promise.
-        let mut unpacked = self
-            .attributes
-            .is_cooperative
-            .then(|| unsafe { self.unpacked(context) })
-            .transpose()?;
+        let (Grid { blocks, threads, shared_bytes, .. }, mut unpacked) = (self.grid, Vec::new());
+        if self.attributes.is_cooperative {
+            // The driver takes no packed arguments for a cooperative node.
+            // SAFETY: the caller's promise.
+            unpacked = unsafe { self.unpacked(context) }?;
+        }
         with_extra(&self.args, |extra| {
-            // SAFETY: it is all zeros.
-            let node = unsafe { &mut params.__bindgen_anon_1.kernel };
+            let mut node = CUDA_KERNEL_NODE_PARAMS::default();
             (node.gridDimX, node.gridDimY, node.gridDimZ) = (blocks.x, blocks.y, blocks.z);
             (node.blockDimX, node.blockDimY, node.blockDimZ) = (threads.x, threads.y, threads.z);
             (node.func, node.sharedMemBytes) = (self.function.0, shared_bytes);
-            match &mut unpacked {
-                Some(args) if !args.is_empty() => node.kernelParams = args.as_mut_ptr(),
-                _ => node.extra = extra,
+            if unpacked.is_empty() {
+                node.extra = extra;
+            } else {
+                node.kernelParams = unpacked.as_mut_ptr();
             }
-            call(&mut params)
+            call(&node)
         })
     }
 
@@ -131,34 +127,34 @@ impl Action {
     ///
     /// # Safety
     /// What the action uses is alive and of `context`.
-    #[inline(always)]
     pub(crate) unsafe fn with_node_params<T>(
         &self,
         context: &Context,
         call: impl FnOnce(&mut CUgraphNodeParams) -> Result<T>,
     ) -> Result<T> {
-        let stand_in;
-        let kernel = match self {
-            Self::Kernel(kernel) => kernel,
-            _ => match self.stand_in() {
-                Some(kernel) => {
-                    stand_in = kernel;
-                    &stand_in
-                }
-                None => {
-                    let mut params = CUgraphNodeParams::default();
-                    self.write(context, &mut params);
-                    return call(&mut params);
-                }
-            },
+        let mut params = CUgraphNodeParams { type_: self.node_type(), ..Default::default() };
+        let stand_in = self.stand_in();
+        let Some(kernel) = self.as_kernel().or(stand_in.as_ref()) else {
+            self.write(context, &mut params);
+            return call(&mut params);
         };
-        // SAFETY: the caller's promise.
-        unsafe { kernel.with_node_params(context, call) }
+        // SAFETY: the caller's promise, and the member is all zeros.
+        unsafe {
+            kernel.with_kernel_params(context, |k| {
+                let node = &mut params.__bindgen_anon_1.kernel;
+                (node.gridDimX, node.gridDimY, node.gridDimZ) =
+                    (k.gridDimX, k.gridDimY, k.gridDimZ);
+                (node.blockDimX, node.blockDimY, node.blockDimZ) =
+                    (k.blockDimX, k.blockDimY, k.blockDimZ);
+                (node.func, node.sharedMemBytes) = (k.func, k.sharedMemBytes);
+                (node.kernelParams, node.extra) = (k.kernelParams, k.extra);
+                call(&mut params)
+            })
+        }
     }
 
-    /// `params` is all zeros.
+    /// `params` has its type, and is all zeros otherwise.
     fn write(&self, context: &Context, params: &mut CUgraphNodeParams) {
-        params.type_ = self.node_type();
         let fields = &mut params.__bindgen_anon_1;
         match self {
             Self::Copy(copy) => {

@@ -11,7 +11,7 @@ use std::{
     sync::Arc,
 };
 
-use cuda_handles::{Context, Error, ErrorKind, HostEffects, Result};
+use cuda_handles::{Context, Error, HostEffects, Result};
 
 use super::{action::Action, uses::Uses};
 
@@ -39,21 +39,10 @@ impl Parts {
         self.uses.check(context)
     }
 
-    /// As [`check`](Self::check). Also refuses a change of a node's type, which the driver cannot
-    /// make anywhere.
-    #[inline]
-    pub(crate) fn check_successor_of(&self, old: &Action, context: &Context) -> Result<()> {
-        self.check(context)?;
-        if old.node_type() != self.action.node_type() {
-            let cause = format!("it is {old} and cannot become {}", self.action);
-            return Err(Error::new(ErrorKind::UpdateRefused, cause).advising("build a new graph"));
-        }
-        Ok(())
-    }
-
     /// Whether it does what `other` does, with the same owners.
+    #[inline]
     pub(crate) fn is_same(&self, other: &Self) -> bool {
-        self.action == other.action && self.uses.is_same(&other.uses)
+        self.uses.is_same(&other.uses) && self.action == other.action
     }
 
     /// If not, it has no effects and no defect, uses no graph allocation, and joins no capture.

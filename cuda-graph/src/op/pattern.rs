@@ -66,7 +66,7 @@ impl FillAction {
         Err(Error::new(ErrorKind::InvalidArgument, cause))
     }
 
-    pub(super) fn as_kernel(&self) -> Option<KernelAction> {
+    pub(super) fn stand_in(&self) -> Option<KernelAction> {
         let [width, rows, pitch] = [self.width(), self.rows, self.pitch / self.pattern.size];
         let args = [self.to.address, self.pattern.bits, width as u64, rows as u64, pitch as u64];
         Some(KernelAction::builtin(self.kernel?, width * rows, &args))

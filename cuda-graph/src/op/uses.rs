@@ -30,7 +30,7 @@ impl Field {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Hold {
     pub(crate) owner: Owner,
     field: Field,
@@ -171,7 +171,7 @@ impl Uses {
 
     #[inline]
     pub(crate) fn is_same(&self, other: &Self) -> bool {
-        self.owners().map(Owner::id).eq(other.owners().map(Owner::id))
+        self.holds[..] == other.holds[..]
             && self.conditions().eq(other.conditions())
             && self.defect().or(other.defect()).is_none()
     }

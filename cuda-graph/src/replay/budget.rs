@@ -32,8 +32,24 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    #[inline]
     pub(super) fn hold(&mut self, owner: &Owner) {
+        self.hold_times(owner, 1);
+    }
+
+    /// Takes back one [`hold`](Self::hold).
+    pub(super) fn supersede(&mut self, owner: &Owner) {
+        self.supersede_times(owner, 1);
+    }
+
+    /// Notes that some uses have moved from one owner to another.
+    #[inline]
+    pub(super) fn transfer(&mut self, [old, new]: [Option<&Owner>; 2], count: usize) {
+        new.inspect(|owner| self.hold_times(owner, count));
+        old.inspect(|owner| self.supersede_times(owner, count));
+    }
+
+    #[inline]
+    fn hold_times(&mut self, owner: &Owner, count: usize) {
         let mut is_new = false;
         let (uses, bytes) = self.entries.entry(owner.id()).or_insert_with(|| {
             is_new = true;
@@ -42,14 +58,13 @@ impl Ledger {
         if *uses == 0 && !is_new {
             self.superseded = (self.superseded.0 - 1, self.superseded.1 - *bytes as u128);
         }
-        (*uses, *bytes) = (*uses + 1, owner.bytes());
+        (*uses, *bytes) = (*uses + count, owner.bytes());
     }
 
-    /// Takes back one [`hold`](Self::hold).
     #[inline]
-    pub(super) fn supersede(&mut self, owner: &Owner) {
+    fn supersede_times(&mut self, owner: &Owner, count: usize) {
         if let Some((uses, bytes)) = self.entries.get_mut(&owner.id()) {
-            *uses -= 1;
+            *uses -= count;
             if *uses == 0 {
                 self.superseded = (self.superseded.0 + 1, self.superseded.1 + *bytes as u128);
             }

@@ -1,7 +1,7 @@
 //! Setting parameters, as one transaction.
 #![allow(unsafe_code)]
 
-use std::{fmt, mem, sync::Arc};
+use std::{fmt, mem, slice, sync::Arc};
 
 use bytemuck::Pod;
 use cuda_handles::{Error, ErrorKind, Result, unwitnessed};
@@ -35,6 +35,7 @@ impl<'a> Rebind<'a> {
     }
 
     /// Binds another buffer of the same length.
+    #[inline]
     pub fn swap<T: Pod, M: Memory>(
         mut self,
         parameter: Parameter<Buffer<T, M>>,
@@ -60,6 +61,7 @@ impl<'a> Rebind<'a> {
     /// The kernel launches and foreign work that the steps describe are sound with the values that
     /// the parameters have once this is applied, and with any buffer of the same length in the place
     /// of another.
+    #[inline]
     pub unsafe fn set<V: Value>(mut self, parameter: Parameter<V>, value: V) -> Self {
         match self.replay.get(parameter) {
             Ok(old) => {
@@ -126,7 +128,9 @@ impl Replay {
         bindings
             .iter()
             .for_each(|&(parameter, _)| steps.extend_from_slice(self.users.of(parameter)));
-        if bindings.len() > 1 {
+        // Each of the steps is known to use this one.
+        let only = if let [(only, _)] = bindings[..] { Some(only) } else { None };
+        if only.is_none() {
             steps.sort_unstable();
             steps.dedup();
         }
@@ -136,7 +140,9 @@ impl Replay {
         let mut changes = Changes::new();
         for &step in &steps {
             let (work, reads) = self.plan.describe(step, trial.values)?;
-            self.users.note(step, &reads);
+            if Some(&reads[..]) != only.as_ref().map(slice::from_ref) {
+                self.users.note(step, &reads);
+            }
             if !self.running.has(step, &work) {
                 changes.push((step, work));
             }

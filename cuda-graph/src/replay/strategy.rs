@@ -6,7 +6,7 @@
 
 use std::mem;
 
-use cuda_handles::{ErrorKind, Owner, Result};
+use cuda_handles::{ErrorKind, Result};
 use smallvec::SmallVec;
 
 use super::{
@@ -115,16 +115,25 @@ impl Running {
 
     #[inline]
     fn exchange(&mut self, changes: &mut Changes) {
-        for (step, work) in changes {
+        // Most owners stay in their places, and the steps tend to make the same exchange.
+        let (mut run, mut count) = ([None; 2], 0);
+        for (step, work) in changes.iter() {
             let (old, new) = (holds(&self.work[step.0]), holds(work));
-            // Most owners stay, and in their places.
-            for index in 0..old.len().max(new.len()) {
-                let [old, new] = [old, new].map(|holds| Some(&holds.get(index)?.owner));
-                if old.map(Owner::id) != new.map(Owner::id) {
-                    new.inspect(|owner| self.ledger.hold(owner));
-                    old.inspect(|owner| self.ledger.supersede(owner));
-                }
+            if old.len() != new.len() {
+                new.iter().for_each(|hold| self.ledger.hold(&hold.owner));
+                old.iter().for_each(|hold| self.ledger.supersede(&hold.owner));
+                continue;
             }
+            for (old, new) in old.iter().zip(new).filter(|(old, new)| old.owner != new.owner) {
+                let pair = [Some(&old.owner), Some(&new.owner)];
+                if pair != run {
+                    self.ledger.transfer(mem::replace(&mut run, pair), mem::take(&mut count));
+                }
+                count += 1;
+            }
+        }
+        self.ledger.transfer(run, count);
+        for (step, work) in changes {
             mem::swap(work, &mut self.work[step.0]);
             self.is_unsaved[step.0] = true;
         }

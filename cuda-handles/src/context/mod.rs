@@ -3,6 +3,7 @@
 
 mod captures;
 mod current;
+mod lineage;
 mod pool;
 mod spares;
 
@@ -20,7 +21,7 @@ use cuda_sys::{CUcontext, CUctx_st, CUdevice, CUdevice_attribute, Driver};
 use scopeguard::{ScopeGuard, guard};
 
 pub(crate) use self::spares::{Block, Leftover};
-use self::{captures::Captures, pool::Pool, spares::Spares};
+use self::{captures::Captures, lineage::Lineage, pool::Pool, spares::Spares};
 use crate::{
     cleanup,
     error::{Error, ErrorKind, Result, unwitnessed},
@@ -59,6 +60,7 @@ struct Inner {
     pool: Pool,
     spares: Spares,
     captures: Captures,
+    lineage: Lineage,
     in_use: Mutex<MemoryUse>,
     /// The first device fault that was seen.
     fault: OnceLock<Error>,
@@ -91,7 +93,7 @@ impl Inner {
             pool
         };
         let (driver, raw) = (driver.clone(), Raw(raw));
-        let (spares, captures, in_use, fault) = Default::default();
+        let (spares, captures, lineage, in_use, fault) = Default::default();
         Ok(Self {
             driver,
             ordinal,
@@ -101,6 +103,7 @@ impl Inner {
             pool,
             spares,
             captures,
+            lineage,
             in_use,
             fault,
         })
@@ -123,7 +126,7 @@ impl Resource for Inner {
     fn destroy(self) -> Result<()> {
         let emptied = self.enter_relaxed(|driver| {
             // SAFETY: every user of the pool held this context, so none is left.
-            self.spares.release_all(driver).and(unsafe { self.pool.destroy(driver) })
+            self.spares.release_all(driver, &self.lineage).and(unsafe { self.pool.destroy(driver) })
         });
         // SAFETY: this balances the retain in `new`.
         let released = unsafe { self.driver.cuDevicePrimaryCtxRelease(self.device) };
@@ -240,7 +243,7 @@ impl Context {
     pub fn trim(&self) -> Result<()> {
         let trim = |driver: &Driver| {
             cleanup::flush()?;
-            let released = self.spares().release_all(driver);
+            let released = self.spares().release_all(driver, &self.0.lineage);
             // Executables among those may have held memory.
             cleanup::flush()?;
             // SAFETY: the driver leaves what running and queued graphs use.
@@ -284,6 +287,15 @@ impl Context {
         self.0.enter_relaxed(call)
     }
 
+    /// Runs a driver call that copies or destroys a graph, which the driver cannot do on two threads
+    /// at once if the graphs descend from one another. That is each call that clones, embeds,
+    /// instantiates or updates from a graph, or destroys a graph, a child node or an executable.
+    ///
+    /// This library's own calls do so already, and `call` must not call it.
+    pub fn changing_lineage<T>(&self, call: impl FnOnce() -> T) -> T {
+        self.0.lineage.changing(call)
+    }
+
     /// Makes one call that destroys an object of this context.
     pub(crate) fn destroy_child(
         &self,
@@ -321,7 +333,7 @@ impl Context {
             let context = self.clone();
             cleanup::defer_waiting(move || {
                 let release = |driver: &Driver| {
-                    context.spares().release_while_idle(driver);
+                    context.spares().release_while_idle(driver, &context.0.lineage);
                     Ok(())
                 };
                 let _ = context.enter_relaxed(release);

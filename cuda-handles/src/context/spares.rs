@@ -11,6 +11,7 @@ use std::{
 
 use cuda_sys::{CUevent_st, CUgraphExec_st, CUmod_st, Driver};
 
+use super::lineage::Lineage;
 use crate::{error::Result, handle::Raw, sync::lock};
 
 /// How much unused pinned memory an idle context keeps.
@@ -38,12 +39,12 @@ impl Leftover {
         !matches!(self, Self::Module(_))
     }
 
-    fn release(self, driver: &Driver) -> Result<(), cuda_sys::Error> {
+    fn release(self, driver: &Driver, lineage: &Lineage) -> Result<(), cuda_sys::Error> {
         // SAFETY: `self` was the object's last owner. Launches do not need their executable.
         unsafe {
             match self {
                 Self::Module(module) => driver.cuModuleUnload(module.0),
-                Self::Exec(exec) => driver.cuGraphExecDestroy(exec.0),
+                Self::Exec(exec) => lineage.changing(|| driver.cuGraphExecDestroy(exec.0)),
                 Self::Block(block) => driver.cuMemFreeHost(block.start.0),
             }
         }
@@ -140,17 +141,17 @@ impl Spares {
     }
 
     /// Releases, one at a time and only while no stream is busy, what an idle context does not keep.
-    pub(super) fn release_while_idle(&self, driver: &Driver) {
+    pub(super) fn release_while_idle(&self, driver: &Driver, lineage: &Lineage) {
         loop {
             let (_releasing, quiet) = (lock(&self.releasing), lock(&self.quiet));
             let Some(leftover) = lock(&self.put_off).take_due() else { return };
             let _quiet = leftover.stalls_launches().then_some(quiet);
-            let _ = leftover.release(driver);
+            let _ = leftover.release(driver, lineage);
         }
     }
 
     /// Releases everything, which may wait for the device. Goes on past an error, and returns it.
-    pub(super) fn release_all(&self, driver: &Driver) -> Result<()> {
+    pub(super) fn release_all(&self, driver: &Driver, lineage: &Lineage) -> Result<()> {
         let _releasing = lock(&self.releasing);
         let (leftovers, blocks) = {
             let mut put_off = lock(&self.put_off);
@@ -161,7 +162,7 @@ impl Spares {
         for leftover in
             leftovers.into_iter().chain(blocks.into_values().flatten().map(Leftover::Block))
         {
-            outcome = outcome.and(leftover.release(driver));
+            outcome = outcome.and(leftover.release(driver, lineage));
         }
         let events = mem::take(&mut *lock(&self.events));
         for event in events {

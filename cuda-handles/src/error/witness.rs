@@ -37,8 +37,9 @@ fn innermost() -> Option<First> {
     WITNESSES.try_with(|all| all.borrow().last().cloned()).ok().flatten()
 }
 
+#[inline]
 pub(crate) fn is_capturing() -> bool {
-    innermost().is_some()
+    WITNESSES.try_with(|all| !all.borrow().is_empty()).unwrap_or(false)
 }
 
 /// Keeps `error` if it is the first, or a fuller wording of the first.
@@ -52,6 +53,7 @@ pub(super) fn note(error: &Error) {
 
 /// Runs `calls`, whose errors the library handles itself, so that they fail no capture.
 #[doc(hidden)]
+#[inline]
 pub fn unwitnessed<T>(calls: impl FnOnce() -> Result<T>) -> Result<T> {
     let _decoy = is_capturing().then(Witness::start);
     calls()

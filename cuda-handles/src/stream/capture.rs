@@ -253,7 +253,9 @@ impl Capture {
         context.enter(|driver| {
             let (turn, mut raw) = (context.captures().lock(), ptr::null_mut());
             // SAFETY: the stream is alive, and this is the thread that began its capture.
-            let ended = unsafe { driver.cuStreamEndCapture(self.stream.0.raw.0, &mut raw) };
+            let end = || unsafe { driver.cuStreamEndCapture(self.stream.0.raw.0, &mut raw) };
+            // If it fails, it destroys the graph.
+            let ended = context.changing_lineage(end);
             drop(turn);
             context.captures().ended();
             self.graph.fulfil(raw);

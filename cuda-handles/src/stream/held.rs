@@ -36,7 +36,7 @@ impl Held {
     #[inline]
     pub(super) fn keep(&mut self, owner: Owner) {
         let first = self.owners.len().saturating_sub(LOOK_BACK);
-        match self.owners[first..].iter_mut().find(|hoard| hoard.owner.is_same(&owner)) {
+        match self.owners[first..].iter_mut().find(|hoard| hoard.owner == owner) {
             Some(hoard) => {
                 hoard.clones += 1;
                 mem::forget(owner);

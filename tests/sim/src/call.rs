@@ -111,6 +111,24 @@ impl Call<'_> {
         state.release(user_objects, &mut self.due)
     }
 
+    /// For a call that makes or destroys `graph` or a copy of it. The driver lists a graph's copies
+    /// without a lock, so this lets other threads in, and reports one that overlaps.
+    pub(crate) fn change_lineage(&mut self, graph: Id) -> Outcome {
+        let state = self.state();
+        let original = state.graphs.get(graph).ok().and_then(|graph| graph.original);
+        let lists = [graph, original.unwrap_or(graph)];
+        if lists.iter().any(|list| state.lineages.contains(list)) {
+            return Err(Failure::Misuse(
+                "another thread is copying or destroying a related graph".into(),
+            ));
+        }
+        state.lineages.extend(lists);
+        self.state = None;
+        std::thread::yield_now();
+        self.state().lineages.retain(|list| !lists.contains(list));
+        Ok(())
+    }
+
     /// Blocks until all of `marks` are reached, and reports a fault.
     pub(crate) fn wait(&mut self, marks: &[Mark]) -> Outcome {
         self.state = None;

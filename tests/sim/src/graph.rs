@@ -94,6 +94,8 @@ pub(crate) struct Graph {
     /// One entry for each reference.
     pub(crate) user_objects: Vec<Id>,
     pub(crate) has_allocations: bool,
+    /// The graph that it was cloned from.
+    pub(crate) original: Option<Id>,
     /// Whether a child node or a capture owns it.
     pub(crate) is_borrowed: bool,
     /// Its last executable.
@@ -195,8 +197,10 @@ impl State {
         let (device, original) = (self.graphs.device_of(graph)?, self.graphs.get(graph)?.clone());
         self.retain(&original.user_objects)?;
         let user_objects = original.user_objects;
-        let clone =
-            self.graphs.insert(device, Graph { user_objects, is_borrowed, ..Graph::default() });
+        let clone = self.graphs.insert(
+            device,
+            Graph { user_objects, is_borrowed, original: Some(graph), ..Graph::default() },
+        );
         let mut copies = std::collections::HashMap::new();
         for id in original.nodes {
             let mut node = Node { graph: clone, original: Some(id), ..self.nodes.get(id)?.clone() };

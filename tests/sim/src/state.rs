@@ -55,6 +55,8 @@ pub(crate) struct State {
     pub(crate) devices: Vec<Device>,
     pub(crate) threads: HashMap<ThreadId, Thread>,
     pub(crate) captures: Vec<Capture>,
+    /// The graphs whose lists of copies a call is changing now.
+    pub(crate) lineages: Vec<Id>,
     pub(crate) heap: Heap,
     pub(crate) pools: Table<()>,
     pub(crate) streams: Table<Stream>,
@@ -79,6 +81,7 @@ impl Shared {
             devices: (0..options.devices).map(device).collect(),
             threads: HashMap::new(),
             captures: Vec::new(),
+            lineages: Vec::new(),
             heap: Heap::default(),
             pools: Table::new("pool"),
             streams: Table::new("stream"),

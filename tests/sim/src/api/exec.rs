@@ -18,6 +18,7 @@ pub(crate) fn cuGraphInstantiateWithParams(
     graph: CUgraph,
     params: Option<&mut CUDA_GRAPH_INSTANTIATE_PARAMS>,
 ) -> Outcome {
+    call.change_lineage(graph.into())?;
     let (device, state, params) = (call.device, call.state(), params.ok_or(INVALID_VALUE)?);
     let known = Flags::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY.0
         | Flags::CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH.0;
@@ -67,6 +68,8 @@ pub(crate) fn cuGraphExecDestroy(call: &mut Call<'_>, exec: CUgraphExec) -> Outc
     {
         call.wait_for_device(false)?;
     }
+    let source = call.state().execs.get(exec)?.source;
+    call.change_lineage(source)?;
     let exec = call.state().execs.remove(exec)?;
     call.release(&exec.graph.all_user_objects())
 }

@@ -23,6 +23,7 @@ pub(crate) fn cuGraphDestroy(call: &mut Call<'_>, graph: CUgraph) -> Outcome {
     if call.state().graphs.get(graph)?.is_borrowed {
         return Err(Failure::Misuse("a child node or a capture owns the graph".into()));
     }
+    call.change_lineage(graph.into())?;
     let released = call.state().destroy_graph(graph.into())?;
     call.release(&released)
 }
@@ -35,6 +36,7 @@ fn copy(state: &mut State, graph: CUgraph, is_borrowed: bool) -> Outcome<Id> {
 }
 
 pub(crate) fn cuGraphClone(call: &mut Call<'_>, out: Out<CUgraph>, graph: CUgraph) -> Outcome {
+    call.change_lineage(graph.into())?;
     out.set(copy(call.state(), graph, false)?.handle())
 }
 
@@ -103,6 +105,19 @@ pub(crate) unsafe fn cuGraphAddNode(
         *child = copy(state, child.handle(), true)?;
     }
     out.set(state.add_node(graph, op, after)?.handle())
+}
+
+pub(crate) unsafe fn cuGraphAddKernelNode(
+    call: &mut Call<'_>,
+    out: Out<CUgraphNode>,
+    graph: CUgraph,
+    dependencies: *const CUgraphNode,
+    count: usize,
+    params: Option<&CUDA_KERNEL_NODE_PARAMS>,
+) -> Outcome {
+    let params = Some(&mut record::any_node(params)?);
+    // SAFETY: these are the same arguments.
+    unsafe { cuGraphAddNode(call, out, graph, dependencies, ptr::null(), count, params) }
 }
 
 pub(crate) unsafe fn cuGraphNodeSetParams(

@@ -340,3 +340,16 @@ pub(super) unsafe fn node(call: &mut Call<'_>, params: &CUgraphNodeParams) -> Ou
         }
     }
 }
+
+/// The same parameters, as the calls for any type of node take them.
+pub(super) fn any_node(kernel: Option<&CUDA_KERNEL_NODE_PARAMS>) -> Outcome<CUgraphNodeParams> {
+    let type_ = CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL;
+    let mut params = CUgraphNodeParams { type_, ..Default::default() };
+    // SAFETY: the two versions of these parameters differ only in their names.
+    params.__bindgen_anon_1.kernel = unsafe {
+        std::mem::transmute::<CUDA_KERNEL_NODE_PARAMS, CUDA_KERNEL_NODE_PARAMS_v3>(
+            *kernel.ok_or(INVALID_VALUE)?,
+        )
+    };
+    Ok(params)
+}

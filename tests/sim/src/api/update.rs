@@ -140,6 +140,16 @@ pub(crate) unsafe fn cuGraphExecNodeSetParams(
     record::check_node_attributes(&op, ours.attributes).map(|()| ours.op = op)
 }
 
+pub(crate) unsafe fn cuGraphExecKernelNodeSetParams(
+    call: &mut Call<'_>,
+    exec: CUgraphExec,
+    node: CUgraphNode,
+    params: Option<&CUDA_KERNEL_NODE_PARAMS>,
+) -> Outcome {
+    // SAFETY: these are the same arguments.
+    unsafe { cuGraphExecNodeSetParams(call, exec, node, Some(&mut record::any_node(params)?)) }
+}
+
 pub(crate) fn cuGraphNodeSetEnabled(
     call: &mut Call<'_>,
     exec: CUgraphExec,

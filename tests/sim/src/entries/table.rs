@@ -158,6 +158,13 @@ entries! {
         cuDeviceGetGraphMemAttribute as PFN_cuDeviceGetGraphMemAttribute_v11040(
             a: CUdevice, b: CUgraphMem_attribute, c: *mut c_void
         );
+        cuGraphAddKernelNode as PFN_cuGraphAddKernelNode_v12000(
+            a: *mut CUgraphNode, b: CUgraph, c: *const CUgraphNode, d: usize,
+            e: *const CUDA_KERNEL_NODE_PARAMS
+        );
+        cuGraphExecKernelNodeSetParams as PFN_cuGraphExecKernelNodeSetParams_v12000(
+            a: CUgraphExec, b: CUgraphNode, c: *const CUDA_KERNEL_NODE_PARAMS
+        );
         cuGraphClone as PFN_cuGraphClone_v10000(a: *mut CUgraph, b: CUgraph);
         cuGraphNodeFindInClone as PFN_cuGraphNodeFindInClone_v10000(
             a: *mut CUgraphNode, b: CUgraphNode, c: CUgraph
