@@ -167,7 +167,7 @@ impl Session {
     }
 
     pub(crate) fn submit(&self, stream: &handles::Stream, operation: &Parts) -> Result<Node> {
-        let version = Arc::new(operation.clone());
+        let version = operation.clone().into_version();
         let submit = || {
             let node = self.at(stream, |recording, point| {
                 recording.append(point, |graph, root, place| {

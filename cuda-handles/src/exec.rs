@@ -19,7 +19,7 @@ use crate::{
     graph::{Graph, GraphEditor},
     handle::{Closed, Handle, Raw, Resource},
     role,
-    stream::{Fence, Position, Stream},
+    stream::{Fence, InCapture, Position, Stream},
     sync::lock,
     unwind::contain,
 };
@@ -77,7 +77,8 @@ impl fmt::Debug for Launches {
     }
 }
 
-const UNCAPTURABLE: Option<&str> = Some("an executable cannot be captured; embed its graph");
+const UNCAPTURABLE: InCapture =
+    InCapture::Fail("an executable cannot be captured; embed its graph");
 
 impl Resource for Inner {
     const NAME: &'static str = "executable";
@@ -209,7 +210,7 @@ impl Exec {
         // Whoever made its nodes vouched that those hold all that the nodes use. A wait that is
         // left behind by a failed launch uses nothing.
         unsafe {
-            stream.submit_unless(UNCAPTURABLE, [], effects, |driver, raw| {
+            stream.submit_as(UNCAPTURABLE, [], effects, |driver, raw| {
                 for fence in &launches.inherited {
                     driver.cuStreamWaitEvent(raw, fence.as_raw(), 0)?;
                 }
@@ -229,7 +230,7 @@ impl Exec {
             let _in_use = lock(&self.0.in_use);
             // SAFETY: the executable is alive and locked, and an upload runs none of its nodes.
             unsafe {
-                stream.submit_unless(UNCAPTURABLE, [], &[], |driver, raw| {
+                stream.submit_as(UNCAPTURABLE, [], &[], |driver, raw| {
                     driver.cuGraphUpload(self.0.raw.0, raw)
                 })
             }

@@ -1,13 +1,18 @@
 //! Graph definitions, and the user objects that they retain.
 #![allow(unsafe_code)]
 
-use std::{ptr, sync::Mutex};
+use std::{
+    ptr,
+    sync::{Arc, Mutex},
+};
 
 use cuda_sys::{
     CUgraph, CUgraph_st, CUuserObject, CUuserObject_st, CUuserObjectRetain_flags, Driver,
 };
 
 use crate::{
+    attachable::Attachable,
+    cleanup::Job,
     context::Context,
     error::{Error, ErrorKind, Result},
     handle::{Closed, Handle, Raw, Resource},
@@ -147,7 +152,25 @@ impl<'a> GraphEditor<'a> {
     /// thread, also if this fails.
     #[inline]
     pub fn attach(&self, payload: impl Send + 'static) -> Result<Attachment> {
-        let object = user_object::create(self.driver(), payload)?;
+        self.take(user_object::create(self.driver(), payload)?)
+    }
+
+    /// As [`attach`](Self::attach), without an allocation.
+    ///
+    /// # Safety
+    /// This value has never been given to this function before.
+    #[inline]
+    pub unsafe fn attach_once<T: Send + Sync + 'static>(
+        &self,
+        payload: Arc<Attachable<T>>,
+    ) -> Result<Attachment> {
+        // SAFETY: it starts with its room, which the caller vouches is free.
+        self.take(user_object::create_for(self.driver(), unsafe { Job::dropping(payload) })?)
+    }
+
+    /// Gives the graph the one reference of a new user object.
+    #[inline]
+    fn take(&self, object: CUuserObject) -> Result<Attachment> {
         let flags = CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE.0;
         // SAFETY: the new object's one reference is ours, to move or else to release.
         unsafe {

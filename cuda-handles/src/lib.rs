@@ -22,6 +22,7 @@
 //! pinned buffer's ledger, a context's spares, its lineage. No owner is dropped and no callback runs under any of them.
 
 mod access;
+mod attachable;
 mod callback;
 mod cleanup;
 mod context;
@@ -45,6 +46,7 @@ pub use cuda_sys as sys;
 
 pub use crate::{
     access::{Access, AccessMode},
+    attachable::Attachable,
     callback::{Callback, CallbackResult, CallbackScope},
     cleanup::flush,
     context::{Context, ContextId, MemoryUse},

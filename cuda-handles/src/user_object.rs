@@ -25,14 +25,20 @@ struct Inner {
 /// The driver calls this on any thread, its own or inside one of its calls, where nothing may call
 /// it back or wait. So this only hands the payload on.
 unsafe extern "C" fn destructor(job: *mut c_void) {
-    // SAFETY: `create` gave the driver this job, and the driver gives it back once.
+    // SAFETY: `create_for` gave the driver this job, and the driver gives it back once.
     cleanup::push(unsafe { Job::from_raw(job) });
 }
 
 /// Makes a user object with one reference, which is the caller's. A context must be current.
 #[inline]
 pub(crate) fn create(driver: &Driver, payload: impl Send + 'static) -> Result<CUuserObject> {
-    let job = Job::new(move |_| drop(payload)).into_raw();
+    create_for(driver, Job::new(move |_| drop(payload)))
+}
+
+/// As [`create`]. The job is queued when the object dies, or if this fails.
+#[inline]
+pub(crate) fn create_for(driver: &Driver, job: Job) -> Result<CUuserObject> {
+    let job = job.into_raw();
     let flags = CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC.0;
     let mut raw = ptr::null_mut();
     // SAFETY: `raw` is a valid place. If the call fails, the driver has not taken the job.

@@ -128,10 +128,9 @@ fn a_rollback_that_fails_too_is_made_up_before_the_next_launch() {
                 Some(plan.add(move |v| Ok(kernels.fold(&state, *v.get(value)?)), last.as_slice()));
         }
         let mut replay = plan.build()?;
-        // With the context current, each patch makes two calls. The second patch and the undo fail.
+        // The second patch fails, both on the short way and when it is tried again. So does the undo.
         t.context.handle().enter(|_| {
-            sim.fail_after(3, CUresult::CUDA_ERROR_UNKNOWN);
-            sim.fail_after(4, CUresult::CUDA_ERROR_UNKNOWN);
+            (2..5).for_each(|calls| sim.fail_after(calls, CUresult::CUDA_ERROR_UNKNOWN));
             // SAFETY: the kernel folds any value.
             refused(unsafe { replay.rebind().set(value, 2) }.apply(), ErrorKind::Driver, &[]);
             Ok(())

@@ -13,8 +13,6 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use cuda_handles::{Error, ErrorKind, GraphEditor, Owner, OwnerId, Result};
 use rustc_hash::FxHashSet;
 
-use crate::op::Uses;
-
 pub(super) struct Accumulator {
     owners: Weak<Mutex<Vec<Owner>>>,
     /// The entries of `owners`, which keep their ids from being reused.
@@ -35,27 +33,34 @@ impl Accumulator {
         Ok((outcome, accumulator))
     }
 
-    /// Appends those owners of `uses` that are not held yet, and runs `update`. If that fails, the list
+    /// Appends those of `owners` that are not held yet, and runs `update`. If that fails, the list
     /// is as before.
-    #[inline]
-    pub(super) fn holding(
+    #[inline(always)]
+    pub(super) fn holding<'a>(
         &mut self,
-        uses: &Uses,
+        owners: impl Iterator<Item = &'a Owner> + Clone,
         update: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let mut is_held = true;
-        for hold in &uses.holds {
-            is_held &= self.held.contains(&hold.owner.id());
+        for owner in owners.clone() {
+            if !self.held.contains(&owner.id()) {
+                return self.appending(owners, update);
+            }
         }
-        if is_held {
-            return update();
-        }
+        update()
+    }
+
+    #[inline(never)]
+    fn appending<'a>(
+        &mut self,
+        owners: impl Iterator<Item = &'a Owner>,
+        update: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         let list = self.owners.upgrade().ok_or_else(|| {
             Error::new(ErrorKind::Driver, "the driver has released the executable's resources")
         })?;
         let mut list = list.lock().unwrap_or_else(PoisonError::into_inner);
         let before = list.len();
-        list.extend(uses.owners().filter(|owner| self.held.insert(owner.id())).cloned());
+        list.extend(owners.filter(|owner| self.held.insert(owner.id())).cloned());
         let outcome = update();
         if outcome.is_ok() {
             let added = list[before..].iter().map(Owner::bytes);

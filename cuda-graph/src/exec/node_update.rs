@@ -5,7 +5,7 @@ use cuda_handles::{Error, ErrorKind, Result};
 
 use super::{Executable, nodes::State, refusal};
 use crate::{
-    graph::Node,
+    graph::{Graph, Node},
     op::{Action, BoxedParts, Change, NodeType, Operation, Parts},
 };
 
@@ -42,11 +42,50 @@ impl Executable {
 
     /// As [`update_node`](Self::update_node), for a caller that keeps the operation itself, and so
     /// never reads or partly changes the node. That is not a copy with a unified operand.
-    #[inline]
     pub(crate) fn update_node_from(&mut self, node: &Node, new: &Operation) -> Result<()> {
         self.set_params(node, &new.0)
             .map(drop)
             .map_err(|error| node.name.blame(error, "update", "an executable"))
+    }
+
+    /// Updates kernel nodes in one go, without looking them up. Returns how many it did before the
+    /// first that failed, for which [`update_node_from`](Self::update_node_from) has the words.
+    ///
+    /// # Safety
+    /// Each node is of `graph`, and was in it when this was instantiated from it. The parts before it
+    /// are what it does now, and those after it [can simply follow](Parts::can_simply_follow) them.
+    /// The caller is one for `update_node_from`.
+    #[inline]
+    pub(crate) unsafe fn update_kernels<'a>(
+        &mut self,
+        graph: &Graph,
+        changes: impl Iterator<Item = (&'a Parts, &'a Node, &'a Parts)>,
+    ) -> usize {
+        let mut done = 0;
+        let _ = self.handle.edit(&graph.handle, |exec| {
+            let (driver, context) = (exec.graph().driver(), exec.graph().context());
+            for (old, node, new) in changes {
+                let Some(kernel) = new.action.as_kernel() else { break };
+                new.check(context)?;
+                // The executable holds what it runs now.
+                let owners =
+                    new.uses.owners().filter(|&owner| old.uses.owners().all(|held| held != owner));
+                // SAFETY: the caller's promise, both objects are locked, the executable holds the
+                // owners, and there are no effects before or after.
+                self.accumulator.holding(owners, || unsafe {
+                    kernel.with_kernel_params(context, |params| {
+                        Ok(driver.cuGraphExecKernelNodeSetParams(
+                            exec.as_raw(),
+                            node.raw.0,
+                            params,
+                        )?)
+                    })
+                })?;
+                done += 1;
+            }
+            Ok(())
+        });
+        done
     }
 
     fn set_params(&mut self, node: &Node, new: &Parts) -> Result<&mut State> {
@@ -54,9 +93,7 @@ impl Executable {
         let old = &state.current().action;
         new.check(context)?;
         let kernel = new.action.as_kernel();
-        let is_routine = new.uses.is_plain()
-            && old.as_kernel().zip(kernel).is_some()
-            && old.attributes() == new.action.attributes();
+        let is_routine = new.can_simply_follow(state.current());
         if !is_routine {
             refusal::check_node_change(state, new, &self.options)?;
         }
@@ -68,7 +105,7 @@ impl Executable {
             let explain = |error| refusal::of_patch(error, old, &new.action);
             // SAFETY: the node is one that was instantiated and is still there, both objects are
             // locked, the accumulator holds the owners, and the effects are stored below.
-            self.accumulator.holding(&new.uses, || unsafe {
+            self.accumulator.holding(new.uses.owners(), || unsafe {
                 match kernel {
                     Some(kernel) => kernel.with_kernel_params(context, |params| {
                         driver

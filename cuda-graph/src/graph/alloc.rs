@@ -181,7 +181,7 @@ impl Definition {
         if let Action::Allocation { address, .. } = &mut action {
             *address = given;
         }
-        let version = Arc::new(Parts::of(action));
+        let version = Parts::of(action).into_version();
         let slot = self.commit(raw, place, Content { version: version.clone(), attachment: None });
         self.allocations.note(slot, &version.action);
         Ok(slot)

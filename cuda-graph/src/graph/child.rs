@@ -4,8 +4,6 @@
 //! original's versions, and each graph lets go of its own references.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
-
 use cuda_handles::{Error, ErrorKind, GraphEditor, Result, sys::CUgraph_st};
 use rustc_hash::FxHashMap;
 
@@ -126,7 +124,8 @@ impl Definition {
             let found = child.definition.find_all_within(graph, raw);
             Ok((raw, found.inspect_err(|error| _ = self.undo_add(graph, raw, error))?))
         })?;
-        let version = Arc::new(Parts { label: child.label.clone(), ..Parts::of(Action::Child) });
+        let version =
+            Parts { label: child.label.clone(), ..Parts::of(Action::Child) }.into_version();
         let slot = self.commit(raw, place, Content { version, attachment: None });
         self.commit_body(slot, &child.definition, found);
         Ok(slot)

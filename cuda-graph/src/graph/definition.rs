@@ -48,9 +48,13 @@ pub(crate) struct Definition {
     pub(crate) shared: Arc<Shared>,
 }
 
+/// Each version is made for one call of `add` or `replace`, or one import, which attaches it.
 #[inline]
 pub(super) fn attach(graph: &GraphEditor<'_>, version: &Version) -> Result<Option<Attachment>> {
-    (!version.uses.holds.is_empty()).then(|| graph.attach(version.clone())).transpose()
+    // SAFETY: so this is the only time.
+    (!version.uses.holds.is_empty())
+        .then(|| unsafe { graph.attach_once(version.clone()) })
+        .transpose()
 }
 
 /// # Safety

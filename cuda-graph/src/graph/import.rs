@@ -1,7 +1,7 @@
 //! Enters the nodes that another library has captured, with the owners that it named for them.
 #![allow(unsafe_code)]
 
-use std::{ops::Range, sync::Arc};
+use std::ops::Range;
 
 use bytemuck::Pod;
 use cuda_handles::{AccessMode, Error, ErrorKind, GraphEditor, Owner, Result, sys::CUdeviceptr};
@@ -144,7 +144,7 @@ impl Importer {
             }
             // SAFETY: the node is of that graph, and the caller vouches for what it uses.
             let version =
-                Arc::new(provider.parts(unsafe { reader.action(raw, &graph.allocations) }?));
+                provider.parts(unsafe { reader.action(raw, &graph.allocations) }?).into_version();
             let content =
                 Content { attachment: attach(editor, &version)?, version: version.clone() };
             let slot = graph.commit(raw, Place { parent, ..Place::default() }, content);

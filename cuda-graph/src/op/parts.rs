@@ -1,17 +1,19 @@
 //! What an operation consists of, and the box that it lives in.
 //!
 //! The parts are too large to move cheaply from call to call, and most operations are dropped
-//! before the thread makes its next. So each thread keeps one empty box for that next one.
+//! before the thread makes its next. So each thread keeps one empty box for that next one. A
+//! graph takes the box as it is, as the node's version.
 #![allow(unsafe_code)]
 
 use std::{
     cell::Cell,
+    fmt,
     mem::{ManuallyDrop, MaybeUninit},
     ops::{Deref, DerefMut},
     sync::Arc,
 };
 
-use cuda_handles::{Context, Error, HostEffects, Result};
+use cuda_handles::{Attachable, Context, Error, HostEffects, Result};
 
 use super::{action::Action, uses::Uses};
 
@@ -25,18 +27,35 @@ pub(crate) struct Parts {
 }
 
 /// One immutable state of a node, which graphs, executables and its user object share.
-pub(crate) type Version = Arc<Parts>;
+pub(crate) type Version = Arc<Attachable<Parts>>;
 
 impl Parts {
     /// What uses nothing and has no label.
+    #[inline]
     pub(crate) fn of(action: Action) -> Self {
         Self { action, uses: Uses::default(), label: None }
+    }
+
+    pub(crate) fn into_version(self) -> Version {
+        Arc::new(Attachable::new(self))
     }
 
     /// Refuses an operation that is ill-formed or cannot run in `context`.
     #[inline]
     pub(crate) fn check(&self, context: &Context) -> Result<()> {
         self.uses.check(context)
+    }
+
+    /// Whether both are kernels on device memory with the same attributes. An executable takes such a
+    /// change, and nothing but its owners need be noted.
+    #[inline]
+    pub(crate) fn can_simply_follow(&self, old: &Self) -> bool {
+        let kernels = self.action.as_kernel().zip(old.action.as_kernel());
+        self.uses.is_plain()
+            && old.uses.is_plain()
+            && kernels.is_some_and(|(a, b)| {
+                (a.grid.cluster, a.attributes) == (b.grid.cluster, b.attributes)
+            })
     }
 
     /// Whether it does what `other` does, with the same owners.
@@ -76,63 +95,63 @@ impl Parts {
     }
 }
 
-thread_local!(static SPARE: Cell<Option<Box<MaybeUninit<Parts>>>> = const { Cell::new(None) });
+type Empty = Arc<Attachable<MaybeUninit<Parts>>>;
 
-#[derive(Clone, Debug)]
-pub(crate) struct BoxedParts(ManuallyDrop<Box<Parts>>);
+#[inline(never)]
+fn empty_box() -> Empty {
+    // SAFETY: no part of it needs a value.
+    unsafe { Arc::new_uninit().assume_init() }
+}
+
+thread_local!(static SPARE: Cell<Option<Empty>> = const { Cell::new(None) });
+
+/// A version that nothing shares yet, and so can be changed.
+pub(crate) struct BoxedParts(ManuallyDrop<Version>);
 
 impl BoxedParts {
     /// Parts that use nothing yet. The action is made after its box, and so in place.
     #[inline]
     pub(super) fn new(action: impl FnOnce() -> Action) -> Self {
-        let empty = SPARE.try_with(Cell::take).ok().flatten().unwrap_or_else(Box::new_uninit);
-        let parts =
-            Box::write(empty, Parts { action: action(), uses: Uses::default(), label: None });
-        Self(ManuallyDrop::new(parts))
+        let spare = SPARE.try_with(Cell::take).ok().flatten();
+        let empty = Arc::into_raw(spare.unwrap_or_else(empty_box)).cast_mut();
+        // SAFETY: nothing else has an empty box. This initializes it, which leaves its layout as it is.
+        unsafe {
+            (*empty).write(Parts { action: action(), uses: Uses::default(), label: None });
+            Self(ManuallyDrop::new(Arc::from_raw(empty.cast())))
+        }
     }
 
     #[inline]
     pub(crate) fn into_version(self) -> Version {
-        let mut this = ManuallyDrop::new(self);
-        // SAFETY: `this` is never used or dropped again, and its parts are moved once, to an
-        // allocation that nothing else has.
-        unsafe {
-            this.recycle(|parts| {
-                // In place, where `Arc::new` would copy them twice.
-                let version = Arc::<Parts>::new_uninit();
-                Arc::as_ptr(&version).cast_mut().copy_from_nonoverlapping(parts, 1);
-                version.assume_init()
-            })
-        }
-    }
-
-    /// # Safety
-    /// `self` is never used again, and `consume` gets initialized parts to drop or move.
-    #[inline]
-    unsafe fn recycle<T>(&mut self, consume: impl FnOnce(&mut MaybeUninit<Parts>) -> T) -> T {
-        // SAFETY: the caller's promise. An uninitialized box has the same layout.
-        let mut empty = unsafe {
-            Box::from_raw(
-                Box::into_raw(ManuallyDrop::take(&mut self.0)).cast::<MaybeUninit<Parts>>(),
-            )
-        };
-        let consumed = consume(&mut empty);
-        let _ = SPARE.try_with(|spare| spare.set(Some(empty)));
-        consumed
+        // SAFETY: `self` is never used or dropped again.
+        unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) }
     }
 }
 
 impl From<Parts> for BoxedParts {
     fn from(parts: Parts) -> Self {
-        Self(ManuallyDrop::new(Box::new(parts)))
+        Self(ManuallyDrop::new(parts.into_version()))
+    }
+}
+
+impl Clone for BoxedParts {
+    fn clone(&self) -> Self {
+        Parts::clone(self).into()
     }
 }
 
 impl Drop for BoxedParts {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: `self` is never used again, and its parts are dropped once.
-        unsafe { self.recycle(|parts| parts.assume_init_drop()) }
+        // SAFETY: the field is never used again, and nothing shares it. The box is re-typed as
+        // uninitialized, which has the same layout, and its parts are dropped once.
+        let empty = unsafe {
+            let parts = Arc::into_raw(ManuallyDrop::take(&mut self.0)).cast_mut();
+            let empty = Empty::from_raw(parts.cast());
+            parts.drop_in_place();
+            empty
+        };
+        let _ = SPARE.try_with(|spare| spare.set(Some(empty)));
     }
 }
 
@@ -148,6 +167,13 @@ impl Deref for BoxedParts {
 impl DerefMut for BoxedParts {
     #[inline]
     fn deref_mut(&mut self) -> &mut Parts {
-        &mut self.0
+        // SAFETY: nothing shares it.
+        unsafe { &mut *Arc::as_ptr(&self.0).cast_mut() }
+    }
+}
+
+impl fmt::Debug for BoxedParts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Parts::fmt(self, f)
     }
 }

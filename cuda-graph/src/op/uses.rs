@@ -149,7 +149,7 @@ impl Uses {
     }
 
     #[inline]
-    pub(crate) fn owners(&self) -> impl Iterator<Item = &Owner> {
+    pub(crate) fn owners(&self) -> impl Iterator<Item = &Owner> + Clone {
         self.holds.iter().map(|hold| &hold.owner)
     }
 

@@ -93,7 +93,7 @@ impl ReplayBuilder {
         after: &[Step],
     ) -> Step {
         self.push(
-            Source::Operation(Box::new(move |values| describe(values).map(Into::into))),
+            Source::Operation(Arc::new(move |values| describe(values).map(Into::into))),
             after,
         )
     }
@@ -119,7 +119,7 @@ impl ReplayBuilder {
         after: &[Step],
     ) -> Step {
         let block = Block { label: label.into(), options, record: Box::new(record) };
-        self.push(Source::Block(Box::new(block)), after)
+        self.push(Source::Block(Arc::new(block)), after)
     }
 
     fn push(&mut self, source: Source, after: &[Step]) -> Step {

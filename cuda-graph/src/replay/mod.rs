@@ -107,7 +107,7 @@ impl Replay {
         }
         let (mut users, mut all_work) = (Users(vec![Vec::new(); values.len()]), Vec::new());
         for step in (0..plan.steps.len()).map(StepIndex) {
-            let (work, reads) = plan.describe(step, &values)?;
+            let (work, reads) = plan.describe(step, &plan.steps[step.0].source, &values)?;
             users.note(step, &reads);
             all_work.push(work);
         }

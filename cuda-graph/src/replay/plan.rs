@@ -31,9 +31,10 @@ pub(super) struct Block {
     pub(super) record: Box<Record>,
 }
 
+#[derive(Clone)]
 pub(super) enum Source {
-    Operation(Box<Describe>),
-    Block(Box<Block>),
+    Operation(Arc<Describe>),
+    Block(Arc<Block>),
 }
 
 pub(super) struct StepPlan {
@@ -65,8 +66,12 @@ pub(super) struct Plan {
 impl Plan {
     /// Runs the step's closure. Also returns the parameters that it asked for.
     #[inline]
-    pub(super) fn describe(&self, step: StepIndex, values: &[Bound]) -> Result<(Work, Reads)> {
-        let source = &self.steps[step.0].source;
+    pub(super) fn describe(
+        &self,
+        step: StepIndex,
+        source: &Source,
+        values: &[Bound],
+    ) -> Result<(Work, Reads)> {
         let is_block = matches!(source, Source::Block(_));
         let values = Values { replay: self.id, all: values, is_block, reads: RefCell::default() };
         let work = match source {

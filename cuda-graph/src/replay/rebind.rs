@@ -4,7 +4,7 @@
 use std::{fmt, mem, slice, sync::Arc};
 
 use bytemuck::Pod;
-use cuda_handles::{Error, ErrorKind, Result, unwitnessed};
+use cuda_handles::{Error, ErrorKind, Result};
 use smallvec::SmallVec;
 
 use super::{
@@ -139,7 +139,8 @@ impl Replay {
         trial.exchange();
         let mut changes = Changes::new();
         for &step in &steps {
-            let (work, reads) = self.plan.describe(step, trial.values)?;
+            let (work, reads) =
+                self.plan.describe(step, self.running.source(step), trial.values)?;
             if Some(&reads[..]) != only.as_ref().map(slice::from_ref) {
                 self.users.note(step, &reads);
             }
@@ -147,7 +148,7 @@ impl Replay {
                 changes.push((step, work));
             }
         }
-        let applied = unwitnessed(|| self.running.apply(&self.plan, &mut changes))?;
+        let applied = self.running.apply(&self.plan, &mut changes)?;
         trial.others.clear();
         Ok(applied)
     }

@@ -3,15 +3,16 @@
 //! The steps' work is the truth. The executable may be behind it only after a failed rollback, and
 //! is then brought up before the next launch. The graph is there for its node handles and for whole
 //! updates, and is brought up only for those.
+#![allow(unsafe_code)]
 
 use std::mem;
 
-use cuda_handles::{ErrorKind, Result};
+use cuda_handles::{ErrorKind, Result, unwitnessed};
 use smallvec::SmallVec;
 
 use super::{
     budget::Ledger,
-    plan::{Plan, StepIndex, Work},
+    plan::{Plan, Source, StepIndex, Work},
 };
 use crate::{
     exec::{Applied, Executable, Reason},
@@ -21,23 +22,29 @@ use crate::{
 
 pub(super) type Changes = SmallVec<[(StepIndex, Work); 4]>;
 
+/// All that a change needs of a step is in one place, because it tends to find none of it in a cache.
+struct StepState {
+    source: Source,
+    work: Work,
+    /// Whether the graph differs from `work`.
+    is_unsaved: bool,
+    node: Node,
+}
+
 pub(super) struct Running {
-    /// By step. Before the rest, so that the cleanup thread has the last reference to every owner.
-    work: Vec<Work>,
-    /// The steps at which the executable differs from `work`.
+    /// Before the rest, so that the cleanup thread has the last reference to every owner.
+    steps: Vec<StepState>,
+    /// The steps at which the executable differs from their work.
     behind: Vec<StepIndex>,
-    /// By step, whether the graph does.
-    is_unsaved: Vec<bool>,
     pub(super) ledger: Ledger,
     pub(super) may_rebuild: bool,
-    nodes: Vec<Node>,
     graph: Graph,
     pub(super) exec: Executable,
 }
 
-fn build(plan: &Plan, work: &[Work]) -> Result<(Graph, Vec<Node>)> {
+fn build<'a>(plan: &Plan, work: impl Iterator<Item = &'a Work>) -> Result<(Graph, Vec<Node>)> {
     let (mut graph, mut nodes) =
-        (Graph::new(&plan.context)?, Vec::<Node>::with_capacity(work.len()));
+        (Graph::new(&plan.context)?, Vec::<Node>::with_capacity(plan.steps.len()));
     for (step, work) in plan.steps.iter().zip(work) {
         let after: SmallVec<[_; 4]> = step.after.iter().map(|step| &nodes[step.0]).collect();
         let node = match work {
@@ -63,17 +70,34 @@ fn holds(work: &Work) -> &[Hold] {
 
 impl Running {
     pub(super) fn new(plan: &Plan, work: Vec<Work>) -> Result<Self> {
-        let (graph, nodes) = build(plan, &work)?;
+        let (graph, nodes) = build(plan, work.iter())?;
         let (exec, mut ledger) = (graph.instantiate_with(plan.options.clone())?, Ledger::default());
         work.iter().flat_map(holds).for_each(|hold| ledger.hold(&hold.owner));
-        let (behind, is_unsaved) = (Vec::new(), vec![false; work.len()]);
-        Ok(Self { work, behind, is_unsaved, ledger, may_rebuild: true, nodes, graph, exec })
+        let steps = plan.steps.iter().zip(work).zip(nodes).map(|((step, work), node)| StepState {
+            source: step.source.clone(),
+            work,
+            is_unsaved: false,
+            node,
+        });
+        Ok(Self {
+            steps: steps.collect(),
+            behind: Vec::new(),
+            ledger,
+            may_rebuild: true,
+            graph,
+            exec,
+        })
+    }
+
+    #[inline]
+    pub(super) fn source(&self, step: StepIndex) -> &Source {
+        &self.steps[step.0].source
     }
 
     /// Whether the step does this already.
     #[inline]
     pub(super) fn has(&self, step: StepIndex, work: &Work) -> bool {
-        match (&self.work[step.0], work) {
+        match (&self.steps[step.0].work, work) {
             (Work::Operation(old), Work::Operation(new)) => old.0.is_same(&new.0),
             _ => false,
         }
@@ -84,12 +108,38 @@ impl Running {
     #[inline]
     pub(super) fn apply(&mut self, plan: &Plan, changes: &mut Changes) -> Result<Applied> {
         self.exchange(changes);
-        let was_behind = self.behind.clone();
-        changes.iter().rev().for_each(|&(step, _)| self.behind.push(step));
-        let outcome = self.catch_up(plan);
-        if outcome.is_err() {
-            self.roll_back(plan, changes, was_behind);
+        let done = if self.is_due(plan) { 0 } else { self.patch_kernels(changes) };
+        if done > 0 && done == changes.len() {
+            return Ok(Applied::Patched(done));
         }
+        self.apply_rest(plan, changes, done)
+    }
+
+    /// The short way, for the leading steps that are kernels before and after. Returns how many it did.
+    #[inline]
+    fn patch_kernels(&mut self, old: &Changes) -> usize {
+        let changes = old.iter().map_while(|(step, old)| match (old, &self.steps[step.0]) {
+            (Work::Operation(old), StepState { work: Work::Operation(new), node, .. }) => {
+                new.0.can_simply_follow(&old.0).then_some((&*old.0, node, &*new.0))
+            }
+            _ => None,
+        });
+        // SAFETY: the executable is of this graph, from which no step is removed, and is not behind.
+        unsafe { self.exec.update_kernels(&self.graph, changes) }
+    }
+
+    #[inline(never)]
+    fn apply_rest(&mut self, plan: &Plan, changes: &mut Changes, done: usize) -> Result<Applied> {
+        let was_behind = self.behind.clone();
+        self.behind.extend(changes[done..].iter().rev().map(|&(step, _)| step));
+        let outcome = unwitnessed(|| match self.catch_up(plan) {
+            Ok(Applied::Patched(rest)) => Ok(Applied::Patched(done + rest)),
+            Ok(applied) => Ok(applied),
+            Err(error) => {
+                self.roll_back(plan, changes, was_behind);
+                Err(error)
+            }
+        });
         if !matches!(outcome, Ok(Applied::Patched(_) | Applied::Unchanged)) {
             // The executable may have let go already.
             plan.context.handle().drop_later(mem::take(changes));
@@ -118,7 +168,7 @@ impl Running {
         // Most owners stay in their places, and the steps tend to make the same exchange.
         let (mut run, mut count) = ([None; 2], 0);
         for (step, work) in changes.iter() {
-            let (old, new) = (holds(&self.work[step.0]), holds(work));
+            let (old, new) = (holds(&self.steps[step.0].work), holds(work));
             if old.len() != new.len() {
                 new.iter().for_each(|hold| self.ledger.hold(&hold.owner));
                 old.iter().for_each(|hold| self.ledger.supersede(&hold.owner));
@@ -134,8 +184,8 @@ impl Running {
         }
         self.ledger.transfer(run, count);
         for (step, work) in changes {
-            mem::swap(work, &mut self.work[step.0]);
-            self.is_unsaved[step.0] = true;
+            mem::swap(work, &mut self.steps[step.0].work);
+            self.steps[step.0].is_unsaved = true;
         }
     }
 
@@ -144,7 +194,6 @@ impl Running {
         !self.behind.is_empty() || self.ledger.exceeds(plan.budget)
     }
 
-    #[inline]
     pub(super) fn catch_up(&mut self, plan: &Plan) -> Result<Applied> {
         match self.behind.len() {
             _ if self.ledger.exceeds(plan.budget) => self.replace_all(plan, Reason::OverBudget),
@@ -176,15 +225,14 @@ impl Running {
         Ok(applied)
     }
 
-    #[inline]
     fn patch(&mut self) -> Result<()> {
         while let Some(&step) = self.behind.last() {
-            match &self.work[step.0] {
+            match &self.steps[step.0].work {
                 Work::Operation(operation) => {
-                    self.exec.update_node_from(&self.nodes[step.0], operation)?
+                    self.exec.update_node_from(&self.steps[step.0].node, operation)?
                 }
                 Work::Block(block) => {
-                    self.exec.update_child(&self.nodes[step.0], block)?;
+                    self.exec.update_child(&self.steps[step.0].node, block)?;
                     // So that the graph lets go of the old block too. The next whole update retries.
                     let _ = self.save(step);
                 }
@@ -194,20 +242,19 @@ impl Running {
         Ok(())
     }
 
-    #[inline(never)]
     fn save(&mut self, step: StepIndex) -> Result<()> {
-        let node = &self.nodes[step.0];
-        match &self.work[step.0] {
+        let node = &self.steps[step.0].node;
+        match &self.steps[step.0].work {
             Work::Operation(operation) => self.graph.update_node(node, operation),
             Work::Block(block) => self.graph.update_child(node, block),
         }?;
-        self.is_unsaved[step.0] = false;
+        self.steps[step.0].is_unsaved = false;
         Ok(())
     }
 
     fn update(&mut self) -> Result<()> {
-        for step in (0..self.work.len()).map(StepIndex) {
-            if self.is_unsaved[step.0] {
+        for step in (0..self.steps.len()).map(StepIndex) {
+            if self.steps[step.0].is_unsaved {
                 self.save(step)?;
             }
         }
@@ -217,15 +264,17 @@ impl Running {
     }
 
     fn rebuild(&mut self, plan: &Plan) -> Result<()> {
-        let (graph, nodes) = build(plan, &self.work)?;
+        let (graph, nodes) = build(plan, self.steps.iter().map(|step| &step.work))?;
         self.exec.rebuild(&graph)?;
-        (self.graph, self.nodes) = (graph, nodes);
-        self.is_unsaved.fill(false);
+        self.graph = graph;
+        for (step, node) in self.steps.iter_mut().zip(nodes) {
+            (step.node, step.is_unsaved) = (node, false);
+        }
         Ok(())
     }
 
     /// Of what the steps do now.
     pub(super) fn to_dot(&self, plan: &Plan) -> Result<String> {
-        build(plan, &self.work)?.0.to_dot()
+        build(plan, self.steps.iter().map(|step| &step.work))?.0.to_dot()
     }
 }

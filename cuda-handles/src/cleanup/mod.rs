@@ -9,5 +9,5 @@ mod thread;
 pub use self::process::flush;
 pub(crate) use self::{
     process::{defer, defer_waiting, flush_waiting, push, start, watch},
-    thread::{Job, Watch, Watching},
+    thread::{Job, Room, Watch, Watching},
 };

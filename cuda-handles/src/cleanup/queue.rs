@@ -8,10 +8,14 @@
 #![allow(unsafe_code)]
 
 use std::{
+    cell::UnsafeCell,
     ffi::c_void,
-    mem::ManuallyDrop,
+    mem::{ManuallyDrop, MaybeUninit},
     ptr::{self, NonNull},
-    sync::atomic::Ordering::{Acquire, Relaxed, Release},
+    sync::{
+        Arc,
+        atomic::Ordering::{Acquire, Relaxed, Release},
+    },
 };
 
 use crate::sync::AtomicPtr;
@@ -26,6 +30,26 @@ struct Header<S> {
 struct Node<S, F> {
     header: Header<S>,
     closure: F,
+}
+
+/// Room for a header at the start of a shared value, for [`Job::dropping`].
+#[repr(transparent)]
+pub(crate) struct Room<S>(UnsafeCell<MaybeUninit<Header<S>>>);
+
+// SAFETY: only the value's one job touches it.
+unsafe impl<S> Sync for Room<S> {}
+
+impl<S> Room<S> {
+    #[inline]
+    pub(crate) fn new() -> Self {
+        Self(UnsafeCell::new(MaybeUninit::uninit()))
+    }
+}
+
+impl<S> std::fmt::Debug for Room<S> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Room")
+    }
 }
 
 /// A closure that runs once, on the consumer's state `S`.
@@ -47,6 +71,25 @@ impl<S> Job<S> {
         }
         let header = Header { next: AtomicPtr::new(ptr::null_mut()), finish: finish::<S, F> };
         Self(NonNull::from(Box::leak(Box::new(Node { header, closure }))).cast())
+    }
+
+    /// A job that only drops `shared`, and lives in it.
+    ///
+    /// # Safety
+    /// `T` starts with a [`Room<S>`], which no other job has had.
+    #[inline]
+    pub(crate) unsafe fn dropping<T: Send + Sync + 'static>(shared: Arc<T>) -> Self {
+        unsafe fn finish<S, T>(header: NonNull<Header<S>>, _: Option<&mut S>) {
+            // SAFETY: the header has the address that `into_raw` gave below, and its one owner calls
+            // this once.
+            drop(unsafe { Arc::from_raw(header.cast::<T>().as_ptr()) });
+        }
+        let header = Arc::into_raw(shared).cast_mut().cast::<Header<S>>();
+        // SAFETY: the caller's promise, and an `Arc` is never null.
+        unsafe {
+            header.write(Header { next: AtomicPtr::new(ptr::null_mut()), finish: finish::<S, T> });
+            Self(NonNull::new_unchecked(header))
+        }
     }
 
     pub(crate) fn run(self, state: &mut S) {

@@ -22,6 +22,7 @@ use crate::{
 const TICK: Duration = Duration::from_millis(2);
 
 pub(crate) type Job = queue::Job<State>;
+pub(crate) type Room = queue::Room<State>;
 
 /// Something that the cleanup thread polls, until it says that it is done.
 pub(crate) trait Watch: Send {

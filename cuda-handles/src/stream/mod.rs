@@ -43,6 +43,20 @@ const SUBMISSIONS_PER_FENCE: u64 = 256;
 #[derive(Clone, Debug)]
 pub struct Stream(Handle<Queue>);
 
+/// What becomes of work that is submitted to a capturing stream.
+#[derive(Clone, Copy)]
+pub(crate) enum InCapture {
+    Record,
+    /// For this reason.
+    Refuse(&'static str),
+    /// The driver refuses it too, and invalidates the capture. Only our own are spared that, which
+    /// saves asking about the others.
+    Fail(&'static str),
+}
+
+const UNGUARDED: &str =
+    "launches of its graph would not guard the work's pinned memory or report its callback";
+
 #[cold]
 fn refuse_to_capture(reason: &str) -> Error {
     Error::new(ErrorKind::Capturing, format!("the stream is being captured, and {reason}"))
@@ -88,19 +102,17 @@ impl Stream {
         effects: &[HostEffects],
         enqueue: impl FnOnce(&Driver, CUstream) -> Result<(), cuda_sys::Error>,
     ) -> Result<()> {
-        let uncapturable = (!effects.is_empty()).then_some(
-            "launches of its graph would not guard the work's pinned memory or report its callback",
-        );
+        let capture =
+            if effects.is_empty() { InCapture::Record } else { InCapture::Refuse(UNGUARDED) };
         // SAFETY: the caller's promise.
-        unsafe { self.submit_unless(uncapturable, owners, effects, enqueue) }
+        unsafe { self.submit_as(capture, owners, effects, enqueue) }
     }
 
-    /// As [`submit`](Self::submit). If there is a reason why the work is `uncapturable`, a
-    /// capturing stream refuses it.
+    /// As [`submit`](Self::submit), given what a capturing stream does with the work.
     #[inline(always)]
-    pub(crate) unsafe fn submit_unless(
+    pub(crate) unsafe fn submit_as(
         &self,
-        uncapturable: Option<&str>,
+        capture: InCapture,
         owners: impl IntoIterator<Item = Owner>,
         effects: &[HostEffects],
         enqueue: impl FnOnce(&Driver, CUstream) -> Result<(), cuda_sys::Error>,
@@ -108,10 +120,15 @@ impl Stream {
         let queue = &self.0;
         queue.context.enter(|driver| {
             let open = &mut *lock(&queue.in_flight.open);
-            if queue.is_capturing(driver)? {
-                return match uncapturable {
-                    Some(reason) => Err(refuse_to_capture(reason)),
-                    None => queue.capture_work(driver, owners.into_iter().collect(), enqueue),
+            let must_ask = !matches!(capture, InCapture::Fail(_)) || queue.context.has_captures();
+            if must_ask && queue.is_capturing(driver)? {
+                return match capture {
+                    InCapture::Record => {
+                        queue.capture_work(driver, owners.into_iter().collect(), enqueue)
+                    }
+                    InCapture::Refuse(reason) | InCapture::Fail(reason) => {
+                        Err(refuse_to_capture(reason))
+                    }
                 };
             }
             if !open.watched {
