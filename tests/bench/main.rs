@@ -38,6 +38,7 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark { name: "node_update_late", target: Some(1.1), run: graphs::node_update_late },
     Benchmark { name: "whole_update", target: Some(1.4), run: graphs::whole_update },
     Benchmark { name: "rebind", target: Some(1.2), run: replays::rebind },
+    Benchmark { name: "rebind_ahead", target: None, run: replays::rebind_ahead },
     Benchmark { name: "eager", target: Some(1.05), run: graphs::eager },
     Benchmark { name: "eager_lent", target: None, run: graphs::eager_lent },
     Benchmark { name: "capture", target: None, run: replays::capture },

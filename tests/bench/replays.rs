@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cuda_graph::{Applied, Graph, Replay, Values};
+use cuda_graph::{Applied, DeviceBuffer, Graph, Replay, Values};
 use cuda_suite::{Rig, folded};
 
 use crate::{
@@ -12,9 +12,18 @@ use crate::{
     timing::{Medians, compare, discard, timed},
 };
 
-/// The parameter is a buffer, and two take turns.
+/// Each step follows a wait for the one before, and so finds the host's caches cold.
 pub fn rebind(t: &Rig) -> Result<Medians> {
-    const ROUNDS: usize = 1000;
+    rebind_in_rounds(t, 1000, 1)
+}
+
+/// The host runs ahead of the device.
+pub fn rebind_ahead(t: &Rig) -> Result<Medians> {
+    rebind_in_rounds(t, 60, 16)
+}
+
+/// The parameter is a buffer, and two take turns.
+fn rebind_in_rounds(t: &Rig, rounds: usize, steps: usize) -> Result<Medians> {
     const USERS: [usize; 3] = [10, 1000, 1990];
     let (chain, raw) = (Chain::new(t, 2000)?, Raw::new(t));
     let pairs = [[t.word(0)?, t.word(0)?], [t.word(0)?, t.word(0)?]];
@@ -32,33 +41,37 @@ pub fn rebind(t: &Rig) -> Result<Medians> {
     let (baseline, nodes) = raw.enter(|| Ok((graph.instantiate()?, graph.nodes()?)))?;
 
     let (mut our_turns, mut their_turns) = (pairs[0].iter().cycle(), pairs[1].iter().cycle());
+    let mut our_step = |buffer| -> Result<()> {
+        let Applied::Patched(3) = replay.rebind().swap(bound, buffer).apply()? else {
+            return Err("the change took another way".into());
+        };
+        Ok(replay.launch(&t.stream)?)
+    };
+    let their_step = |buffer: &DeviceBuffer<u32>| {
+        let update = |&index: &usize| {
+            baseline.update_node(nodes[index], buffer.address(), chain.values[index])
+        };
+        USERS.iter().try_for_each(update).and_then(|()| baseline.launch())
+    };
     let then_wait = |(time, ()): (Duration, ())| Ok(t.stream.synchronize().map(|()| time)?);
-    let ours = || {
-        let buffer = our_turns.next().unwrap_or(&pairs[0][0]);
-        then_wait(timed(|| -> Result<()> {
-            let Applied::Patched(3) = replay.rebind().swap(bound, buffer).apply()? else {
-                return Err("the change took another way".into());
-            };
-            Ok(replay.launch(&t.stream)?)
-        })?)
-    };
-    let theirs = || {
-        let address = their_turns.next().unwrap_or(&pairs[1][0]).address();
-        let update =
-            |&index: &usize| baseline.update_node(nodes[index], address, chain.values[index]);
-        then_wait(raw.enter(|| {
-            timed(|| USERS.iter().try_for_each(update).and_then(|()| baseline.launch()))
-        })?)
-    };
-    let medians = compare(ROUNDS, ours, theirs)?;
+    let medians = compare(
+        rounds,
+        || then_wait(timed(|| our_turns.by_ref().take(steps).try_for_each(&mut our_step))?),
+        || {
+            then_wait(
+                raw.enter(|| timed(|| their_turns.by_ref().take(steps).try_for_each(their_step)))?,
+            )
+        },
+    )?;
 
-    let expected = folded(0, (0..ROUNDS / 2).flat_map(|_| USERS.map(|index| chain.values[index])));
+    let expected =
+        folded(0, (0..rounds * steps / 2).flat_map(|_| USERS.map(|index| chain.values[index])));
     for buffer in pairs.as_flattened() {
         if buffer.to_vec()? != [expected] {
             return Err("the updates did not take effect".into());
         }
     }
-    Ok(medians)
+    Ok(medians.per(steps))
 }
 
 pub fn capture(t: &Rig) -> Result<Medians> {

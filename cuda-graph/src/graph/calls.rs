@@ -24,7 +24,7 @@ use crate::{
 /// A new node's dependencies, as the driver takes them.
 #[derive(Default)]
 pub(crate) struct Dependencies {
-    nodes: SmallVec<[CUgraphNode; 8]>,
+    nodes: SmallVec<[CUgraphNode; 2]>,
     /// Empty if every edge is an ordinary one.
     data: Vec<CUgraphEdgeData>,
 }

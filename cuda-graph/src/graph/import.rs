@@ -10,9 +10,10 @@ use rustc_hash::FxHashMap;
 use super::{
     calls,
     child::{MAX_DEPTH, too_deep},
-    definition::{Content, Definition, Place, attach},
+    definition::{Content, Definition, Place},
     read::Reader,
     topology::{Link, RawNode, Topology},
+    transaction::attach,
 };
 use crate::{
     buffer::{Buffer, Memory},

@@ -10,6 +10,7 @@ mod import;
 mod node;
 mod read;
 mod topology;
+mod transaction;
 
 use std::{fmt, sync::Arc};
 
