@@ -44,6 +44,10 @@ impl Resource for Inner {
             self.context.changing_lineage(|| driver.cuGraphDestroy(raw))
         })
     }
+
+    fn retire(self) {
+        self.context.clone().when_not_stalled(|| drop(self.destroy()));
+    }
 }
 
 impl Graph {

@@ -39,6 +39,7 @@ fn unrelated_drops_and_allocations_on_any_thread_leave_a_capture_alone() {
                 graph.add(Operation::empty(), &[&branches[0], &branches[1]])?;
                 Ok((graph.instantiate()?, graph, Stream::new(&t.context)?, Event::new(&t.context)?))
             };
+            t.context.trim()?;
             let (here, there, (spare, _)) =
                 (unrelated()?, unrelated()?, t.graph_of(Operation::empty())?);
             let (graph, made) =

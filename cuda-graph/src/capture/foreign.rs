@@ -99,8 +99,12 @@ impl Capture {
         let stream = self.stream.handle();
         let mut foreign = Foreign { stream: stream.as_raw(), provider: Provider::default() };
         // After the capture's end, the work would run at once and nothing would hold its owners.
-        let lent = self.session.at(stream, |recording, _| {
-            recording.expect_not_lent().map(|()| recording.is_lent = true)
+        let lent = self.session.at(stream, |recording, point| {
+            recording.expect_not_lent()?;
+            // SAFETY: the graph is not copied or instantiated.
+            recording.importer.expect_complete(unsafe { point.graph() })?;
+            recording.is_lent = true;
+            Ok(())
         });
         let captured = lent.and_then(|()| {
             let from_closure = |error| Error::from_closure(ErrorKind::CaptureFailed, error);

@@ -42,11 +42,13 @@ impl InstantiateOptions {
         Self { upload: Some(stream.clone()), ..self }
     }
 
-    fn flags(&self) -> Flags {
+    fn flags(&self, has_priorities: bool) -> Flags {
         let flag = |is_set: bool, flag: Flags| if is_set { flag.0 } else { 0 };
         Flags(
-            flag(!self.ignores_priorities, Flags::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY)
-                | flag(self.is_for_device, Flags::CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH),
+            flag(
+                has_priorities && !self.ignores_priorities,
+                Flags::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY,
+            ) | flag(self.is_for_device, Flags::CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH),
         )
     }
 }
@@ -106,9 +108,12 @@ impl Graph {
                 .table
                 .states()
                 .all(|(_, state)| !matches!(state.base.action, Action::Other(_)));
+        let has_priorities =
+            nodes.table.states().any(|(_, state)| state.base.action.attributes().1.priority.0 > 0);
         let teardown = if is_chain { Teardown::AtOnce } else { Teardown::WhenIdle };
-        let (handle, accumulator) =
-            Accumulator::lend(root, || Exec::instantiate(root, options.flags(), teardown))?;
+        let (handle, accumulator) = Accumulator::lend(root, || {
+            Exec::instantiate(root, options.flags(has_priorities), teardown)
+        })?;
         let handle = handle.map_err(|refusal| refusal::at_node(refusal, graph).0)?;
         let options = InstantiateOptions { upload: None, ..options.clone() };
         let exclusive = graph.allocations.begin_turn();

@@ -172,11 +172,16 @@ pub(super) unsafe fn remove_edge(
     Ok(unsafe { driver.cuGraphRemoveDependencies(graph.as_raw(), &from.0, &to.0, data, 1) }?)
 }
 
+pub(super) fn node_count(graph: &GraphEditor<'_>) -> Result<usize> {
+    let mut count = 0;
+    // SAFETY: the graph is locked, and without a list this only counts.
+    unsafe { graph.driver().cuGraphGetNodes(graph.as_raw(), ptr::null_mut(), &mut count) }?;
+    Ok(count)
+}
+
 /// In the order of their adding.
 pub(super) fn nodes(graph: &GraphEditor<'_>) -> Result<Vec<RawNode>> {
-    let (driver, mut count) = (graph.driver(), 0);
-    // SAFETY: the graph is locked, and without a list this only counts.
-    unsafe { driver.cuGraphGetNodes(graph.as_raw(), ptr::null_mut(), &mut count) }?;
+    let (driver, mut count) = (graph.driver(), node_count(graph)?);
     let mut nodes = vec![ptr::null_mut(); count];
     if count > 0 {
         // SAFETY: the list has `count` places.

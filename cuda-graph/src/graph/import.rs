@@ -101,7 +101,7 @@ impl Importer {
     }
 
     pub(crate) fn expect_complete(&self, root: &GraphEditor<'_>) -> Result<()> {
-        if calls::nodes(root)?.len() == self.outermost { Ok(()) } else { Err(stray()) }
+        if calls::node_count(root)? == self.outermost { Ok(()) } else { Err(stray()) }
     }
 
     /// Enters the nodes that `graph` lacks, and returns the outermost of them. After an error the
@@ -140,9 +140,6 @@ impl Importer {
         } else {
             0
         }) {
-            if self.slot_of(raw).is_ok() {
-                return Err(stray());
-            }
             // SAFETY: the node is of that graph, and the caller vouches for what it uses.
             let version =
                 provider.parts(unsafe { reader.action(raw, &graph.allocations) }?).into_version();

@@ -219,7 +219,8 @@ impl Replay {
         Ok(stream.completion()?.giving(Outputs { replay: self.plan.id, slots }))
     }
 
-    /// How much the replay holds of what it is no longer bound to.
+    /// How much the replay holds of what it is no longer bound to. Values that were refused count
+    /// too, until the next whole update.
     pub fn superseded(&self) -> Budget {
         self.running.ledger.superseded()
     }

@@ -319,6 +319,10 @@ impl Context {
         &self.0.captures
     }
 
+    pub(crate) fn lineage(&self) -> &Lineage {
+        &self.0.lineage
+    }
+
     pub(crate) fn pool(&self) -> &Pool {
         &self.0.pool
     }

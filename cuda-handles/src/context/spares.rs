@@ -44,7 +44,7 @@ impl Leftover {
         unsafe {
             match self {
                 Self::Module(module) => driver.cuModuleUnload(module.0),
-                Self::Exec(exec) => lineage.changing(|| driver.cuGraphExecDestroy(exec.0)),
+                Self::Exec(exec) => lineage.stalling(|| driver.cuGraphExecDestroy(exec.0)),
                 Self::Block(block) => driver.cuMemFreeHost(block.start.0),
             }
         }

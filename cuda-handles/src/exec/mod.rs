@@ -87,13 +87,22 @@ impl Resource for Inner {
     const NAME: &'static str = "executable";
 
     fn destroy(self) -> Result<()> {
-        // SAFETY: this is the last owner, and the driver lets launches in flight finish.
-        self.context.destroy_child(|driver| unsafe {
-            self.context.changing_lineage(|| driver.cuGraphExecDestroy(self.raw.0))
+        let is_quick = matches!(*lock(&self.teardown), Teardown::AtOnce);
+        self.context.destroy_child(|driver| {
+            // SAFETY: this is the last owner, and the driver lets launches in flight finish.
+            let destroy = || unsafe { driver.cuGraphExecDestroy(self.raw.0) };
+            let lineage = self.context.lineage();
+            if is_quick { lineage.changing(destroy) } else { lineage.stalling(destroy) }
         })
     }
 
     fn retire(self) {
+        self.context.clone().when_not_stalled(|| self.tear_down());
+    }
+}
+
+impl Inner {
+    fn tear_down(self) {
         let teardown = mem::replace(&mut *lock(&self.teardown), Teardown::AtOnce);
         match teardown {
             Teardown::AtOnce => return drop(self.destroy()),

@@ -163,14 +163,19 @@ impl Stream {
         let begin = |driver: &Driver| {
             role::may_block()?;
             // No submission or fence is half way while this is held.
-            let _open = lock(&queue.in_flight.open);
+            let open = &mut *lock(&queue.in_flight.open);
             queue.expect_not_capturing(driver)?;
+            // The last chance to mark the work that is queued, for whoever comes to need that.
+            queue.fence(driver, open)?;
             captures.began();
             // SAFETY: the stream is alive.
             Ok(unsafe { driver.cuStreamBeginCapture(queue.raw.0, mode) }
                 .inspect_err(|_| captures.ended())?)
         };
         self.context().enter(begin).map_err(|error| error.attempting("begin a capture"))?;
+        // Releases that were put off can wait a little longer. Some tools wait for the whole context
+        // when a module is unloaded, which invalidates a capture.
+        self.context().spares().stream_became_busy();
         let graph = Graph::pending(self.context());
         Ok(Capture { stream: self.clone(), graph, witness: Some(Witness::start()) })
     }
@@ -258,6 +263,8 @@ impl Capture {
             let ended = context.changing_lineage(end);
             drop(turn);
             context.captures().ended();
+            context.spares().stream_fell_idle();
+            context.release_if_idle();
             self.graph.fulfil(raw);
             ended.map_err(|error| match error.code() {
                 Some(cuda_sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED) => {
