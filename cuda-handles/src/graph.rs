@@ -3,7 +3,7 @@
 
 use std::{
     ptr,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, Weak},
 };
 
 use cuda_sys::{
@@ -12,11 +12,12 @@ use cuda_sys::{
 
 use crate::{
     attachable::Attachable,
-    cleanup::Job,
+    cleanup::{self, Job},
     context::Context,
     error::{Error, ErrorKind, Result},
     handle::{Closed, Handle, Raw, Resource},
-    sync::lock,
+    launches::Launches,
+    sync::{lock, try_lock},
     user_object::{self, UserObject},
 };
 
@@ -25,16 +26,25 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Graph(Handle<Inner>);
 
+/// The locks of a graph's executables.
+type Execs = Mutex<Vec<Weak<Mutex<Launches>>>>;
+
 struct Inner {
     /// Null for that of a capture that has not succeeded.
     raw: Mutex<Raw<CUgraph_st>>,
+    /// A launch can look at its executable's graph, as it does under compute-sanitizer. So the graph
+    /// is destroyed only between launch calls.
+    execs: Execs,
     context: Context,
 }
 
-impl Resource for Inner {
-    const NAME: &'static str = "graph";
+impl Inner {
+    fn execs(&self) -> Vec<Arc<Mutex<Launches>>> {
+        lock(&self.execs).iter().filter_map(Weak::upgrade).collect()
+    }
 
-    fn destroy(self) -> Result<()> {
+    /// Each of its executables must be locked.
+    fn destroy_between_launches(self) -> Result<()> {
         let raw = lock(&self.raw).0;
         if raw.is_null() {
             return Ok(());
@@ -44,9 +54,28 @@ impl Resource for Inner {
             self.context.changing_lineage(|| driver.cuGraphDestroy(raw))
         })
     }
+}
 
+impl Resource for Inner {
+    const NAME: &'static str = "graph";
+
+    fn destroy(self) -> Result<()> {
+        let execs = self.execs();
+        let _locked = Vec::from_iter(execs.iter().map(|exec| lock(exec)));
+        self.destroy_between_launches()
+    }
+
+    /// A launch call can wait for the device, so this does not wait for one.
     fn retire(self) {
-        self.context.clone().when_not_stalled(|| drop(self.destroy()));
+        cleanup::retry(self, |graph| {
+            let execs = graph.execs();
+            let locked: Option<Vec<_>> = execs.iter().map(|exec| try_lock(exec)).collect();
+            if locked.is_none() || graph.context.lineage().is_stalled() {
+                return Some(graph);
+            }
+            let _ = graph.destroy_between_launches();
+            None
+        });
     }
 }
 
@@ -62,7 +91,11 @@ impl Graph {
     }
 
     fn adopt(raw: CUgraph, context: &Context) -> Self {
-        Self(Handle::new(Inner { raw: Mutex::new(Raw(raw)), context: context.clone() }))
+        Self(Handle::new(Inner {
+            raw: Mutex::new(Raw(raw)),
+            execs: Execs::default(),
+            context: context.clone(),
+        }))
     }
 
     /// A handle for the graph that a capture is going to give.
@@ -94,7 +127,7 @@ impl Graph {
                 "the graph's capture has not succeeded",
             ));
         }
-        edit(&GraphEditor::new(raw.0, self.context()))
+        edit(&GraphEditor { execs: Some(&self.0.execs), ..GraphEditor::new(raw.0, self.context()) })
     }
 
     /// The context that the graph belongs to.
@@ -114,6 +147,8 @@ impl Graph {
 pub struct GraphEditor<'a> {
     raw: CUgraph,
     context: &'a Context,
+    /// Of a graph that is not nested or being captured.
+    execs: Option<&'a Execs>,
 }
 
 /// One reference from a graph to a user object, for [`GraphEditor::detach`]. Dropping this leaves
@@ -130,7 +165,16 @@ impl Clone for Attachment {
 impl<'a> GraphEditor<'a> {
     #[inline]
     pub(crate) fn new(raw: CUgraph, context: &'a Context) -> Self {
-        Self { raw, context }
+        Self { raw, context, execs: None }
+    }
+
+    pub(crate) fn note_exec(&self, in_use: &Arc<Mutex<Launches>>) {
+        if let Some(mut execs) = self.execs.map(lock) {
+            if execs.len() == execs.capacity() {
+                execs.retain(|exec| exec.strong_count() > 0);
+            }
+            execs.push(Arc::downgrade(in_use));
+        }
     }
 
     /// An editor of a graph that is nested in this one, under the same lock.

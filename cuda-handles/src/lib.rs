@@ -33,6 +33,7 @@ mod exec;
 mod failure;
 mod graph;
 mod handle;
+mod launches;
 mod memory;
 mod module;
 mod owner;
@@ -53,9 +54,10 @@ pub use crate::{
     effects::HostEffects,
     error::{Error, ErrorKind, Result, unwitnessed},
     event::Event,
-    exec::{Exec, ExecEditor, Launches, Refusal, Teardown},
+    exec::{Exec, ExecEditor, Refusal, Teardown},
     graph::{Attachment, Graph, GraphEditor},
     handle::Closed,
+    launches::Launches,
     memory::{ALIGNMENT, DeviceMemory, PinnedMemory, ReadGuard, WriteGuard},
     module::{Function, Module, ParamInfo},
     owner::{Owner, OwnerId},

@@ -299,12 +299,16 @@ fn raw_work_outside_a_foreign_block_and_a_kernel_that_cannot_run_fail_the_captur
     type Next<'a> = &'a dyn Fn(&Capture, &Capture) -> Result<()>;
     run(|t| {
         let (state, driver) = (t.word(0)?, t.context.handle().driver());
-        let nexts: [Next; 3] =
-            [&|_, _| Ok(()), &|_, side| side.submit(Operation::empty()).map(drop), &|main, _| {
+        let nexts: [Next; 4] = [
+            &|_, _| Ok(()),
+            &|_, side| t.kernels.foreign_fold(side, &state, 1).map(drop),
+            &|_, side| side.submit(Operation::empty()).map(drop),
+            &|main, _| {
                 main.submit(Operation::empty())
                     .and_then(|_| t.kernels.foreign_fold(main, &state, 1))
                     .map(drop)
-            }];
+            },
+        ];
         for next in nexts {
             let outcome = Graph::capture(&t.context, |main| {
                 let side = main.fork()?;

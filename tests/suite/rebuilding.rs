@@ -59,3 +59,19 @@ fn a_rebuilt_executable_follows_the_launches_in_flight_on_another_stream() {
         Ok(())
     });
 }
+
+#[test]
+fn a_rebuild_works_while_the_stream_of_the_last_launch_is_captured() {
+    run(|t| {
+        let (state, gate) = (t.word(0)?, t.gate()?);
+        let (mut exec, (fill, _)) =
+            (t.exec_of(t.kernels.fold(&state, 1))?.0, t.graph_of(Fill::new(&state, 7)?)?);
+        exec.launch(&t.stream)?;
+        let options = CaptureOptions::new().on(&t.stream).allow_empty();
+        Graph::capture_with(&t.context, options, |_| Ok(exec.update_or_rebuild(&fill)?))?;
+        exec.launch(&Stream::new(&t.context)?)?;
+        gate.open();
+        assert_eq!(state.to_vec()?, [7]);
+        Ok(())
+    });
+}

@@ -159,10 +159,10 @@ impl Executable {
         let reason = if self.nodes.table.states().any(|(_, state)| !state.is_enabled) {
             Reason::DisabledNodes
         } else {
-            match unwitnessed(|| self.update(graph)) {
-                Ok(()) => return Ok(Applied::Updated(Reason::NewGraph)),
-                Err(error) => Reason::of(error)
-                    .map_err(|error| error.attempting("update or rebuild an executable"))?,
+            let refusal = unwitnessed(|| self.update(graph).err().map(Reason::of).transpose());
+            match refusal.map_err(|error| error.attempting("update or rebuild an executable"))? {
+                None => return Ok(Applied::Updated(Reason::NewGraph)),
+                Some(reason) => reason,
             }
         };
         self.rebuild(graph).map(|()| Applied::Rebuilt(reason))

@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use super::thread::{Cleanup, Job, State, Watch};
+use super::thread::{Cleanup, Job, State, Watch, Watching};
 use crate::{
     error::{Error, ErrorKind, Result},
     role::{self, Role},
@@ -113,12 +113,32 @@ pub(crate) fn watch(watch: impl Watch + 'static) {
     push(Job::new(|state: &mut State| state.watches.push(Box::new(watch))));
 }
 
+struct Retry<T, F>(Option<T>, F);
+
+impl<T: Send, F: FnMut(T) -> Option<T> + Send> Watch for Retry<T, F> {
+    fn poll(&mut self, _: bool) -> Watching {
+        self.0 = self.0.take().and_then(&mut self.1);
+        if self.0.is_some() { Watching::Continue } else { Watching::Done }
+    }
+}
+
+/// On the cleanup thread, runs `attempt` now, and again later for as long as it gives `value` back.
+pub(crate) fn retry<T: Send + 'static>(
+    value: T,
+    mut attempt: impl FnMut(T) -> Option<T> + Send + 'static,
+) {
+    if let Some(value) = attempt(value) {
+        watch(Retry(Some(value), attempt));
+    }
+}
+
 /// Waits until the cleanup thread has released what was dropped so far, the owners of stream
 /// work that has been waited for, and whatever those release in turn.
 ///
 /// It does not wait for the device, nor for the releases that are put off until a context is idle.
 /// The driver lets go of a launched graph's owners on a thread of its own, a fraction of a
-/// millisecond after the launch ends, so a flush can come too early for those.
+/// millisecond after the launch ends, so a flush can come too early for those. So it can for a graph
+/// while another thread is inside a launch of it, or inside a trim that waits.
 ///
 /// # Errors
 /// [`ErrorKind::WrongThread`] in a host callback or in an owner's drop.

@@ -9,11 +9,7 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use super::Context;
-use crate::{
-    cleanup::{self, Watch, Watching},
-    sync::lock,
-};
+use crate::sync::lock;
 
 #[derive(Default)]
 pub(crate) struct Lineage {
@@ -35,28 +31,9 @@ impl Lineage {
         scopeguard::defer!(self.stalls.fetch_sub(1, Relaxed););
         self.changing(call)
     }
-}
 
-/// Work of the cleanup thread that needs the lock.
-struct Postponed<F>(Context, Option<F>);
-
-impl<F: FnOnce() + Send> Watch for Postponed<F> {
-    fn poll(&mut self, _: bool) -> Watching {
-        if self.0.lineage().stalls.load(Relaxed) > 0 {
-            return Watching::Continue;
-        }
-        self.1.take().into_iter().for_each(|work| work());
-        Watching::Done
-    }
-}
-
-impl Context {
-    /// Runs `work` now, or once the lock is no longer held by a wait for the device. All other
-    /// cleanup would be held up with it.
-    pub(crate) fn when_not_stalled(self, work: impl FnOnce() + Send + 'static) {
-        let mut postponed = Postponed(self, Some(work));
-        if let Watching::Continue = postponed.poll(false) {
-            cleanup::watch(postponed);
-        }
+    /// If so, the cleanup thread must not take the lock, or all other cleanup would wait too.
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.stalls.load(Relaxed) > 0
     }
 }

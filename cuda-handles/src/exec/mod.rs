@@ -16,13 +16,15 @@ use cuda_sys::{
 pub use self::refusal::Refusal;
 use self::refusal::{instantiation_cause, update_cause};
 use crate::{
+    cleanup,
     context::{Context, Leftover},
     effects::HostEffects,
     error::{Error, ErrorKind, Result},
     graph::{Graph, GraphEditor},
     handle::{Closed, Handle, Raw, Resource},
+    launches::Launches,
     role,
-    stream::{Fence, InCapture, Position, Stream},
+    stream::{InCapture, Position, Stream},
     sync::lock,
     unwind::contain,
 };
@@ -60,24 +62,9 @@ impl fmt::Debug for Teardown {
 struct Inner {
     raw: Raw<CUgraphExec_st>,
     /// The driver's executables are not thread safe.
-    in_use: Mutex<Launches>,
+    in_use: Arc<Mutex<Launches>>,
     teardown: Mutex<Teardown>,
     context: Context,
-}
-
-/// The launches that an executable has queued, from [`Exec::launches`]. The driver runs those of
-/// one executable in turn, and [`Exec::follow`] extends that to its successor.
-#[derive(Clone, Default)]
-pub struct Launches {
-    last: Option<Position>,
-    /// What the next launch must follow.
-    inherited: Vec<Arc<Fence>>,
-}
-
-impl fmt::Debug for Launches {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Launches").finish_non_exhaustive()
-    }
 }
 
 const UNCAPTURABLE: InCapture =
@@ -97,7 +84,13 @@ impl Resource for Inner {
     }
 
     fn retire(self) {
-        self.context.clone().when_not_stalled(|| self.tear_down());
+        cleanup::retry(self, |exec| {
+            if exec.context.lineage().is_stalled() {
+                return Some(exec);
+            }
+            exec.tear_down();
+            None
+        });
     }
 }
 
@@ -139,9 +132,11 @@ impl Exec {
             Ok(graph.context().changing_lineage(call)?)
         });
         let exec = (outcome.is_ok() && !raw.is_null()).then(|| {
+            let in_use = Arc::default();
+            graph.note_exec(&in_use);
             Self(Handle::new(Inner {
                 raw: Raw(raw),
-                in_use: Mutex::default(),
+                in_use,
                 teardown: Mutex::new(teardown),
                 context: graph.context().clone(),
             }))
