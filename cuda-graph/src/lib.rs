@@ -49,6 +49,7 @@ mod op;
 mod recording;
 mod replay;
 mod stream;
+pub mod transfer;
 
 pub use bytemuck::{self, Pod};
 pub use cuda_handles::{

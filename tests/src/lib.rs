@@ -2,6 +2,7 @@
 //! show when an owner is released.
 #![allow(unsafe_code, missing_debug_implementations)]
 
+mod exact;
 mod foreign;
 mod gate;
 mod hopper;
@@ -18,6 +19,7 @@ use std::{
 use cuda_graph::{Error, ErrorKind};
 
 pub use crate::{
+    exact::{converted, hard_cases},
     foreign::RawMemory,
     gate::Gate,
     hopper::Hopper,

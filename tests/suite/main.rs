@@ -14,6 +14,7 @@ mod changes;
 mod children;
 mod cleanup;
 mod contexts;
+mod conversions;
 mod driver_facts;
 mod editing;
 mod graphs;
