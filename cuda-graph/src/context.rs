@@ -2,12 +2,15 @@
 
 use std::{
     fmt,
-    sync::{Arc, Mutex, PoisonError, Weak},
+    sync::{Arc, Mutex, Weak},
 };
 
 use cuda_handles::{self as handles, MemoryUse, Result, sys::Driver};
 
-use crate::builtin::{Builtins, Kernels};
+use crate::{
+    builtin::{Builtins, Kernels},
+    sync::lock,
+};
 
 /// A device's primary context: the one that the CUDA runtime and most libraries use.
 ///
@@ -37,7 +40,7 @@ impl Context {
     /// The device with this number, on any driver, such as the simulator's.
     pub fn with_driver(driver: &Driver, ordinal: usize) -> Result<Self> {
         let handle = handles::Context::new(driver, ordinal)?;
-        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut open = lock(&OPEN);
         open.retain(|context| context.strong_count() > 0);
         if let Some(same) = open.iter().filter_map(Weak::upgrade).find(|c| c.handle == handle) {
             return Ok(Self(same));

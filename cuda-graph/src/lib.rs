@@ -49,6 +49,7 @@ mod op;
 mod recording;
 mod replay;
 mod stream;
+mod sync;
 pub mod transfer;
 
 pub use bytemuck::{self, Pod};

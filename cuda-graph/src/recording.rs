@@ -7,7 +7,7 @@
 //! Lock order: the context's captures, the list of recordings, one recording, a graph to embed.
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use cuda_handles::{
     self as handles, CaptureId, CapturePoint, Error, ErrorKind, GraphEditor, Result,
@@ -18,6 +18,7 @@ use crate::{
     graph::{Definition, Importer, Link, Node, Place},
     id::Slot,
     op::{Action, Parts, Ptr},
+    sync::lock,
 };
 
 pub(crate) struct Recording {
@@ -43,10 +44,6 @@ pub(crate) struct Session {
 }
 
 static SESSIONS: Mutex<Vec<Arc<Session>>> = Mutex::new(Vec::new());
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 pub(crate) fn ended() -> Error {
     Error::new(ErrorKind::CaptureFailed, "the capture has ended")

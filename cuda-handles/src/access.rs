@@ -16,6 +16,7 @@ use scopeguard::{ScopeGuard, guard};
 use crate::{
     error::{Error, ErrorKind, Result},
     failure::Failure,
+    role,
     sync::lock,
 };
 
@@ -33,6 +34,13 @@ impl Seq {
 pub(crate) enum Patience {
     Wait,
     Poll,
+}
+
+impl Patience {
+    /// A capturing thread may poll for results, and not wait for them.
+    pub(crate) fn expect_allowed(self) -> Result<()> {
+        if self == Self::Wait { role::expect_not_capturing() } else { Ok(()) }
+    }
 }
 
 /// A stream, as a ledger sees it. It outlives its work, so one that is gone has none.

@@ -100,9 +100,8 @@ impl Event {
     }
 
     fn reach(&self, patience: Patience) -> Result<bool> {
-        let allowed =
-            if patience == Patience::Wait { role::expect_not_capturing() } else { Ok(()) };
-        allowed
+        patience
+            .expect_allowed()
             // SAFETY: `self` keeps the event alive.
             .and_then(|()| unsafe { reach(self.context(), self.as_raw(), patience) })
             .map_err(|error| error.attempting("wait for an event"))

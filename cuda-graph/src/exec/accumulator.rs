@@ -8,10 +8,12 @@
 //! Nothing tells which launches use which entries, so none is removed. The list goes as a whole.
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use cuda_handles::{Error, ErrorKind, GraphEditor, Owner, OwnerId, Result};
 use rustc_hash::FxHashSet;
+
+use crate::sync::lock;
 
 pub(super) struct Accumulator {
     owners: Weak<Mutex<Vec<Owner>>>,
@@ -58,7 +60,7 @@ impl Accumulator {
         let list = self.owners.upgrade().ok_or_else(|| {
             Error::new(ErrorKind::Driver, "the driver has released the executable's resources")
         })?;
-        let mut list = list.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut list = lock(&list);
         let before = list.len();
         list.extend(owners.filter(|owner| self.held.insert(owner.id())).cloned());
         let outcome = update();

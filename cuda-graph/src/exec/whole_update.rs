@@ -1,7 +1,7 @@
 //! Changes to all nodes of an executable, or of one of its child nodes, from a graph.
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use cuda_handles::{Error, ErrorKind, Refusal, Result, unwitnessed};
 
@@ -9,6 +9,7 @@ use super::{Applied, Executable, Reason, accumulator::Accumulator, refusal};
 use crate::{
     graph::{Definition, Graph, Node},
     id::Slot,
+    sync::lock,
 };
 
 /// Our nodes, and at the same positions those of a graph that an update gives them.
@@ -123,7 +124,7 @@ impl Executable {
         let pairs = Pairs { ours: &ours, theirs: &theirs, graph };
         self.check(pairs)?;
         let updated = context.enter(|driver| {
-            let _turn = TWO_GRAPHS.lock().unwrap_or_else(PoisonError::into_inner);
+            let _turn = lock(&TWO_GRAPHS);
             self.handle.edit(&node.graph.handle, |exec| {
                 node.expect_present()?;
                 // SAFETY: the node is one that was instantiated and is still there, all three

@@ -7,7 +7,7 @@
 #![allow(unsafe_code)]
 
 use std::sync::{
-    Arc, Mutex, MutexGuard, OnceLock, PoisonError,
+    Arc, Mutex, OnceLock,
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
@@ -26,6 +26,7 @@ use crate::{
     buffer::{GraphBuffer, GraphMemory},
     id::{AllocationId, Serial, Slot},
     op::{Action, Fill, Parts, Uses},
+    sync::lock,
 };
 
 struct Allocation {
@@ -74,13 +75,9 @@ impl Allocations {
         ))
     }
 
-    fn instances(&self) -> MutexGuard<'_, Instances> {
-        self.instances.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// For an executable that has just been made. The graph is still locked.
     pub(crate) fn begin_turn(&self) -> Option<Turn> {
-        (!self.is_empty()).then(|| self.instances().latest.insert(Turn::default()).clone())
+        (!self.is_empty()).then(|| lock(&self.instances).latest.insert(Turn::default()).clone())
     }
 
     /// Notes a node that the driver has, if it allocates or frees.
@@ -214,7 +211,7 @@ impl Definition {
 
     /// Frees what is still allocated. Returns the launches that the next executable must follow.
     pub(crate) fn prepare_instance(&self, root: &GraphEditor<'_>) -> Result<Launches> {
-        let instances = &mut *self.allocations.instances();
+        let instances = &mut *lock(&self.allocations.instances);
         let earlier = instances.latest.as_ref().map(|turn| turn.get().cloned());
         if let Some(None) = earlier {
             let refused = self.allocations.expect_none("it has one executable at a time");
@@ -248,7 +245,7 @@ impl Definition {
 
     /// Whether the driver's graph, with its frees, is one line of nodes at every depth.
     pub(crate) fn is_chain(&self) -> bool {
-        let sealed_at = self.allocations.instances().sealed_at;
+        let sealed_at = lock(&self.allocations.instances).sealed_at;
         self.topology.is_chain() && sealed_at.is_none_or(|at| at == self.topology.next_serial())
     }
 }

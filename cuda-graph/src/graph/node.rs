@@ -4,7 +4,7 @@ use std::{
     fmt,
     hash::{Hash, Hasher},
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering},
     },
 };
@@ -15,6 +15,7 @@ use super::topology::RawNode;
 use crate::{
     id::{GraphId, Serial, Slot},
     op::Label,
+    sync::lock,
 };
 
 /// What the handles to a graph's nodes share with the graph.
@@ -31,13 +32,9 @@ impl Shared {
         Arc::new(Self { id, handle, has_removals: false.into(), removed: Mutex::default() })
     }
 
-    fn removed(&self) -> MutexGuard<'_, Vec<Option<Serial>>> {
-        self.removed.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub(super) fn note_removed(&self, slot: Slot, serial: Serial) {
         self.has_removals.store(true, Ordering::Relaxed);
-        let removed = &mut *self.removed();
+        let removed = &mut *lock(&self.removed);
         removed.resize(removed.len().max(slot.index() + 1), None);
         removed[slot.index()] = Some(serial);
     }
@@ -97,7 +94,7 @@ impl Node {
     #[inline]
     pub(crate) fn expect_present(&self) -> Result<()> {
         let is_removed = self.graph.has_removals.load(Ordering::Relaxed)
-            && self.graph.removed().get(self.slot.index()) >= Some(&Some(self.name.serial));
+            && lock(&self.graph.removed).get(self.slot.index()) >= Some(&Some(self.name.serial));
         if is_removed { Err(removed("it")) } else { Ok(()) }
     }
 }

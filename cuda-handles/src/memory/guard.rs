@@ -83,9 +83,7 @@ impl PinnedMemory {
     ) -> Result<Option<Granted<'_, T>>> {
         let grant = || {
             role::may_call_driver()?;
-            if patience == Patience::Wait {
-                role::expect_not_capturing()?;
-            }
+            patience.expect_allowed()?;
             let access = self.access(bytes.clone(), mode)?;
             let elements = self.elements(bytes)?;
             if !access.guard(patience)? {

@@ -5,7 +5,6 @@ use crate::{
     access::{Patience, Seq},
     error::{Error, Result},
     handle::Handle,
-    role,
 };
 
 /// The end of the work that a stream had when [`completion`](crate::Stream::completion) was called,
@@ -42,9 +41,7 @@ impl<T> Completion<T> {
 
     fn reach(&self, patience: Patience) -> Result<bool> {
         let reach = || {
-            if patience == Patience::Wait {
-                role::expect_not_capturing()?;
-            }
+            patience.expect_allowed()?;
             let is_done = self.queue.reach(self.end, patience)?;
             if is_done {
                 self.queue.in_flight.report(self.end)?;
