@@ -17,7 +17,7 @@ use crate::{
     event::EventId,
     graph::{Definition, Importer, Link, Node, Place},
     id::Slot,
-    op::{Action, Parts, Ptr},
+    op::{Action, BoxedParts, Parts, Ptr},
     sync::lock,
 };
 
@@ -163,8 +163,8 @@ impl Session {
         stream.wait_for(mark)
     }
 
-    pub(crate) fn submit(&self, stream: &handles::Stream, operation: &Parts) -> Result<Node> {
-        let version = operation.clone().into_version();
+    pub(crate) fn submit(&self, stream: &handles::Stream, operation: BoxedParts) -> Result<Node> {
+        let version = operation.into_version();
         let submit = || {
             let node = self.at(stream, |recording, point| {
                 recording.append(point, |graph, root, place| {
@@ -201,16 +201,25 @@ pub(crate) fn follow(stream: &handles::Stream, event: EventId) -> Result<bool> {
     Ok(false)
 }
 
-/// Adds `operation` to the capture of ours that `stream` is part of, if there is one.
-pub(crate) fn submit(stream: &handles::Stream, operation: &Parts) -> Result<Option<Node>> {
+/// Makes `stream` [follow] the event if `operation` is a wait, whose node alone would not wait for a
+/// record in the same launch.
+pub(crate) fn follow_if_wait(stream: &handles::Stream, operation: &Parts) -> Result<()> {
     if let Action::Wait(event) = operation.action {
-        // The node alone would not wait for a record in the same launch.
         follow(stream, EventId::of(event.0))?;
     }
+    Ok(())
+}
+
+/// The capture of ours that takes `operation` from `stream`, if there is one. A wait can bring the
+/// stream into it.
+pub(crate) fn session_for(
+    stream: &handles::Stream,
+    operation: &Parts,
+) -> Result<Option<Arc<Session>>> {
+    follow_if_wait(stream, operation)?;
     let find = || {
         let Some(id) = stream.at_capture_point(|point| Ok(point.id()))? else { return Ok(None) };
         Ok(sessions(stream.context())?.into_iter().find(|session| session.id == id))
     };
-    let session = find().map_err(|error| operation.blame(error, "capture"))?;
-    session.map(|session| session.submit(stream, operation)).transpose()
+    find().map_err(|error| operation.blame(error, "capture"))
 }

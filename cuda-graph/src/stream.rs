@@ -54,9 +54,9 @@ impl Stream {
     #[inline(never)]
     fn submit_unusual(&self, mut operation: BoxedParts) -> Result<()> {
         if self.handle.context().has_captures()
-            && recording::submit(&self.handle, &operation)?.is_some()
+            && let Some(session) = recording::session_for(&self.handle, &operation)?
         {
-            return Ok(());
+            return session.submit(&self.handle, operation).map(drop);
         }
         if operation.uses.allocations().next().is_some() {
             let cause = "it uses a graph allocation, which only that graph's nodes can";

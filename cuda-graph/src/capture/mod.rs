@@ -9,9 +9,8 @@ use cuda_handles::{Error, ErrorKind, Result};
 
 pub use self::{foreign::Foreign, scope::CaptureOptions};
 use crate::{
-    event::EventId,
     graph::{Graph, Node},
-    op::{Action, Operation},
+    op::Operation,
     recording::{self, Session},
     stream::Stream,
 };
@@ -54,10 +53,8 @@ impl Capture {
     /// Adds `operation`, just as [`Graph::add`] would, and returns its node.
     pub fn submit(&self, operation: impl Into<Operation>) -> Result<Node> {
         let (stream, operation) = (self.stream.handle(), operation.into().0);
-        if let Action::Wait(event) = operation.action {
-            recording::follow(stream, EventId::of(event.0))?;
-        }
-        self.session.submit(stream, &operation)
+        recording::follow_if_wait(stream, &operation)?;
+        self.session.submit(stream, operation)
     }
 
     /// Adds a child node, just as [`Graph::embed`] would.
