@@ -31,7 +31,8 @@ fn get_or_make<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Resul
 }
 
 impl Builtins {
-    /// Later, loading would wait for the program's work. What fails here is tried again when it is needed.
+    /// Later, loading would wait for the program's work. What fails here is tried again when it
+    /// is needed.
     pub(crate) fn prepare(&self, context: &Context) {
         let _ = unwitnessed(|| {
             let scratch = self.device_scratch(context).and(self.pinned_scratch(context));

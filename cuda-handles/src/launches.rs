@@ -4,8 +4,9 @@ use std::{fmt, sync::Arc};
 
 use crate::stream::{Fence, Position};
 
-/// The launches that an executable has queued, from [`Exec::launches`](crate::Exec::launches). The driver runs those of
-/// one executable in turn, and [`Exec::follow`](crate::Exec::follow) extends that to its successor.
+/// The launches that an executable has queued, from [`Exec::launches`](crate::Exec::launches). The
+/// driver runs those of one executable in turn, and [`Exec::follow`](crate::Exec::follow)
+/// extends that to its successor.
 #[derive(Clone, Default)]
 pub struct Launches {
     pub(crate) last: Option<Position>,

@@ -19,7 +19,8 @@
 //! # Lock order
 //!
 //! Executable, a stream's open batch, a context's captures, graph, a stream's sealed batches, a
-//! pinned buffer's ledger, a context's spares, its lineage. No owner is dropped and no callback runs under any of them.
+//! pinned buffer's ledger, a context's spares, its lineage. No owner is dropped and no callback
+//! runs under any of them.
 
 mod access;
 mod attachable;

@@ -93,7 +93,6 @@ fn after_a_panic_an_error_or_an_unjoined_fork_every_stream_is_free_and_nothing_l
                 },
                 Some("invalidated"),
             ),
-            // SAFETY: as above.
             (
                 &|c| {
                     // SAFETY: as above.

@@ -142,7 +142,7 @@ impl Executable {
             self.handle.edit(&node.graph.handle, |exec| {
                 node.expect_present()?;
                 let driver = exec.graph().driver();
-                // SAFETY: as in `patch`. The executable holds what a disabled node uses.
+                // SAFETY: as in `set_params`. The executable holds what a disabled node uses.
                 Ok(unsafe {
                     driver.cuGraphNodeSetEnabled(exec.as_raw(), node.raw.0, is_enabled.into())
                 }?)

@@ -148,8 +148,9 @@ impl Replay {
         self.running.may_rebuild = is_allowed;
     }
 
-    /// Gives `input` these elements for later launches, and zeros after them. It waits only if the host is as many writes
-    /// ahead of the device as the input has [slots](ReplayBuilder::slots).
+    /// Gives `input` these elements for later launches, and zeros after them. It waits only if
+    /// the host is as many writes ahead of the device as the input has
+    /// [slots](ReplayBuilder::slots).
     pub fn write<T: Pod>(&mut self, input: Input<T>, elements: &[T]) -> Result<()> {
         let mut write = || {
             let len = self.get(input.0)?.len();
