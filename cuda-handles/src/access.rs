@@ -7,7 +7,6 @@
 use std::{
     collections::BTreeMap,
     fmt,
-    ops::Range,
     sync::{Arc, Mutex, MutexGuard, Weak},
 };
 
@@ -16,6 +15,7 @@ use scopeguard::{ScopeGuard, guard};
 use crate::{
     error::{Error, ErrorKind, Result},
     failure::Failure,
+    footprint::Footprint,
     role,
     sync::lock,
 };
@@ -60,17 +60,15 @@ pub enum AccessMode {
     Write,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Region {
-    start: usize,
-    end: usize,
+    bytes: Footprint,
     mode: AccessMode,
 }
 
 impl Region {
     fn conflicts_with(&self, other: &Self) -> bool {
-        self.start.max(other.start) < self.end.min(other.end)
-            && self.mode.max(other.mode) == AccessMode::Write
+        self.mode.max(other.mode) == AccessMode::Write && self.bytes.overlaps(&other.bytes)
     }
 }
 
@@ -104,14 +102,13 @@ struct Entries {
 
 impl Entries {
     fn expect_unguarded(&self, region: &Region) -> Result<()> {
-        let Some(Region { start, end, mode }) =
+        let Some(Region { bytes, mode }) =
             self.guards.iter().find(|guard| guard.conflicts_with(region))
         else {
             return Ok(());
         };
         let mode = if *mode == AccessMode::Read { "read" } else { "write" };
-        let cause =
-            format!("a {mode} guard is held on bytes {start}..{end} of the pinned memory; drop it");
+        let cause = format!("a {mode} guard is held on {bytes} of the pinned memory; drop it");
         Err(Error::new(ErrorKind::Guarded, cause))
     }
 }
@@ -123,7 +120,7 @@ pub(crate) struct Ledger {
     copying: Mutex<()>,
 }
 
-/// A declared use of a range of pinned memory, from [`PinnedMemory::access`].
+/// A declared use of some bytes of pinned memory, from [`PinnedMemory::access`].
 ///
 /// [`PinnedMemory::access`]: crate::PinnedMemory::access
 #[derive(Clone)]
@@ -133,15 +130,20 @@ pub struct Access {
 }
 
 impl Access {
-    pub(crate) fn new(ledger: &Arc<Ledger>, range: Range<usize>, mode: AccessMode) -> Self {
-        Self { ledger: ledger.clone(), region: Region { start: range.start, end: range.end, mode } }
+    pub(crate) fn new(ledger: &Arc<Ledger>, bytes: Footprint, mode: AccessMode) -> Self {
+        Self { ledger: ledger.clone(), region: Region { bytes, mode } }
     }
 
     /// Whether this allows all that `other` does.
     pub(crate) fn covers(&self, other: &Self) -> bool {
         let (outer, inner) = (&self.region, &other.region);
         Arc::ptr_eq(&self.ledger, &other.ledger)
-            && (outer.start <= inner.start && inner.end <= outer.end && outer.mode >= inner.mode)
+            && outer.bytes.contains(&inner.bytes)
+            && outer.mode >= inner.mode
+    }
+
+    pub(crate) fn mode(&self) -> AccessMode {
+        self.region.mode
     }
 
     pub(crate) fn lock_for_copy(&self) -> MutexGuard<'_, ()> {
@@ -149,7 +151,7 @@ impl Access {
     }
 
     fn key(&self, stream: &Weak<dyn Progress>) -> UseKey {
-        (stream.as_ptr().addr(), self.region)
+        (stream.as_ptr().addr(), self.region.clone())
     }
 
     /// Enters the work that `stream` is about to submit as `seq`.
@@ -185,7 +187,7 @@ impl Access {
             // The newest is the last that a wait on the stream reports.
             let failures = &mut lock(&self.ledger.entries).failures;
             failures.retain(|(region, older)| *region != self.region && !older.is_reported());
-            failures.push((self.region, failure.clone()));
+            failures.push((self.region.clone(), failure.clone()));
         }
     }
 
@@ -198,12 +200,12 @@ impl Access {
             let mut entries = lock(&self.ledger.entries);
             let conflicts: Vec<_> = (entries.uses.iter())
                 .filter(|((_, region), _)| region.conflicts_with(&self.region))
-                .map(|(key, entry)| (*key, entry.clone()))
+                .map(|(key, entry)| (key.clone(), entry.clone()))
                 .collect();
             if entered.is_none() {
                 entries.expect_unguarded(&self.region)?;
                 if conflicts.is_empty() || patience == Patience::Wait {
-                    entries.guards.push(self.region);
+                    entries.guards.push(self.region.clone());
                     entered = Some(guard((), |()| self.unguard()));
                 }
             }
@@ -246,7 +248,7 @@ impl PartialEq for Access {
 
 impl fmt::Debug for Access {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Region { start, end, mode } = self.region;
-        write!(f, "Access({mode:?}, {start}..{end})")
+        let Region { bytes, mode } = &self.region;
+        write!(f, "Access({mode:?}, {bytes})")
     }
 }

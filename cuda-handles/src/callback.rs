@@ -176,6 +176,14 @@ impl CallbackScope {
         Ok(())
     }
 
+    /// Runs `work` while no other callback copies to or from the memory of `access`, which this one
+    /// has declared. So `work` can use those bytes through their address. It must not call this scope.
+    pub fn in_turn<T>(&self, access: &Access, work: impl FnOnce() -> T) -> Result<T> {
+        self.expect_declared(access)?;
+        let _turn = access.lock_for_copy();
+        Ok(work())
+    }
+
     fn allow(
         &self,
         memory: &PinnedMemory,
@@ -184,10 +192,14 @@ impl CallbackScope {
         mode: AccessMode,
     ) -> Result<Access> {
         let access = memory.access_at(offset, count, mode)?;
-        if self.declared.iter().any(|declared| declared.covers(&access)) {
-            return Ok(access);
+        self.expect_declared(&access).map(|()| access)
+    }
+
+    fn expect_declared(&self, access: &Access) -> Result<()> {
+        if self.declared.iter().any(|declared| declared.covers(access)) {
+            return Ok(());
         }
-        let verb = if mode == AccessMode::Read { "reads" } else { "writes" };
+        let verb = if access.mode() == AccessMode::Read { "reads" } else { "writes" };
         let cause = format!("the callback did not declare that it {verb} this pinned memory");
         Err(Error::new(ErrorKind::InvalidArgument, cause))
     }

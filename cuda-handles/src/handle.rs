@@ -103,6 +103,11 @@ impl<R: Resource> Handle<R> {
         Owner::with_bytes(self.0.clone(), bytes)
     }
 
+    /// Takes the object out, for the caller to destroy, if this is its only reference.
+    pub(crate) fn into_resource(self) -> Result<R, Self> {
+        Arc::try_unwrap(self.0).map(Boxed::into_inner).map_err(Self)
+    }
+
     pub(crate) fn close(self) -> Result<Closed> {
         let close = || {
             role::may_block()?;

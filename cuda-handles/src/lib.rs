@@ -32,6 +32,7 @@ mod error;
 mod event;
 mod exec;
 mod failure;
+mod footprint;
 mod graph;
 mod handle;
 mod launches;
@@ -56,10 +57,11 @@ pub use crate::{
     error::{Error, ErrorKind, Result, unwitnessed},
     event::Event,
     exec::{Exec, ExecEditor, Refusal, Teardown},
+    footprint::{Footprint, Repeat},
     graph::{Attachment, Graph, GraphEditor},
     handle::Closed,
     launches::Launches,
-    memory::{ALIGNMENT, DeviceMemory, PinnedMemory, ReadGuard, WriteGuard},
+    memory::{ALIGNMENT, DeviceMemory, PinnedMemory, ReadGuard, Reservation, WriteGuard},
     module::{Function, Module, ParamInfo},
     owner::{Owner, OwnerId},
     stream::{Capture, CaptureId, CaptureMode, CapturePoint, Completion, Stream},

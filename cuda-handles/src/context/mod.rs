@@ -3,8 +3,10 @@
 
 mod captures;
 mod current;
+mod default_stream;
 mod lineage;
 mod pool;
+mod registered;
 mod spares;
 
 use std::{
@@ -20,8 +22,11 @@ use std::{
 use cuda_sys::{CUcontext, CUctx_st, CUdevice, CUdevice_attribute, Driver};
 use scopeguard::{ScopeGuard, guard};
 
-pub(crate) use self::spares::{Block, Leftover};
 use self::{captures::Captures, lineage::Lineage, pool::Pool, spares::Spares};
+pub(crate) use self::{
+    registered::Registered,
+    spares::{Block, Leftover},
+};
 use crate::{
     cleanup,
     error::{Error, ErrorKind, Result, unwitnessed},

@@ -11,7 +11,7 @@ use std::{
 
 use cuda_sys::{CUevent_st, CUgraphExec_st, CUmod_st, Driver};
 
-use super::lineage::Lineage;
+use super::{lineage::Lineage, registered::Registered};
 use crate::{error::Result, handle::Raw, sync::lock};
 
 /// How much unused pinned memory an idle context keeps.
@@ -31,6 +31,7 @@ pub(crate) enum Leftover {
     Module(Raw<CUmod_st>),
     Exec(Raw<CUgraphExec_st>),
     Block(Block),
+    Registered(Registered),
 }
 
 impl Leftover {
@@ -39,13 +40,14 @@ impl Leftover {
         !matches!(self, Self::Module(_))
     }
 
-    fn release(self, driver: &Driver, lineage: &Lineage) -> Result<(), cuda_sys::Error> {
+    pub(crate) fn release(self, driver: &Driver, lineage: &Lineage) -> Result<(), cuda_sys::Error> {
         // SAFETY: `self` was the object's last owner. Launches do not need their executable.
         unsafe {
             match self {
                 Self::Module(module) => driver.cuModuleUnload(module.0),
                 Self::Exec(exec) => lineage.stalling(|| driver.cuGraphExecDestroy(exec.0)),
                 Self::Block(block) => driver.cuMemFreeHost(block.start.0),
+                Self::Registered(vec) => vec.release(driver).map(drop).map_err(|(_, error)| error),
             }
         }
     }

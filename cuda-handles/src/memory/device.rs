@@ -1,9 +1,9 @@
 //! Device memory from the context's stream-ordered pool, whose frees never wait.
 #![allow(unsafe_code)]
 
-use std::ptr;
+use std::ops::Range;
 
-use cuda_sys::{CUdeviceptr, CUstream, CUstreamCaptureStatus, Driver};
+use cuda_sys::{CUdeviceptr, CUstream, Driver};
 
 use super::within;
 use crate::{
@@ -11,7 +11,6 @@ use crate::{
     error::{Error, ErrorKind, Result},
     handle::{Closed, Handle, Resource},
     owner::Owner,
-    role,
 };
 
 /// An allocation on the device. It is valid on every stream as soon as it is returned.
@@ -94,23 +93,16 @@ impl DeviceMemory {
     /// Copies the bytes at `offset` into `out`, on the default stream. This follows the work
     /// already queued on every stream that is not non-blocking, and waits for it.
     pub fn copy_to(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        let copy = |driver: &Driver| {
-            role::may_await_results()?;
-            if self.context().captures().any() {
-                // This fails if a blocking stream is capturing, where the copy would invalidate that.
-                let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-                // SAFETY: `status` is a valid place.
-                unsafe { driver.cuStreamIsCapturing(ptr::null_mut(), &mut status) }
-                    .map_err(|e| Error::from(e).explained("a blocking stream is being captured"))?;
-            }
-            if !within(offset, out.len(), self.len())?.is_empty() {
-                let source = self.address() + offset as u64;
+        let bytes = within(offset, out.len(), self.len());
+        let copy = |bytes: Range<usize>| {
+            let (to, from) = (out.as_mut_ptr().cast(), self.address() + bytes.start as u64);
+            self.context().on_default_stream(|driver, _| match bytes.len() {
+                0 => Ok(()),
                 // SAFETY: both ranges are in bounds, and the call returns when the copy is done.
-                unsafe { driver.cuMemcpyDtoH(out.as_mut_ptr().cast(), source, out.len()) }?;
-            }
-            Ok(())
+                len => unsafe { driver.cuMemcpyDtoH(to, from, len) },
+            })
         };
-        self.context().enter_relaxed(copy).map_err(|error| error.attempting("read device memory"))
+        bytes.and_then(copy).map_err(|error| error.attempting("read device memory"))
     }
 
     /// The size in bytes.

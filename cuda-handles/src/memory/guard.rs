@@ -14,13 +14,36 @@ use super::PinnedMemory;
 use crate::{
     access::{Access, AccessMode, Patience},
     error::{Error, ErrorKind, Result},
+    footprint::Footprint,
     role,
 };
+
+fn blame(error: Error, mode: AccessMode) -> Error {
+    let verb = if mode == AccessMode::Read { "read" } else { "write" };
+    error.attempting(format_args!("{verb} pinned memory"))
+}
+
+fn ended_early() -> Error {
+    Error::new(ErrorKind::Driver, "the driver's wait ended before the work did")
+}
+
+/// Some bytes of pinned memory that the host may use through their address. It excludes other work
+/// and guards as a guard of its mode does.
+#[derive(Debug)]
+pub struct Reservation(Access);
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        if !role::is_forked() {
+            self.0.unguard();
+        }
+    }
+}
 
 /// A range that the ledger has granted.
 struct Granted<'a, T> {
     elements: NonNull<[T]>,
-    access: Access,
+    _reservation: Reservation,
     memory: PhantomData<(&'a PinnedMemory, *mut T)>,
 }
 
@@ -28,14 +51,6 @@ struct Granted<'a, T> {
 unsafe impl<T: Send + Sync> Send for Granted<'_, T> {}
 // SAFETY: a shared guard gives only `&[T]`.
 unsafe impl<T: Sync> Sync for Granted<'_, T> {}
-
-impl<T> Drop for Granted<'_, T> {
-    fn drop(&mut self) {
-        if !role::is_forked() {
-            self.access.unguard();
-        }
-    }
-}
 
 /// Shared access to pinned memory. While it exists, work that writes those bytes is refused.
 pub struct ReadGuard<'a, T>(Granted<'a, T>);
@@ -69,10 +84,40 @@ impl PinnedMemory {
         Ok(self.grant(bytes, AccessMode::Write, Patience::Poll)?.map(WriteGuard))
     }
 
+    /// As [`read`](Self::read) or [`write`](Self::write), for bytes with gaps, to which no reference can
+    /// point. The reservation does not keep the memory alive.
+    pub fn reserve(&self, bytes: Footprint, mode: AccessMode) -> Result<Reservation> {
+        self.try_to_reserve(bytes, mode, Patience::Wait)?.ok_or_else(ended_early)
+    }
+
+    /// As [`reserve`](Self::reserve), but gives `None` where that would wait.
+    pub fn try_reserve(&self, bytes: Footprint, mode: AccessMode) -> Result<Option<Reservation>> {
+        self.try_to_reserve(bytes, mode, Patience::Poll)
+    }
+
+    fn try_to_reserve(
+        &self,
+        bytes: Footprint,
+        mode: AccessMode,
+        patience: Patience,
+    ) -> Result<Option<Reservation>> {
+        (self.strided_access(bytes, mode).and_then(|access| self.admit(access, patience)))
+            .map_err(|error| blame(error, mode))
+    }
+
+    fn admit(&self, access: Access, patience: Patience) -> Result<Option<Reservation>> {
+        role::may_call_driver()?;
+        patience.expect_allowed()?;
+        if !access.guard(patience)? {
+            return Ok(None);
+        }
+        let reservation = Reservation(access);
+        // After a fault the ledger forgets work that never finished.
+        self.context().health().map(|()| Some(reservation))
+    }
+
     fn wait_for_grant<T>(&self, bytes: Range<usize>, mode: AccessMode) -> Result<Granted<'_, T>> {
-        self.grant(bytes, mode, Patience::Wait)?.ok_or_else(|| {
-            Error::new(ErrorKind::Driver, "the driver's wait ended before the work did")
-        })
+        self.grant(bytes, mode, Patience::Wait)?.ok_or_else(ended_early)
     }
 
     fn grant<T>(
@@ -82,19 +127,12 @@ impl PinnedMemory {
         patience: Patience,
     ) -> Result<Option<Granted<'_, T>>> {
         let grant = || {
-            role::may_call_driver()?;
-            patience.expect_allowed()?;
             let access = self.access(bytes.clone(), mode)?;
-            let elements = self.elements(bytes)?;
-            if !access.guard(patience)? {
-                return Ok(None);
-            }
-            let granted = Granted { elements, access, memory: PhantomData };
-            // After a fault the ledger forgets work that never finished.
-            self.context().health().map(|()| Some(granted))
+            let (elements, memory) = (self.elements(bytes)?, PhantomData);
+            let reservation = self.admit(access, patience)?;
+            Ok(reservation.map(|_reservation| Granted { elements, _reservation, memory }))
         };
-        let verb = if mode == AccessMode::Read { "read" } else { "write" };
-        grant().map_err(|error| error.attempting(format_args!("{verb} pinned memory")))
+        grant().map_err(|error| blame(error, mode))
     }
 
     /// `bytes` is in bounds.

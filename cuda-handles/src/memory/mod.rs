@@ -8,12 +8,12 @@ use std::ops::Range;
 
 pub use self::{
     device::DeviceMemory,
-    guard::{ReadGuard, WriteGuard},
+    guard::{ReadGuard, Reservation, WriteGuard},
     pinned::PinnedMemory,
 };
 use crate::error::{Error, ErrorKind, Result};
 
-/// Every allocation starts at a multiple of this many bytes.
+/// Every allocation starts at a multiple of this many bytes, except a `Vec` that is pinned in place.
 pub const ALIGNMENT: usize = 256;
 
 /// The range of `count` bytes at `start`, if it lies within an allocation of `len` bytes.

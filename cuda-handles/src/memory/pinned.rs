@@ -3,13 +3,16 @@
 
 use std::{ops::Range, ptr, sync::Arc};
 
+use bytemuck::Pod;
 use cuda_sys::{CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUdeviceptr, Driver};
 
 use super::{ALIGNMENT, within};
 use crate::{
     access::{Access, AccessMode, Ledger},
-    context::{Block, Context},
+    cleanup,
+    context::{Block, Context, Leftover, Registered},
     error::{Error, ErrorKind, Result},
+    footprint::Footprint,
     handle::{Closed, Handle, Raw, Resource},
     owner::Owner,
     role,
@@ -24,10 +27,15 @@ const MAX_LEN: usize = 1 << 48;
 pub struct PinnedMemory(Handle<Inner>);
 
 struct Inner {
-    block: Block,
+    backing: Backing,
     len: usize,
     ledger: Arc<Ledger>,
     context: Context,
+}
+
+enum Backing {
+    Block(Block),
+    Vec(Registered),
 }
 
 impl Resource for Inner {
@@ -35,12 +43,19 @@ impl Resource for Inner {
 
     fn destroy(self) -> Result<()> {
         self.context.count_memory(|in_use| in_use.pinned -= self.len);
-        // SAFETY: guards borrow the memory and queued work holds it, so none of them is left.
-        self.context.destroy_child(|driver| unsafe { driver.cuMemFreeHost(self.block.start.0) })
+        // Guards hold the memory, as queued work does, so none of them is left.
+        let leftover = match self.backing {
+            Backing::Block(block) => Leftover::Block(block),
+            Backing::Vec(vec) => Leftover::Registered(vec),
+        };
+        self.context.destroy_child(|driver| leftover.release(driver, self.context.lineage()))
     }
 
     fn retire(self) {
-        self.context.spares().keep_block(self.block);
+        match self.backing {
+            Backing::Block(block) => self.context.spares().keep_block(block),
+            Backing::Vec(vec) => self.context.spares().put_off(Leftover::Registered(vec)),
+        }
         self.context.count_memory(|in_use| in_use.pinned -= self.len);
         self.context.release_if_idle();
     }
@@ -90,9 +105,56 @@ impl PinnedMemory {
     fn allocate(context: &Context, len: usize) -> Result<Self> {
         let block = block(context, len)
             .map_err(|e| e.attempting(format_args!("allocate {len} bytes of pinned memory")))?;
+        Ok(Self::of(context, Backing::Block(block), len))
+    }
+
+    fn of(context: &Context, backing: Backing, len: usize) -> Self {
         context.count_memory(|in_use| in_use.pinned += len);
-        let inner = Inner { block, len, ledger: Arc::default(), context: context.clone() };
-        Ok(Self(Handle::new(inner)))
+        Self(Handle::new(Inner { backing, len, ledger: Arc::default(), context: context.clone() }))
+    }
+
+    /// Takes the elements of `vec`, and pins them where they lie. If this fails, `vec` keeps them.
+    pub fn pin<T: Pod + Send + Sync>(context: &Context, vec: &mut Vec<T>) -> Result<Self> {
+        let len = size_of_val(&vec[..]);
+        (context.reclaiming(|| context.enter_relaxed(|driver| Registered::new(driver, vec))))
+            .map(|registered| Self::of(context, Backing::Vec(registered), len))
+            .map_err(|error| error.attempting(format_args!("pin a `Vec` of {len} bytes")))
+    }
+
+    /// Gives back the `Vec` of [`pin`](Self::pin). This waits for the device.
+    ///
+    /// # Errors
+    /// If it was no such `Vec`, or a clone or queued work still holds it. The memory comes back with
+    /// the error.
+    pub fn unpin<T: Pod>(self) -> Result<Vec<T>, (Self, Error)> {
+        let blame = |memory, error: Error| (memory, error.attempting("unpin memory"));
+        let invalid = |cause| Error::new(ErrorKind::InvalidArgument, cause);
+        if !matches!(&self.0.backing, Backing::Vec(vec) if vec.is_of::<T>()) {
+            return Err(blame(self, invalid("it was not pinned from a `Vec` of this type")));
+        }
+        if let Err(error) = cleanup::flush() {
+            return Err(blame(self, error));
+        }
+        let shared = "a clone, a view, a graph or queued work still holds it; drop that first";
+        let Inner { backing, len, context, .. } =
+            self.0.into_resource().map_err(|handle| blame(Self(handle), invalid(shared)))?;
+        context.count_memory(|in_use| in_use.pinned -= len);
+        let mut backing = Some(backing);
+        let released = context.enter_relaxed(|driver| {
+            let Some(Backing::Vec(vec)) = backing.take() else { return Ok(None) };
+            // SAFETY: queued work holds the memory, so none that uses it is left.
+            unsafe { vec.release(driver) }.map(Some).map_err(|(vec, error)| {
+                backing = Some(Backing::Vec(vec));
+                error.into()
+            })
+        });
+        match (released, backing) {
+            (Err(error), Some(backing)) => Err(blame(Self::of(&context, backing, len), error)),
+            // Its type was checked above.
+            (vec, _) => {
+                Ok(vec.ok().flatten().and_then(|v| v.downcast().ok()).map_or(vec![], |v| *v))
+            }
+        }
     }
 
     /// Declares that some work uses these bytes, for [`HostEffects`](crate::HostEffects).
@@ -103,12 +165,21 @@ impl PinnedMemory {
         self.access_at(bytes.start, count, mode)
     }
 
+    /// As [`access`](Self::access), for bytes with gaps that others may use meanwhile.
+    pub fn strided_access(&self, bytes: Footprint, mode: AccessMode) -> Result<Access> {
+        within(bytes.span().start, bytes.span().len(), self.len())?;
+        Ok(Access::new(&self.0.ledger, bytes, mode))
+    }
+
     pub(crate) fn access_at(&self, start: usize, count: usize, mode: AccessMode) -> Result<Access> {
-        Ok(Access::new(&self.0.ledger, within(start, count, self.len())?, mode))
+        Ok(Access::new(&self.0.ledger, within(start, count, self.len())?.into(), mode))
     }
 
     pub(crate) fn start(&self) -> *mut u8 {
-        self.0.block.start.0.cast()
+        match &self.0.backing {
+            Backing::Block(block) => block.start.0.cast(),
+            Backing::Vec(vec) => vec.start.0.cast(),
+        }
     }
 
     /// The size in bytes.
@@ -137,7 +208,10 @@ impl PinnedMemory {
     /// Keeps the memory alive.
     #[inline]
     pub fn owner(&self) -> Owner {
-        self.0.owner(self.0.block.capacity)
+        self.0.owner(match &self.0.backing {
+            Backing::Block(block) => block.capacity,
+            Backing::Vec(_) => self.len(),
+        })
     }
 
     /// Frees the memory now if nothing else holds it, and reports the driver's error. This waits

@@ -1,5 +1,7 @@
 //! A point in a stream to wait for.
 
+use std::fmt;
+
 use super::queue::Queue;
 use crate::{
     access::{Patience, Seq},
@@ -11,17 +13,35 @@ use crate::{
 /// and a value that is ready then.
 ///
 /// It owns none of that work, so dropping or forgetting it changes nothing.
-#[derive(Clone, Debug)]
 pub struct Completion<T = ()> {
-    pub(super) queue: Handle<Queue>,
-    pub(super) end: Seq,
-    pub(super) value: T,
+    /// `None` if there was nothing to wait for.
+    end: Option<(Handle<Queue>, Seq)>,
+    value: Value<T>,
+}
+
+enum Value<T> {
+    Ready(T),
+    Later(Box<dyn FnOnce() -> T + Send + Sync>),
 }
 
 impl Completion {
+    pub(super) fn at(queue: Handle<Queue>, end: Seq) -> Self {
+        Self { end: Some((queue, end)), value: Value::Ready(()) }
+    }
+
+    /// One that is done already.
+    pub fn done() -> Self {
+        Self { end: None, value: Value::Ready(()) }
+    }
+
     /// Makes [`wait`](Self::wait) return `value`.
     pub fn giving<T>(self, value: T) -> Completion<T> {
-        Completion { queue: self.queue, end: self.end, value }
+        Completion { end: self.end, value: Value::Ready(value) }
+    }
+
+    /// Makes [`wait`](Self::wait) call `make` once the work has finished, and return its result.
+    pub fn giving_with<T>(self, make: impl FnOnce() -> T + Send + Sync + 'static) -> Completion<T> {
+        Completion { end: self.end, value: Value::Later(Box::new(make)) }
     }
 }
 
@@ -31,7 +51,11 @@ impl<T> Completion<T> {
     /// # Errors
     /// A device fault, or a failure of a host callback in that work that no wait has reported yet.
     pub fn wait(self) -> Result<T> {
-        self.reach(Patience::Wait).map(|_| self.value)
+        self.reach(Patience::Wait)?;
+        Ok(match self.value {
+            Value::Ready(value) => value,
+            Value::Later(make) => make(),
+        })
     }
 
     /// Whether the work has finished. Errors are those of [`wait`](Self::wait).
@@ -40,14 +64,27 @@ impl<T> Completion<T> {
     }
 
     fn reach(&self, patience: Patience) -> Result<bool> {
+        let Some((queue, end)) = &self.end else { return Ok(true) };
         let reach = || {
             patience.expect_allowed()?;
-            let is_done = self.queue.reach(self.end, patience)?;
+            let is_done = queue.reach(*end, patience)?;
             if is_done {
-                self.queue.in_flight.report(self.end)?;
+                queue.in_flight.report(*end)?;
             }
             Ok(is_done)
         };
         reach().map_err(|error: Error| error.attempting("complete the queued work"))
+    }
+}
+
+impl Clone for Completion {
+    fn clone(&self) -> Self {
+        Self { end: self.end.clone(), value: Value::Ready(()) }
+    }
+}
+
+impl<T> fmt::Debug for Completion<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Completion").field(&self.end).finish()
     }
 }

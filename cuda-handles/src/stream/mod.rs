@@ -201,13 +201,18 @@ impl Stream {
         }
     }
 
+    /// Whether anyone is capturing the stream.
+    pub fn is_capturing(&self) -> Result<bool> {
+        self.context().enter(|driver| self.0.is_capturing(driver))
+    }
+
     /// Marks the end of the work queued so far, to be waited for later.
     pub fn completion(&self) -> Result<Completion> {
         let end = self.0.in_flight.submitted();
         (self.context().enter(|driver| self.0.expect_not_capturing(driver)))
             .and_then(|()| self.0.fence_now(Patience::Wait))
             .map_err(|error| error.attempting("mark a completion"))?;
-        Ok(Completion { queue: self.0.clone(), end, value: () })
+        Ok(Completion::at(self.0.clone(), end))
     }
 
     /// Blocks until the work queued so far has finished.

@@ -101,9 +101,23 @@ impl Call<'_> {
     }
 
     pub(crate) fn enqueue(&mut self, stream: CUstream, item: impl Into<Item>) -> Outcome<Mark> {
+        if stream.is_null() {
+            return self.run_on_default_stream(item.into());
+        }
         let owner = self.state().streams.device_of(stream)?;
         self.expect_current(owner)?;
         run::enqueue(self.shared, self.state(), stream, item.into())
+    }
+
+    /// The caller runs the work itself, which is stricter than the driver: the call blocks.
+    pub(crate) fn run_on_default_stream(&mut self, item: Item) -> Outcome<Mark> {
+        if let Some(capture) = self.state().blocking_capture() {
+            return Err(capture.invalidate(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT));
+        }
+        self.wait_for_device(true)?;
+        self.state = None;
+        item.work.iter().for_each(|work| run::run_work(self.shared, self.device, work));
+        Ok(Mark { stream: Id::new(), count: 0 })
     }
 
     pub(crate) fn release(&mut self, user_objects: &[Id]) -> Outcome {

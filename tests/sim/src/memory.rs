@@ -57,6 +57,8 @@ impl Liveness {
 pub(crate) struct Allocation {
     start: NonNull<u8>,
     layout: Layout,
+    /// If so, the bytes are the caller's.
+    is_lent: bool,
     pub(crate) place: Place,
     pub(crate) device: usize,
     pub(crate) life: Liveness,
@@ -71,7 +73,15 @@ unsafe impl Sync for Allocation {}
 impl Allocation {
     fn new(start: NonNull<u8>, layout: Layout, place: Place, device: usize) -> Self {
         let (life, has_free_node) = Default::default();
-        Self { start, layout, place, device, life, has_free_node }
+        Self {
+            start,
+            layout,
+            is_lent: place == Place::Pageable,
+            place,
+            device,
+            life,
+            has_free_node,
+        }
     }
 
     /// Maps or unmaps a graph's allocation, and returns whether it was mapped.
@@ -92,7 +102,7 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if self.place != Place::Pageable {
+        if !self.is_lent {
             // SAFETY: it was allocated with this layout.
             unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) };
         }
@@ -155,6 +165,15 @@ impl Heap {
         Some(address)
     }
 
+    /// Makes the caller's bytes pinned memory.
+    pub(crate) fn register(&mut self, start: *mut u8, device: usize, len: usize) -> Option<()> {
+        let layout = Layout::array::<u8>(len).ok().filter(|_| len > 0)?;
+        let mut allocation = Allocation::new(NonNull::new(start)?, layout, Place::Pinned, device);
+        allocation.is_lent = true;
+        self.live.insert(allocation.address(), Arc::new(allocation));
+        Some(())
+    }
+
     /// The allocation that starts at `address`.
     pub(crate) fn at(&self, address: u64, place: Place) -> Option<Arc<Allocation>> {
         self.live.get(&address).filter(|allocation| allocation.place == place).cloned()
@@ -165,6 +184,9 @@ impl Heap {
         let address = allocation.address();
         let Some(freed) = self.live.remove(&address) else { return false };
         allocation.life.end();
+        if allocation.is_lent {
+            return true;
+        }
         self.freed.insert(address, freed);
         let (starts, bytes) = &mut self.quarantine;
         starts.push_back(address);

@@ -77,7 +77,7 @@ fn run_next(shared: &Shared, stream: Id, device: usize) -> bool {
     has_more
 }
 
-fn run_work(shared: &Shared, device: usize, work: &Work) {
+pub(crate) fn run_work(shared: &Shared, device: usize, work: &Work) {
     // An injected fault waits for running work, but a hold may be waiting for its thread.
     let running = usize::from(!matches!(work, Work::Gate(_)));
     match &mut shared.lock().devices[device] {

@@ -90,10 +90,7 @@ pub(crate) unsafe fn cuMemcpyDtoH(
     from: CUdeviceptr,
     len: usize,
 ) -> Outcome {
-    if let Some(capture) = call.state().blocking_capture() {
-        return Err(capture.invalidate(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT));
-    }
-    call.wait_for_device(true)?;
+    call.run_on_default_stream(Default::default())?;
     let from = record::span(call, from, len)?;
     // SAFETY: both sides have `len` bytes.
     unsafe { from.start().copy_to(to.cast(), len) };

@@ -100,6 +100,33 @@ pub(crate) fn cuMemFreeHost(call: &mut Call<'_>, start: *mut c_void) -> Outcome 
     free(call, start.addr() as u64, &[Place::Pinned])
 }
 
+pub(crate) fn cuMemHostRegister(
+    call: &mut Call<'_>,
+    start: *mut c_void,
+    len: usize,
+    _flags: c_uint,
+) -> Outcome {
+    let (device, address) = (call.device, start.expose_provenance() as u64);
+    if call.state().heap.find(address, 1).is_ok() {
+        return Err(Failure::Code(CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED));
+    }
+    call.state().heap.register(start.cast(), device, len).ok_or(INVALID_VALUE)
+}
+
+pub(crate) fn cuMemHostUnregister(call: &mut Call<'_>, start: *mut c_void) -> Outcome {
+    cuMemFreeHost(call, start)
+}
+
+pub(crate) fn cuMemHostGetDevicePointer(
+    call: &mut Call<'_>,
+    out: Out<CUdeviceptr>,
+    start: *mut c_void,
+    _flags: c_uint,
+) -> Outcome {
+    call.state().heap.at(start.addr() as u64, Place::Pinned).ok_or(INVALID_VALUE)?;
+    out.set(start.addr() as u64)
+}
+
 /// Outside a capture, that is not simulated.
 pub(crate) fn cuMemAllocAsync(
     call: &mut Call<'_>,

@@ -38,6 +38,9 @@ pub(crate) fn cuStreamDestroy(call: &mut Call<'_>, stream: CUstream) -> Outcome 
 }
 
 pub(crate) fn cuStreamSynchronize(call: &mut Call<'_>, stream: CUstream) -> Outcome {
+    if stream.is_null() {
+        return call.run_on_default_stream(Item::default()).map(drop);
+    }
     call.state().expect_not_capturing(stream)?;
     let count = call.state().streams.get(stream)?.submitted;
     call.wait(&[Mark { stream: stream.into(), count }])

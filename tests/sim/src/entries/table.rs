@@ -254,6 +254,11 @@ entries! {
             a: *mut CUdeviceptr, b: usize, c: CUmemoryPool, d: CUstream
         );
         cuMemHostAlloc as PFN_cuMemHostAlloc_v2020(a: *mut *mut c_void, b: usize, c: c_uint);
+        cuMemHostRegister as PFN_cuMemHostRegister_v6050(a: *mut c_void, b: usize, c: c_uint);
+        cuMemHostUnregister as PFN_cuMemHostUnregister_v4000(a: *mut c_void);
+        cuMemHostGetDevicePointer as PFN_cuMemHostGetDevicePointer_v3020(
+            a: *mut CUdeviceptr, b: *mut c_void, c: c_uint
+        );
         cuMemFreeHost as PFN_cuMemFreeHost_v2000(a: *mut c_void);
         cuMemcpyDtoH as PFN_cuMemcpyDtoH_v3020(a: *mut c_void, b: CUdeviceptr, c: usize);
         cuGraphExecDestroy as PFN_cuGraphExecDestroy_v10000(a: CUgraphExec);
