@@ -7,6 +7,8 @@ fn main() {
     cc::Build::new()
         .cpp(true)
         .std("c++17")
+        .opt_level(2)
+        .flag_if_supported("-fno-strict-aliasing")
         .includes(["include", "kernels"])
         .file("src/builtin.cpp")
         .compile("cuda_sim_builtin");

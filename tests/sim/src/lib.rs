@@ -50,8 +50,10 @@ use crate::{
 pub struct Options {
     /// The driver's version: 13.0 by default.
     pub version: Version,
-    /// How many devices there are: 1 by default. Each has compute capability 9.0.
+    /// How many devices there are: 1 by default.
     pub devices: u8,
+    /// The major and minor compute capability that each reports: 9.0 by default. It runs any kernel.
+    pub compute_capability: (u8, u8),
     /// Each device's memory in bytes: 1 GiB by default.
     pub device_memory: usize,
     /// Whether the devices have concurrent managed access, as they do by default.
@@ -63,6 +65,7 @@ impl Default for Options {
         Self {
             version: Version::new(13, 0),
             devices: 1,
+            compute_capability: (9, 0),
             device_memory: 1 << 30,
             concurrent_managed_access: true,
         }
@@ -100,7 +103,19 @@ impl Sim {
         let shared = Arc::new(Shared::new(options));
         let sim = Self { driver: entries::driver(&shared)?, shared };
         // SAFETY: `builtin.cpp` compiles these from the source of the PTX that has their names.
-        unsafe { define_compiled!(sim, cuda_graph_fill64, cuda_graph_copy) };
+        unsafe {
+            define_compiled!(
+                sim,
+                cuda_graph_fill64,
+                cuda_graph_copy,
+                cuda_graph_move,
+                cuda_graph_transpose,
+                cuda_graph_transpose_wide,
+                cuda_graph_convert_elements,
+                cuda_graph_convert_groups,
+                cuda_graph_convert_tiles
+            )
+        };
         Ok(sim)
     }
 

@@ -1,27 +1,45 @@
 //! `cargo xtask kernels`: compiles each `.cu` file to the committed PTX beside it.
 
+mod assembler;
 mod nvidia;
 
 use std::fs;
 
 use anyhow::{Context, Result};
 
-use self::nvidia::{Compiler, Output};
+use self::{
+    assembler::Assembler,
+    nvidia::{Compiler, Output},
+};
 use crate::workspace::{self, Mode};
 
 const FOLDERS: [&str; 3] = ["cuda-graph/kernels", "cuda-graph/examples", "tests/kernels"];
+
+/// The oldest supported GPU, and the first with instructions for every narrow float.
+const OLDEST: u32 = 75;
+const CONVERTING: u32 = 89;
 
 /// The suite also loads this source as machine code, for each family that the compiler knows.
 const BINARY_SAMPLE: &str = "tests/kernels/sample.cu";
 const ARCHITECTURES: [u32; 3] = [75, 80, 90];
 
 pub fn run(mode: Mode) -> Result<()> {
-    let compiler = Compiler::fetch()?;
+    let (compiler, assembler) = (Compiler::fetch()?, Assembler::fetch()?);
     for folder in FOLDERS {
         for entry in fs::read_dir(workspace::root().join(folder)).context(folder)? {
             let source = entry?.path();
-            if source.extension().is_some_and(|extension| extension == "cu") {
-                mode.emit(&source.with_extension("ptx"), &compiler.compile(&source, Output::Ptx)?)?;
+            let name = source.file_name().unwrap_or_default().to_string_lossy();
+            let builds = match (name.ends_with(".cu"), name.starts_with("convert_")) {
+                (false, _) => vec![],
+                (true, false) => vec![("ptx", OLDEST..u32::MAX)],
+                (true, true) => {
+                    vec![("ptx", OLDEST..CONVERTING), ("sm_89.ptx", CONVERTING..u32::MAX)]
+                }
+            };
+            for (extension, served) in builds {
+                let path = source.with_extension(extension);
+                mode.emit(&path, &compiler.compile(&source, Output::Ptx(served.start))?)?;
+                assembler.check(&path, served)?;
             }
         }
     }
@@ -31,6 +49,6 @@ pub fn run(mode: Mode) -> Result<()> {
         let cubin = compiler.compile(&source, Output::Cubin(architecture))?;
         mode.emit(&source.with_extension(format!("sm_{architecture}.cubin")), &cubin)?;
     }
-    let fatbin = compiler.fatbin(&compiler.compile(&source, Output::Ptx)?)?;
+    let fatbin = compiler.fatbin(&compiler.compile(&source, Output::Ptx(OLDEST))?)?;
     mode.emit(&source.with_extension("fatbin"), &fatbin)
 }

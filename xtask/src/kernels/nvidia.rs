@@ -31,8 +31,8 @@ macro_rules! call {
 
 #[derive(Clone, Copy)]
 pub enum Output {
-    /// For the oldest supported GPU.
-    Ptx,
+    /// For one `compute_` architecture and all later ones.
+    Ptx(u32),
     /// For one `sm_` architecture.
     Cubin(u32),
 }
@@ -77,11 +77,14 @@ impl Compiler {
         let source = CString::new(fs::read(path)?)?;
         let name = CString::new(path.file_name().context("no file name")?.as_encoded_bytes())?;
         let (target, getter) = match output {
-            Output::Ptx => ("compute_75".into(), "nvrtcGetPTX"),
+            Output::Ptx(architecture) => (format!("compute_{architecture}"), "nvrtcGetPTX"),
             Output::Cubin(architecture) => (format!("sm_{architecture}"), "nvrtcGetCUBIN"),
         };
         let target = CString::new(format!("--gpu-architecture={target}"))?;
-        let options = [target.as_ptr(), c"--std=c++17".as_ptr()];
+        let folder = path.parent().context("no folder")?.display();
+        let headers = CString::new(format!("--include-path={folder}"))?;
+        let options = [&*target, &*headers, c"--std=c++17", c"--device-as-default-execution-space"]
+            .map(CStr::as_ptr);
         let (nvrtc, mut program) = (&self.nvrtc, ptr::null_mut());
         // SAFETY: the signatures are those of nvrtc.h, and the strings outlive the calls.
         let mut code = unsafe {
@@ -98,7 +101,7 @@ impl Compiler {
             call!(nvrtc, "nvrtcDestroyProgram", &mut program => *mut Handle)?;
             code
         };
-        if let Output::Ptx = output {
+        if let Output::Ptx(_) = output {
             ensure!(code.pop() == Some(0), "the PTX has no terminator");
         }
         Ok(code)

@@ -65,8 +65,12 @@ pub(crate) fn cuDeviceGetAttribute(
 ) -> Outcome {
     index(call, device)?;
     out.set(match attribute {
-        CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR => 9,
-        CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR => 0,
+        CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR => {
+            call.shared.options.compute_capability.0.into()
+        }
+        CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR => {
+            call.shared.options.compute_capability.1.into()
+        }
         CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN => {
             record::MAX_SHARED_BYTES.cast_signed()
         }
