@@ -1,11 +1,14 @@
 //! What the library keeps in each context for its own operations: the kernels of
-//! `kernels/builtin.cu`, and scratch memory.
+//! `kernels/`, and scratch memory.
 
 use std::sync::OnceLock;
 
 use cuda_handles::{
-    Context, DeviceMemory, Function, MemoryUse, Module, PinnedMemory, Result, unwitnessed,
+    Context, DeviceMemory, Function, MemoryUse, Module, PinnedMemory, Result,
+    sys::CUdevice_attribute as Attribute, unwitnessed,
 };
+
+use crate::{plan::Program, sync::get_or_make};
 
 #[derive(Debug)]
 pub(crate) struct Kernels {
@@ -16,17 +19,34 @@ pub(crate) struct Kernels {
 #[derive(Debug, Default)]
 pub(crate) struct Builtins {
     kernels: OnceLock<Kernels>,
+    /// Each is a module of its own, so that a copy compiles only what it needs.
+    programs: [OnceLock<Function>; Program::ALL.len()],
     device_scratch: OnceLock<DeviceMemory>,
     pinned_scratch: OnceLock<PinnedMemory>,
 }
 
 pub(crate) const SCRATCH_BYTES: usize = 8;
 
-/// Fills `cell` unless `make` fails. Of two threads that race, one's value is dropped.
-fn get_or_make<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
-    match cell.get() {
-        Some(value) => Ok(value),
-        None => make().map(|value| cell.get_or_init(|| value)),
+/// A transfer kernel's name, and its PTX for every GPU and for those with conversion instructions.
+fn source(program: Program) -> (&'static str, [&'static str; 2]) {
+    macro_rules! source {
+        ($name:literal, $newer:literal) => {
+            (
+                concat!("cuda_graph_", $name),
+                [
+                    include_str!(concat!("../kernels/", $name, ".ptx")),
+                    include_str!(concat!("../kernels/", $name, $newer, ".ptx")),
+                ],
+            )
+        };
+    }
+    match program {
+        Program::Move => source!("move", ""),
+        Program::Transpose => source!("transpose", ""),
+        Program::TransposeWide => source!("transpose_wide", ""),
+        Program::ConvertGroups => source!("convert_groups", ".sm_89"),
+        Program::ConvertElements => source!("convert_elements", ".sm_89"),
+        Program::ConvertTiles => source!("convert_tiles", ".sm_89"),
     }
 }
 
@@ -55,6 +75,17 @@ impl Builtins {
 
     pub(crate) fn pinned_scratch(&self, context: &Context) -> Result<&PinnedMemory> {
         get_or_make(&self.pinned_scratch, || PinnedMemory::zeroed(context, SCRATCH_BYTES))
+    }
+
+    pub(crate) fn program(&self, context: &Context, program: Program) -> Result<&Function> {
+        get_or_make(&self.programs[program as usize], || {
+            let capability = (
+                context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+                context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            );
+            let (name, builds) = source(program);
+            Module::from_ptx(context, builds[usize::from(capability >= (8, 9))])?.function(name)
+        })
     }
 
     pub(crate) fn kernels(&self, context: &Context) -> Result<&Kernels> {

@@ -9,6 +9,7 @@ use cuda_handles::{self as handles, MemoryUse, Result, sys::Driver};
 
 use crate::{
     builtin::{Builtins, Kernels},
+    staging::Ring,
     sync::lock,
 };
 
@@ -22,6 +23,7 @@ pub struct Context(Arc<Inner>);
 struct Inner {
     handle: handles::Context,
     builtins: Builtins,
+    ring: Ring,
 }
 
 static OPEN: Mutex<Vec<Weak<Inner>>> = Mutex::new(Vec::new());
@@ -45,7 +47,8 @@ impl Context {
         if let Some(same) = open.iter().filter_map(Weak::upgrade).find(|c| c.handle == handle) {
             return Ok(Self(same));
         }
-        let context = Self(Arc::new(Inner { handle, builtins: Builtins::default() }));
+        let context =
+            Self(Arc::new(Inner { handle, builtins: Builtins::default(), ring: Ring::default() }));
         open.push(Arc::downgrade(&context.0));
         drop(open);
         context.builtins().prepare(context.handle());
@@ -59,12 +62,24 @@ impl Context {
 
     /// The memory that buffers hold now, those that only queued work or a graph keeps included.
     pub fn memory_in_use(&self) -> MemoryUse {
-        self.builtins().discount(self.handle().memory_in_use())
+        let mut in_use = self.builtins().discount(self.handle().memory_in_use());
+        in_use.pinned = in_use.pinned.saturating_sub(self.staging_bytes());
+        in_use
     }
 
-    /// Gives back to the driver all that is unused: free pool and graph memory, cached pinned
-    /// memory, and dropped modules and executables. The last three wait for the device.
+    /// The pinned memory through which [copies](crate::transfer::copy) reach ordinary host memory. It
+    /// grows on demand, to at most 128 MiB.
+    pub fn staging_bytes(&self) -> usize {
+        // A forked child must not touch the ring's locks, and has no memory in use.
+        if self.handle().memory_in_use().pinned == 0 { 0 } else { self.ring().bytes() }
+    }
+
+    /// Gives back to the driver all that is unused: free pool and graph memory, cached and staging
+    /// pinned memory, and dropped modules and executables. The last three wait for the device.
     pub fn trim(&self) -> Result<()> {
+        if self.staging_bytes() > 0 {
+            self.ring().trim();
+        }
         self.handle().trim()
     }
 
@@ -76,6 +91,10 @@ impl Context {
 
     pub(crate) fn builtins(&self) -> &Builtins {
         &self.0.builtins
+    }
+
+    pub(crate) fn ring(&self) -> &Ring {
+        &self.0.ring
     }
 
     pub(crate) fn kernels(&self) -> Result<&Kernels> {

@@ -1,4 +1,4 @@
-//! What tells graphs, nodes and allocations apart. The driver reuses its addresses.
+//! What tells graphs, streams, nodes and allocations apart. The driver reuses its addresses.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -10,6 +10,16 @@ impl GraphId {
     pub(crate) fn new() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+/// It is never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct StreamId(u64);
+
+impl StreamId {
+    pub(crate) fn new() -> Self {
+        Self(GraphId::new().0)
     }
 }
 

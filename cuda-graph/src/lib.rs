@@ -8,6 +8,7 @@
 //! [`HostCall`], an [`EventRecord`] or an [`EventWait`]. The same value can be submitted to a
 //! [`Stream`], added to a [`Graph`], [captured](Capture), or replace a node of a graph or of an
 //! [`Executable`]. Most programs want a [`Replay`], which keeps a graph in step with named parameters.
+//! [`transfer::copy`] moves elements of any layout and type between any two kinds of memory.
 //!
 //! ```
 //! use cuda_graph::{Context, DeviceBuffer, Fill, Graph, PinnedBuffer, Stream, Transfer};
@@ -39,24 +40,31 @@ mod buffer;
 mod builtin;
 mod capture;
 mod context;
+mod element;
 mod event;
 mod exec;
 mod graph;
 mod grid;
+mod host;
 mod id;
+mod layout;
 mod module;
 mod op;
+mod plan;
 mod recording;
 mod replay;
+mod staging;
 mod stream;
 mod sync;
 pub mod transfer;
+mod view;
 
 pub use bytemuck::{self, Pod};
 pub use cuda_handles::{
     self as handles, CallbackResult, CaptureMode, Completion, Error, ErrorKind, MemoryUse, Owner,
     ReadGuard, Result, WriteGuard, flush, sys,
 };
+pub use half;
 
 pub use crate::{
     buffer::{
@@ -76,8 +84,8 @@ pub use crate::{
         OperandKind, Operation, Param, Priority, Rows, Signature, Struct, Transfer,
     },
     replay::{
-        Budget, Input, Output, Outputs, Parameter, Rebind, Replay, ReplayBuilder, Step, Value,
-        Values,
+        Budget, Input, Output, Outputs, Parameter, Rebind, Replay, ReplayBuilder, Step, Swappable,
+        Value, Values,
     },
     stream::Stream,
 };

@@ -8,7 +8,9 @@ use cuda_handles::{self as handles, Completion, Error, ErrorKind, HostEffects, R
 use crate::{
     context::Context,
     event::Event,
+    id::StreamId,
     op::{Action, BoxedParts, EventRecord, EventWait, Operation, Parts},
+    plan::Side,
     recording,
 };
 
@@ -18,19 +20,32 @@ use crate::{
 pub struct Stream {
     handle: handles::Stream,
     context: Context,
+    id: StreamId,
 }
 
 impl Stream {
     /// A stream that takes turns with the default stream, so that
     /// [`to_vec`](crate::DeviceBuffer::to_vec) follows its work.
     pub fn new(context: &Context) -> Result<Self> {
-        Ok(Self { handle: handles::Stream::new(context.handle())?, context: context.clone() })
+        Ok(Self::of(context, handles::Stream::new(context.handle())?))
     }
 
     /// A stream that is independent of the default stream.
     pub fn non_blocking(context: &Context) -> Result<Self> {
-        let handle = handles::Stream::non_blocking(context.handle())?;
-        Ok(Self { handle, context: context.clone() })
+        Ok(Self::of(context, handles::Stream::non_blocking(context.handle())?))
+    }
+
+    /// The staging ring's, for the copies in which the host has this side.
+    pub(crate) fn of_ring(context: &Context, host: Side) -> Result<Self> {
+        Ok(Self::of(context, context.ring().stream(context.handle(), host)?.clone()))
+    }
+
+    fn of(context: &Context, handle: handles::Stream) -> Self {
+        Self { handle, context: context.clone(), id: StreamId::new() }
+    }
+
+    pub(crate) fn id(&self) -> StreamId {
+        self.id
     }
 
     /// Queues an operation, and returns without waiting for it. While the stream is part of a
@@ -52,12 +67,17 @@ impl Stream {
     }
 
     #[inline(never)]
-    fn submit_unusual(&self, mut operation: BoxedParts) -> Result<()> {
+    fn submit_unusual(&self, operation: BoxedParts) -> Result<()> {
         if self.handle.context().has_captures()
             && let Some(session) = recording::session_for(&self.handle, &operation)?
         {
             return session.submit(&self.handle, operation).map(drop);
         }
+        self.submit_now(Operation(operation))
+    }
+
+    /// Never makes a node of ours. A capturing stream refuses work on pinned memory and host callbacks.
+    pub(crate) fn submit_now(&self, Operation(mut operation): Operation) -> Result<()> {
         if operation.uses.allocations().next().is_some() {
             let cause = "it uses a graph allocation, which only that graph's nodes can";
             return Err(operation.blame(Error::new(ErrorKind::WrongGraph, cause), "submit"));

@@ -8,9 +8,13 @@
 
 mod chain;
 mod graphs;
+mod link;
+mod pitches;
 mod raw;
 mod replays;
+mod staging;
 mod timing;
+mod transfers;
 
 use std::{env, error::Error, process::ExitCode};
 
@@ -43,13 +47,38 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark { name: "eager_lent", target: None, run: graphs::eager_lent },
     Benchmark { name: "capture", target: None, run: replays::capture },
     Benchmark { name: "clone", target: None, run: graphs::clone },
+    Benchmark { name: "upload_pinned", target: Some(1.02), run: transfers::upload_pinned },
+    Benchmark { name: "upload", target: Some(1.2), run: transfers::upload },
+    Benchmark { name: "download", target: Some(1.15), run: transfers::download },
+    Benchmark { name: "upload_convert", target: Some(1.2), run: transfers::upload_convert },
+    Benchmark { name: "download_convert", target: Some(1.2), run: transfers::download_convert },
+    Benchmark { name: "upload_columns", target: Some(1.3), run: transfers::upload_columns },
+    Benchmark { name: "download_columns", target: Some(1.3), run: transfers::download_columns },
+    Benchmark {
+        name: "download_interleaved",
+        target: Some(3.0),
+        run: transfers::download_interleaved,
+    },
+    Benchmark { name: "upload_transposed", target: Some(1.5), run: transfers::upload_transposed },
+    Benchmark { name: "upload_handed_over", target: None, run: transfers::upload_handed_over },
+    Benchmark { name: "download_handed_over", target: None, run: transfers::download_handed_over },
+    Benchmark { name: "device_convert", target: Some(1.05), run: transfers::device_convert },
+    Benchmark { name: "device_convert_f8", target: Some(1.15), run: transfers::device_convert_f8 },
+    Benchmark { name: "device_transposed", target: Some(1.25), run: transfers::device_transposed },
+    Benchmark { name: "load_safetensors", target: Some(2.5), run: transfers::load_safetensors },
+    Benchmark { name: "small_upload", target: Some(1.15), run: transfers::small_upload },
+    Benchmark { name: "pitch_sweep", target: Some(1.2), run: pitches::pitch_sweep },
+    Benchmark { name: "pipeline", target: Some(1.1), run: transfers::pipeline },
 ];
 
 fn run() -> Result<()> {
     let mut names: Vec<_> = env::args().skip(1).collect();
     let mut flag = |flag: &str| names.extract_if(.., |arg| arg == flag).count() > 0;
     let (json, no_context) = (flag("--json"), flag("--no-context"));
-    let all: Vec<_> = BENCHMARKS.iter().map(|benchmark| benchmark.name).collect();
+    if names == [staging::FIRST_COPY] {
+        return staging::first_copy();
+    }
+    let all: Vec<_> = BENCHMARKS.iter().map(|benchmark| benchmark.name).chain(["limits"]).collect();
     if let Some(unknown) = names.iter().find(|name| !all.contains(&name.as_str())) {
         return Err(
             format!("there is no benchmark `{unknown}`; there are {}", all.join(", ")).into()
@@ -61,10 +90,11 @@ fn run() -> Result<()> {
     if !json {
         println!("{gpu}, driver for CUDA {}", context.handle().driver().version());
         println!(
-            "{:<18}{:>12}{:>14}{:>8}{:>8}",
+            "{:<22}{:>12}{:>14}{:>8}{:>8}",
             "name", "ours (µs)", "baseline (µs)", "ratio", "target"
         );
     }
+    let mut most_staging = 0;
     for Benchmark { name, target, run } in BENCHMARKS {
         if !names.is_empty() && !names.iter().any(|wanted| wanted == name) {
             continue;
@@ -82,9 +112,13 @@ fn run() -> Result<()> {
             let verdict = target.map_or(String::new(), |target| {
                 format!("{target:>8.2}{}", if ratio <= target { "" } else { "  missed" })
             });
-            println!("{name:<18}{ours_us:>12.3}{baseline_us:>14.3}{ratio:>8.3}{verdict}");
+            println!("{name:<22}{ours_us:>12.3}{baseline_us:>14.3}{ratio:>8.3}{verdict}");
         }
+        most_staging = most_staging.max(context.staging_bytes());
         context.trim()?;
+    }
+    if names.is_empty() || names.iter().any(|name| name == "limits") {
+        staging::report(&context, most_staging, json)?;
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! The tests that need the simulator's controls: injected failures, call counts, and its reports.
 #![allow(unsafe_code)]
 
+mod copies;
 mod editing;
 mod injected;
 mod reclaiming;

@@ -7,8 +7,10 @@ mod foreign;
 mod gate;
 mod hopper;
 mod kernels;
+mod older;
 mod probe;
 mod rig;
+mod tensor_files;
 
 use std::{
     fmt::Debug,
@@ -24,8 +26,10 @@ pub use crate::{
     gate::Gate,
     hopper::Hopper,
     kernels::{Kernels, PTX, folded},
+    older::run_as_sm_75,
     probe::Probe,
-    rig::{Outcome, Rig, on_sim, run, simulator, test_driver},
+    rig::{Outcome, Rig, on_sim, run, simulator, test_driver, wants_gpu},
+    tensor_files::TempFile,
 };
 
 /// Compiles the README's program.

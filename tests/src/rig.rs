@@ -39,7 +39,8 @@ pub fn simulator(options: Options) -> Sim {
     sim
 }
 
-fn wants_gpu() -> bool {
+/// Whether the suite runs on the real driver.
+pub fn wants_gpu() -> bool {
     match env::var("CUDA_SUITE_BACKEND").as_deref() {
         Ok("gpu") => true,
         Ok("sim") | Err(env::VarError::NotPresent) => false,
@@ -85,7 +86,7 @@ pub fn on_sim(options: Options, test: impl FnOnce(&Rig, &Sim) -> Outcome) {
 }
 
 #[track_caller]
-fn run_on(driver: &Driver, test: impl FnOnce(&Rig) -> Outcome) {
+pub(crate) fn run_on(driver: &Driver, test: impl FnOnce(&Rig) -> Outcome) {
     let rig = Rig::new(&Context::with_driver(driver, 0).unwrap()).unwrap();
     let context = rig.context.handle().clone();
     test(&rig).unwrap();

@@ -55,7 +55,7 @@ fn slices_share_the_memory_and_keep_all_of_it() {
         t.stream.submit(Fill::new(&whole, 1)?)?;
         t.stream.submit(Fill::new(&middle, 2)?)?;
         assert_eq!(whole.to_vec()?, [1, 1, 2, 2, 1, 1]);
-        assert_eq!(whole.slice(6..)?.to_vec()?, []);
+        assert!(whole.slice(6..)?.to_vec()?.is_empty());
         drop(whole);
         t.stream.synchronize()?;
         assert_eq!((t.device_bytes(), middle.to_vec()?), (12, vec![2, 2]));
@@ -68,7 +68,7 @@ fn slices_share_the_memory_and_keep_all_of_it() {
 fn a_slice_out_of_bounds_is_refused_with_the_numbers() {
     run(|t| {
         let buffer = PinnedBuffer::<f32>::zeroed(&t.context, 8)?.slice(..4)?;
-        refused(buffer.slice(2..5), ErrorKind::InvalidArgument, &["2..5", "buffer of 4"]);
+        refused(buffer.slice(2..5), ErrorKind::InvalidArgument, &["2..5", "length of 4"]);
         refused(buffer.slice(3..2), ErrorKind::InvalidArgument, &["3..2"]);
         refused(buffer.slice(..=usize::MAX), ErrorKind::InvalidArgument, &[]);
         Ok(())

@@ -161,7 +161,7 @@ fn an_ignored_error_fails_the_capture_and_the_first_one_counts() {
                 ErrorKind::InvalidArgument,
                 "describe a transfer",
             ),
-            (&|_| state.slice(..2).map(drop), ErrorKind::InvalidArgument, "slice 0..2"),
+            (&|_| state.slice(..2).map(drop), ErrorKind::InvalidArgument, "0..2 is out of bounds"),
             (
                 &|_| DeviceBuffer::<u8>::zeroed(&t.context, 1 << 50).map(drop),
                 ErrorKind::OutOfMemory,

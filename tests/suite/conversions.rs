@@ -1,42 +1,149 @@
-//! Conversion between element types on the host.
+//! Conversion between element types, on the host and by each kernel.
 
 use cuda_graph::{
-    ErrorKind,
+    Context, DeviceBuffer, ErrorKind, Result,
+    half::{bf16, f16},
+    sys::CUdevice_attribute,
     transfer::{
+        self, Dynamic, Element,
         ElementType::{self, *},
         F8Overflow::{self, *},
-        convert,
+        IntoView, View, convert, copy, view,
     },
 };
-use cuda_suite::{converted, hard_cases, refused};
+use cuda_suite::{Outcome, Rig, converted, hard_cases, refused, run, run_as_sm_75};
 
 const CANARY: u8 = 0xa5;
+const ROW: usize = 64;
 
-/// Both sides start at an odd address.
-fn on_host(values: &[u64], from: ElementType, to: ElementType, overflow: F8Overflow) -> Vec<u64> {
-    let mut source = vec![CANARY];
-    values.iter().for_each(|bits| source.extend_from_slice(&bits.to_le_bytes()[..from.size()]));
-    let end = 1 + values.len() * to.size();
-    let mut bytes = vec![CANARY; end + 1];
-    convert(&source[1..], from, &mut bytes[1..end], to, overflow).unwrap();
-    assert_eq!([bytes[0], bytes[end]], [CANARY; 2]);
-    let bits = |bytes: &[u8]| bytes.iter().rfold(0, |bits, &byte| bits << 8 | u64::from(byte));
-    bytes[1..end].chunks(to.size()).map(bits).collect()
+fn bytes_of(values: &[u64], element: ElementType) -> Vec<u8> {
+    values.iter().flat_map(|bits| bits.to_le_bytes().into_iter().take(element.size())).collect()
 }
 
-#[test]
-fn every_pair_of_types_matches_the_exact_reference() {
+/// The elements after `skip` bytes.
+fn blob<V: IntoView<Element = u8>>(
+    bytes: V,
+    skip: usize,
+    element: ElementType,
+    shape: &[usize],
+) -> Result<View<Dynamic, V::Place>> {
+    let len = shape.iter().product::<usize>() * element.size();
+    view(bytes)?.slice(0, skip..skip + len)?.reinterpret(element, shape)
+}
+
+/// Both sides start at an odd address.
+fn on_host(
+    source: &[u8],
+    from: ElementType,
+    to: ElementType,
+    overflow: F8Overflow,
+) -> Result<Vec<u8>> {
+    let (len, source) = (source.len() / from.size(), [&[CANARY], source].concat());
+    let mut bytes = vec![CANARY; len * to.size() + 2];
+    let source = convert(blob(&source, 1, from, &[len])?).overflow(overflow);
+    copy(source, blob(&mut bytes, 1, to, &[len])?, None)?;
+    assert_eq!([bytes.remove(0), bytes.pop().unwrap()], [CANARY; 2]);
+    Ok(bytes)
+}
+
+/// The results of each converting kernel: in groups, at odd addresses, and in tiles.
+fn on_device(
+    context: &Context,
+    source: &[u8],
+    from: ElementType,
+    to: ElementType,
+    overflow: F8Overflow,
+) -> Result<Vec<Vec<u8>>> {
+    let rows = source.len() / from.size() / ROW;
+    let way = |(skip, transposes)| {
+        let source = DeviceBuffer::from_slice(context, &[&[CANARY][..skip], source].concat())?;
+        let source = convert(blob(&source, skip, from, &[rows, ROW])?).overflow(overflow);
+        let mut bytes = vec![0; rows * ROW * to.size()];
+        let result = DeviceBuffer::<u8>::zeroed(context, skip + bytes.len())?;
+        let result = match transposes {
+            true => blob(&result, skip, to, &[ROW, rows])?.transpose(),
+            false => blob(&result, skip, to, &[rows, ROW])?,
+        };
+        copy(source, &result, None)?;
+        copy(result, blob(&mut bytes, 0, to, &[rows, ROW])?, None).map(|()| bytes)
+    };
+    [(0, false), (1, false), (0, true)].into_iter().map(way).collect()
+}
+
+/// Through the ring, up and down.
+fn across_the_link(
+    context: &Context,
+    source: &[u8],
+    from: ElementType,
+    to: ElementType,
+    overflow: F8Overflow,
+) -> Result<Vec<Vec<u8>>> {
+    let shape = [source.len() / from.size()];
+    let up = DeviceBuffer::<u8>::zeroed(context, shape[0] * to.size())?;
+    copy(
+        convert(blob(source, 0, from, &shape)?).overflow(overflow),
+        blob(&up, 0, to, &shape)?,
+        None,
+    )?;
+    let (source, mut down) = (DeviceBuffer::from_slice(context, source)?, vec![0; up.len()]);
+    let source = convert(blob(&source, 0, from, &shape)?).overflow(overflow);
+    copy(source, blob(&mut down, 0, to, &shape)?, None)?;
+    Ok(vec![up.to_vec()?, down])
+}
+
+fn check_every_pair(
+    results: impl Fn(&[u8], ElementType, ElementType, F8Overflow) -> Result<Vec<Vec<u8>>>,
+) -> Outcome {
     assert_eq!(ElementType::ALL.len(), 15);
     for &from in ElementType::ALL {
-        let values = hard_cases(from);
+        let mut values = hard_cases(from);
+        values.resize(values.len().next_multiple_of(ROW).max(16 * ROW), 0);
+        let source = bytes_of(&values, from);
         let saturating = ElementType::ALL.iter().map(|&to| (to, Saturate));
         for (to, overflow) in saturating.chain([F8E4M3, F8E5M2].map(|to| (to, NonFinite))) {
-            for (&bits, got) in values.iter().zip(on_host(&values, from, to, overflow)) {
-                let expected = converted(bits, from, to, overflow);
-                assert_eq!(got, expected, "{from} {bits:#x} to {to}, {overflow:?}");
+            let expected: Vec<_> =
+                values.iter().map(|&bits| converted(bits, from, to, overflow)).collect();
+            let bytes = bytes_of(&expected, to);
+            for (way, got) in results(&source, from, to, overflow)?.iter().enumerate() {
+                if *got != bytes {
+                    let at = got.iter().zip(&bytes).position(|(a, b)| a != b).unwrap() / to.size();
+                    let (bits, right, got) =
+                        (values[at], expected[at], &got[at * to.size()..][..to.size()]);
+                    panic!(
+                        "way {way}: {from} {bits:#x} to {to}, {overflow:?}, is {right:#x}, not {got:x?}"
+                    );
+                }
             }
         }
     }
+    Ok(())
+}
+
+#[test]
+fn every_pair_of_types_matches_the_exact_reference_in_every_direction() {
+    run(|Rig { context, .. }| {
+        check_every_pair(|source, from, to, overflow| {
+            let mut all = on_device(context, source, from, to, overflow)?;
+            all.extend(across_the_link(context, source, from, to, overflow)?);
+            all.push(on_host(source, from, to, overflow)?);
+            Ok(all)
+        })
+    });
+}
+
+#[test]
+fn the_software_forms_for_older_gpus_match_it_too() {
+    run_as_sm_75(|Rig { context, .. }| {
+        assert_eq!(
+            context
+                .handle()
+                .attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+            7
+        );
+        check_every_pair(|source, from, to, overflow| {
+            on_device(context, source, from, to, overflow)
+        })
+    });
 }
 
 #[test]
@@ -63,22 +170,79 @@ fn the_documented_rules_give_these_values() {
         (F64, bits(-0.0), Bool, Saturate, 0),
         (Bool, 7, F16, Saturate, 0x3c00),
     ] {
-        assert_eq!(on_host(&[value], from, to, overflow), [expected], "{from} {value:#x} to {to}");
+        let got = on_host(&bytes_of(&[value], from), from, to, overflow).unwrap();
+        assert_eq!(got, bytes_of(&[expected], to), "{from} {value:#x} to {to}");
         assert_eq!(converted(value, from, to, overflow), expected, "{from} {value:#x} to {to}");
     }
 }
 
 #[test]
-fn lengths_that_do_not_fit_are_refused_before_anything_is_written() {
-    for (source, destination, cause) in [
-        (7, 4, "the source has 7 bytes, and each f32 takes 4"),
-        (8, 5, "the destination has 5 bytes, and each bf16 takes 2"),
-        (8, 6, "the source has 2 elements and the destination 3"),
-    ] {
-        let mut bytes = vec![CANARY; destination];
-        let outcome = convert(&vec![0; source], F32, &mut bytes, BF16, Saturate);
-        refused(outcome, ErrorKind::InvalidArgument, &["convert f32 to bf16", cause]);
-        assert_eq!(bytes, vec![CANARY; destination]);
+fn each_rust_type_has_its_element_type() {
+    fn of<T: Element>() -> ElementType {
+        ElementType::of::<T>()
+            .inspect(|element| assert_eq!(element.size(), size_of::<T>()))
+            .unwrap()
     }
-    assert_eq!(on_host(&[], F32, BF16, Saturate), []);
+    let integers = [
+        of::<i8>(),
+        of::<i16>(),
+        of::<i32>(),
+        of::<i64>(),
+        of::<u8>(),
+        of::<u16>(),
+        of::<u32>(),
+        of::<u64>(),
+    ];
+    let floats = [
+        of::<transfer::F8E4M3>(),
+        of::<transfer::F8E5M2>(),
+        of::<f16>(),
+        of::<bf16>(),
+        of::<f32>(),
+        of::<f64>(),
+    ];
+    assert_eq!([&[of::<bool>()][..], &integers, &floats].concat(), ElementType::ALL);
+    assert_eq!(ElementType::of::<[f32; 2]>(), None);
+}
+
+#[test]
+fn a_type_changes_only_when_asked_and_only_between_the_fifteen() {
+    let (invalid, mut bytes) = (ErrorKind::InvalidArgument, [CANARY; 4]);
+    let (floats, halves) =
+        (view(&[1f32; 2]).unwrap().untyped().unwrap(), blob(&mut bytes, 0, BF16, &[2]).unwrap());
+    refused(
+        copy(&floats, halves, None),
+        invalid,
+        &["source is f32", "destination bf16", "`convert`"],
+    );
+    refused(floats.typed::<u32>(), invalid, &["as u32", "are f32"]);
+    refused(copy(convert(&[[0u16; 2]; 4]), &mut bytes, None), invalid, &["`[u16; 2]`", "15"]);
+    refused(view(&[[0u16; 2]]).unwrap().untyped(), invalid, &["`[u16; 2]`"]);
+    refused(copy(&['a'], &mut ['b'], None), invalid, &["`char`", "invalid values"]);
+    refused(view(&[(); 2]), invalid, &["no size"]);
+    assert_eq!(bytes, [CANARY; 4]);
+}
+
+#[test]
+fn bytes_that_reach_a_rust_bool_are_normalized() {
+    run(|t| {
+        let bytes: Vec<u8> = (0..=255).cycle().take(100_000).collect();
+        let expected: Vec<_> = bytes.iter().map(|&byte| u8::from(byte != 0)).collect();
+        let device = DeviceBuffer::from_slice(&t.context, &bytes)?;
+        let check = |flags: &[bool]| {
+            assert!(bytemuck::cast_slice::<_, u8>(flags) == &expected[..flags.len()])
+        };
+        for (len, stream) in
+            [(7, None), (7, Some(&t.stream)), (bytes.len(), None), (bytes.len(), Some(&t.stream))]
+        {
+            let mut flags = vec![true; len];
+            copy(blob(&bytes, 0, Bool, &[len])?.typed()?, &mut flags, stream)?;
+            check(&flags);
+            let on_device = blob(&device, 0, Bool, &[len])?.typed::<bool>()?;
+            copy(&on_device, &mut flags, stream)?;
+            check(&flags);
+            check(&copy(on_device, transfer::hand_over(&mut flags)?, stream)?.wait()?);
+        }
+        Ok(())
+    });
 }

@@ -6,7 +6,10 @@ use cuda_graph::{
 };
 use cuda_suite::run;
 
-use crate::transfers::{check_copies, check_fills};
+use crate::{
+    layouts::check_kernels,
+    transfers::{check_copies, check_fills},
+};
 
 #[test]
 fn fills_of_eight_byte_elements_set_exactly_their_range() {
@@ -19,6 +22,11 @@ fn fills_of_eight_byte_elements_set_exactly_their_range() {
 #[test]
 fn copies_between_pinned_buffers_copy_exactly_their_range() {
     run(check_copies::<PinnedMemory, PinnedMemory>);
+}
+
+#[test]
+fn each_transfer_kernel_matches_a_plain_loop() {
+    run(check_kernels);
 }
 
 #[test]

@@ -201,7 +201,7 @@ fn a_failed_or_panicking_set_leaves_the_previous_values_working() {
             refused(
                 replay.rebind().set(value, 100).apply(),
                 ErrorKind::InvalidArgument,
-                &["describe step 1", "slice 0..2"],
+                &["describe step 1", "0..2 is out of bounds"],
             );
             assert!(
                 panic::catch_unwind(AssertUnwindSafe(|| replay.rebind().set(value, 2).apply()))

@@ -16,7 +16,7 @@ const LIMIT: u64 = 40 * MIB;
 
 /// Builds the binaries. Returns where each belongs in the bundle, and where it is.
 fn build() -> Result<Vec<(PathBuf, PathBuf)>> {
-    let output = cargo("build --profile bundle --workspace --exclude xtask")
+    let output = cargo("build --profile bundle --workspace --exclude xtask --all-features")
         .args(["--bins", "--examples", "--test", "suite"])
         .arg("--message-format=json-render-diagnostics")
         .stderr(Stdio::inherit())

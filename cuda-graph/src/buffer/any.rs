@@ -1,12 +1,12 @@
 //! Buffers whose kind of memory is known only at run time.
 
-use std::ops::Range;
-
 use bytemuck::Pod;
-use cuda_handles::{AccessMode, DeviceMemory, Owner, PinnedMemory, Result, sys::CUdeviceptr};
+use cuda_handles::{
+    AccessMode, DeviceMemory, Footprint, Owner, PinnedMemory, Result, sys::CUdeviceptr,
+};
 
 use super::{
-    Buffer,
+    Buffer, GraphMemory,
     memory::{Condition, Memory, MemoryKind, Storage},
 };
 use crate::{builtin::SCRATCH_BYTES, context::Context};
@@ -17,12 +17,14 @@ pub type AnyBuffer<T> = Buffer<T, AnyMemory>;
 
 /// The memory of an [`AnyBuffer`].
 #[derive(Clone, Debug)]
-pub struct AnyMemory(Either);
+pub struct AnyMemory(pub(super) Either);
 
 #[derive(Clone, Debug)]
-enum Either {
+pub(super) enum Either {
     Device(DeviceMemory),
     Pinned(PinnedMemory),
+    /// Only a view has this.
+    Graph(Box<GraphMemory>),
 }
 
 macro_rules! either {
@@ -30,6 +32,7 @@ macro_rules! either {
         match &$any.0 {
             Either::Device(memory) => Storage::$method(memory, $($arg),*),
             Either::Pinned(memory) => Storage::$method(memory, $($arg),*),
+            Either::Graph(memory) => Storage::$method(&**memory, $($arg),*),
         }
     };
 }
@@ -49,8 +52,27 @@ impl Storage for AnyMemory {
         either!(self, owner())
     }
 
-    fn condition(&self, bytes: Range<usize>, mode: AccessMode) -> Option<Result<Condition>> {
+    fn condition(
+        &self,
+        bytes: impl FnOnce() -> Result<Footprint>,
+        mode: AccessMode,
+    ) -> Option<Result<Condition>> {
         either!(self, condition(bytes, mode))
+    }
+
+    fn to_any(&self) -> Self {
+        self.clone()
+    }
+
+    fn from_any(memory: &Self) -> Option<Self> {
+        Some(memory.clone())
+    }
+
+    fn is_same(&self, other: &Self) -> bool {
+        match (&self.0, &other.0) {
+            (Either::Graph(ours), Either::Graph(theirs)) => ours.is_same(theirs),
+            _ => self.address() == other.address(),
+        }
     }
 }
 
@@ -67,17 +89,26 @@ macro_rules! conversion {
 conversion!(DeviceMemory, Device);
 conversion!(PinnedMemory, Pinned);
 
-impl<T: Pod> AnyBuffer<T> {
-    /// The driver has no node that does nothing and can later do something. So an operation on an
-    /// empty buffer runs on this instead: the context's scratch memory on the same side.
-    pub(crate) fn scratch_for<U: Pod>(empty: &Buffer<U, impl Memory>) -> Result<Self> {
-        let context: &Context = empty.context();
+impl AnyMemory {
+    #[inline]
+    pub(crate) fn pinned(&self) -> Option<&PinnedMemory> {
+        if let Either::Pinned(memory) = &self.0 { Some(memory) } else { None }
+    }
+
+    /// The driver has no node that does nothing and can later do something. So an operation on empty
+    /// memory of this kind runs on this instead: the context's scratch memory on the same side.
+    pub(crate) fn scratch(context: &Context, kind: MemoryKind) -> Result<Self> {
         let (builtins, handle) = (context.builtins(), context.handle());
-        Self::allocate(context, SCRATCH_BYTES / size_of::<T>(), |_| {
-            Ok(AnyMemory(match empty.memory.kind() {
-                MemoryKind::Pinned => Either::Pinned(builtins.pinned_scratch(handle)?.clone()),
-                _ => Either::Device(builtins.device_scratch(handle)?.clone()),
-            }))
+        Ok(match kind {
+            MemoryKind::Pinned => builtins.pinned_scratch(handle)?.to_any(),
+            _ => builtins.device_scratch(handle)?.to_any(),
         })
+    }
+}
+
+impl<T: Pod> AnyBuffer<T> {
+    pub(crate) fn scratch_for(empty: &Buffer<T, impl Memory>) -> Result<Self> {
+        let (context, len) = (empty.context(), SCRATCH_BYTES / size_of::<T>());
+        Self::allocate(context, len, |_| AnyMemory::scratch(context, empty.kind()))
     }
 }

@@ -1,11 +1,12 @@
 //! Buffers that exist only while their graph runs.
 
-use std::{ops::Range, sync::Arc};
+use std::sync::Arc;
 
-use cuda_handles::{AccessMode, Context, Owner, Result, sys::CUdeviceptr};
+use cuda_handles::{AccessMode, Context, Footprint, Owner, Result, sys::CUdeviceptr};
 
 use super::{
     Buffer,
+    any::{AnyMemory, Either},
     memory::{Condition, Memory, MemoryKind, Storage},
 };
 use crate::id::AllocationId;
@@ -46,8 +47,20 @@ impl Storage for GraphMemory {
         Owner::new(self.context.clone())
     }
 
-    fn condition(&self, _: Range<usize>, _: AccessMode) -> Option<Result<Condition>> {
+    fn condition(
+        &self,
+        _: impl FnOnce() -> Result<Footprint>,
+        _: AccessMode,
+    ) -> Option<Result<Condition>> {
         Some(Ok(Condition::Allocated(self.id)))
+    }
+
+    fn to_any(&self) -> AnyMemory {
+        AnyMemory(Either::Graph(Box::new(self.clone())))
+    }
+
+    fn from_any(any: &AnyMemory) -> Option<Self> {
+        if let Either::Graph(memory) = &any.0 { Some(Self::clone(memory)) } else { None }
     }
 
     fn is_same(&self, other: &Self) -> bool {

@@ -1,11 +1,13 @@
 //! The kinds of memory that a buffer can be in.
 
-use std::{fmt, ops::Range};
+use std::fmt;
 
 use cuda_handles::{
-    Access, AccessMode, Context, DeviceMemory, Owner, PinnedMemory, Result, sys::CUdeviceptr,
+    Access, AccessMode, Context, DeviceMemory, Footprint, Owner, PinnedMemory, Result,
+    sys::CUdeviceptr,
 };
 
+use super::any::{AnyMemory, Either};
 use crate::id::AllocationId;
 
 /// Where a [`Buffer`](crate::Buffer) lives.
@@ -74,7 +76,13 @@ pub trait Storage: Clone + Send + Sync + 'static {
     fn kind(&self) -> MemoryKind;
     fn address(&self) -> CUdeviceptr;
     fn owner(&self) -> Owner;
-    fn condition(&self, bytes: Range<usize>, mode: AccessMode) -> Option<Result<Condition>>;
+    fn condition(
+        &self,
+        bytes: impl FnOnce() -> Result<Footprint>,
+        mode: AccessMode,
+    ) -> Option<Result<Condition>>;
+    fn to_any(&self) -> AnyMemory;
+    fn from_any(memory: &AnyMemory) -> Option<Self>;
 
     /// Allocations that are alive together have different addresses.
     fn is_same(&self, other: &Self) -> bool {
@@ -83,7 +91,7 @@ pub trait Storage: Clone + Send + Sync + 'static {
 }
 
 macro_rules! allocatable {
-    ($memory:ident, $kind:expr, $condition:expr) => {
+    ($memory:ident, $variant:ident, $kind:expr, $condition:expr) => {
         impl Memory for $memory {}
 
         impl Allocate for $memory {
@@ -114,16 +122,31 @@ macro_rules! allocatable {
             #[inline]
             fn condition(
                 &self,
-                bytes: Range<usize>,
+                bytes: impl FnOnce() -> Result<Footprint>,
                 mode: AccessMode,
             ) -> Option<Result<Condition>> {
                 $condition(self, bytes, mode)
+            }
+
+            #[inline]
+            fn to_any(&self) -> AnyMemory {
+                AnyMemory(Either::$variant(self.clone()))
+            }
+
+            fn from_any(any: &AnyMemory) -> Option<Self> {
+                if let Either::$variant(memory) = &any.0 { Some(memory.clone()) } else { None }
             }
         }
     };
 }
 
-allocatable!(DeviceMemory, MemoryKind::Pool, |_, _, _| None);
-allocatable!(PinnedMemory, MemoryKind::Pinned, |memory, bytes, mode| {
-    Some(PinnedMemory::access(memory, bytes, mode).map(Condition::Unguarded))
-});
+fn unguarded(
+    memory: &PinnedMemory,
+    bytes: impl FnOnce() -> Result<Footprint>,
+    mode: AccessMode,
+) -> Option<Result<Condition>> {
+    Some(bytes().and_then(|bytes| memory.strided_access(bytes, mode)).map(Condition::Unguarded))
+}
+
+allocatable!(DeviceMemory, Device, MemoryKind::Pool, |_, _, _| None);
+allocatable!(PinnedMemory, Pinned, MemoryKind::Pinned, unguarded);

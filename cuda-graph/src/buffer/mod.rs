@@ -10,13 +10,13 @@ use std::{
     any::type_name,
     fmt,
     marker::PhantomData,
-    ops::{Bound, Range, RangeBounds},
+    ops::{Range, RangeBounds},
 };
 
 use bytemuck::Pod;
 use cuda_handles::{ALIGNMENT, Error, ErrorKind, Owner, Result, sys::CUdeviceptr};
 
-pub(crate) use self::memory::Condition;
+pub(crate) use self::memory::{Condition, Storage};
 pub use self::{
     any::{AnyBuffer, AnyMemory},
     device::DeviceBuffer,
@@ -24,7 +24,7 @@ pub use self::{
     memory::{Allocate, Memory, MemoryKind},
     pinned::PinnedBuffer,
 };
-use crate::context::Context;
+use crate::{context::Context, layout::resolve};
 
 /// A run of elements in memory of kind `M`: see [`DeviceBuffer`], [`PinnedBuffer`],
 /// [`AnyBuffer`] and [`GraphBuffer`].
@@ -84,27 +84,19 @@ impl<T: Pod, M: Memory> Buffer<T, M> {
         allocate: impl FnOnce(usize) -> Result<M>,
     ) -> Result<Self> {
         let bytes = byte_len::<T>(len)?;
-        let memory = allocate(bytes)?;
-        Ok(Self { memory, bytes: 0..bytes, context: context.clone(), element: PhantomData })
+        Ok(Self::of(allocate(bytes)?, 0..bytes, context))
+    }
+
+    /// `bytes` are whole, aligned elements of `memory`, which is of `context`.
+    pub(crate) fn of(memory: M, bytes: Range<usize>, context: &Context) -> Self {
+        Self { memory, bytes, context: context.clone(), element: PhantomData }
     }
 
     /// A buffer for some of these elements. Pinned slices that do not overlap are guarded apart.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start as u128,
-            Bound::Excluded(&start) => start as u128 + 1,
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&end) => end as u128 + 1,
-            Bound::Excluded(&end) => end as u128,
-            Bound::Unbounded => self.len() as u128,
-        };
-        if start > end || end > self.len() as u128 {
-            return Err(Error::new(ErrorKind::InvalidArgument, "the range is out of bounds")
-                .attempting(format_args!("slice {start}..{end} of a buffer of {}", self.len())));
-        }
-        let byte = |index: u128| self.bytes.start + index as usize * size_of::<T>();
+        let Range { start, end } = resolve((range.start_bound(), range.end_bound()), self.len())
+            .map_err(|error| error.attempting("slice a buffer"))?;
+        let byte = |index| self.bytes.start + index * size_of::<T>();
         Ok(Self { bytes: byte(start)..byte(end), ..self.clone() })
     }
 

@@ -1,9 +1,12 @@
 //! What only pinned buffers do.
 
+use std::mem;
+
 use bytemuck::Pod;
 use cuda_handles::{PinnedMemory, ReadGuard, Result, WriteGuard};
 
 use super::Buffer;
+use crate::context::Context;
 
 /// A [`Buffer`] in page-locked host memory, which the device copies at the link's speed and
 /// kernels can use directly.
@@ -28,6 +31,35 @@ use super::Buffer;
 pub type PinnedBuffer<T> = Buffer<T, PinnedMemory>;
 
 impl<T: Pod> PinnedBuffer<T> {
+    /// Takes the elements of `vec`, and pins them where they lie, so that every view of them goes by the
+    /// device's own copies. If it fails, `vec` keeps them.
+    pub fn pin(context: &Context, vec: &mut Vec<T>) -> Result<Self>
+    where
+        T: Send + Sync,
+    {
+        Self::allocate(context, vec.len(), |_| PinnedMemory::pin(context.handle(), vec))
+    }
+
+    /// Gives back the whole `Vec` of [`pin`](Self::pin), and leaves this buffer empty. It waits for the
+    /// device.
+    ///
+    /// # Errors
+    /// If the memory is no `Vec`, or another buffer, a view or a graph holds it. This is then as it was.
+    pub fn unpin(&mut self) -> Result<Vec<T>> {
+        drop(self.memory.write::<u8>(0..self.memory.len())?);
+        let scratch = self.context.builtins().pinned_scratch(self.context.handle())?.clone();
+        match mem::replace(&mut self.memory, scratch).unpin() {
+            Ok(vec) => {
+                self.bytes = 0..0;
+                Ok(vec)
+            }
+            Err((memory, error)) => {
+                self.memory = memory;
+                Err(error)
+            }
+        }
+    }
+
     /// Waits for the queued work that writes these elements.
     pub fn read(&self) -> Result<ReadGuard<'_, T>> {
         self.memory.read(self.bytes())

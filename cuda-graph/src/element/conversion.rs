@@ -2,13 +2,11 @@
 #![allow(unsafe_code)]
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use cuda_handles::{Error, ErrorKind, Result};
 
 use super::{
     ElementType, F8Overflow,
     number::{BF16, E4M3, E5M2, F16, Stored},
 };
-use crate::buffer::check_lengths;
 
 /// Evaluates `$body` with `$stored` as the [`Stored`] of `$type`.
 macro_rules! with_stored {
@@ -26,46 +24,20 @@ macro_rules! with_stored {
     };
 }
 
-/// Converts the elements of type `from` in `source` to those of type `to` in `destination`. The bytes
-/// can have any alignment.
-///
-/// ```
-/// use cuda_graph::transfer::{ElementType, F8Overflow, convert};
-///
-/// let source = cuda_graph::bytemuck::bytes_of(&[1.0f32, -1e9]);
-/// let mut bytes = [0; 2];
-/// convert(source, ElementType::F32, &mut bytes, ElementType::F8E4M3, F8Overflow::Saturate)?;
-/// assert_eq!(bytes, [0x38, 0xfe]); // 1 and -448
-/// # Ok::<(), cuda_graph::Error>(())
-/// ```
-///
-/// # Errors
-/// If the two do not hold the same whole number of elements. Nothing is written then.
-pub fn convert(
-    source: &[u8],
-    from: ElementType,
-    destination: &mut [u8],
-    to: ElementType,
-    overflow: F8Overflow,
-) -> Result<()> {
-    count("source", source, from)
-        .and_then(|len| check_lengths(len, count("destination", destination, to)?))
-        .map_err(|error| error.attempting(format_args!("convert {from} to {to}")))?;
-    if from == to {
-        destination.copy_from_slice(source);
-    } else {
-        with_stored!(from, S => with_stored!(to, D => run::<S, D>(source, destination, overflow)));
-    }
-    Ok(())
+/// A change of type.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Conversion {
+    pub(crate) from: ElementType,
+    pub(crate) to: ElementType,
+    pub(crate) overflow: F8Overflow,
 }
 
-fn count(side: &str, bytes: &[u8], element: ElementType) -> Result<usize> {
-    let (len, size) = (bytes.len(), element.size());
-    if len % size != 0 {
-        let cause = format!("the {side} has {len} bytes, and each {element} takes {size}");
-        return Err(Error::new(ErrorKind::InvalidArgument, cause));
+impl Conversion {
+    /// Both hold the same whole number of elements, at any alignment.
+    pub(crate) fn apply(self, source: &[u8], destination: &mut [u8]) {
+        let Self { from, to, overflow } = self;
+        with_stored!(from, S => with_stored!(to, D => run::<S, D>(source, destination, overflow)));
     }
-    Ok(len / size)
 }
 
 fn run<S: Stored, D: Stored>(source: &[u8], destination: &mut [u8], overflow: F8Overflow) {

@@ -58,6 +58,11 @@ impl ElementType {
         Self::F64,
     ];
 
+    /// Whether it is one of the six floats.
+    pub const fn is_float(self) -> bool {
+        matches!(self, Self::F8E4M3 | Self::F8E5M2 | Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+    }
+
     /// The bytes that one element takes.
     pub const fn size(self) -> usize {
         match self {

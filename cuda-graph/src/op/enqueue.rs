@@ -104,12 +104,17 @@ impl Action {
     #[inline(never)]
     unsafe fn enqueue_other(&self, driver: &Driver, stream: CUstream) -> Outcome {
         // SAFETY: the caller keeps the operands alive, and their bounds were checked when the
-        // operation was made. An operation's copy has one row.
+        // operation was made.
         unsafe {
             if let Some(kernel) = self.stand_in() {
                 return kernel.enqueue(driver, stream);
             }
             match self {
+                Self::Copy(copy) if copy.pitched.is_some() => {
+                    let mut params = CUDA_MEMCPY3D::default();
+                    copy.write(&mut params);
+                    driver.cuMemcpy3DAsync(&params, stream)
+                }
                 Self::Copy(copy) => {
                     let [from, to] = copy.operands;
                     driver.cuMemcpyAsync(to.address, from.address, copy.bytes.max(1), stream)

@@ -38,5 +38,6 @@ pub(crate) use self::{
     node_params::attribute_values,
     parts::{BoxedParts, Label, Parts, Version},
     pattern::{FillAction, Pattern},
+    transfer::{Target, lower},
     uses::{Field, Hold, Uses},
 };

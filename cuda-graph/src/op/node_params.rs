@@ -100,7 +100,7 @@ impl KernelAction {
 }
 
 impl CopyAction {
-    fn write(&self, copy: &mut CUDA_MEMCPY3D) {
+    pub(super) fn write(&self, copy: &mut CUDA_MEMCPY3D) {
         let [from, to] = self.operands.map(|operand| operand.fields());
         (copy.srcMemoryType, copy.srcHost, copy.srcDevice) = (from.0, from.1, from.2);
         (copy.dstMemoryType, copy.dstHost, copy.dstDevice) = to;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cuda_handles::Owner;
+use cuda_handles::{Callback, Owner};
 
 use super::{action::Action, parts::BoxedParts, uses::Field};
 
@@ -25,6 +25,11 @@ impl Operation {
     #[inline]
     pub(crate) fn new(action: impl FnOnce() -> Action) -> Self {
         Self(BoxedParts::new(action))
+    }
+
+    pub(crate) fn of_callback(callback: Callback) -> Self {
+        let owner = callback.owner();
+        Self::new(|| Action::Host(callback)).keep(owner)
     }
 
     /// Does nothing. As a node, it gathers dependencies for others to follow.

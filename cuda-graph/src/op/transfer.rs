@@ -1,21 +1,46 @@
-//! Copies between buffers.
+//! Copies that the device does in one step.
 
-use bytemuck::Pod;
 use cuda_handles::{AccessMode, Result};
 
 use super::{
-    action::Action,
-    copy::{CopyAction, Operand},
+    action::{Action, ArgBytes, KernelAction},
+    copy::{CopyAction, Operand, Pitched, Steps},
     function::RawFunction,
     operation::{Operation, operation_type},
     uses::Field,
 };
-use crate::buffer::{AnyBuffer, Buffer, Memory, PinnedBuffer, check_lengths};
+use crate::{
+    buffer::{AnyMemory, Memory, Storage},
+    context::Context,
+    grid::Grid,
+    layout::invalid,
+    plan::{DESTINATION, KernelPlan, SOURCE, Walk, has_long_rows},
+    view::{IntoView, Pair, Source},
+};
 
-/// A copy from one buffer to another, in any direction.
+/// A copy between views of buffers, in any direction and layout, as an operation for a stream, a graph
+/// or a [`Replay`](crate::Replay). To copy ordinary host memory, see [`copy`](crate::transfer::copy).
 ///
-/// A copy between two pinned buffers runs as a kernel, because the driver's own would block the
-/// submitting thread.
+/// One run of bytes is a copy node. A pitched, strided or converting copy is a kernel node, which an
+/// executable can update to any other. So is a copy between pinned buffers, because the driver's own
+/// would block the submitting thread.
+///
+/// ```
+/// # use cuda_graph::{*, transfer::*};
+/// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+/// # let stream = Stream::new(&context)?;
+/// let matrix = view(&DeviceBuffer::from_slice(&context, &[1u8, 2, 3, 4])?)?.reshape(&[2, 2])?;
+/// let column = DeviceBuffer::<f32>::zeroed(&context, 2)?;
+/// let take = |index| Transfer::new(convert(matrix.clone().index(1, index)?), &column);
+///
+/// let mut graph = Graph::new(&context)?;
+/// let node = graph.add(take(0)?, &[])?;
+/// let mut exec = graph.instantiate()?;
+/// exec.update_node(&node, take(1)?)?;
+/// exec.launch(&stream)?;
+/// assert_eq!(column.to_vec()?, [2.0, 4.0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use = "an operation does nothing until it is submitted or put in a graph"]
 pub struct Transfer {
@@ -23,54 +48,113 @@ pub struct Transfer {
 }
 operation_type!(Transfer);
 
-fn lower<T: Pod>(from: &Buffer<T, impl Memory>, to: &Buffer<T, impl Memory>) -> Result<Operation> {
-    check_lengths(from.len(), to.len())?;
-    from.context().handle().expect_same(to.context().handle().id(), "the destination")?;
-    if !from.is_empty() {
-        return between(from, to, from.bytes().len());
-    }
-    let (from, to) = (AnyBuffer::<u8>::scratch_for(from)?, AnyBuffer::<u8>::scratch_for(to)?);
-    between(&from.slice(..1)?, &to.slice(1..2)?, 0)
+/// Where an operation goes, which decides whether it can be a pitched copy.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Target {
+    /// It may become a node, and no executable can update a pitched copy.
+    Any,
+    Stream,
 }
 
-fn between<T: Pod>(
-    from: &Buffer<T, impl Memory>,
-    to: &Buffer<T, impl Memory>,
-    bytes: usize,
-) -> Result<Operation> {
-    let operands = [Operand::of(from), Operand::of(to)].map(|all| Operand { room: bytes, ..all });
-    let is_on_host = operands.iter().all(|operand| operand.memory.is_on_host());
-    let kernel = is_on_host.then(|| to.context().kernels()).transpose()?.map(|all| &all.copy);
-    let copy = CopyAction { operands, bytes, pitched: None, kernel: kernel.map(RawFunction::of) };
-    copy.check_overlap()?;
-
+fn copy_action(context: &Context, walk: &Walk, memory: [&AnyMemory; 2]) -> Result<Operation> {
+    let (bytes, rows) = walk.runs();
+    let pitched = rows.first().map(|rows| {
+        let steps = |pitch| Steps { origin: [0; 3], pitch: pitch as usize, layer_rows: rows.len };
+        Box::new(Pitched { rows: rows.len, layers: 1, steps: rows.strides.map(steps) })
+    });
+    let is_on_host = memory.iter().all(|memory| memory.kind().is_on_host());
+    let kernel = is_on_host.then(|| context.kernels()).transpose()?.map(|all| &all.copy);
+    let operands =
+        [SOURCE, DESTINATION].map(|side| Operand::new(memory[side].kind(), walk.starts[side], 0));
+    let mut copy = CopyAction { operands, bytes, pitched, kernel: kernel.map(RawFunction::of) };
+    [copy.operands[SOURCE].room, copy.operands[DESTINATION].room] = copy.extents();
     let mut operation = Operation::new(|| Action::Copy(copy));
-    let uses = &mut operation.0.uses;
-    uses.buffer(Field::Source, from, AccessMode::Read);
-    uses.buffer(Field::Destination, to, AccessMode::Write);
-    kernel.inspect(|kernel| uses.keep(Field::Function, kernel.module().owner()));
+    kernel.inspect(|kernel| operation.0.uses.keep(Field::Function, kernel.module().owner()));
+    Ok(operation)
+}
+
+fn kernel_action(context: &Context, walk: &Walk, crosses_link: bool) -> Result<Operation> {
+    let KernelPlan { program, blocks, argument } = KernelPlan::new(walk, crosses_link);
+    let function = context.builtins().program(context.handle(), program)?;
+    let mut operation = Operation::new(|| {
+        Action::Kernel(KernelAction {
+            function: RawFunction::of(function),
+            grid: Grid::new(blocks, KernelPlan::THREADS),
+            attributes: Default::default(),
+            args: ArgBytes::from_slice(bytemuck::cast_slice(&argument)),
+        })
+    });
+    operation.0.uses.keep(Field::Function, function.module().owner());
+    Ok(operation)
+}
+
+/// The walk is in the destination's order, and within `memory`, which is of `context`. Its sides do not
+/// overlap.
+pub(crate) fn lower(
+    context: &Context,
+    walk: &Walk,
+    memory: [&AnyMemory; 2],
+    target: Target,
+) -> Result<Operation> {
+    let on_host = memory.map(|memory| memory.kind().is_on_host());
+    let is_pitched = target == Target::Stream && on_host[0] != on_host[1] && has_long_rows(walk);
+    let mut operation = if walk.is_linear() || is_pitched {
+        copy_action(context, walk, memory)
+    } else {
+        kernel_action(context, walk, on_host.contains(&true))
+    }?;
+    let sides = [
+        (SOURCE, Field::Source, AccessMode::Read),
+        (DESTINATION, Field::Destination, AccessMode::Write),
+    ];
+    for (side, field, mode) in sides {
+        let bytes = || walk.footprint(side, memory[side].address());
+        operation.0.uses.strided(field, context, memory[side], bytes, mode);
+    }
+    Ok(operation)
+}
+
+/// The driver has no copy of no bytes, so this copies one of scratch memory on the same sides.
+fn lower_empty(context: &Context, memory: [&AnyMemory; 2]) -> Result<Operation> {
+    let [from, to] = memory.map(|memory| AnyMemory::scratch(context, memory.kind()));
+    let (from, to) = (from?, to?);
+    let byte = Walk {
+        starts: [from.address(), to.address() + 1],
+        dims: Default::default(),
+        conversion: None,
+    };
+    let mut operation = lower(context, &byte, [&from, &to], Target::Any)?;
+    if let Action::Copy(copy) = &mut operation.0.action {
+        (copy.bytes, copy.operands[SOURCE].room, copy.operands[DESTINATION].room) = (0, 0, 0);
+    }
     Ok(operation)
 }
 
 impl Transfer {
-    /// Copies what `source` holds when the transfer runs. The buffers must have the same length
-    /// and context, and not overlap. They may be empty.
-    pub fn new<T: Pod>(
-        source: &Buffer<T, impl Memory>,
-        destination: &Buffer<T, impl Memory>,
-    ) -> Result<Self> {
-        Self::described(lower(source, destination))
+    /// Copies what `source` holds when the transfer runs. The two must have the same shape and
+    /// context, and not overlap. They may be empty.
+    ///
+    /// The first transfer that needs one of the library's kernels loads it, which waits for the device
+    /// unless [`load_kernels`](crate::transfer::load_kernels) came first.
+    pub fn new<S, D>(source: S, destination: D) -> Result<Self>
+    where
+        S: Source<Place: Memory>,
+        D: IntoView<Element = S::Element, Place: Memory>,
+    {
+        let transfer = Pair::of(source, destination).and_then(|pair| Self::of(&pair, Target::Any));
+        transfer.map_err(|error| error.attempting("describe a transfer"))
     }
 
-    /// Copies what `source` holds now, each time the transfer runs. It keeps those bytes in pinned
-    /// memory of its own.
-    pub fn snapshot<T: Pod>(source: &[T], destination: &Buffer<T, impl Memory>) -> Result<Self> {
-        let snapshot = check_lengths(source.len(), destination.len())
-            .and_then(|()| PinnedBuffer::from_slice(destination.context(), source));
-        Self::described(snapshot.and_then(|snapshot| lower(&snapshot, destination)))
-    }
-
-    fn described(operation: Result<Operation>) -> Result<Self> {
-        Ok(Self { operation: operation.map_err(|error| error.attempting("describe a transfer"))? })
+    pub(crate) fn of(pair: &Pair, target: Target) -> Result<Self> {
+        let [Some(from), Some(to)] = pair.ends.each_ref().map(|end| end.store.mapped()) else {
+            return Err(invalid("an operand is not a buffer"));
+        };
+        let (context, memory) = (&to.context, [&from.memory, &to.memory]);
+        pair.expect_apart()?;
+        let operation = match pair.walk.conversion {
+            None if pair.is_empty() => lower_empty(context, memory),
+            _ => lower(context, &pair.walk, memory, target),
+        };
+        operation.map(|operation| Self { operation })
     }
 }

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use cuda_handles::{Access, AccessMode, Context, ContextId, Error, ErrorKind, Owner, Result};
+use cuda_handles::{
+    Access, AccessMode, Context, ContextId, Error, ErrorKind, Footprint, Owner, Result,
+};
 use smallvec::SmallVec;
 
 use crate::{
@@ -79,7 +81,25 @@ impl Uses {
         mode: AccessMode,
     ) {
         self.operand(field, buffer.context().handle().id(), buffer.owner());
-        match buffer.memory().condition(buffer.bytes(), mode) {
+        self.note(field, buffer.memory().condition(|| Ok(buffer.bytes().into()), mode));
+    }
+
+    /// As [`buffer`](Self::buffer), for bytes with gaps. Few kinds of memory ask what they are.
+    pub(crate) fn strided(
+        &mut self,
+        field: Field,
+        context: &crate::context::Context,
+        memory: &impl Memory,
+        bytes: impl FnOnce() -> Result<Footprint>,
+        mode: AccessMode,
+    ) {
+        self.operand(field, context.handle().id(), memory.owner());
+        self.note(field, memory.condition(bytes, mode));
+    }
+
+    #[inline(always)]
+    fn note(&mut self, field: Field, condition: Option<Result<Condition>>) {
+        match condition {
             Some(Ok(condition)) => self.require(field, condition),
             Some(Err(error)) => self.reject(error),
             None => {}

@@ -17,7 +17,7 @@ use smallvec::smallvec;
 pub use self::{
     budget::Budget,
     builder::{ReplayBuilder, Step},
-    parameter::{Parameter, Value, Values},
+    parameter::{Parameter, Swappable, Value, Values},
     rebind::Rebind,
     ring::{Input, Output, Outputs},
 };

@@ -10,9 +10,10 @@ use crate::{
     buffer::{Buffer, Memory},
     grid::Grid,
     id::GraphId,
+    view::View,
 };
 
-/// What a [`Parameter`] can be: a [`Buffer`], a [`Grid`], or any [`Pod`] scalar or struct.
+/// What a [`Parameter`] can be: a [`Buffer`], a [`View`] of one, a [`Grid`], or any [`Pod`] scalar or struct.
 pub trait Value: Comparable {}
 
 /// Seals [`Value`].
@@ -32,6 +33,34 @@ impl<T: Pod + Send + Sync> Comparable for T {
 impl<T: Pod, M: Memory> Comparable for Buffer<T, M> {
     fn is_same(&self, other: &Self) -> bool {
         self == other
+    }
+}
+
+impl<T: 'static, M: Memory> Comparable for View<T, M> {
+    fn is_same(&self, other: &Self) -> bool {
+        self == other
+    }
+}
+
+/// The [`Value`]s that can be [swapped](crate::Rebind::swap): buffers, and views of them.
+pub trait Swappable: Value {
+    /// How `new` differs from this in more than its memory, if it does.
+    #[doc(hidden)]
+    fn mismatch(&self, new: &Self) -> Option<String>;
+}
+
+impl<T: Pod, M: Memory> Swappable for Buffer<T, M> {
+    #[inline]
+    fn mismatch(&self, new: &Self) -> Option<String> {
+        let (old, new) = (self.len(), new.len());
+        (old != new).then(|| format!("has {old} elements and the new buffer {new}"))
+    }
+}
+
+impl<T: 'static, M: Memory> Swappable for View<T, M> {
+    fn mismatch(&self, new: &Self) -> Option<String> {
+        let [ours, theirs] = [self, new].map(|view| (view.shape(), view.strides(), view.end.item));
+        (ours != theirs).then(|| format!("is {self:?} and the new view {new:?}"))
     }
 }
 

@@ -3,19 +3,15 @@
 
 use std::{fmt, mem, slice, sync::Arc};
 
-use bytemuck::Pod;
 use cuda_handles::{Error, ErrorKind, Result};
 use smallvec::SmallVec;
 
 use super::{
     Replay,
-    parameter::{Bound, Parameter, ParameterIndex, Value},
+    parameter::{Bound, Parameter, ParameterIndex, Swappable, Value},
     strategy::Changes,
 };
-use crate::{
-    buffer::{Buffer, Memory},
-    exec::Applied,
-};
+use crate::exec::Applied;
 
 pub(super) type Bindings = SmallVec<[(ParameterIndex, Bound); 4]>;
 
@@ -34,28 +30,21 @@ impl<'a> Rebind<'a> {
         Self { replay, bindings: Bindings::new(), defect: None }
     }
 
-    /// Binds another buffer of the same length.
+    /// Binds another buffer of the same length, or another view of the same type, shape and strides.
     #[inline]
-    pub fn swap<T: Pod, M: Memory>(
-        mut self,
-        parameter: Parameter<Buffer<T, M>>,
-        buffer: &Buffer<T, M>,
-    ) -> Self {
-        if let Ok(old) = self.replay.get(parameter)
-            && old.len() != buffer.len()
+    pub fn swap<V: Swappable>(mut self, parameter: Parameter<V>, value: &V) -> Self {
+        if let Some(mismatch) = self.replay.get(parameter).ok().and_then(|old| old.mismatch(value))
         {
-            let (old, new) = (old.len(), buffer.len());
-            let cause =
-                format!("{parameter:?} has {old} elements and the new buffer {new}; use `set`");
+            let cause = format!("{parameter:?} {mismatch}; use `set`");
             let error =
                 Error::new(ErrorKind::InvalidArgument, cause).with_label(Some(parameter.name));
             self.defect.get_or_insert(error);
         }
-        // SAFETY: each launch was vouched for with any buffer of this length.
-        unsafe { self.set(parameter, buffer.clone()) }
+        // SAFETY: each launch was vouched for with any memory of this layout.
+        unsafe { self.set(parameter, value.clone()) }
     }
 
-    /// Binds any value: a scalar, a grid, or a buffer of another length.
+    /// Binds any value: a scalar, a grid, or a buffer or a view of another layout.
     ///
     /// # Safety
     /// The kernel launches and foreign work that the steps describe are sound with the values that

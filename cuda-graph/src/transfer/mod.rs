@@ -1,11 +1,53 @@
-//! Element types, and conversion between them on the host. `docs/transfers.md` has the rules.
+//! One copy call for any direction, layout and element type. `docs/transfers.md` has the rules and
+//! the routes.
+//!
+//! [`copy`] runs a copy now, a [`Batch`] runs many as one pipeline, and a
+//! [`Transfer`](crate::Transfer) describes one for a graph. All take the same [`View`]s.
+//!
+//! ```
+//! use cuda_graph::{Context, DeviceBuffer, half::bf16, transfer::{convert, copy, view}};
+//!
+//! # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+//! let weights: Vec<f32> = (0..6).map(|n| n as f32).collect();
+//! let on_device = view(&DeviceBuffer::<bf16>::zeroed(&context, 4)?)?.reshape(&[2, 2])?;
+//!
+//! // The last two of three columns, transposed and narrowed, in one pass.
+//! let columns = view(&weights)?.reshape(&[2, 3])?.slice(1, 1..)?;
+//! copy(convert(columns.transpose()), &on_device, None)?;
+//!
+//! let mut back = [0i32; 4];
+//! copy(convert(on_device.reshape(&[4])?), &mut back, None)?;
+//! assert_eq!(back, [1, 4, 2, 5]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
-mod element_type;
-mod host;
-mod narrow;
-mod number;
+mod batch;
+mod deferred;
+mod eager;
+mod pipeline;
+#[cfg(feature = "safetensors")]
+pub mod safetensors;
+mod snapshot;
+
+use cuda_handles::Result;
 
 pub use self::{
-    element_type::{ElementType, F8Overflow},
-    host::convert,
+    batch::{Batch, Progress},
+    eager::copy,
 };
+use crate::{context::Context, plan::Program};
+pub use crate::{
+    element::{Dynamic, Element, ElementType, F8E4M3, F8E5M2, F8Overflow},
+    layout::{MAX_RANK, Order},
+    view::{
+        Converted, DeviceView, Host, HostMut, InFile, IntoView, PinnedView, Place, Source, Taken,
+        View, ViewGuard, ViewGuardMut, Writable, convert, hand_over, view,
+    },
+};
+
+/// Loads all the kernels that copies can need. Otherwise each is loaded by the first copy that needs
+/// it, and the driver makes that call wait for all the device's running work.
+pub fn load_kernels(context: &Context) -> Result<()> {
+    let load = |program| context.builtins().program(context.handle(), program).map(drop);
+    Program::ALL.into_iter().try_for_each(load)
+}

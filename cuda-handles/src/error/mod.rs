@@ -32,11 +32,12 @@ pub enum ErrorKind {
     WrongGraph,
     /// A node has been removed from its graph, or an allocation freed.
     Removed,
-    /// The driver does not allow this for a graph of that content.
+    /// The driver does not allow this for a graph of that content or on that device, or a file's tensor
+    /// has a type that this library lacks.
     Unsupported,
     /// A module's image cannot be loaded.
     InvalidModule,
-    /// A module has no kernel of that name.
+    /// A module has no kernel of that name, or a file no tensor.
     NotFound,
     /// Memory ran out, even after the library gave back what it could.
     OutOfMemory,
@@ -58,6 +59,8 @@ pub enum ErrorKind {
     Forked,
     /// Work on the device faulted. The context is unusable from here on.
     DeviceFault,
+    /// A file cannot be read, or is truncated or malformed.
+    File,
     /// The system refused a resource, such as a thread.
     System,
     /// Any other failure of a driver call: see [`Error::code`].

@@ -1,0 +1,13 @@
+//! Plans a copy from its two layouts. Nothing here calls the driver or touches memory.
+
+mod chunks;
+mod launch;
+mod route;
+mod walk;
+
+pub(crate) use self::{
+    chunks::{Chunks, SLOT_BYTES},
+    launch::{KernelPlan, Program},
+    route::{Route, Site, has_long_rows},
+    walk::{DESTINATION, Dim, SOURCE, Side, Walk},
+};

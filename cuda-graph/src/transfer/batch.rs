@@ -1,0 +1,178 @@
+//! Many copies as one pipeline.
+#![allow(unsafe_code)]
+
+use std::{fmt, marker::PhantomData};
+
+use cuda_handles::{AccessMode, Error, Footprint, Result};
+
+use super::{
+    eager::{await_turn, check},
+    pipeline::{self, Task},
+};
+use crate::{
+    layout::invalid,
+    op::{Target, Transfer},
+    plan::{DESTINATION, Route, SOURCE, Side, Site},
+    stream::Stream,
+    view::{IntoView, Pair, Source, Writable},
+};
+
+/// Copies that run together, so that the link stays busy from one to the next. They are in no order,
+/// so no destination may overlap another operand.
+///
+/// ```
+/// # use cuda_graph::{*, half::f16, transfer::*};
+/// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+/// let (queries, keys) = ([1.0f32; 4], [2u8; 2]);
+/// let fused = DeviceBuffer::<f16>::zeroed(&context, 6)?;
+///
+/// let mut batch = Batch::new();
+/// batch.add(convert(&queries), &fused.slice(..4)?)?;
+/// batch.add(convert(&keys), &fused.slice(4..)?)?;
+/// batch.run_with_progress(None, |progress| println!("{} of {}", progress.done, progress.total))?;
+/// assert_eq!(fused.to_vec()?[3..5], [1.0, 2.0].map(f16::from_f32));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Default)]
+#[must_use = "nothing is copied until this is run"]
+pub struct Batch<'a> {
+    pairs: Vec<Pair>,
+    operands: PhantomData<&'a mut [u8]>,
+}
+
+/// How far a [`Batch`] has got, in bytes of its destinations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// What has arrived or is about to. It grows from call to call, and is the total only in the last.
+    pub done: usize,
+    /// All that the batch writes.
+    pub total: usize,
+}
+
+/// Refuses a destination that overlaps any other operand.
+fn expect_apart(pairs: &[Pair]) -> Result<()> {
+    let mut operands = Vec::<(u64, Footprint, usize, Side)>::new();
+    for (number, pair) in pairs.iter().enumerate() {
+        for (side, end) in
+            pair.ends.iter().enumerate().filter(|(_, end)| end.store.mapped().is_some())
+        {
+            operands.push((end.store.base(), end.layout.footprint()?, number, side));
+        }
+    }
+    operands.sort_unstable();
+    for (index, (base, ours, a, our_side)) in operands.iter().enumerate() {
+        let later = operands[index + 1..].iter();
+        for (_, theirs, b, side) in
+            later.take_while(|o| o.0 == *base && o.1.span().start < ours.span().end)
+        {
+            if [*our_side, *side].contains(&DESTINATION) && ours.overlaps(theirs) {
+                let [ours, theirs] = [our_side, side].map(|&side| ["source", "destination"][side]);
+                return Err(invalid(format!(
+                    "the {ours} of copy {a} overlaps the {theirs} of copy {b}"
+                )));
+            }
+        }
+    }
+    Ok(())
+}
+
+impl<'a> Batch<'a> {
+    /// Has no copies yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a copy, whose operands are as for [`copy`](super::copy). A `Vec` that is handed over counts
+    /// as borrowed.
+    pub fn add<S, D>(&mut self, source: S, destination: D) -> Result<()>
+    where
+        S: Source<Place: 'a>,
+        D: IntoView<Element = S::Element, Place: Writable + 'a>,
+    {
+        let number = self.pairs.len();
+        let pair = Pair::of(source, destination);
+        self.pairs
+            .push(pair.map_err(|e| e.attempting(format_args!("add copy {number} to a batch")))?);
+        Ok(())
+    }
+
+    /// Waits for the work queued on `stream`, or without one on all but the non-blocking streams. Then
+    /// it runs the copies, and returns when all have arrived.
+    ///
+    /// # Errors
+    /// As for [`copy`](super::copy).
+    pub fn run(self, stream: Option<&Stream>) -> Result<()> {
+        self.run_reporting(stream, None)
+    }
+
+    /// As [`run`](Self::run), and calls `report` on this thread every few megabytes and at the end.
+    pub fn run_with_progress(
+        self,
+        stream: Option<&Stream>,
+        mut report: impl FnMut(Progress),
+    ) -> Result<()> {
+        let total = self
+            .pairs
+            .iter()
+            .map(|pair| pair.walk.bytes(DESTINATION))
+            .fold(0, usize::saturating_add);
+        let mut report_unless_done = |done| {
+            if done < total {
+                report(Progress { done, total });
+            }
+        };
+        self.run_reporting(stream, Some(&mut report_unless_done))?;
+        report(Progress { done: total, total });
+        Ok(())
+    }
+
+    fn run_reporting(
+        self,
+        stream: Option<&Stream>,
+        report: Option<&mut dyn FnMut(usize)>,
+    ) -> Result<()> {
+        let context =
+            stream.map(Stream::context).or_else(|| self.pairs.iter().find_map(Pair::context));
+        let run = || {
+            self.pairs.iter().try_for_each(|pair| check(pair, context))?;
+            expect_apart(&self.pairs)?;
+            let (mut tasks, mut direct) = (Vec::new(), Vec::new());
+            for pair in self.pairs.iter().filter(|pair| !pair.is_empty()) {
+                let sites = pair.ends.each_ref().map(|end| end.store.site());
+                match Route::of(&pair.walk, sites, false) {
+                    Route::Direct => direct.push((pair, Transfer::of(pair, Target::Stream)?)),
+                    Route::Host => tasks.push(Task::new(pair, None)),
+                    _ if sites[SOURCE] == Site::Device => {
+                        tasks.push(Task::new(pair, Some(DESTINATION)))
+                    }
+                    _ => tasks.push(Task::new(pair, Some(SOURCE))),
+                }
+            }
+            context.map_or(Ok(()), |context| await_turn(context, stream))?;
+            let _reservations = tasks.iter().map(Task::reserve).collect::<Result<Vec<_>>>()?;
+            // These only show that no guard is held, and wait for the work that would stall the ring.
+            for (Pair { ends: [from, to], .. }, _) in &direct {
+                from.reserve(AccessMode::Read).and(to.reserve(AccessMode::Write))?;
+            }
+
+            let lane = context
+                .filter(|_| !direct.is_empty())
+                .map(|c| Stream::of_ring(c, SOURCE))
+                .transpose()?;
+            let queued = lane.as_ref().map_or(Ok(()), |lane| {
+                direct.into_iter().try_for_each(|(_, transfer)| lane.submit_now(transfer.into()))
+            });
+            // SAFETY: `self` borrows the host memory, and the rest was checked and reserved above.
+            let outcome = queued.and_then(|()| unsafe { pipeline::run(&tasks, context, report) });
+            outcome.and(lane.map_or(Ok(()), |lane| lane.completion()?.wait()))
+        };
+        run().map_err(|error: Error| error.attempting("run a batch of copies"))
+    }
+}
+
+impl fmt::Debug for Batch<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Batch({} copies)", self.pairs.len())
+    }
+}

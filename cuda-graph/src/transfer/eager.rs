@@ -1,0 +1,231 @@
+//! The copy call: it checks its operands, and takes their route.
+#![allow(unsafe_code)]
+
+use std::{ptr, sync::Arc};
+
+use cuda_handles::{AccessMode, Error, ErrorKind, Owner, Result};
+
+use super::{
+    deferred,
+    pipeline::{self, Task},
+    snapshot::snapshot,
+};
+use crate::{
+    buffer::{DeviceBuffer, MemoryKind, Storage},
+    context::Context,
+    layout::{Layout, invalid},
+    op::{Operation, Target, Transfer},
+    plan::{DESTINATION, Route, SOURCE, Site},
+    stream::Stream,
+    view::{End, Handover, IntoView, Pair, Place, Source, Store, Writable},
+};
+
+type Outcome<S, D> = <D as Place>::Outcome<<S as Place>::Outcome<()>>;
+
+/// Copies `source` to `destination`, which has the same shape. Each can be on the device, pinned, or in
+/// ordinary host memory, and the source can be [converted](super::convert). Bytes between the
+/// destination's elements are not written. If the two overlap, it is as if the source were read first.
+///
+/// - **Without a stream** it follows the work queued on all but the non-blocking streams, and returns
+///   when the data has arrived.
+/// - **With a stream** it is ordered on that. Between buffers it returns at once. With borrowed memory
+///   it returns when it is done with that, which for a download or a large upload means a wait for the
+///   stream.
+/// - **In a capture** it becomes a node. A borrowed source is then a [snapshot](Transfer::snapshot).
+///
+/// It returns `()`, or a [`Completion`](crate::Completion) with the `Vec` if one is
+/// [handed over](super::hand_over). Of two, it takes only the destination's.
+///
+/// # Errors
+/// Operands that do not fit each other, or a conflicting guard, are refused before anything is written.
+/// After a failure of the driver or of a file, part of the destination may have been.
+#[inline]
+pub fn copy<S, D>(
+    source: S,
+    destination: D,
+    stream: Option<&Stream>,
+) -> Result<Outcome<S::Place, D::Place>>
+where
+    S: Source,
+    D: IntoView<Element = S::Element, Place: Writable>,
+{
+    let copy = || {
+        let (pair, mut handover) = (Pair::of(source, destination)?, Handover::default());
+        let vecs = pair.ends.each_ref().map(|end| match end.store {
+            Store::Host { vec, .. } => vec,
+            _ => None,
+        });
+        // SAFETY: the operands are borrowed until this returns. `handover` takes a `Vec` or revokes its
+        // loan before that, and each `Vec` goes to the place of its own view.
+        unsafe {
+            run(&pair, stream, &mut handover)?;
+            Ok(D::Place::outcome(vecs[DESTINATION], handover, |handover| {
+                S::Place::outcome(vecs[SOURCE], handover, drop)
+            }))
+        }
+    };
+    copy().map_err(|error: Error| error.attempting("copy"))
+}
+
+/// Refuses a pair that cannot run now in `context`.
+pub(super) fn check(pair: &Pair, context: Option<&Context>) -> Result<()> {
+    for mapped in pair.ends.iter().filter_map(|end| end.store.mapped()) {
+        if let Some(context) = context {
+            context.handle().expect_same(mapped.context.handle().id(), "an operand")?;
+        }
+        if mapped.memory.kind() == MemoryKind::Graph {
+            let cause = "it uses a graph allocation, which only that graph's nodes can";
+            return Err(Error::new(ErrorKind::WrongGraph, cause));
+        }
+    }
+    Ok(())
+}
+
+/// Waits for the work that a copy follows.
+pub(super) fn await_turn(context: &Context, stream: Option<&Stream>) -> Result<()> {
+    stream.map_or_else(|| context.handle().on_default_stream(|_, _| Ok(())), Stream::synchronize)
+}
+
+/// # Safety
+/// The pair's borrowed memory is valid until this returns, and a `Vec` that is handed over for as long
+/// as a loan that this leaves in `handover` stands.
+pub(super) unsafe fn run(
+    pair: &Pair,
+    stream: Option<&Stream>,
+    handover: &mut Handover,
+) -> Result<()> {
+    let sites = pair.ends.each_ref().map(|end| end.store.site());
+    if let Some(stream) = stream
+        && stream.handle().is_capturing()?
+    {
+        // SAFETY: the caller's promise.
+        return stream.submit(unsafe { recorded(pair, sites) }?);
+    }
+    check(pair, stream.map(Stream::context))?;
+    match pair.context() {
+        _ if pair.is_empty() => {}
+        Some(context) if pair.overlaps()? => through_temporary(pair, context, stream)?,
+        // SAFETY: the caller's promise.
+        _ => unsafe {
+            take_route(pair, Route::of(&pair.walk, sites, stream.is_some()), stream, handover)
+        }?,
+    }
+    if sites.contains(&Site::Taken) {
+        handover.completion = stream.map(Stream::completion).transpose()?;
+    }
+    Ok(())
+}
+
+/// # Safety
+/// As for [`run`].
+unsafe fn recorded(pair: &Pair, sites: [Site; 2]) -> Result<Transfer> {
+    match sites {
+        [Site::Device | Site::Pinned, Site::Device | Site::Pinned] => {
+            Transfer::of(pair, Target::Any)
+        }
+        // SAFETY: the caller's promise.
+        [Site::Borrowed | Site::File, Site::Device | Site::Pinned] => unsafe { snapshot(pair) },
+        _ => {
+            let cause = "the stream is being captured, and a graph cannot write ordinary host memory \
+                or give back a `Vec`; use a pinned buffer";
+            Err(Error::new(ErrorKind::Capturing, cause))
+        }
+    }
+}
+
+/// For two views of one buffer.
+fn through_temporary(pair: &Pair, context: &Context, stream: Option<&Stream>) -> Result<()> {
+    let [from, to] = pair.ends.clone();
+    let bytes = from.layout.len() * from.layout.size;
+    // SAFETY: the first copy writes all that the second reads.
+    let store = unsafe { DeviceBuffer::<u8>::uninit(context, bytes) }?.into_view()?.end.store;
+    let layout = Layout::dense(0..bytes, from.layout.size, &from.layout.shape)?;
+    let temporary = End { store, layout, item: from.item };
+    [Pair::new([from, temporary.clone()], None)?, Pair::new([temporary, to], pair.overflow)?]
+        .iter()
+        // SAFETY: nothing is borrowed.
+        .try_for_each(|pair| unsafe { run(pair, stream, &mut Handover::default()) })
+}
+
+/// # Safety
+/// As for [`run`]. The pair is checked, not empty, and does not overlap.
+unsafe fn take_route(
+    pair: &Pair,
+    route: Route,
+    stream: Option<&Stream>,
+    handover: &mut Handover,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let host = match (route, stream) {
+            (Route::Small, _) => return small(pair, stream),
+            (Route::Direct, _) => return direct(pair, stream),
+            (Route::Host, _) => None,
+            (Route::Deferred(host), Some(stream))
+                if deferred::run(pair, host, stream, handover)? =>
+            {
+                return Ok(());
+            }
+            // The device is slow at it, but a copy between buffers must not wait.
+            (Route::Deferred(_), _) if pair.ends.iter().all(|end| end.store.mapped().is_some()) => {
+                return direct(pair, stream);
+            }
+            (Route::Staged(host) | Route::Deferred(host), _) => Some(host),
+        };
+        let task = Task::new(pair, host);
+        if let Some((context, _)) = pair.context().zip(host) {
+            if let Some(stream) = stream
+                && pipeline::run_ahead(&task, stream)?
+            {
+                return Ok(());
+            }
+            await_turn(context, stream)?;
+        }
+        let _reservations = task.reserve()?;
+        pipeline::run(&[task], pair.context(), None)
+    }
+}
+
+fn direct(pair: &Pair, stream: Option<&Stream>) -> Result<()> {
+    let operation = Operation::from(Transfer::of(pair, Target::Stream)?);
+    let (None, Some(context)) = (stream, pair.context()) else {
+        return stream.map_or(Ok(()), |stream| stream.submit(operation));
+    };
+    let [from, to] = &pair.ends;
+    let _reservations = [from.reserve(AccessMode::Read)?, to.reserve(AccessMode::Write)?];
+    // SAFETY: the operation holds its operands, and the reservations keep the host away from them, until
+    // the work has finished.
+    context
+        .handle()
+        .on_default_stream(|driver, raw| unsafe { operation.0.action.enqueue(driver, raw) })
+}
+
+/// # Safety
+/// As for [`take_route`], of a route that is [`Route::Small`].
+unsafe fn small(pair: &Pair, stream: Option<&Stream>) -> Result<()> {
+    let ([from, to], bytes) = (pair.walk.starts, pair.walk.bytes(SOURCE));
+    let host = |address| ptr::with_exposed_provenance_mut::<u8>(address as usize);
+    let context = pair.context().ok_or_else(|| invalid("no operand is a buffer"))?;
+    match (pair.ends[DESTINATION].store.mapped(), stream) {
+        // SAFETY: both runs have this many bytes, and the copy ends before the call does.
+        (None, _) => context.handle().on_default_stream(|driver, _| unsafe {
+            driver.cuMemcpyDtoH(host(to).cast(), from, bytes)
+        }),
+        // SAFETY: as above.
+        (Some(_), None) => context.handle().on_default_stream(|driver, raw| unsafe {
+            driver.cuMemcpyHtoDAsync(to, host(from).cast(), bytes, raw)
+        }),
+        (Some(device), Some(stream)) => {
+            // The driver would read the source later if it were pinned, as one behind a guard is.
+            // SAFETY: the run has this many bytes.
+            let ours = Arc::new(unsafe { &*ptr::slice_from_raw_parts(host(from), bytes) }.to_vec());
+            let (start, owners) = (ours.as_ptr(), [Owner::new(ours), device.memory.owner()]);
+            // SAFETY: the owners hold both runs, neither of which is pinned.
+            unsafe {
+                stream.handle().submit(owners, &[], |driver, raw| {
+                    driver.cuMemcpyHtoDAsync(to, start.cast(), bytes, raw)
+                })
+            }
+        }
+    }
+}

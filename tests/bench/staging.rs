@@ -1,0 +1,50 @@
+//! The limits on what copies take: memory for staging, and time to compile a kernel.
+
+use std::{env, process::Command};
+
+use cuda_graph::{
+    Context, DeviceBuffer,
+    half::bf16,
+    transfer::{convert, copy, view},
+};
+
+use crate::{Result, link::expect, timing::timed};
+
+/// The argument that makes this program time one copy and end.
+pub const FIRST_COPY: &str = "--first-copy";
+
+/// Prints the seconds of a process's first converting copy. It is an upload through the ring, and needs
+/// the largest of the kernels.
+pub fn first_copy() -> Result<()> {
+    const SIDE: usize = 4096;
+    let context = Context::new(0)?;
+    let (host, device) =
+        (vec![bf16::ONE; SIDE * SIDE], DeviceBuffer::<f32>::zeroed(&context, SIDE * SIDE)?);
+    let (from, to) =
+        (view(&host)?.reshape(&[SIDE; 2])?.transpose(), view(&device)?.reshape(&[SIDE; 2])?);
+    let (time, ()) = timed(|| copy(convert(from), to, None))?;
+    expect(device.to_vec()?.iter().all(|&value| value == 1.0))?;
+    println!("{}", time.as_secs_f64());
+    Ok(())
+}
+
+/// `most_staging` is the most pinned memory that the ring had after any benchmark.
+pub fn report(context: &Context, most_staging: usize, json: bool) -> Result<()> {
+    let child = Command::new(env::current_exe()?)
+        .arg(FIRST_COPY)
+        .env("CUDA_CACHE_DISABLE", "1")
+        .output()?;
+    let seconds: f64 = (String::from_utf8_lossy(&child.stdout).trim().parse()).map_err(|_| {
+        format!("the first copy failed: {}", String::from_utf8_lossy(&child.stderr))
+    })?;
+    let (mebibytes, gpu) = (most_staging >> 20, context.device_name()?);
+    if json {
+        println!(
+            "{{\"name\": \"limits\", \"staging_mib\": {mebibytes}, \"first_copy_s\": {seconds:.3}, \"gpu\": {gpu:?}}}"
+        );
+    } else {
+        println!("staging took at most {mebibytes} MiB of pinned memory (limit 128)");
+        println!("the first converting copy, with no JIT cache, took {seconds:.3} s (limit 0.5)");
+    }
+    Ok(())
+}

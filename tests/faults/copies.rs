@@ -1,0 +1,121 @@
+//! The driver calls that copies make, and what is left when one fails.
+
+use cuda_graph::{sys::CUresult, transfer::*, *};
+use cuda_sim::{Options, Sim};
+use cuda_suite::{on_sim, refused};
+
+const FAILURE: CUresult = CUresult::CUDA_ERROR_UNKNOWN;
+
+/// The linear copies, pitched copies and kernels that `work` queues.
+fn calls(sim: &Sim, work: impl FnOnce() -> Result<()>) -> Result<[usize; 3]> {
+    let count =
+        || ["cuMemcpyAsync", "cuMemcpy3DAsync", "cuLaunchKernel"].map(|name| sim.calls(name));
+    let before = count();
+    work().map(|()| [0, 1, 2].map(|index| count()[index] - before[index]))
+}
+
+#[test]
+fn no_layout_takes_a_call_for_each_row() {
+    on_sim(Options::default(), |t, sim| {
+        let (rows, width) = (2048, 256);
+        let mut host = vec![0u32; 2 * rows * width];
+        let device = view(&DeviceBuffer::<u32>::zeroed(&t.context, rows * width)?)?
+            .reshape(&[rows, width])?;
+        let pinned = view(&PinnedBuffer::pin(&t.context, &mut host.clone())?)?;
+        let wide = || pinned.clone().reshape(&[rows, 2 * width]);
+        let block = pinned.clone().reshape(&[2, rows, width])?.index(0, 1)?;
+        for stream in [None, Some(&t.stream)] {
+            assert_eq!(calls(sim, || copy(&block, &device, stream))?, [1, 0, 0]);
+            assert_eq!(
+                calls(sim, || copy(&device, wide()?.slice(1, width..)?, stream))?,
+                [0, 1, 0]
+            );
+            assert_eq!(calls(sim, || copy(wide()?.step(1, 2)?, &device, stream))?, [0, 0, 1]);
+        }
+        assert_eq!((t.context.staging_bytes(), t.device_bytes()), (0, 4 * rows * width));
+
+        let scattered = view(&mut host)?.reshape(&[rows, 2 * width])?.step(1, 2)?;
+        assert_eq!(calls(sim, || copy(&device, scattered, None))?, [8, 0, 0]);
+        let transposed = view(&host[..rows * width])?.reshape(&[width, rows])?.transpose();
+        assert_eq!(calls(sim, || copy(transposed, &device, None))?, [0, 0, 8]);
+        Ok(())
+    });
+}
+
+#[test]
+fn only_the_kernel_that_a_copy_needs_is_loaded_and_only_once() {
+    on_sim(Options::default(), |t, sim| {
+        let (floats, bytes) = (
+            DeviceBuffer::<f32>::zeroed(&t.context, 8)?,
+            DeviceBuffer::<u8>::zeroed(&t.context, 8)?,
+        );
+        let before = sim.calls("cuModuleLoadDataEx");
+        copy(convert(&[1f64; 8]), &floats, None)?;
+        assert_eq!(sim.calls("cuModuleLoadDataEx"), before, "the host narrows");
+        (0..2).try_for_each(|_| copy(convert(&floats), &bytes, None))?;
+        assert_eq!((sim.calls("cuModuleLoadDataEx"), bytes.to_vec()?), (before + 1, vec![1; 8]));
+        Ok(())
+    });
+}
+
+#[test]
+fn whichever_call_of_a_copy_fails_the_vec_stays_and_the_next_copy_works() {
+    const LEN: usize = 100_000;
+    for way in 0..6 {
+        on_sim(Options::default(), |t, sim| {
+            let ramp = Vec::from_iter(0..LEN as u32);
+            let device = DeviceBuffer::from_slice(&t.context, &ramp)?;
+            for calls in 0.. {
+                t.context.trim()?;
+                let mut vec = if way % 2 == 0 { ramp.clone() } else { vec![0; LEN] };
+                sim.fail_after(calls, FAILURE);
+                let outcome = match way {
+                    0 => copy(&vec, &device, None).map(|()| None),
+                    1 => copy(&device, &mut vec, None).map(|()| None),
+                    2 => copy(&vec, &device, Some(&t.stream)).map(|()| None),
+                    3 => copy(&device, &mut vec, Some(&t.stream)).map(|()| None),
+                    4 => copy(hand_over(&mut vec)?, &device, Some(&t.stream)).map(Some),
+                    _ => copy(&device, hand_over(&mut vec)?, Some(&t.stream)).map(Some),
+                };
+                let has_struck = sim.cancel_failures() == 0;
+                match outcome {
+                    Ok(completion) => {
+                        let vec = completion.map_or(Ok(vec), Completion::wait)?;
+                        assert!(vec == ramp && device.to_vec()? == ramp, "way {way}, call {calls}");
+                    }
+                    Err(error) => {
+                        assert_eq!((error.code(), vec.len()), (Some(FAILURE), LEN));
+                        // Nothing that was queued may touch it any more.
+                        vec.fill(1);
+                        t.stream.synchronize()?;
+                        assert!(vec == [1; LEN]);
+                    }
+                }
+                if !has_struck {
+                    break;
+                }
+            }
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_vec_stays_with_its_owner_if_pinning_or_unpinning_fails() {
+    on_sim(Options::default(), |t, sim| {
+        let mut vec = vec![1u8, 2];
+        for function in ["cuMemHostRegister", "cuMemHostGetDevicePointer"] {
+            sim.fail_next(function, FAILURE);
+            refused(
+                PinnedBuffer::pin(&t.context, &mut vec),
+                ErrorKind::Driver,
+                &["2 bytes", function],
+            );
+        }
+        let mut pinned = PinnedBuffer::pin(&t.context, &mut vec)?;
+        sim.fail_next("cuMemHostUnregister", FAILURE);
+        refused(pinned.unpin(), ErrorKind::Driver, &["cuMemHostUnregister"]);
+        assert_eq!(pinned.unpin()?, [1, 2]);
+        Ok(())
+    });
+}

@@ -1,0 +1,48 @@
+//! A device that poses as the oldest supported GPU, so that the library loads the code for that.
+
+use std::{
+    ffi::{CStr, c_int, c_void},
+    ptr,
+};
+
+use cuda_graph::sys::{CUdevice, CUdevice_attribute as Attribute, CUresult, Driver, Version};
+use cuda_sim::Options;
+
+use crate::rig::{Outcome, Rig, on_sim, run_on, wants_gpu};
+
+unsafe extern "C" fn attribute(
+    out: *mut c_int,
+    attribute: Attribute,
+    device: CUdevice,
+) -> CUresult {
+    let real = Driver::load().unwrap().table().cuDeviceGetAttribute.unwrap();
+    let value = match attribute {
+        Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR => 7,
+        Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR => 5,
+        // SAFETY: these are the caller's arguments.
+        _ => return unsafe { real(out, attribute, device) },
+    };
+    // SAFETY: the caller gives a valid place.
+    unsafe { out.write(value) };
+    CUresult::CUDA_SUCCESS
+}
+
+/// As [`run`](crate::run), on a device that reports compute capability 7.5.
+pub fn run_as_sm_75(test: impl FnOnce(&Rig) -> Outcome) {
+    if !wants_gpu() {
+        let mut options = Options::default();
+        options.compute_capability = (7, 5);
+        return on_sim(options, |rig, _| test(rig));
+    }
+    let real = Driver::load().unwrap();
+    let lookup = move |name: &CStr, version: Version| {
+        let mut address = ptr::null_mut();
+        // SAFETY: the name is a C string, and the status is optional.
+        let _ = unsafe {
+            real.cuGetProcAddress(name.as_ptr(), &mut address, version.as_raw(), 0, ptr::null_mut())
+        };
+        if name == c"cuDeviceGetAttribute" { attribute as *mut c_void } else { address }
+    };
+    // SAFETY: each function is the driver's, or has its signature and calls it.
+    run_on(&unsafe { Driver::from_lookup(lookup) }.unwrap(), test);
+}

@@ -1,0 +1,110 @@
+//! Files in the safetensors format.
+
+use std::fs;
+
+use cuda_graph::{
+    DeviceBuffer, ErrorKind,
+    transfer::{ElementType, convert, copy, safetensors::TensorFile, view},
+};
+use cuda_suite::{TempFile, refused, run};
+
+#[test]
+fn every_type_has_its_name_in_a_file() {
+    let names = "BOOL I8 I16 I32 I64 U8 U16 U32 U64 F8_E4M3 F8_E5M2 F16 BF16 F32 F64".split(' ');
+    for (name, &element) in names.zip(ElementType::ALL) {
+        let file = TempFile::with_tensors(&[("scalar", name, &[], &[0; 8][..element.size()])]);
+        let file = TensorFile::open(&file).unwrap();
+        let tensor = file.tensor("scalar").unwrap();
+        assert_eq!(
+            (tensor.type_name(), tensor.view().unwrap().element_type()),
+            (name.into(), element)
+        );
+        assert_eq!(file.metadata()["format"], "pt");
+    }
+}
+
+#[test]
+fn a_shard_of_a_tensor_is_converted_on_its_way() {
+    run(|t| {
+        let (rows, width) = (40, 8192);
+        let all = Vec::from_iter((0..rows * width).map(|n| n as f32));
+        let file = TempFile::with_tensors(&[(
+            "weight",
+            "F32",
+            &[rows, width],
+            bytemuck::cast_slice(&all),
+        )]);
+        let weight = TensorFile::open(&file)?.tensor("weight")?.view()?;
+        for columns in [100..103, 100..8000] {
+            let shard = DeviceBuffer::<u32>::zeroed(&t.context, rows * columns.len())?;
+            let destination = view(&shard)?.reshape(&[rows, columns.len()])?;
+            copy(convert(weight.clone().slice(1, columns.clone())?), destination, None)?;
+            let expected =
+                (0..rows).flat_map(|row| columns.clone().map(move |n| (row * width + n) as u32));
+            assert!(expected.eq(shard.to_vec()?));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_truncated_or_malformed_file_is_refused_with_the_numbers() {
+    let entry = |dtype, shape, offsets| {
+        format!(r#""a": {{"dtype": "{dtype}", "shape": {shape}, "data_offsets": {offsets}}}"#)
+    };
+    let file = |entries: &str, len| TempFile::with_header(&format!("{{{entries}}}"), &vec![0; len]);
+    let good = entry("F32", "[2]", "[0, 8]");
+    for (file, cause) in [
+        (TempFile::new(&[1, 2, 3]), "it has 3 bytes"),
+        (TempFile::new(&[255; 20]), "would take 18446744073709551615 bytes, where 12 are left"),
+        (TempFile::with_header("{\"a\": ", &[]), "header is malformed"),
+        (TempFile::with_header("[]", &[]), "header is malformed"),
+        (file(r#""__metadata__": {"n": 1}"#, 0), "`__metadata__` is malformed"),
+        (file(&entry("F17", "[2]", "[0, 8]"), 8), "unknown variant `F17`"),
+        (file(&entry("F32", "[-2]", "[0, 8]"), 8), "entry `a` is malformed"),
+        (file(&good, 7), "it ends at byte 8, and the file is truncated to 7"),
+        (file(&good, 9), "its tensors take 8 bytes, and it has 9"),
+        (
+            file(&entry("F32", "[3]", "[0, 8]"), 8),
+            "[3] elements of F32 take 12 bytes, and it has 0..8",
+        ),
+        (file(&entry("F32", "[0]", "[8, 0]"), 8), "it has 8..0"),
+        (file(&entry("F4", "[3]", "[0, 1]"), 1), "take 1.5 bytes"),
+        (file(&entry("F32", "[4294967296, 4294967296]", "[0, 8]"), 8), "overflows"),
+        (
+            file(&format!("{good}, {}", good.replace("\"a\"", "\"b\"")), 16),
+            "it starts at byte 0, and the one before ends at 8",
+        ),
+    ] {
+        refused(TensorFile::open(&file), ErrorKind::File, &["cannot open", cause]);
+    }
+    refused(TensorFile::open("no/such/file"), ErrorKind::File, &["no/such/file"]);
+}
+
+#[test]
+fn a_tensor_that_no_view_can_hold_is_refused_and_still_has_its_bytes() {
+    run(|t| {
+        let file = TempFile::with_tensors(&[
+            ("packed", "F4", &[4], &[1, 2]),
+            ("tall", "U8", &[1; 9], &[3]),
+        ]);
+        let (file, mut bytes) = (TensorFile::open(&file)?, [0; 2]);
+        refused(file.load(&t.context), ErrorKind::Unsupported, &["`packed`", "F4, of 4 bits"]);
+        refused(file.tensor("tall")?.view(), ErrorKind::InvalidArgument, &["`tall`", "9 axes"]);
+        refused(file.tensor("none"), ErrorKind::NotFound, &["`none`"]);
+        copy(file.tensor("packed")?.bytes(), &mut bytes, None)?;
+        assert_eq!(bytes, [1, 2]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_file_that_shrinks_after_it_is_opened_gives_an_error() {
+    run(|t| {
+        let path = TempFile::with_tensors(&[("weight", "U8", &[4 << 20], &vec![1; 4 << 20])]);
+        let file = TensorFile::open(&path)?;
+        fs::File::options().write(true).open(&path)?.set_len(3 << 20)?;
+        refused(file.load(&t.context), ErrorKind::File, &["become shorter"]);
+        Ok(())
+    });
+}
