@@ -2,7 +2,7 @@
 
 #include "convert.cuh"
 
-KERNEL(cuda_graph_convert_elements, 4) {
+KERNEL(cuda_graph_convert_elements, 64) {
     for_items<4>(walk, [&](u64(&from)[4], u64(&to)[4], u32 count) {
         u64 words[4] = {};
         if (walk.is_aligned) {

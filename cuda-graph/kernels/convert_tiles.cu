@@ -2,6 +2,6 @@
 
 #include "convert.cuh"
 
-KERNEL(cuda_graph_convert_tiles, 3) {
-    for_tiles<u64, 8>(walk, [&](u64(&words)[8]) { convert(walk, words); });
+KERNEL(cuda_graph_convert_tiles, 64) {
+    transpose<u64, 8, 4>(walk, [&](u64(&words)[4]) { convert(walk, words); });
 }

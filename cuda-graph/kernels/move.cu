@@ -2,7 +2,7 @@
 
 #include "walk.cuh"
 
-KERNEL(cuda_graph_move, 4) {
+KERNEL(cuda_graph_move, 64) {
     for_items<4>(walk, [&](u64(&from)[4], u64(&to)[4], u32 count) {
         auto move = [&](auto zero) {
             decltype(zero) units[4];

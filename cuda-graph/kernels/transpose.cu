@@ -2,6 +2,6 @@
 
 #include "walk.cuh"
 
-KERNEL(cuda_graph_transpose, 4) {
-    for_tiles<u32, 16>(walk, [](u32(&)[16]) {});
+KERNEL(cuda_graph_transpose, 64) {
+    transpose<u32, 16, 16>(walk, [](u32(&)[16]) {});
 }

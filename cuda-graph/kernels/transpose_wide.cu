@@ -2,6 +2,6 @@
 
 #include "walk.cuh"
 
-KERNEL(cuda_graph_transpose_wide, 4) {
-    for_tiles<u64, 8>(walk, [](u64(&)[8]) {});
+KERNEL(cuda_graph_transpose_wide, 64) {
+    transpose<u64, 8, 4>(walk, [](u64(&)[4]) {});
 }

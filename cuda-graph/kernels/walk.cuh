@@ -21,11 +21,10 @@ constexpr u32 THREADS = 1;
 
 #define INLINE static __device__ __forceinline__
 #define EACH(k, count) UNROLL for (u32 k = 0; k < (count); k++)
-#define KERNEL(name, blocks) \
-    extern "C" __global__ void __launch_bounds__(256, blocks) name(const __grid_constant__ Walk walk)
+#define KERNEL(name, registers) \
+    extern "C" __global__ void __maxnreg__(registers) name(const __grid_constant__ Walk walk)
 
 constexpr u32 SOURCE = 0, DESTINATION = 1;
-constexpr u32 TILE_BITS = 12;
 
 struct Axis {
     u64 len;
@@ -37,9 +36,9 @@ struct Axis {
 
 struct Walk {
     u64 starts[2];
-    // Of items: elements, groups of them, or tiles.
+    // Of elements, or of tiles.
     u64 count;
-    // The elements along the first two axes, and their strides within a tile.
+    // The items along the first two axes, and their strides within a tile.
     u64 tiled_lens[2];
     i64 tiled_strides[2][2];
     u32 rank;
@@ -51,7 +50,7 @@ struct Walk {
     u32 is_aligned;
     // The elements that follow the last whole group.
     u32 tail;
-    // A tile has two to this power of elements along the first axis.
+    // A tile has two to this power of items along the first axis.
     u32 tile_bits;
     u32 unused;
     // The fastest first.
@@ -112,65 +111,84 @@ template <class Word, class Body> INLINE void with_size(u32 size, Body body) {
     }
 }
 
-// Reads each tile along the first axis, has `change` go over N elements at a time, and writes the tile
-// along the second axis. Both sides' accesses are then contiguous across a warp.
-template <class Word, u32 N, class Change> INLINE void for_tiles(const Walk &walk, Change change) {
-    constexpr u32 TILE = 1 << TILE_BITS;
-    __shared__ Word tile[TILE + TILE / 32];
-    if (threadIdx.x >= THREADS) return;
-    const u32 bits[2] = {walk.tile_bits, TILE_BITS - walk.tile_bits};
-    // A gap after each row, or each 32 words, puts the elements of a column in different banks.
-    auto padded = [&](u32 place) { return place + (place >> (bits[0] > 5 ? bits[0] : 5)); };
+// A block's part of the first two axes. It has room for two to the power of BITS items, at its places.
+template <u32 BITS> struct Tile {
+    const Walk &walk;
+    u64 starts[2];
+    // By axis: the bits that a place has for it, and the items that the tile really has along it.
+    u32 bits[2], lens[2];
 
-    ROLLED for (u64 number = blockIdx.x; number < walk.count; number += gridDim.x) {
+    __device__ __forceinline__ Tile(const Walk &walk, u64 number) : walk(walk) {
         u64 index[1] = {number}, at[2][1] = {{walk.starts[SOURCE]}, {walk.starts[DESTINATION]}};
-        u32 lens[2];
         EACH(axis, 2) {
             u64 coordinate = peel(walk.axes[axis], index[0]);
+            bits[axis] = axis == 0 ? walk.tile_bits : BITS - walk.tile_bits;
             u64 left = walk.tiled_lens[axis] - (coordinate << bits[axis]);
-            lens[axis] = left < TILE ? u32(left) : TILE;
+            lens[axis] = left < 1 << BITS ? u32(left) : 1 << BITS;
             EACH(side, 2) at[side][0] += coordinate * walk.axes[axis].strides[side];
         }
         locate(walk, 2, index, at);
+        EACH(side, 2) starts[side] = at[side][0];
+    }
 
-        // A place is the thread's number plus a part that all threads share. The two have no bit in
-        // common, so coordinates and addresses add up, and the thread's part is worked out once.
-        auto visit = [&](u32 side, u32 round, auto body) {
-            u32 fast = side, slow = 1 - side, mask = (1 << bits[fast]) - 1;
-            auto offset = [&](u32 place) {
-                return (place & mask) * walk.tiled_strides[fast][side] +
-                       (place >> bits[fast]) * walk.tiled_strides[slow][side];
-            };
-            auto word = [&](u32 place) {
-                return padded(side == SOURCE ? place : (place & mask) << bits[0] | place >> bits[1]);
-            };
-            u32 own = threadIdx.x;
-            int room[2] = {int(lens[fast] - (own & mask)), int(lens[slow] - (own >> bits[fast]))};
-            u64 start = at[side][0] + offset(own);
-            EACH(k, N) {
-                u32 place = round + k * THREADS;
-                bool is_real = int(place & mask) < room[0] && int(place >> bits[fast]) < room[1];
-                body(k, is_real, start + offset(place), tile[word(own) + word(place)]);
-            }
+    // Gives `body` this thread's N places from `first` on, which count up along the axis `fast`.
+    //
+    // A place is the thread's number plus a part that all threads share. The two have no bit in common,
+    // so their coordinates and addresses add up, and the thread's own part is worked out once.
+    template <u32 N, class Body>
+    __device__ __forceinline__ void visit(u32 side, u32 fast, u32 first, Body body) const {
+        const u32 slow = 1 - fast, mask = (1 << bits[fast]) - 1, own = threadIdx.x;
+        auto offset = [&](u32 place) {
+            return (place & mask) * walk.tiled_strides[fast][side] +
+                   (place >> bits[fast]) * walk.tiled_strides[slow][side];
         };
-        ROLLED for (u32 round = 0; round < TILE; round += N * THREADS) {
-            Word values[N];
+        int room[2] = {int(lens[fast] - (own & mask)), int(lens[slow] - (own >> bits[fast]))};
+        u64 start = starts[side] + offset(own);
+        EACH(k, N) {
+            u32 shared = first + k * THREADS;
+            bool is_real = int(shared & mask) < room[0] && int(shared >> bits[fast]) < room[1];
+            body(k, is_real, start + offset(shared));
+        }
+    }
+};
+
+template <u32 BITS, class Body> INLINE void for_tiles(const Walk &walk, Body body) {
+    if (threadIdx.x >= THREADS) return;
+    ROLLED for (u64 number = blockIdx.x; number < walk.count; number += gridDim.x)
+        body(Tile<BITS>(walk, number));
+}
+
+// Reads each tile along the first axis and writes it along the second, so that both sides' accesses are
+// contiguous across a warp. A thread reads LOADS elements at a time, and gives `change` STORES.
+template <class Word, u32 LOADS, u32 STORES, class Change>
+INLINE void transpose(const Walk &walk, Change change) {
+    constexpr u32 BITS = 12, PLACES = 1 << BITS;
+    __shared__ Word words[PLACES + PLACES / 32];
+    for_tiles<BITS>(walk, [&](const Tile<BITS> &tile) {
+        // A gap after each row, or each 32 words, puts the elements of a column in different banks.
+        auto padded = [&](u32 place) { return place + (place >> (tile.bits[0] > 5 ? tile.bits[0] : 5)); };
+        auto turned = [&](u32 place) { return padded((place << tile.bits[0]) % PLACES | place >> tile.bits[1]); };
+
+        ROLLED for (u32 first = 0; first < PLACES; first += LOADS * THREADS) {
+            Word values[LOADS];
             with_size<Word>(walk.sizes[SOURCE], [&](auto zero) {
-                visit(SOURCE, round, [&](u32 k, bool is_real, u64 address, Word &) {
+                tile.visit<LOADS>(SOURCE, 0, first, [&](u32 k, bool is_real, u64 address) {
                     values[k] = is_real ? *(const decltype(zero) *)address : 0;
                 });
             });
-            change(values);
-            visit(SOURCE, round, [&](u32 k, bool, u64, Word &word) { word = values[k]; });
+            EACH(k, LOADS) words[padded(threadIdx.x) + padded(first + k * THREADS)] = values[k];
         }
         __syncthreads();
-        ROLLED for (u32 round = 0; round < TILE; round += N * THREADS) {
+        ROLLED for (u32 first = 0; first < PLACES; first += STORES * THREADS) {
+            Word values[STORES];
+            EACH(k, STORES) values[k] = words[turned(threadIdx.x) + turned(first + k * THREADS)];
+            change(values);
             with_size<Word>(walk.sizes[DESTINATION], [&](auto zero) {
-                visit(DESTINATION, round, [&](u32, bool is_real, u64 address, Word &word) {
-                    if (is_real) *(decltype(zero) *)address = word;
+                tile.visit<STORES>(DESTINATION, 1, first, [&](u32 k, bool is_real, u64 address) {
+                    if (is_real) *(decltype(zero) *)address = values[k];
                 });
             });
         }
         __syncthreads();
-    }
+    });
 }

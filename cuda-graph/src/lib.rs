@@ -51,6 +51,7 @@ mod layout;
 mod module;
 mod op;
 mod plan;
+mod prefetch;
 mod recording;
 mod replay;
 mod staging;

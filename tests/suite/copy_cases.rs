@@ -152,7 +152,7 @@ fn tensors_at_odd_offsets_load_exactly_and_with_no_whole_temporary() {
             ("small", "F16", &[2], &[0, 0x3c, 0, 0xc0]),
         ]);
         let loaded = TensorFile::open(&file)?.load(&t.context)?;
-        assert!(t.context.staging_bytes() <= 64 << 20);
+        assert!(t.context.staging_bytes() <= 60 << 20);
         assert_eq!((t.device_bytes(), t.context.memory_in_use().pinned), (large.len() + 7, 0));
         assert_eq!(
             Vec::from_iter(loaded.values().map(|tensor| tensor.shape())),

@@ -7,6 +7,7 @@ use super::{
     ElementType, F8Overflow,
     number::{BF16, E4M3, E5M2, F16, Stored},
 };
+use crate::prefetch::{CACHE_LINE, DISTANCE, prefetch};
 
 /// Evaluates `$body` with `$stored` as the [`Stored`] of `$type`.
 macro_rules! with_stored {
@@ -57,7 +58,23 @@ fn run_avx2<S: Stored, D: Stored>(source: &[u8], destination: &mut [u8], overflo
 
 #[inline(always)]
 fn run_plain<S: Stored, D: Stored>(source: &[u8], destination: &mut [u8], overflow: F8Overflow) {
-    for (from, to) in cast_slice(source).iter().zip(cast_slice_mut(destination)) {
+    /// Elements that fill whole cache lines, whatever their size.
+    const BLOCK: usize = CACHE_LINE;
+    let (sources, last_sources) = cast_slice::<_, S::Bytes>(source).as_chunks::<BLOCK>();
+    let (results, last_results) =
+        cast_slice_mut::<_, D::Bytes>(destination).as_chunks_mut::<BLOCK>();
+    let ahead = |start: *const u8, line| prefetch(start.wrapping_add(DISTANCE + line * CACHE_LINE));
+    for (from, to) in sources.iter().zip(results) {
+        (0..size_of::<S::Bytes>()).for_each(|line| ahead(from.as_ptr().cast(), line));
+        (0..size_of::<D::Bytes>()).for_each(|line| ahead(to.as_ptr().cast(), line));
+        run_block::<S, D>(from, to, overflow);
+    }
+    run_block::<S, D>(last_sources, last_results, overflow);
+}
+
+#[inline(always)]
+fn run_block<S: Stored, D: Stored>(from: &[S::Bytes], to: &mut [D::Bytes], overflow: F8Overflow) {
+    for (from, to) in from.iter().zip(to) {
         *to = D::write(S::read(*from), overflow);
     }
 }

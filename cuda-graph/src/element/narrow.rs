@@ -70,9 +70,17 @@ impl Format {
     pub(super) fn encode(self, value: f32, saturates: bool) -> u32 {
         let (bits, shift) = (value.abs().to_bits(), FRACTION_BITS - self.fraction_bits);
         let nudge = (1 << (shift - 1)) - 1 + (bits >> shift & 1);
+        if self.rebias() == 0 {
+            // The carry stops at the infinity, short of the sign.
+            return if value.is_nan() {
+                self.nan()
+            } else {
+                value.to_bits().wrapping_add(nudge) >> shift
+            };
+        }
         let normal = (bits + nudge).wrapping_sub(self.rebias() << FRACTION_BITS) >> shift;
         let subnormal = (value.abs() + self.anchor()).to_bits() - self.anchor().to_bits();
-        let is_subnormal = self.rebias() != 0 && bits >> FRACTION_BITS <= self.rebias();
+        let is_subnormal = bits >> FRACTION_BITS <= self.rebias();
         let code = if is_subnormal { subnormal } else { normal };
         let code = code.min(self.limit() - u32::from(saturates));
         let is_nan = value.is_nan() || (!self.has_infinity && code == self.nan());

@@ -3,6 +3,7 @@
 //! An element is read as a primitive that holds it exactly, and written from that. The narrow floats
 //! are written by way of an `f32` that is rounded to odd. That keeps a trace of every bit that was cut
 //! off, so the second rounding gives what a single one from the exact value would.
+#![allow(unsafe_code)]
 
 use std::convert::identity;
 
@@ -53,9 +54,33 @@ fn odd_of_i64(value: i64) -> f32 {
     if value < 0 { -magnitude } else { magnitude }
 }
 
-/// Each row has the type, the constructor that takes it exactly, its NaN, and `to_odd_f32`.
+/// As `as` does, in a form that vectorizes.
+macro_rules! truncated {
+    ($value:expr, $float:ty) => {{
+        // Both bounds are exact, as 0 or a power of two.
+        let (low, high) = (Self::MIN as $float, (Self::MAX / 2 + 1) as $float * 2.0);
+        let within = if $value > low && $value < high { $value } else { 0.0 };
+        // SAFETY: it is a number within the type's range.
+        let whole = unsafe { within.to_int_unchecked() };
+        if $value >= high {
+            Self::MAX
+        } else if $value <= low {
+            Self::MIN
+        } else {
+            whole
+        }
+    }};
+}
+
+macro_rules! rounded {
+    ($value:expr, $float:ty) => {
+        if $value.is_nan() { Self::from_bits(!(-0.0 as Self).to_bits()) } else { $value as Self }
+    };
+}
+
+/// Each row has the type, the constructor that takes it exactly, how it takes a float, and `to_odd_f32`.
 macro_rules! primitives {
-    ($($type:ty: $from:ident, $nan:expr, $odd:expr;)*) => {$(
+    ($($type:ty: $from:ident, $of_float:ident, $odd:expr;)*) => {$(
         impl Number for $type {
             #[inline(always)]
             fn cast<T: Number>(self) -> T {
@@ -71,11 +96,11 @@ macro_rules! primitives {
             }
             #[inline(always)]
             fn from_f32(value: f32) -> Self {
-                if value.is_nan() { $nan } else { value as Self }
+                $of_float!(value, f32)
             }
             #[inline(always)]
             fn from_f64(value: f64) -> Self {
-                if value.is_nan() { $nan } else { value as Self }
+                $of_float!(value, f64)
             }
             #[inline(always)]
             fn is_zero(self) -> bool {
@@ -102,16 +127,16 @@ macro_rules! primitives {
 }
 
 primitives! {
-    i8: from_i64, 0, identity;
-    i16: from_i64, 0, identity;
-    i32: from_i64, 0, odd_of_f64;
-    i64: from_i64, 0, odd_of_i64;
-    u8: from_u64, 0, identity;
-    u16: from_u64, 0, identity;
-    u32: from_u64, 0, odd_of_f64;
-    u64: from_u64, 0, odd_of_u64;
-    f32: from_f32, f32::from_bits(u32::MAX >> 1), identity;
-    f64: from_f64, f64::from_bits(u64::MAX >> 1), odd_of_f64;
+    i8: from_i64, truncated, identity;
+    i16: from_i64, truncated, identity;
+    i32: from_i64, truncated, odd_of_f64;
+    i64: from_i64, truncated, odd_of_i64;
+    u8: from_u64, truncated, identity;
+    u16: from_u64, truncated, identity;
+    u32: from_u64, truncated, odd_of_f64;
+    u64: from_u64, truncated, odd_of_u64;
+    f32: from_f32, rounded, identity;
+    f64: from_f64, rounded, odd_of_f64;
 }
 
 impl Stored for bool {

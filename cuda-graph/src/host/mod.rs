@@ -7,9 +7,4 @@ mod threads;
 
 #[cfg(feature = "safetensors")]
 pub(crate) use self::file::read_exactly;
-pub(crate) use self::{
-    file::read,
-    lines::copy,
-    stores::Stores,
-    threads::{share, thread_count},
-};
+pub(crate) use self::{file::read, lines::copy, stores::Stores, threads::share};

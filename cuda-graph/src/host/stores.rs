@@ -5,7 +5,7 @@
 const STREAMING_BYTES: usize = 8 << 20;
 
 /// A shorter run would be mostly partial cache lines.
-const STREAMING_RUN: usize = 1024;
+const LONG_RUN: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stores {
@@ -21,7 +21,7 @@ impl Stores {
     }
 
     pub(super) fn streams(self, run: usize) -> bool {
-        self == Self::Streaming && run >= STREAMING_RUN
+        self == Self::Streaming && run >= LONG_RUN
     }
 
     /// # Safety
@@ -30,9 +30,9 @@ impl Stores {
     #[inline]
     pub(super) unsafe fn copy(self, from: *const u8, to: *mut u8, len: usize) {
         #[cfg(target_arch = "x86_64")]
-        if self.streams(len) && is_x86_feature_detected!("avx") {
+        if len >= LONG_RUN && is_x86_feature_detected!("avx") {
             // SAFETY: the caller's promise, and the processor has the feature.
-            return unsafe { stream(from, to, len) };
+            return unsafe { copy_lines(from, to, len, self) };
         }
         // SAFETY: the caller's promise.
         unsafe { from.copy_to_nonoverlapping(to, len) }
@@ -52,16 +52,31 @@ impl Stores {
 /// As for [`Stores::copy`], of at least a cache line.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
-unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
-    use std::arch::x86_64::{_mm256_loadu_si256, _mm256_stream_si256};
-    const LINE: usize = 64;
-    let head = to.addr().wrapping_neg() % LINE;
-    let end = len - (len - head) % LINE;
-    // SAFETY: the three parts make up the run, and the middle one is whole, aligned lines.
+unsafe fn copy_lines(from: *const u8, to: *mut u8, len: usize, stores: Stores) {
+    use std::arch::x86_64::{__m256i, _mm256_stream_si256};
+
+    use crate::prefetch::{CACHE_LINE, DISTANCE, prefetch};
+
+    let head = to.addr().wrapping_neg() % CACHE_LINE;
+    let end = len - (len - head) % (2 * CACHE_LINE);
+    // SAFETY: the three parts make up the run, and the middle one is aligned pairs of lines.
     unsafe {
         from.copy_to_nonoverlapping(to, head);
-        for at in (head..end).step_by(LINE / 2) {
-            _mm256_stream_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast()));
+        for at in (head..end).step_by(2 * CACHE_LINE) {
+            let ahead = |start: *const u8| {
+                [0, CACHE_LINE].map(|line| prefetch(start.wrapping_add(at + line + DISTANCE)))
+            };
+            ahead(from);
+            let (vectors, out) = (
+                from.add(at).cast::<[__m256i; 4]>().read_unaligned(),
+                to.add(at).cast::<__m256i>(),
+            );
+            if stores == Stores::Streaming {
+                (0..4).for_each(|index| _mm256_stream_si256(out.add(index), vectors[index]));
+            } else {
+                ahead(to);
+                out.cast::<[__m256i; 4]>().write(vectors);
+            }
         }
         from.add(end).copy_to_nonoverlapping(to.add(end), len - end);
     }

@@ -12,12 +12,11 @@ use std::{
 
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
-/// These fill the link. More only take cores from the program.
-const MOST_THREADS: usize = 12;
+/// On a server whose cores each copy 4 GB/s, these fill the link.
+const MOST_THREADS: usize = 15;
 
 static THREAD_COUNT: LazyLock<usize> = LazyLock::new(|| {
-    thread::available_parallelism()
-        .map_or(1, |cores| (cores.get() * 3).div_ceil(4).min(MOST_THREADS))
+    thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS))
 });
 
 /// With the process that it runs in, which a forked child is not.
@@ -27,7 +26,7 @@ static POOL: LazyLock<Option<(ThreadPool, u32)>> = LazyLock::new(|| {
 });
 
 /// How many threads share a large copy, the caller included.
-pub(crate) fn thread_count() -> usize {
+fn thread_count() -> usize {
     *THREAD_COUNT
 }
 

@@ -9,7 +9,7 @@ pub(crate) const SLOT_BYTES: usize = 2 << 20;
 const LEAST_BYTES: usize = 256 << 10;
 
 /// A smaller copy is cut into this many pieces, so that it still has all the threads.
-const PIECES: usize = 12;
+const PIECES: usize = 14;
 
 /// Each piece is a box of the walk that follows the host side's memory, so the host reads or writes in
 /// order, and the device does any transposing.
@@ -24,8 +24,8 @@ pub(crate) struct Chunks {
 }
 
 impl Chunks {
-    /// The walk is not empty.
-    pub(crate) fn new(walk: &Walk, host: Side) -> Self {
+    /// The walk is not empty. It is one of `peers` that run together, and so have the threads busy sooner.
+    pub(crate) fn new(walk: &Walk, host: Side, peers: usize) -> Self {
         let mut walk = walk.clone().in_order_of(host);
         let repeats = walk.dims.iter().take_while(|dim| dim.strides[host] == 0).count();
         if repeats == walk.dims.len() {
@@ -33,7 +33,8 @@ impl Chunks {
         }
         let size = Self::slot_size(&walk);
         let all = walk.dims[repeats..].iter().map(|dim| dim.len).product::<usize>() * size;
-        let mut room = all.div_ceil(PIECES).clamp(LEAST_BYTES, SLOT_BYTES) / size;
+        let mut room =
+            all.div_ceil(PIECES.div_ceil(peers.max(1))).clamp(LEAST_BYTES, SLOT_BYTES) / size;
         let mut axis = walk.dims.len() - 1;
         while axis > repeats && walk.dims[axis].len <= room {
             room /= walk.dims[axis].len;

@@ -7,12 +7,17 @@ const THREADS: usize = 256;
 /// The items that a thread has in flight, and the elements in a group.
 const DEPTH: usize = 4;
 const GROUP: usize = 4;
+/// The binary logarithms of the items in a tile that is transposed, and in one of groups.
 const TILE_BITS: u32 = 12;
+const GROUP_TILE_BITS: u32 = 10;
 const WIDEST_UNIT: usize = 16;
 
 /// Blocks stride over the work. A few fill the link, and leave the device to other kernels.
 const MOST_BLOCKS: usize = 1 << 20;
 const LINK_BLOCKS: usize = 64;
+
+/// Half as many still fill any device.
+const FULL_BLOCKS: usize = 8192;
 
 /// A smaller matrix is transposed well enough by the cache.
 const LEAST_TILED: usize = 1024;
@@ -74,20 +79,50 @@ impl Items {
         Self { program, axes: dims.iter().rev().copied().collect(), sizes, tiling: None, tail: 0 }
     }
 
-    fn tiled(program: Program, dims: &[Dim], sizes: [usize; 2]) -> Option<Self> {
+    /// Tiles with the binary logarithms `bits` of their lengths along `edges`.
+    fn tiled(
+        program: Program,
+        mut rest: Dims,
+        edges: [Dim; 2],
+        bits: [u32; 2],
+        sizes: [usize; 2],
+    ) -> Self {
+        for axis in [1, 0] {
+            let strides = edges[axis].strides.map(|stride| stride.wrapping_shl(bits[axis]));
+            rest.push(Dim { len: edges[axis].len.div_ceil(1 << bits[axis]), strides });
+        }
+        Self { tiling: Some((edges, bits[0])), ..Self::plain(program, &rest, sizes) }
+    }
+
+    fn transposed(program: Program, dims: &[Dim], sizes: [usize; 2]) -> Option<Self> {
         let mut rest = Dims::from_slice(dims);
         let edges = [rest.remove(Walk::crossing(dims)?), rest.pop()?];
-        if edges[0].len * edges[1].len < LEAST_TILED {
-            return None;
-        }
         // Square, unless an axis is too short for that.
         let [first, second] = edges.map(|dim| dim.len.next_power_of_two().ilog2());
         let bits = first.min(TILE_BITS - second.min(TILE_BITS / 2));
-        for (dim, bits) in [(edges[1], TILE_BITS - bits), (edges[0], bits)] {
-            let strides = dim.strides.map(|stride| stride.wrapping_shl(bits));
-            rest.push(Dim { len: dim.len.div_ceil(1 << bits), strides });
-        }
-        Some(Self { tiling: Some((edges, bits)), ..Self::plain(program, &rest, sizes) })
+        let is_large = edges[0].len * edges[1].len >= LEAST_TILED;
+        is_large.then(|| Self::tiled(program, rest, edges, [bits, TILE_BITS - bits], sizes))
+    }
+
+    fn grouped(walk: &Walk) -> Option<Self> {
+        let (sizes, (run, outer)) = (walk.sizes(), walk.runs());
+        let bytes = sizes.map(|size| GROUP * size);
+        let fits = |side| bytes[side] <= WIDEST_UNIT && alignment(walk, outer, side) >= bytes[side];
+        let mut rest = Dims::from_slice(outer);
+        let row = Dim { len: run / GROUP, strides: bytes.map(|bytes| bytes as isize) };
+        let edges = [row, rest.pop().unwrap_or(Dim::ONE)];
+        let is_whole = run % GROUP == 0 && (rest.is_empty() || run * edges[1].len >= LEAST_TILED);
+        let bits = row.len.next_power_of_two().ilog2().min(GROUP_TILE_BITS);
+        (fits(SOURCE) && fits(DESTINATION) && (is_whole || outer.is_empty())).then(|| Self {
+            tail: run % GROUP,
+            ..Self::tiled(
+                Program::ConvertGroups,
+                rest,
+                edges,
+                [bits, GROUP_TILE_BITS - bits],
+                sizes,
+            )
+        })
     }
 
     fn copying(walk: &Walk) -> Self {
@@ -95,7 +130,7 @@ impl Items {
         let aligned = alignment(walk, dims, SOURCE).min(alignment(walk, dims, DESTINATION));
         let unit = aligned.min(1 << (run | WIDEST_UNIT).trailing_zeros());
         let program = if unit == 8 { Program::TransposeWide } else { Program::Transpose };
-        let tiles = (run == unit && unit <= 8).then(|| Self::tiled(program, dims, [unit; 2]));
+        let tiles = (run == unit && unit <= 8).then(|| Self::transposed(program, dims, [unit; 2]));
         tiles.flatten().unwrap_or_else(|| {
             let mut dims = Dims::from_slice(dims);
             dims.extend(
@@ -106,17 +141,9 @@ impl Items {
     }
 
     fn converting(walk: &Walk, is_aligned: bool) -> Self {
-        let (sizes, (run, outer)) = (walk.sizes(), walk.runs());
-        let groups = sizes.map(|size| GROUP * size);
-        let has_groups =
-            |side| groups[side] <= WIDEST_UNIT && alignment(walk, outer, side) >= groups[side];
-        if has_groups(SOURCE) && has_groups(DESTINATION) && (run % GROUP == 0 || outer.is_empty()) {
-            let mut dims = Dims::from_slice(outer);
-            dims.push(Dim { len: run / GROUP, strides: groups.map(|bytes| bytes as isize) });
-            return Self { tail: run % GROUP, ..Self::plain(Program::ConvertGroups, &dims, sizes) };
-        }
-        (is_aligned.then(|| Self::tiled(Program::ConvertTiles, &walk.dims, sizes)).flatten())
-            .unwrap_or_else(|| Self::plain(Program::ConvertElements, &walk.dims, sizes))
+        let transposed = || Self::transposed(Program::ConvertTiles, &walk.dims, walk.sizes());
+        (Self::grouped(walk).or_else(|| transposed().filter(|_| is_aligned)))
+            .unwrap_or_else(|| Self::plain(Program::ConvertElements, &walk.dims, walk.sizes()))
     }
 }
 
@@ -133,7 +160,12 @@ impl KernelPlan {
             Some(_) => Items::converting(walk, is_aligned),
         };
         let count: usize = axes.iter().map(|axis| axis.len).product();
-        let blocks = if tiling.is_some() { count } else { count.div_ceil(THREADS * DEPTH) };
+        let blocks = match tiling {
+            // A tile of groups is so little work that starting its block would show.
+            Some(_) if program == Program::ConvertGroups && count > FULL_BLOCKS => count / 2,
+            Some(_) => count,
+            None => count.div_ceil(THREADS * DEPTH),
+        };
         let blocks = blocks.clamp(1, if crosses_link { LINK_BLOCKS } else { MOST_BLOCKS }) as u32;
 
         let (edges, tile_bits) = tiling.unwrap_or(([Dim::ONE; 2], 0));

@@ -25,8 +25,9 @@ impl Dim {
     /// `starts`, moved by `index` steps.
     #[inline]
     pub(crate) fn advance(&self, starts: [u64; 2], index: usize) -> [u64; 2] {
-        [SOURCE, DESTINATION]
-            .map(|side| starts[side].wrapping_add_signed(index as i64 * self.strides[side] as i64))
+        [SOURCE, DESTINATION].map(|side| {
+            starts[side].wrapping_add_signed((index as i64).wrapping_mul(self.strides[side] as i64))
+        })
     }
 }
 

@@ -6,8 +6,9 @@ use std::{fmt, marker::PhantomData};
 use cuda_handles::{AccessMode, Error, Footprint, Result};
 
 use super::{
-    eager::{await_turn, check},
-    pipeline::{self, Task},
+    eager::check,
+    pipeline::{self, Lane},
+    task::Task,
 };
 use crate::{
     layout::invalid,
@@ -112,11 +113,7 @@ impl<'a> Batch<'a> {
         stream: Option<&Stream>,
         mut report: impl FnMut(Progress),
     ) -> Result<()> {
-        let total = self
-            .pairs
-            .iter()
-            .map(|pair| pair.walk.bytes(DESTINATION))
-            .fold(0, usize::saturating_add);
+        let total = self.total();
         let mut report_unless_done = |done| {
             if done < total {
                 report(Progress { done, total });
@@ -125,6 +122,10 @@ impl<'a> Batch<'a> {
         self.run_reporting(stream, Some(&mut report_unless_done))?;
         report(Progress { done: total, total });
         Ok(())
+    }
+
+    fn total(&self) -> usize {
+        self.pairs.iter().map(|pair| pair.walk.bytes(DESTINATION)).fold(0, usize::saturating_add)
     }
 
     fn run_reporting(
@@ -137,35 +138,35 @@ impl<'a> Batch<'a> {
         let run = || {
             self.pairs.iter().try_for_each(|pair| check(pair, context))?;
             expect_apart(&self.pairs)?;
-            let (mut tasks, mut direct) = (Vec::new(), Vec::new());
+            let (mut tasks, mut direct, total) = (Vec::new(), Vec::new(), self.total());
             for pair in self.pairs.iter().filter(|pair| !pair.is_empty()) {
                 let sites = pair.ends.each_ref().map(|end| end.store.site());
-                match Route::of(&pair.walk, sites, false) {
-                    Route::Direct => direct.push((pair, Transfer::of(pair, Target::Stream)?)),
-                    Route::Host => tasks.push(Task::new(pair, None)),
-                    _ if sites[SOURCE] == Site::Device => {
-                        tasks.push(Task::new(pair, Some(DESTINATION)))
+                let host = match Route::of(&pair.walk, sites, false) {
+                    Route::Direct => {
+                        direct.push((pair, Transfer::of(pair, Target::Stream)?));
+                        continue;
                     }
-                    _ => tasks.push(Task::new(pair, Some(SOURCE))),
-                }
+                    Route::Host => None,
+                    _ => Some(if sites[SOURCE] == Site::Device { DESTINATION } else { SOURCE }),
+                };
+                tasks.push(Task::new(pair, host, total / pair.walk.bytes(DESTINATION)));
             }
-            context.map_or(Ok(()), |context| await_turn(context, stream))?;
+            let lane = context.map(|context| Lane { context, stream });
+            lane.map_or(Ok(()), Lane::catch_up)?;
             let _reservations = tasks.iter().map(Task::reserve).collect::<Result<Vec<_>>>()?;
-            // These only show that no guard is held, and wait for the work that would stall the ring.
+            // These only show that no guard is held, before anything is written.
             for (Pair { ends: [from, to], .. }, _) in &direct {
                 from.reserve(AccessMode::Read).and(to.reserve(AccessMode::Write))?;
             }
 
-            let lane = context
-                .filter(|_| !direct.is_empty())
-                .map(|c| Stream::of_ring(c, SOURCE))
-                .transpose()?;
-            let queued = lane.as_ref().map_or(Ok(()), |lane| {
-                direct.into_iter().try_for_each(|(_, transfer)| lane.submit_now(transfer.into()))
+            let queue =
+                lane.filter(|_| !direct.is_empty()).map(|lane| lane.stream(SOURCE)).transpose()?;
+            let queued = queue.as_ref().map_or(Ok(()), |queue| {
+                direct.into_iter().try_for_each(|(_, transfer)| queue.submit_now(transfer.into()))
             });
             // SAFETY: `self` borrows the host memory, and the rest was checked and reserved above.
-            let outcome = queued.and_then(|()| unsafe { pipeline::run(&tasks, context, report) });
-            outcome.and(lane.map_or(Ok(()), |lane| lane.completion()?.wait()))
+            let outcome = queued.and_then(|()| unsafe { pipeline::run(&tasks, lane, report) });
+            outcome.and(queue.map_or(Ok(()), |queue| queue.completion()?.wait()))
         };
         run().map_err(|error: Error| error.attempting("run a batch of copies"))
     }

@@ -1,8 +1,8 @@
 //! Copies through the ring that are queued whole, so that the call need not wait for the stream.
 //!
-//! The threads' part is a host function for each round of chunks. Rounds take turns between the stream
-//! and a second one that it forks and joins, so that one round's host leg runs beside the next one's
-//! device leg. Each lane has its own slots, which its order alone keeps from being used twice at once.
+//! The threads' part is a host function for each round of chunks, and the stream's order alone keeps a
+//! slot from being used twice at once. So the two legs take turns. A second stream would let them overlap,
+//! but while it waited it would hold up the program's streams that share its queue on the device.
 #![allow(unsafe_code)]
 
 use std::sync::{
@@ -10,9 +10,9 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use cuda_handles::{self as handles, Access, AccessMode, Callback, Owner, Result};
+use cuda_handles::{Access, AccessMode, Callback, Owner, Result};
 
-use super::pipeline::Task;
+use super::task::Task;
 use crate::{
     host::{self, Stores},
     op::Operation,
@@ -71,39 +71,6 @@ unsafe fn host_call(
     Ok(owners.into_iter().fold(Operation::of_callback(callback), Operation::keep))
 }
 
-/// Makes later work on `follower` wait for the work that `leader` has now.
-fn follow(follower: &Stream, leader: &Stream) -> Result<()> {
-    let event = handles::Event::new(leader.context().handle())?;
-    leader.handle().record(&event).and_then(|()| follower.handle().wait_for(&event))
-}
-
-/// # Safety
-/// As for [`run`]. Work on the slots that is not done is on `stream`.
-unsafe fn queue(
-    task: &Task<'_>,
-    host: Side,
-    stream: &Stream,
-    slots: &[Slot<'_>],
-    claim: &Claim,
-) -> Result<()> {
-    let count = task.chunks.len();
-    let forks = count > slots.len() && slots.len() > 1;
-    let fork = forks.then(|| Stream::non_blocking(stream.context())).transpose()?;
-    fork.iter().try_for_each(|fork| follow(fork, stream))?;
-    let round = if forks { slots.len() / 2 } else { slots.len() };
-    let lanes = [stream].into_iter().chain(&fork).zip(slots.chunks(round)).cycle();
-
-    let queued = (0..count).step_by(round).zip(lanes).try_for_each(|(first, (lane, slots))| {
-        let legs = (first..count).zip(slots).map(|(chunk, slot)| task.legs(chunk, host, slot));
-        let (walks, mut operations): (Vec<_>, Vec<_>) = legs.collect::<Result<_>>()?;
-        // SAFETY: the caller's promise, and only this lane has these slots.
-        let call = unsafe { host_call(walks, task.stores(), slots, claim.clone()) }?;
-        operations.insert(if host == SOURCE { 0 } else { operations.len() }, call);
-        operations.into_iter().try_for_each(|operation| lane.submit_now(operation))
-    });
-    queued.and(fork.iter().try_for_each(|fork| follow(stream, fork)))
-}
-
 /// Queues the copy, unless other streams hold all the slots that can be queued. Returns whether it did.
 ///
 /// # Safety
@@ -115,7 +82,7 @@ pub(super) unsafe fn run(
     stream: &Stream,
     handover: &mut Handover,
 ) -> Result<bool> {
-    let (task, context) = (Task::new(pair, Some(host)), stream.context());
+    let (task, context) = (Task::new(pair, Some(host), 1), stream.context());
     let slots =
         context.ring().take_ahead(context.handle(), stream.id(), [1, task.chunks.len()], true)?;
     if slots.is_empty() {
@@ -128,10 +95,15 @@ pub(super) unsafe fn run(
         }
         None => Claim::Vec(handover.loan.insert(Arc::default()).clone()),
     };
-    // SAFETY: the caller's promise, and that of `take_ahead`.
-    let queued = unsafe { queue(&task, host, stream, &slots, &claim) };
-    if queued.is_err() {
-        slots.into_iter().for_each(Slot::discard);
+    for first in (0..task.chunks.len()).step_by(slots.len()) {
+        let legs = (first..task.chunks.len())
+            .zip(&slots)
+            .map(|(chunk, slot)| task.legs(chunk, host, slot));
+        let (walks, mut operations): (Vec<_>, Vec<_>) = legs.collect::<Result<_>>()?;
+        // SAFETY: the caller's promise, and any unfinished work on the slots is on this stream.
+        let call = unsafe { host_call(walks, task.stores(), &slots, claim.clone()) }?;
+        operations.insert(if host == SOURCE { 0 } else { operations.len() }, call);
+        operations.into_iter().try_for_each(|operation| stream.submit_now(operation))?;
     }
-    queued.map(|()| true)
+    Ok(true)
 }

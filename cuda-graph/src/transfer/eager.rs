@@ -7,8 +7,9 @@ use cuda_handles::{AccessMode, Error, ErrorKind, Owner, Result};
 
 use super::{
     deferred,
-    pipeline::{self, Task},
+    pipeline::{self, Lane},
     snapshot::snapshot,
+    task::Task,
 };
 use crate::{
     buffer::{DeviceBuffer, MemoryKind, Storage},
@@ -79,11 +80,6 @@ pub(super) fn check(pair: &Pair, context: Option<&Context>) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Waits for the work that a copy follows.
-pub(super) fn await_turn(context: &Context, stream: Option<&Stream>) -> Result<()> {
-    stream.map_or_else(|| context.handle().on_default_stream(|_, _| Ok(())), Stream::synchronize)
 }
 
 /// # Safety
@@ -172,17 +168,16 @@ unsafe fn take_route(
             }
             (Route::Staged(host) | Route::Deferred(host), _) => Some(host),
         };
-        let task = Task::new(pair, host);
-        if let Some((context, _)) = pair.context().zip(host) {
-            if let Some(stream) = stream
-                && pipeline::run_ahead(&task, stream)?
-            {
-                return Ok(());
-            }
-            await_turn(context, stream)?;
+        let task = Task::new(pair, host, 1);
+        if let Some(stream) = stream
+            && pipeline::run_ahead(&task, stream)?
+        {
+            return Ok(());
         }
+        let lane = host.and(pair.context()).map(|context| Lane { context, stream });
+        lane.map_or(Ok(()), Lane::catch_up)?;
         let _reservations = task.reserve()?;
-        pipeline::run(&[task], pair.context(), None)
+        pipeline::run(&[task], lane, None)
     }
 }
 

@@ -28,6 +28,7 @@ mod pipeline;
 #[cfg(feature = "safetensors")]
 pub mod safetensors;
 mod snapshot;
+mod task;
 
 use cuda_handles::Result;
 

@@ -1,244 +1,254 @@
 //! Copies that host threads take part in.
 //!
-//! Each thread takes the next chunk and sees it through: it fills a slot and queues the device's leg,
-//! or queues that leg and empties the slot of its chunk before. So the threads never wait for each
-//! other, and the device never touches borrowed memory.
+//! Each thread takes the next chunk and sees it through, with two slots of its own. It fills one and
+//! queues the device's leg, or queues that leg and empties the slot of its chunk before. So the threads
+//! never wait for each other's chunks, and the device never touches borrowed memory.
 #![allow(unsafe_code)]
 
-use std::sync::{
-    Mutex,
-    atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+use std::{
+    collections::VecDeque,
+    hint, mem, slice,
+    sync::{
+        Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
 };
 
-use cuda_handles::{AccessMode, Error, Reservation, Result};
+use cuda_handles::{Error, Result};
 
+use super::task::Task;
 use crate::{
-    buffer::Storage,
     context::Context,
-    host::{self, Stores},
-    layout::invalid,
-    op::{self, Operation, Target},
-    plan::{Chunks, DESTINATION, SOURCE, Side, Walk},
+    host,
+    plan::{DESTINATION, SOURCE, Side, Walk},
     staging::Slot,
     stream::Stream,
     sync::lock,
-    view::Pair,
 };
 
-/// A pair that is not empty, in chunks.
-pub(super) struct Task<'a> {
-    pair: &'a Pair,
-    /// The side that the threads serve, if the device has the other.
-    host: Option<Side>,
-    pub(super) chunks: Chunks,
+/// How long a thread spins for its turn. A turn takes microseconds, and waking up up to hundreds.
+const SPIN: Duration = Duration::from_micros(200);
+
+/// Where the device's legs run.
+#[derive(Clone, Copy)]
+pub(super) struct Lane<'a> {
+    pub(super) context: &'a Context,
+    /// Without one they run on the ring's.
+    pub(super) stream: Option<&'a Stream>,
 }
 
-impl<'a> Task<'a> {
-    pub(super) fn new(pair: &'a Pair, host: Option<Side>) -> Self {
-        let order = if pair.ends[SOURCE].store.file().is_some() { SOURCE } else { DESTINATION };
-        Self { pair, host, chunks: Chunks::new(&pair.walk, host.unwrap_or(order)) }
+impl Lane<'_> {
+    /// Waits for the work that a copy follows.
+    pub(super) fn catch_up(self) -> Result<()> {
+        let on_default_stream = || self.context.handle().on_default_stream(|_, _| Ok(()));
+        self.stream.map_or_else(on_default_stream, Stream::synchronize)
     }
 
-    /// Of the pinned operands that the threads use.
-    pub(super) fn reserve(&self) -> Result<[Option<Reservation>; 2]> {
-        let reserve = |side: Side, mode| match self.host {
-            Some(host) if host != side => Ok(None),
-            _ => self.pair.ends[side].reserve(mode),
-        };
-        Ok([reserve(SOURCE, AccessMode::Read)?, reserve(DESTINATION, AccessMode::Write)?])
-    }
-
-    pub(super) fn stores(&self) -> Stores {
-        match self.host {
-            Some(SOURCE) => Stores::Cached,
-            _ => Stores::for_destination_of(self.pair.walk.bytes(DESTINATION)),
-        }
-    }
-
-    /// The host's and the device's legs of one chunk.
-    pub(super) fn legs(
-        &self,
-        chunk: usize,
-        host: Side,
-        slot: &Slot<'_>,
-    ) -> Result<(Walk, Operation)> {
-        let [ours, theirs] = self.chunks.staged(chunk, slot.memory.address());
-        let device = self.pair.ends[1 - host].store.mapped();
-        let device = device.ok_or_else(|| invalid("no operand is a buffer"))?;
-        let (slot, mut memory) = (slot.memory.to_any(), [&device.memory; 2]);
-        memory[host] = &slot;
-        Ok((ours, op::lower(&device.context, &theirs, memory, Target::Stream)?))
-    }
-
-    /// # Safety
-    /// As for [`host::copy`], of a chunk or its host's leg.
-    unsafe fn on_host(&self, walk: &Walk) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self.pair.ends[SOURCE].store.file() {
-                Some(file) => return host::read(file, walk, self.stores()),
-                None => host::copy(walk, self.stores()),
-            }
-        }
-        Ok(())
+    pub(super) fn stream(self, host: Side) -> Result<Stream> {
+        self.stream.cloned().map_or_else(|| Stream::of_ring(self.context, host), Ok)
     }
 }
 
-/// A chunk on its way to a slot.
-struct Arrival<'a> {
-    task: &'a Task<'a>,
+/// A chunk whose device's leg has been queued.
+struct Flight<'a> {
     slot: Slot<'a>,
-    unpacking: Walk,
+    /// The host's leg, if that comes second.
+    unpacking: Option<(&'a Task<'a>, Walk)>,
 }
 
-enum Supply<'a> {
-    /// The ring's own slots and streams, the latter by the host's side.
-    Ring(Option<&'a Context>),
-    /// One idle slot for each chunk of an upload on this stream.
-    Ahead(&'a Stream, Mutex<Vec<Slot<'a>>>),
+impl<'a> Flight<'a> {
+    /// Ends the chunk, and gives its slot, which is then idle.
+    ///
+    /// # Safety
+    /// As for [`run`].
+    unsafe fn land(self) -> Result<Slot<'a>> {
+        self.slot.wait()?;
+        // SAFETY: the caller's promise, and the slot is this thread's and has no work queued.
+        self.unpacking.map_or(Ok(()), |(task, walk)| unsafe { task.on_host(&walk) })?;
+        Ok(self.slot)
+    }
 }
 
-struct Pipeline<'a> {
+/// Chunks that threads take in turn.
+struct Queue<'a> {
     tasks: &'a [Task<'a>],
     /// For each task, how many chunks it and those before have.
     ends: Vec<usize>,
-    supply: Supply<'a>,
     next: AtomicUsize,
-    /// Of the destinations, for chunks that the host is done with.
-    bytes_done: AtomicUsize,
-    has_uploads: AtomicBool,
+    turn: Mutex<()>,
     failure: Mutex<Option<Error>>,
 }
 
-/// Leaves no chunk for the helpers, also when the caller's thread unwinds.
-struct Stop<'a, 'b>(&'a Pipeline<'b>);
+/// Leaves no chunk for the other threads, when one has failed or unwinds.
+struct Stop<'a>(&'a AtomicUsize, usize);
 
-impl Drop for Stop<'_, '_> {
+impl Drop for Stop<'_> {
     fn drop(&mut self) {
-        self.0.next.store(self.0.len(), Relaxed);
+        self.0.store(self.1, Relaxed);
     }
 }
 
-// The `unsafe` methods have the contract of `run`.
-impl<'a> Pipeline<'a> {
-    fn new(tasks: &'a [Task<'a>], supply: Supply<'a>) -> Self {
+impl<'a> Queue<'a> {
+    fn new(tasks: &'a [Task<'a>]) -> Self {
         let mut sum = 0;
         let ends = tasks.iter().map(|task| {
             sum += task.chunks.len();
             sum
         });
-        let (next, bytes_done, has_uploads, failure) = Default::default();
-        Self { tasks, ends: ends.collect(), supply, next, bytes_done, has_uploads, failure }
+        let (next, turn, failure) = Default::default();
+        Self { tasks, ends: ends.collect(), next, turn, failure }
     }
 
     fn len(&self) -> usize {
         self.ends.last().copied().unwrap_or(0)
     }
 
-    fn next_chunk(&self) -> Option<(&'a Task<'a>, usize)> {
+    fn is_empty(&self) -> bool {
+        self.next.load(Relaxed) >= self.len()
+    }
+
+    fn pop(&self) -> Option<(&'a Task<'a>, usize)> {
         let number = self.next.fetch_add(1, Relaxed);
         let index = self.ends.partition_point(|&end| end <= number);
         let task = self.tasks.get(index)?;
         Some((task, number + task.chunks.len() - self.ends[index]))
     }
 
-    fn slot(&self, waits: bool) -> Result<Option<Slot<'a>>> {
-        match &self.supply {
-            Supply::Ahead(_, slots) => Ok(lock(slots).pop()),
-            Supply::Ring(None) => Ok(None),
-            Supply::Ring(Some(context)) => {
-                context.ring().take(context.handle(), 2 * host::thread_count(), waits)
+    /// Threads describe and queue their work one at a time, so that only one loads a kernel.
+    fn in_turn<T>(&self, work: impl FnOnce() -> T) -> T {
+        let start = Instant::now();
+        let _turn = loop {
+            match self.turn.try_lock() {
+                Ok(turn) => break turn,
+                Err(_) if start.elapsed() < SPIN => hint::spin_loop(),
+                Err(_) => break lock(&self.turn),
             }
+        };
+        work()
+    }
+
+    /// Queues the device's leg of a chunk, after the host's if it is an upload. Returns the host's if
+    /// that is still to do.
+    ///
+    /// # Safety
+    /// As for [`run`]. The chunk is one from [`pop`](Self::pop), and the slot is idle.
+    unsafe fn launch(
+        &self,
+        (task, chunk): (&Task<'_>, usize),
+        host: Side,
+        slot: &Slot<'_>,
+        lane: Lane<'_>,
+    ) -> Result<Option<Walk>> {
+        let (walk, operation) = self.in_turn(|| task.legs(chunk, host, slot))?;
+        if host == SOURCE {
+            // SAFETY: the caller's promise, and the slot is this thread's.
+            unsafe { task.on_host(&walk) }?;
         }
+        self.in_turn(|| lane.stream(host)?.submit_now(operation))?;
+        Ok((host == DESTINATION).then_some(walk))
     }
 
-    fn submit(&self, host: Side, operation: Operation) -> Result<()> {
-        match &self.supply {
-            Supply::Ahead(stream, _) => stream.submit_now(operation),
-            Supply::Ring(None) => Ok(()),
-            Supply::Ring(Some(context)) => Stream::of_ring(context, host)?.submit_now(operation),
-        }
-    }
-
-    unsafe fn unpack(&self, arrival: Option<Arrival<'a>>) -> Result<()> {
-        let Some(Arrival { task, slot, unpacking }) = arrival else { return Ok(()) };
-        slot.wait()?;
-        // SAFETY: the caller's promise, and the slot is this thread's and has no work queued.
-        unsafe { task.on_host(&unpacking) }?;
-        slot.release_idle();
-        Ok(())
-    }
-
-    /// A thread that reports holds no slot meanwhile, since the program's code may copy too.
-    unsafe fn work(&self, mut report: Option<&mut dyn FnMut(usize)>) -> Result<()> {
-        let mut pending = None;
-        while let Some((task, chunk)) = self.next_chunk() {
-            // SAFETY: the caller's promise. Chunks have no element of the destination in common, and a
-            // slot is idle and this thread's when it is taken.
-            unsafe {
-                if let Some(host) = task.host {
-                    // Threads that waited with a slot in hand could hold all there are.
-                    let mut slot = self.slot(pending.is_none())?;
-                    if slot.is_none() {
-                        self.unpack(pending.take())?;
-                        slot = self.slot(true)?;
-                    }
-                    let slot = slot.ok_or_else(|| invalid("no operand is a buffer"))?;
-                    let (walk, operation) = task.legs(chunk, host, &slot)?;
-                    if host == SOURCE {
-                        task.on_host(&walk)?;
-                        self.has_uploads.store(true, Relaxed);
-                        self.submit(host, operation)?;
-                    } else {
-                        self.submit(host, operation)?;
-                        self.unpack(pending.replace(Arrival { task, slot, unpacking: walk }))?;
-                    }
-                } else {
-                    task.on_host(&task.chunks.direct(chunk))?;
-                }
-                let bytes = task.chunks.bytes(chunk);
-                let done = self.bytes_done.fetch_add(bytes, Relaxed) + bytes;
-                if let Some(report) = &mut report {
-                    self.unpack(pending.take())?;
-                    report(done);
-                }
-            }
-        }
-        // SAFETY: the caller's promise.
-        unsafe { self.unpack(pending) }
-    }
-
-    unsafe fn run(&self, report: Option<&mut dyn FnMut(usize)>) -> Result<()> {
-        let work = |report: Option<&mut dyn FnMut(usize)>| {
-            let _stop = Stop(self);
-            // SAFETY: the caller's promise.
-            if let Err(error) = unsafe { self.work(report) } {
+    /// Runs `own` on this thread and `help` on others, until one fails.
+    fn share(
+        &self,
+        help: impl Fn() -> Result<()> + Sync,
+        own: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let note = |outcome: Result<()>| {
+            if let Err(error) = outcome {
+                let _stop = Stop(&self.next, self.len());
                 lock(&self.failure).get_or_insert(error);
             }
         };
-        host::share(self.len(), &|| work(None), || work(report));
+        host::share(self.len(), &|| note(help()), || {
+            let _stop = Stop(&self.next, self.len());
+            note(own());
+        });
         lock(&self.failure).take().map_or(Ok(()), Err)
+    }
+
+    /// Takes chunks until there are none, or `is_enough` says so, given the bytes that the last one
+    /// writes. A helper also stops if the ring has no slot to spare.
+    ///
+    /// # Safety
+    /// As for [`run`]. There is a lane if any task needs one.
+    unsafe fn work(
+        &self,
+        lane: Option<Lane<'a>>,
+        is_helper: bool,
+        mut is_enough: impl FnMut(usize) -> bool,
+    ) -> Result<()> {
+        let mut flights = VecDeque::<Flight<'a>>::new();
+        // SAFETY: the caller's promise. Chunks have no element of a destination in common.
+        unsafe {
+            while !self.is_empty() {
+                let mut slot = None;
+                if let Some(Lane { context, .. }) = lane {
+                    if flights.len() < 2 {
+                        slot = context
+                            .ring()
+                            .take(context.handle(), flights.is_empty() && !is_helper)?;
+                    }
+                    slot = slot
+                        .map(Ok)
+                        .or_else(|| flights.pop_front().map(|flight| flight.land()))
+                        .transpose()?;
+                    if slot.is_none() {
+                        break;
+                    }
+                }
+                let Some((task, chunk)) = self.pop() else { break };
+                match (task.host, slot.zip(lane)) {
+                    (Some(host), Some((slot, lane))) => {
+                        let walk = self.launch((task, chunk), host, &slot, lane)?;
+                        flights
+                            .push_back(Flight { slot, unpacking: walk.map(|walk| (task, walk)) });
+                    }
+                    _ => task.on_host(&task.chunks.direct(chunk))?,
+                }
+                if is_enough(task.chunks.bytes(chunk)) {
+                    break;
+                }
+            }
+            flights.into_iter().try_for_each(|flight| flight.land().map(drop))
+        }
     }
 }
 
-/// Runs the tasks to their end, with their operands' earlier work finished. `report` is told on this
-/// thread how many bytes of the destinations are under way.
+/// Runs the tasks to their end. `report` is told on this thread how many bytes of the destinations are
+/// under way.
 ///
 /// # Safety
 /// Their host memory is valid, and their pinned memory [reserved](Task::reserve). No destination overlaps
-/// another operand, and all buffers are of `context`.
+/// another operand. If any is on the device, there is a lane of its context, which has caught up.
 pub(super) unsafe fn run(
     tasks: &[Task<'_>],
-    context: Option<&Context>,
-    report: Option<&mut dyn FnMut(usize)>,
+    lane: Option<Lane<'_>>,
+    mut report: Option<&mut dyn FnMut(usize)>,
 ) -> Result<()> {
-    let pipeline = Pipeline::new(tasks, Supply::Ring(context));
+    let lane = lane.filter(|_| tasks.iter().any(|task| task.host.is_some()));
+    let (queue, done) = (Queue::new(tasks), AtomicUsize::new(0));
+    let count = |bytes, stops| {
+        done.fetch_add(bytes, Relaxed);
+        stops
+    };
     // SAFETY: the caller's promise.
-    let outcome = unsafe { pipeline.run(report) };
-    match context.filter(|_| pipeline.has_uploads.load(Relaxed)) {
-        Some(context) => outcome.and(Stream::of_ring(context, SOURCE)?.completion()?.wait()),
-        None => outcome,
-    }
+    let help = || unsafe { queue.work(lane, true, |bytes| count(bytes, false)) };
+    queue.share(help, || {
+        let mut reported = 0;
+        while !queue.is_empty() {
+            // It holds no slot while it reports, since the program's code may copy too.
+            // SAFETY: the caller's promise.
+            unsafe { queue.work(lane, false, |bytes| count(bytes, report.is_some())) }?;
+            if let Some(report) = &mut report
+                && mem::replace(&mut reported, done.load(Relaxed)) < reported
+            {
+                report(reported);
+            }
+        }
+        Ok(())
+    })
 }
 
 /// If the task is an upload that fits the slots which `stream` can have, packs it into those and queues
@@ -255,7 +265,14 @@ pub(super) unsafe fn run_ahead(task: &Task<'_>, stream: &Stream) -> Result<bool>
     if slots.is_empty() {
         return Ok(false);
     }
-    let pipeline = Pipeline::new(std::slice::from_ref(task), Supply::Ahead(stream, slots.into()));
-    // SAFETY: the caller's promise, and the source of an upload is not pinned.
-    unsafe { pipeline.run(None) }.map(|()| true)
+    let (queue, lane) = (Queue::new(slice::from_ref(task)), Lane { context, stream: Some(stream) });
+    let work = || {
+        while let Some(chunk) = queue.pop() {
+            // SAFETY: the caller's promise, the source of an upload is not pinned, and each chunk has an
+            // idle slot of its own.
+            unsafe { queue.launch(chunk, SOURCE, &slots[chunk.1], lane) }?;
+        }
+        Ok(())
+    };
+    queue.share(work, work).map(|()| true)
 }

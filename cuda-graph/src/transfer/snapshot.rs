@@ -3,7 +3,7 @@
 
 use cuda_handles::{AccessMode, Result};
 
-use super::pipeline::{self, Task};
+use super::{pipeline, task::Task};
 use crate::{
     buffer::{Memory, PinnedBuffer},
     layout::{Layout, invalid},
@@ -29,7 +29,7 @@ pub(super) unsafe fn snapshot(pair: &Pair) -> Result<Transfer> {
     let packing = Pair::new([from, on_host], pair.overflow)?;
     if !packing.is_empty() {
         // SAFETY: the caller's promise, and nobody else has the new memory.
-        unsafe { pipeline::run(&[Task::new(&packing, None)], None, None) }?;
+        unsafe { pipeline::run(&[Task::new(&packing, None, 1)], None, None) }?;
     }
     Transfer::of(&Pair::new([End { store, layout, item }, to], None)?, Target::Any)
 }

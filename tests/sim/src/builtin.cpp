@@ -7,7 +7,7 @@
 
 #define __forceinline__ inline
 #define __grid_constant__
-#define __launch_bounds__(...)
+#define __maxnreg__(count)
 #define __shared__
 #define __syncthreads()
 
