@@ -7,6 +7,7 @@ mod common;
 
 use std::{
     env,
+    ffi::OsString,
     fs::{self, File},
     io::{self, IsTerminal, Write},
     path::{Path, PathBuf},
@@ -60,9 +61,8 @@ impl Loaded<'_> {
     }
 }
 
-fn parse_arguments() -> Outcome<Job> {
+fn parse(mut arguments: impl Iterator<Item = OsString>) -> Outcome<Job> {
     let (mut paths, mut target, mut overflow) = (Vec::new(), None, F8Overflow::Saturate);
-    let mut arguments = env::args_os().skip(1);
     while let Some(argument) = arguments.next() {
         match argument.to_str() {
             Some("--no-saturate") => overflow = F8Overflow::NonFinite,
@@ -165,8 +165,7 @@ fn replace(path: &Path, write: impl FnOnce(File) -> Outcome) -> Outcome {
     outcome.map_err(|error| format!("cannot write {}: {error}", path.display()).into())
 }
 
-fn run() -> Outcome {
-    let job = parse_arguments()?;
+fn run(job: Job) -> Outcome {
     let (file, context) = (TensorFile::open(&job.input)?, common::open_device()?);
     let start = Instant::now();
     let mut all = load(&context, &file, &job)?;
@@ -180,5 +179,57 @@ fn run() -> Outcome {
 }
 
 fn main() -> ExitCode {
-    common::finish(run())
+    common::finish(parse(env::args_os().skip(1)).and_then(run))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn floats_are_converted_the_rest_passes_through_and_a_failure_leaves_nothing() -> Outcome {
+        let folder = env::temp_dir().join(format!("convert-weights-{}", process::id()));
+        fs::create_dir_all(folder.join("taken"))?;
+        let header = json!({
+            "__metadata__": {"format": "pt"},
+            "packed": {"dtype": "F4", "shape": [2], "data_offsets": [0, 1]},
+            "steps": {"dtype": "I16", "shape": [], "data_offsets": [1, 3]},
+            "weight": {"dtype": "BF16", "shape": [2, 1], "data_offsets": [3, 7]},
+        })
+        .to_string();
+        // The weights are 1 and 1,024.
+        let data = [9, 1, 2, 0x80, 0x3f, 0x80, 0x44];
+        let input = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat();
+        fs::write(folder.join("in"), &input)?;
+        fs::write(folder.join("short"), &input[..input.len() - 1])?;
+        let convert = |paths: [&str; 2], options: &str| {
+            let paths = paths.into_iter().map(|name| folder.join(name).into());
+            parse(paths.chain(options.split(' ').map(Into::into))).and_then(run)
+        };
+
+        for (options, weights) in
+            [("--dtype f8e4m3", [0x38, 0x7e]), ("--no-saturate --dtype f8e4m3", [0x38, 0x7f])]
+        {
+            convert(["in", "out"], options)?;
+            let file = TensorFile::open(folder.join("out"))?;
+            assert_eq!(file.metadata()["format"], "pt");
+            let expected =
+                [("F4", &[2][..], &[9][..]), ("I16", &[], &[1, 2]), ("F8_E4M3", &[2, 1], &weights)];
+            assert_eq!(file.tensors().len(), expected.len());
+            for (tensor, expected) in file.tensors().iter().zip(expected) {
+                let mut bytes = vec![0; tensor.bytes().len()];
+                copy(tensor.bytes(), &mut bytes, None)?;
+                assert_eq!((&tensor.type_name()[..], tensor.shape(), &bytes[..]), expected);
+            }
+        }
+        for (paths, options, cause) in [
+            (["short", "new"], "--dtype f16", "truncated"),
+            (["in", "new"], "--dtype i8", "no type"),
+            (["in", "taken"], "--dtype f16", "cannot write"),
+        ] {
+            assert!(convert(paths, options).unwrap_err().to_string().contains(cause));
+            assert_eq!(fs::read_dir(&folder)?.count(), 4);
+        }
+        Ok(fs::remove_dir_all(folder)?)
+    }
 }

@@ -8,7 +8,7 @@ use crate::workspace::{self, cargo};
 const BACKEND: &str = "CUDA_SUITE_BACKEND";
 
 pub fn without_gpu() -> Result<()> {
-    workspace::run(cargo("test --workspace --exclude xtask").env(BACKEND, "sim"))?;
+    workspace::run(cargo("test --workspace --exclude xtask --all-features").env(BACKEND, "sim"))?;
     for example in ["quickstart", "capture", "replay", "raw_graph"] {
         workspace::run(cargo("run --example").arg(example))?;
     }
