@@ -11,7 +11,7 @@ use std::{
     sync::{Condvar, Mutex, OnceLock, PoisonError},
 };
 
-use cuda_handles::{AccessMode, Context, PinnedMemory, Result, Stream};
+use cuda_handles::{AccessMode, Context, ErrorKind, PinnedMemory, Result, Stream};
 
 use crate::{
     id::StreamId,
@@ -95,7 +95,19 @@ impl Ring {
         }
         part.count += 1;
         drop(part);
-        self.grow(context, None).map(Some)
+        match self.grow(context, None) {
+            Err(error) if error.kind() != ErrorKind::OutOfMemory => Err(error),
+            Err(_) if !is_needed => Ok(None),
+            Err(error) => {
+                let others_have_all = |part: &mut Part| part.shelved.is_empty() && part.count > 0;
+                let part = self.returned.wait_while(lock(&self.held), others_have_all);
+                let shelved = part.unwrap_or_else(PoisonError::into_inner).shelved.pop();
+                shelved
+                    .map(|(memory, stream)| Some(Slot { ring: self, memory, stream }))
+                    .ok_or(error)
+            }
+            made => made.map(Some),
+        }
     }
 
     /// Slots for work that is queued on `stream`: up to `wanted`, and none if there are not `least`.
@@ -132,8 +144,10 @@ impl Ring {
         drop(part);
         // Each must be tried, since a failure takes back only its own count.
         let made: Vec<_> = (0..missing).map(|_| self.grow(context, stream)).collect();
-        made.into_iter().try_for_each(|slot| slot.map(|slot| slots.push(slot)))?;
-        Ok(slots)
+        match made.into_iter().try_for_each(|slot| slot.map(|slot| slots.push(slot))) {
+            Err(error) if error.kind() != ErrorKind::OutOfMemory => Err(error),
+            _ => Ok(if slots.len() < least { Vec::new() } else { slots }),
+        }
     }
 
     /// The pinned memory that the ring has.
@@ -159,8 +173,9 @@ impl Slot<'_> {
 
 impl Drop for Slot<'_> {
     fn drop(&mut self) {
-        // A copy that fails can leave work on a slot, which then keeps it.
-        let is_kept = self.stream.is_some() || is_idle(&self.memory).unwrap_or(false);
+        // A copy that fails must not go on writing once it has returned. If even the wait fails, the work
+        // keeps the slot.
+        let is_kept = self.stream.is_some() || self.wait().is_ok();
         let mut part = lock(self.ring.part(self.stream));
         let was_full = part.shelved.is_empty();
         if is_kept {

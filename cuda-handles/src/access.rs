@@ -142,6 +142,12 @@ impl Access {
             && outer.mode >= inner.mode
     }
 
+    /// Refuses this if a guard conflicts with it now, as submitting it would.
+    pub fn expect_unguarded(&self) -> Result<()> {
+        role::may_call_driver()?;
+        lock(&self.ledger.entries).expect_unguarded(&self.region)
+    }
+
     pub(crate) fn mode(&self) -> AccessMode {
         self.region.mode
     }

@@ -178,6 +178,7 @@ impl CallbackScope {
 
     /// Runs `work` while no other callback copies to or from the memory of `access`, which this one
     /// has declared. So `work` can use those bytes through their address. It must not call this scope.
+    #[doc(hidden)]
     pub fn in_turn<T>(&self, access: &Access, work: impl FnOnce() -> T) -> Result<T> {
         self.expect_declared(access)?;
         let _turn = access.lock_for_copy();

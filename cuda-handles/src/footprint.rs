@@ -40,10 +40,16 @@ fn gcd(a: u128, b: u128) -> u128 {
 /// come with the longest stride first, so in a nested layout each has one or two values to try.
 fn can_reach(terms: &[Term], target: u128, slack: u128, guesses: &mut usize) -> bool {
     let Some((&Term { stride, most }, rest)) = terms.split_first() else { return target <= slack };
-    if target % terms.iter().map(|term| term.stride).fold(0, gcd) > slack {
-        return false;
+    // The longer strides give only multiples of their common divisor, and the rest must make up for that.
+    let all = slack + terms.iter().map(|term| term.stride * term.most).sum::<u128>();
+    let (mut divisor, mut left) = (0, all);
+    for term in terms {
+        (divisor, left) = (gcd(divisor, term.stride), left - term.stride * term.most);
+        if target % divisor > left {
+            return false;
+        }
     }
-    let room = slack + rest.iter().map(|term| term.stride * term.most).sum::<u128>();
+    let room = all - stride * most;
     (target.saturating_sub(room).div_ceil(stride)..=most.min(target / stride)).any(|times| {
         *guesses = guesses.saturating_sub(1);
         *guesses == 0 || can_reach(rest, target - times * stride, slack, guesses)
@@ -183,6 +189,8 @@ mod tests {
         assert!(part(0, 2049, &[rows]).overlaps(&part(2048, 2048, &[rows])));
         assert!(!part(0, 4, &[(1 << 30, 8)]).overlaps(&part(4, 4, &[(1 << 28, 24)])));
         assert!(!part(0, 4, &[rows, (512, 8)]).overlaps(&part(4, 4, &[rows, (256, 16)])));
+        let (even_rows, first_rows) = ((250_000, 64), (250_000, 32));
+        assert!(!part(0, 4, &[even_rows, (2, 8)]).overlaps(&part(16, 4, &[first_rows, (2, 8)])));
         assert!(Footprint::new(1, 1, [Repeat { count: usize::MAX, stride: 1 }]).is_err());
     }
 }

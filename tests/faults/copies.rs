@@ -119,3 +119,15 @@ fn a_vec_stays_with_its_owner_if_pinning_or_unpinning_fails() {
         Ok(())
     });
 }
+
+#[test]
+fn one_slot_is_enough_when_pinned_memory_has_run_out() {
+    on_sim(Options::default(), |t, sim| {
+        let (source, device) = (vec![7u8; 1 << 20], DeviceBuffer::zeroed(&t.context, 1 << 20)?);
+        copy(&source[..100_000], &device.slice(..100_000)?, None)?;
+        (0..1000).for_each(|_| sim.fail_next("cuMemHostAlloc", CUresult::CUDA_ERROR_OUT_OF_MEMORY));
+        copy(&source, &device, Some(&t.stream))?;
+        assert!(sim.cancel_failures() < 1000 && device.to_vec()? == source);
+        Ok(())
+    });
+}

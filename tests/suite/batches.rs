@@ -106,3 +106,22 @@ fn a_progress_callback_may_copy_or_panic() {
         Ok(())
     });
 }
+
+#[test]
+fn copies_between_buffers_report_their_progress_too() {
+    run(|t| {
+        const PART: usize = 2 << 20;
+        let (source, device) = (
+            PinnedBuffer::from_slice(&t.context, &vec![1u8; PART])?,
+            DeviceBuffer::zeroed(&t.context, 3 * PART)?,
+        );
+        let (mut batch, mut reports) = (Batch::new(), Vec::new());
+        (0..3).try_for_each(|part| {
+            batch.add(&source, &device.slice(part * PART..(part + 1) * PART)?)
+        })?;
+        batch.run_with_progress(None, |progress| reports.push(progress.done))?;
+        assert_eq!(reports, [PART, 2 * PART, 3 * PART]);
+        assert!(device.to_vec()? == vec![1; 3 * PART]);
+        Ok(())
+    });
+}

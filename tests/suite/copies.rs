@@ -197,6 +197,30 @@ fn a_download_into_short_pinned_runs_returns_at_once_and_is_guarded() {
 }
 
 #[test]
+fn a_guard_on_the_last_element_refuses_the_whole_of_a_staged_copy() {
+    run(|t| {
+        let (pinned, mut vec) =
+            (PinnedBuffer::<u32>::zeroed(&t.context, 10 * MIB)?, ramp(10 * MIB));
+        let last = pinned.slice(10 * MIB - 1..)?;
+        let guard = last.write()?;
+        refused(
+            copy(hand_over(&mut vec)?, &pinned, Some(&t.stream)),
+            ErrorKind::Guarded,
+            &["write guard"],
+        );
+        refused(
+            copy(&pinned, hand_over(&mut vec)?, Some(&t.stream)),
+            ErrorKind::Guarded,
+            &["write guard"],
+        );
+        drop(guard);
+        assert_eq!(t.context.staging_bytes(), 0, "nothing was queued");
+        assert!(*pinned.read()? == vec![0; 10 * MIB] && vec == ramp(10 * MIB));
+        Ok(())
+    });
+}
+
+#[test]
 fn a_vec_is_pinned_in_place_and_given_back() {
     run(|t| {
         let (mut vec, invalid) = (ramp(1000), ErrorKind::InvalidArgument);

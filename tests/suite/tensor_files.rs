@@ -3,7 +3,7 @@
 use std::fs;
 
 use cuda_graph::{
-    DeviceBuffer, ErrorKind,
+    DeviceBuffer, ErrorKind, Fill,
     transfer::{ElementType, convert, copy, safetensors::TensorFile, view},
 };
 use cuda_suite::{TempFile, refused, run};
@@ -105,6 +105,19 @@ fn a_file_that_shrinks_after_it_is_opened_gives_an_error() {
         let file = TensorFile::open(&path)?;
         fs::File::options().write(true).open(&path)?.set_len(3 << 20)?;
         refused(file.load(&t.context), ErrorKind::File, &["become shorter"]);
+
+        // What a failed copy has queued ends before its call does.
+        let device = DeviceBuffer::<u8>::zeroed(&t.context, 4 << 20)?;
+        let source = file.tensor("weight")?.bytes().reshape(&[2048, 2048])?.transpose();
+        for _ in 0..5 {
+            refused(
+                copy(&source, view(&device)?.reshape(&[2048, 2048])?, None),
+                ErrorKind::File,
+                &[],
+            );
+            t.stream.submit(Fill::new(&device, 0)?)?;
+            assert!(device.to_vec()? == vec![0; device.len()]);
+        }
         Ok(())
     });
 }

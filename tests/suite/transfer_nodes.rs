@@ -106,6 +106,9 @@ fn a_view_is_a_parameter_of_a_replay() {
         replay.launch(&t.stream)?;
         assert_eq!(result.to_vec()?, [2, 5, 8]);
 
+        // The stride of an axis with one element is no part of a layout.
+        assert_eq!(matrix.clone().slice(0, ..1)?, view(&all)?.slice(0, ..3)?.broadcast(&[1, 3])?);
+
         // SAFETY: no step is a kernel of ours.
         let applied = unsafe { replay.rebind().set(source, line(0, 1)?) }.apply()?;
         assert!(

@@ -43,13 +43,28 @@ impl<T: 'static, M: Memory> Comparable for View<T, M> {
 }
 
 /// The [`Value`]s that can be [swapped](crate::Rebind::swap): buffers, and views of them.
-pub trait Swappable: Value {
+///
+/// No other type can be one, since a kernel was vouched for only with the scalars that it was given:
+///
+/// ```compile_fail,E0277
+/// # use cuda_graph::bytemuck::{Pod, Zeroable};
+/// #[derive(Clone, Copy)]
+/// struct Count(u32);
+/// # unsafe impl Zeroable for Count {}
+/// # unsafe impl Pod for Count {}
+/// impl cuda_graph::Swappable for Count {}
+/// ```
+pub trait Swappable: Value + Shaped {}
+
+impl<V: Value + Shaped> Swappable for V {}
+
+/// Seals [`Swappable`].
+pub trait Shaped {
     /// How `new` differs from this in more than its memory, if it does.
-    #[doc(hidden)]
     fn mismatch(&self, new: &Self) -> Option<String>;
 }
 
-impl<T: Pod, M: Memory> Swappable for Buffer<T, M> {
+impl<T: Pod, M: Memory> Shaped for Buffer<T, M> {
     #[inline]
     fn mismatch(&self, new: &Self) -> Option<String> {
         let (old, new) = (self.len(), new.len());
@@ -57,10 +72,9 @@ impl<T: Pod, M: Memory> Swappable for Buffer<T, M> {
     }
 }
 
-impl<T: 'static, M: Memory> Swappable for View<T, M> {
+impl<T: 'static, M: Memory> Shaped for View<T, M> {
     fn mismatch(&self, new: &Self) -> Option<String> {
-        let [ours, theirs] = [self, new].map(|view| (view.shape(), view.strides(), view.end.item));
-        (ours != theirs).then(|| format!("is {self:?} and the new view {new:?}"))
+        (!self.end.is_like(&new.end)).then(|| format!("is {self:?} and the new view {new:?}"))
     }
 }
 

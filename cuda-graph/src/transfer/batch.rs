@@ -1,9 +1,9 @@
 //! Many copies as one pipeline.
 #![allow(unsafe_code)]
 
-use std::{fmt, marker::PhantomData};
+use std::{fmt, marker::PhantomData, mem};
 
-use cuda_handles::{AccessMode, Error, Footprint, Result};
+use cuda_handles::{Completion, Error, Footprint, Result};
 
 use super::{
     eager::check,
@@ -13,7 +13,7 @@ use super::{
 use crate::{
     layout::invalid,
     op::{Target, Transfer},
-    plan::{DESTINATION, Route, SOURCE, Side, Site},
+    plan::{DESTINATION, Route, SLOT_BYTES, SOURCE, Side, Site},
     stream::Stream,
     view::{IntoView, Pair, Source, Writable},
 };
@@ -49,6 +49,35 @@ pub struct Progress {
     pub done: usize,
     /// All that the batch writes.
     pub total: usize,
+}
+
+/// The copies of a batch that the device does alone. However the batch ends, they end first.
+struct Queued {
+    stream: Option<Stream>,
+    /// Points to report, with the bytes since the one before.
+    marks: Vec<(Completion, usize)>,
+}
+
+impl Queued {
+    /// Returns the bytes that they write.
+    fn submit(&mut self, copies: Vec<(&Pair, Transfer)>) -> Result<usize> {
+        let Some(stream) = &self.stream else { return Ok(0) };
+        let (last, mut bytes) = (copies.len() - 1, 0);
+        for (number, (pair, transfer)) in copies.into_iter().enumerate() {
+            stream.submit_now(transfer.into())?;
+            bytes += pair.walk.bytes(DESTINATION);
+            if bytes >= SLOT_BYTES || number == last {
+                self.marks.push((stream.completion()?, mem::take(&mut bytes)));
+            }
+        }
+        Ok(self.marks.iter().map(|(_, bytes)| bytes).sum())
+    }
+}
+
+impl Drop for Queued {
+    fn drop(&mut self) {
+        let _ = self.stream.as_ref().map(Stream::synchronize);
+    }
 }
 
 /// Refuses a destination that overlaps any other operand.
@@ -107,7 +136,8 @@ impl<'a> Batch<'a> {
         self.run_reporting(stream, None)
     }
 
-    /// As [`run`](Self::run), and calls `report` on this thread every few megabytes and at the end.
+    /// As [`run`](Self::run), and calls `report` on this thread every few megabytes and at the end. A
+    /// copy between buffers counts all at once.
     pub fn run_with_progress(
         self,
         stream: Option<&Stream>,
@@ -131,11 +161,11 @@ impl<'a> Batch<'a> {
     fn run_reporting(
         self,
         stream: Option<&Stream>,
-        report: Option<&mut dyn FnMut(usize)>,
+        mut report: Option<&mut dyn FnMut(usize)>,
     ) -> Result<()> {
         let context =
             stream.map(Stream::context).or_else(|| self.pairs.iter().find_map(Pair::context));
-        let run = || {
+        let mut run = || {
             self.pairs.iter().try_for_each(|pair| check(pair, context))?;
             expect_apart(&self.pairs)?;
             let (mut tasks, mut direct, total) = (Vec::new(), Vec::new(), self.total());
@@ -154,19 +184,23 @@ impl<'a> Batch<'a> {
             let lane = context.map(|context| Lane { context, stream });
             lane.map_or(Ok(()), Lane::catch_up)?;
             let _reservations = tasks.iter().map(Task::reserve).collect::<Result<Vec<_>>>()?;
-            // These only show that no guard is held, before anything is written.
-            for (Pair { ends: [from, to], .. }, _) in &direct {
-                from.reserve(AccessMode::Read).and(to.reserve(AccessMode::Write))?;
-            }
+            direct.iter().try_for_each(|(pair, _)| pair.expect_unguarded())?;
 
             let queue =
                 lane.filter(|_| !direct.is_empty()).map(|lane| lane.stream(SOURCE)).transpose()?;
-            let queued = queue.as_ref().map_or(Ok(()), |queue| {
-                direct.into_iter().try_for_each(|(_, transfer)| queue.submit_now(transfer.into()))
-            });
+            let mut queued = Queued { stream: queue, marks: Vec::new() };
+            let mut done = total.saturating_sub(queued.submit(direct)?);
             // SAFETY: `self` borrows the host memory, and the rest was checked and reserved above.
-            let outcome = queued.and_then(|()| unsafe { pipeline::run(&tasks, lane, report) });
-            outcome.and(queue.map_or(Ok(()), |queue| queue.completion()?.wait()))
+            unsafe {
+                pipeline::run(&tasks, lane, report.as_mut().map(|report| &mut **report as _))
+            }?;
+            for (completion, bytes) in mem::take(&mut queued.marks) {
+                completion.wait()?;
+                done += bytes;
+                report.iter_mut().for_each(|report| report(done));
+            }
+            queued.stream = None;
+            Ok(())
         };
         run().map_err(|error: Error| error.attempting("run a batch of copies"))
     }

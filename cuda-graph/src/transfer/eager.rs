@@ -39,7 +39,8 @@ type Outcome<S, D> = <D as Place>::Outcome<<S as Place>::Outcome<()>>;
 ///
 /// # Errors
 /// Operands that do not fit each other, or a conflicting guard, are refused before anything is written.
-/// After a failure of the driver or of a file, part of the destination may have been.
+/// After a failure of the driver or of a file, the destination's elements can be anything. A copy that
+/// would wait is refused on a capturing thread, whichever stream it is given.
 #[inline]
 pub fn copy<S, D>(
     source: S,
@@ -151,6 +152,9 @@ unsafe fn take_route(
     stream: Option<&Stream>,
     handover: &mut Handover,
 ) -> Result<()> {
+    if matches!(route, Route::Deferred(_)) {
+        pair.expect_unguarded()?;
+    }
     // SAFETY: the caller's promise.
     unsafe {
         let host = match (route, stream) {

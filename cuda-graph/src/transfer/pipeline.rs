@@ -179,16 +179,18 @@ impl<'a> Queue<'a> {
         is_helper: bool,
         mut is_enough: impl FnMut(usize) -> bool,
     ) -> Result<()> {
-        let mut flights = VecDeque::<Flight<'a>>::new();
+        let (mut flights, mut wanted) = (VecDeque::<Flight<'a>>::new(), 2);
         // SAFETY: the caller's promise. Chunks have no element of a destination in common.
         unsafe {
             while !self.is_empty() {
                 let mut slot = None;
                 if let Some(Lane { context, .. }) = lane {
-                    if flights.len() < 2 {
+                    if flights.len() < wanted {
                         slot = context
                             .ring()
                             .take(context.handle(), flights.is_empty() && !is_helper)?;
+                        // To ask again could be to wait for memory that there is not.
+                        wanted = if slot.is_some() { wanted } else { 1 };
                     }
                     slot = slot
                         .map(Ok)

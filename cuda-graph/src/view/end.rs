@@ -100,6 +100,21 @@ impl End {
         self.store.pinned().map(|memory| memory.reserve(self.layout.footprint()?, mode)).transpose()
     }
 
+    /// Refuses elements that are pinned and have a conflicting guard. It waits for nothing.
+    pub(crate) fn expect_unguarded(&self, mode: AccessMode) -> Result<()> {
+        let check = |memory: &PinnedMemory| {
+            memory.strided_access(self.layout.footprint()?, mode)?.expect_unguarded()
+        };
+        self.store.pinned().map_or(Ok(()), check)
+    }
+
+    /// Whether the two differ only in where they lie.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        let (ours, theirs) = (&self.layout, &other.layout);
+        (self.item, &ours.shape) == (other.item, &theirs.shape)
+            && (ours.len() == 0 || ours.axes().eq(theirs.axes()))
+    }
+
     pub(crate) fn overlaps(&self, other: &Self) -> Result<bool> {
         Ok(self.store.mapped().is_some()
             && self.store.is_same(&other.store)
@@ -109,7 +124,9 @@ impl End {
 
 impl PartialEq for End {
     fn eq(&self, other: &Self) -> bool {
-        self.store.is_same(&other.store) && (&self.layout, self.item) == (&other.layout, other.item)
+        self.store.is_same(&other.store)
+            && self.layout.offset == other.layout.offset
+            && self.is_like(other)
     }
 }
 

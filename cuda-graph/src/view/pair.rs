@@ -1,6 +1,6 @@
 //! A source and a destination that fit each other.
 
-use cuda_handles::{Error, Result};
+use cuda_handles::{AccessMode, Error, Result};
 
 use super::{End, IntoView, Source, Store};
 use crate::{
@@ -74,6 +74,12 @@ impl Pair {
 
     pub(crate) fn overlaps(&self) -> Result<bool> {
         self.ends[SOURCE].overlaps(&self.ends[DESTINATION])
+    }
+
+    /// For a copy in several steps, each of which would be refused only for its own bytes.
+    pub(crate) fn expect_unguarded(&self) -> Result<()> {
+        self.ends[SOURCE].expect_unguarded(AccessMode::Read)?;
+        self.ends[DESTINATION].expect_unguarded(AccessMode::Write)
     }
 
     /// For a copy that has no temporary.
