@@ -34,6 +34,27 @@ fn a_pitched_transfer_is_updated_in_an_executable_to_any_other_layout_and_type()
 }
 
 #[test]
+fn a_node_for_rows_of_a_wider_matrix_takes_any_number_of_them() {
+    run(|t| {
+        let all = DeviceBuffer::from_slice(&t.context, &Vec::from_iter(1..=12u8))?;
+        let result = DeviceBuffer::<u8>::zeroed(&t.context, 6)?;
+        let rows = |count| {
+            let source = view(&all)?.reshape(&[3, 4])?.slice(1, ..2)?.slice(0, ..count)?;
+            Transfer::new(source, view(&result)?.reshape(&[3, 2])?.slice(0, ..count)?)
+        };
+        let (mut exec, node) = t.exec_of(rows(1)?)?;
+        for count in [3, 0, 1, 2] {
+            t.stream.submit(Fill::new(&result, 0)?)?;
+            exec.update_node(&node, rows(count)?)?;
+            let mut expected = [1, 2, 5, 6, 9, 10];
+            expected[2 * count..].fill(0);
+            assert_eq!(t.after(&exec, &result)?, expected);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_contiguous_view_of_a_larger_array_is_one_copy_node() {
     run(|t| {
         let host = PinnedBuffer::<f32>::zeroed(&t.context, 60)?;

@@ -14,7 +14,7 @@ use crate::{
     context::Context,
     grid::Grid,
     layout::invalid,
-    plan::{DESTINATION, KernelPlan, SOURCE, Walk, has_long_rows},
+    plan::{DESTINATION, KernelPlan, SOURCE, Walk, has_long_rows, stays_linear},
     view::{IntoView, Pair, Source},
 };
 
@@ -48,11 +48,13 @@ pub struct Transfer {
 }
 operation_type!(Transfer);
 
-/// Where an operation goes, which decides whether it can be a pitched copy.
+/// Where an operation goes, which decides whether it can be one of the driver's copies.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Target {
     /// It may become a node, and no executable can update a pitched copy.
     Any,
+    /// As `Any`, and it is a kernel even if it is one run of bytes.
+    KernelNode,
     Stream,
 }
 
@@ -98,7 +100,7 @@ pub(crate) fn lower(
 ) -> Result<Operation> {
     let on_host = memory.map(|memory| memory.kind().is_on_host());
     let is_pitched = target == Target::Stream && on_host[0] != on_host[1] && has_long_rows(walk);
-    let mut operation = if walk.is_linear() || is_pitched {
+    let mut operation = if walk.is_linear() && target != Target::KernelNode || is_pitched {
         copy_action(context, walk, memory)
     } else {
         kernel_action(context, walk, on_host.contains(&true))
@@ -151,7 +153,11 @@ impl Transfer {
         };
         let (context, memory) = (&to.context, [&from.memory, &to.memory]);
         pair.expect_apart()?;
+        let layouts = pair.ends.each_ref().map(|end| &end.layout);
         let operation = match pair.walk.conversion {
+            None if target == Target::Any && !stays_linear(layouts) => {
+                lower(context, &pair.walk, memory, Target::KernelNode)
+            }
             None if pair.is_empty() => lower_empty(context, memory),
             _ => lower(context, &pair.walk, memory, target),
         };

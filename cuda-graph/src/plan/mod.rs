@@ -8,6 +8,6 @@ mod walk;
 pub(crate) use self::{
     chunks::{Chunks, SLOT_BYTES},
     launch::{KernelPlan, Program},
-    route::{Route, Site, has_long_rows},
+    route::{Route, Site, has_long_rows, stays_linear},
     walk::{DESTINATION, Dim, SOURCE, Side, Walk},
 };

@@ -1,6 +1,9 @@
 //! Chooses who does a copy. `docs/transfers.md` has the same table.
 
+use smallvec::SmallVec;
+
 use super::walk::{DESTINATION, SOURCE, Side, Walk};
+use crate::layout::Layout;
 
 /// Up to this size the driver's own staging of ordinary memory is faster than the ring.
 const SMALL_BYTES: usize = 64 << 10;
@@ -76,4 +79,17 @@ pub(crate) fn has_long_rows(walk: &Walk) -> bool {
     let (width, [rows]) = walk.runs() else { return false };
     let fits = |pitch| (width as isize..=i32::MAX as isize).contains(&pitch);
     walk.conversion.is_none() && width >= PITCHED_BYTES && rows.strides.into_iter().all(fits)
+}
+
+/// Whether a copy is one run of elements, and would be with more along an axis that has one or none. So
+/// a node is of one kind for any number of rows of a wider matrix, and can be updated among them.
+pub(crate) fn stays_linear([from, to]: [&Layout; 2]) -> bool {
+    let mut axes: SmallVec<[_; 4]> = from.axes().zip(to.axes()).collect();
+    axes.sort_unstable_by_key(|((_, stride), _)| stride.unsigned_abs());
+    let run = axes.into_iter().try_fold(1, |run: usize, ((len, ours), (_, theirs))| {
+        (ours == theirs && ours.unsigned_abs() == run).then_some(run * len)
+    });
+    run.is_some_and(|run| {
+        from.strides.iter().chain(&to.strides).all(|stride| stride.unsigned_abs() <= run)
+    })
 }
