@@ -5,8 +5,10 @@
 
 use std::ops::{Bound, Range};
 
-use cuda_handles::{Error, ErrorKind, Footprint, Repeat, Result};
+use cuda_handles::{Footprint, Repeat, Result};
 use smallvec::SmallVec;
+
+use crate::error::invalid;
 
 /// The most axes that a view can have.
 pub const MAX_RANK: usize = 8;
@@ -23,7 +25,7 @@ pub enum Order {
     ColumnMajor,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub(crate) struct Layout {
     /// The bytes from the start of the memory to the element whose indices are all 0.
     pub(crate) offset: usize,
@@ -32,10 +34,6 @@ pub(crate) struct Layout {
     pub(crate) shape: PerAxis<usize>,
     /// In elements. That of an axis with one element means nothing.
     pub(crate) strides: PerAxis<isize>,
-}
-
-pub(crate) fn invalid(cause: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidArgument, cause)
 }
 
 /// The bytes that a shape's elements take.

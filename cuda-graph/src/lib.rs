@@ -41,6 +41,7 @@ mod builtin;
 mod capture;
 mod context;
 mod element;
+mod error;
 mod event;
 mod exec;
 mod graph;

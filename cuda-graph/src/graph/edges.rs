@@ -9,7 +9,7 @@ use super::{
     node::Node,
     topology::{EdgeKind, Link, Topology},
 };
-use crate::id::Slot;
+use crate::{error::invalid, id::Slot};
 
 /// `to` runs after `from`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,10 +21,6 @@ pub struct Edge {
     pub to: Node,
     /// What `to` waits for.
     pub kind: EdgeKind,
-}
-
-fn invalid(cause: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidArgument, cause)
 }
 
 impl Definition {

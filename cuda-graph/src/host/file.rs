@@ -1,7 +1,7 @@
 //! Copies a walk whose source is a file. It is read, not mapped, since a file can change or shrink.
 #![allow(unsafe_code)]
 
-use std::{fs::File, io, ptr, slice};
+use std::{fs::File, io, slice};
 
 use cuda_handles::{Error, ErrorKind, Result};
 
@@ -56,7 +56,7 @@ unsafe fn read_through(
     part: &mut Vec<u8>,
 ) -> Result<()> {
     if walk.is_linear() {
-        let to = ptr::with_exposed_provenance_mut(walk.starts[DESTINATION] as usize);
+        let to = lines::pointer(walk.starts[DESTINATION]);
         // SAFETY: the caller's promise, and the destination has no gaps.
         let bytes = unsafe { slice::from_raw_parts_mut(to, walk.bytes(DESTINATION)) };
         return read_exactly(file, walk.starts[SOURCE], bytes);

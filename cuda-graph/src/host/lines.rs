@@ -24,7 +24,8 @@ const TILE: usize = 64;
 /// A stride from which on few rows fit the cache, if it is a power of two.
 const FAR: usize = 512;
 
-fn pointer(address: u64) -> *mut u8 {
+#[inline]
+pub(crate) fn pointer(address: u64) -> *mut u8 {
     ptr::with_exposed_provenance_mut(address as usize)
 }
 

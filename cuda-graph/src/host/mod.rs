@@ -7,4 +7,9 @@ mod threads;
 
 #[cfg(feature = "safetensors")]
 pub(crate) use self::file::read_exactly;
-pub(crate) use self::{file::read, lines::copy, stores::Stores, threads::share};
+pub(crate) use self::{
+    file::read,
+    lines::{copy, pointer},
+    stores::Stores,
+    threads::share,
+};

@@ -15,6 +15,7 @@ use rayon_core::{ThreadPool, ThreadPoolBuilder};
 /// On a server whose cores each copy 4 GB/s, these fill the link.
 const MOST_THREADS: usize = 15;
 
+/// How many threads share a large copy, the caller included.
 static THREAD_COUNT: LazyLock<usize> = LazyLock::new(|| {
     thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS))
 });
@@ -25,22 +26,8 @@ static POOL: LazyLock<Option<(ThreadPool, u32)>> = LazyLock::new(|| {
     Some((builder.num_threads((*THREAD_COUNT - 1).max(1)).build().ok()?, process::id()))
 });
 
-/// How many threads share a large copy, the caller included.
-fn thread_count() -> usize {
-    *THREAD_COUNT
-}
-
 /// Helpers hold the read lock while they work.
 type Offer = RwLock<Option<&'static (dyn Fn() + Sync)>>;
-
-/// Withdraws an offer, which waits for the helpers that have taken it.
-struct Standing(Arc<Offer>);
-
-impl Drop for Standing {
-    fn drop(&mut self) {
-        *self.0.write().unwrap_or_else(PoisonError::into_inner) = None;
-    }
-}
 
 /// Waking a thread takes microseconds, so each helper wakes some of the others.
 fn recruit(pool: &'static ThreadPool, offer: &Arc<Offer>, count: usize) {
@@ -59,13 +46,15 @@ fn recruit(pool: &'static ThreadPool, offer: &Arc<Offer>, count: usize) {
 
 /// Runs `own`, and meanwhile `help` on up to `threads - 1` others. That must not panic.
 pub(crate) fn share<T>(threads: usize, help: &(dyn Fn() + Sync), own: impl FnOnce() -> T) -> T {
-    let helpers = threads.min(thread_count()).saturating_sub(1);
+    let helpers = threads.min(*THREAD_COUNT).saturating_sub(1);
     let pool = (helpers > 0).then(|| POOL.as_ref()).flatten();
     let Some((pool, _)) = pool.filter(|(_, id)| *id == process::id()) else { return own() };
-    // SAFETY: helpers use the reference only under the read lock, and `standing` takes it away under
+    // SAFETY: helpers use the reference only under the read lock, and the guard takes it away under
     // the write lock before this returns or unwinds.
     let help = unsafe { mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(help) };
-    let standing = Standing(Arc::new(RwLock::new(Some(help))));
-    recruit(pool, &standing.0, helpers);
+    let offer = scopeguard::guard(Arc::new(RwLock::new(Some(help))), |offer| {
+        *offer.write().unwrap_or_else(PoisonError::into_inner) = None;
+    });
+    recruit(pool, &offer, helpers);
     own()
 }

@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use bytemuck::Pod;
-use cuda_handles::{Access, AccessMode, Callback, CallbackResult, CallbackScope, Owner, Result};
+use cuda_handles::{Access, AccessMode, Callback, CallbackResult, CallbackScope, Result};
 
 use super::{
     action::Action,
@@ -50,18 +50,16 @@ pub struct HostCall {
 }
 operation_type!(HostCall);
 
-fn bind(closure: &Closure, declared: Vec<Access>) -> (Owner, Action) {
+fn bind(closure: &Closure, declared: Vec<Access>) -> Callback {
     let closure = closure.clone();
-    let callback = Callback::new(declared, move |scope| closure(&HostScope(scope)));
-    (callback.owner(), Action::Host(callback))
+    Callback::new(declared, move |scope| closure(&HostScope(scope)))
 }
 
 impl HostCall {
     /// The closure runs each time the operation does, possibly on several threads at once.
     pub fn new(closure: impl Fn(&HostScope<'_>) -> CallbackResult + Send + Sync + 'static) -> Self {
         let closure: Closure = Arc::new(closure);
-        let (owner, action) = bind(&closure, Vec::new());
-        Self { operation: Operation::new(|| action), closure }.keep(owner)
+        Self { operation: Operation::of_callback(bind(&closure, Vec::new())), closure }
     }
 
     /// Lets the closure [read](HostScope::read) `buffer`, or slices of it.
@@ -78,7 +76,8 @@ impl HostCall {
         let Parts { action, uses, .. } = &mut *self.operation.0;
         uses.buffer(Field::Whole, buffer, mode);
         // Clones of this value keep the callback that they have, with what it declared.
-        (uses.holds[0].owner, *action) = bind(&self.closure, uses.accesses());
+        let callback = bind(&self.closure, uses.accesses());
+        (uses.holds[0].owner, *action) = (callback.owner(), Action::Host(callback));
         self
     }
 }

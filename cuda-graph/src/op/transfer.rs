@@ -12,8 +12,8 @@ use super::{
 use crate::{
     buffer::{AnyMemory, Memory, Storage},
     context::Context,
+    error::invalid,
     grid::Grid,
-    layout::invalid,
     plan::{DESTINATION, KernelPlan, SOURCE, Walk, has_long_rows, stays_linear},
     view::{IntoView, Pair, Source},
 };

@@ -80,11 +80,11 @@ impl Uses {
         buffer: &Buffer<T, M>,
         mode: AccessMode,
     ) {
-        self.operand(field, buffer.context().handle().id(), buffer.owner());
-        self.note(field, buffer.memory().condition(|| Ok(buffer.bytes().into()), mode));
+        self.strided(field, buffer.context(), buffer.memory(), || Ok(buffer.bytes().into()), mode);
     }
 
     /// As [`buffer`](Self::buffer), for bytes with gaps. Few kinds of memory ask what they are.
+    #[inline(always)]
     pub(crate) fn strided(
         &mut self,
         field: Field,
@@ -94,12 +94,7 @@ impl Uses {
         mode: AccessMode,
     ) {
         self.operand(field, context.handle().id(), memory.owner());
-        self.note(field, memory.condition(bytes, mode));
-    }
-
-    #[inline(always)]
-    fn note(&mut self, field: Field, condition: Option<Result<Condition>>) {
-        match condition {
+        match memory.condition(bytes, mode) {
             Some(Ok(condition)) => self.require(field, condition),
             Some(Err(error)) => self.reject(error),
             None => {}

@@ -4,6 +4,7 @@
 use std::{fmt, marker::PhantomData, mem};
 
 use cuda_handles::{Completion, Error, Footprint, Result};
+use scopeguard::{ScopeGuard, guard};
 
 use super::{
     eager::check,
@@ -11,7 +12,7 @@ use super::{
     task::Task,
 };
 use crate::{
-    layout::invalid,
+    error::invalid,
     op::{Target, Transfer},
     plan::{DESTINATION, Route, SLOT_BYTES, SOURCE, Side, Site},
     stream::Stream,
@@ -51,33 +52,18 @@ pub struct Progress {
     pub total: usize,
 }
 
-/// The copies of a batch that the device does alone. However the batch ends, they end first.
-struct Queued {
-    stream: Option<Stream>,
-    /// Points to report, with the bytes since the one before.
-    marks: Vec<(Completion, usize)>,
-}
-
-impl Queued {
-    /// Returns the bytes that they write.
-    fn submit(&mut self, copies: Vec<(&Pair, Transfer)>) -> Result<usize> {
-        let Some(stream) = &self.stream else { return Ok(0) };
-        let (last, mut bytes) = (copies.len() - 1, 0);
-        for (number, (pair, transfer)) in copies.into_iter().enumerate() {
-            stream.submit_now(transfer.into())?;
-            bytes += pair.walk.bytes(DESTINATION);
-            if bytes >= SLOT_BYTES || number == last {
-                self.marks.push((stream.completion()?, mem::take(&mut bytes)));
-            }
+/// Queues the copies that the device does alone. Returns points to report, each with the bytes since the
+/// one before.
+fn submit_all(stream: &Stream, copies: Vec<(&Pair, Transfer)>) -> Result<Vec<(Completion, usize)>> {
+    let (mut marks, mut bytes, mut copies) = (Vec::new(), 0, copies.into_iter());
+    while let Some((pair, transfer)) = copies.next() {
+        stream.submit_now(transfer.into())?;
+        bytes += pair.walk.bytes(DESTINATION);
+        if bytes >= SLOT_BYTES || copies.len() == 0 {
+            marks.push((stream.completion()?, mem::take(&mut bytes)));
         }
-        Ok(self.marks.iter().map(|(_, bytes)| bytes).sum())
     }
-}
-
-impl Drop for Queued {
-    fn drop(&mut self) {
-        let _ = self.stream.as_ref().map(Stream::synchronize);
-    }
+    Ok(marks)
 }
 
 /// Refuses a destination that overlaps any other operand.
@@ -170,7 +156,7 @@ impl<'a> Batch<'a> {
             expect_apart(&self.pairs)?;
             let (mut tasks, mut direct, total) = (Vec::new(), Vec::new(), self.total());
             for pair in self.pairs.iter().filter(|pair| !pair.is_empty()) {
-                let sites = pair.ends.each_ref().map(|end| end.store.site());
+                let sites = pair.sites();
                 let host = match Route::of(&pair.walk, sites, false) {
                     Route::Direct => {
                         direct.push((pair, Transfer::of(pair, Target::Stream)?));
@@ -188,18 +174,20 @@ impl<'a> Batch<'a> {
 
             let queue =
                 lane.filter(|_| !direct.is_empty()).map(|lane| lane.stream(SOURCE)).transpose()?;
-            let mut queued = Queued { stream: queue, marks: Vec::new() };
-            let mut done = total.saturating_sub(queued.submit(direct)?);
+            // However the batch ends, what it has queued ends first.
+            let queue = guard(queue, |queue| drop(queue.map(|queue| queue.synchronize())));
+            let marks = queue.as_ref().map_or(Ok(Vec::new()), |queue| submit_all(queue, direct))?;
+            let mut done = total.saturating_sub(marks.iter().map(|(_, bytes)| bytes).sum());
             // SAFETY: `self` borrows the host memory, and the rest was checked and reserved above.
             unsafe {
                 pipeline::run(&tasks, lane, report.as_mut().map(|report| &mut **report as _))
             }?;
-            for (completion, bytes) in mem::take(&mut queued.marks) {
+            for (completion, bytes) in marks {
                 completion.wait()?;
                 done += bytes;
                 report.iter_mut().for_each(|report| report(done));
             }
-            queued.stream = None;
+            ScopeGuard::into_inner(queue);
             Ok(())
         };
         run().map_err(|error: Error| error.attempting("run a batch of copies"))

@@ -14,7 +14,9 @@ use super::{
 use crate::{
     buffer::{DeviceBuffer, MemoryKind, Storage},
     context::Context,
-    layout::{Layout, invalid},
+    error::invalid,
+    host::pointer,
+    layout::Layout,
     op::{Operation, Target, Transfer},
     plan::{DESTINATION, Route, SOURCE, Site},
     stream::Stream,
@@ -86,12 +88,8 @@ pub(super) fn check(pair: &Pair, context: Option<&Context>) -> Result<()> {
 /// # Safety
 /// The pair's borrowed memory is valid until this returns, and a `Vec` that is handed over for as long
 /// as a loan that this leaves in `handover` stands.
-pub(super) unsafe fn run(
-    pair: &Pair,
-    stream: Option<&Stream>,
-    handover: &mut Handover,
-) -> Result<()> {
-    let sites = pair.ends.each_ref().map(|end| end.store.site());
+unsafe fn run(pair: &Pair, stream: Option<&Stream>, handover: &mut Handover) -> Result<()> {
+    let sites = pair.sites();
     if let Some(stream) = stream
         && stream.handle().is_capturing()?
     {
@@ -203,21 +201,21 @@ fn direct(pair: &Pair, stream: Option<&Stream>) -> Result<()> {
 /// As for [`take_route`], of a route that is [`Route::Small`].
 unsafe fn small(pair: &Pair, stream: Option<&Stream>) -> Result<()> {
     let ([from, to], bytes) = (pair.walk.starts, pair.walk.bytes(SOURCE));
-    let host = |address| ptr::with_exposed_provenance_mut::<u8>(address as usize);
     let context = pair.context().ok_or_else(|| invalid("no operand is a buffer"))?;
     match (pair.ends[DESTINATION].store.mapped(), stream) {
         // SAFETY: both runs have this many bytes, and the copy ends before the call does.
         (None, _) => context.handle().on_default_stream(|driver, _| unsafe {
-            driver.cuMemcpyDtoH(host(to).cast(), from, bytes)
+            driver.cuMemcpyDtoH(pointer(to).cast(), from, bytes)
         }),
         // SAFETY: as above.
         (Some(_), None) => context.handle().on_default_stream(|driver, raw| unsafe {
-            driver.cuMemcpyHtoDAsync(to, host(from).cast(), bytes, raw)
+            driver.cuMemcpyHtoDAsync(to, pointer(from).cast(), bytes, raw)
         }),
         (Some(device), Some(stream)) => {
             // The driver would read the source later if it were pinned, as one behind a guard is.
             // SAFETY: the run has this many bytes.
-            let ours = Arc::new(unsafe { &*ptr::slice_from_raw_parts(host(from), bytes) }.to_vec());
+            let ours =
+                Arc::new(unsafe { &*ptr::slice_from_raw_parts(pointer(from), bytes) }.to_vec());
             let (start, owners) = (ours.as_ptr(), [Owner::new(ours), device.memory.owner()]);
             // SAFETY: the owners hold both runs, neither of which is pinned.
             unsafe {

@@ -70,6 +70,36 @@ impl<'a> Flight<'a> {
     }
 }
 
+/// The chunks that one thread has under way, the oldest first.
+struct Flights<'a> {
+    all: VecDeque<Flight<'a>>,
+    /// How many slots the thread tries to have.
+    wanted: usize,
+}
+
+impl<'a> Flights<'a> {
+    /// An idle slot: another of the ring's, or else that of the oldest chunk. A helper may get none.
+    ///
+    /// # Safety
+    /// As for [`run`].
+    unsafe fn next_slot(
+        &mut self,
+        context: &'a Context,
+        is_helper: bool,
+    ) -> Result<Option<Slot<'a>>> {
+        if self.all.len() < self.wanted {
+            let is_needed = self.all.is_empty() && !is_helper;
+            if let Some(slot) = context.ring().take(context.handle(), is_needed)? {
+                return Ok(Some(slot));
+            }
+            // To ask again could be to wait for memory that there is not.
+            self.wanted = 1;
+        }
+        // SAFETY: the caller's promise.
+        self.all.pop_front().map(|flight| unsafe { flight.land() }).transpose()
+    }
+}
+
 /// Chunks that threads take in turn.
 struct Queue<'a> {
     tasks: &'a [Task<'a>],
@@ -78,15 +108,6 @@ struct Queue<'a> {
     next: AtomicUsize,
     turn: Mutex<()>,
     failure: Mutex<Option<Error>>,
-}
-
-/// Leaves no chunk for the other threads, when one has failed or unwinds.
-struct Stop<'a>(&'a AtomicUsize, usize);
-
-impl Drop for Stop<'_> {
-    fn drop(&mut self) {
-        self.0.store(self.1, Relaxed);
-    }
 }
 
 impl<'a> Queue<'a> {
@@ -106,6 +127,11 @@ impl<'a> Queue<'a> {
 
     fn is_empty(&self) -> bool {
         self.next.load(Relaxed) >= self.len()
+    }
+
+    /// Leaves no chunk for the other threads, when one has failed or unwinds.
+    fn clear(&self) {
+        self.next.store(self.len(), Relaxed);
     }
 
     fn pop(&self) -> Option<(&'a Task<'a>, usize)> {
@@ -157,12 +183,12 @@ impl<'a> Queue<'a> {
     ) -> Result<()> {
         let note = |outcome: Result<()>| {
             if let Err(error) = outcome {
-                let _stop = Stop(&self.next, self.len());
+                self.clear();
                 lock(&self.failure).get_or_insert(error);
             }
         };
         host::share(self.len(), &|| note(help()), || {
-            let _stop = Stop(&self.next, self.len());
+            scopeguard::defer_on_unwind!(self.clear());
             note(own());
         });
         lock(&self.failure).take().map_or(Ok(()), Err)
@@ -179,23 +205,13 @@ impl<'a> Queue<'a> {
         is_helper: bool,
         mut is_enough: impl FnMut(usize) -> bool,
     ) -> Result<()> {
-        let (mut flights, mut wanted) = (VecDeque::<Flight<'a>>::new(), 2);
+        let mut flights = Flights { all: VecDeque::new(), wanted: 2 };
         // SAFETY: the caller's promise. Chunks have no element of a destination in common.
         unsafe {
             while !self.is_empty() {
                 let mut slot = None;
                 if let Some(Lane { context, .. }) = lane {
-                    if flights.len() < wanted {
-                        slot = context
-                            .ring()
-                            .take(context.handle(), flights.is_empty() && !is_helper)?;
-                        // To ask again could be to wait for memory that there is not.
-                        wanted = if slot.is_some() { wanted } else { 1 };
-                    }
-                    slot = slot
-                        .map(Ok)
-                        .or_else(|| flights.pop_front().map(|flight| flight.land()))
-                        .transpose()?;
+                    slot = flights.next_slot(context, is_helper)?;
                     if slot.is_none() {
                         break;
                     }
@@ -205,6 +221,7 @@ impl<'a> Queue<'a> {
                     (Some(host), Some((slot, lane))) => {
                         let walk = self.launch((task, chunk), host, &slot, lane)?;
                         flights
+                            .all
                             .push_back(Flight { slot, unpacking: walk.map(|walk| (task, walk)) });
                     }
                     _ => task.on_host(&task.chunks.direct(chunk))?,
@@ -213,7 +230,7 @@ impl<'a> Queue<'a> {
                     break;
                 }
             }
-            flights.into_iter().try_for_each(|flight| flight.land().map(drop))
+            flights.all.into_iter().try_for_each(|flight| flight.land().map(drop))
         }
     }
 }

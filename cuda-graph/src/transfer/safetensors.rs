@@ -2,7 +2,7 @@
 //! staging ring, at whatever offset they lie.
 //!
 //! ```no_run
-//! use cuda_graph::{Context, transfer::{ElementType, safetensors::TensorFile}};
+//! use cuda_graph::{Context, transfer::safetensors::TensorFile};
 //!
 //! let context = Context::new(0)?;
 //! let tensors = TensorFile::open("model.safetensors")?.load(&context)?;

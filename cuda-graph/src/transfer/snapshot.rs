@@ -6,7 +6,8 @@ use cuda_handles::{AccessMode, Result};
 use super::{pipeline, task::Task};
 use crate::{
     buffer::{Memory, PinnedBuffer},
-    layout::{Layout, invalid},
+    error::invalid,
+    layout::Layout,
     op::{Target, Transfer},
     plan::Site,
     view::{End, IntoView, Pair, Source},

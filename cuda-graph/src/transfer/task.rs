@@ -5,8 +5,8 @@ use cuda_handles::{AccessMode, Reservation, Result};
 
 use crate::{
     buffer::Storage,
+    error::invalid,
     host::{self, Stores},
-    layout::invalid,
     op::{self, Operation, Target},
     plan::{Chunks, DESTINATION, SOURCE, Side, Walk},
     staging::Slot,

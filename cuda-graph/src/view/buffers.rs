@@ -8,7 +8,8 @@ use crate::{
     buffer::{Allocate, Buffer, Memory},
     context::Context,
     element::{Dynamic, ElementType, Item},
-    layout::{Layout, byte_count, invalid},
+    error::invalid,
+    layout::{Layout, byte_count},
 };
 
 /// A view of a [`DeviceBuffer`](crate::DeviceBuffer).

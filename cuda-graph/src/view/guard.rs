@@ -3,7 +3,7 @@
 use cuda_handles::{AccessMode, Reservation, Result};
 
 use super::{End, Host, HostMut, PinnedView, View};
-use crate::layout::invalid;
+use crate::error::invalid;
 
 /// Shared access to a pinned view. While it exists, work that writes those elements is refused.
 #[derive(Debug)]

@@ -9,7 +9,8 @@ use cuda_handles::Result;
 use super::{End, Host, HostMut, IntoView, Store, Taken, View};
 use crate::{
     element::{Element, ElementType, Item},
-    layout::{Layout, invalid},
+    error::invalid,
+    layout::Layout,
 };
 
 impl End {

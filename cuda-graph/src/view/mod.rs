@@ -29,7 +29,8 @@ pub(crate) use self::{
 };
 use crate::{
     element::{Dynamic, Element, ElementType, Item},
-    layout::{Layout, invalid},
+    error::invalid,
+    layout::Layout,
 };
 
 /// Elements of type `T` in any layout, in the [`Place`] `P`: up to

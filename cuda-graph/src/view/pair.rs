@@ -7,8 +7,8 @@ use crate::{
     buffer::check_lengths,
     context::Context,
     element::{Conversion, ElementType, F8Overflow},
-    layout::invalid,
-    plan::{DESTINATION, SOURCE, Walk},
+    error::invalid,
+    plan::{DESTINATION, SOURCE, Site, Walk},
 };
 
 /// Its ends have lost their lifetimes, so it must not outlast the operands that it was made of.
@@ -70,6 +70,11 @@ impl Pair {
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.ends[SOURCE].layout.len() == 0
+    }
+
+    #[inline]
+    pub(crate) fn sites(&self) -> [Site; 2] {
+        self.ends.each_ref().map(|end| end.store.site())
     }
 
     pub(crate) fn overlaps(&self) -> Result<bool> {

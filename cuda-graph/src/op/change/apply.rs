@@ -6,6 +6,7 @@ use cuda_handles::{Context, Error, ErrorKind, Result};
 use super::{Change, DESTINATION, SOURCE};
 use crate::{
     buffer::MemoryKind,
+    error::invalid,
     op::{
         action::{Action, KernelAction},
         copy::{CopyAction, Operand, Pitched, memory_kind},
@@ -17,10 +18,6 @@ use crate::{
 };
 
 const SIDES: [(Field, &str); 2] = [(Field::Source, "source"), (Field::Destination, "destination")];
-
-fn invalid(cause: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidArgument, cause)
-}
 
 fn expect_work(counts: &[usize]) -> Result<()> {
     if counts.contains(&0) {
