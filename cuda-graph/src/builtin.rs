@@ -21,6 +21,7 @@ pub(crate) struct Builtins {
     kernels: OnceLock<Kernels>,
     /// Each is a module of its own, so that a copy compiles only what it needs.
     programs: [OnceLock<Function>; Program::ALL.len()],
+    flow: OnceLock<Module>,
     device_scratch: OnceLock<DeviceMemory>,
     pinned_scratch: OnceLock<PinnedMemory>,
 }
@@ -86,6 +87,10 @@ impl Builtins {
             let (name, builds) = source(program);
             Module::from_ptx(context, builds[usize::from(capability >= (8, 9))])?.function(name)
         })
+    }
+
+    pub(crate) fn flow(&self, context: &Context) -> Result<&Module> {
+        get_or_make(&self.flow, || Module::from_ptx(context, include_str!("../kernels/flow.ptx")))
     }
 
     pub(crate) fn kernels(&self, context: &Context) -> Result<&Kernels> {

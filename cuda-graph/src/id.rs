@@ -1,6 +1,10 @@
-//! What tells graphs, streams, nodes and allocations apart. The driver reuses its addresses.
+//! What tells graphs, streams, nodes, allocations and conditions apart. The driver reuses its
+//! addresses and handles.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
 
 /// Of a graph, or of the description of a replay. It is never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,4 +49,16 @@ pub struct AllocationId {
     pub(crate) graph: GraphId,
     /// How many allocations the graph had before.
     pub(crate) index: usize,
+}
+
+/// How many conditions the graph had before this one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ConditionIndex(pub(crate) usize);
+
+/// Of a condition. Outside this crate it has no name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ConditionId {
+    pub(crate) graph: GraphId,
+    pub(crate) index: ConditionIndex,
+    pub(crate) label: Arc<str>,
 }

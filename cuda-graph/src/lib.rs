@@ -8,6 +8,7 @@
 //! [`HostCall`], an [`EventRecord`] or an [`EventWait`]. The same value can be submitted to a
 //! [`Stream`], added to a [`Graph`], [captured](Capture), or replace a node of a graph or of an
 //! [`Executable`]. Most programs want a [`Replay`], which keeps a graph in step with named parameters.
+//! [`flow`] gives one loops, branches and checkpoints that run on the device.
 //! [`transfer::copy`] moves elements of any layout and type between any two kinds of memory.
 //!
 //! ```
@@ -44,6 +45,7 @@ mod element;
 mod error;
 mod event;
 mod exec;
+pub mod flow;
 mod graph;
 mod grid;
 mod host;
@@ -81,9 +83,10 @@ pub use crate::{
     grid::{Dim3, Grid},
     module::Module,
     op::{
-        Arg, Args, Change, ConstPtr, CopyOperand, CopyParams, DevicePtr, EventRecord, EventWait,
-        Fill, FillParams, HostCall, HostScope, Kernel, KernelParams, Launch, NodeParams,
-        OperandKind, Operation, Param, Priority, Rows, Signature, Struct, Transfer,
+        Arg, Args, Change, Condition, ConditionalKind, ConstPtr, CopyOperand, CopyParams,
+        DevicePtr, EventRecord, EventWait, Fill, FillParams, HostCall, HostScope, Kernel,
+        KernelParams, Launch, NodeParams, OperandKind, Operation, Param, Priority, Rows, Signature,
+        Struct, Transfer,
     },
     replay::{
         Budget, Input, Output, Outputs, Parameter, Rebind, Replay, ReplayBuilder, Step, Swappable,

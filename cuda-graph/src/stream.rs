@@ -61,7 +61,7 @@ impl Stream {
         if operation.is_unusual() || self.handle.context().has_captures() {
             return self.submit_unusual(operation);
         }
-        // SAFETY: it has no effects, and uses no graph allocation.
+        // SAFETY: it has no effects, and uses nothing of a graph.
         let submitted = unsafe { self.enqueue(&mut operation, []) };
         submitted.map_err(|error| operation.blame(error, "submit"))
     }
@@ -80,6 +80,10 @@ impl Stream {
     pub(crate) fn submit_now(&self, Operation(mut operation): Operation) -> Result<()> {
         if operation.uses.allocations().next().is_some() {
             let cause = "it uses a graph allocation, which only that graph's nodes can";
+            return Err(operation.blame(Error::new(ErrorKind::WrongGraph, cause), "submit"));
+        }
+        if let Some(label) = operation.uses.conditions().next().map(|id| &id.label) {
+            let cause = format!("it uses condition `{label}`, which only its graph's nodes can");
             return Err(operation.blame(Error::new(ErrorKind::WrongGraph, cause), "submit"));
         }
         if let Action::Wait(event) = operation.action {
@@ -101,7 +105,7 @@ impl Stream {
     }
 
     /// # Safety
-    /// `effects` are those of the operation, which uses no graph allocation. Their type gives each
+    /// `effects` are those of the operation, which uses nothing of a graph. Their type gives each
     /// caller its own copy of this code.
     #[inline(always)]
     unsafe fn enqueue(

@@ -7,7 +7,7 @@ use cuda_handles::{
 
 use super::{
     Buffer, GraphMemory,
-    memory::{Condition, Memory, MemoryKind, Storage},
+    memory::{Memory, MemoryKind, Requirement, Storage},
 };
 use crate::{builtin::SCRATCH_BYTES, context::Context};
 
@@ -52,12 +52,12 @@ impl Storage for AnyMemory {
         either!(self, owner())
     }
 
-    fn condition(
+    fn requirement(
         &self,
         bytes: impl FnOnce() -> Result<Footprint>,
         mode: AccessMode,
-    ) -> Option<Result<Condition>> {
-        either!(self, condition(bytes, mode))
+    ) -> Option<Result<Requirement>> {
+        either!(self, requirement(bytes, mode))
     }
 
     fn to_any(&self) -> Self {

@@ -7,7 +7,7 @@ use cuda_handles::{AccessMode, Context, Footprint, Owner, Result, sys::CUdevicep
 use super::{
     Buffer,
     any::{AnyMemory, Either},
-    memory::{Condition, Memory, MemoryKind, Storage},
+    memory::{Memory, MemoryKind, Requirement, Storage},
 };
 use crate::id::AllocationId;
 
@@ -47,12 +47,12 @@ impl Storage for GraphMemory {
         Owner::new(self.context.clone())
     }
 
-    fn condition(
+    fn requirement(
         &self,
         _: impl FnOnce() -> Result<Footprint>,
         _: AccessMode,
-    ) -> Option<Result<Condition>> {
-        Some(Ok(Condition::Allocated(self.id)))
+    ) -> Option<Result<Requirement>> {
+        Some(Ok(Requirement::Allocated(self.id)))
     }
 
     fn to_any(&self) -> AnyMemory {

@@ -8,7 +8,7 @@ use cuda_handles::{
 };
 
 use super::any::{AnyMemory, Either};
-use crate::id::AllocationId;
+use crate::id::{AllocationId, ConditionId};
 
 /// Where a [`Buffer`](crate::Buffer) lives.
 pub trait Memory: Storage {}
@@ -61,14 +61,16 @@ impl fmt::Display for MemoryKind {
     }
 }
 
-/// What a use of memory asks of its target, beyond keeping it alive. Outside this crate it has no
-/// name.
+/// What an operand asks of the operation's target, beyond being kept alive. Outside this crate it has
+/// no name.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Condition {
+pub enum Requirement {
     /// No guard conflicts with this.
     Unguarded(Access),
     /// It runs while this is allocated.
     Allocated(AllocationId),
+    /// It runs in the graph that has this condition.
+    Declared(ConditionId),
 }
 
 /// Seals [`Memory`].
@@ -76,11 +78,11 @@ pub trait Storage: Clone + Send + Sync + 'static {
     fn kind(&self) -> MemoryKind;
     fn address(&self) -> CUdeviceptr;
     fn owner(&self) -> Owner;
-    fn condition(
+    fn requirement(
         &self,
         bytes: impl FnOnce() -> Result<Footprint>,
         mode: AccessMode,
-    ) -> Option<Result<Condition>>;
+    ) -> Option<Result<Requirement>>;
     fn to_any(&self) -> AnyMemory;
     fn from_any(memory: &AnyMemory) -> Option<Self>;
 
@@ -120,11 +122,11 @@ macro_rules! allocatable {
             }
 
             #[inline]
-            fn condition(
+            fn requirement(
                 &self,
                 bytes: impl FnOnce() -> Result<Footprint>,
                 mode: AccessMode,
-            ) -> Option<Result<Condition>> {
+            ) -> Option<Result<Requirement>> {
                 $condition(self, bytes, mode)
             }
 
@@ -144,8 +146,8 @@ fn unguarded(
     memory: &PinnedMemory,
     bytes: impl FnOnce() -> Result<Footprint>,
     mode: AccessMode,
-) -> Option<Result<Condition>> {
-    Some(bytes().and_then(|bytes| memory.strided_access(bytes, mode)).map(Condition::Unguarded))
+) -> Option<Result<Requirement>> {
+    Some(bytes().and_then(|bytes| memory.strided_access(bytes, mode)).map(Requirement::Unguarded))
 }
 
 allocatable!(DeviceMemory, Device, MemoryKind::Pool, |_, _, _| None);

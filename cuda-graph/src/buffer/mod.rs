@@ -16,7 +16,7 @@ use std::{
 use bytemuck::Pod;
 use cuda_handles::{ALIGNMENT, Error, ErrorKind, Owner, Result, sys::CUdeviceptr};
 
-pub(crate) use self::memory::{Condition, Storage};
+pub(crate) use self::memory::{Requirement, Storage};
 pub use self::{
     any::{AnyBuffer, AnyMemory},
     device::DeviceBuffer,

@@ -57,8 +57,8 @@ impl Graph {
     /// Makes an executable of the graph as it is now. Executables of one graph share nothing that
     /// can change.
     ///
-    /// If the graph has [allocations](Self::allocate) and branches, and an earlier executable of it
-    /// was dropped while the context was busy, this waits for the device.
+    /// If the graph has [conditions](Self::condition), or [allocations](Self::allocate) and branches,
+    /// and an earlier executable of it was dropped while the context was busy, this waits for the device.
     pub fn instantiate(&self) -> Result<Executable> {
         self.instantiate_with(InstantiateOptions::new())
     }
@@ -73,7 +73,7 @@ impl Graph {
         // The executable before may have been dropped and not yet destroyed.
         let is_taken = |error: &Error| {
             error.code() == Some(CUresult::CUDA_ERROR_NOT_SUPPORTED)
-                && !self.definition.allocations.is_empty()
+                && self.definition.is_exclusive()
         };
         let mut outcome = attempt();
         for hasten in [&flush as &dyn Fn() -> Result<()>, &|| context.trim()] {
@@ -100,9 +100,11 @@ impl Graph {
     ) -> Result<(Executable, Launches)> {
         let graph = &self.definition;
         graph.expect_sound()?;
+        graph.expect_complete()?;
         let earlier = graph.prepare_instance(root)?;
         let nodes = Nodes::of(graph);
         let is_chain = graph.is_chain()
+            && graph.conditions.is_empty()
             && !options.is_for_device
             && nodes
                 .table
@@ -116,7 +118,9 @@ impl Graph {
         })?;
         let handle = handle.map_err(|refusal| refusal::at_node(refusal, graph).0)?;
         let options = InstantiateOptions { upload: None, ..options.clone() };
-        let exclusive = graph.allocations.begin_turn();
-        Ok((Executable { nodes, accumulator, options, is_chain, exclusive, handle }, earlier))
+        let (allocates, exclusive) = (!graph.allocations.is_empty(), graph.begin_turn());
+        let exec =
+            Executable { nodes, accumulator, options, is_chain, allocates, exclusive, handle };
+        Ok((exec, earlier))
     }
 }

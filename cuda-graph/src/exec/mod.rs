@@ -12,7 +12,7 @@ mod whole_update;
 
 use std::{fmt, mem};
 
-use cuda_handles::{Exec, Result, sys::CUgraphExec};
+use cuda_handles::{Exec, Launches, Result, sys::CUgraphExec};
 
 use self::{accumulator::Accumulator, nodes::Nodes};
 pub use self::{
@@ -37,7 +37,8 @@ pub struct Executable {
     options: InstantiateOptions,
     /// Whether the driver can destroy it without waiting.
     is_chain: bool,
-    /// If its graph has allocations, and so allows no other executable meanwhile.
+    allocates: bool,
+    /// If its graph allows no other executable meanwhile.
     exclusive: Option<Turn>,
     handle: Exec,
 }
@@ -55,12 +56,20 @@ impl Executable {
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         let launch = || self.handle.launch(stream.handle(), self.nodes.effects.all());
         let context = self.handle.context();
-        let launched = match self.exclusive {
-            None => launch(),
-            // It allocates.
-            Some(_) => context.reclaiming(|| context.enter_relaxed(|_| launch())),
+        let launched = match self.allocates {
+            false => launch(),
+            true => context.reclaiming(|| context.enter_relaxed(|_| launch())),
         };
         launched.map_err(|error| error.attempting("launch an executable"))
+    }
+
+    pub(crate) fn launches(&self) -> Launches {
+        self.handle.launches()
+    }
+
+    /// Makes the next launch follow another executable's, on whichever stream.
+    pub(crate) fn follow(&self, earlier: &Launches) -> Result<()> {
+        self.handle.follow(earlier)
     }
 
     /// Queues the transfer to the device that the first launch would otherwise make.

@@ -96,6 +96,7 @@ impl Executable {
         let is_routine = new.can_simply_follow(state.current());
         if !is_routine {
             refusal::check_node_change(state, new, &self.options)?;
+            self.nodes.check_place(node.slot, new)?;
         }
 
         self.handle.edit(&node.graph.handle, |exec| {

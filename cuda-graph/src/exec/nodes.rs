@@ -6,7 +6,7 @@ use cuda_handles::{Context, Error, ErrorKind, HostEffects, Result};
 
 use super::effects::NodeEffects;
 use crate::{
-    graph::{Definition, Node, Topology},
+    graph::{Conditions, Definition, Node, NodeName, Topology, check_in_body},
     id::{GraphId, Slot},
     op::{BoxedParts, Parts, Version},
 };
@@ -37,6 +37,8 @@ impl State {
 pub(super) struct Table {
     /// That of the graph when it was instantiated.
     pub(super) topology: Arc<Topology>,
+    /// Likewise.
+    pub(super) conditions: Conditions,
     /// By slot.
     states: Vec<Option<State>>,
 }
@@ -51,6 +53,10 @@ impl Table {
     #[inline]
     pub(super) fn at_mut(&mut self, slot: Slot) -> &mut State {
         self.states[slot.index()].as_mut().expect("the slot is taken")
+    }
+
+    pub(super) fn name(&self, slot: Slot) -> NodeName {
+        NodeName { serial: self.topology[slot].serial, label: self.at(slot).base.label.clone() }
     }
 
     pub(super) fn states(&self) -> impl Iterator<Item = (Slot, &State)> {
@@ -80,7 +86,8 @@ impl Nodes {
             is_enabled: true,
         };
         let states = graph.versions().map(|version| version.map(state)).collect();
-        let table = Table { topology: graph.topology.clone(), states };
+        let (topology, conditions) = (graph.topology.clone(), graph.conditions.clone());
+        let table = Table { topology, conditions, states };
         Self { source: graph.shared.id, effects: table.effects(), table }
     }
 
@@ -103,6 +110,14 @@ impl Nodes {
         }
         let cause = "it was added after the executable was instantiated";
         node.expect_present().err().unwrap_or_else(|| Error::new(ErrorKind::WrongGraph, cause))
+    }
+
+    /// Refuses what the graph would have refused in this place.
+    #[inline(never)]
+    pub(super) fn check_place(&self, slot: Slot, new: &Parts) -> Result<()> {
+        let Table { topology, conditions, .. } = &self.table;
+        conditions.check(self.source, &new.uses)?;
+        check_in_body(topology, topology[slot].parent, &new.action, |slot| self.table.name(slot))
     }
 
     /// Notes a change that the driver has made to one node.

@@ -29,6 +29,9 @@ pub(super) fn check_change(old: &Action, new: &Action, options: &InstantiateOpti
         (Action::Copy(old), Action::Copy(new)) if old.kernel.or(new.kernel).is_none() => {
             check_operands(old, new)
         }
+        (Action::Conditional(..), Action::Conditional(..)) if old != new => {
+            Err(refuse("its kind, its number of bodies or the place of its condition differs"))
+        }
         _ if old.attributes() == new.attributes() => Ok(()),
         _ => check_attributes(old, new, options),
     }
@@ -99,8 +102,8 @@ pub(super) fn check_node_change(
 
 /// Names the node at which the driver stopped, and returns it too.
 pub(super) fn at_node(refusal: Refusal, graph: &Definition) -> (Error, Option<Slot>) {
-    let Some((slot, _)) = graph.topology.iter().find(|(_, entry)| entry.raw.0 == refusal.node)
-    else {
+    let mut nodes = graph.topology.iter().filter(|(_, entry)| !entry.is_body());
+    let Some((slot, _)) = nodes.find(|(_, entry)| entry.raw.0 == refusal.node) else {
         return (refusal.error, None);
     };
     let (name, action) = (graph.name(slot), &graph.version(slot).action);

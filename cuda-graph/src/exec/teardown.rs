@@ -7,7 +7,9 @@
 //! names memory that it does not hold, and is never launched again.
 #![allow(unsafe_code)]
 
-use cuda_handles::{self as handles, Context, Result, Teardown};
+use cuda_handles::{
+    self as handles, Context, GraphEditor, Result, Teardown, sys::CUgraphConditionalHandle,
+};
 use rustc_hash::FxHashMap;
 
 use super::nodes::Table;
@@ -18,7 +20,10 @@ use crate::{
 };
 
 pub(super) fn plan(context: &Context, table: Table) -> Teardown {
-    let can_be_copied = |action: &Action| action.is_self_contained() || *action == Action::Child;
+    let can_be_copied = |action: &Action| {
+        action.is_self_contained()
+            || matches!(action, Action::Child | Action::Conditional(..) | Action::Body)
+    };
     if !table.states().all(|(_, state)| can_be_copied(&state.current().action)) {
         return Teardown::WhenIdle;
     }
@@ -26,32 +31,54 @@ pub(super) fn plan(context: &Context, table: Table) -> Teardown {
     Teardown::Blanked(Box::new(move || blank(&context, &table, None)))
 }
 
-/// Its recursion is as deep as child nodes nest.
-fn blank(context: &Context, table: &Table, parent: Option<Slot>) -> Result<handles::Graph> {
-    let (blank, members) = (handles::Graph::new(context)?, table.topology.members(parent));
+/// Of the outermost graph, or of that within a child node.
+fn blank(context: &Context, table: &Table, child: Option<Slot>) -> Result<handles::Graph> {
+    let (blank, count) =
+        (handles::Graph::new(context)?, if child.is_none() { table.conditions.len() } else { 0 });
     blank.edit(|graph| {
-        let (mut added, none) = (FxHashMap::default(), &Dependencies::default());
-        for &slot in &members {
-            let action = &table.at(slot).current().action;
-            // SAFETY: the table holds what the action uses, and the blank is never launched.
-            let raw = unsafe {
-                let raw = match action {
-                    Action::Child => self::blank(context, table, Some(slot))?
-                        .edit(|child| calls::add_child(graph, none, child))?,
-                    _ => calls::add(graph, none, action)?,
-                };
-                calls::set_attributes(graph, raw, Action::NO_ATTRIBUTES, action.attributes())?;
-                raw
-            };
-            added.insert(slot, raw);
-        }
-        for &slot in &members {
-            for &link in &table.topology[slot].after {
-                // SAFETY: both nodes were added above.
-                unsafe { calls::add_edge(graph, [added[&link.from], added[&slot]], link) }?;
-            }
-        }
-        Ok(())
+        let conditions = (0..count).map(|_| calls::create_condition(graph, 0));
+        add_members(graph, table, child, &conditions.collect::<Result<Vec<_>>>()?)
     })?;
     Ok(blank)
+}
+
+/// Its recursion is as deep as child nodes and bodies nest.
+fn add_members(
+    graph: &GraphEditor<'_>,
+    table: &Table,
+    parent: Option<Slot>,
+    conditions: &[CUgraphConditionalHandle],
+) -> Result<()> {
+    let members = table.topology.members(parent);
+    let (mut added, none) = (FxHashMap::default(), &Dependencies::default());
+    for &slot in &members {
+        let action = &table.at(slot).current().action;
+        // SAFETY: the table holds what the action uses, and the blank is never launched. The
+        // conditions are of its outermost graph, and the bodies belong to the new node.
+        let raw = unsafe {
+            let raw = match *action {
+                Action::Child => blank(graph.context(), table, Some(slot))?
+                    .edit(|child| calls::add_child(graph, none, child))?,
+                Action::Conditional(kind, index) => {
+                    let (raw, bodies) =
+                        calls::add_conditional(graph, none, kind, conditions[index.0])?;
+                    for (body, slot) in bodies.iter().zip(table.topology.members(Some(slot))) {
+                        add_members(&graph.nested(body.0), table, Some(slot), conditions)?;
+                    }
+                    raw
+                }
+                _ => calls::add(graph, none, action)?,
+            };
+            calls::set_attributes(graph, raw, Action::NO_ATTRIBUTES, action.attributes())?;
+            raw
+        };
+        added.insert(slot, raw);
+    }
+    for &slot in &members {
+        for &link in &table.topology[slot].after {
+            // SAFETY: both nodes were added above.
+            unsafe { calls::add_edge(graph, [added[&link.from], added[&slot]], link) }?;
+        }
+    }
+    Ok(())
 }

@@ -7,7 +7,7 @@ use cuda_handles::{Error, ErrorKind, Refusal, Result, unwitnessed};
 
 use super::{Applied, Executable, Reason, accumulator::Accumulator, refusal};
 use crate::{
-    graph::{Definition, Graph, Node},
+    graph::{Definition, Graph, Node, check_all_in_body},
     id::Slot,
     sync::lock,
 };
@@ -31,7 +31,7 @@ impl Executable {
     /// the executable held before is released once the launches that are queued have ended.
     ///
     /// `graph` is the one that was instantiated, or one with the same nodes and edges, added in the
-    /// same order. The executable does not keep it alive.
+    /// same order, as its conditions were made. The executable does not keep it alive.
     ///
     /// # Errors
     /// [`UpdateRefused`](ErrorKind::UpdateRefused) if the graphs differ in more than an update can
@@ -45,7 +45,8 @@ impl Executable {
         let (topology, graph) = (self.nodes.table.topology.clone(), &source.definition);
         self.handle.context().expect_same(source.handle.context().id(), "the graph")?;
         graph.expect_sound()?;
-        if (self.exclusive.is_some() || !graph.allocations.is_empty())
+        graph.expect_complete()?;
+        if (self.allocates || !graph.allocations.is_empty())
             && !Arc::ptr_eq(&topology, &graph.topology)
         {
             let cause =
@@ -117,10 +118,10 @@ impl Executable {
         if graph.shared.id == node.graph.id {
             return Err(Error::new(ErrorKind::InvalidArgument, "a graph cannot be its own child"));
         }
-        let (ours, theirs) = (
-            self.nodes.table.topology.descendants(Some(node.slot)),
-            graph.topology.descendants(None),
-        );
+        let table = &self.nodes.table;
+        check_all_in_body(&table.topology, Some(node.slot), graph, |slot| table.name(slot))?;
+        let (ours, theirs) =
+            (table.topology.descendants(Some(node.slot)), graph.topology.descendants(None));
         let pairs = Pairs { ours: &ours, theirs: &theirs, graph };
         self.check(pairs)?;
         let updated = context.enter(|driver| {
@@ -154,8 +155,8 @@ impl Executable {
     /// executable's nodes are those of `graph`.
     ///
     /// # Errors
-    /// [`Unsupported`](ErrorKind::Unsupported) if a rebuild is needed, and `graph` has allocations and
-    /// an executable, even this one. This one is then as it was.
+    /// [`Unsupported`](ErrorKind::Unsupported) if a rebuild is needed, and `graph` has allocations or
+    /// conditions, and an executable, even this one. This one is then as it was.
     pub fn update_or_rebuild(&mut self, graph: &Graph) -> Result<Applied> {
         let reason = if self.nodes.table.states().any(|(_, state)| !state.is_enabled) {
             Reason::DisabledNodes
@@ -176,7 +177,7 @@ impl Executable {
             .expect_same(graph.handle.context().id(), "the graph")
             .map_err(blame)?;
         let successor = graph.instantiate_with(self.options.clone())?;
-        successor.handle.follow(&self.handle.launches()).map_err(blame)?;
+        successor.follow(&self.launches()).map_err(blame)?;
         *self = successor;
         Ok(())
     }

@@ -7,12 +7,12 @@
 #![allow(unsafe_code)]
 
 use std::sync::{
-    Arc, Mutex, OnceLock,
+    OnceLock,
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use bytemuck::Pod;
-use cuda_handles::{Error, ErrorKind, GraphEditor, Launches, Result, sys::CUdeviceptr};
+use cuda_handles::{Error, ErrorKind, GraphEditor, Result, sys::CUdeviceptr};
 use rustc_hash::FxHashSet;
 
 use super::{
@@ -26,7 +26,6 @@ use crate::{
     buffer::{GraphBuffer, GraphMemory},
     id::{AllocationId, Serial, Slot},
     op::{Action, Fill, Parts, Uses},
-    sync::lock,
 };
 
 struct Allocation {
@@ -46,18 +45,8 @@ pub(crate) struct Allocations {
     all: Vec<Allocation>,
     /// Another library's capture can free what an earlier graph allocated.
     has_frees: bool,
-    instances: Mutex<Instances>,
-}
-
-/// An executable's sole use of its graph's allocations. It ends by leaving its launches here, for
-/// the next to follow.
-pub(crate) type Turn = Arc<OnceLock<Launches>>;
-
-#[derive(Default)]
-struct Instances {
-    latest: Option<Turn>,
     /// The next node's number at the time when frees were first added behind all others.
-    sealed_at: Option<Serial>,
+    sealed_at: OnceLock<Serial>,
 }
 
 impl Allocations {
@@ -75,11 +64,6 @@ impl Allocations {
         ))
     }
 
-    /// For an executable that has just been made. The graph is still locked.
-    pub(crate) fn begin_turn(&self) -> Option<Turn> {
-        (!self.is_empty()).then(|| lock(&self.instances).latest.insert(Turn::default()).clone())
-    }
-
     /// Notes a node that the driver has, if it allocates or frees.
     pub(super) fn note(&mut self, slot: Slot, action: &Action) {
         match *action {
@@ -95,11 +79,6 @@ impl Allocations {
             }
             _ => {}
         }
-    }
-
-    /// `uses` have been checked.
-    pub(super) fn note_user(&mut self, slot: Slot, uses: &Uses) {
-        uses.allocations().for_each(|id| _ = self.all[id.index].users.insert(slot));
     }
 
     pub(super) fn contains(&self, address: CUdeviceptr) -> bool {
@@ -121,6 +100,13 @@ impl Definition {
         })
     }
 
+    /// `uses` have been checked. A conditional node counts as the user of all that its bodies use.
+    pub(super) fn note_user(&mut self, slot: Slot, uses: &Uses) {
+        for id in uses.allocations() {
+            self.allocations.all[id.index].users.extend(self.topology.ancestors(Some(slot)).last());
+        }
+    }
+
     /// Refuses a node, new or in `slot`, that could run while an allocation that it uses is not there.
     pub(super) fn check_allocations(
         &self,
@@ -131,18 +117,20 @@ impl Definition {
     ) -> Result<()> {
         for id in uses.allocations() {
             let Allocation { ready, users, is_freed, .. } = self.allocation(id)?;
-            if slot.is_some_and(|slot| users.contains(&slot)) {
+            if self.is_in_child(parent) {
+                let cause =
+                    "it is within a child node, and uses an allocation of the graph around that";
+                return Err(Error::new(ErrorKind::WrongGraph, cause));
+            }
+            let conditional = self.topology.ancestors(parent).last();
+            if slot.is_some_and(|slot| users.contains(&conditional.unwrap_or(slot))) {
                 continue;
             }
             if is_freed.load(Relaxed) {
                 return Err(freed());
             }
-            if parent.is_some() {
-                let cause =
-                    "it is within a child node, and uses an allocation of the graph around that";
-                return Err(Error::new(ErrorKind::WrongGraph, cause));
-            }
-            let starts = after.iter().map(|link| link.from);
+            let starts = after.iter().map(|link| link.from).filter(|_| conditional.is_none());
+            let starts = starts.chain(conditional);
             if !self.topology.search_back(starts, |_| true, |slot| users.contains(&slot)) {
                 let cause =
                     format!("it uses an allocation and does not follow {}", self.name(*ready));
@@ -159,6 +147,7 @@ impl Definition {
         place: Place,
         mut action: Action,
     ) -> Result<Slot> {
+        self.check_in_body(place.parent, &action)?;
         if place.parent.is_some() {
             let cause = "a child graph can have neither allocations nor frees";
             return Err(Error::new(ErrorKind::Unsupported, cause));
@@ -209,15 +198,8 @@ impl Definition {
         self.add_memory_node(root, place, Action::Free { address: *address })
     }
 
-    /// Frees what is still allocated. Returns the launches that the next executable must follow.
-    pub(crate) fn prepare_instance(&self, root: &GraphEditor<'_>) -> Result<Launches> {
-        let instances = &mut *lock(&self.allocations.instances);
-        let earlier = instances.latest.as_ref().map(|turn| turn.get().cloned());
-        if let Some(None) = earlier {
-            let refused = self.allocations.expect_none("it has one executable at a time");
-            refused
-                .map_err(|error| error.advising("drop that one, and then instantiate the graph"))?;
-        }
+    /// Frees what is still allocated.
+    pub(super) fn seal(&self, root: &GraphEditor<'_>) -> Result<()> {
         let mut after = None;
         for allocation in self.allocations.all.iter().filter(|a| !a.is_freed.load(Relaxed)) {
             let free = Action::Free { address: allocation.address };
@@ -227,10 +209,10 @@ impl Definition {
                 .context()
                 .enter_relaxed(|_| unsafe { calls::add(root, &dependencies, &free) })?;
             allocation.is_freed.store(true, Relaxed);
-            instances.sealed_at.get_or_insert(self.topology.next_serial());
+            self.allocations.sealed_at.get_or_init(|| self.topology.next_serial());
             after = Some(Dependencies::on([raw]));
         }
-        Ok(earlier.flatten().unwrap_or_default())
+        Ok(())
     }
 
     /// The outermost nodes that no other waits for in full.
@@ -245,8 +227,8 @@ impl Definition {
 
     /// Whether the driver's graph, with its frees, is one line of nodes at every depth.
     pub(crate) fn is_chain(&self) -> bool {
-        let sealed_at = lock(&self.allocations.instances).sealed_at;
-        self.topology.is_chain() && sealed_at.is_none_or(|at| at == self.topology.next_serial())
+        let sealed_at = self.allocations.sealed_at.get();
+        self.topology.is_chain() && sealed_at.is_none_or(|&at| at == self.topology.next_serial())
     }
 }
 

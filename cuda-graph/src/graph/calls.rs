@@ -10,7 +10,8 @@ use std::ptr;
 use cuda_handles::{
     Error, GraphEditor, Result,
     sys::{
-        CUgraph_st, CUgraphEdgeData, CUgraphNode, CUgraphNodeParams, CUlaunchAttribute, CUresult,
+        CU_GRAPH_COND_ASSIGN_DEFAULT, CUgraph_st, CUgraphConditionalHandle, CUgraphEdgeData,
+        CUgraphNode, CUgraphNodeParams, CUlaunchAttribute, CUresult,
     },
 };
 use smallvec::SmallVec;
@@ -18,7 +19,7 @@ use smallvec::SmallVec;
 use super::topology::{EdgeKind, Link, RawNode, Topology};
 use crate::{
     grid::Dim3,
-    op::{Action, Attributes, Ptr, attribute_values},
+    op::{Action, Attributes, ConditionalKind, Ptr, attribute_values},
 };
 
 /// A new node's dependencies, as the driver takes them.
@@ -94,6 +95,45 @@ pub(crate) unsafe fn add_child(
     graph
         .context()
         .changing_lineage(|| unsafe { add_params(graph, after, &mut child_params(child)) })
+}
+
+/// `root` is an outermost graph. The handle serves one node, at any depth, and lasts as long.
+pub(crate) fn create_condition(
+    root: &GraphEditor<'_>,
+    initial: u32,
+) -> Result<CUgraphConditionalHandle> {
+    let (mut raw, context, flags) = (0, root.context().as_raw(), CU_GRAPH_COND_ASSIGN_DEFAULT);
+    // SAFETY: the graph is locked, and `raw` is a valid place.
+    unsafe {
+        root.driver().cuGraphConditionalHandleCreate(
+            &mut raw,
+            root.as_raw(),
+            context,
+            initial,
+            flags,
+        )
+    }?;
+    Ok(raw)
+}
+
+/// Also returns the graphs of the node's bodies. `condition` is of the outermost graph.
+pub(crate) unsafe fn add_conditional(
+    graph: &GraphEditor<'_>,
+    after: &Dependencies,
+    kind: ConditionalKind,
+    condition: CUgraphConditionalHandle,
+) -> Result<(RawNode, Vec<Ptr<CUgraph_st>>)> {
+    let mut params = CUgraphNodeParams { type_: Action::Body.node_type(), ..Default::default() };
+    // SAFETY: the caller's promise, and the member is all zeros. The driver leaves in it the address
+    // of a list with a graph for each body, which lasts as long as the node.
+    unsafe {
+        let node = &mut params.__bindgen_anon_1.conditional;
+        (node.handle, node.ctx) = (condition, graph.context().as_raw());
+        (node.type_, node.size) = (kind.as_raw(), kind.bodies() as u32);
+        let raw = add_params(graph, after, &mut params)?;
+        let bodies = params.__bindgen_anon_1.conditional.phGraph_out;
+        Ok((raw, (0..kind.bodies()).map(|index| Ptr(bodies.add(index).read())).collect()))
+    }
 }
 
 /// This destroys the graph that the node had.
@@ -216,7 +256,10 @@ pub(super) unsafe fn find_in_copy(copy: &GraphEditor<'_>, original: RawNode) -> 
     Ok(Ptr(raw))
 }
 
-pub(super) unsafe fn body(graph: &GraphEditor<'_>, child: RawNode) -> Result<Ptr<CUgraph_st>> {
+pub(super) unsafe fn child_graph(
+    graph: &GraphEditor<'_>,
+    child: RawNode,
+) -> Result<Ptr<CUgraph_st>> {
     let mut raw = ptr::null_mut();
     // SAFETY: the caller's promise, and `raw` is a valid place.
     unsafe { graph.driver().cuGraphChildGraphNodeGetGraph(child.0, &mut raw) }?;

@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     Graph,
+    body::check_all_in_body,
     calls::{self, Dependencies},
     definition::{Content, Definition, Place},
     node::{Node, removed},
@@ -19,37 +20,44 @@ use crate::{
     op::{Action, Parts, Ptr},
 };
 
-/// How deeply child nodes can nest. The driver follows them by recursion.
+/// How deeply child nodes and conditional nodes can nest. The driver follows them by recursion.
 pub(super) const MAX_DEPTH: usize = 128;
 
 pub(super) fn too_deep() -> Error {
-    Error::new(ErrorKind::InvalidArgument, format!("child graphs nest at most {MAX_DEPTH} deep"))
+    let cause = format!("child graphs and bodies nest at most {MAX_DEPTH} deep");
+    Error::new(ErrorKind::InvalidArgument, cause)
 }
 
-/// The driver's handles for a copy of a graph: each node's, and its body's if it is a child node.
+/// The driver's handles for a copy of a graph: each node's, and its graph's if it is a child node.
 struct Found(Vec<(Slot, RawNode, Option<Ptr<CUgraph_st>>)>);
 
 impl Definition {
     pub(crate) fn expect_copyable(&self) -> Result<()> {
         self.expect_sound()?;
-        self.allocations.expect_none("it cannot be cloned or embedded")
+        self.expect_shareable("it cannot be cloned or embedded")
     }
 
     /// # Safety
     /// This graph is locked, and `copy` is a copy of it that neither has changed since.
     unsafe fn find_all_in(&self, copy: &GraphEditor<'_>) -> Result<Found> {
-        let (mut found, mut bodies) = (Vec::new(), FxHashMap::<Slot, Ptr<_>>::default());
+        let (mut found, mut graphs) = (Vec::new(), FxHashMap::<Slot, Ptr<_>>::default());
         for slot in self.topology.descendants(None) {
             let entry = &self.topology[slot];
-            // SAFETY: the caller's promise. A body is listed before its members.
-            let (raw, body) = unsafe {
+            // SAFETY: the caller's promise. A child node is listed before its members.
+            let (raw, inner) = unsafe {
                 let graph =
-                    &copy.nested(entry.parent.map_or(copy.as_raw(), |child| bodies[&child].0));
+                    &copy.nested(entry.parent.map_or(copy.as_raw(), |child| graphs[&child].0));
                 let raw = calls::find_in_copy(graph, entry.raw)?;
-                (raw, self.topology.body(slot).map(|_| calls::body(graph, raw)).transpose()?)
+                (
+                    raw,
+                    self.topology
+                        .interior(slot)
+                        .map(|_| calls::child_graph(graph, raw))
+                        .transpose()?,
+                )
             };
-            bodies.extend(body.map(|body| (slot, body)));
-            found.push((slot, raw, body));
+            graphs.extend(inner.map(|inner| (slot, inner)));
+            found.push((slot, raw, inner));
         }
         Ok(Found(found))
     }
@@ -62,11 +70,11 @@ impl Definition {
         Found(found): Found,
     ) -> Copies {
         let mut slots = FxHashMap::default();
-        for &(theirs, raw, body) in &found {
+        for &(theirs, raw, inner) in &found {
             let parent = original.topology[theirs].parent.map(|child| slots[&child]).or(parent);
             let place = Place { parent, ..Place::default() };
             let ours = self.commit(raw, place, original.content(theirs).clone());
-            body.inspect(|&body| Topology::edit(&mut self.topology).set_body(ours, body));
+            inner.inspect(|&inner| Topology::edit(&mut self.topology).set_interior(ours, inner));
             slots.insert(theirs, ours);
         }
         let topology = Topology::edit(&mut self.topology);
@@ -81,8 +89,13 @@ impl Definition {
         Copies { of: original.shared.id, nodes }
     }
 
-    fn commit_body(&mut self, slot: Slot, child: &Self, (body, found): (Ptr<CUgraph_st>, Found)) {
-        Topology::edit(&mut self.topology).set_body(slot, body);
+    fn commit_interior(
+        &mut self,
+        slot: Slot,
+        child: &Self,
+        (inner, found): (Ptr<CUgraph_st>, Found),
+    ) {
+        Topology::edit(&mut self.topology).set_interior(slot, inner);
         let copies = self.commit_copy(Some(slot), child, found);
         Topology::edit(&mut self.topology).set_copies(slot, copies);
     }
@@ -96,14 +109,15 @@ impl Definition {
     ) -> Result<(Ptr<CUgraph_st>, Found)> {
         // SAFETY: the caller's promise.
         unsafe {
-            let body = calls::body(graph, node)?;
-            Ok((body, self.find_all_in(&graph.nested(body.0))?))
+            let inner = calls::child_graph(graph, node)?;
+            Ok((inner, self.find_all_in(&graph.nested(inner.0))?))
         }
     }
 
     fn check_child(&self, parent: Option<Slot>, child: &Graph) -> Result<()> {
         self.shared.handle.context().expect_same(child.handle.context().id(), "the child")?;
         child.definition.expect_copyable()?;
+        check_all_in_body(&self.topology, parent, &child.definition, |slot| self.name(slot))?;
         let depth = self.topology.depth_of(parent) + 1 + child.definition.topology.depth();
         if depth > MAX_DEPTH { Err(too_deep()) } else { Ok(()) }
     }
@@ -127,7 +141,7 @@ impl Definition {
         let version =
             Parts { label: child.label.clone(), ..Parts::of(Action::Child) }.into_version();
         let slot = self.commit(raw, place, Content { version, attachment: None });
-        self.commit_body(slot, &child.definition, found);
+        self.commit_interior(slot, &child.definition, found);
         Ok(slot)
     }
 
@@ -148,10 +162,10 @@ impl Definition {
             calls::set_child(locked, raw)?;
             Ok(child.definition.find_all_within(graph, raw))
         })?;
-        let removed = Topology::edit(&mut self.topology).clear_body(slot);
+        let removed = Topology::edit(&mut self.topology).clear_interior(slot);
         root.context().drop_later(self.forget(removed));
         let found = found.inspect_err(|error| self.note_damage(error))?;
-        self.commit_body(slot, &child.definition, found);
+        self.commit_interior(slot, &child.definition, found);
         Ok(())
     }
 
@@ -172,7 +186,7 @@ impl Graph {
     /// [`find`](Self::find) gives its nodes.
     ///
     /// # Errors
-    /// [`Unsupported`](ErrorKind::Unsupported) if the graph has allocations.
+    /// [`Unsupported`](ErrorKind::Unsupported) if the graph has allocations or conditions.
     pub fn try_clone(&self) -> Result<Self> {
         let clone = |root: &GraphEditor<'_>| {
             self.definition.expect_copyable()?;
@@ -195,10 +209,11 @@ impl Graph {
 
     /// Adds a child node, which runs a copy of `child` after the nodes in `after` and owns what that
     /// uses. The copy's nodes are nodes of this graph: see [`children`](Self::children) and
-    /// [`find_in`](Self::find_in). Child nodes nest up to 128 deep.
+    /// [`find_in`](Self::find_in). Child nodes and conditional nodes nest up to 128 deep.
     ///
     /// # Errors
-    /// [`Unsupported`](ErrorKind::Unsupported) if `child` has allocations.
+    /// [`Unsupported`](ErrorKind::Unsupported) if `child` has allocations or conditions, or the new
+    /// node is within a body that cannot hold one of its nodes.
     pub fn embed(&mut self, child: &Graph, after: &[&Node]) -> Result<Node> {
         let embedded = self.edit(|graph, root| graph.embed(root, graph.place_after(after)?, child));
         embedded
@@ -218,15 +233,16 @@ impl Graph {
             .map_err(|error| node.name.blame(error, "update", "a graph"))
     }
 
-    /// The nodes directly within a child node, in the order of their adding. Other nodes have none.
+    /// The nodes directly within a child node or a body, in the order of their adding, or the bodies of
+    /// a conditional node. Other nodes have none.
     pub fn children(&self, node: &Node) -> Result<Vec<Node>> {
         Ok(self.handles(self.definition.topology.members(Some(self.slot_to_read(node)?))))
     }
 
     /// The node within `child` for a node of the graph that was [embedded](Self::embed) there.
     pub fn find_in(&self, child: &Node, original: &Node) -> Result<Node> {
-        let body = self.definition.topology.body(self.slot_to_read(child)?);
-        (self.definition.copy_of(body.and_then(|body| body.copies.as_deref()), original))
+        let inner = self.definition.topology.interior(self.slot_to_read(child)?);
+        (self.definition.copy_of(inner.and_then(|inner| inner.copies.as_deref()), original))
             .map_err(|error| original.name.blame(error, "find", &child.name.to_string()))
     }
 }

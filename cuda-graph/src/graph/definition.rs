@@ -12,8 +12,10 @@ use cuda_handles::{self as handles, Attachment, Error, ErrorKind, GraphEditor, R
 
 use super::{
     alloc::Allocations,
+    conditional::Conditions,
     node::{Node, NodeName, Shared, removed},
     topology::{EdgeKind, Link, Links, RawNode, Topology},
+    turns::Turns,
 };
 use crate::{
     id::{GraphId, Serial, Slot},
@@ -39,6 +41,8 @@ pub(crate) struct Definition {
     pub(super) contents: Vec<Option<Content>>,
     pub(crate) topology: Arc<Topology>,
     pub(crate) allocations: Allocations,
+    pub(crate) conditions: Conditions,
+    pub(super) turns: Turns,
     /// Why the driver's graph may differ from this. It can then no longer run.
     pub(super) damage: Option<Error>,
     /// If so, no node can be taken back.
@@ -53,6 +57,8 @@ impl Definition {
             contents,
             topology,
             allocations,
+            conditions: Conditions::default(),
+            turns: Turns::default(),
             damage,
             is_being_captured,
             shared: Shared::new(GraphId::new(), handle),
@@ -111,20 +117,24 @@ impl Definition {
         }
     }
 
-    /// The place behind `after`, in the graph that those nodes are in.
+    /// The place behind `after`, in the graph that those nodes are in. A body stands for its start.
     #[inline]
     pub(super) fn place_after(&self, after: &[&Node]) -> Result<Place> {
         let mut place = Place::default();
         for (index, node) in after.iter().enumerate() {
             let subject = || format!("its dependency, {},", node.name);
             let slot = self.find(node, subject)?;
-            if mem::replace(&mut place.parent, self.topology[slot].parent) != place.parent
-                && index > 0
-            {
-                let cause = format!("{} is not in the same child graph as the others", subject());
+            let entry = &self.topology[slot];
+            let parent = if entry.is_body() {
+                Some(slot)
+            } else {
+                place.after.push(Link::new(slot, EdgeKind::Completion));
+                entry.parent
+            };
+            if mem::replace(&mut place.parent, parent) != parent && index > 0 {
+                let cause = subject() + " is not in the same child graph or body as the others";
                 return Err(Error::new(ErrorKind::WrongGraph, cause));
             }
-            place.after.push(Link::new(slot, EdgeKind::Completion));
         }
         if after.len() > 1 {
             let mut slots: Vec<_> = after.iter().map(|node| node.slot).collect();
@@ -137,16 +147,16 @@ impl Definition {
         Ok(place)
     }
 
-    /// The editor of the graph within `parent`.
+    /// The editor of the graph within `parent`, which is no conditional node.
     #[inline]
     pub(super) fn editor<'a>(
         &self,
         root: &'a GraphEditor<'_>,
         parent: Option<Slot>,
     ) -> GraphEditor<'a> {
-        let body = parent.and_then(|child| self.topology.body(child));
-        // SAFETY: a body lasts as long as its node, and no editor is kept across a removal.
-        unsafe { root.nested(body.map_or(root.as_raw(), |body| body.raw.0)) }
+        let inner = parent.and_then(|child| self.topology.interior(child));
+        // SAFETY: an inner graph lasts as long as its node, and no editor is kept across a removal.
+        unsafe { root.nested(inner.map_or(root.as_raw(), |inner| inner.raw.0)) }
     }
 
     pub(crate) fn expect_sound(&self) -> Result<()> {

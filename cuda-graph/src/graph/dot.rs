@@ -3,7 +3,7 @@
 use cuda_handles::Result;
 
 use super::{Graph, topology::EdgeKind};
-use crate::id::Slot;
+use crate::{id::Slot, op::Action};
 
 fn quoted(text: &str) -> String {
     format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
@@ -11,7 +11,7 @@ fn quoted(text: &str) -> String {
 
 impl Graph {
     /// The graph for Graphviz: each node with its label and [parameters](Self::params), and each
-    /// child node's graph in a box beside it.
+    /// child node's graph and each body in a box beside its node.
     pub fn to_dot(&self) -> Result<String> {
         let name = quoted(self.label.as_deref().unwrap_or("graph"));
         let mut lines = vec![format!("digraph {name} {{"), "  node [shape=box];".into()];
@@ -20,7 +20,7 @@ impl Graph {
         Ok(lines.join("\n") + "\n}\n")
     }
 
-    /// Its recursion is as deep as child nodes nest.
+    /// Its recursion is as deep as child nodes and bodies nest.
     fn write_members(
         &self,
         parent: Option<Slot>,
@@ -31,6 +31,15 @@ impl Graph {
         for slot in topology.members(parent) {
             let (version, number) = (self.definition.version(slot), topology[slot].serial.0);
             let name = version.label.as_ref().map_or(format!("node {number}"), |l| l.to_string());
+            if let Some(conditional) = parent.filter(|_| topology[slot].is_body()) {
+                let from = topology[conditional].serial.0;
+                self.write_cluster(slot, &name, indent, lines)?;
+                let starts = topology.members(Some(slot)).into_iter().map(|slot| &topology[slot]);
+                for to in starts.filter(|entry| entry.after.is_empty()) {
+                    lines.push(format!("{indent}n{from} -> n{} [style=dotted];", to.serial.0));
+                }
+                continue;
+            }
             let text = quoted(&format!("{name}\n{}", version.describe(self.handle.context())?));
             lines.push(format!("{indent}n{number} [label={text}];"));
             for link in &topology[slot].after {
@@ -44,13 +53,27 @@ impl Graph {
                     topology[link.from].serial.0
                 ));
             }
-            if topology.body(slot).is_some() {
-                lines.push(format!("{indent}subgraph cluster_{number} {{"));
-                lines.push(format!("{indent}  label={};", quoted(&name)));
-                self.write_members(Some(slot), &format!("{indent}  "), lines)?;
-                lines.push(format!("{indent}}}"));
+            match version.action {
+                Action::Child => self.write_cluster(slot, &name, indent, lines)?,
+                Action::Conditional(..) => self.write_members(Some(slot), indent, lines)?,
+                _ => {}
             }
         }
+        Ok(())
+    }
+
+    fn write_cluster(
+        &self,
+        slot: Slot,
+        name: &str,
+        indent: &str,
+        lines: &mut Vec<String>,
+    ) -> Result<()> {
+        let number = self.definition.topology[slot].serial.0;
+        lines.push(format!("{indent}subgraph cluster_{number} {{"));
+        lines.push(format!("{indent}  label={};", quoted(name)));
+        self.write_members(Some(slot), &format!("{indent}  "), lines)?;
+        lines.push(format!("{indent}}}"));
         Ok(())
     }
 }

@@ -35,8 +35,12 @@ impl Definition {
 
     fn add_edge(&mut self, root: &GraphEditor<'_>, ends: [Slot; 2], kind: EdgeKind) -> Result<()> {
         let ([from, to], topology) = (ends, &self.topology);
+        if topology[from].is_body() || topology[to].is_body() {
+            return Err(invalid("a body has no edges; its conditional node has"));
+        }
         if topology[from].parent != topology[to].parent {
-            return Err(Error::new(ErrorKind::WrongGraph, "they are not in the same child graph"));
+            let cause = "they are not in the same child graph or body";
+            return Err(Error::new(ErrorKind::WrongGraph, cause));
         }
         if self.link_between(ends).is_some() {
             return Err(invalid("there is one already"));
@@ -91,7 +95,7 @@ impl Graph {
         })
     }
 
-    /// Every edge, those within child nodes last.
+    /// Every edge, those within child nodes and bodies last.
     pub fn edges(&self) -> Vec<Edge> {
         let (graph, mut edges) = (&self.definition, Vec::new());
         for to in graph.topology.descendants(None) {

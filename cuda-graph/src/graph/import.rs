@@ -152,7 +152,8 @@ impl Importer {
             if version.action == Action::Child {
                 // SAFETY: as above.
                 unsafe {
-                    Topology::edit(&mut graph.topology).set_body(slot, calls::body(editor, raw)?);
+                    Topology::edit(&mut graph.topology)
+                        .set_interior(slot, calls::child_graph(editor, raw)?);
                     self.import_within(graph, root, Some(slot), provider, reader)?;
                 }
             }

@@ -1,8 +1,10 @@
 //! Graph definitions.
 
 mod alloc;
+mod body;
 pub(crate) mod calls;
 mod child;
+mod conditional;
 mod definition;
 mod dot;
 mod edges;
@@ -11,16 +13,20 @@ mod node;
 mod read;
 mod topology;
 mod transaction;
+mod turns;
 
 use std::{fmt, sync::Arc};
 
 use cuda_handles::{self as handles, GraphEditor, Result};
 
 pub(crate) use self::{
-    alloc::Turn,
+    body::{check_all_in_body, check_in_body},
+    conditional::{Conditions, FIRST_WITH_SWITCH, MAX_CASES},
     definition::{Definition, Place},
     import::{Importer, Provider},
+    node::NodeName,
     topology::{Link, RawNode, Topology},
+    turns::Turn,
 };
 pub use self::{edges::Edge, node::Node, topology::EdgeKind};
 use crate::{
@@ -70,7 +76,7 @@ impl Graph {
     }
 
     /// Adds a node that runs `operation` after the nodes in `after`. If those are within a
-    /// [child node](Self::embed), so is the new one.
+    /// [child node](Self::embed) or a [body](Self::add_if), so is the new one.
     #[inline]
     pub fn add(&mut self, operation: impl Into<Operation>, after: &[&Node]) -> Result<Node> {
         self.add_lowered(operation.into().0, after)
@@ -122,7 +128,8 @@ impl Graph {
     }
 
     /// Removes `node` with its edges, and lets go of what it used. Its dependents no longer follow
-    /// its dependencies. Executables keep running it, and can no longer update it by itself.
+    /// its dependencies. Executables keep running it, and can no longer update it by itself. The
+    /// condition of a conditional node is then free for another, and needs one.
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) if the graph has allocations.
@@ -131,7 +138,7 @@ impl Graph {
             .map_err(|error| node.name.blame(error, "remove", "a graph"))
     }
 
-    /// The nodes, in the order of their adding, without those [within](Self::children) child nodes.
+    /// The nodes, in the order of their adding, without those [within](Self::children) others.
     pub fn nodes(&self) -> Vec<Node> {
         self.handles(self.definition.topology.members(None))
     }

@@ -1,4 +1,5 @@
-//! Which nodes a graph has, and their edges. The nodes of embedded graphs are in the same table.
+//! Which nodes a graph has, and their edges. The nodes of embedded graphs and of bodies are in the
+//! same table. So are bodies themselves, each as a member of its conditional node.
 //!
 //! An executable shares its graph's topology, and the graph copies it before the next change.
 #![allow(unsafe_code)]
@@ -80,8 +81,9 @@ impl Link {
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
     pub(crate) serial: Serial,
+    /// Null for a body.
     pub(crate) raw: RawNode,
-    /// The child node whose graph this is in.
+    /// The child node or the body that this is in, or a body's conditional node.
     pub(crate) parent: Option<Slot>,
     /// In the driver's order.
     pub(crate) after: Links,
@@ -95,9 +97,17 @@ pub(crate) struct Copies {
     pub(crate) nodes: FxHashMap<Serial, (Slot, Serial)>,
 }
 
-/// The graph of a child node.
+impl Entry {
+    #[inline]
+    pub(crate) fn is_body(&self) -> bool {
+        self.raw.0.is_null()
+    }
+}
+
+/// What lies within a child node, a conditional node or a body.
 #[derive(Clone, Debug)]
-pub(crate) struct Body {
+pub(crate) struct Interior {
+    /// Null for a conditional node's.
     pub(crate) raw: Ptr<CUgraph_st>,
     /// In the order of their adding.
     pub(crate) members: Vec<Slot>,
@@ -110,7 +120,7 @@ pub(crate) struct Topology {
     entries: Vec<Option<Entry>>,
     vacant: Vec<Slot>,
     next_serial: Serial,
-    bodies: FxHashMap<Slot, Body>,
+    interiors: FxHashMap<Slot, Interior>,
     pairing_order: OnceLock<Vec<Slot>>,
 }
 
@@ -163,23 +173,23 @@ impl Topology {
         (0..).map(Slot).zip(&self.entries).filter_map(|(slot, entry)| Some((slot, entry.as_ref()?)))
     }
 
-    pub(crate) fn body(&self, child: Slot) -> Option<&Body> {
-        self.bodies.get(&child)
+    pub(crate) fn interior(&self, child: Slot) -> Option<&Interior> {
+        self.interiors.get(&child)
     }
 
-    pub(crate) fn set_body(&mut self, child: Slot, raw: Ptr<CUgraph_st>) {
-        let body = Body { raw, members: Vec::new(), copies: None };
-        self.bodies.insert(child, body);
+    pub(crate) fn set_interior(&mut self, child: Slot, raw: Ptr<CUgraph_st>) {
+        let interior = Interior { raw, members: Vec::new(), copies: None };
+        self.interiors.insert(child, interior);
     }
 
     pub(crate) fn set_copies(&mut self, child: Slot, copies: Copies) {
-        self.bodies.entry(child).and_modify(|body| body.copies = Some(Arc::new(copies)));
+        self.interiors.entry(child).and_modify(|interior| interior.copies = Some(Arc::new(copies)));
     }
 
-    /// The nodes directly in a child node's graph, or in the outermost, in the order of their adding.
+    /// The nodes directly within `parent`, or in the outermost graph, in the order of their adding.
     pub(crate) fn members(&self, parent: Option<Slot>) -> Vec<Slot> {
         if let Some(child) = parent {
-            return self.body(child).map_or(Vec::new(), |body| body.members.clone());
+            return self.interior(child).map_or(Vec::new(), |interior| interior.members.clone());
         }
         let outermost = self.iter().filter(|(_, entry)| entry.parent.is_none());
         let mut members: Vec<_> = outermost.map(|(slot, _)| slot).collect();
@@ -187,15 +197,15 @@ impl Topology {
         members
     }
 
-    /// The same, followed by the members of each child node that is listed.
+    /// The same, followed by the members of each node that is listed.
     pub(crate) fn descendants(&self, parent: Option<Slot>) -> Vec<Slot> {
         self.expand(parent, |parent| self.members(parent))
     }
 
     fn expand(&self, parent: Option<Slot>, list: impl Fn(Option<Slot>) -> Vec<Slot>) -> Vec<Slot> {
         let (mut all, mut next) = (list(parent), 0);
-        while let Some(&slot) = all.get(next).filter(|_| !self.bodies.is_empty()) {
-            if self.bodies.contains_key(&slot) {
+        while let Some(&slot) = all.get(next).filter(|_| !self.interiors.is_empty()) {
+            if self.interiors.contains_key(&slot) {
                 all.extend(list(Some(slot)));
             }
             next += 1;
@@ -203,14 +213,19 @@ impl Topology {
         all
     }
 
-    /// How many child nodes a node lies within.
-    pub(crate) fn depth_of(&self, parent: Option<Slot>) -> usize {
-        std::iter::successors(parent, |&child| self[child].parent).count()
+    /// `parent`, and from there outwards all that it lies within.
+    pub(crate) fn ancestors(&self, parent: Option<Slot>) -> impl Iterator<Item = Slot> {
+        std::iter::successors(parent, |&slot| self[slot].parent)
     }
 
-    /// How deeply child nodes nest.
+    /// How many child nodes and conditional nodes a node lies within.
+    pub(crate) fn depth_of(&self, parent: Option<Slot>) -> usize {
+        self.ancestors(parent).filter(|&slot| !self[slot].is_body()).count()
+    }
+
+    /// How deeply those nest.
     pub(crate) fn depth(&self) -> usize {
-        self.bodies.keys().map(|&child| self.depth_of(Some(child))).max().unwrap_or(0)
+        self.interiors.keys().map(|&child| self.depth_of(Some(child))).max().unwrap_or(0)
     }
 
     #[inline]
@@ -220,8 +235,8 @@ impl Topology {
             Slot(self.entries.len() as u32 - 1)
         });
         after.iter().for_each(|link| self.entry_mut(link.from).before.push(slot));
-        if let Some(body) = parent.and_then(|child| self.bodies.get_mut(&child)) {
-            body.members.push(slot);
+        if let Some(interior) = parent.and_then(|child| self.interiors.get_mut(&child)) {
+            interior.members.push(slot);
         }
         let (serial, before) = (self.next_serial, SmallVec::new());
         self.next_serial.0 += 1;
@@ -254,10 +269,10 @@ impl Topology {
         self.entry_mut(slot).after = after;
     }
 
-    /// Takes out all that lies within a child node, and returns it.
-    pub(crate) fn clear_body(&mut self, child: Slot) -> Vec<(Slot, Serial)> {
+    /// Takes out all that lies within a node, and returns it.
+    pub(crate) fn clear_interior(&mut self, child: Slot) -> Vec<(Slot, Serial)> {
         let slots = self.descendants(Some(child));
-        self.bodies.remove(&child);
+        self.interiors.remove(&child);
         slots.into_iter().map(|slot| self.vacate(slot)).collect()
     }
 
@@ -266,10 +281,10 @@ impl Topology {
         let Entry { parent, after, before, .. } = self[slot].clone();
         after.iter().for_each(|link| self.unlink(link.from, slot));
         before.iter().rev().for_each(|&to| self.unlink(slot, to));
-        if let Some(body) = parent.and_then(|child| self.bodies.get_mut(&child)) {
-            body.members.retain(|&member| member != slot);
+        if let Some(interior) = parent.and_then(|child| self.interiors.get_mut(&child)) {
+            interior.members.retain(|&member| member != slot);
         }
-        let mut removed = self.clear_body(slot);
+        let mut removed = self.clear_interior(slot);
         removed.push(self.vacate(slot));
         removed
     }
@@ -277,7 +292,7 @@ impl Topology {
     fn vacate(&mut self, slot: Slot) -> (Slot, Serial) {
         let serial = self[slot].serial;
         self.entries[slot.index()] = None;
-        self.bodies.remove(&slot);
+        self.interiors.remove(&slot);
         self.vacant.push(slot);
         (slot, serial)
     }
@@ -315,7 +330,8 @@ impl Topology {
     /// update pairs.
     ///
     /// The driver pairs the nodes that nothing depends on in the order of their adding, and from
-    /// there each pair's dependencies in the order of their edges. It does the same in child graphs.
+    /// there each pair's dependencies in the order of their edges. It does the same in child graphs
+    /// and in bodies.
     pub(crate) fn pairing_order(&self) -> &[Slot] {
         self.pairing_order.get_or_init(|| {
             let is_listed = vec![std::cell::Cell::new(false); self.entries.len()];

@@ -12,6 +12,7 @@ use super::{
     topology::{EdgeKind, RawNode, Topology},
 };
 use crate::{
+    error::invalid,
     id::{Serial, Slot},
     op::{Action, BoxedParts, Version},
 };
@@ -81,7 +82,7 @@ impl Definition {
                 let slot = self.commit(raw, place, Content { version, attachment });
                 if !is_plain {
                     let version = self.version(slot).clone();
-                    self.allocations.note_user(slot, &version.uses);
+                    self.note_user(slot, &version.uses);
                 }
                 Ok(slot)
             }
@@ -100,6 +101,10 @@ impl Definition {
         version.check(root.context())?;
         if !version.uses.is_plain() {
             self.check_allocations(&version.uses, place.parent, &place.after, None)?;
+            self.conditions.check(self.shared.id, &version.uses)?;
+        }
+        if place.parent.is_some() {
+            self.check_in_body(place.parent, &version.action)?;
         }
         let (action, has_attributes) =
             (&version.action, version.action.attributes() != Action::NO_ATTRIBUTES);
@@ -139,6 +144,8 @@ impl Definition {
         new.action.expect_type_of(&old.action)?;
         new.action.succeed(&old.action, context)?;
         self.check_allocations(&new.uses, entry.parent, &entry.after, Some(slot))?;
+        self.conditions.check(self.shared.id, &new.uses)?;
+        self.check_in_body(entry.parent, &new.action)?;
         if old.action.as_kernel().is_some()
             && new.action.as_kernel().is_none()
             && self.has_early_edge(slot)
@@ -189,7 +196,7 @@ impl Definition {
             }
             return Err(error);
         }
-        self.allocations.note_user(slot, &version.uses);
+        self.note_user(slot, &version.uses);
         if let Some(old) = self.contents[slot.index()].replace(content) {
             // SAFETY: the node has its new parameters.
             unsafe { release(graph, old) };
@@ -210,6 +217,9 @@ impl Definition {
     pub(super) fn remove(&mut self, root: &GraphEditor<'_>, slot: Slot) -> Result<()> {
         self.allocations.expect_none("nothing can be removed from it")?;
         let entry = self.topology[slot].clone();
+        if entry.is_body() {
+            return Err(invalid("it is a body, which goes only with its conditional node"));
+        }
         let graph = &self.editor(root, entry.parent);
         // SAFETY: the node is of that graph.
         unsafe { calls::destroy(graph, entry.raw) }?;

@@ -10,8 +10,13 @@ use cuda_handles::{
 };
 use smallvec::SmallVec;
 
-use super::{copy::CopyAction, function::RawFunction, pattern::FillAction};
-use crate::grid::{Dim3, Grid};
+use super::{
+    condition::ConditionalKind, copy::CopyAction, function::RawFunction, pattern::FillAction,
+};
+use crate::{
+    grid::{Dim3, Grid},
+    id::ConditionIndex,
+};
 
 /// Arguments of up to this many bytes take no allocation of their own.
 pub(crate) const INLINE_ARGS: usize = 48;
@@ -111,6 +116,9 @@ pub(crate) enum Action {
     Empty,
     // The rest are only ever nodes.
     Child,
+    Conditional(ConditionalKind, ConditionIndex),
+    /// Of a conditional node. The driver has a graph for it, and no node.
+    Body,
     Allocation {
         address: CUdeviceptr,
         bytes: usize,
@@ -137,6 +145,7 @@ impl Action {
             Self::Wait(_) => NodeType::CU_GRAPH_NODE_TYPE_WAIT_EVENT,
             Self::Empty => NodeType::CU_GRAPH_NODE_TYPE_EMPTY,
             Self::Child => NodeType::CU_GRAPH_NODE_TYPE_GRAPH,
+            Self::Conditional(..) | Self::Body => NodeType::CU_GRAPH_NODE_TYPE_CONDITIONAL,
             Self::Allocation { .. } => NodeType::CU_GRAPH_NODE_TYPE_MEM_ALLOC,
             Self::Free { .. } => NodeType::CU_GRAPH_NODE_TYPE_MEM_FREE,
             Self::Other(node_type) => *node_type,
@@ -197,6 +206,8 @@ impl fmt::Display for Action {
             Self::Wait(_) => "an event wait",
             Self::Empty => "an empty node",
             Self::Child => "a child graph",
+            Self::Conditional(kind, _) => return write!(f, "a conditional node ({kind})"),
+            Self::Body => "a body",
             Self::Allocation { .. } => "an allocation",
             Self::Free { .. } => "a free",
             Self::Other(node_type) => {

@@ -5,8 +5,11 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 use cuda_handles::AccessMode;
 
-use super::uses::{Field, Uses};
-use crate::buffer::{Buffer, Memory};
+use super::{
+    condition::Condition,
+    uses::{Field, Uses},
+};
+use crate::buffer::{Buffer, Memory, Requirement};
 
 /// A size and an alignment in bytes. Outside this crate it has no name, which seals the traits.
 #[derive(Clone, Copy, Debug)]
@@ -68,8 +71,8 @@ impl<'a> Packer<'a> {
     }
 }
 
-/// The type of one kernel parameter: any [`Pod`] by value, a [`DevicePtr`], a [`ConstPtr`] or a
-/// [`Struct`].
+/// The type of one kernel parameter: any [`Pod`] by value, a [`DevicePtr`], a [`ConstPtr`], a
+/// [`Condition`] or a [`Struct`].
 pub trait Param {
     #[doc(hidden)]
     fn extent() -> Extent;
@@ -147,6 +150,20 @@ macro_rules! pointer {
 
 pointer!(DevicePtr, AccessMode::Write);
 pointer!(ConstPtr, AccessMode::Read);
+
+impl Param for Condition {
+    fn extent() -> Extent {
+        Extent::of::<u64>()
+    }
+}
+
+impl Arg<Condition> for &Condition {
+    fn pack(self, packer: &mut Packer<'_>) {
+        packer.value(&self.raw);
+        let field = Field::arg(packer.end - size_of::<u64>());
+        packer.uses.require(field, Requirement::Declared(self.id.clone()));
+    }
+}
 
 /// A C struct passed by value, for one that holds pointers. `S` lists its fields, and its argument
 /// is a tuple or an array of their arguments. Padding is added as C adds it, and structs nest.

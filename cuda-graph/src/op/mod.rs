@@ -3,6 +3,7 @@
 mod action;
 mod args;
 mod change;
+mod condition;
 mod copy;
 mod enqueue;
 mod event;
@@ -22,6 +23,7 @@ pub use self::{
     action::Priority,
     args::{Arg, Args, ConstPtr, DevicePtr, Param, Signature, Struct},
     change::Change,
+    condition::{Condition, ConditionalKind},
     copy::OperandKind,
     event::{EventRecord, EventWait},
     fill::{Fill, Rows},
@@ -33,6 +35,7 @@ pub use self::{
 };
 pub(crate) use self::{
     action::{Action, Attributes, ForeignHost, KernelAction, NodeType, Ptr},
+    args::Packer,
     copy::{CopyAction, Operand, Pitched, Steps, memory_kind},
     function::RawFunction,
     node_params::attribute_values,

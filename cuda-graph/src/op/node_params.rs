@@ -118,6 +118,7 @@ impl Action {
     pub(crate) fn is_self_contained(&self) -> bool {
         match self {
             Self::Child | Self::Allocation { .. } | Self::Free { .. } | Self::Other(_) => false,
+            Self::Conditional(..) | Self::Body => false,
             Self::Copy(copy) => !copy.has_array(),
             _ => true,
         }
@@ -189,6 +190,7 @@ impl Action {
             }
             Self::Free { address } => fields.free.dptr = *address,
             Self::Kernel(_) | Self::Empty | Self::Child | Self::Other(_) => {}
+            Self::Conditional(..) | Self::Body => {}
         }
     }
 }

@@ -7,6 +7,7 @@ use cuda_handles::{Context, Result, sys::CUdeviceptr};
 
 use super::{
     action::{Action, KernelAction, Priority},
+    condition::ConditionalKind,
     copy::{CopyAction, OperandKind, Pitched},
     parts::Parts,
 };
@@ -35,6 +36,10 @@ pub enum NodeParams {
     Empty,
     /// Runs an embedded graph.
     Child,
+    /// Chooses on the device which of its bodies runs, and how often.
+    Conditional(ConditionalKind),
+    /// A body of a conditional node.
+    Body,
     /// Allocates device memory.
     #[non_exhaustive]
     Allocation {
@@ -171,6 +176,8 @@ impl Parts {
             Action::Wait(event) => NodeParams::EventWait(EventId::of(event.0)),
             Action::Empty => NodeParams::Empty,
             Action::Child => NodeParams::Child,
+            Action::Conditional(kind, _) => NodeParams::Conditional(kind),
+            Action::Body => NodeParams::Body,
             Action::Allocation { address, bytes } => NodeParams::Allocation { address, bytes },
             Action::Free { address } => NodeParams::Free(address),
             Action::Other(_) => NodeParams::Other,
@@ -210,6 +217,8 @@ impl fmt::Display for NodeParams {
             Self::EventWait(event) => write!(f, "wait for event {:#x}", event.0),
             Self::Empty => f.write_str("empty"),
             Self::Child => f.write_str("child graph"),
+            Self::Conditional(kind) => kind.fmt(f),
+            Self::Body => f.write_str("body"),
             Self::Allocation { address, bytes } => write!(f, "allocate {bytes} B at {address:#x}"),
             Self::Free(address) => write!(f, "free {address:#x}"),
             Self::Other => f.write_str("other"),

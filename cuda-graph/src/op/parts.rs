@@ -64,7 +64,7 @@ impl Parts {
         self.uses.is_same(&other.uses) && self.action == other.action
     }
 
-    /// If not, it has no effects and no defect, uses no graph allocation, and joins no capture.
+    /// If not, it has no effects and no defect, uses nothing of a graph, and joins no capture.
     #[inline]
     pub(crate) fn is_unusual(&self) -> bool {
         !self.uses.is_plain() || matches!(self.action, Action::Host(_) | Action::Wait(_))

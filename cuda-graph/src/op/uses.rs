@@ -9,8 +9,8 @@ use cuda_handles::{
 use smallvec::SmallVec;
 
 use crate::{
-    buffer::{Buffer, Condition, Memory},
-    id::AllocationId,
+    buffer::{Buffer, Memory, Requirement},
+    id::{AllocationId, ConditionId},
 };
 
 /// A partial update lets go of what was used for the fields that it replaces.
@@ -19,7 +19,7 @@ pub(crate) enum Field {
     /// The operation as such.
     Whole,
     Function,
-    /// The pointer at this offset in a kernel's arguments, which take at most 32 KiB.
+    /// The pointer or condition at this offset in a kernel's arguments, which take at most 32 KiB.
     Arg(u16),
     Source,
     Destination,
@@ -49,7 +49,7 @@ pub(crate) struct Uses {
 /// What a kernel on device buffers does not have.
 #[derive(Clone, Debug, Default)]
 struct Unusual {
-    conditions: Vec<(Field, Condition)>,
+    requirements: Vec<(Field, Requirement)>,
     /// The first thing wrong with the description. Every target refuses the operation with it.
     defect: Option<Error>,
 }
@@ -94,15 +94,15 @@ impl Uses {
         mode: AccessMode,
     ) {
         self.operand(field, context.handle().id(), memory.owner());
-        match memory.condition(bytes, mode) {
-            Some(Ok(condition)) => self.require(field, condition),
+        match memory.requirement(bytes, mode) {
+            Some(Ok(requirement)) => self.require(field, requirement),
             Some(Err(error)) => self.reject(error),
             None => {}
         }
     }
 
-    fn require(&mut self, field: Field, condition: Condition) {
-        self.unusual.get_or_insert_default().conditions.push((field, condition));
+    pub(super) fn require(&mut self, field: Field, requirement: Requirement) {
+        self.unusual.get_or_insert_default().requirements.push((field, requirement));
     }
 
     #[cold]
@@ -119,7 +119,7 @@ impl Uses {
     /// Adds all that `other` uses, for the fields that `rename` makes of its own.
     pub(crate) fn merge(&mut self, other: &Self, rename: impl Fn(Field) -> Field) {
         other.holds.iter().for_each(|hold| self.keep(rename(hold.field), hold.owner.clone()));
-        other.conditions().for_each(|(field, c)| self.require(rename(*field), c.clone()));
+        other.requirements().for_each(|(field, c)| self.require(rename(*field), c.clone()));
         other.context.inspect(|&context| self.expect_context(context));
         other.defect().inspect(|&defect| self.reject(defect.clone()));
     }
@@ -127,7 +127,7 @@ impl Uses {
     pub(crate) fn forget(&mut self, is_replaced: impl Fn(Field) -> bool) {
         self.holds.retain(|hold| !is_replaced(hold.field));
         if let Some(unusual) = &mut self.unusual {
-            unusual.conditions.retain(|&(field, _)| !is_replaced(field));
+            unusual.requirements.retain(|&(field, _)| !is_replaced(field));
         }
     }
 
@@ -148,7 +148,7 @@ impl Uses {
         self.context.map_or(Ok(()), |operands| context.expect_same(operands, "an operand"))
     }
 
-    /// If so, it has no defect, and uses neither pinned memory nor a graph allocation.
+    /// If so, it has no defect, and uses no pinned memory, graph allocation or condition.
     #[inline]
     pub(crate) fn is_plain(&self) -> bool {
         self.unusual.is_none()
@@ -159,8 +159,8 @@ impl Uses {
         self.unusual.as_ref()?.defect.as_ref()
     }
 
-    fn conditions(&self) -> impl Iterator<Item = &(Field, Condition)> {
-        self.unusual.iter().flat_map(|unusual| &unusual.conditions)
+    fn requirements(&self) -> impl Iterator<Item = &(Field, Requirement)> {
+        self.unusual.iter().flat_map(|unusual| &unusual.requirements)
     }
 
     #[inline]
@@ -169,25 +169,41 @@ impl Uses {
     }
 
     pub(crate) fn accesses(&self) -> Vec<Access> {
-        let accesses = self.conditions().filter_map(|(_, condition)| match condition {
-            Condition::Unguarded(access) => Some(access.clone()),
-            Condition::Allocated(_) => None,
+        let accesses = self.requirements().filter_map(|(_, requirement)| match requirement {
+            Requirement::Unguarded(access) => Some(access.clone()),
+            _ => None,
         });
         accesses.collect()
     }
 
     #[inline]
     pub(crate) fn allocations(&self) -> impl Iterator<Item = AllocationId> {
-        self.conditions().filter_map(|(_, condition)| match condition {
-            Condition::Allocated(id) => Some(*id),
-            Condition::Unguarded(_) => None,
+        self.requirements().filter_map(|(_, requirement)| match requirement {
+            Requirement::Allocated(id) => Some(*id),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn conditions(&self) -> impl Iterator<Item = &ConditionId> {
+        self.requirements().filter_map(|(_, requirement)| match requirement {
+            Requirement::Declared(id) => Some(id),
+            _ => None,
+        })
+    }
+
+    /// Each condition among a kernel's arguments, with its offset.
+    pub(super) fn condition_args(&mut self) -> impl Iterator<Item = (usize, &mut ConditionId)> {
+        let requirements = self.unusual.iter_mut().flat_map(|unusual| &mut unusual.requirements);
+        requirements.filter_map(|requirement| match requirement {
+            (Field::Arg(offset), Requirement::Declared(id)) => Some((usize::from(*offset), id)),
+            _ => None,
         })
     }
 
     #[inline]
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         self.holds[..] == other.holds[..]
-            && self.conditions().eq(other.conditions())
+            && self.requirements().eq(other.requirements())
             && self.defect().or(other.defect()).is_none()
     }
 }

@@ -3,18 +3,21 @@
 use std::{fmt, sync::Arc};
 
 use bytemuck::Pod;
-use cuda_handles::{CallbackResult, Error, ErrorKind, Result};
+use cuda_handles::{CallbackResult, DeviceMemory, Error, ErrorKind, PinnedMemory, Result};
 
 use super::{
     Replay,
     budget::Budget,
     parameter::{Bound, Parameter, ParameterIndex, Value, Values},
-    plan::{Block, Plan, Source, StepIndex, StepPlan},
-    ring::{Input, Output, RingPlan},
+    plan::{Plan, Source, StepIndex, StepPlan, Wiring},
+    resume::Program,
+    ring::{Input, Output, RingPlan, Role},
 };
 use crate::{
+    buffer::DeviceBuffer,
     capture::{Capture, CaptureOptions},
     context::Context,
+    error::invalid,
     exec::InstantiateOptions,
     id::GraphId,
     op::Operation,
@@ -24,10 +27,10 @@ use crate::{
 const SLOTS: usize = 16;
 
 /// Collects the parameters and the steps of a [`Replay`]. Mistakes are reported by
-/// [`build`](Self::build).
+/// [`build`](Self::build). In the place of steps it can take a [`program`](Self::program).
 pub struct ReplayBuilder {
     plan: Plan,
-    /// Those of inputs and outputs are placeholders.
+    /// Those of rings are placeholders.
     values: Vec<Bound>,
     defect: Option<Error>,
 }
@@ -41,11 +44,12 @@ pub struct Step {
 
 impl ReplayBuilder {
     pub(super) fn new(context: &Context) -> Self {
-        let (steps, names, rings, budget, options) = Default::default();
+        let (wiring, program, names, rings, budget, options) = Default::default();
         let plan = Plan {
             id: GraphId::new(),
             context: context.clone(),
-            steps,
+            wiring,
+            program,
             names,
             rings,
             slots: SLOTS,
@@ -70,7 +74,7 @@ impl ReplayBuilder {
     /// [reads](Values::input) them from pinned memory. They are zero until the first write.
     pub fn input<T: Pod>(&mut self, name: &'static str, len: usize) -> Input<T> {
         let parameter = self.declare(name, Arc::new(()));
-        self.plan.rings.push(RingPlan::new::<T>(parameter.index, len, false));
+        self.plan.rings.push(RingPlan::new::<T, PinnedMemory>(parameter.index, len, Role::Input));
         Input(parameter)
     }
 
@@ -78,8 +82,23 @@ impl ReplayBuilder {
     /// with the completion of each [`Replay::step`].
     pub fn output<T: Pod>(&mut self, name: &'static str, len: usize) -> Output<T> {
         let parameter = self.declare(name, Arc::new(()));
-        self.plan.rings.push(RingPlan::new::<T>(parameter.index, len, true));
+        self.plan.rings.push(RingPlan::new::<T, PinnedMemory>(parameter.index, len, Role::Output));
         Output(parameter)
+    }
+
+    /// Declares a zeroed word of device memory that each instance has for itself.
+    pub(crate) fn scratch(&mut self, name: &'static str) -> Parameter<DeviceBuffer<u64>> {
+        let parameter = self.declare(name, Arc::new(()));
+        self.plan.rings.push(RingPlan::new::<u64, DeviceMemory>(parameter.index, 1, Role::Scratch));
+        parameter
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        &self.plan.context
+    }
+
+    pub(crate) fn id(&self) -> GraphId {
+        self.plan.id
     }
 
     /// Adds a step that runs, after the steps in `after`, the operation that `describe` makes of the
@@ -92,10 +111,7 @@ impl ReplayBuilder {
         describe: impl Fn(&Values<'_>) -> Result<O> + Send + Sync + 'static,
         after: &[Step],
     ) -> Step {
-        self.push(
-            Source::Operation(Arc::new(move |values| describe(values).map(Into::into))),
-            after,
-        )
+        self.push(Source::operation(describe), after)
     }
 
     /// Adds a step that runs what `record` gives its [`Capture`], such as
@@ -118,20 +134,18 @@ impl ReplayBuilder {
         record: impl Fn(&Capture, &Values<'_>) -> CallbackResult + Send + Sync + 'static,
         after: &[Step],
     ) -> Step {
-        let block = Block { label: label.into(), options, record: Box::new(record) };
-        self.push(Source::Block(Arc::new(block)), after)
+        self.push(Source::block(label.into(), options, record), after)
     }
 
     fn push(&mut self, source: Source, after: &[Step]) -> Step {
-        let index = StepIndex(self.plan.steps.len());
+        let index = StepIndex(self.plan.wiring.steps.len());
         if let Some(other) = after.iter().find(|step| step.replay != self.plan.id) {
             let cause =
                 format!("step {} follows step {} of another replay", index.0, other.index.0);
             self.defect.get_or_insert(Error::new(ErrorKind::WrongGraph, cause));
         }
-        self.plan
-            .steps
-            .push(StepPlan { source, after: after.iter().map(|step| step.index).collect() });
+        let after = after.iter().map(|step| step.index).collect();
+        self.plan.wiring.steps.push(StepPlan { source, after, within: None, number: index.0 });
         Step { replay: self.plan.id, index }
     }
 
@@ -164,6 +178,16 @@ impl ReplayBuilder {
         let built = self.defect.map_or_else(|| Replay::of(Arc::new(self.plan), self.values), Err);
         built.map_err(|error| error.attempting("build a replay"))
     }
+
+    /// As [`build`](Self::build), with the steps of a program.
+    pub(crate) fn build_wired(mut self, wiring: Wiring, program: Program) -> Result<Replay> {
+        if !self.plan.wiring.steps.is_empty() {
+            let error = invalid("it has steps beside its program").advising("move them into that");
+            self.defect.get_or_insert(error);
+        }
+        (self.plan.wiring, self.plan.program) = (wiring, Some(program));
+        self.build()
+    }
 }
 
 impl fmt::Debug for ReplayBuilder {
@@ -172,7 +196,7 @@ impl fmt::Debug for ReplayBuilder {
             f,
             "ReplayBuilder({} parameters, {} steps)",
             self.values.len(),
-            self.plan.steps.len()
+            self.plan.wiring.steps.len()
         )
     }
 }

@@ -1,10 +1,12 @@
 //! Replays: executables that follow their parameters.
 
+mod assembly;
 mod budget;
 mod builder;
 mod parameter;
 mod plan;
 mod rebind;
+mod resume;
 mod ring;
 mod strategy;
 
@@ -19,13 +21,19 @@ pub use self::{
     builder::{ReplayBuilder, Step},
     parameter::{Parameter, Swappable, Value, Values},
     rebind::Rebind,
+    resume::{Label, Status},
     ring::{Input, Output, Outputs},
 };
 use self::{
     parameter::{Bound, ParameterIndex},
-    plan::{Plan, StepIndex},
-    ring::Ring,
+    plan::Plan,
+    resume::Followers,
+    ring::{Ring, Role},
     strategy::Running,
+};
+pub(crate) use self::{
+    plan::{Source, StepIndex, StepPlan, Wiring, Within},
+    resume::Program,
 };
 use crate::{buffer::check_lengths, context::Context, stream::Stream};
 
@@ -68,6 +76,7 @@ pub struct Replay {
     rings: Vec<Ring>,
     plan: Arc<Plan>,
     running: Running,
+    followers: Followers,
 }
 
 /// By parameter, the steps that have ever asked for it, in order.
@@ -106,15 +115,15 @@ impl Replay {
             rings.push(ring);
         }
         let (mut users, mut all_work) = (Users(vec![Vec::new(); values.len()]), Vec::new());
-        for step in (0..plan.steps.len()).map(StepIndex) {
-            let (work, reads) = plan.describe(step, &plan.steps[step.0].source, &values)?;
+        for step in (0..plan.wiring.steps.len()).map(StepIndex) {
+            let (work, reads) = plan.describe(step, &plan.wiring.steps[step.0].source, &values)?;
             users.note(step, &reads);
             all_work.push(work);
         }
         let mut running = Running::new(&plan, all_work)?;
         // A slot is not superseded when its turn has passed.
         rings.iter().flat_map(|ring| &ring.slots).for_each(|slot| running.ledger.hold(&slot.owner));
-        Ok(Self { values, users, rings, plan, running })
+        Ok(Self { values, users, rings, plan, running, followers: Followers::default() })
     }
 
     /// Another replay of the same description, whose launches can overlap with this one's. It starts
@@ -142,7 +151,7 @@ impl Replay {
     /// forbidden, a change that needs one fails with
     /// [`UpdateRefused`](crate::ErrorKind::UpdateRefused).
     ///
-    /// If the steps branch, the driver's part of each replaced executable stays until the context is
+    /// If the steps branch or loop, the driver's part of each replaced executable stays until the context is
     /// idle or [trimmed](Context::trim).
     pub fn allow_rebuilds(&mut self, is_allowed: bool) {
         self.running.may_rebuild = is_allowed;
@@ -196,7 +205,7 @@ impl Replay {
     }
 
     /// Queues a launch, and returns without waiting for it, as [`Executable::launch`] does. Launches
-    /// of one replay never overlap, even across a rebuild.
+    /// of one replay never overlap, even across a rebuild or a [resume](Self::resume).
     ///
     /// [`Executable::launch`]: crate::Executable::launch
     pub fn launch(&mut self, stream: &Stream) -> Result<()> {
@@ -205,25 +214,42 @@ impl Replay {
             if self.running.is_due(&self.plan) {
                 unwitnessed(|| self.running.catch_up(&self.plan))?;
             }
+            if let Some(resumed) = &self.followers.latest {
+                self.running.exec.follow(resumed)?;
+                self.followers.latest = None;
+            }
             Ok(())
         };
         prepare().map_err(|error: Error| error.attempting("launch a replay"))?;
         self.running.exec.launch(stream)
     }
 
-    /// As [`launch`](Self::launch), and returns the completion of that launch, with its outputs.
-    /// That takes about 2 µs more. An error in marking the completion leaves the launch queued.
+    /// As [`launch`](Self::launch), and returns the completion of that launch, with its outputs and
+    /// its [status](Outputs::status). That takes about 2 µs more. An error in marking the completion
+    /// leaves the launch queued.
     pub fn step(&mut self, stream: &Stream) -> Result<Completion<Outputs>> {
         self.launch(stream)?;
-        let outputs = self.plan.rings.iter().zip(&self.rings).filter(|(plan, _)| plan.is_output);
+        self.completion(stream)
+    }
+
+    /// Of the launch that has just been queued.
+    #[inline]
+    fn completion(&self, stream: &Stream) -> Result<Completion<Outputs>> {
+        let rings = self.plan.rings.iter().zip(&self.rings);
+        let outputs = rings.filter(|(plan, _)| plan.role == Role::Output);
         let slots = outputs.map(|(plan, ring)| (plan.parameter, ring.bound().clone())).collect();
-        Ok(stream.completion()?.giving(Outputs { replay: self.plan.id, slots }))
+        let status = self.plan.program.as_ref().and_then(|program| program.status);
+        Ok(stream.completion()?.giving(Outputs { replay: self.plan.id, slots, status }))
     }
 
     /// How much the replay holds of what it is no longer bound to. Values that were refused count
-    /// too, until the next whole update.
+    /// too, until the next whole update. Each [resumed](Self::resume) label's graph counts, and has a
+    /// budget, by itself.
     pub fn superseded(&self) -> Budget {
-        self.running.ledger.superseded()
+        self.followers.superseded().fold(self.running.ledger.superseded(), |sum, more| Budget {
+            owners: sum.owners + more.owners,
+            bytes: sum.bytes.saturating_add(more.bytes),
+        })
     }
 
     /// What the next launch does, as [`Graph::to_dot`](crate::Graph::to_dot) prints it.
@@ -234,6 +260,11 @@ impl Replay {
 
 impl fmt::Debug for Replay {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Replay({} parameters, {} steps)", self.values.len(), self.plan.steps.len())
+        write!(
+            f,
+            "Replay({} parameters, {} steps)",
+            self.values.len(),
+            self.plan.wiring.steps.len()
+        )
     }
 }

@@ -2,11 +2,12 @@
 
 use std::{cell::RefCell, sync::Arc};
 
-use cuda_handles::{CallbackResult, Result};
+use cuda_handles::{CallbackResult, Error, Result};
 
 use super::{
     budget::Budget,
     parameter::{Bound, Reads, Values},
+    resume::Program,
     ring::RingPlan,
 };
 use crate::{
@@ -14,33 +15,65 @@ use crate::{
     context::Context,
     exec::InstantiateOptions,
     graph::Graph,
-    id::GraphId,
-    op::Operation,
+    id::{ConditionIndex, GraphId},
+    op::{ConditionalKind, Operation},
 };
 
 /// How many steps were added before this one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct StepIndex(pub(super) usize);
+pub(crate) struct StepIndex(pub(crate) usize);
 
 type Describe = dyn Fn(&Values<'_>) -> Result<Operation> + Send + Sync;
 type Record = dyn Fn(&Capture, &Values<'_>) -> CallbackResult + Send + Sync;
 
-pub(super) struct Block {
-    pub(super) label: Arc<str>,
-    pub(super) options: CaptureOptions,
-    pub(super) record: Box<Record>,
+pub(crate) struct Block {
+    label: Arc<str>,
+    options: CaptureOptions,
+    record: Box<Record>,
 }
 
 #[derive(Clone)]
-pub(super) enum Source {
+pub(crate) enum Source {
     Operation(Arc<Describe>),
     Block(Arc<Block>),
+    Conditional(ConditionalKind, ConditionIndex),
 }
 
-pub(super) struct StepPlan {
-    pub(super) source: Source,
-    /// Earlier steps.
-    pub(super) after: Vec<StepIndex>,
+impl Source {
+    pub(crate) fn operation<O: Into<Operation>>(
+        describe: impl Fn(&Values<'_>) -> Result<O> + Send + Sync + 'static,
+    ) -> Self {
+        Self::Operation(Arc::new(move |values| describe(values).map(Into::into)))
+    }
+
+    pub(crate) fn block(
+        label: Arc<str>,
+        options: CaptureOptions,
+        record: impl Fn(&Capture, &Values<'_>) -> CallbackResult + Send + Sync + 'static,
+    ) -> Self {
+        Self::Block(Arc::new(Block { label, options, record: Box::new(record) }))
+    }
+}
+
+/// A conditional step, and which of its bodies.
+pub(crate) type Within = Option<(StepIndex, usize)>;
+
+pub(crate) struct StepPlan {
+    pub(crate) source: Source,
+    /// Earlier steps, in the same body.
+    pub(crate) after: Vec<StepIndex>,
+    pub(crate) within: Within,
+    /// How many steps the caller gave before this one, which is what errors call it.
+    pub(crate) number: usize,
+}
+
+/// The nodes and conditions of one graph. Kernels take the conditions as
+/// [placeholders](crate::Condition::placeholder).
+#[derive(Default)]
+pub(crate) struct Wiring {
+    pub(crate) steps: Vec<StepPlan>,
+    /// The label and the initial value of each.
+    pub(crate) conditions: Vec<(Arc<str>, u32)>,
 }
 
 /// What a step does, given the parameters' values.
@@ -48,12 +81,15 @@ pub(super) enum Work {
     Operation(Operation),
     /// It is embedded as a child node.
     Block(Box<Graph>),
+    /// It never changes.
+    Conditional(ConditionalKind, ConditionIndex),
 }
 
 pub(super) struct Plan {
     pub(super) id: GraphId,
     pub(super) context: Context,
-    pub(super) steps: Vec<StepPlan>,
+    pub(super) wiring: Wiring,
+    pub(super) program: Option<Program>,
     /// By parameter.
     pub(super) names: Vec<&'static str>,
     pub(super) rings: Vec<RingPlan>,
@@ -76,12 +112,17 @@ impl Plan {
         let values = Values { replay: self.id, all: values, is_block, reads: RefCell::default() };
         let work = match source {
             Source::Operation(describe) => Work::Operation(
-                describe(&values)
-                    .map_err(|e| e.attempting(format_args!("describe step {}", step.0)))?,
+                describe(&values).map_err(|error| self.blame(error, "describe", step))?,
             ),
+            Source::Conditional(kind, condition) => Work::Conditional(*kind, *condition),
             Source::Block(block) => self.record(block, &values)?,
         };
         Ok((work, values.reads.into_inner()))
+    }
+
+    #[cold]
+    pub(super) fn blame(&self, error: Error, verb: &str, step: StepIndex) -> Error {
+        error.attempting(format_args!("{verb} step {}", self.wiring.steps[step.0].number))
     }
 
     #[inline(never)]

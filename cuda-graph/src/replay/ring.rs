@@ -7,7 +7,11 @@ use bytemuck::Pod;
 use cuda_handles::{Error, ErrorKind, Owner, ReadGuard, Result};
 
 use super::parameter::{Bound, Parameter, ParameterIndex, Values};
-use crate::{buffer::PinnedBuffer, context::Context, id::GraphId};
+use crate::{
+    buffer::{Allocate, Buffer, PinnedBuffer},
+    context::Context,
+    id::GraphId,
+};
 
 macro_rules! key {
     ($(#[$doc:meta])* $key:ident, $getter:ident) => {
@@ -67,21 +71,33 @@ impl Slot {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    Input,
+    Output,
+    /// Device memory for the library's own steps, in one slot.
+    Scratch,
+}
+
 pub(super) struct RingPlan {
     pub(super) parameter: ParameterIndex,
     len: usize,
-    pub(super) is_output: bool,
+    pub(super) role: Role,
     allocate: fn(&Context, usize) -> Result<Slot>,
 }
 
-fn allocate<T: Pod>(context: &Context, len: usize) -> Result<Slot> {
-    let buffer = PinnedBuffer::<T>::zeroed(context, len)?;
+fn allocate<T: Pod, M: Allocate>(context: &Context, len: usize) -> Result<Slot> {
+    let buffer = Buffer::<T, M>::zeroed(context, len)?;
     Ok(Slot { owner: buffer.owner(), buffer: Arc::new(buffer), lease: Arc::default() })
 }
 
 impl RingPlan {
-    pub(super) fn new<T: Pod>(parameter: ParameterIndex, len: usize, is_output: bool) -> Self {
-        Self { parameter, len, is_output, allocate: allocate::<T> }
+    pub(super) fn new<T: Pod, M: Allocate>(
+        parameter: ParameterIndex,
+        len: usize,
+        role: Role,
+    ) -> Self {
+        Self { parameter, len, role, allocate: allocate::<T, M> }
     }
 
     pub(super) fn new_slot(&self, context: &Context) -> Result<Slot> {
@@ -90,8 +106,8 @@ impl RingPlan {
 
     /// An input goes round all its slots. An output gets another only when all are leased.
     pub(super) fn first_slots(&self, context: &Context, input_slots: usize) -> Result<Ring> {
-        let slots =
-            (0..if self.is_output { 1 } else { input_slots }).map(|_| self.new_slot(context));
+        let slots = (0..if self.role == Role::Input { input_slots } else { 1 })
+            .map(|_| self.new_slot(context));
         Ok(Ring { slots: slots.collect::<Result<_>>()?, current: 0 })
     }
 }
@@ -127,6 +143,8 @@ impl Ring {
 pub struct Outputs {
     pub(super) replay: GraphId,
     pub(super) slots: Vec<(ParameterIndex, Slot)>,
+    /// Of a program with checkpoints.
+    pub(super) status: Option<Output<u64>>,
 }
 
 impl Outputs {

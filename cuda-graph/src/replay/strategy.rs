@@ -11,12 +11,13 @@ use cuda_handles::{ErrorKind, Result, unwitnessed};
 use smallvec::SmallVec;
 
 use super::{
+    assembly::Assembly,
     budget::Ledger,
     plan::{Plan, Source, StepIndex, Work},
 };
 use crate::{
     exec::{Applied, Executable, Reason},
-    graph::{Graph, Node},
+    graph::Node,
     op::Hold,
 };
 
@@ -38,28 +39,8 @@ pub(super) struct Running {
     behind: Vec<StepIndex>,
     pub(super) ledger: Ledger,
     pub(super) may_rebuild: bool,
-    graph: Graph,
+    assembly: Assembly,
     pub(super) exec: Executable,
-}
-
-fn build<'a>(plan: &Plan, work: impl Iterator<Item = &'a Work>) -> Result<(Graph, Vec<Node>)> {
-    let (mut graph, mut nodes) =
-        (Graph::new(&plan.context)?, Vec::<Node>::with_capacity(plan.steps.len()));
-    for (step, work) in plan.steps.iter().zip(work) {
-        let after: SmallVec<[_; 4]> = step.after.iter().map(|step| &nodes[step.0]).collect();
-        let node = match work {
-            Work::Operation(operation) => graph.add(operation, &after),
-            Work::Block(block) => graph.embed(block, &after).map_err(|error| match error.kind() {
-                ErrorKind::Unsupported => error.advising("give the library a workspace of its own"),
-                _ => error,
-            }),
-        };
-        drop(after);
-        nodes.push(
-            node.map_err(|error| error.attempting(format_args!("add step {}", nodes.len())))?,
-        );
-    }
-    Ok((graph, nodes))
 }
 
 /// A block's owners are not counted, since recording it again releases them.
@@ -70,21 +51,19 @@ fn holds(work: &Work) -> &[Hold] {
 
 impl Running {
     pub(super) fn new(plan: &Plan, work: Vec<Work>) -> Result<Self> {
-        let (graph, nodes) = build(plan, work.iter())?;
-        let (exec, mut ledger) = (graph.instantiate_with(plan.options.clone())?, Ledger::default());
+        let (assembly, nodes) = Assembly::new(plan, work.iter())?;
+        let exec = assembly.graph.instantiate_with(plan.options.clone())?;
+        let mut ledger = Ledger::default();
         work.iter().flat_map(holds).for_each(|hold| ledger.hold(&hold.owner));
-        let steps = plan.steps.iter().zip(work).zip(nodes).map(|((step, work), node)| StepState {
-            source: step.source.clone(),
-            work,
-            is_unsaved: false,
-            node,
+        let steps = plan.wiring.steps.iter().zip(work).zip(nodes).map(|((step, work), node)| {
+            StepState { source: step.source.clone(), work, is_unsaved: false, node }
         });
         Ok(Self {
             steps: steps.collect(),
             behind: Vec::new(),
             ledger,
             may_rebuild: true,
-            graph,
+            assembly,
             exec,
         })
     }
@@ -125,7 +104,7 @@ impl Running {
             _ => None,
         });
         // SAFETY: the executable is of this graph, from which no step is removed, and is not behind.
-        unsafe { self.exec.update_kernels(&self.graph, changes) }
+        unsafe { self.exec.update_kernels(&self.assembly.graph, changes) }
     }
 
     #[inline(never)]
@@ -160,7 +139,7 @@ impl Running {
         let _ = self.catch_up(plan);
         self.may_rebuild = may_rebuild;
         // The graph may have the rejected work, from a whole update that was refused.
-        changes.iter().for_each(|&(step, _)| _ = self.save(step));
+        changes.iter().for_each(|&(step, _)| _ = self.save(plan, step));
     }
 
     #[inline]
@@ -198,7 +177,7 @@ impl Running {
         match self.behind.len() {
             _ if self.ledger.exceeds(plan.budget) => self.replace_all(plan, Reason::OverBudget),
             0 => Ok(Applied::Unchanged),
-            count => match self.patch() {
+            count => match self.patch(plan) {
                 Ok(()) => Ok(Applied::Patched(count)),
                 Err(error) => self.replace_all(plan, Reason::of(error)?),
             },
@@ -207,7 +186,7 @@ impl Running {
 
     #[cold]
     fn replace_all(&mut self, plan: &Plan, why_whole: Reason) -> Result<Applied> {
-        let applied = match self.update() {
+        let applied = match self.update(plan) {
             Ok(()) => Applied::Updated(why_whole),
             Err(error) if !self.may_rebuild && error.kind() == ErrorKind::UpdateRefused => {
                 return Err(
@@ -225,16 +204,18 @@ impl Running {
         Ok(applied)
     }
 
-    fn patch(&mut self) -> Result<()> {
+    fn patch(&mut self, plan: &Plan) -> Result<()> {
         while let Some(&step) = self.behind.last() {
             match &self.steps[step.0].work {
                 Work::Operation(operation) => {
-                    self.exec.update_node_from(&self.steps[step.0].node, operation)?
+                    let operation = self.assembly.resolved(plan, operation);
+                    self.exec.update_node_from(&self.steps[step.0].node, &operation)?
                 }
+                Work::Conditional(..) => {}
                 Work::Block(block) => {
                     self.exec.update_child(&self.steps[step.0].node, block)?;
                     // So that the graph lets go of the old block too. The next whole update retries.
-                    let _ = self.save(step);
+                    let _ = self.save(plan, step);
                 }
             }
             self.behind.pop();
@@ -242,31 +223,36 @@ impl Running {
         Ok(())
     }
 
-    fn save(&mut self, step: StepIndex) -> Result<()> {
+    fn save(&mut self, plan: &Plan, step: StepIndex) -> Result<()> {
         let node = &self.steps[step.0].node;
         match &self.steps[step.0].work {
-            Work::Operation(operation) => self.graph.update_node(node, operation),
-            Work::Block(block) => self.graph.update_child(node, block),
+            Work::Operation(operation) => {
+                let operation = self.assembly.resolved(plan, operation).into_owned();
+                self.assembly.graph.update_node(node, operation)
+            }
+            Work::Block(block) => self.assembly.graph.update_child(node, block),
+            Work::Conditional(..) => Ok(()),
         }?;
         self.steps[step.0].is_unsaved = false;
         Ok(())
     }
 
-    fn update(&mut self) -> Result<()> {
+    fn update(&mut self, plan: &Plan) -> Result<()> {
         for step in (0..self.steps.len()).map(StepIndex) {
             if self.steps[step.0].is_unsaved {
-                self.save(step)?;
+                self.save(plan, step)?;
             }
         }
         // Only a new graph helps one that a failed change has damaged.
-        self.graph.definition.expect_sound().map_err(|e| e.classified(ErrorKind::UpdateRefused))?;
-        self.exec.update(&self.graph)
+        let graph = &self.assembly.graph;
+        graph.definition.expect_sound().map_err(|e| e.classified(ErrorKind::UpdateRefused))?;
+        self.exec.update(graph)
     }
 
     fn rebuild(&mut self, plan: &Plan) -> Result<()> {
-        let (graph, nodes) = build(plan, self.steps.iter().map(|step| &step.work))?;
-        self.exec.rebuild(&graph)?;
-        self.graph = graph;
+        let (assembly, nodes) = Assembly::new(plan, self.steps.iter().map(|step| &step.work))?;
+        self.exec.rebuild(&assembly.graph)?;
+        self.assembly = assembly;
         for (step, node) in self.steps.iter_mut().zip(nodes) {
             (step.node, step.is_unsaved) = (node, false);
         }
@@ -275,6 +261,6 @@ impl Running {
 
     /// Of what the steps do now.
     pub(super) fn to_dot(&self, plan: &Plan) -> Result<String> {
-        build(plan, self.steps.iter().map(|step| &step.work))?.0.to_dot()
+        Assembly::new(plan, self.steps.iter().map(|step| &step.work))?.0.graph.to_dot()
     }
 }

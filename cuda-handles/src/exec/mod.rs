@@ -36,8 +36,8 @@ pub struct Exec(Handle<Inner>);
 
 /// What happens to an executable after its last handle is dropped.
 ///
-/// To destroy one whose graph is not a plain chain, the driver can wait for all running work, and
-/// stop every thread's launches meanwhile.
+/// To destroy one whose graph is not a plain chain, or has conditional nodes, the driver can wait for
+/// all running work, and stop every thread's launches meanwhile.
 #[non_exhaustive]
 pub enum Teardown {
     /// It is destroyed at once. This is for a chain.

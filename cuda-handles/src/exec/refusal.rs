@@ -31,6 +31,9 @@ pub(super) fn instantiation_cause(result: Instantiate) -> Option<&'static str> {
         Instantiate::CUDA_GRAPH_INSTANTIATE_MULTIPLE_CTXS_NOT_SUPPORTED => {
             "the nodes belong to several contexts"
         }
+        Instantiate::CUDA_GRAPH_INSTANTIATE_CONDITIONAL_HANDLE_UNUSED => {
+            "a conditional handle has no node"
+        }
         _ => return None,
     })
 }

@@ -59,6 +59,13 @@ bool run(void (*kernel)(Params...), const dim3 *shape, const void *const *args) 
 
 [[noreturn]] inline void __trap() { throw cuda_sim::Trap{}; }
 
+typedef unsigned long long cudaGraphConditionalHandle;
+
+// The simulator defines this.
+extern "C" void cuda_sim_set_conditional(cudaGraphConditionalHandle handle, unsigned value);
+
+#define cudaGraphSetConditional cuda_sim_set_conditional
+
 #define CUDA_SIM_KERNEL(name)                                                     \
     extern "C" bool name##_on_host(const dim3 *shape, const void *const *args) {  \
         return cuda_sim::run(name, shape, args);                                  \

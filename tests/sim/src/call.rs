@@ -116,7 +116,7 @@ impl Call<'_> {
         }
         self.wait_for_device(true)?;
         self.state = None;
-        item.work.iter().for_each(|work| run::run_work(self.shared, self.device, work));
+        item.work.iter().for_each(|work| _ = run::run_work(self.shared, self.device, work));
         Ok(Mark { stream: Id::new(), count: 0 })
     }
 

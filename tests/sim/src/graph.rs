@@ -5,6 +5,7 @@ use std::{ffi::c_void, sync::Arc};
 use cuda_sys::*;
 
 use crate::{
+    conditional::Conditional,
     memory::Allocation,
     objects::{Id, Mark, Outcome},
     state::State,
@@ -31,6 +32,8 @@ pub(crate) enum Op {
     Empty,
     /// An embedded graph.
     Child(Id),
+    /// With the list of its bodies that the caller is shown.
+    Conditional(Conditional, Arc<[Id]>),
     Allocate(Arc<Allocation>),
     Free(Arc<Allocation>),
 }
@@ -46,8 +49,18 @@ impl Op {
             Self::Wait(_) => CUgraphNodeType::CU_GRAPH_NODE_TYPE_WAIT_EVENT,
             Self::Empty => CUgraphNodeType::CU_GRAPH_NODE_TYPE_EMPTY,
             Self::Child(_) => CUgraphNodeType::CU_GRAPH_NODE_TYPE_GRAPH,
+            Self::Conditional(..) => CUgraphNodeType::CU_GRAPH_NODE_TYPE_CONDITIONAL,
             Self::Allocate(_) => CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEM_ALLOC,
             Self::Free(_) => CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEM_FREE,
+        }
+    }
+
+    /// The graphs that it owns.
+    pub(crate) fn graphs(&self) -> &[Id] {
+        match self {
+            Self::Child(graph) => std::slice::from_ref(graph),
+            Self::Conditional(_, bodies) => bodies,
+            _ => &[],
         }
     }
 
@@ -59,7 +72,8 @@ impl Op {
             Self::Host(function) => Some(Work::Host(*function)),
             Self::Allocate(allocation) => Some(Work::Map(allocation.clone(), true)),
             Self::Free(allocation) => Some(Work::Map(allocation.clone(), false)),
-            Self::Record(_) | Self::Wait(_) | Self::Empty | Self::Child(_) => None,
+            Self::Record(_) | Self::Wait(_) | Self::Empty => None,
+            Self::Child(_) | Self::Conditional(..) => None,
         }
     }
 }
@@ -94,12 +108,23 @@ pub(crate) struct Graph {
     /// One entry for each reference.
     pub(crate) user_objects: Vec<Id>,
     pub(crate) has_allocations: bool,
+    /// The initial value of each conditional handle.
+    pub(crate) conditions: Vec<u32>,
+    /// Of a body: the graph that has the handles.
+    pub(crate) outermost: Option<Id>,
     /// The graph that it was cloned from.
     pub(crate) original: Option<Id>,
-    /// Whether a child node or a capture owns it.
+    /// Whether a node or a capture owns it.
     pub(crate) is_borrowed: bool,
     /// Its last executable.
     pub(crate) exec: Option<Id>,
+}
+
+impl Graph {
+    /// If so, it has one executable at a time, and no copies.
+    pub(crate) fn is_exclusive(&self) -> bool {
+        self.has_allocations || !self.conditions.is_empty()
+    }
 }
 
 #[derive(Clone)]
@@ -110,13 +135,15 @@ pub(crate) struct FrozenNode {
     /// With positions of other nodes.
     pub(crate) after: Vec<(usize, EdgeData)>,
     pub(crate) is_enabled: bool,
-    pub(crate) body: Option<Frozen>,
+    /// A child node has one.
+    pub(crate) bodies: Vec<Frozen>,
 }
 
 /// A graph as it was at one moment.
 #[derive(Clone)]
 pub(crate) struct Frozen {
     pub(crate) nodes: Vec<FrozenNode>,
+    pub(crate) conditions: Vec<u32>,
     pub(crate) user_objects: Vec<Id>,
 }
 
@@ -125,7 +152,7 @@ impl Frozen {
     pub(crate) fn graphs(&self) -> Vec<&Frozen> {
         let (mut all, mut next) = (vec![self], 0);
         while let Some(&graph) = all.get(next) {
-            all.extend(graph.nodes.iter().filter_map(|node| node.body.as_ref()));
+            all.extend(graph.nodes.iter().flat_map(|node| &node.bodies));
             next += 1;
         }
         all
@@ -136,9 +163,23 @@ impl Frozen {
     }
 
     pub(crate) fn find(&mut self, id: Id) -> Option<&mut FrozenNode> {
-        self.nodes
-            .iter_mut()
-            .find_map(|node| if node.id == id { Some(node) } else { node.body.as_mut()?.find(id) })
+        self.nodes.iter_mut().find_map(|node| match node.id == id {
+            true => Some(node),
+            false => node.bodies.iter_mut().find_map(|body| body.find(id)),
+        })
+    }
+
+    /// At every depth.
+    pub(crate) fn all_nodes(&self) -> impl Iterator<Item = &FrozenNode> {
+        self.graphs().into_iter().flat_map(|graph| &graph.nodes)
+    }
+
+    /// The handle of each conditional node.
+    pub(crate) fn handles(&self) -> impl Iterator<Item = CUgraphConditionalHandle> {
+        self.all_nodes().filter_map(|node| match &node.op {
+            Op::Conditional(conditional, _) => Some(conditional.handle),
+            _ => None,
+        })
     }
 
     /// The positions of the nodes that nothing depends on.
@@ -180,17 +221,35 @@ impl State {
         Ok(id)
     }
 
+    /// Whether a conditional node of `graph`, at any depth, has `handle`.
+    pub(crate) fn has_node_for(
+        &mut self,
+        graph: Id,
+        handle: CUgraphConditionalHandle,
+    ) -> Outcome<bool> {
+        for id in self.graphs.get(graph)?.nodes.clone() {
+            if let Op::Conditional(conditional, bodies) = self.nodes.get(id)?.op.clone() {
+                let mut within = bodies.iter().map(|&body| self.has_node_for(body, handle));
+                if conditional.handle == handle || within.any(|has| has.is_ok_and(|has| has)) {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+
     pub(crate) fn freeze(&mut self, graph: Id) -> Outcome<Frozen> {
-        let Graph { nodes: ids, user_objects, .. } = self.graphs.get(graph)?.clone();
+        let Graph { nodes: ids, conditions, user_objects, .. } = self.graphs.get(graph)?.clone();
         let positions: std::collections::HashMap<_, _> = ids.iter().copied().zip(0..).collect();
         let mut nodes = Vec::new();
         for id in ids {
             let Node { op, attributes, after, .. } = self.nodes.get(id)?.clone();
             let after = after.into_iter().map(|(from, data)| (positions[&from], data)).collect();
-            let body = if let Op::Child(body) = op { Some(self.freeze(body)?) } else { None };
-            nodes.push(FrozenNode { id, op, attributes, after, is_enabled: true, body });
+            let bodies =
+                op.graphs().iter().map(|&body| self.freeze(body)).collect::<Outcome<_>>()?;
+            nodes.push(FrozenNode { id, op, attributes, after, is_enabled: true, bodies });
         }
-        Ok(Frozen { nodes, user_objects })
+        Ok(Frozen { nodes, conditions, user_objects })
     }
 
     pub(crate) fn clone_graph(&mut self, graph: Id, is_borrowed: bool) -> Outcome<Id> {
@@ -220,7 +279,7 @@ impl State {
     pub(crate) fn destroy_graph(&mut self, graph: Id) -> Outcome<Vec<Id>> {
         let Graph { nodes, mut user_objects, .. } = self.graphs.remove(graph)?;
         for id in nodes {
-            if let Op::Child(body) = self.nodes.remove(id)?.op {
+            for &body in self.nodes.remove(id)?.op.graphs() {
                 user_objects.extend(self.destroy_graph(body)?);
             }
         }

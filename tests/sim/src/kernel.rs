@@ -10,7 +10,10 @@ use std::{
 
 use bytemuck::Pod;
 
-use crate::memory::{Miss, Span};
+use crate::{
+    conditional,
+    memory::{Miss, Span},
+};
 
 /// What `CUDA_SIM_KERNEL` in `include/cuda_sim.h` defines. It takes the grid's and a block's
 /// dimensions and the address of each argument, and returns false if the kernel trapped.
@@ -57,6 +60,11 @@ type Find<'a> = &'a dyn Fn(u64, usize) -> Result<Span, Miss>;
 
 impl Launch {
     pub(crate) fn run(&self, cluster: [u32; 3], find: Find<'_>) -> Result<(), Abort> {
+        let outcome = self.run_body(cluster, find);
+        conditional::expect_no_stray(&self.name).and(outcome)
+    }
+
+    fn run_body(&self, cluster: [u32; 3], find: Find<'_>) -> Result<(), Abort> {
         match &self.body {
             Body::Compiled(body) => {
                 let args: Vec<_> = self
@@ -132,6 +140,11 @@ impl KernelCall<'_> {
         // SAFETY: both sides have this many bytes. Whoever launched the kernel vouched that the host
         // is not using them.
         unsafe { span.start().copy_from(elements.as_ptr().cast(), span.len) };
+    }
+
+    /// Does what `cudaGraphSetConditional` does.
+    pub fn set_conditional(&self, handle: u64, value: u32) {
+        conditional::cuda_sim_set_conditional(handle, value);
     }
 
     fn span(&self, address: u64, len: usize) -> Span {

@@ -23,6 +23,7 @@
 mod api;
 mod call;
 mod capture;
+mod conditional;
 mod entries;
 mod graph;
 mod image;
@@ -113,7 +114,10 @@ impl Sim {
                 cuda_graph_transpose_wide,
                 cuda_graph_convert_elements,
                 cuda_graph_convert_groups,
-                cuda_graph_convert_tiles
+                cuda_graph_convert_tiles,
+                cuda_graph_set,
+                cuda_graph_steer_one,
+                cuda_graph_steer_many
             )
         };
         Ok(sim)

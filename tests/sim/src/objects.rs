@@ -33,6 +33,7 @@ pub(crate) const INVALID_VALUE: Failure = Failure::Code(CUresult::CUDA_ERROR_INV
 
 /// A handle's value. None is used twice in a process, so one of another simulator is unknown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(transparent)]
 pub(crate) struct Id(usize);
 
 impl Id {

@@ -62,7 +62,7 @@ fn run_next(shared: &Shared, stream: Id, device: usize) -> bool {
     let Some(item) = next else { return false };
     drop(shared.lock_when(|state| item.after.is_none_or(|mark| state.has_reached(mark))));
 
-    item.work.iter().for_each(|work| run_work(shared, device, work));
+    item.work.iter().for_each(|work| _ = run_work(shared, device, work));
     if let Some(time) = &item.finished_at {
         time.get_or_init(Instant::now);
     }
@@ -77,18 +77,23 @@ fn run_next(shared: &Shared, stream: Id, device: usize) -> bool {
     has_more
 }
 
-pub(crate) fn run_work(shared: &Shared, device: usize, work: &Work) {
+/// Returns false if the device has faulted.
+pub(crate) fn run_work(shared: &Shared, device: usize, work: &Work) -> bool {
+    if let Work::Conditional(conditional, bodies) = work {
+        let is_sound = shared.lock().devices[device].fault.is_none();
+        return is_sound && conditional.run(bodies, |work| run_work(shared, device, work));
+    }
     // An injected fault waits for running work, but a hold may be waiting for its thread.
     let running = usize::from(!matches!(work, Work::Gate(_)));
     match &mut shared.lock().devices[device] {
-        Device { fault: Some(_), .. } => return,
+        Device { fault: Some(_), .. } => return false,
         device => device.running += running,
     }
     let outcome = work.run(&|address, len| shared.lock().heap.find(address, len));
     let state = &mut *shared.lock();
     state.devices[device].running -= running;
     let code = match outcome {
-        Ok(()) => return,
+        Ok(()) => return true,
         Err(Abort::Trap) => CUresult::CUDA_ERROR_LAUNCH_FAILED,
         Err(Abort::Misuse(what)) => {
             state.violations.push(what);
@@ -96,6 +101,7 @@ pub(crate) fn run_work(shared: &Shared, device: usize, work: &Work) {
         }
     };
     state.devices[device].fault.get_or_insert(code);
+    false
 }
 
 fn finish(state: &mut State, stream: Id, item: &Item, due: &mut Vec<HostFn>) -> bool {

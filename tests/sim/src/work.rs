@@ -7,6 +7,7 @@ use std::{
 };
 
 use crate::{
+    conditional::{self, Conditional},
     kernel::{Abort, Launch},
     memory::{Allocation, Liveness, Miss, Place, Span},
     objects::Id,
@@ -101,6 +102,9 @@ pub(crate) enum Work {
     /// Maps or unmaps a graph's allocation.
     Map(Arc<Allocation>, bool),
     Gate(Arc<Gate>),
+    /// Gives the conditional handles their values.
+    Assign(Vec<u32>),
+    Conditional(Conditional, Vec<Vec<Work>>),
 }
 
 impl Work {
@@ -163,6 +167,8 @@ impl Work {
             }
             Self::Map(..) => {}
             Self::Gate(gate) => gate.wait(),
+            Self::Assign(values) => conditional::assign(values),
+            Self::Conditional(..) => unreachable!("its bodies are run piece by piece"),
         }
         // It may have been freed meanwhile.
         self.check_alive()

@@ -4,7 +4,7 @@ use std::{mem, ptr};
 
 use cuda_sys::{CUgraphInstantiate_flags as Flags, *};
 
-use super::{Out, graph::NOT_SUPPORTED, stream};
+use super::{Out, conditional, graph::NOT_SUPPORTED, stream};
 use crate::{
     call::Call,
     graph::{Exec, Frozen, FrozenNode, Op},
@@ -19,6 +19,7 @@ pub(crate) fn cuGraphInstantiateWithParams(
     params: Option<&mut CUDA_GRAPH_INSTANTIATE_PARAMS>,
 ) -> Outcome {
     call.change_lineage(graph.into())?;
+    let version = call.shared.options.version;
     let (device, state, params) = (call.device, call.state(), params.ok_or(INVALID_VALUE)?);
     let known = Flags::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY.0
         | Flags::CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH.0;
@@ -28,7 +29,7 @@ pub(crate) fn cuGraphInstantiateWithParams(
     params.result_out = CUgraphInstantiateResult::CUDA_GRAPH_INSTANTIATE_ERROR;
     params.hErrNode_out = ptr::null_mut();
     let source = state.graphs.get(graph)?;
-    if source.has_allocations && source.exec.is_some_and(|exec| state.execs.get(exec).is_ok()) {
+    if source.is_exclusive() && source.exec.is_some_and(|exec| state.execs.get(exec).is_ok()) {
         return Err(NOT_SUPPORTED);
     }
     let exec = Exec {
@@ -37,11 +38,11 @@ pub(crate) fn cuGraphInstantiateWithParams(
         flags: params.flags,
         last_launch: None,
     };
+    conditional::check(&exec.graph, version, params)?;
     if exec.has(Flags::CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) {
         let is_allowed =
             |op: &Op| matches!(op, Op::Kernel(_) | Op::Copy(..) | Op::Fill(..) | Op::Child(_));
-        let mut nodes = exec.graph.graphs().into_iter().flat_map(|graph| &graph.nodes);
-        if let Some(node) = nodes.find(|node| !is_allowed(&node.op)) {
+        if let Some(node) = exec.graph.all_nodes().find(|node| !is_allowed(&node.op)) {
             params.result_out =
                 CUgraphInstantiateResult::CUDA_GRAPH_INSTANTIATE_NODE_OPERATION_NOT_SUPPORTED;
             params.hErrNode_out = node.id.handle();
@@ -64,6 +65,7 @@ pub(crate) fn cuGraphExecDestroy(call: &mut Call<'_>, exec: CUgraphExec) -> Outc
     };
     let doomed = call.state().execs.get(exec)?;
     if doomed.has(Flags::CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH)
+        || !doomed.graph.conditions.is_empty()
         || !doomed.graph.graphs().into_iter().all(is_chain)
     {
         call.wait_for_device(false)?;
@@ -86,12 +88,22 @@ fn schedule<'a>(graph: &'a Frozen, order: &mut Vec<&'a FrozenNode>) {
             stack.push(position);
             stack.extend(unmet);
         } else if !mem::replace(&mut is_done[position], true) {
-            match &node.body {
-                Some(body) => schedule(body, order),
-                None => order.extend(node.is_enabled.then_some(node)),
+            match node.op {
+                Op::Child(_) => schedule(&node.bodies[0], order),
+                _ => order.extend(node.is_enabled.then_some(node)),
             }
         }
     }
+}
+
+fn work_of(node: &FrozenNode) -> Option<Work> {
+    let Op::Conditional(conditional, _) = node.op else { return node.op.work(node.attributes) };
+    let body = |body| {
+        let mut order = Vec::new();
+        schedule(body, &mut order);
+        order.into_iter().filter_map(work_of).collect()
+    };
+    Some(Work::Conditional(conditional, node.bodies.iter().map(body).collect()))
 }
 
 /// With this many launches that hold user objects unfinished on a stream, the next one blocks.
@@ -107,9 +119,15 @@ pub(crate) fn cuGraphLaunch(call: &mut Call<'_>, handle: CUgraphExec, stream: CU
     }
 
     let (exec, mut order) = (call.state().execs.get(handle)?, Vec::new());
+    if conditional::misplaced(&exec.graph).is_some() {
+        return Err(Failure::Misuse("an update has given a body what it cannot run".into()));
+    }
     schedule(&exec.graph, &mut order);
-    let ops: Vec<_> =
-        order.into_iter().map(|node| (node.op.clone(), node.op.work(node.attributes))).collect();
+    let mut ops: Vec<_> = order.into_iter().map(|node| (node.op.clone(), work_of(node))).collect();
+    if !exec.graph.conditions.is_empty() {
+        ops.insert(0, (Op::Empty, Some(Work::Assign(exec.graph.conditions.clone()))));
+        ops.push((Op::Empty, Some(Work::Assign(Vec::new()))));
+    }
     let (user_objects, mut item) =
         (exec.graph.all_user_objects(), Item { after: exec.last_launch, ..Item::default() });
     let blocks = ops.iter().any(|(_, work)| work.as_ref().is_some_and(Work::blocks_its_caller));

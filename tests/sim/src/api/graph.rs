@@ -21,7 +21,7 @@ pub(crate) fn cuGraphCreate(call: &mut Call<'_>, out: Out<CUgraph>, _flags: c_ui
 
 pub(crate) fn cuGraphDestroy(call: &mut Call<'_>, graph: CUgraph) -> Outcome {
     if call.state().graphs.get(graph)?.is_borrowed {
-        return Err(Failure::Misuse("a child node or a capture owns the graph".into()));
+        return Err(Failure::Misuse("a node or a capture owns the graph".into()));
     }
     call.change_lineage(graph.into())?;
     let released = call.state().destroy_graph(graph.into())?;
@@ -29,7 +29,7 @@ pub(crate) fn cuGraphDestroy(call: &mut Call<'_>, graph: CUgraph) -> Outcome {
 }
 
 fn copy(state: &mut State, graph: CUgraph, is_borrowed: bool) -> Outcome<Id> {
-    if state.graphs.get(graph)?.has_allocations {
+    if state.graphs.get(graph)?.is_exclusive() {
         return Err(NOT_SUPPORTED);
     }
     state.clone_graph(graph.into(), is_borrowed)
@@ -88,7 +88,7 @@ pub(crate) unsafe fn cuGraphAddNode(
     params: Option<&mut CUgraphNodeParams>,
 ) -> Outcome {
     // SAFETY: this is the argument of `cuGraphAddNode`.
-    let mut op = unsafe { record::new_node(call, params) }?;
+    let mut op = unsafe { record::new_node(call, graph.into(), params) }?;
     let (state, graph, mut after) = (call.state(), Id::from(graph), Vec::new());
     for index in 0..count {
         // SAFETY: both lists have `count` entries, if there is a second.
@@ -137,13 +137,14 @@ pub(crate) unsafe fn cuGraphNodeSetParams(
         *child = copy(state, child.handle(), true)?;
     }
     let old = mem::replace(&mut state.nodes.get(node)?.op, op);
-    destroy_body(call, &old)
+    destroy_graphs(call, &old)
 }
 
-fn destroy_body(call: &mut Call<'_>, op: &Op) -> Outcome {
-    let Op::Child(body) = *op else { return Ok(()) };
-    let released = call.state().destroy_graph(body)?;
-    call.release(&released)
+fn destroy_graphs(call: &mut Call<'_>, op: &Op) -> Outcome {
+    op.graphs().iter().try_for_each(|&graph| {
+        let released = call.state().destroy_graph(graph)?;
+        call.release(&released)
+    })
 }
 
 /// As in the driver, the last edge takes the place of the one that goes.
@@ -163,7 +164,7 @@ pub(crate) fn cuGraphDestroyNode(call: &mut Call<'_>, node: CUgraphNode) -> Outc
         unlink(&mut state.nodes.get(other)?.after, |&(from, _)| from == id);
     }
     let removed = state.nodes.remove(id)?;
-    destroy_body(call, &removed.op)
+    destroy_graphs(call, &removed.op)
 }
 
 /// # Safety

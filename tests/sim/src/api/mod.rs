@@ -3,6 +3,7 @@
 #![allow(non_snake_case, clippy::too_many_arguments)]
 
 mod capture;
+mod conditional;
 mod copy;
 mod device;
 mod exec;
@@ -16,8 +17,8 @@ mod update;
 mod user_object;
 
 pub(crate) use self::{
-    capture::*, copy::*, device::*, exec::*, graph::*, memory::*, module::*, node::*, stream::*,
-    update::*, user_object::*,
+    capture::*, conditional::*, copy::*, device::*, exec::*, graph::*, memory::*, module::*,
+    node::*, stream::*, update::*, user_object::*,
 };
 use crate::objects::{INVALID_VALUE, Outcome};
 

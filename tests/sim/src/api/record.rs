@@ -13,7 +13,7 @@ use crate::{
     graph::{Attributes, Given, Op},
     kernel::Launch,
     memory::{Allocation, Miss, Place, Span},
-    objects::{Failure, INVALID_VALUE, Outcome},
+    objects::{Failure, INVALID_VALUE, Id, Outcome},
     work::{HostFn, KernelWork, Rows, Work},
 };
 
@@ -275,6 +275,7 @@ pub(super) fn expect_not_freed(op: &Op) -> Outcome {
 /// `params` is as `cuGraphAddNode` takes it.
 pub(super) unsafe fn new_node(
     call: &mut Call<'_>,
+    graph: Id,
     params: Option<&mut CUgraphNodeParams>,
 ) -> Outcome<Op> {
     let params = params.ok_or(INVALID_VALUE)?;
@@ -288,6 +289,9 @@ pub(super) unsafe fn new_node(
                 Ok(Op::Allocate(allocation))
             }
             CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEM_FREE => free(call, fields.free.dptr),
+            CUgraphNodeType::CU_GRAPH_NODE_TYPE_CONDITIONAL => {
+                super::conditional::new_node(call, graph, &mut fields.conditional)
+            }
             _ => node(call, params).and_then(|op| expect_not_freed(&op).map(|()| op)),
         }
     }

@@ -105,6 +105,9 @@ fn check_change(old: &Op, new: &Op) -> Result<(), Refusal> {
             let shape = |p: &CUDA_MEMSET_NODE_PARAMS| (p.width, p.height, p.pitch, p.elementSize);
             if shape(old) == shape(new) { Ok(()) } else { Err(PARAMETERS) }
         }
+        (Op::Conditional(old, old_bodies), Op::Conditional(new, bodies)) => {
+            if (old, old_bodies.len()) == (new, bodies.len()) { Ok(()) } else { Err(PARAMETERS) }
+        }
         _ if old.node_type() == new.node_type() => Ok(()),
         _ => Err(Refusal::Reported(Update::CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED, None)),
     }
@@ -230,10 +233,11 @@ fn update(
             old.attributes.cluster = kernel.required_cluster;
         }
         old.op = new.op.clone();
-        if let Some((old, new)) = old.body.as_mut().zip(new.body.as_ref()) {
+        for (old, new) in old.bodies.iter_mut().zip(&new.bodies) {
             update(old, new, pair, has_priorities)?;
         }
     }
+    ours.conditions.clone_from(&theirs.conditions);
     ours.user_objects.clone_from(&theirs.user_objects);
     Ok(())
 }
@@ -286,6 +290,8 @@ pub(crate) fn cuGraphExecChildGraphNodeSetParams(
     child: CUgraph,
 ) -> Outcome {
     find(call, exec, node)?;
-    transact(call, exec, (child, pair_by_position), |ours| ours.find(node.into())?.body.as_mut())?
-        .map_err(|refusal| refusal.into_failure(UPDATE_FAILURE))
+    transact(call, exec, (child, pair_by_position), |ours| {
+        ours.find(node.into())?.bodies.first_mut()
+    })?
+    .map_err(|refusal| refusal.into_failure(UPDATE_FAILURE))
 }

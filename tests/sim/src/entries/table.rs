@@ -96,6 +96,9 @@ entries! {
         );
         cuGraphCreate as PFN_cuGraphCreate_v10000(a: *mut CUgraph, b: c_uint);
         cuGraphDestroy as PFN_cuGraphDestroy_v10000(a: CUgraph);
+        cuGraphConditionalHandleCreate as PFN_cuGraphConditionalHandleCreate_v12030(
+            a: *mut CUgraphConditionalHandle, b: CUgraph, c: CUcontext, d: c_uint, e: c_uint
+        );
         cuGraphAddNode as PFN_cuGraphAddNode_v12030(
             a: *mut CUgraphNode, b: CUgraph, c: *const CUgraphNode, d: *const CUgraphEdgeData,
             e: usize, f: *mut CUgraphNodeParams

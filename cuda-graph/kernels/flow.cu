@@ -1,0 +1,76 @@
+// The helper kernels of a program: they test flags and set conditions. Each runs as one thread.
+
+typedef unsigned long long u64;
+
+// The driver supplies it when it loads the module.
+extern "C" __device__ void cudaGraphSetConditional(u64 condition, unsigned value);
+
+// A raised flag stops the launch with this status, which is never zero. A null flag is no test.
+struct Test {
+    const unsigned *flag;
+    u64 status;
+};
+
+enum Rule : unsigned { UNUSED, NON_ZERO, EQUAL, SELECT };
+
+// A null word counts as 1.
+struct Setter {
+    u64 condition;
+    const unsigned *word;
+    Rule rule;
+    unsigned operand;
+};
+
+template <class T, int N> struct List {
+    T items[N];
+};
+
+// Once the launch has stopped, this is a value with which no body runs.
+static __device__ unsigned value_of(const Setter &setter, unsigned word, bool is_running) {
+    if (setter.rule == SELECT) return is_running ? word : ~0u;
+    return is_running && (setter.rule == EQUAL ? word == setter.operand : word != 0);
+}
+
+// `stop` carries the status from the helper that yields to the later ones. The last helper of a launch
+// moves it to `report`, so it is zero between launches.
+template <int TESTS, int SETTERS>
+static __device__ void steer(u64 *stop, u64 *report, unsigned may_be_stopped,
+                             const List<Test, TESTS> &tests, const List<Setter, SETTERS> &setters) {
+    // All loads come first, so that they overlap.
+    u64 before = may_be_stopped ? *stop : 0, status = before;
+    unsigned flags[TESTS], words[SETTERS];
+    for (int i = 0; i < TESTS; i++) flags[i] = tests.items[i].flag ? *tests.items[i].flag : 0;
+    for (int i = 0; i < SETTERS; i++) words[i] = setters.items[i].word ? *setters.items[i].word : 1;
+
+    for (int i = 0; i < TESTS; i++)
+        if (!status && flags[i]) status = tests.items[i].status;
+    if (report) {
+        *report = status;
+        *stop = 0;
+    } else if (status != before) {
+        *stop = status;
+    }
+#ifdef __CUDA_ARCH__
+#pragma unroll
+#endif
+    for (int i = 0; i < SETTERS; i++) {
+        const Setter &setter = setters.items[i];
+        if (setter.rule != UNUSED)
+            cudaGraphSetConditional(setter.condition, value_of(setter, words[i], !status));
+    }
+}
+
+// A helper runs in every pass of a loop, so the common ones are as small as can be.
+extern "C" __global__ void cuda_graph_set(u64 condition, const unsigned *word) {
+    cudaGraphSetConditional(condition, *word);
+}
+
+extern "C" __global__ void cuda_graph_steer_one(u64 *stop, u64 *report, unsigned may_be_stopped,
+                                                List<Test, 1> tests, List<Setter, 1> setters) {
+    steer(stop, report, may_be_stopped, tests, setters);
+}
+
+extern "C" __global__ void cuda_graph_steer_many(u64 *stop, u64 *report, unsigned may_be_stopped,
+                                                 List<Test, 8> tests, List<Setter, 4> setters) {
+    steer(stop, report, may_be_stopped, tests, setters);
+}

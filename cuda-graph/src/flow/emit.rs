@@ -1,0 +1,110 @@
+//! Turns a program into the steps of a replay.
+
+use std::sync::{Arc, OnceLock};
+
+use cuda_handles::Result;
+
+use super::{
+    helper::{Kernels, Operands},
+    lower::{Target, lower},
+    lowered::{Helper, Item},
+    tree::Statement,
+};
+use crate::{
+    graph::FIRST_WITH_SWITCH,
+    op::Operation,
+    replay::{Source, StepIndex, StepPlan, Wiring, Within},
+    sync::get_or_make,
+};
+
+/// What the numbers in a program's tree stand for.
+pub(super) struct Emitter {
+    steps: Vec<Source>,
+    operands: Arc<Operands>,
+    /// Once a helper needs them.
+    kernels: OnceLock<Arc<Kernels>>,
+}
+
+/// Where the next step goes.
+#[derive(Clone, Default)]
+struct Cursor {
+    after: Vec<StepIndex>,
+    within: Within,
+}
+
+#[derive(Default)]
+struct Emitted {
+    steps: Vec<StepPlan>,
+    /// That of the program's own step that comes next.
+    number: usize,
+}
+
+impl Emitted {
+    fn push(&mut self, source: Source, cursor: &mut Cursor) -> StepIndex {
+        let index = StepIndex(self.steps.len());
+        let after = std::mem::replace(&mut cursor.after, vec![index]);
+        self.steps.push(StepPlan { source, after, within: cursor.within, number: self.number });
+        index
+    }
+}
+
+impl Emitter {
+    pub(super) fn new(steps: Vec<Source>, operands: Operands) -> Self {
+        Self { steps, operands: Arc::new(operands), kernels: OnceLock::new() }
+    }
+
+    pub(super) fn wire(&self, tree: &[Statement]) -> Result<Wiring> {
+        let Operands { context, yielding, .. } = &*self.operands;
+        let has_switch = context.handle().driver().version() >= FIRST_WITH_SWITCH;
+        let lowered = lower(tree, Target { has_switch, reports: yielding.is_some() });
+        let mut emitted = Emitted::default();
+        self.emit(&lowered.items, &mut Cursor::default(), &mut emitted)?;
+        let conditions =
+            lowered.conditions.into_iter().map(|(label, initial)| (label.into(), initial));
+        Ok(Wiring { steps: emitted.steps, conditions: conditions.collect() })
+    }
+
+    fn helper(&self, helper: &Helper) -> Result<Source> {
+        let kernels =
+            get_or_make(&self.kernels, || Kernels::load(&self.operands.context).map(Arc::new));
+        let (kernels, operands) = (kernels?.clone(), self.operands.clone());
+        let (label, helper) = (Arc::<str>::from(helper.to_string()), helper.clone());
+        Ok(Source::operation(move |values| {
+            Ok(operands.launch(&kernels, &helper, values)?.label(label.clone()))
+        }))
+    }
+
+    fn emit(&self, items: &[Item], cursor: &mut Cursor, emitted: &mut Emitted) -> Result<()> {
+        for item in items {
+            match item {
+                Item::Step(step) => {
+                    emitted.number = step.0;
+                    emitted.push(self.steps[step.0].clone(), cursor);
+                    emitted.number += 1;
+                }
+                Item::Helper(helper) => _ = emitted.push(self.helper(helper)?, cursor),
+                Item::Conditional(kind, condition, bodies) => {
+                    let node = emitted.push(Source::Conditional(*kind, *condition), cursor);
+                    for (index, body) in bodies.iter().enumerate() {
+                        let mut start = Cursor { after: Vec::new(), within: Some((node, index)) };
+                        self.emit(body, &mut start, emitted)?;
+                    }
+                }
+                Item::Parallel(branches) => {
+                    // Else each branch would have an edge from each branch before.
+                    if cursor.after.len() > 1 {
+                        emitted.push(Source::operation(|_| Ok(Operation::empty())), cursor);
+                    }
+                    let fork = cursor.clone();
+                    cursor.after.clear();
+                    for branch in branches {
+                        let mut end = fork.clone();
+                        self.emit(branch, &mut end, emitted)?;
+                        cursor.after.extend(end.after);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,139 @@
+//! The launches of the helper kernels in `kernels/flow.cu`.
+#![allow(unsafe_code)]
+
+use std::array;
+
+use cuda_handles::Result;
+
+use super::{
+    lowered::{Helper, MAX_SETTERS, MAX_TESTS, Rule, Setter},
+    tree::WordId,
+    word::Word,
+};
+use crate::{
+    buffer::DeviceBuffer,
+    context::Context,
+    grid::Grid,
+    id::GraphId,
+    op::{Arg, Condition, ConstPtr, DevicePtr, Kernel, Launch, Packer, Struct},
+    replay::{Output, Parameter, Status, Values},
+};
+
+type Tests<const N: usize> = Struct<[Struct<(ConstPtr<u8>, u64)>; N]>;
+type Setters<const N: usize> = Struct<[Struct<(Condition, ConstPtr<u8>, RawRule, u32)>; N]>;
+type Steer<const TESTS: usize, const SETTERS: usize> =
+    Kernel<(DevicePtr<u64>, DevicePtr<u64>, u32, Tests<TESTS>, Setters<SETTERS>)>;
+
+/// The kernels' `Rule`.
+type RawRule = u32;
+const UNUSED: RawRule = 0;
+const NON_ZERO: RawRule = 1;
+const EQUAL: RawRule = 2;
+const SELECT: RawRule = 3;
+
+/// An unused setter has none.
+struct AnyCondition(Option<Condition>);
+
+impl Arg<Condition> for AnyCondition {
+    fn pack(self, packer: &mut Packer<'_>) {
+        match &self.0 {
+            Some(condition) => Arg::<Condition>::pack(condition, packer),
+            None => Arg::<u64>::pack(0u64, packer),
+        }
+    }
+}
+
+pub(super) struct Kernels {
+    set: Kernel<(Condition, ConstPtr<u8>)>,
+    one: Steer<1, 1>,
+    many: Steer<MAX_TESTS, MAX_SETTERS>,
+}
+
+impl Kernels {
+    pub(super) fn load(context: &Context) -> Result<Self> {
+        let module = context.builtins().flow(context.handle())?;
+        Ok(Self {
+            set: Kernel::new(module.function("cuda_graph_set")?)?,
+            one: Kernel::new(module.function("cuda_graph_steer_one")?)?,
+            many: Kernel::new(module.function("cuda_graph_steer_many")?)?,
+        })
+    }
+}
+
+/// The memory of a program with checkpoints.
+#[derive(Clone, Copy)]
+pub(super) struct Yielding {
+    pub(super) stop: Parameter<DeviceBuffer<u64>>,
+    pub(super) status: Output<u64>,
+}
+
+/// What a program's helpers work on.
+pub(super) struct Operands {
+    pub(super) context: Context,
+    pub(super) replay: GraphId,
+    pub(super) words: Vec<Word>,
+    pub(super) yielding: Option<Yielding>,
+}
+
+impl Operands {
+    fn word(&self, id: WordId, values: &Values<'_>) -> Result<DeviceBuffer<u8>> {
+        self.words[id.0].get(values, &self.context)
+    }
+
+    pub(super) fn launch(
+        &self,
+        kernels: &Kernels,
+        helper: &Helper,
+        values: &Values<'_>,
+    ) -> Result<Launch> {
+        let is_plain = helper.tests.is_empty() && !helper.may_be_stopped && !helper.reports;
+        match helper.setters[..] {
+            [Setter(index, Rule::NonZero(word) | Rule::Select(word))] if is_plain => {
+                let args = (&Condition::placeholder(self.replay, index), &self.word(word, values)?);
+                // SAFETY: one thread reads one word, and sets a condition of its graph.
+                Ok(unsafe { kernels.set.launch(Grid::new(1, 1), args) })
+            }
+            [] | [_] if helper.tests.len() <= 1 => self.steer(&kernels.one, helper, values),
+            _ => self.steer(&kernels.many, helper, values),
+        }
+    }
+
+    /// The kernel has room for all of `helper`.
+    fn steer<const TESTS: usize, const SETTERS: usize>(
+        &self,
+        kernel: &Steer<TESTS, SETTERS>,
+        helper: &Helper,
+        values: &Values<'_>,
+    ) -> Result<Launch> {
+        let mut tests: [_; TESTS] = array::from_fn(|_| (None, 0));
+        for (place, test) in tests.iter_mut().zip(&helper.tests) {
+            *place = (Some(self.word(test.flag, values)?), Status::Yielded(test.label).encode());
+        }
+        let mut setters: [_; SETTERS] = array::from_fn(|_| (None, None, UNUSED, 0));
+        for (place, &Setter(index, rule)) in setters.iter_mut().zip(&helper.setters) {
+            let (word, rule, operand) = match rule {
+                Rule::Always => (None, NON_ZERO, 0),
+                Rule::NonZero(word) => (Some(word), NON_ZERO, 0),
+                Rule::Equal(word, value) => (Some(word), EQUAL, value),
+                Rule::Select(word) => (Some(word), SELECT, 0),
+            };
+            let word = word.map(|word| self.word(word, values)).transpose()?;
+            *place = (Some(Condition::placeholder(self.replay, index)), word, rule, operand);
+        }
+        let stop = self.yielding.map(|yielding| values.get(yielding.stop)).transpose()?;
+        let reported = self.yielding.filter(|_| helper.reports);
+        let args = (
+            stop,
+            reported.map(|yielding| values.output(yielding.status)).transpose()?,
+            u32::from(helper.may_be_stopped),
+            tests.each_ref().map(|(flag, status)| (flag.as_ref(), *status)),
+            setters.each_ref().map(|(condition, word, rule, operand)| {
+                (AnyCondition(condition.clone()), word.as_ref(), *rule, *operand)
+            }),
+        );
+        // SAFETY: one thread touches one element behind each pointer that is not null, and sets
+        // conditions of its graph. Only a program with checkpoints tests, stops or reports, and that has
+        // `stop`.
+        Ok(unsafe { kernel.launch(Grid::new(1, 1), args) })
+    }
+}

@@ -1,0 +1,53 @@
+//! Programs: loops, branches and checkpoints that run on the device, nested in any way.
+//!
+//! [`ReplayBuilder::program`](crate::ReplayBuilder::program) takes one as nested closures, and gives a
+//! [`Replay`](crate::Replay). Each launch is one graph launch, in which the host decides nothing.
+//! Conditions and flags are 32-bit integers in device memory that the program's own steps write. The
+//! library only reads them, and keeps nothing from one launch to the next.
+//!
+//! A [checkpoint](Sequence::checkpoint) hands control back to the host when its flag is raised. The
+//! host can then grow or swap buffers, and [resume](crate::Replay::resume) at any label.
+//! `docs/control-flow.md` has the rules, and what each construct costs.
+//!
+//! ```
+//! # use cuda_graph::*;
+//! use cuda_graph::flow::{Label, Status};
+//! # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+//! # let stream = Stream::new(&context)?;
+//!
+//! const FULL: Label = Label(0);
+//! let x = DeviceBuffer::<f32>::zeroed(&context, 2)?;
+//! let again = DeviceBuffer::from_slice(&context, &[1u32])?;
+//! let is_full = DeviceBuffer::from_slice(&context, &[1u32])?;
+//!
+//! let mut replay = Replay::builder(&context).program(|p| {
+//!     p.run(Fill::new(&x, 1.0)?)?;
+//!     p.checkpoint(FULL, &is_full, |p| {
+//!         p.while_loop(&again, |p| {
+//!             p.run(Fill::new(&x.slice(1..)?, 2.0)?)?;
+//!             p.run(Fill::new(&again, 0)?)
+//!         })
+//!     })
+//! })?;
+//!
+//! assert_eq!(replay.step(&stream)?.wait()?.status()?, Status::Yielded(FULL));
+//! assert_eq!(x.to_vec()?, [1.0, 1.0]);
+//! stream.submit(Fill::new(&is_full, 0)?)?;
+//! assert_eq!(replay.resume(FULL, &stream)?.wait()?.status()?, Status::Done);
+//! assert_eq!(x.to_vec()?, [1.0, 2.0]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod builder;
+mod emit;
+mod helper;
+mod lower;
+mod lowered;
+mod tree;
+mod word;
+
+pub use self::{
+    builder::{Branches, Sequence},
+    word::Word,
+};
+pub use crate::replay::{Label, Status};

@@ -1,0 +1,269 @@
+//! Conditions, and the conditional nodes that read them.
+//!
+//! Every condition is made on the outermost graph. The driver's handles repeat from graph to graph, so
+//! only this library can notice one of the wrong graph.
+#![allow(unsafe_code)]
+
+use std::{ptr, sync::Arc};
+
+use cuda_handles::{Error, ErrorKind, GraphEditor, Result, sys::Version as DriverVersion};
+
+use super::{
+    Graph,
+    calls::{self, Dependencies},
+    child::{MAX_DEPTH, too_deep},
+    definition::{Content, Definition, Place},
+    node::Node,
+    topology::{RawNode, Topology},
+};
+use crate::{
+    error::invalid,
+    id::{ConditionId, ConditionIndex, GraphId, Serial, Slot},
+    op::{Action, Condition, ConditionalKind, Parts, Ptr, Uses},
+};
+
+pub(crate) const MAX_CASES: usize = 4096;
+
+/// Before this, there is no SWITCH, and an empty body is reported to hang.
+pub(crate) const FIRST_WITH_SWITCH: DriverVersion = DriverVersion::new(12, 8);
+/// 12.8 and 12.9 have a second body for IF, with reported faults.
+const FIRST_WITH_ELSE: DriverVersion = DriverVersion::new(13, 0);
+
+#[derive(Clone)]
+struct Declared {
+    label: Arc<str>,
+    /// The one that it was last given to, which may have been removed.
+    node: Option<(Slot, Serial)>,
+}
+
+/// By index.
+#[derive(Clone, Default)]
+pub(crate) struct Conditions(Vec<Declared>);
+
+impl Conditions {
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// These are the conditions that `graph` has, or had when it was instantiated.
+    fn expect(&self, graph: GraphId, id: &ConditionId) -> Result<()> {
+        let cause = match id {
+            _ if id.graph != graph => "belongs to another graph",
+            _ if id.index.0 >= self.len() => "was made after the executable was instantiated",
+            _ => return Ok(()),
+        };
+        Err(Error::new(ErrorKind::WrongGraph, format!("condition `{}` {cause}", id.label)))
+    }
+
+    /// As [`expect`](Self::expect), for each condition that a kernel takes.
+    #[inline(never)]
+    pub(crate) fn check(&self, graph: GraphId, uses: &Uses) -> Result<()> {
+        uses.conditions().try_for_each(|id| self.expect(graph, id))
+    }
+}
+
+fn body_label(condition: &str, kind: ConditionalKind, index: usize) -> String {
+    match (kind, index) {
+        (ConditionalKind::While, _) => format!("{condition}/body"),
+        (ConditionalKind::Switch(_), _) => format!("{condition}/case {index}"),
+        (_, 0) => format!("{condition}/then"),
+        _ => format!("{condition}/else"),
+    }
+}
+
+fn check_kind(kind: ConditionalKind, driver: DriverVersion) -> Result<()> {
+    let first = match kind {
+        ConditionalKind::If | ConditionalKind::While => return Ok(()),
+        ConditionalKind::IfElse => FIRST_WITH_ELSE,
+        ConditionalKind::Switch(1..=MAX_CASES) => FIRST_WITH_SWITCH,
+        ConditionalKind::Switch(cases) => {
+            return Err(invalid(format!("a switch has 1 to {MAX_CASES} cases, not {cases}")));
+        }
+    };
+    if driver >= first {
+        return Ok(());
+    }
+    let cause = format!("it needs a driver for CUDA {first}, and this one is for {driver}");
+    Err(Error::new(ErrorKind::Unsupported, cause)
+        .advising("give each branch an `if` of its own, or write a program, which does that"))
+}
+
+impl Definition {
+    fn is_taken(&self, index: ConditionIndex) -> bool {
+        self.conditions.0[index.0].node.is_some_and(|(slot, serial)| self.has(slot, serial))
+    }
+
+    pub(super) fn is_in_child(&self, parent: Option<Slot>) -> bool {
+        self.topology.ancestors(parent).any(|slot| self.version(slot).action == Action::Child)
+    }
+
+    /// Refuses a graph whose conditional nodes are not ready to run.
+    pub(crate) fn expect_complete(&self) -> Result<()> {
+        let mut indices = (0..self.conditions.len()).map(ConditionIndex);
+        if let Some(unused) = indices.find(|&index| !self.is_taken(index)) {
+            let label = &self.conditions.0[unused.0].label;
+            let error = invalid(format!("condition `{label}` has no conditional node"));
+            return Err(error.with_label(Some(label)).advising("add one, which can be empty"));
+        }
+        let (driver, topology) = (self.shared.handle.context().driver().version(), &self.topology);
+        if self.conditions.is_empty() || driver >= FIRST_WITH_SWITCH {
+            return Ok(());
+        }
+        let mut bodies = topology.iter().filter(|(_, entry)| entry.is_body());
+        let Some((empty, _)) = bodies.find(|&(slot, _)| topology.members(Some(slot)).is_empty())
+        else {
+            return Ok(());
+        };
+        let name = self.name(empty);
+        let cause = format!("{name} is an empty body, which needs CUDA {FIRST_WITH_SWITCH}");
+        Err(Error::new(ErrorKind::Unsupported, cause)
+            .with_label(name.label.as_deref())
+            .advising("add `Operation::empty()` to it"))
+    }
+
+    fn add_conditional(
+        &mut self,
+        root: &GraphEditor<'_>,
+        place: Place,
+        kind: ConditionalKind,
+        Condition { id, raw }: &Condition,
+    ) -> Result<Slot> {
+        check_kind(kind, root.driver().version())?;
+        self.conditions.expect(self.shared.id, id)?;
+        if self.is_taken(id.index) {
+            return Err(invalid("the condition has a node already").advising("make one for each"));
+        }
+        if self.is_in_child(place.parent) {
+            let cause = "a child graph cannot have conditional nodes";
+            return Err(Error::new(ErrorKind::Unsupported, cause));
+        }
+        if self.topology.depth_of(place.parent) >= MAX_DEPTH {
+            return Err(too_deep());
+        }
+        let (graph, after) =
+            (&self.editor(root, place.parent), &Dependencies::of(&self.topology, &place.after));
+        // SAFETY: the dependencies are of that graph, and the condition of the outermost.
+        let (node, bodies) = unsafe { calls::add_conditional(graph, after, kind, *raw) }?;
+
+        let mut commit = |raw: RawNode, place, action, label: Arc<str>, inner| {
+            let version = Parts { label: Some(label), ..Parts::of(action) }.into_version();
+            let slot = self.commit(raw, place, Content { version, attachment: None });
+            Topology::edit(&mut self.topology).set_interior(slot, inner);
+            slot
+        };
+        let action = Action::Conditional(kind, id.index);
+        let slot = commit(node, place, action, id.label.clone(), Ptr(ptr::null_mut()));
+        for (index, body) in bodies.into_iter().enumerate() {
+            let (place, label) = (
+                Place { parent: Some(slot), ..Place::default() },
+                body_label(&id.label, kind, index),
+            );
+            commit(Ptr(ptr::null_mut()), place, Action::Body, label.into(), body);
+        }
+        self.conditions.0[id.index.0].node = Some((slot, self.topology[slot].serial));
+        Ok(slot)
+    }
+}
+
+impl Graph {
+    /// Makes the condition for one conditional node, which takes its label. Any kernel of the graph can
+    /// [set](Condition) it. It has the value `initial` at the start of each launch, and is not reset
+    /// when its node is reached again: an inner loop must be started anew by a kernel.
+    ///
+    /// A condition cannot be taken back, and the graph cannot be instantiated until each has a node.
+    /// A graph with conditions has one executable at a time, and cannot be cloned or embedded.
+    pub fn condition(&mut self, label: impl Into<Arc<str>>, initial: u32) -> Result<Condition> {
+        let label = label.into();
+        let raw = self.edit(|_, root| calls::create_condition(root, initial));
+        let raw =
+            raw.map_err(|error| error.attempting(format_args!("make condition `{label}`")))?;
+        let Definition { conditions, shared, .. } = &mut self.definition;
+        let index = ConditionIndex(conditions.len());
+        conditions.0.push(Declared { label: label.clone(), node: None });
+        Ok(Condition { id: ConditionId { graph: shared.id, index, label }, raw })
+    }
+
+    /// Returns the node and its bodies.
+    pub(crate) fn add_conditional(
+        &mut self,
+        kind: ConditionalKind,
+        condition: &Condition,
+        after: &[&Node],
+    ) -> Result<(Node, Vec<Node>)> {
+        let added = self.edit(|graph, root| {
+            graph.add_conditional(root, graph.place_after(after)?, kind, condition)
+        });
+        let slot = added.map_err(|error| {
+            let label = &*condition.id.label;
+            error.attempting(format_args!("add {kind} `{label}`")).with_label(Some(label))
+        })?;
+        Ok((self.definition.node(slot), self.handles(self.definition.topology.members(Some(slot)))))
+    }
+
+    /// Adds a node that runs a body if `condition` is not zero, after the nodes in `after`. Returns
+    /// the node, for later work to follow, and its body.
+    ///
+    /// A body stands for its own start: what is [added](Self::add) after it, or after a node within it,
+    /// is within it. It can hold kernels, fills, copies of device and pinned memory, empty nodes, child
+    /// graphs of those, and conditional nodes. Anything else is refused when it is added. Its nodes
+    /// are updated and disabled like any others.
+    ///
+    /// ```
+    /// # use cuda_graph::*;
+    /// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+    /// # let stream = Stream::new(&context)?;
+    /// let x = DeviceBuffer::<u32>::zeroed(&context, 2)?;
+    /// let mut graph = Graph::new(&context)?;
+    /// let is_due = graph.condition("is due", 0)?; // for a kernel to set
+    /// let (branch, body) = graph.add_if(&is_due, &[])?;
+    /// graph.add(Fill::new(&x, 1)?, &[&body])?;
+    /// graph.add(Fill::new(&x.slice(1..)?, 2)?, &[&branch])?;
+    /// graph.instantiate()?.launch(&stream)?;
+    /// assert_eq!(x.to_vec()?, [0, 2]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn add_if(&mut self, condition: &Condition, after: &[&Node]) -> Result<(Node, Node)> {
+        let (node, bodies) = self.add_conditional(ConditionalKind::If, condition, after)?;
+        Ok((node, bodies[0].clone()))
+    }
+
+    /// As [`add_if`](Self::add_if), with a second body that runs if `condition` is zero.
+    ///
+    /// # Errors
+    /// [`Unsupported`](ErrorKind::Unsupported) before CUDA 13.0. A [program](crate::flow) has
+    /// `if_else` on every driver.
+    pub fn add_if_else(
+        &mut self,
+        condition: &Condition,
+        after: &[&Node],
+    ) -> Result<(Node, [Node; 2])> {
+        let (node, bodies) = self.add_conditional(ConditionalKind::IfElse, condition, after)?;
+        Ok((node, [bodies[0].clone(), bodies[1].clone()]))
+    }
+
+    /// As [`add_if`](Self::add_if), for a body that runs again and again until `condition` is zero.
+    /// Nothing but one of the body's kernels ends the loop.
+    pub fn add_while(&mut self, condition: &Condition, after: &[&Node]) -> Result<(Node, Node)> {
+        let (node, bodies) = self.add_conditional(ConditionalKind::While, condition, after)?;
+        Ok((node, bodies[0].clone()))
+    }
+
+    /// As [`add_if`](Self::add_if), with 1 to 4,096 bodies. The one with the number in `condition`
+    /// runs, if there is one.
+    ///
+    /// # Errors
+    /// [`Unsupported`](ErrorKind::Unsupported) before CUDA 12.8. A [program](crate::flow) has `switch`
+    /// on every driver.
+    pub fn add_switch(
+        &mut self,
+        condition: &Condition,
+        cases: usize,
+        after: &[&Node],
+    ) -> Result<(Node, Vec<Node>)> {
+        self.add_conditional(ConditionalKind::Switch(cases), condition, after)
+    }
+}

@@ -1,0 +1,46 @@
+//! A graph with allocations or conditions has one executable at a time, and no copies.
+
+use std::sync::{Arc, Mutex, OnceLock};
+
+use cuda_handles::{Error, ErrorKind, GraphEditor, Launches, Result};
+
+use super::definition::Definition;
+use crate::sync::lock;
+
+/// An executable's sole use of its graph. It ends by leaving its launches here, for the next to follow.
+pub(crate) type Turn = Arc<OnceLock<Launches>>;
+
+/// The latest.
+#[derive(Default)]
+pub(super) struct Turns(Mutex<Option<Turn>>);
+
+impl Definition {
+    pub(crate) fn is_exclusive(&self) -> bool {
+        !self.allocations.is_empty() || !self.conditions.is_empty()
+    }
+
+    pub(super) fn expect_shareable(&self, consequence: &str) -> Result<()> {
+        self.allocations.expect_none(consequence)?;
+        if self.conditions.is_empty() {
+            return Ok(());
+        }
+        let cause = format!("the graph has conditions, so {consequence}");
+        Err(Error::new(ErrorKind::Unsupported, cause))
+    }
+
+    /// Returns the launches that the next executable must follow.
+    pub(crate) fn prepare_instance(&self, root: &GraphEditor<'_>) -> Result<Launches> {
+        let earlier = lock(&self.turns.0).as_ref().map(|turn| turn.get().cloned());
+        if let Some(None) = earlier {
+            self.expect_shareable("it has one executable at a time")
+                .map_err(|error| error.advising("drop that one, and then instantiate the graph"))?;
+        }
+        self.seal(root)?;
+        Ok(earlier.flatten().unwrap_or_default())
+    }
+
+    /// For an executable that has just been made. The graph is still locked.
+    pub(crate) fn begin_turn(&self) -> Option<Turn> {
+        self.is_exclusive().then(|| lock(&self.turns.0).insert(Turn::default()).clone())
+    }
+}

@@ -1,0 +1,88 @@
+//! Conditions, as a kernel takes them and a conditional node reads them.
+
+use std::fmt;
+
+use cuda_handles::sys::{CUgraphConditionalHandle, CUgraphConditionalNodeType as RawKind};
+
+use super::{action::Action, parts::Parts};
+use crate::id::{ConditionId, ConditionIndex, GraphId};
+
+/// The number by which one conditional node decides, from
+/// [`Graph::condition`](crate::Graph::condition). It keeps nothing alive.
+///
+/// In a kernel's signature it stands for a `cudaGraphConditionalHandle`, and its argument is a
+/// reference to one. Such a launch can only be a node of the condition's graph, at any depth. One
+/// thread of it calls `cudaGraphSetConditional(handle, value)`, which needs no device runtime.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Condition {
+    pub(crate) id: ConditionId,
+    pub(crate) raw: CUgraphConditionalHandle,
+}
+
+impl Condition {
+    /// Stands for a condition of whichever graph is built from `description`.
+    pub(crate) fn placeholder(description: GraphId, index: ConditionIndex) -> Self {
+        Self { id: ConditionId { graph: description, index, label: "".into() }, raw: 0 }
+    }
+}
+
+impl Parts {
+    /// Gives a kernel `conditions` in the place of the placeholders of `description`.
+    pub(crate) fn resolve(&mut self, description: GraphId, conditions: &[Condition]) {
+        let Action::Kernel(kernel) = &mut self.action else { return };
+        for (offset, id) in self.uses.condition_args().filter(|(_, id)| id.graph == description) {
+            let Condition { id: real, raw } = &conditions[id.index.0];
+            kernel.args[offset..][..size_of_val(raw)].copy_from_slice(&raw.to_ne_bytes());
+            id.clone_from(real);
+        }
+    }
+}
+
+impl fmt::Debug for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "condition `{}`", self.id.label)
+    }
+}
+
+/// How a conditional node chooses among its bodies. It prints as `if`, `if/else`, `while` or `switch`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ConditionalKind {
+    /// Runs its body if the condition is not zero.
+    If,
+    /// Runs its first body if the condition is not zero, and else its second.
+    IfElse,
+    /// Runs its body for as long as the condition is not zero.
+    While,
+    /// Runs the body with the condition's number, if that is below this count of bodies.
+    Switch(usize),
+}
+
+impl ConditionalKind {
+    pub(crate) fn bodies(self) -> usize {
+        match self {
+            Self::If | Self::While => 1,
+            Self::IfElse => 2,
+            Self::Switch(cases) => cases,
+        }
+    }
+
+    pub(crate) fn as_raw(self) -> RawKind {
+        match self {
+            Self::If | Self::IfElse => RawKind::CU_GRAPH_COND_TYPE_IF,
+            Self::While => RawKind::CU_GRAPH_COND_TYPE_WHILE,
+            Self::Switch(_) => RawKind::CU_GRAPH_COND_TYPE_SWITCH,
+        }
+    }
+}
+
+impl fmt::Display for ConditionalKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::If => "if",
+            Self::IfElse => "if/else",
+            Self::While => "while",
+            Self::Switch(_) => "switch",
+        })
+    }
+}
