@@ -55,6 +55,40 @@ extern "C" __global__ void follow(const u64 *table, unsigned *out) {
     *out = *reinterpret_cast<const unsigned *>(*table);
 }
 
+extern "C" __device__ void cudaGraphSetConditional(u64 condition, unsigned value);
+
+extern "C" __global__ void set_condition(u64 condition, const unsigned *value) {
+    cudaGraphSetConditional(condition, *value);
+}
+
+// It stops at zero, so every loop on it ends.
+extern "C" __global__ void count_down(unsigned *count) {
+    if (*count) --*count;
+}
+
+// Logs `id`, and raises `flag` if it has now run `trigger` times in all.
+extern "C" __global__ void mark(unsigned *log, unsigned room, unsigned id, unsigned *runs,
+                                unsigned trigger, unsigned *flag) {
+    if (log[0] < room) log[++log[0]] = id;
+    if (++*runs == trigger) *flag = 1;
+}
+
+extern "C" __global__ void store(unsigned *word, unsigned value) { *word = value; }
+
+// The helper of a hand-built graph. Only `status` cannot be null.
+extern "C" __global__ void steer(u64 condition, const unsigned *flag, const unsigned *count,
+                                 unsigned *status, unsigned *report) {
+    unsigned before = *status, raised = flag ? *flag : 0, left = count ? *count : 1;
+    if (raised && !before) *status = 1;
+    if (report) *report = before || raised;
+    cudaGraphSetConditional(condition, !before && !raised && left);
+}
+
+extern "C" __global__ void affine(double *x, double factor, double offset, unsigned len) {
+    unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < len) x[i] = x[i] * factor + offset;
+}
+
 extern "C" __global__ void nothing() {}
 
 extern "C" __global__ void fault() { __trap(); }

@@ -1,8 +1,8 @@
 //! Safe launches of the kernels in `kernels/suite.cu`.
 
 use cuda_graph::{
-    Buffer, ConstPtr, Context, DeviceBuffer, DevicePtr, Grid, Kernel, Launch, Memory, Module,
-    Result,
+    Buffer, Condition, ConstPtr, Context, DeviceBuffer, DevicePtr, Grid, Kernel, Launch, Memory,
+    Module, Result,
 };
 
 /// The suite's kernels.
@@ -13,6 +13,8 @@ pub fn folded(state: u32, values: impl IntoIterator<Item = u32>) -> u32 {
     values.into_iter().fold(state, |state, value| state.wrapping_mul(3).wrapping_add(value))
 }
 
+type Mark = (DevicePtr<u32>, u32, u32, DevicePtr<u32>, u32, DevicePtr<u32>);
+
 /// The kernels that most tests use.
 #[derive(Clone)]
 pub struct Kernels {
@@ -22,6 +24,9 @@ pub struct Kernels {
     pub fold: Kernel<(DevicePtr<u32>, u32)>,
     append: Kernel<(DevicePtr<u32>, ConstPtr<u32>)>,
     pub(crate) hold: Kernel<(u64,)>,
+    set_condition: Kernel<(Condition, ConstPtr<u32>)>,
+    count_down: Kernel<(DevicePtr<u32>,)>,
+    mark: Kernel<Mark>,
 }
 
 impl Kernels {
@@ -29,7 +34,9 @@ impl Kernels {
     pub fn load(context: &Context) -> Result<Self> {
         let module = Module::from_ptx(context, PTX)?;
         let (fold, append) = (module.kernel("fold")?, module.kernel("append")?);
-        Ok(Self { fold, append, hold: module.kernel("hold")?, module })
+        let (hold, set_condition) = (module.kernel("hold")?, module.kernel("set_condition")?);
+        let (count_down, mark) = (module.kernel("count_down")?, module.kernel("mark")?);
+        Ok(Self { module, fold, append, hold, set_condition, count_down, mark })
     }
 
     /// Multiplies the first element by 3 and adds `value`.
@@ -45,5 +52,33 @@ impl Kernels {
         assert!(!value.is_empty());
         // SAFETY: one thread touches the next entry, and no test makes more than a log holds.
         unsafe { self.append.launch(Grid::new(1, 1), (log, value)) }
+    }
+
+    /// Gives `condition` the first element of `value`.
+    pub fn set_condition(&self, condition: &Condition, value: &DeviceBuffer<u32>) -> Launch {
+        assert!(!value.is_empty());
+        // SAFETY: one thread reads the first element.
+        unsafe { self.set_condition.launch(Grid::new(1, 1), (condition, value)) }
+    }
+
+    /// Takes 1 from the first element, unless that is 0.
+    pub fn count_down(&self, count: &DeviceBuffer<u32>) -> Launch {
+        assert!(!count.is_empty());
+        // SAFETY: one thread touches the first element.
+        unsafe { self.count_down.launch(Grid::new(1, 1), (count,)) }
+    }
+
+    /// Appends `id` to a log that has room, and adds 1 to `runs`. If that makes it `trigger`, it sets
+    /// `flag` to 1.
+    pub fn mark(
+        &self,
+        (log, id): (&DeviceBuffer<u32>, u32),
+        (runs, trigger): (&DeviceBuffer<u32>, u32),
+        flag: &DeviceBuffer<u32>,
+    ) -> Launch {
+        assert!([log, runs, flag].iter().all(|buffer| !buffer.is_empty()));
+        let args = (log, log.len() as u32 - 1, id, runs, trigger, flag);
+        // SAFETY: one thread touches the first elements, and an entry that the log has room for.
+        unsafe { self.mark.launch(Grid::new(1, 1), args) }
     }
 }

@@ -26,7 +26,7 @@ pub use crate::{
     gate::Gate,
     hopper::Hopper,
     kernels::{Kernels, PTX, folded},
-    older::run_as_sm_75,
+    older::{run_as_12_4, run_as_sm_75},
     probe::Probe,
     rig::{Outcome, Rig, on_sim, run, simulator, test_driver, wants_gpu},
     tensor_files::TempFile,

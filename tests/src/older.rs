@@ -1,7 +1,8 @@
-//! A device that poses as the oldest supported GPU, so that the library loads the code for that.
+//! A device that poses as the oldest supported GPU, and a driver that poses as the oldest supported one,
+//! so that the library takes the ways that it has for those.
 
 use std::{
-    ffi::{CStr, c_int, c_void},
+    ffi::{CStr, c_int},
     ptr,
 };
 
@@ -34,15 +35,43 @@ pub fn run_as_sm_75(test: impl FnOnce(&Rig) -> Outcome) {
         options.compute_capability = (7, 5);
         return on_sim(options, |rig, _| test(rig));
     }
-    let real = Driver::load().unwrap();
+    // SAFETY: it has that function's signature, and calls it.
+    unsafe { run_replacing(c"cuDeviceGetAttribute", attribute as *const (), test) };
+}
+
+unsafe extern "C" fn oldest_version(out: *mut c_int) -> CUresult {
+    // SAFETY: the caller gives a valid place.
+    unsafe { out.write(Version::OLDEST_SUPPORTED.as_raw()) };
+    CUresult::CUDA_SUCCESS
+}
+
+/// As [`run`](crate::run), on a driver that reports CUDA 12.4.
+pub fn run_as_12_4(test: impl FnOnce(&Rig) -> Outcome) {
+    if !wants_gpu() {
+        let mut options = Options::default();
+        options.version = Version::OLDEST_SUPPORTED;
+        return on_sim(options, |rig, _| test(rig));
+    }
+    // SAFETY: it has that function's signature.
+    unsafe { run_replacing(c"cuDriverGetVersion", oldest_version as *const (), test) };
+}
+
+/// # Safety
+/// `function` can stand in for the driver's function of this name.
+unsafe fn run_replacing(
+    replaced: &'static CStr,
+    function: *const (),
+    test: impl FnOnce(&Rig) -> Outcome,
+) {
+    let (real, function) = (Driver::load().unwrap(), function.expose_provenance());
     let lookup = move |name: &CStr, version: Version| {
         let mut address = ptr::null_mut();
         // SAFETY: the name is a C string, and the status is optional.
         let _ = unsafe {
             real.cuGetProcAddress(name.as_ptr(), &mut address, version.as_raw(), 0, ptr::null_mut())
         };
-        if name == c"cuDeviceGetAttribute" { attribute as *mut c_void } else { address }
+        if name == replaced { ptr::with_exposed_provenance_mut(function) } else { address }
     };
-    // SAFETY: each function is the driver's, or has its signature and calls it.
+    // SAFETY: each function is the driver's, or the caller's.
     run_on(&unsafe { Driver::from_lookup(lookup) }.unwrap(), test);
 }

@@ -31,8 +31,22 @@ pub fn simulator(options: Options) -> Sim {
     // SAFETY: `host.cpp` compiles these from the source of the PTX that has their names.
     unsafe {
         cuda_sim::define_compiled!(
-            sim, sample, fold, append, scale, dimensions, structs, aligned, follow, nothing, fault,
-            hold
+            sim,
+            sample,
+            fold,
+            append,
+            scale,
+            dimensions,
+            structs,
+            aligned,
+            follow,
+            nothing,
+            fault,
+            hold,
+            set_condition,
+            count_down,
+            mark,
+            affine
         );
     }
     crate::hopper::define(&sim);

@@ -1,0 +1,123 @@
+//! What the driver does with conditional nodes that the library keeps from it, shown with raw calls.
+//! What they compute is shown in `conditionals`.
+
+use std::{
+    ptr,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    thread,
+    time::Duration,
+};
+
+use cuda_graph::{
+    Event, Result,
+    handles::{Exec, Graph, GraphEditor, Teardown},
+    sys::*,
+};
+use cuda_suite::run;
+
+fn handle(graph: &GraphEditor) -> Result<CUgraphConditionalHandle> {
+    let (mut handle, context, flags) = (0, graph.context().as_raw(), CU_GRAPH_COND_ASSIGN_DEFAULT);
+    // SAFETY: the graph is locked, and the place is valid.
+    unsafe {
+        graph.driver().cuGraphConditionalHandleCreate(
+            &mut handle,
+            graph.as_raw(),
+            context,
+            0,
+            flags,
+        )
+    }?;
+    Ok(handle)
+}
+
+/// # Safety
+/// `graph` is locked with `root`, and the parameters use nothing that goes before it.
+unsafe fn add(root: &GraphEditor, graph: CUgraph, params: &mut CUgraphNodeParams) -> Result<()> {
+    // SAFETY: the caller's promise.
+    Ok(unsafe {
+        root.driver().cuGraphAddNode(
+            &mut ptr::null_mut(),
+            graph,
+            ptr::null(),
+            ptr::null(),
+            0,
+            params,
+        )
+    }?)
+}
+
+/// Returns its body.
+fn add_if(graph: &GraphEditor, handle: CUgraphConditionalHandle) -> Result<CUgraph> {
+    let type_ = CUgraphNodeType::CU_GRAPH_NODE_TYPE_CONDITIONAL;
+    let mut params = CUgraphNodeParams { type_, ..Default::default() };
+    // SAFETY: zeros are a valid value of this member, and the driver puts a list of one body in it.
+    unsafe {
+        let node = &mut params.__bindgen_anon_1.conditional;
+        (node.handle, node.size, node.ctx) = (handle, 1, graph.context().as_raw());
+        add(graph, graph.as_raw(), &mut params)?;
+        Ok(*params.__bindgen_anon_1.conditional.phGraph_out)
+    }
+}
+
+fn instantiate(graph: &GraphEditor) -> Result<Exec> {
+    Ok(Exec::instantiate(graph, CUgraphInstantiate_flags(0), Teardown::WhenIdle)?)
+}
+
+fn code<T>(outcome: Result<T>) -> Option<CUresult> {
+    outcome.err()?.code()
+}
+
+#[test]
+fn a_handle_repeats_from_graph_to_graph_and_needs_exactly_one_node() {
+    run(|t| {
+        let other = Graph::new(t.context.handle())?.edit(handle)?;
+        Ok(Graph::new(t.context.handle())?.edit(|graph| {
+            assert_eq!(handle(graph)?, other);
+            let unused = instantiate(graph).unwrap_err();
+            assert!(unused.to_string().contains("handle has no node"), "{unused}");
+            add_if(graph, other)?;
+            assert_eq!(code(add_if(graph, other)), Some(CUresult::CUDA_ERROR_INVALID_VALUE));
+            let _exec = instantiate(graph)?;
+            assert_eq!(code(instantiate(graph)), Some(CUresult::CUDA_ERROR_NOT_SUPPORTED));
+            assert_eq!(code(graph.clone_graph()), Some(CUresult::CUDA_ERROR_NOT_SUPPORTED));
+            Ok(())
+        })?)
+    });
+}
+
+#[test]
+fn an_event_in_a_body_is_taken_and_fails_at_instantiation() {
+    run(|t| {
+        let event = Event::new(&t.context)?;
+        Ok(Graph::new(t.context.handle())?.edit(|graph| {
+            let type_ = CUgraphNodeType::CU_GRAPH_NODE_TYPE_EVENT_RECORD;
+            let mut params = CUgraphNodeParams { type_, ..Default::default() };
+            params.__bindgen_anon_1.eventRecord.event = event.handle().as_raw();
+            // SAFETY: the body is of this graph, which never runs.
+            unsafe { add(graph, add_if(graph, handle(graph)?)?, &mut params) }?;
+            assert_eq!(code(instantiate(graph)), Some(CUresult::CUDA_ERROR_INVALID_VALUE));
+            Ok(())
+        })?)
+    });
+}
+
+#[test]
+fn destroying_an_executable_with_a_conditional_node_waits_for_its_launch() {
+    run(|t| {
+        let graph = Graph::new(t.context.handle())?;
+        let exec =
+            graph.edit(|graph| add_if(graph, handle(graph)?).and_then(|_| instantiate(graph)))?;
+        let (gate, is_opening) = (t.gate()?, AtomicBool::new(false));
+        exec.launch(t.stream.handle(), &[])?;
+        let has_waited = thread::scope(|scope| {
+            let closer = scope.spawn(|| exec.close().map(|_| is_opening.load(SeqCst)));
+            // Time for a call that does not wait to return too early.
+            thread::sleep(Duration::from_millis(20));
+            is_opening.store(true, SeqCst);
+            gate.open();
+            closer.join().unwrap()
+        });
+        assert!(has_waited?);
+        Ok(())
+    });
+}

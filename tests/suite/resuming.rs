@@ -1,0 +1,193 @@
+//! Parameters, instances and streams between a yield and its resume.
+
+use cuda_graph::{
+    flow::{Label, Status},
+    *,
+};
+use cuda_suite::{Probe, Rig, folded, refused, run};
+
+const FULL: Label = Label(7);
+
+fn status(completion: Result<Completion<Outputs>>) -> Result<Status> {
+    completion?.wait()?.status()
+}
+
+/// Two passes. Each has a checkpoint that fills `x`, folds `value` into its last element, and has a
+/// captured block fold 1 into that too.
+struct Growing {
+    replay: Replay,
+    x: Parameter<AnyBuffer<u32>>,
+    value: Parameter<u32>,
+    flag: Parameter<DeviceBuffer<u32>>,
+    count: Parameter<DeviceBuffer<u32>>,
+}
+
+impl Growing {
+    /// The flag is raised.
+    fn new(t: &Rig, budget: Budget) -> Result<Self> {
+        let (mut plan, [k1, k2, k3]) =
+            (Replay::builder(&t.context), [(); 3].map(|()| t.kernels.clone()));
+        let (x, value) =
+            (plan.parameter("x", AnyBuffer::from(t.word(0)?)), plan.parameter("value", 2u32));
+        let (flag, count) =
+            (plan.parameter("flag", t.word(1)?), plan.parameter("count", t.word(0)?));
+        let last = move |v: &Values| v.get(x).and_then(|x| x.slice(x.len() - 1..));
+        plan.budget(budget);
+        let replay = plan.program(|p| {
+            p.add(move |v| Fill::new(v.get(count)?, 2))?;
+            p.do_while(count, |p| {
+                p.checkpoint(FULL, flag, |p| {
+                    p.add(move |v| Transfer::new(v.get(count)?, &v.get(x)?.slice(..1)?))?;
+                    p.add(move |v| Ok(k1.fold(&last(v)?, *v.get(value)?)))?;
+                    p.capture("library", move |c, v| {
+                        Ok(k2.foreign_fold(c, &last(v)?, 1).map(drop)?)
+                    })
+                })?;
+                p.add(move |v| Ok(k3.count_down(v.get(count)?)))
+            })
+        })?;
+        Ok(Self { replay, x, value, flag, count })
+    }
+
+    fn bind(&mut self, buffer: impl Into<AnyBuffer<u32>>) -> Result<Applied> {
+        // SAFETY: the steps are sound with any length but 0.
+        unsafe { self.replay.rebind().set(self.x, buffer.into()) }.apply()
+    }
+
+    fn set_flag(&self, t: &Rig, value: u32) -> Result<()> {
+        t.stream.submit(Fill::new(self.replay.get(self.flag)?, value)?)
+    }
+}
+
+#[test]
+fn a_buffer_that_steps_and_a_captured_block_use_grows_between_each_yield_and_its_resume() {
+    run(|t| {
+        let mut program = Growing::new(t, Budget { owners: 0, bytes: 0 })?;
+        for len in 2..6 {
+            program.set_flag(t, 1)?;
+            assert_eq!(status(program.replay.step(&t.stream))?, Status::Yielded(FULL));
+            let grown = DeviceBuffer::<u32>::zeroed(&t.context, len * 100)?;
+            program.bind(grown.clone())?;
+            program.set_flag(t, 0)?;
+            assert_eq!(status(program.replay.resume(FULL, &t.stream))?, Status::Done);
+            let grown = grown.to_vec()?;
+            assert_eq!((grown[0], grown[len * 100 - 1]), (1, folded(0, [2, 1, 2, 1])));
+            // The flag, the count, and the word that carries the status.
+            t.await_device_bytes(len * 400 + 16);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_program_is_patched_updated_and_rebuilt_like_any_replay() {
+    run(|t| {
+        let mut program = Growing::new(t, Budget::default())?;
+        assert_eq!(status(program.replay.resume(FULL, &t.stream))?, Status::Yielded(FULL));
+        let (flag, pinned) = (program.flag, PinnedBuffer::<u32>::zeroed(&t.context, 2)?);
+        assert!(matches!(
+            program.replay.rebind().swap(flag, &t.word(0)?).apply()?,
+            Applied::Patched(2)
+        ));
+        program.replay.allow_rebuilds(false);
+        refused(program.bind(pinned.clone()), ErrorKind::UpdateRefused, &["rebuild"]);
+        program.replay.allow_rebuilds(true);
+        assert!(matches!(program.bind(pinned.clone())?, Applied::Rebuilt(_)));
+        assert_eq!(status(program.replay.step(&t.stream))?, Status::Done);
+        // SAFETY: the kernel folds any value.
+        unsafe { program.replay.rebind().set(program.value, 3) }.apply()?;
+        assert_eq!(status(program.replay.resume(FULL, &t.stream))?, Status::Done);
+        assert_eq!(*pinned.read()?, [0, folded(0, [2, 1, 2, 1, 3, 1])]);
+
+        assert!(matches!(
+            program.replay.rebind().swap(flag, &t.word(1)?).apply()?,
+            Applied::Patched(2)
+        ));
+        assert_eq!(status(program.replay.step(&t.stream))?, Status::Yielded(FULL));
+        assert_eq!(status(program.replay.resume(FULL, &t.stream))?, Status::Yielded(FULL));
+        Ok(())
+    });
+}
+
+#[test]
+fn the_graph_of_a_resume_holds_nothing_that_the_replay_has_let_go() {
+    run(|t| {
+        let (mut plan, (probe, owner)) = (Replay::builder(&t.context), Probe::new());
+        let (is_kept, kept) = (
+            plan.parameter("is kept", 1u32),
+            std::sync::Arc::new(std::sync::Mutex::new(Some(owner))),
+        );
+        let (fold, shared) = (t.kernels.fold(&t.word(0)?, 1), kept.clone());
+        let mut replay = plan.program(|p| {
+            p.resume_point(FULL)?;
+            p.capture("block", move |capture, v| {
+                let owner = shared
+                    .lock()
+                    .unwrap()
+                    .clone()
+                    .filter(|_| v.get(is_kept).is_ok_and(|&k| k == 1));
+                Ok(capture.stream().submit(owner.into_iter().fold(fold.clone(), Launch::keep))?)
+            })
+        })?;
+        assert_eq!(status(replay.resume(FULL, &t.stream))?, Status::Done);
+        kept.lock().unwrap().take();
+        probe.assert_held();
+        // SAFETY: the kernel does not depend on it.
+        unsafe { replay.rebind().set(is_kept, 0) }.apply()?;
+        probe.assert_cleaned_up();
+        Ok(())
+    });
+}
+
+#[test]
+fn launches_and_resumes_follow_each_other_on_any_streams() {
+    run(|t| {
+        let (state, zero) = (t.word(0)?, t.word(0)?);
+        let mut replay = Replay::builder(&t.context).program(|p| {
+            p.run(t.kernels.fold(&state, 1))?;
+            p.checkpoint(Label(2), &zero, |p| p.run(t.kernels.fold(&state, 2)))?;
+            p.resume_point(Label(3))?;
+            p.run(t.kernels.fold(&state, 3))
+        })?;
+        let streams: Vec<_> =
+            (0..4).map(|_| Stream::non_blocking(&t.context)).collect::<Result<_>>()?;
+        let (gate, mut completions) = (t.gate()?, vec![replay.step(&t.stream)?]);
+        for (stream, from) in streams.iter().zip([Some(3), Some(2), None, Some(3)]) {
+            completions.push(match from {
+                Some(label) => replay.resume(Label(label), stream)?,
+                None => replay.step(stream)?,
+            });
+        }
+        for completion in &completions {
+            assert!(!completion.is_done()?);
+        }
+        gate.open();
+        for completion in completions {
+            assert_eq!(status(Ok(completion))?, Status::Done);
+        }
+        assert_eq!(state.to_vec()?, [folded(0, [1, 2, 3, 3, 2, 3, 1, 2, 3, 3])]);
+        Ok(())
+    });
+}
+
+#[test]
+fn instances_of_a_program_yield_and_resume_apart() {
+    run(|t| {
+        let Growing { replay: mut first, x, flag, count, .. } = Growing::new(t, Budget::default())?;
+        let (mut second, beside, own) =
+            (first.instance()?, Stream::non_blocking(&t.context)?, t.word(0)?);
+        second
+            .rebind()
+            .swap(x, &own.clone().into())
+            .swap(flag, &t.word(0)?)
+            .swap(count, &t.word(0)?)
+            .apply()?;
+        let gate = t.gate()?;
+        let yielded = first.step(&t.stream);
+        assert_eq!(status(second.resume(FULL, &beside))?, Status::Done);
+        gate.open();
+        assert_eq!(status(yielded)?, Status::Yielded(FULL));
+        assert_eq!(own.to_vec()?, [folded(0, [2, 1])]);
+        Ok(())
+    });
+}
