@@ -7,10 +7,12 @@
 #![allow(unsafe_code)]
 
 mod chain;
+mod flow;
 mod graphs;
 mod link;
 mod pitches;
 mod raw;
+mod raw_flow;
 mod replays;
 mod staging;
 mod timing;
@@ -47,6 +49,13 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark { name: "eager_lent", target: None, run: graphs::eager_lent },
     Benchmark { name: "capture", target: None, run: replays::capture },
     Benchmark { name: "clone", target: None, run: graphs::clone },
+    Benchmark { name: "solver_step", target: Some(1.02), run: flow::solver_step },
+    Benchmark { name: "solver_step_host", target: Some(0.45), run: flow::solver_step_host },
+    Benchmark { name: "while_pass", target: Some(1.02), run: flow::while_pass },
+    Benchmark { name: "if_pass", target: None, run: flow::if_pass },
+    Benchmark { name: "checkpoint_pass", target: None, run: flow::checkpoint_pass },
+    Benchmark { name: "resume", target: None, run: flow::resume },
+    Benchmark { name: "first_resume", target: None, run: flow::first_resume },
     Benchmark { name: "upload_pinned", target: Some(1.02), run: transfers::upload_pinned },
     Benchmark { name: "upload", target: Some(1.2), run: transfers::upload },
     Benchmark { name: "download", target: Some(1.15), run: transfers::download },

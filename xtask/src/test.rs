@@ -9,7 +9,7 @@ const BACKEND: &str = "CUDA_SUITE_BACKEND";
 
 pub fn without_gpu() -> Result<()> {
     workspace::run(cargo("test --workspace --exclude xtask --all-features").env(BACKEND, "sim"))?;
-    for example in ["quickstart", "capture", "replay", "raw_graph"] {
+    for example in ["quickstart", "capture", "replay", "solver", "raw_graph"] {
         workspace::run(cargo("run --example").arg(example))?;
     }
     workspace::run(

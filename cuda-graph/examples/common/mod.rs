@@ -1,5 +1,7 @@
 //! What the examples share: a device to run on, and a way to end.
 
+mod simulated;
+
 use std::{error::Error, process::ExitCode};
 
 use cuda_graph::{Context, ErrorKind};
@@ -19,22 +21,7 @@ pub fn open_device() -> Outcome<Context> {
         }
     }
     let sim = cuda_sim::Sim::new()?;
-    sim.define_kernel("histogram", |call| {
-        let mut bins = call.read::<u64>(call.arg(2), 256);
-        for byte in call.read::<u8>(call.arg(0), call.arg::<u32>(1) as usize) {
-            bins[usize::from(byte)] += 1;
-        }
-        call.write(call.arg(2), &bins);
-    });
-    sim.define_kernel("relax", |call| {
-        let (rate, len) = (call.arg::<f32>(2), call.arg::<u32>(3) as usize);
-        let pairs =
-            call.read::<f32>(call.arg(0), len).into_iter().zip(call.read::<f32>(call.arg(1), len));
-        call.write(
-            call.arg(0),
-            &Vec::from_iter(pairs.map(|(x, target)| rate.mul_add(target - x, x))),
-        );
-    });
+    simulated::define(&sim);
     Ok(Context::with_driver(sim.driver(), 0)?)
 }
 
