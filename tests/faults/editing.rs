@@ -1,23 +1,10 @@
 //! Each driver call of the larger changes fails in turn, and what only the simulator can pose as.
 
 use cuda_graph::{sys::CUresult, *};
-use cuda_sim::{Options, Sim};
-use cuda_suite::{Hopper, Outcome, RawMemory, folded, on_sim, refused};
+use cuda_sim::Options;
+use cuda_suite::{Hopper, RawMemory, folded, on_sim, refused};
 
-/// Runs `attempt` with its first driver call failing, then its second, and so on until none is left.
-/// It is told whether a failure struck.
-fn fail_each_call(
-    mut attempt: impl FnMut(&dyn Fn(&Sim), &dyn Fn(&Sim) -> bool) -> Outcome,
-) -> Outcome {
-    let struck = std::cell::Cell::new(true);
-    for calls in (0..).take_while(|_| struck.get()) {
-        attempt(&|sim| sim.fail_after(calls, CUresult::CUDA_ERROR_UNKNOWN), &|sim| {
-            struck.set(sim.cancel_failures() == 0);
-            struck.get()
-        })?;
-    }
-    Ok(())
-}
+use crate::fail_each_call;
 
 #[test]
 fn a_failed_edit_leaves_the_graph_computing_what_it_did() {
