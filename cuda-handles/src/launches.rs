@@ -1,8 +1,13 @@
 //! What an executable remembers of its launches.
+#![allow(unsafe_code)]
 
 use std::{fmt, sync::Arc};
 
-use crate::stream::{Fence, Position};
+use crate::{
+    error::Result,
+    role,
+    stream::{Fence, InCapture, Position, Stream},
+};
 
 /// The launches that an executable has queued, from [`Exec::launches`](crate::Exec::launches). The
 /// driver runs those of one executable in turn, and [`Exec::follow`](crate::Exec::follow)
@@ -12,6 +17,37 @@ pub struct Launches {
     pub(crate) last: Option<Position>,
     /// What the next launch must follow.
     pub(crate) inherited: Vec<Arc<Fence>>,
+}
+
+impl Launches {
+    /// Events behind all of them that may not have finished.
+    pub(crate) fn fences(&self) -> Result<Vec<Arc<Fence>>> {
+        role::may_call_driver()?;
+        let last = self.last.as_ref().map(Position::fence).transpose()?.flatten();
+        Ok(self.inherited.iter().cloned().chain(last).collect())
+    }
+}
+
+impl Stream {
+    /// All the work that is queued so far, for an executable or another stream to follow. It takes no
+    /// driver call.
+    pub fn launches(&self) -> Launches {
+        let mut launches = Launches::default();
+        self.mark(&mut launches.last);
+        launches
+    }
+
+    /// Makes later work on this stream follow `earlier`, which is of the same context. A capturing
+    /// stream refuses.
+    pub fn follow(&self, earlier: &Launches) -> Result<()> {
+        let (fences, capture) = (earlier.fences()?, InCapture::Fail("launches are not part of it"));
+        // SAFETY: the events are alive during the call, and a wait uses nothing afterwards.
+        unsafe {
+            self.submit_as(capture, [], &[], |driver, raw| {
+                fences.iter().try_for_each(|fence| driver.cuStreamWaitEvent(raw, fence.as_raw(), 0))
+            })
+        }
+    }
 }
 
 impl fmt::Debug for Launches {

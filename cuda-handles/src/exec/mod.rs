@@ -24,7 +24,7 @@ use crate::{
     handle::{Closed, Handle, Raw, Resource},
     launches::Launches,
     role,
-    stream::{InCapture, Position, Stream},
+    stream::{InCapture, Stream},
     sync::lock,
     unwind::contain,
 };
@@ -199,9 +199,8 @@ impl Exec {
 
     /// Makes the next launch follow those of another executable, on whichever stream.
     pub fn follow(&self, earlier: &Launches) -> Result<()> {
-        role::may_call_driver()?;
-        let last = earlier.last.as_ref().map(Position::fence).transpose()?.flatten();
-        lock(&self.0.in_use).inherited.extend(earlier.inherited.iter().cloned().chain(last));
+        let fences = earlier.fences()?;
+        lock(&self.0.in_use).inherited.extend(fences);
         Ok(())
     }
 
