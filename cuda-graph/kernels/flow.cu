@@ -7,7 +7,7 @@ extern "C" __device__ void cudaGraphSetConditional(u64 condition, unsigned value
 
 // A raised flag stops the launch with this status, which is never zero. A null flag is no test.
 struct Test {
-    const unsigned *flag;
+    const volatile unsigned *flag;
     u64 status;
 };
 
@@ -16,7 +16,7 @@ enum Rule : unsigned { UNUSED, NON_ZERO, EQUAL, SELECT };
 // A null word counts as 1.
 struct Setter {
     u64 condition;
-    const unsigned *word;
+    const volatile unsigned *word;
     Rule rule;
     unsigned operand;
 };
@@ -24,6 +24,14 @@ struct Setter {
 template <class T, int N> struct List {
     T items[N];
 };
+
+// From sm_90 on a helper can start beside the kernel before it, and touches no memory until that has
+// ended. Behind an ordinary edge this returns at once.
+static __device__ void await_predecessor() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 // Once the launch has stopped, this is a value with which no body runs.
 static __device__ unsigned value_of(const Setter &setter, unsigned word, bool is_running) {
@@ -34,8 +42,9 @@ static __device__ unsigned value_of(const Setter &setter, unsigned word, bool is
 // `stop` carries the status from the helper that yields to the later ones. The last helper of a launch
 // moves it to `report`, so it is zero between launches.
 template <int TESTS, int SETTERS>
-static __device__ void steer(u64 *stop, u64 *report, unsigned may_be_stopped,
+static __device__ void steer(volatile u64 *stop, u64 *report, unsigned may_be_stopped,
                              const List<Test, TESTS> &tests, const List<Setter, SETTERS> &setters) {
+    await_predecessor();
     // All loads come first, so that they overlap.
     u64 before = may_be_stopped ? *stop : 0, status = before;
     unsigned flags[TESTS], words[SETTERS];
@@ -61,7 +70,8 @@ static __device__ void steer(u64 *stop, u64 *report, unsigned may_be_stopped,
 }
 
 // A helper runs in every pass of a loop, so the common ones are as small as can be.
-extern "C" __global__ void cuda_graph_set(u64 condition, const unsigned *word) {
+extern "C" __global__ void cuda_graph_set(u64 condition, const volatile unsigned *word) {
+    await_predecessor();
     cudaGraphSetConditional(condition, *word);
 }
 

@@ -5,7 +5,8 @@ use std::sync::OnceLock;
 
 use cuda_handles::{
     Context, DeviceMemory, Function, MemoryUse, Module, PinnedMemory, Result,
-    sys::CUdevice_attribute as Attribute, unwitnessed,
+    sys::{CUdevice_attribute as Attribute, Version},
+    unwitnessed,
 };
 
 use crate::{plan::Program, sync::get_or_make};
@@ -16,12 +17,20 @@ pub(crate) struct Kernels {
     pub(crate) copy: Function,
 }
 
+/// The helper kernels of programs.
+#[derive(Debug)]
+pub(crate) struct Flow {
+    pub(crate) module: Module,
+    /// Whether each can be started beside the kernel before it, and then waits for that itself.
+    pub(crate) can_overlap: bool,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Builtins {
     kernels: OnceLock<Kernels>,
     /// Each is a module of its own, so that a copy compiles only what it needs.
     programs: [OnceLock<Function>; Program::ALL.len()],
-    flow: OnceLock<Module>,
+    flow: OnceLock<Flow>,
     device_scratch: OnceLock<DeviceMemory>,
     pinned_scratch: OnceLock<PinnedMemory>,
 }
@@ -49,6 +58,13 @@ fn source(program: Program) -> (&'static str, [&'static str; 2]) {
         Program::ConvertElements => source!("convert_elements", ".sm_89"),
         Program::ConvertTiles => source!("convert_tiles", ".sm_89"),
     }
+}
+
+fn capability(context: &Context) -> Result<(i32, i32)> {
+    Ok((
+        context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+        context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+    ))
 }
 
 impl Builtins {
@@ -80,17 +96,24 @@ impl Builtins {
 
     pub(crate) fn program(&self, context: &Context, program: Program) -> Result<&Function> {
         get_or_make(&self.programs[program as usize], || {
-            let capability = (
-                context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-                context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-            );
             let (name, builds) = source(program);
-            Module::from_ptx(context, builds[usize::from(capability >= (8, 9))])?.function(name)
+            Module::from_ptx(context, builds[usize::from(capability(context)? >= (8, 9))])?
+                .function(name)
         })
     }
 
-    pub(crate) fn flow(&self, context: &Context) -> Result<&Module> {
-        get_or_make(&self.flow, || Module::from_ptx(context, include_str!("../kernels/flow.ptx")))
+    pub(crate) fn flow(&self, context: &Context) -> Result<&Flow> {
+        get_or_make(&self.flow, || {
+            // Nothing says that an older driver takes programmatic edges in a body.
+            let can_overlap =
+                capability(context)? >= (9, 0) && context.driver().version() >= Version::new(13, 0);
+            let builds =
+                [include_str!("../kernels/flow.ptx"), include_str!("../kernels/flow.sm_90.ptx")];
+            Ok(Flow {
+                module: Module::from_ptx(context, builds[usize::from(can_overlap)])?,
+                can_overlap,
+            })
+        })
     }
 
     pub(crate) fn kernels(&self, context: &Context) -> Result<&Kernels> {

@@ -80,19 +80,54 @@ fn a_resume_that_fails_runs_whole_or_not_at_all_and_can_be_repeated() {
 }
 
 #[test]
-fn a_label_is_instantiated_once_unless_parameters_are_set_twice_between_its_resumes() {
+fn a_prepared_label_is_only_patched_however_parameters_and_slots_move() {
     on_sim(Options::default(), |t, sim| {
-        let mut plan = Replay::builder(&t.context);
-        let flag = plan.parameter("flag", t.word(0)?);
-        let mut replay = plan.program(|p| p.checkpoint(Label(0), flag, |_| Ok(())))?;
-        for (rebinds, instantiations) in [(0, 2), (0, 2), (1, 2), (1, 2), (2, 3)] {
-            for _ in 0..rebinds {
-                replay.rebind().swap(flag, &t.word(0)?).apply()?;
-            }
-            replay.launch(&t.stream)?;
-            assert_eq!(replay.resume(Label(0), &t.stream)?.wait()?.status()?, Status::Done);
-            assert_eq!(sim.calls("cuGraphInstantiateWithParams"), instantiations);
+        let (mut plan, flag) = (Replay::builder(&t.context), t.word(0)?);
+        let (value, raise) = (plan.parameter("value", 0u32), plan.input::<u32>("raise", 1));
+        let (kernels, state, to) = (t.kernels.clone(), t.word(0)?, flag.clone());
+        plan.budget(Budget { owners: 0, bytes: 0 });
+        let mut replay = plan.program(|p| {
+            p.checkpoint(Label(0), &flag, |p| {
+                p.add(move |v| Transfer::new(v.input(raise)?, &to))?;
+                p.add(move |v| Ok(kernels.fold(&state, *v.get(value)?)))
+            })
+        })?;
+        replay.prepare_resume(Label(0))?;
+        assert_eq!(sim.calls("cuGraphInstantiateWithParams"), 2);
+        let mut held = Vec::new();
+        for number in 1..30 {
+            // SAFETY: the kernel folds any value.
+            unsafe { replay.rebind().set(value, number) }.apply()?;
+            replay.write(raise, &[0])?;
+            let launch = match number % 3 {
+                0 => replay.resume(Label(0), &t.stream),
+                _ => replay.step(&t.stream),
+            };
+            held.push(launch?.wait()?);
         }
+        assert_eq!(
+            (sim.calls("cuGraphInstantiateWithParams"), sim.calls("cuGraphExecUpdate")),
+            (2, 0)
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn the_graphs_of_labels_that_were_used_longest_ago_go_once_there_are_many_and_large() {
+    on_sim(Options::default(), |t, sim| {
+        let mut replay = Replay::builder(&t.context).program(|p| {
+            (0..20).try_for_each(|label| p.resume_point(Label(label)))?;
+            (0..1100).try_for_each(|_| p.run(Operation::empty()))?;
+            (20..40).try_for_each(|label| p.resume_point(Label(label)))
+        })?;
+        let mut instantiations_for = |labels: std::ops::Range<u32>| -> Result<usize> {
+            let before = sim.calls("cuGraphInstantiateWithParams");
+            labels.into_iter().try_for_each(|label| replay.prepare_resume(Label(label)))?;
+            Ok(sim.calls("cuGraphInstantiateWithParams") - before)
+        };
+        let counts = [20..40, 20..40, 0..20, 4..20, 3..4].map(&mut instantiations_for);
+        assert_eq!(counts.map(Result::unwrap), [20, 0, 20, 0, 1]);
         Ok(())
     });
 }

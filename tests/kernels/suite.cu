@@ -102,6 +102,14 @@ static __device__ u64 pause_and_tell_nanoseconds() {
 }
 #endif
 
+// As `count_down`, after a pause in which a kernel that does not wait for it would read the old count.
+extern "C" __global__ void count_down_slowly(unsigned *count) {
+    u64 start = pause_and_tell_nanoseconds();
+    while (pause_and_tell_nanoseconds() - start < 1000000) {
+    }
+    if (*count) --*count;
+}
+
 // Holds its stream until the host raises flags[0]. After 30 seconds it gives up and raises flags[1].
 extern "C" __global__ void hold(volatile unsigned *flags) {
     u64 start = pause_and_tell_nanoseconds();

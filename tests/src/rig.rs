@@ -45,6 +45,7 @@ pub fn simulator(options: Options) -> Sim {
             hold,
             set_condition,
             count_down,
+            count_down_slowly,
             mark,
             affine
         );

@@ -218,11 +218,11 @@ fn an_executable_that_is_dropped_in_flight_stalls_no_thread_and_lets_go_while_th
         probe.assert_held();
         bystander.launch(&beside)?;
         beside.submit(t.kernels.fold(&other, 2))?;
-        beside.synchronize()?;
         gate.open();
         done.wait()?;
         probe.assert_cleaned_up();
         busy.open();
+        beside.synchronize()?;
         assert_eq!((state.to_vec()?, other.to_vec()?), (vec![13], vec![5]));
         Ok(())
     });
@@ -345,6 +345,26 @@ fn what_an_older_driver_lacks_is_refused_with_the_version_that_has_it() {
         refused(graph.instantiate(), ErrorKind::Unsupported, &["`yes/then`", "empty", "12.8"]);
         graph.add(t.kernels.fold(&state, 1), &[&body])?;
         assert_eq!(t.after(&graph.instantiate()?, &state)?, [1]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_kernel_that_has_a_twins_condition_can_still_be_changed_in_part() {
+    run(|t| {
+        let (state, zero) = (t.word(0)?, t.word(0)?);
+        let build = || -> Result<(Graph, Node)> {
+            let mut graph = Graph::new(&t.context)?;
+            let (condition, set) = reading(t, &mut graph, &zero)?;
+            let (_, body) = graph.add_if(&condition, &[&set])?;
+            graph.add(t.kernels.fold(&state, 5), &[&body]).map(|_| (graph, set))
+        };
+        let (graph, set) = build()?;
+        let mut exec = graph.instantiate()?;
+        exec.update(&build()?.0)?;
+        // SAFETY: the kernel reads one word.
+        exec.change_node(&set, unsafe { Change::new().arg::<ConstPtr<u32>>(1, &t.word(1)?) })?;
+        assert_eq!(t.after(&exec, &state)?, [5]);
         Ok(())
     });
 }

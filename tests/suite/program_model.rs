@@ -320,23 +320,23 @@ impl Writer<'_> {
             Statement::Parallel(ref blocks) => p.parallel(|all| self.branches(all, blocks)),
             Statement::IfElse(at, ref bodies) => match bodies.get(1) {
                 Some(other) => p.if_else(
-                    &self.word(at),
+                    self.word(at),
                     |p| self.block(p, &bodies[0]),
                     |p| self.block(p, other),
                 ),
-                None => p.if_then(&self.word(at), |p| self.block(p, &bodies[0])),
+                None => p.if_then(self.word(at), |p| self.block(p, &bodies[0])),
             },
             Statement::Switch(at, ref blocks) => {
-                p.switch(&self.word(at), |all| self.branches(all, blocks))
+                p.switch(self.word(at), |all| self.branches(all, blocks))
             }
             Statement::Loop { count, is_do: true, ref body } => {
-                p.do_while(&self.word(count), |p| self.block(p, body))
+                p.do_while(self.word(count), |p| self.block(p, body))
             }
             Statement::Loop { count, ref body, .. } => {
-                p.while_loop(&self.word(count), |p| self.block(p, body))
+                p.while_loop(self.word(count), |p| self.block(p, body))
             }
             Statement::Checkpoint(label, flag, ref body) => {
-                p.checkpoint(label, &self.word(flag), |p| self.block(p, body))
+                p.checkpoint(label, self.word(flag), |p| self.block(p, body))
             }
             Statement::ResumePoint(label) => p.resume_point(label),
         })

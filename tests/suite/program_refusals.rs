@@ -14,10 +14,11 @@ fn program(t: &Rig, write: impl FnOnce(&mut Sequence) -> Result<()>) -> Result<R
 fn a_duplicate_label_or_one_in_a_parallel_branch_is_refused_and_leaves_the_program_as_it_was() {
     run(|t| {
         let (zero, state) = (t.word(0)?, t.word(0)?);
+        let (probe, owner) = Probe::new();
         let mut replay = program(t, |p| {
             p.resume_point(Label(3))?;
             let duplicate = p.checkpoint(Label(4), &zero, |p| {
-                p.run(t.kernels.fold(&state, 1))?;
+                p.run(t.kernels.fold(&state, 1).keep(owner))?;
                 p.resume_point(Label(3))
             });
             refused(duplicate, ErrorKind::InvalidArgument, &["label 3", "already"]);
@@ -25,6 +26,7 @@ fn a_duplicate_label_or_one_in_a_parallel_branch_is_refused_and_leaves_the_progr
                 all.branch(|p| p.if_then(&zero, |p| p.checkpoint(Label(5), &zero, |_| Ok(()))))
             });
             refused(parallel, ErrorKind::InvalidArgument, &["label 5", "parallel branch"]);
+            p.run(HostCall::new(|_| Ok(())))?;
             p.resume_point(Label(4))?;
             p.run(t.kernels.fold(&state, 2))
         })?;
@@ -35,6 +37,7 @@ fn a_duplicate_label_or_one_in_a_parallel_branch_is_refused_and_leaves_the_progr
         );
         assert_eq!(replay.resume(Label(3), &t.stream)?.wait()?.status()?, Status::Done);
         assert_eq!(state.to_vec()?, [2]);
+        assert!(probe.is_released());
         let plain = Replay::builder(&t.context).build()?.resume(Label(0), &t.stream);
         refused(plain, ErrorKind::NotFound, &["no program"]);
         Ok(())
@@ -119,21 +122,25 @@ fn a_callback_an_event_or_an_allocation_is_refused_wherever_it_could_be_skipped_
                     Ok(c.stream().submit(HostCall::new(|_| Ok(())).label("culprit"))?)
                 })
             }];
-        for step in steps {
+        // An operation is refused at once, and a closure's work when the graph is built.
+        for (step, is_late) in steps.into_iter().zip([false, false, true]) {
             let places: [(Step, _); 4] = [
                 (
                     &|p| p.do_while(&zero, |p| p.if_else(&zero, |_| Ok(()), step)),
-                    "`do_while/body` > `else/then`",
+                    ["`do_while` > `if`", "`do_while/body` > `else/then`"],
                 ),
-                (&|p| p.switch(&zero, |all| all.branch(step)), "`switch/case 0`"),
-                (&|p| p.checkpoint(Label(1), &zero, step), "`checkpoint 1/then`"),
+                (&|p| p.switch(&zero, |all| all.branch(step)), ["`switch`", "`switch/case 0`"]),
+                (
+                    &|p| p.checkpoint(Label(1), &zero, step),
+                    ["`checkpoint 1`", "`checkpoint 1/then`"],
+                ),
                 (
                     &|p| p.checkpoint(Label(1), &zero, |_| Ok(())).and(step(p)),
-                    "`after checkpoint 1/then`",
+                    ["`after checkpoint 1`", "`after checkpoint 1/then`"],
                 ),
             ];
             for (place, path) in places {
-                let phrases = ["step 0", "`culprit`", path, "exactly once"];
+                let phrases = ["`culprit`", path[usize::from(is_late)], "exactly once"];
                 refused(program(t, place), ErrorKind::Unsupported, &phrases);
             }
         }

@@ -291,3 +291,58 @@ fn of_many_raised_flags_the_outermost_yields_at_the_deepest_nesting() {
         Ok(())
     });
 }
+
+/// `early_edges` is how many of the two helpers that follow a slow kernel start beside it.
+fn helpers_see_what_a_slow_kernel_writes_last(t: &Rig, early_edges: usize) -> Outcome {
+    let slow = t.kernels.module.kernel::<(DevicePtr<u32>,)>("count_down_slowly")?;
+    let (state, count, flag) = (t.word(0)?, t.word(3)?, t.word(1)?);
+    // SAFETY: one thread touches the one element.
+    let count_down = |word| unsafe { slow.launch(Grid::new(1, 1), (word,)) };
+    let mut replay = Replay::builder(&t.context).program(|p| {
+        p.do_while(&count, |p| p.run(t.kernels.fold(&state, 1)).and(p.run(count_down(&count))))?;
+        p.run(count_down(&flag))?;
+        p.checkpoint(CHECK, &flag, |_| Ok(()))
+    })?;
+    assert_eq!(replay.to_dot()?.matches("label=started").count(), early_edges);
+    assert_eq!(replay.step(&t.stream)?.wait()?.status()?, Status::Done);
+    assert_eq!(state.to_vec()?, [folded(0, [1; 3])]);
+    Ok(())
+}
+
+#[test]
+fn a_helper_starts_beside_its_kernel_where_it_can_and_waits_for_the_result() {
+    run(|t| helpers_see_what_a_slow_kernel_writes_last(t, 2));
+    cuda_suite::run_as_sm_75(|t| helpers_see_what_a_slow_kernel_writes_last(t, 0));
+    cuda_suite::run_as_12_4(|t| helpers_see_what_a_slow_kernel_writes_last(t, 0));
+}
+
+#[test]
+fn the_kernel_before_a_helper_can_become_any_other_step() {
+    run(|t| {
+        let (mut plan, state, zero) = (Replay::builder(&t.context), t.word(0)?, t.word(0)?);
+        let (choice, narrow) =
+            (plan.parameter("choice", 0usize), DeviceBuffer::from_slice(&t.context, &[7u8])?);
+        let steps: [Operation; 4] = [
+            t.kernels.fold(&state, 1).into(),
+            Transfer::new(transfer::convert(&narrow), &state)?.into(),
+            t.kernels.fold(&state, 2).cooperative().into(),
+            Fill::new(&state, 4)?.into(),
+        ];
+        plan.budget(Budget { owners: 0, bytes: 0 });
+        let mut replay = plan.program(|p| {
+            p.do_while(&zero, |p| p.add(move |v| Ok(steps[*v.get(choice)?].clone())))
+        })?;
+        for (step, is_rebuilt, value) in
+            [(1, false, 7), (0, false, 22), (2, true, 68), (3, true, 4)]
+        {
+            // SAFETY: each step is sound.
+            let applied = unsafe { replay.rebind().set(choice, step) }.apply()?;
+            replay.launch(&t.stream)?;
+            assert_eq!(
+                (matches!(applied, Applied::Rebuilt(_)), state.to_vec()?[0]),
+                (is_rebuilt, value)
+            );
+        }
+        Ok(())
+    });
+}

@@ -1,7 +1,7 @@
 //! Parameters, instances and streams between a yield and its resume.
 
 use cuda_graph::{
-    flow::{Label, Status},
+    flow::{Label, Status, Word},
     *,
 };
 use cuda_suite::{Probe, Rig, folded, refused, run};
@@ -188,6 +188,96 @@ fn instances_of_a_program_yield_and_resume_apart() {
         gate.open();
         assert_eq!(status(yielded)?, Status::Yielded(FULL));
         assert_eq!(own.to_vec()?, [folded(0, [2, 1])]);
+        Ok(())
+    });
+}
+
+#[test]
+fn outputs_from_before_a_yield_come_with_the_resume_whether_or_not_they_are_still_held() {
+    run(|t| {
+        let (mut plan, flag, beside) =
+            (Replay::builder(&t.context), t.word(1)?, Stream::non_blocking(&t.context)?);
+        let (out, state) = (plan.output::<u32>("out", 2), t.word(0)?);
+        let (kernels, from) = (t.kernels.clone(), state.clone());
+        let mut replay = plan.program(|p| {
+            p.run(t.kernels.fold(&state, 1))?;
+            p.add(move |v| Transfer::new(&from, &v.output(out)?.slice(..1)?))?;
+            p.checkpoint(FULL, &flag, |_| Ok(()))?;
+            p.resume_point(Label(0))?;
+            p.add(move |v| Ok(kernels.fold(&v.output(out)?.slice(1..)?, 2)))
+        })?;
+        drop(replay.step(&t.stream)?);
+        assert_eq!(*replay.resume(Label(0), &beside)?.wait()?.read(out)?, [1, 2]);
+
+        let gate = t.gate()?;
+        let (yielded, resumed) = (replay.step(&t.stream)?, replay.resume(Label(0), &beside)?);
+        gate.open();
+        let (yielded, resumed) = (yielded.wait()?, resumed.wait()?);
+        assert_eq!((yielded.status()?, &*yielded.read(out)?), (Status::Yielded(FULL), &[4, 2][..]));
+        assert_eq!((resumed.status()?, &*resumed.read(out)?), (Status::Done, &[4, 8][..]));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_resume_runs_no_steps_closure_so_a_block_keeps_its_workspace() {
+    run(|t| {
+        let (log, count, flag) = (t.log()?, t.word(3)?, t.word(0)?);
+        let (kernels, to) = (t.kernels.clone(), log.clone());
+        let mut replay = Replay::builder(&t.context).program(|p| {
+            p.do_while(&count, |p| {
+                p.checkpoint(FULL, &flag, |p| {
+                    p.capture("library", move |capture, _| {
+                        let workspace = DeviceBuffer::zeroed(to.context(), 1)?;
+                        capture.stream().submit(kernels.fold(&workspace, 1))?;
+                        Ok(capture.stream().submit(kernels.append(&to, &workspace))?)
+                    })
+                })?;
+                p.run(t.kernels.count_down(&count))?;
+                p.run(t.kernels.mark((&t.word(0)?, 0), (&t.word(0)?, 1), &flag))
+            })
+        })?;
+        assert_eq!(status(replay.step(&t.stream))?, Status::Yielded(FULL));
+        t.stream.submit(Fill::new(&flag, 0)?)?;
+        assert_eq!(status(replay.resume(FULL, &t.stream))?, Status::Done);
+        assert_eq!(t.entries(&log)?, [1, 4, 13]);
+        Ok(())
+    });
+}
+
+#[test]
+fn conditions_and_flags_follow_the_parameter_that_they_are_derived_from() {
+    run(|t| {
+        let (mut plan, state, kernels) =
+            (Replay::builder(&t.context), t.word(0)?, t.kernels.clone());
+        let words = plan.parameter("words", DeviceBuffer::from_slice(&t.context, &[9u32, 1])?);
+        let word = move |index| Word::derived(move |v| v.get(words)?.slice(index..=index));
+        let mut replay = plan.program(|p| {
+            p.checkpoint(FULL, word(1), |p| {
+                p.while_loop(word(0), |p| {
+                    p.run(t.kernels.fold(&state, 1))?;
+                    p.add(move |v| Ok(kernels.count_down(v.get(words)?)))
+                })
+            })
+        })?;
+        assert_eq!(status(replay.resume(FULL, &t.stream))?, Status::Yielded(FULL));
+        replay.rebind().swap(words, &DeviceBuffer::from_slice(&t.context, &[2, 0])?).apply()?;
+        assert_eq!(status(replay.resume(FULL, &t.stream))?, Status::Done);
+        assert_eq!(state.to_vec()?, [folded(0, [1; 2])]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_resume_on_a_capturing_stream_or_one_of_another_context_is_refused() {
+    run(|t| {
+        let mut replay = Growing::new(t, Budget::default())?.replay;
+        replay.prepare_resume(FULL)?;
+        refused(replay.resume(FULL, &Rig::foreign()?.stream), ErrorKind::WrongContext, &["stream"]);
+        let captured =
+            Graph::capture(&t.context, |c| Ok(replay.resume(FULL, c.stream()).map(drop)?));
+        refused(captured, ErrorKind::Capturing, &["label 7"]);
+        assert_eq!(status(replay.resume(FULL, &t.stream))?, Status::Yielded(FULL));
         Ok(())
     });
 }

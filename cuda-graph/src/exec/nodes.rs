@@ -116,7 +116,10 @@ impl Nodes {
     #[inline(never)]
     pub(super) fn check_place(&self, slot: Slot, new: &Parts) -> Result<()> {
         let Table { topology, conditions, .. } = &self.table;
-        conditions.check(self.source, &new.uses)?;
+        // After an update from a twin, the node has that graph's conditions.
+        let had = &self.table.at(slot).current().uses;
+        let mut added = new.uses.conditions().filter(|&id| had.conditions().all(|old| old != id));
+        added.try_for_each(|id| conditions.expect(self.source, id))?;
         check_in_body(topology, topology[slot].parent, &new.action, |slot| self.table.name(slot))
     }
 

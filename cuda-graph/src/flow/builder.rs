@@ -3,40 +3,21 @@
 use std::{fmt, sync::Arc};
 
 use cuda_handles::{CallbackResult, Error, ErrorKind, Result};
-use rustc_hash::FxHashSet;
 
 use super::{
+    draft::{Construct, Draft},
     emit::Emitter,
     helper::{Operands, Yielding},
-    tree::{self, Checkpoint, Statement, StepId, Tree, WordId},
+    tree::{self, Checkpoint, Statement, Tree},
     word::Word,
 };
 use crate::{
     capture::{Capture, CaptureOptions},
-    context::Context,
     error::invalid,
     graph::MAX_CASES,
     op::Operation,
     replay::{Label, Program, Replay, ReplayBuilder, Source, Values},
 };
-
-const MAX_DEPTH: usize = 64;
-
-/// What all parts of a program have been given.
-struct Draft {
-    context: Context,
-    steps: Vec<Source>,
-    words: Vec<Word>,
-    labels: FxHashSet<Label>,
-    /// The same, in the order of their adding.
-    label_order: Vec<Label>,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Nesting {
-    depth: usize,
-    is_parallel: bool,
-}
 
 /// Statements that run one after another: a whole [program](crate::flow), or a body within one.
 ///
@@ -44,91 +25,59 @@ struct Nesting {
 /// branches, checkpoints and parallel parts nest up to 64 deep.
 pub struct Sequence<'a> {
     draft: &'a mut Draft,
-    nesting: Nesting,
     tree: Tree,
 }
 
 /// The branches of a [`parallel`](Sequence::parallel) or the cases of a [`switch`](Sequence::switch).
 pub struct Branches<'a> {
     draft: &'a mut Draft,
-    nesting: Nesting,
     /// How many there can be.
     room: usize,
     trees: Vec<Tree>,
 }
 
 impl Draft {
-    /// If `write` fails, its labels are free again.
-    fn attempt<T>(&mut self, write: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let before = self.label_order.len();
-        write(self).inspect_err(|_| {
-            self.label_order.drain(before..).for_each(|label| _ = self.labels.remove(&label));
-        })
-    }
-
-    fn body(
-        &mut self,
-        nesting: Nesting,
-        write: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
-    ) -> Result<Tree> {
-        let mut sequence = Sequence { draft: self, nesting, tree: Vec::new() };
+    fn body(&mut self, write: impl FnOnce(&mut Sequence<'_>) -> Result<()>) -> Result<Tree> {
+        let mut sequence = Sequence { draft: self, tree: Vec::new() };
         write(&mut sequence).map(|()| sequence.tree)
     }
 
     fn branches(
         &mut self,
-        nesting: Nesting,
         room: usize,
         write: impl FnOnce(&mut Branches<'_>) -> Result<()>,
     ) -> Result<Vec<Tree>> {
-        let mut branches = Branches { draft: self, nesting, room, trees: Vec::new() };
+        let mut branches = Branches { draft: self, room, trees: Vec::new() };
         write(&mut branches).map(|()| branches.trees)
-    }
-
-    /// `what` is the statement that reads it.
-    fn word(&mut self, word: Word, what: impl fmt::Display) -> Result<WordId> {
-        word.check_if_fixed(&self.context).map_err(|e| e.attempting(format_args!("add {what}")))?;
-        self.words.push(word);
-        Ok(WordId(self.words.len() - 1))
-    }
-
-    fn claim(&mut self, label: Label, nesting: Nesting) -> Result<()> {
-        let refusal = if nesting.is_parallel {
-            invalid("it is within a parallel branch, where a launch can neither yield nor resume")
-                .advising("put it before, after or around the `parallel`")
-        } else if self.labels.insert(label) {
-            self.label_order.push(label);
-            return Ok(());
-        } else {
-            invalid("the program has that label already")
-        };
-        Err(refusal.attempting(format_args!("add label {label}")))
     }
 }
 
 impl Sequence<'_> {
     fn step(&mut self, source: Source) -> Result<()> {
-        self.tree.push(Statement::Step(StepId(self.draft.steps.len())));
-        self.draft.steps.push(source);
+        self.tree.push(Statement::Step(self.draft.step(source)));
         Ok(())
     }
 
-    /// Adds a statement that has bodies.
-    fn nest(&mut self, write: impl FnOnce(&mut Draft, Nesting) -> Result<Statement>) -> Result<()> {
-        if self.nesting.depth == MAX_DEPTH {
-            return Err(invalid(format!("a program nests at most {MAX_DEPTH} deep")));
-        }
-        let nesting = Nesting { depth: self.nesting.depth + 1, ..self.nesting };
-        self.tree.push(self.draft.attempt(|draft| write(draft, nesting))?);
+    fn nest(
+        &mut self,
+        construct: Construct,
+        write: impl FnOnce(&mut Draft) -> Result<Statement>,
+    ) -> Result<()> {
+        self.tree.push(self.draft.within(construct, write)?);
         Ok(())
     }
 
     /// Adds a step that runs `operation`, whatever the parameters are.
     ///
     /// Host callbacks, events and copies with other than device or pinned memory cannot be in a loop, in a
-    /// branch of an `if` or a `switch`, or in or after a checkpoint. The program is then refused.
+    /// branch of an `if` or a `switch`, or in or after a checkpoint. They are refused here, and in the other
+    /// kinds of step when the program is built.
+    ///
+    /// Whoever vouches for a kernel in a program also vouches for the labels at which it is
+    /// [resumed](Replay::resume), and for what is rebound before that.
     pub fn run(&mut self, operation: impl Into<Operation>) -> Result<()> {
         let operation = operation.into();
+        self.draft.check(&operation)?;
         self.add(move |_| Ok(operation.clone()))
     }
 
@@ -167,10 +116,8 @@ impl Sequence<'_> {
         &mut self,
         branches: impl FnOnce(&mut Branches<'_>) -> Result<()>,
     ) -> Result<()> {
-        self.nest(|draft, nesting| {
-            draft
-                .branches(Nesting { is_parallel: true, ..nesting }, usize::MAX, branches)
-                .map(Statement::Parallel)
+        self.nest(Construct::Parallel, |draft| {
+            draft.branches(usize::MAX, branches).map(Statement::Parallel)
         })
     }
 
@@ -183,19 +130,17 @@ impl Sequence<'_> {
         self.if_else(condition, body, |_| Ok(()))
     }
 
-    /// Runs `then` if `condition` is not zero, and else `otherwise`. The condition is read once.
+    /// Runs `then` if `condition` is not zero, and else `otherwise`. A change that `then` makes to the
+    /// condition does not run `otherwise`.
     pub fn if_else(
         &mut self,
         condition: impl Into<Word>,
         then: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
         otherwise: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
     ) -> Result<()> {
-        self.nest(|draft, nesting| {
-            let word = draft.word(condition.into(), "an `if`")?;
-            Ok(Statement::IfElse(
-                word,
-                [draft.body(nesting, then)?, draft.body(nesting, otherwise)?],
-            ))
+        self.nest(Construct::Conditional("if"), |draft| {
+            let word = draft.word(condition.into())?;
+            Ok(Statement::IfElse(word, [draft.body(then)?, draft.body(otherwise)?]))
         })
     }
 
@@ -206,9 +151,8 @@ impl Sequence<'_> {
         index: impl Into<Word>,
         cases: impl FnOnce(&mut Branches<'_>) -> Result<()>,
     ) -> Result<()> {
-        self.nest(|draft, nesting| {
-            let word = draft.word(index.into(), "a `switch`")?;
-            Ok(Statement::Switch(word, draft.branches(nesting, MAX_CASES, cases)?))
+        self.nest(Construct::Conditional("switch"), |draft| {
+            Ok(Statement::Switch(draft.word(index.into())?, draft.branches(MAX_CASES, cases)?))
         })
     }
 
@@ -218,9 +162,8 @@ impl Sequence<'_> {
         condition: impl Into<Word>,
         body: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
     ) -> Result<()> {
-        self.nest(|draft, nesting| {
-            let word = draft.word(condition.into(), "a `while_loop`")?;
-            Ok(Statement::While(word, draft.body(nesting, body)?))
+        self.nest(Construct::Conditional("while_loop"), |draft| {
+            Ok(Statement::While(draft.word(condition.into())?, draft.body(body)?))
         })
     }
 
@@ -230,9 +173,8 @@ impl Sequence<'_> {
         condition: impl Into<Word>,
         body: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
     ) -> Result<()> {
-        self.nest(|draft, nesting| {
-            let word = draft.word(condition.into(), "a `do_while`")?;
-            Ok(Statement::DoWhile(word, draft.body(nesting, body)?))
+        self.nest(Construct::Conditional("do_while"), |draft| {
+            Ok(Statement::DoWhile(draft.word(condition.into())?, draft.body(body)?))
         })
     }
 
@@ -248,16 +190,15 @@ impl Sequence<'_> {
         flag: impl Into<Word>,
         body: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
     ) -> Result<()> {
-        self.nest(|draft, nesting| {
-            let flag = draft.word(flag.into(), format_args!("checkpoint {label}"))?;
-            draft.claim(label, nesting)?;
-            Ok(Statement::Checkpoint(Checkpoint { label, flag }, draft.body(nesting, body)?))
+        self.nest(Construct::Checkpoint(label), |draft| {
+            let checkpoint = Checkpoint { label, flag: draft.word(flag.into())? };
+            Ok(Statement::Checkpoint(checkpoint, draft.body(body)?))
         })
     }
 
     /// Marks a place for [`Replay::resume`] to start at. It tests nothing, and costs nothing.
     pub fn resume_point(&mut self, label: Label) -> Result<()> {
-        self.draft.claim(label, self.nesting)?;
+        self.draft.claim(label)?;
         self.tree.push(Statement::ResumePoint(label));
         Ok(())
     }
@@ -269,8 +210,7 @@ impl Branches<'_> {
         if self.trees.len() == self.room {
             return Err(invalid(format!("a switch has up to {} cases", self.room)));
         }
-        let nesting = self.nesting;
-        self.trees.push(self.draft.attempt(|draft| draft.body(nesting, body))?);
+        self.trees.push(self.draft.attempt(|draft| draft.body(body))?);
         Ok(())
     }
 }
@@ -286,14 +226,13 @@ impl ReplayBuilder {
         write: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
     ) -> Result<Replay> {
         let blame = |error: Error| error.attempting("build a program");
-        let (steps, words, labels, label_order) = Default::default();
-        let mut draft =
-            Draft { context: self.context().clone(), steps, words, labels, label_order };
-        let tree = draft.body(Nesting::default(), write).map_err(blame)?;
+        let mut draft = Draft::new(self.context());
+        let tree = draft.body(write).map_err(blame)?;
 
-        let Draft { context, steps, words, .. } = draft;
-        let yielding = tree::has_checkpoint(&tree)
+        let yielding = draft
+            .has_checkpoint()
             .then(|| Yielding { stop: self.scratch("stop"), status: self.output("status", 1) });
+        let Draft { context, steps, words, .. } = draft;
         let emitter = Emitter::new(steps, Operands { context, replay: self.id(), words, yielding });
         let wiring = emitter.wire(&tree).map_err(blame)?;
         let rest = move |label| {

@@ -43,7 +43,14 @@ impl Emitted {
     fn push(&mut self, source: Source, cursor: &mut Cursor) -> StepIndex {
         let index = StepIndex(self.steps.len());
         let after = std::mem::replace(&mut cursor.after, vec![index]);
-        self.steps.push(StepPlan { source, after, within: cursor.within, number: self.number });
+        self.steps.push(StepPlan {
+            source,
+            after,
+            within: cursor.within,
+            number: self.number,
+            is_given: false,
+            can_overlap: false,
+        });
         index
     }
 }
@@ -64,14 +71,23 @@ impl Emitter {
         Ok(Wiring { steps: emitted.steps, conditions: conditions.collect() })
     }
 
-    fn helper(&self, helper: &Helper) -> Result<Source> {
+    fn emit_helper(
+        &self,
+        helper: &Helper,
+        cursor: &mut Cursor,
+        emitted: &mut Emitted,
+    ) -> Result<()> {
         let kernels =
             get_or_make(&self.kernels, || Kernels::load(&self.operands.context).map(Arc::new));
         let (kernels, operands) = (kernels?.clone(), self.operands.clone());
         let (label, helper) = (Arc::<str>::from(helper.to_string()), helper.clone());
-        Ok(Source::operation(move |values| {
+        let can_overlap = kernels.can_overlap;
+        let source = Source::operation(move |values| {
             Ok(operands.launch(&kernels, &helper, values)?.label(label.clone()))
-        }))
+        });
+        let index = emitted.push(source, cursor);
+        emitted.steps[index.0].can_overlap = can_overlap;
+        Ok(())
     }
 
     fn emit(&self, items: &[Item], cursor: &mut Cursor, emitted: &mut Emitted) -> Result<()> {
@@ -79,10 +95,11 @@ impl Emitter {
             match item {
                 Item::Step(step) => {
                     emitted.number = step.0;
-                    emitted.push(self.steps[step.0].clone(), cursor);
+                    let index = emitted.push(self.steps[step.0].clone(), cursor);
+                    emitted.steps[index.0].is_given = true;
                     emitted.number += 1;
                 }
-                Item::Helper(helper) => _ = emitted.push(self.helper(helper)?, cursor),
+                Item::Helper(helper) => self.emit_helper(helper, cursor, emitted)?,
                 Item::Conditional(kind, condition, bodies) => {
                     let node = emitted.push(Source::Conditional(*kind, *condition), cursor);
                     for (index, body) in bodies.iter().enumerate() {

@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     buffer::DeviceBuffer,
+    builtin::Flow,
     context::Context,
     grid::Grid,
     id::GraphId,
@@ -44,6 +45,7 @@ impl Arg<Condition> for AnyCondition {
 }
 
 pub(super) struct Kernels {
+    pub(super) can_overlap: bool,
     set: Kernel<(Condition, ConstPtr<u8>)>,
     one: Steer<1, 1>,
     many: Steer<MAX_TESTS, MAX_SETTERS>,
@@ -51,8 +53,9 @@ pub(super) struct Kernels {
 
 impl Kernels {
     pub(super) fn load(context: &Context) -> Result<Self> {
-        let module = context.builtins().flow(context.handle())?;
+        let Flow { module, can_overlap } = context.builtins().flow(context.handle())?;
         Ok(Self {
+            can_overlap: *can_overlap,
             set: Kernel::new(module.function("cuda_graph_set")?)?,
             one: Kernel::new(module.function("cuda_graph_steer_one")?)?,
             many: Kernel::new(module.function("cuda_graph_steer_many")?)?,

@@ -39,6 +39,7 @@
 //! ```
 
 mod builder;
+mod draft;
 mod emit;
 mod helper;
 mod lower;

@@ -72,10 +72,3 @@ pub(super) fn rest(tree: &[Statement], label: Label) -> Option<Tree> {
         Some(rest)
     })
 }
-
-pub(super) fn has_checkpoint(tree: &[Statement]) -> bool {
-    tree.iter().any(|statement| {
-        matches!(statement, Statement::Checkpoint(..))
-            || statement.bodies().iter().any(|body| has_checkpoint(body))
-    })
-}

@@ -2,7 +2,6 @@
 
 use std::{fmt, sync::Arc};
 
-use bytemuck::Pod;
 use cuda_handles::Result;
 
 use crate::{
@@ -13,18 +12,18 @@ use crate::{
 };
 
 type Bytes = DeviceBuffer<u8>;
-type Lookup = dyn Fn(&Values<'_>) -> Result<Bytes> + Send + Sync;
+type Lookup = dyn Fn(&Values<'_>) -> Result<Word> + Send + Sync;
 
 /// A condition or a flag: a [`DeviceBuffer`] of exactly one `u32` or `i32`, which can be a
-/// [slice](crate::Buffer::slice) of a larger one. It is made from a reference to that, or from a
-/// [`Parameter`], which can be rebound.
+/// [slice](crate::Buffer::slice) of a larger one. It is made from that, from a [`Parameter`] that is one,
+/// or [derived](Self::derived) from any parameters.
 #[derive(Clone)]
 pub struct Word(Origin);
 
 #[derive(Clone)]
 enum Origin {
     Fixed(Bytes),
-    Parameter(Arc<Lookup>),
+    Derived(Arc<Lookup>),
 }
 
 fn check(bytes: &Bytes, context: &Context) -> Result<()> {
@@ -37,22 +36,24 @@ fn check(bytes: &Bytes, context: &Context) -> Result<()> {
 }
 
 impl Word {
-    fn of_parameter<T: Pod>(parameter: Parameter<DeviceBuffer<T>>) -> Self {
-        Self(Origin::Parameter(Arc::new(move |values| Ok(values.get(parameter)?.as_bytes()))))
+    /// A word that follows parameters as a step does: `Word::derived(move |v| v.get(words)?.slice(2..3))`.
+    pub fn derived<W: Into<Self>>(
+        derive: impl Fn(&Values<'_>) -> Result<W> + Send + Sync + 'static,
+    ) -> Self {
+        Self(Origin::Derived(Arc::new(move |values| derive(values).map(Into::into))))
     }
 
-    /// A parameter is checked with each value that it is given.
+    /// One that is derived is checked each time.
     pub(super) fn check_if_fixed(&self, context: &Context) -> Result<()> {
         if let Origin::Fixed(bytes) = &self.0 { check(bytes, context) } else { Ok(()) }
     }
 
     /// Four aligned bytes in `context`.
     pub(super) fn get(&self, values: &Values<'_>, context: &Context) -> Result<Bytes> {
-        let bytes = match &self.0 {
-            Origin::Fixed(bytes) => bytes.clone(),
-            Origin::Parameter(lookup) => lookup(values)?,
-        };
-        check(&bytes, context).map(|()| bytes)
+        match &self.0 {
+            Origin::Fixed(bytes) => check(bytes, context).map(|()| bytes.clone()),
+            Origin::Derived(derive) => derive(values)?.get(values, context),
+        }
     }
 }
 
@@ -64,9 +65,15 @@ macro_rules! words {
             }
         }
 
+        impl From<DeviceBuffer<$type>> for Word {
+            fn from(buffer: DeviceBuffer<$type>) -> Self {
+                Self::from(&buffer)
+            }
+        }
+
         impl From<Parameter<DeviceBuffer<$type>>> for Word {
             fn from(parameter: Parameter<DeviceBuffer<$type>>) -> Self {
-                Self::of_parameter(parameter)
+                Self::derived(move |values| values.get(parameter).map(Self::from))
             }
         }
     )*};
@@ -78,7 +85,7 @@ impl fmt::Debug for Word {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
             Origin::Fixed(bytes) => write!(f, "Word({:#x})", bytes.address()),
-            Origin::Parameter(_) => f.write_str("Word(a parameter)"),
+            Origin::Derived(_) => f.write_str("Word(derived)"),
         }
     }
 }

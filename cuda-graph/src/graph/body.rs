@@ -26,6 +26,17 @@ fn forbidden_in_body(action: &Action) -> Option<(String, &'static str)> {
     Some((action.to_string(), remedy))
 }
 
+/// Refuses `action` within the bodies that `path` names, outermost first, if there are any.
+pub(crate) fn check_within(action: &Action, path: impl FnOnce() -> Vec<String>) -> Result<()> {
+    let Some((what, remedy)) = forbidden_in_body(action) else { return Ok(()) };
+    let path = path();
+    if path.is_empty() {
+        return Ok(());
+    }
+    let cause = format!("it is within `{}`, and a body cannot hold {what}", path.join("` > `"));
+    Err(Error::new(ErrorKind::Unsupported, cause).advising(remedy))
+}
+
 /// Refuses `action` within `parent`, if that is or lies within a body.
 pub(crate) fn check_in_body(
     topology: &Topology,
@@ -33,18 +44,13 @@ pub(crate) fn check_in_body(
     action: &Action,
     name: impl Fn(Slot) -> NodeName,
 ) -> Result<()> {
-    let Some((what, remedy)) = parent.and_then(|_| forbidden_in_body(action)) else {
-        return Ok(());
-    };
-    let bodies = topology.ancestors(parent).filter(|&slot| topology[slot].is_body());
-    let mut path: Vec<_> =
-        bodies.filter_map(|slot| Some(format!("`{}`", name(slot).label?))).collect();
-    if path.is_empty() {
-        return Ok(());
-    }
-    path.reverse();
-    let cause = format!("it is within {}, and a body cannot hold {what}", path.join(" > "));
-    Err(Error::new(ErrorKind::Unsupported, cause).advising(remedy))
+    check_within(action, || {
+        let bodies = topology.ancestors(parent).filter(|&slot| topology[slot].is_body());
+        let mut path =
+            Vec::from_iter(bodies.filter_map(|slot| Some(name(slot).label?.to_string())));
+        path.reverse();
+        path
+    })
 }
 
 /// The same, for each node of a graph that is to be embedded.

@@ -50,7 +50,7 @@ impl Conditions {
     }
 
     /// These are the conditions that `graph` has, or had when it was instantiated.
-    fn expect(&self, graph: GraphId, id: &ConditionId) -> Result<()> {
+    pub(crate) fn expect(&self, graph: GraphId, id: &ConditionId) -> Result<()> {
         let cause = match id {
             _ if id.graph != graph => "belongs to another graph",
             _ if id.index.0 >= self.len() => "was made after the executable was instantiated",
@@ -61,7 +61,7 @@ impl Conditions {
 
     /// As [`expect`](Self::expect), for each condition that a kernel takes.
     #[inline(never)]
-    pub(crate) fn check(&self, graph: GraphId, uses: &Uses) -> Result<()> {
+    pub(super) fn check(&self, graph: GraphId, uses: &Uses) -> Result<()> {
         uses.conditions().try_for_each(|id| self.expect(graph, id))
     }
 }

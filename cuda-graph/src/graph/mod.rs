@@ -20,7 +20,7 @@ use std::{fmt, sync::Arc};
 use cuda_handles::{self as handles, GraphEditor, Result};
 
 pub(crate) use self::{
-    body::{check_all_in_body, check_in_body},
+    body::{check_all_in_body, check_in_body, check_within},
     conditional::{Conditions, FIRST_WITH_SWITCH, MAX_CASES},
     definition::{Definition, Place},
     import::{Importer, Provider},

@@ -146,22 +146,14 @@ impl Definition {
         self.check_allocations(&new.uses, entry.parent, &entry.after, Some(slot))?;
         self.conditions.check(self.shared.id, &new.uses)?;
         self.check_in_body(entry.parent, &new.action)?;
-        if old.action.as_kernel().is_some()
-            && new.action.as_kernel().is_none()
-            && self.has_early_edge(slot)
-        {
-            let cause = "it has a programmatic edge, which only a kernel can have";
+        // The kernel that stands in for a copy or a fill does not wait for its predecessor.
+        let starts_early = entry.after.iter().any(|link| link.kind() != EdgeKind::Completion);
+        if old.action.as_kernel().is_some() && new.action.as_kernel().is_none() && starts_early {
+            let cause = "it has a programmatic edge, which only a kernel can wait on";
             return Err(Error::new(ErrorKind::UpdateRefused, cause));
         }
         new.label = old.label.clone();
         Ok(new.into_version())
-    }
-
-    fn has_early_edge(&self, slot: Slot) -> bool {
-        let entry = &self.topology[slot];
-        let outgoing = entry.before.iter().flat_map(|&to| &self.topology[to].after);
-        let mut links = entry.after.iter().chain(outgoing.filter(|link| link.from == slot));
-        links.any(|link| link.kind() != EdgeKind::Completion)
     }
 
     /// `version` is from [`successor`](Self::successor). The caller keeps it until the graph is

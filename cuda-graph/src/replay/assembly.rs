@@ -6,10 +6,10 @@ use cuda_handles::Result;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::plan::{Plan, StepIndex, Work};
+use super::plan::{Plan, StepIndex, StepPlan, Work};
 use crate::{
-    graph::{Graph, Node},
-    op::{Condition, Operation},
+    graph::{EdgeKind, Graph, Node},
+    op::{Action, Condition, Operation},
 };
 
 pub(super) struct Assembly {
@@ -33,9 +33,13 @@ impl Assembly {
         let mut bodies = FxHashMap::<usize, Vec<Node>>::default();
         for (index, (step, work)) in wiring.steps.iter().zip(work).enumerate() {
             let start = step.within.map(|(conditional, body)| &bodies[&conditional.0][body]);
-            let after: SmallVec<[_; 4]> =
-                step.after.iter().map(|step| &nodes[step.0]).chain(start).collect();
-            let added = this.add(plan, work, &after);
+            let beside = this.kernel_to_overlap(step, &nodes);
+            let awaited = step.after.iter().map(|step| &nodes[step.0]).filter(|_| beside.is_none());
+            let after: SmallVec<[_; 4]> = awaited.chain(start).collect();
+            let added = this.add(plan, work, &after).and_then(|added| {
+                let link = |kernel| this.graph.add_edge(kernel, &added.0, EdgeKind::Started);
+                beside.map_or(Ok(()), link).map(|()| added)
+            });
             drop(after);
             let (node, its_bodies) = added.map_err(|e| plan.blame(e, "add", StepIndex(index)))?;
             nodes.push(node);
@@ -44,6 +48,14 @@ impl Assembly {
             }
         }
         Ok((this, nodes))
+    }
+
+    /// The step's one dependency, if the step can start beside that.
+    fn kernel_to_overlap<'a>(&self, step: &StepPlan, nodes: &'a [Node]) -> Option<&'a Node> {
+        let ([before], true) = (&step.after[..], step.can_overlap) else { return None };
+        let action = &self.graph.definition.version(nodes[before.0].slot).action;
+        let is_plain = action.as_kernel().is_some() && action.attributes() == Action::NO_ATTRIBUTES;
+        is_plain.then_some(&nodes[before.0])
     }
 
     /// Returns the node and its bodies.

@@ -145,7 +145,14 @@ impl ReplayBuilder {
             self.defect.get_or_insert(Error::new(ErrorKind::WrongGraph, cause));
         }
         let after = after.iter().map(|step| step.index).collect();
-        self.plan.wiring.steps.push(StepPlan { source, after, within: None, number: index.0 });
+        self.plan.wiring.steps.push(StepPlan {
+            source,
+            after,
+            within: None,
+            number: index.0,
+            is_given: true,
+            can_overlap: false,
+        });
         Step { replay: self.plan.id, index }
     }
 

@@ -3,6 +3,7 @@
 mod assembly;
 mod budget;
 mod builder;
+mod follower;
 mod parameter;
 mod plan;
 mod rebind;
@@ -25,10 +26,10 @@ pub use self::{
     ring::{Input, Output, Outputs},
 };
 use self::{
+    follower::Followers,
     parameter::{Bound, ParameterIndex},
     plan::Plan,
-    resume::Followers,
-    ring::{Ring, Role},
+    ring::{Ring, RingPlan, Role, Slot},
     strategy::Running,
 };
 pub(crate) use self::{
@@ -120,9 +121,7 @@ impl Replay {
             users.note(step, &reads);
             all_work.push(work);
         }
-        let mut running = Running::new(&plan, all_work)?;
-        // A slot is not superseded when its turn has passed.
-        rings.iter().flat_map(|ring| &ring.slots).for_each(|slot| running.ledger.hold(&slot.owner));
+        let running = Running::new(&plan, all_work, &rings)?;
         Ok(Self { values, users, rings, plan, running, followers: Followers::default() })
     }
 
@@ -149,7 +148,8 @@ impl Replay {
 
     /// Allows or forbids new instantiations, which take about 3 µs for each node. If they are
     /// forbidden, a change that needs one fails with
-    /// [`UpdateRefused`](crate::ErrorKind::UpdateRefused).
+    /// [`UpdateRefused`](crate::ErrorKind::UpdateRefused). A resume is never refused: see
+    /// [`prepare_resume`](Self::prepare_resume).
     ///
     /// If the steps branch or loop, the driver's part of each replaced executable stays until the context is
     /// idle or [trimmed](Context::trim).
@@ -185,20 +185,29 @@ impl Replay {
         Ok(())
     }
 
-    /// Moves each output off a slot whose results have yet to be read.
-    fn free_outputs(&mut self) -> Result<()> {
+    /// Moves each output off a slot whose results have yet to be read. `on_move` is shown the old slot
+    /// and the new.
+    #[inline]
+    fn free_outputs(
+        &mut self,
+        on_move: impl Fn(&RingPlan, &Slot, &Slot) -> Result<()>,
+    ) -> Result<()> {
         for index in 0..self.rings.len() {
-            let ring = &mut self.rings[index];
-            ring.shrink_to(self.plan.slots, |slot| self.running.ledger.supersede(&slot.owner));
+            let Self { rings, plan, running, followers, .. } = self;
+            let (ring, ring_plan) = (&mut rings[index], &plan.rings[index]);
+            ring.shrink_to(plan.slots, |slot| {
+                followers.ledgers(running).for_each(|ledger| ledger.supersede(&slot.owner));
+            });
             if !ring.bound().is_leased() {
                 continue;
             }
             let free =
                 ring.slots.iter().position(|slot| !slot.is_leased()).unwrap_or(ring.slots.len());
             if free == ring.slots.len() {
-                ring.slots.push(self.plan.rings[index].new_slot(&self.plan.context)?);
-                self.running.ledger.hold(&ring.slots[free].owner);
+                ring.slots.push(ring_plan.new_slot(&plan.context)?);
+                followers.ledgers(running).for_each(|ledger| ledger.hold(&ring.slots[free].owner));
             }
+            on_move(ring_plan, ring.bound(), &ring.slots[free])?;
             self.turn_to(index, free)?;
         }
         Ok(())
@@ -210,10 +219,11 @@ impl Replay {
     /// [`Executable::launch`]: crate::Executable::launch
     pub fn launch(&mut self, stream: &Stream) -> Result<()> {
         let mut prepare = || {
-            self.free_outputs()?;
+            self.free_outputs(|_, _, _| Ok(()))?;
             if self.running.is_due(&self.plan) {
                 unwitnessed(|| self.running.catch_up(&self.plan))?;
             }
+            self.let_go();
             if let Some(resumed) = &self.followers.latest {
                 self.running.exec.follow(resumed)?;
                 self.followers.latest = None;

@@ -65,6 +65,10 @@ pub(crate) struct StepPlan {
     pub(crate) within: Within,
     /// How many steps the caller gave before this one, which is what errors call it.
     pub(crate) number: usize,
+    /// Whether it is the caller's step of that number, and not one of the library's.
+    pub(crate) is_given: bool,
+    /// Whether it is a kernel that can be started beside the one before it, and then waits for that itself.
+    pub(crate) can_overlap: bool,
 }
 
 /// The nodes and conditions of one graph. Kernels take the conditions as
@@ -77,10 +81,11 @@ pub(crate) struct Wiring {
 }
 
 /// What a step does, given the parameters' values.
+#[derive(Clone)]
 pub(super) enum Work {
     Operation(Operation),
     /// It is embedded as a child node.
-    Block(Box<Graph>),
+    Block(Arc<Graph>),
     /// It never changes.
     Conditional(ConditionalKind, ConditionIndex),
 }
@@ -135,6 +140,6 @@ impl Plan {
             Graph::capture_with(&self.context, options.clone(), |c| record(c, values)).map_err(
                 |e| e.attempting(format_args!("record `{label}`")).with_label(Some(label)),
             )?;
-        Ok(Work::Block(Box::new(graph.label(label.clone()))))
+        Ok(Work::Block(Arc::new(graph.label(label.clone()))))
     }
 }

@@ -75,11 +75,8 @@ impl<'a> Rebind<'a> {
     /// if a closure panics, and the replay works as before.
     pub fn apply(mut self) -> Result<Applied> {
         let Self { replay, bindings, defect } = &mut self;
-        let is_change = !bindings.is_empty();
         let applied = defect.take().map_or_else(|| replay.bind(bindings), Err);
-        if is_change && applied.is_ok() {
-            replay.followers.keep_up(&replay.values);
-        }
+        replay.let_go();
         applied.map_err(|error| {
             let names =
                 bindings.iter().map(|(index, _)| format!(" `{}`", replay.plan.names[index.0]));

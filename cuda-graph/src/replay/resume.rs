@@ -1,19 +1,12 @@
 //! Launches that yield, and launches that start at a label.
-//!
-//! What is left of a program from a label on is a graph of its own, so the program's graph needs no
-//! way to skip its start. That graph belongs to a follower: a replay with no slots of its own, which
-//! takes this one's values.
 
-use std::{fmt, mem, sync::Arc};
+use std::fmt;
 
-use cuda_handles::{Completion, Error, ErrorKind, Launches, Result, unwitnessed};
+use cuda_handles::{Completion, Result};
 
 use super::{
     Replay,
-    budget::Budget,
-    parameter::{Bound, ParameterIndex},
-    plan::{Plan, Wiring},
-    rebind::Bindings,
+    plan::Wiring,
     ring::{Output, Outputs},
 };
 use crate::stream::Stream;
@@ -67,105 +60,56 @@ pub(crate) struct Program {
     pub(crate) rest: Box<dyn Fn(Label) -> Result<Wiring> + Send + Sync>,
 }
 
-struct Follower {
-    label: Label,
-    replay: Replay,
-    /// Whether it was launched since parameters were last set.
-    is_recent: bool,
-}
-
-#[derive(Default)]
-pub(super) struct Followers {
-    all: Vec<Follower>,
-    /// If a follower was launched last, its launches.
-    pub(super) latest: Option<Launches>,
-}
-
-impl Followers {
-    /// Leaves none that holds other values than these. Those that are out of use go, so that they do
-    /// not slow every later change.
-    #[inline]
-    pub(super) fn keep_up(&mut self, values: &[Bound]) {
-        if !self.all.is_empty() {
-            self.all.retain_mut(|follower| {
-                mem::take(&mut follower.is_recent)
-                    && unwitnessed(|| follower.replay.adopt(values)).is_ok()
-            });
-        }
-    }
-
-    pub(super) fn superseded(&self) -> impl Iterator<Item = Budget> {
-        self.all.iter().map(|follower| follower.replay.superseded())
-    }
-}
-
 impl Replay {
-    fn adopt(&mut self, values: &[Bound]) -> Result<()> {
-        let pairs = values.iter().zip(&self.values).enumerate();
-        let changed = pairs.filter(|(_, (new, old))| !Arc::ptr_eq(new, old));
-        let mut bindings: Bindings =
-            changed.map(|(index, (new, _))| (ParameterIndex(index), new.clone())).collect();
-        self.bind(&mut bindings).map(drop)
-    }
-
-    fn follower(&self, label: Label) -> Result<Follower> {
-        let Plan { id, context, names, slots, budget, options, program, .. } = &*self.plan;
-        let program = (program.as_ref()).ok_or_else(|| {
-            Error::new(ErrorKind::NotFound, "it has no program, and so no labels")
-        })?;
-        let plan = Plan {
-            id: *id,
-            context: context.clone(),
-            wiring: (program.rest)(label)?,
-            program: None,
-            names: names.clone(),
-            rings: Vec::new(),
-            slots: *slots,
-            budget: *budget,
-            options: options.clone(),
-        };
-        Ok(Follower {
-            label,
-            replay: Self::of(Arc::new(plan), self.values.clone())?,
-            is_recent: true,
-        })
-    }
-
     /// As [`step`](Self::step), for a launch that starts at a resume point of the replay's
     /// [program](crate::flow), or at a checkpoint's entry test. Any label can be resumed at any time.
     ///
     /// Nothing before the label runs, and no condition is read on the way in: a loop around it is in
-    /// mid-pass, and a branch around it is taken. Later passes run whole.
+    /// mid-pass, and a branch around it is taken. Later passes run whole. The outputs start as the launch
+    /// before left them, which takes a copy if that launch's are still held.
     ///
-    /// The first resume of a label describes the steps from there on again and instantiates a graph of
-    /// them, even if [rebuilds](Self::allow_rebuilds) are forbidden. That is kept for the next, unless
-    /// parameters are set twice in between.
+    /// A label's first resume also does what [`prepare_resume`](Self::prepare_resume) does.
     ///
     /// # Errors
-    /// [`NotFound`](ErrorKind::NotFound) if the program has no such label.
+    /// [`NotFound`](crate::ErrorKind::NotFound) if the program has no such label.
     pub fn resume(&mut self, label: Label, stream: &Stream) -> Result<Completion<Outputs>> {
-        self.launch_from(label, stream)
+        let mut has_begun = false;
+        let begin = |replay: &mut Self| {
+            replay
+                .plan
+                .context
+                .handle()
+                .expect_same(stream.handle().context().id(), "the stream")?;
+            let latest = replay.followers.latest.clone();
+            stream.handle().follow(&latest.unwrap_or_else(|| replay.running.exec.launches()))?;
+            has_begun = true;
+            replay.carry_outputs(stream)
+        };
+        let resumed =
+            self.with_follower(label, begin, |follower| follower.running.exec.launch(stream));
+        if has_begun {
+            self.followers.latest = Some(stream.handle().launches());
+        }
+        resumed
             .map_err(|error| error.attempting(format_args!("resume a replay at label {label}")))?;
         self.completion(stream)
     }
 
-    fn launch_from(&mut self, label: Label, stream: &Stream) -> Result<()> {
-        self.free_outputs()?;
-        let known = self.followers.all.iter().position(|follower| follower.label == label);
-        let index = known.unwrap_or(self.followers.all.len());
-        if known.is_none() {
-            self.followers.all.push(self.follower(label)?);
-        }
-        let Followers { all, latest } = &mut self.followers;
-        let Follower { replay, is_recent, .. } = &mut all[index];
-        *is_recent = true;
-        replay.adopt(&self.values)?;
-        replay
-            .running
-            .exec
-            .follow(&latest.clone().unwrap_or_else(|| self.running.exec.launches()))?;
-        replay.launch(stream)?;
-        *latest = Some(replay.running.exec.launches());
-        Ok(())
+    fn carry_outputs(&mut self, stream: &Stream) -> Result<()> {
+        let status = self.plan.program.as_ref().and_then(|program| Some(program.status?.0.index));
+        self.free_outputs(|ring, old, new| match Some(ring.parameter) == status {
+            true => Ok(()),
+            false => stream.submit((ring.copy)(old, new)?),
+        })
+    }
+
+    /// Instantiates the graph of what is left of the program from `label` on, or brings it up to date, so
+    /// that a [resume](Self::resume) need not. No step's closure runs for that.
+    ///
+    /// The replay keeps these graphs for the 16 labels that were used last, and for more as long as they
+    /// have under 16,384 nodes in all. One is instantiated again only after a change that needs a rebuild.
+    pub fn prepare_resume(&mut self, label: Label) -> Result<()> {
+        self.with_follower(label, |_| Ok(()), |_| Ok(()))
+            .map_err(|error| error.attempting(format_args!("prepare a resume at label {label}")))
     }
 }

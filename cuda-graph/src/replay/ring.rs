@@ -11,6 +11,7 @@ use crate::{
     buffer::{Allocate, Buffer, PinnedBuffer},
     context::Context,
     id::GraphId,
+    op::Transfer,
 };
 
 macro_rules! key {
@@ -84,11 +85,19 @@ pub(super) struct RingPlan {
     len: usize,
     pub(super) role: Role,
     allocate: fn(&Context, usize) -> Result<Slot>,
+    /// From one slot to another.
+    pub(super) copy: fn(&Slot, &Slot) -> Result<Transfer>,
 }
 
 fn allocate<T: Pod, M: Allocate>(context: &Context, len: usize) -> Result<Slot> {
     let buffer = Buffer::<T, M>::zeroed(context, len)?;
     Ok(Slot { owner: buffer.owner(), buffer: Arc::new(buffer), lease: Arc::default() })
+}
+
+fn copy<T: Pod, M: Allocate>(from: &Slot, to: &Slot) -> Result<Transfer> {
+    let [from, to] = [from, to].map(|slot| slot.buffer.downcast_ref::<Buffer<T, M>>());
+    let (from, to) = from.zip(to).expect("a ring's slots are of its type");
+    Transfer::new(&from.as_bytes(), &to.as_bytes())
 }
 
 impl RingPlan {
@@ -97,7 +106,7 @@ impl RingPlan {
         len: usize,
         role: Role,
     ) -> Self {
-        Self { parameter, len, role, allocate: allocate::<T, M> }
+        Self { parameter, len, role, allocate: allocate::<T, M>, copy: copy::<T, M> }
     }
 
     pub(super) fn new_slot(&self, context: &Context) -> Result<Slot> {
@@ -139,7 +148,7 @@ impl Ring {
 
 /// The replay's outputs after one launch, from [`Replay::step`](crate::Replay::step). No
 /// later launch touches them for as long as this exists. Elements that the launch did not write hold
-/// zeros or the results of an earlier one.
+/// zeros or the results of an earlier one: after a [resume](crate::Replay::resume), those of the last.
 pub struct Outputs {
     pub(super) replay: GraphId,
     pub(super) slots: Vec<(ParameterIndex, Slot)>,

@@ -5,7 +5,7 @@
 //! updates, and is brought up only for those.
 #![allow(unsafe_code)]
 
-use std::mem;
+use std::{mem, sync::Arc};
 
 use cuda_handles::{ErrorKind, Result, unwitnessed};
 use smallvec::SmallVec;
@@ -14,6 +14,7 @@ use super::{
     assembly::Assembly,
     budget::Ledger,
     plan::{Plan, Source, StepIndex, Work},
+    ring::Ring,
 };
 use crate::{
     exec::{Applied, Executable, Reason},
@@ -39,6 +40,8 @@ pub(super) struct Running {
     behind: Vec<StepIndex>,
     pub(super) ledger: Ledger,
     pub(super) may_rebuild: bool,
+    /// Set whenever the executable releases earlier work.
+    pub(super) has_let_go: bool,
     assembly: Assembly,
     pub(super) exec: Executable,
 }
@@ -50,11 +53,13 @@ fn holds(work: &Work) -> &[Hold] {
 }
 
 impl Running {
-    pub(super) fn new(plan: &Plan, work: Vec<Work>) -> Result<Self> {
+    pub(super) fn new(plan: &Plan, work: Vec<Work>, rings: &[Ring]) -> Result<Self> {
         let (assembly, nodes) = Assembly::new(plan, work.iter())?;
         let exec = assembly.graph.instantiate_with(plan.options.clone())?;
         let mut ledger = Ledger::default();
         work.iter().flat_map(holds).for_each(|hold| ledger.hold(&hold.owner));
+        // A slot is not superseded when its turn has passed.
+        rings.iter().flat_map(|ring| &ring.slots).for_each(|slot| ledger.hold(&slot.owner));
         let steps = plan.wiring.steps.iter().zip(work).zip(nodes).map(|((step, work), node)| {
             StepState { source: step.source.clone(), work, is_unsaved: false, node }
         });
@@ -63,6 +68,7 @@ impl Running {
             behind: Vec::new(),
             ledger,
             may_rebuild: true,
+            has_let_go: false,
             assembly,
             exec,
         })
@@ -73,11 +79,17 @@ impl Running {
         &self.steps[step.0].source
     }
 
+    pub(super) fn work(&self, step: StepIndex) -> &Work {
+        &self.steps[step.0].work
+    }
+
     /// Whether the step does this already.
     #[inline]
     pub(super) fn has(&self, step: StepIndex, work: &Work) -> bool {
         match (&self.steps[step.0].work, work) {
             (Work::Operation(old), Work::Operation(new)) => old.0.is_same(&new.0),
+            (Work::Block(old), Work::Block(new)) => Arc::ptr_eq(old, new),
+            (Work::Conditional(..), _) => true,
             _ => false,
         }
     }
@@ -201,6 +213,7 @@ impl Running {
         };
         self.behind.clear();
         self.ledger.reclaim();
+        self.has_let_go = true;
         Ok(applied)
     }
 
@@ -214,6 +227,7 @@ impl Running {
                 Work::Conditional(..) => {}
                 Work::Block(block) => {
                     self.exec.update_child(&self.steps[step.0].node, block)?;
+                    self.has_let_go = true;
                     // So that the graph lets go of the old block too. The next whole update retries.
                     let _ = self.save(plan, step);
                 }

@@ -15,9 +15,12 @@ use crate::workspace::{self, Mode};
 
 const FOLDERS: [&str; 3] = ["cuda-graph/kernels", "cuda-graph/examples", "tests/kernels"];
 
-/// The oldest supported GPU, and the first with instructions for every narrow float.
+/// The oldest supported GPU.
 const OLDEST: u32 = 75;
-const CONVERTING: u32 = 89;
+
+/// The sources whose names start so have a second build, for the first GPU with instructions for every
+/// narrow float, or with programmatic edges.
+const NEWER: [(&str, u32); 2] = [("convert_", 89), ("flow.", 90)];
 
 /// The suite also loads this source as machine code, for each family that the compiler knows.
 const BINARY_SAMPLE: &str = "tests/kernels/sample.cu";
@@ -29,11 +32,15 @@ pub fn run(mode: Mode) -> Result<()> {
         for entry in fs::read_dir(workspace::root().join(folder)).context(folder)? {
             let source = entry?.path();
             let name = source.file_name().unwrap_or_default().to_string_lossy();
-            let builds = match (name.ends_with(".cu"), name.starts_with("convert_")) {
+            let newer = NEWER.iter().find(|(start, _)| name.starts_with(start));
+            let builds = match (name.ends_with(".cu"), newer) {
                 (false, _) => vec![],
-                (true, false) => vec![("ptx", OLDEST..u32::MAX)],
-                (true, true) => {
-                    vec![("ptx", OLDEST..CONVERTING), ("sm_89.ptx", CONVERTING..u32::MAX)]
+                (true, None) => vec![("ptx".into(), OLDEST..u32::MAX)],
+                (true, Some(&(_, first))) => {
+                    vec![
+                        ("ptx".into(), OLDEST..first),
+                        (format!("sm_{first}.ptx"), first..u32::MAX),
+                    ]
                 }
             };
             for (extension, served) in builds {

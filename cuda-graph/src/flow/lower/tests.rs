@@ -15,7 +15,8 @@ fn checkpoint(label: u32, body: Tree) -> Statement {
 }
 
 fn lowered(tree: &[Statement]) -> String {
-    lower(tree, Target { has_switch: true, reports: tree::has_checkpoint(tree) }).to_string()
+    lower(tree, Target { has_switch: true, reports: format!("{tree:?}").contains("Checkpoint") })
+        .to_string()
 }
 
 fn solver() -> Tree {

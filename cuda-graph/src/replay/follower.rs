@@ -1,0 +1,150 @@
+//! The graphs that resumes launch.
+//!
+//! What is left of a program from a label on is a graph of its own, so the program's graph needs no way
+//! to skip its start. That graph is a follower of the replay. Its steps take the very work that the
+//! replay's have, so no step's closure runs for it, and a captured block keeps its one workspace.
+//!
+//! A follower catches up when it is launched, and whenever the replay releases earlier work. So it keeps
+//! alive nothing but that, and what its own budget allows.
+
+use std::iter;
+
+use cuda_handles::{Error, ErrorKind, Launches, Result, unwitnessed};
+use rustc_hash::FxHashMap;
+
+use super::{
+    Replay,
+    budget::{Budget, Ledger},
+    plan::{Plan, StepIndex, Work},
+    resume::Label,
+    strategy::{Changes, Running},
+};
+
+/// The followers that were used longest ago go while there are more than this, with more steps in all.
+const KEPT: usize = 16;
+const KEPT_STEPS: usize = 16 << 10;
+
+pub(super) struct Follower {
+    label: Label,
+    /// By step, the replay's step whose work it takes. The library's own are described anew.
+    leads: Vec<Option<StepIndex>>,
+    plan: Plan,
+    pub(super) running: Running,
+}
+
+#[derive(Default)]
+pub(super) struct Followers {
+    /// In the order of their last use.
+    all: Vec<Follower>,
+    /// If a resume came last, what it queued.
+    pub(super) latest: Option<Launches>,
+}
+
+impl Followers {
+    /// Also that of the replay itself.
+    pub(super) fn ledgers<'a>(
+        &'a mut self,
+        leader: &'a mut Running,
+    ) -> impl Iterator<Item = &'a mut Ledger> {
+        let followers = self.all.iter_mut().map(|follower| &mut follower.running.ledger);
+        iter::once(&mut leader.ledger).chain(followers)
+    }
+
+    pub(super) fn superseded(&self) -> impl Iterator<Item = Budget> {
+        self.all.iter().map(|follower| follower.running.ledger.superseded())
+    }
+
+    fn keep(&mut self, follower: Follower) {
+        self.all.push(follower);
+        let mut steps: usize = self.all.iter().map(|follower| follower.leads.len()).sum();
+        while self.all.len() > KEPT && steps > KEPT_STEPS {
+            steps -= self.all.remove(0).leads.len();
+        }
+    }
+}
+
+impl Replay {
+    fn work_for(&self, plan: &Plan, step: StepIndex, lead: Option<StepIndex>) -> Result<Work> {
+        match lead {
+            Some(lead) => Ok(self.running.work(lead).clone()),
+            None => Ok(plan.describe(step, &plan.wiring.steps[step.0].source, &self.values)?.0),
+        }
+    }
+
+    fn new_follower(&self, label: Label) -> Result<Follower> {
+        let Plan { id, context, wiring, program, slots, budget, options, .. } = &*self.plan;
+        let no_program = || Error::new(ErrorKind::NotFound, "it has no program, and so no labels");
+        let plan = Plan {
+            id: *id,
+            context: context.clone(),
+            wiring: (program.as_ref().ok_or_else(no_program)?.rest)(label)?,
+            program: None,
+            names: Vec::new(),
+            rings: Vec::new(),
+            slots: *slots,
+            budget: *budget,
+            options: options.clone(),
+        };
+        // The replay has each of the caller's steps once.
+        let given = wiring.steps.iter().zip((0..).map(StepIndex)).filter(|(step, _)| step.is_given);
+        let given = FxHashMap::from_iter(given.map(|(step, index)| (step.number, index)));
+        let leads = plan.wiring.steps.iter().map(|step| step.is_given.then(|| given[&step.number]));
+        let leads = Vec::from_iter(leads);
+        let work =
+            (0..).zip(&leads).map(|(step, &lead)| self.work_for(&plan, StepIndex(step), lead));
+        let running = Running::new(&plan, work.collect::<Result<_>>()?, &self.rings)?;
+        Ok(Follower { label, leads, plan, running })
+    }
+
+    fn bring_up(&self, Follower { leads, plan, running, .. }: &mut Follower) -> Result<()> {
+        let mut changes = Changes::new();
+        for (step, &lead) in (0..).map(StepIndex).zip(&*leads) {
+            if lead.is_some_and(|lead| running.has(step, self.running.work(lead))) {
+                continue;
+            }
+            let work = self.work_for(plan, step, lead)?;
+            if !running.has(step, &work) {
+                changes.push((step, work));
+            }
+        }
+        running.apply(plan, &mut changes).map(drop)
+    }
+
+    /// Runs `prepare`, and then gives the follower of `label`, which is up to date, to `visit`. An
+    /// unknown label fails first.
+    pub(super) fn with_follower(
+        &mut self,
+        label: Label,
+        prepare: impl FnOnce(&mut Self) -> Result<()>,
+        visit: impl FnOnce(&Follower) -> Result<()>,
+    ) -> Result<()> {
+        let follower = match self.followers.all.iter().position(|known| known.label == label) {
+            Some(index) => self.followers.all.remove(index),
+            None => self.new_follower(label)?,
+        };
+        self.followers.keep(follower);
+        prepare(self)?;
+        let mut follower = self.followers.all.pop().expect("the last one is kept");
+        self.bring_up(&mut follower)?;
+        let visited = visit(&follower);
+        self.followers.all.push(follower);
+        self.let_go();
+        visited
+    }
+
+    /// Has the followers release what the replay has. One that cannot is dropped.
+    #[inline]
+    pub(super) fn let_go(&mut self) {
+        if self.running.has_let_go {
+            self.running.has_let_go = false;
+            self.bring_up_all();
+        }
+    }
+
+    #[cold]
+    fn bring_up_all(&mut self) {
+        let mut all = std::mem::take(&mut self.followers.all);
+        all.retain_mut(|follower| unwitnessed(|| self.bring_up(follower)).is_ok());
+        self.followers.all = all;
+    }
+}
