@@ -1,6 +1,6 @@
 //! The benchmarks of programs. Each launch is timed until the host has its status.
 
-use std::{cell::Cell, ptr, time::Duration};
+use std::{cell::Cell, env, ptr, time::Duration};
 
 use cuda_graph::{
     DeviceBuffer, DevicePtr, Grid, Launch, PinnedBuffer, Replay,
@@ -45,7 +45,7 @@ fn run(t: &Rig, replay: &mut Replay, from: Option<Label>) -> Result<Duration> {
     if status == Status::Done { Ok(time) } else { Err("the program yielded".into()) }
 }
 
-/// The reference step, and one contender's memory for it.
+/// The reference step, and its memory.
 struct Solver<'a> {
     t: &'a Rig,
     x: DeviceBuffer<f32>,
@@ -133,17 +133,34 @@ impl<'a> Solver<'a> {
         }
     }
 
-    /// Compares the program with a baseline, which this is the memory of.
+    /// Compares the program with a baseline that works on the same memory.
     fn against(&self, mut baseline: impl FnMut() -> Result<Duration>) -> Result<Medians> {
-        let ours = Solver::new(self.t)?;
-        let mut replay = ours.program()?;
-        let medians = compare(
-            500,
-            || ours.counted(run(self.t, &mut replay, None)),
-            || self.counted(baseline()),
-        )?;
-        ours.check().and(self.check()).map(|()| medians)
+        let mut replay = self.program()?;
+        let ours = || self.counted(run(self.t, &mut replay, None));
+        let medians = compare(100, ours, || self.counted(baseline()))?;
+        self.check().map(|()| medians)
     }
+}
+
+/// The time of a step depends on where its words and its executable lie. So each of several
+/// comparisons has its own, and the one with the middle ratio counts.
+fn middle(t: &Rig, comparison: fn(&Solver) -> Result<Medians>) -> Result<Medians> {
+    let solvers = (0..9).map(|_| Solver::new(t)).collect::<Built<Vec<_>>>()?;
+    let mut all = solvers.iter().map(comparison).collect::<Result<Vec<_>>>()?;
+    all.sort_by(|a, b| a.ratio().total_cmp(&b.ratio()));
+    if env::var_os("BENCH_CASES").is_some() {
+        all.iter()
+            .for_each(|case| eprintln!("{:.2} against {:.2} µs", case.ours_us, case.baseline_us));
+    }
+    Ok(all[all.len() / 2])
+}
+
+pub fn solver_step(t: &Rig) -> Result<Medians> {
+    middle(t, against_raw_graph)
+}
+
+pub fn solver_step_host(t: &Rig) -> Result<Medians> {
+    middle(t, against_host)
 }
 
 /// A word of pinned memory that no work is writing.
@@ -156,10 +173,10 @@ fn peek(pinned: &PinnedBuffer<u32>, index: usize) -> u32 {
 }
 
 /// The baseline's last helper writes its status straight to pinned memory.
-pub fn solver_step(t: &Rig) -> Result<Medians> {
-    let (theirs, report) = (Solver::new(t)?, PinnedBuffer::from_slice(&t.context, &[9u32])?);
-    let (scales, [[set_outer, outer_down], [set_inner, inner_down]]) = theirs.raw_launches()?;
-    let [outer, inner, flag, status] = [0, 1, 2, 3].map(|word| theirs.address(word));
+fn against_raw_graph(solver: &Solver) -> Result<Medians> {
+    let (t, report) = (solver.t, PinnedBuffer::from_slice(&solver.t.context, &[9u32])?);
+    let (scales, [[set_outer, outer_down], [set_inner, inner_down]]) = solver.raw_launches()?;
+    let [outer, inner, flag, status] = [0, 1, 2, 3].map(|word| solver.address(word));
     let steer = |handle, flag, count, report| {
         // SAFETY: one thread touches words that are held here, and sets a handle of its graph.
         unsafe { RawLaunch::new(t, "steer", [1, 1], &[handle, flag, count, status, report]) }
@@ -187,7 +204,7 @@ pub fn solver_step(t: &Rig) -> Result<Medians> {
             pass.kernel(&steer(newton, 0, outer, report.address())?)
         })
     })?;
-    theirs.against(|| {
+    solver.against(|| {
         let step = || raw_flow::launch(t, &exec).map(|()| peek(&report, 0));
         let (time, status) = t.context.handle().enter(|_| timed(step))?;
         if status == 0 { Ok(time) } else { Err("the baseline has no status".into()) }
@@ -195,14 +212,14 @@ pub fn solver_step(t: &Rig) -> Result<Medians> {
 }
 
 /// The baseline copies the counts and the flag to pinned memory, and waits, at the end of each pass.
-pub fn solver_step_host(t: &Rig) -> Result<Medians> {
-    let (theirs, seen) = (Solver::new(t)?, PinnedBuffer::<u32>::zeroed(&t.context, 3)?);
-    let (scales, [[set_outer, outer_down], [set_inner, inner_down]]) = theirs.raw_launches()?;
+fn against_host(solver: &Solver) -> Result<Medians> {
+    let (t, seen) = (solver.t, PinnedBuffer::<u32>::zeroed(&solver.t.context, 3)?);
+    let (scales, [[set_outer, outer_down], [set_inner, inner_down]]) = solver.raw_launches()?;
     let (driver, stream) = (t.context.handle().driver(), t.stream.handle().as_raw());
     let goes_on = |count| -> Built<bool> {
         // SAFETY: both buffers have three words, and the copy is waited for.
         unsafe {
-            driver.cuMemcpyAsync(seen.address(), theirs.address(0), 12, stream)?;
+            driver.cuMemcpyAsync(seen.address(), solver.address(0), 12, stream)?;
             driver.cuStreamSynchronize(stream)?;
         }
         Ok(peek(&seen, count) != 0 && peek(&seen, 2) == 0)
@@ -223,7 +240,7 @@ pub fn solver_step_host(t: &Rig) -> Result<Medians> {
             }
         }
     };
-    theirs.against(|| Ok(t.context.handle().enter(|_| timed(step))?.0))
+    solver.against(|| Ok(t.context.handle().enter(|_| timed(step))?.0))
 }
 
 /// A loop whose one kernel counts it down, and then `more`.
@@ -239,8 +256,12 @@ fn passes(
 }
 
 pub fn while_pass(t: &Rig) -> Result<Medians> {
-    let counts = [t.word(1)?, t.word(1)?];
-    let (mut replay, count) = (passes(t, &counts[0], |_| Ok(()))?, counts[1].address());
+    middle(t, against_raw_loop)
+}
+
+fn against_raw_loop(solver: &Solver) -> Result<Medians> {
+    let (t, word) = (solver.t, solver.words.slice(..1)?);
+    let (mut replay, count) = (passes(t, &word, |_| Ok(()))?, word.address());
     // SAFETY: one thread touches a word that is held here, or sets a handle of its graph.
     let raw = |name, args: &[u64]| unsafe { RawLaunch::new(t, name, [1, 1], args) };
     let exec = RawChain::instantiate(t, |graph| {
@@ -252,10 +273,11 @@ pub fn while_pass(t: &Rig) -> Result<Medians> {
         })
     })?;
     let baseline = || Ok(t.context.handle().enter(|_| timed(|| raw_flow::launch(t, &exec)))?.0);
-    let medians = compare(40, || run(t, &mut replay, None), baseline)?;
-    if [counts[0].to_vec()?, counts[1].to_vec()?] != [[0], [0]] {
-        return Err("a loop ended early".into());
-    }
+    let checked = |time: Result<Duration>| match word.to_vec()?[..] {
+        [0] => time,
+        _ => Err("a loop ended early".into()),
+    };
+    let medians = compare(10, || checked(run(t, &mut replay, None)), || checked(baseline()))?;
     Ok(medians.per(PASSES as usize))
 }
 
