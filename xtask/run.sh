@@ -17,6 +17,9 @@ sanitize() {
     --target-processes application-only "$@"
 }
 
+# After these tests memcheck itself is slow at every launch, so they get a process of their own.
+conditional=(bodies:: conditional_facts:: conditionals:: program_model:: program_refusals:: programs:: resuming::)
+
 # Tests share the device, and some hold it busy.
 export CUDA_SUITE_BACKEND=gpu RUST_TEST_THREADS=1
 export CUDA_SUITE_TEARDOWN=$here/bin/teardown
@@ -31,8 +34,14 @@ case $command in
     ;;
   sanitize)
     "$here/examples/devices"
-    sanitize memcheck "$here/bin/suite" "$@"
+    if [ $# -gt 0 ]; then
+      sanitize memcheck "$here/bin/suite" "$@"
+    else
+      sanitize memcheck "$here/bin/suite" "${conditional[@]/#/--skip=}"
+      sanitize memcheck "$here/bin/suite" "${conditional[@]}"
+    fi
     sanitize racecheck "$here/bin/suite" library_kernels::
+    sanitize memcheck "$here/examples/solver"
     ;;
   bench) "$here/bin/bench" "$@" ;;
   example)

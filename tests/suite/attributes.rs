@@ -206,3 +206,16 @@ fn programmatic_edges_join_kernels_and_survive_copies() {
         Ok(())
     });
 }
+
+#[test]
+fn a_fill_that_runs_as_a_kernel_can_replace_the_one_before_a_programmatic_edge() {
+    run(|t| {
+        let (word, wide) = (t.word(0)?, DeviceBuffer::<u64>::zeroed(&t.context, 1)?);
+        let (mut graph, first) = t.graph_of(t.kernels.fold(&t.word(0)?, 1))?;
+        let second = graph.add(t.kernels.fold(&word, 2), &[])?;
+        graph.add_edge(&first, &second, EdgeKind::Started)?;
+        graph.update_node(&first, Fill::new(&wide, 7)?)?;
+        assert_eq!((t.after(&graph.instantiate()?, &wide)?, word.to_vec()?), (vec![7], vec![2]));
+        Ok(())
+    });
+}

@@ -139,7 +139,7 @@ fn paths_to(replay: &Replay, kernel: &str) -> Result<Vec<String>> {
 }
 
 /// `launches` counts the driver's graph launches, where it can.
-pub(crate) fn checkpoint_around_a_loop(t: &Rig, launches: impl Fn() -> Option<usize>) -> Outcome {
+fn checkpoint_around_a_loop(t: &Rig, launches: impl Fn() -> Option<usize>) -> Outcome {
     let affine = t.kernels.module.kernel::<(DevicePtr<f64>, f64, f64, u32)>("affine")?;
     let (x, count, flag) = (DeviceBuffer::<f64>::zeroed(&t.context, 64)?, t.word(0)?, t.word(0)?);
     let start = DeviceBuffer::from_slice(&t.context, &Vec::from_iter((0..64).map(f64::from)))?;

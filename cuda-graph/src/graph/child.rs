@@ -48,13 +48,8 @@ impl Definition {
                 let graph =
                     &copy.nested(entry.parent.map_or(copy.as_raw(), |child| graphs[&child].0));
                 let raw = calls::find_in_copy(graph, entry.raw)?;
-                (
-                    raw,
-                    self.topology
-                        .interior(slot)
-                        .map(|_| calls::child_graph(graph, raw))
-                        .transpose()?,
-                )
+                let is_child = self.topology.interior(slot).is_some();
+                (raw, is_child.then(|| calls::child_graph(graph, raw)).transpose()?)
             };
             graphs.extend(inner.map(|inner| (slot, inner)));
             found.push((slot, raw, inner));

@@ -28,7 +28,7 @@ pub enum ErrorKind {
     InvalidArgument,
     /// An operand belongs to another context.
     WrongContext,
-    /// A node, an allocation or a parameter belongs to another graph.
+    /// A node, an allocation, a condition or a parameter belongs to another graph.
     WrongGraph,
     /// A node has been removed from its graph, or an allocation freed.
     Removed,
@@ -37,7 +37,7 @@ pub enum ErrorKind {
     Unsupported,
     /// A module's image cannot be loaded.
     InvalidModule,
-    /// A module has no kernel of that name, or a file no tensor.
+    /// A module has no kernel of that name, a file no tensor, or a program no label.
     NotFound,
     /// Memory ran out, even after the library gave back what it could.
     OutOfMemory,
