@@ -7,7 +7,7 @@ use cuda_graph::{
     handles::{Exec, Graph, GraphEditor, Teardown},
     sys::*,
 };
-use cuda_suite::Rig;
+use cuda_suite::{Rig, raw_conditional, raw_handle};
 
 /// A launch of one of the suite's kernels. Each argument has a word, of which it takes the low bytes.
 pub struct RawLaunch {
@@ -75,19 +75,7 @@ impl RawChain<'_> {
     }
 
     pub fn handle(&self, initial: u32) -> Result<CUgraphConditionalHandle> {
-        let (mut handle, root) = (0, self.root);
-        let (context, flags) = (root.context().as_raw(), CU_GRAPH_COND_ASSIGN_DEFAULT);
-        // SAFETY: the graph is locked, and the place is valid.
-        unsafe {
-            root.driver().cuGraphConditionalHandleCreate(
-                &mut handle,
-                root.as_raw(),
-                context,
-                initial,
-                flags,
-            )
-        }?;
-        Ok(handle)
+        raw_handle(self.root, initial)
     }
 
     pub fn kernel(&mut self, launch: &RawLaunch) -> Result<()> {
@@ -114,24 +102,9 @@ impl RawChain<'_> {
         handle: CUgraphConditionalHandle,
         body: impl FnOnce(&mut RawChain) -> Result<()>,
     ) -> Result<()> {
-        let (mut node, after, root) = (ptr::null_mut(), self.last.as_slice(), self.root);
-        let type_ = CUgraphNodeType::CU_GRAPH_NODE_TYPE_CONDITIONAL;
-        let mut params = CUgraphNodeParams { type_, ..Default::default() };
-        // SAFETY: zeros are a valid value of this member, and the driver puts a list of one body in it.
-        let graph = unsafe {
-            let fields = &mut params.__bindgen_anon_1.conditional;
-            (fields.handle, fields.type_, fields.size, fields.ctx) =
-                (handle, kind, 1, root.context().as_raw());
-            root.driver().cuGraphAddNode(
-                &mut node,
-                self.graph,
-                after.as_ptr(),
-                ptr::null(),
-                after.len(),
-                &mut params,
-            )?;
-            *params.__bindgen_anon_1.conditional.phGraph_out
-        };
+        let (root, place) = (self.root, (self.graph, self.last.as_slice()));
+        // SAFETY: this chain is in that graph.
+        let (node, graph) = unsafe { raw_conditional(root, place, kind, handle) }?;
         self.last = Some(node);
         body(&mut RawChain { root, graph, last: None })
     }

@@ -9,6 +9,7 @@ mod hopper;
 mod kernels;
 mod older;
 mod probe;
+mod raw_conditional;
 mod rig;
 mod tensor_files;
 
@@ -28,6 +29,7 @@ pub use crate::{
     kernels::{Kernels, PTX, folded},
     older::{run_as_12_4, run_as_sm_75},
     probe::Probe,
+    raw_conditional::{raw_conditional, raw_handle},
     rig::{Outcome, Rig, on_sim, run, simulator, test_driver, wants_gpu},
     tensor_files::TempFile,
 };

@@ -13,50 +13,17 @@ use cuda_graph::{
     handles::{Exec, Graph, GraphEditor, Teardown},
     sys::*,
 };
-use cuda_suite::run;
+use cuda_suite::{raw_conditional, raw_handle, run};
 
 fn handle(graph: &GraphEditor) -> Result<CUgraphConditionalHandle> {
-    let (mut handle, context, flags) = (0, graph.context().as_raw(), CU_GRAPH_COND_ASSIGN_DEFAULT);
-    // SAFETY: the graph is locked, and the place is valid.
-    unsafe {
-        graph.driver().cuGraphConditionalHandleCreate(
-            &mut handle,
-            graph.as_raw(),
-            context,
-            0,
-            flags,
-        )
-    }?;
-    Ok(handle)
-}
-
-/// # Safety
-/// `graph` is locked with `root`, and the parameters use nothing that goes before it.
-unsafe fn add(root: &GraphEditor, graph: CUgraph, params: &mut CUgraphNodeParams) -> Result<()> {
-    // SAFETY: the caller's promise.
-    Ok(unsafe {
-        root.driver().cuGraphAddNode(
-            &mut ptr::null_mut(),
-            graph,
-            ptr::null(),
-            ptr::null(),
-            0,
-            params,
-        )
-    }?)
+    raw_handle(graph, 0)
 }
 
 /// Returns its body.
 fn add_if(graph: &GraphEditor, handle: CUgraphConditionalHandle) -> Result<CUgraph> {
-    let type_ = CUgraphNodeType::CU_GRAPH_NODE_TYPE_CONDITIONAL;
-    let mut params = CUgraphNodeParams { type_, ..Default::default() };
-    // SAFETY: zeros are a valid value of this member, and the driver puts a list of one body in it.
-    unsafe {
-        let node = &mut params.__bindgen_anon_1.conditional;
-        (node.handle, node.size, node.ctx) = (handle, 1, graph.context().as_raw());
-        add(graph, graph.as_raw(), &mut params)?;
-        Ok(*params.__bindgen_anon_1.conditional.phGraph_out)
-    }
+    let kind = CUgraphConditionalNodeType::CU_GRAPH_COND_TYPE_IF;
+    // SAFETY: it goes into the outermost graph, after nothing.
+    Ok(unsafe { raw_conditional(graph, (graph.as_raw(), &[]), kind, handle) }?.1)
 }
 
 fn instantiate(graph: &GraphEditor) -> Result<Exec> {
@@ -93,8 +60,18 @@ fn an_event_in_a_body_is_taken_and_fails_at_instantiation() {
             let type_ = CUgraphNodeType::CU_GRAPH_NODE_TYPE_EVENT_RECORD;
             let mut params = CUgraphNodeParams { type_, ..Default::default() };
             params.__bindgen_anon_1.eventRecord.event = event.handle().as_raw();
+            let (mut node, body) = (ptr::null_mut(), add_if(graph, handle(graph)?)?);
             // SAFETY: the body is of this graph, which never runs.
-            unsafe { add(graph, add_if(graph, handle(graph)?)?, &mut params) }?;
+            unsafe {
+                graph.driver().cuGraphAddNode(
+                    &mut node,
+                    body,
+                    ptr::null(),
+                    ptr::null(),
+                    0,
+                    &mut params,
+                )
+            }?;
             assert_eq!(code(instantiate(graph)), Some(CUresult::CUDA_ERROR_INVALID_VALUE));
             Ok(())
         })?)

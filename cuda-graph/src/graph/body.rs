@@ -44,6 +44,9 @@ pub(crate) fn check_in_body(
     action: &Action,
     name: impl Fn(Slot) -> NodeName,
 ) -> Result<()> {
+    if parent.is_none() {
+        return Ok(());
+    }
     check_within(action, || {
         let bodies = topology.ancestors(parent).filter(|&slot| topology[slot].is_body());
         let mut path =

@@ -7,7 +7,7 @@
 //! A follower catches up when it is launched, and whenever the replay releases earlier work. So it keeps
 //! alive nothing but that, and what its own budget allows.
 
-use std::iter;
+use std::{borrow::Cow, iter};
 
 use cuda_handles::{Error, ErrorKind, Launches, Result, unwitnessed};
 use rustc_hash::FxHashMap;
@@ -19,17 +19,18 @@ use super::{
     resume::Label,
     strategy::{Changes, Running},
 };
+use crate::exec::Executable;
 
 /// The followers that were used longest ago go while there are more than this, with more steps in all.
 const KEPT: usize = 16;
 const KEPT_STEPS: usize = 16 << 10;
 
-pub(super) struct Follower {
+struct Follower {
     label: Label,
     /// By step, the replay's step whose work it takes. The library's own are described anew.
     leads: Vec<Option<StepIndex>>,
     plan: Plan,
-    pub(super) running: Running,
+    running: Running,
 }
 
 #[derive(Default)]
@@ -64,11 +65,18 @@ impl Followers {
 }
 
 impl Replay {
-    fn work_for(&self, plan: &Plan, step: StepIndex, lead: Option<StepIndex>) -> Result<Work> {
-        match lead {
-            Some(lead) => Ok(self.running.work(lead).clone()),
-            None => Ok(plan.describe(step, &plan.wiring.steps[step.0].source, &self.values)?.0),
-        }
+    fn work_for(
+        &self,
+        plan: &Plan,
+        step: StepIndex,
+        lead: Option<StepIndex>,
+    ) -> Result<Cow<'_, Work>> {
+        Ok(match lead {
+            Some(lead) => Cow::Borrowed(self.running.work(lead)),
+            None => {
+                Cow::Owned(plan.describe(step, &plan.wiring.steps[step.0].source, &self.values)?.0)
+            }
+        })
     }
 
     fn new_follower(&self, label: Label) -> Result<Follower> {
@@ -90,8 +98,9 @@ impl Replay {
         let given = FxHashMap::from_iter(given.map(|(step, index)| (step.number, index)));
         let leads = plan.wiring.steps.iter().map(|step| step.is_given.then(|| given[&step.number]));
         let leads = Vec::from_iter(leads);
-        let work =
-            (0..).zip(&leads).map(|(step, &lead)| self.work_for(&plan, StepIndex(step), lead));
+        let work = (0..)
+            .zip(&leads)
+            .map(|(step, &lead)| self.work_for(&plan, StepIndex(step), lead).map(Cow::into_owned));
         let running = Running::new(&plan, work.collect::<Result<_>>()?, &self.rings)?;
         Ok(Follower { label, leads, plan, running })
     }
@@ -99,37 +108,31 @@ impl Replay {
     fn bring_up(&self, Follower { leads, plan, running, .. }: &mut Follower) -> Result<()> {
         let mut changes = Changes::new();
         for (step, &lead) in (0..).map(StepIndex).zip(&*leads) {
-            if lead.is_some_and(|lead| running.has(step, self.running.work(lead))) {
-                continue;
-            }
             let work = self.work_for(plan, step, lead)?;
             if !running.has(step, &work) {
-                changes.push((step, work));
+                changes.push((step, work.into_owned()));
             }
         }
         running.apply(plan, &mut changes).map(drop)
     }
 
-    /// Runs `prepare`, and then gives the follower of `label`, which is up to date, to `visit`. An
-    /// unknown label fails first.
-    pub(super) fn with_follower(
-        &mut self,
-        label: Label,
-        prepare: impl FnOnce(&mut Self) -> Result<()>,
-        visit: impl FnOnce(&Follower) -> Result<()>,
-    ) -> Result<()> {
+    /// Makes the follower of `label` the one that was used last.
+    pub(super) fn select_follower(&mut self, label: Label) -> Result<()> {
         let follower = match self.followers.all.iter().position(|known| known.label == label) {
             Some(index) => self.followers.all.remove(index),
             None => self.new_follower(label)?,
         };
         self.followers.keep(follower);
-        prepare(self)?;
-        let mut follower = self.followers.all.pop().expect("the last one is kept");
+        Ok(())
+    }
+
+    /// Brings up the follower that has just been selected, or drops it.
+    pub(super) fn selected_exec(&mut self) -> Result<&Executable> {
+        let mut follower = self.followers.all.pop().expect("the selected one is kept");
         self.bring_up(&mut follower)?;
-        let visited = visit(&follower);
+        let index = self.followers.all.len();
         self.followers.all.push(follower);
-        self.let_go();
-        visited
+        Ok(&self.followers.all[index].running.exec)
     }
 
     /// Has the followers release what the replay has. One that cannot is dropped.

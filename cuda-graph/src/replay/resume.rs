@@ -73,26 +73,23 @@ impl Replay {
     /// # Errors
     /// [`NotFound`](crate::ErrorKind::NotFound) if the program has no such label.
     pub fn resume(&mut self, label: Label, stream: &Stream) -> Result<Completion<Outputs>> {
-        let mut has_begun = false;
-        let begin = |replay: &mut Self| {
-            replay
-                .plan
-                .context
-                .handle()
-                .expect_same(stream.handle().context().id(), "the stream")?;
-            let latest = replay.followers.latest.clone();
-            stream.handle().follow(&latest.unwrap_or_else(|| replay.running.exec.launches()))?;
-            has_begun = true;
-            replay.carry_outputs(stream)
-        };
-        let resumed =
-            self.with_follower(label, begin, |follower| follower.running.exec.launch(stream));
-        if has_begun {
-            self.followers.latest = Some(stream.handle().launches());
-        }
-        resumed
+        self.launch_from(label, stream)
             .map_err(|error| error.attempting(format_args!("resume a replay at label {label}")))?;
         self.completion(stream)
+    }
+
+    fn launch_from(&mut self, label: Label, stream: &Stream) -> Result<()> {
+        // An unknown label fails before anything is queued.
+        self.select_follower(label)?;
+        self.plan.context.handle().expect_same(stream.handle().context().id(), "the stream")?;
+        let earlier = self.followers.latest.clone().unwrap_or_else(|| self.running.exec.launches());
+        stream.handle().follow(&earlier)?;
+        let launched =
+            self.carry_outputs(stream).and_then(|()| self.selected_exec()?.launch(stream));
+        // Even a failure can leave a copy queued, which the next launch must follow.
+        self.followers.latest = Some(stream.handle().launches());
+        self.let_go();
+        launched
     }
 
     fn carry_outputs(&mut self, stream: &Stream) -> Result<()> {
@@ -109,7 +106,8 @@ impl Replay {
     /// The replay keeps these graphs for the 16 labels that were used last, and for more as long as they
     /// have under 16,384 nodes in all. One is instantiated again only after a change that needs a rebuild.
     pub fn prepare_resume(&mut self, label: Label) -> Result<()> {
-        self.with_follower(label, |_| Ok(()), |_| Ok(()))
+        self.select_follower(label)
+            .and_then(|()| self.selected_exec().map(drop))
             .map_err(|error| error.attempting(format_args!("prepare a resume at label {label}")))
     }
 }
