@@ -6,6 +6,7 @@
 //! is only for the baselines, and each of our calls pays for setting and restoring it.
 #![allow(unsafe_code)]
 
+mod busy;
 mod chain;
 mod flow;
 mod graphs;
@@ -17,6 +18,7 @@ mod replays;
 mod scale;
 mod shapes;
 mod staging;
+mod stalls;
 mod timing;
 mod transfers;
 mod waits;
@@ -83,6 +85,13 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark { name: "small_upload", target: Some(1.15), run: transfers::small_upload },
     Benchmark { name: "pitch_sweep", target: Some(1.2), run: pitches::pitch_sweep },
     Benchmark { name: "pipeline", target: Some(1.1), run: transfers::pipeline },
+    Benchmark { name: "busy_executables", target: Some(3.0), run: busy::busy_executables },
+    Benchmark { name: "busy_pinned", target: Some(3.0), run: busy::busy_pinned },
+    Benchmark { name: "busy_zeroed", target: Some(3.0), run: busy::busy_zeroed },
+    Benchmark { name: "zeroed_beside_upload", target: None, run: stalls::zeroed_beside_upload },
+    Benchmark { name: "launch_after_drop", target: None, run: stalls::launch_after_drop },
+    Benchmark { name: "wait_beside_queue", target: None, run: stalls::wait_beside_queue },
+    Benchmark { name: "launch_beside_read", target: None, run: stalls::launch_beside_read },
 ];
 
 fn run() -> Result<()> {

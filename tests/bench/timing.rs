@@ -1,12 +1,13 @@
 //! Times two contenders in alternating rounds.
 
 use std::{
-    env,
+    env, fmt,
     time::{Duration, Instant},
 };
 
 use crate::Result;
 
+/// Each side's median, except in a benchmark that says which percentile it compares.
 #[derive(Clone, Copy)]
 pub struct Medians {
     pub ours_us: f64,
@@ -24,6 +25,34 @@ impl Medians {
             ours_us: self.ours_us / repeats as f64,
             baseline_us: self.baseline_us / repeats as f64,
         }
+    }
+}
+
+/// How the times of many calls are distributed.
+pub struct Spread {
+    pub p50_us: f64,
+    pub p99_us: f64,
+    max_us: f64,
+    samples: usize,
+}
+
+impl Spread {
+    pub fn of(times: &[Duration]) -> Result<Self> {
+        if times.is_empty() {
+            return Err("no call was timed".into());
+        }
+        let mut times = times.to_vec();
+        times.sort_unstable();
+        let [p50_us, p99_us, max_us] = [50, 99, 100]
+            .map(|percent| times[(times.len() * percent).div_ceil(100) - 1].as_secs_f64() * 1e6);
+        Ok(Self { p50_us, p99_us, max_us, samples: times.len() })
+    }
+}
+
+impl fmt::Display for Spread {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { p50_us, p99_us, max_us, samples } = self;
+        write!(f, "p50 {p50_us:.1} µs, p99 {p99_us:.1}, max {max_us:.1}, of {samples} calls")
     }
 }
 
