@@ -12,11 +12,16 @@ pub fn resident_kib() -> Result<usize, Box<dyn Error>> {
 }
 
 impl Rig {
-    /// The process's resident memory and all that is used on a real device, in MiB.
-    pub fn memory_mib(&self) -> Result<[usize; 2], Box<dyn Error>> {
+    /// The bytes that are used on a real device, by any process.
+    pub fn device_used(&self) -> Result<usize, Box<dyn Error>> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: both places are valid.
         self.raw(|driver| unsafe { driver.cuMemGetInfo(&mut free, &mut total) })?;
-        Ok([resident_kib()? >> 10, (total - free) >> 20])
+        Ok(total - free)
+    }
+
+    /// The process's resident memory and all that is used on a real device, in MiB.
+    pub fn memory_mib(&self) -> Result<[usize; 2], Box<dyn Error>> {
+        Ok([resident_kib()? >> 10, self.device_used()? >> 20])
     }
 }

@@ -1,17 +1,20 @@
-//! Eight threads that build, capture, update, launch, copy and drop at random, in one context.
+//! Eight threads that build, capture, update, launch, copy and drop at random, in one context that other
+//! threads keep busy.
 //!
 //! Each world is seeded, and so does the same in every run. Which thread has it, and what the others do
 //! meanwhile, is left to chance.
 
+mod churn;
+mod watchdog;
 mod work;
 mod world;
 
 use std::{
     collections::VecDeque,
-    process,
+    error::Error,
     sync::{
         Mutex,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     thread,
     time::{Duration, Instant},
@@ -19,62 +22,121 @@ use std::{
 
 use cuda_graph::{Fill, Graph, Result, transfer};
 
-use self::world::World;
-use crate::{Outcome, Rig};
+use self::{watchdog::watched, world::World};
+use crate::{Outcome, Rig, Traffic, TrafficLog, run, traffic::RaiseOnDrop, wants_gpu};
 
 const THREADS: usize = 8;
 /// A thread does this many operations in a world, and passes it on with its work in flight.
 const TURN: usize = 50;
-/// So long without one counts as a hang.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// Its graphs are short, because every wait for a queue of the device that it shares lasts until they end.
+const TRAFFIC: Traffic = Traffic { streams: 2, milliseconds: 8, limit: Duration::MAX };
+const REPORT_EVERY: Duration = Duration::from_millis(100);
 
-fn work(
-    worlds: &Mutex<VecDeque<World>>,
-    shared: &Graph,
-    done: &AtomicUsize,
-    all: usize,
-) -> Result<()> {
-    while done.load(Relaxed) < all {
-        let mut world = worlds.lock().unwrap().pop_front().expect("there are more than threads");
-        let mut count = 0;
-        while count < TURN {
-            count += usize::from(world.act(shared)?);
-        }
-        done.fetch_add(count, Relaxed);
-        worlds.lock().unwrap().push_back(world);
-    }
-    Ok(())
+/// How long a stress run goes on.
+#[derive(Clone, Copy)]
+pub enum Length {
+    /// For at least so many operations.
+    Operations(usize),
+    /// For this long.
+    Time(Duration),
 }
 
-/// Does at least this many operations, and calls `mark` after each tenth of them. A wrong value is a
-/// panic, and a hang ends the process.
-pub fn stress(t: &Rig, operations: usize, seed: u64, mut mark: impl FnMut() -> Outcome) -> Outcome {
-    transfer::load_kernels(&t.context)?;
-    let (shared, _) = t.graph_of(Fill::new(&t.word(0)?, 1)?)?;
-    let worlds = (0..THREADS as u64 + 2).map(|index| World::new(t, seed << 8 | index));
-    let (worlds, done) = (Mutex::new(worlds.collect::<Result<_>>()?), AtomicUsize::new(0));
-    thread::scope(|scope| -> Outcome {
-        let threads =
-            [(); THREADS].map(|()| scope.spawn(|| work(&worlds, &shared, &done, operations)));
-        let (mut marks, mut latest) = (0, (0, Instant::now()));
-        while marks < 10
-            && (done.load(Relaxed) >= operations || !threads.iter().any(|t| t.is_finished()))
-        {
-            let now = done.load(Relaxed);
-            if now * 10 >= operations * (marks + 1) {
-                marks += 1;
-                mark()?;
-            } else if now > latest.0 {
-                latest = (now, Instant::now());
-            } else if latest.1.elapsed() > PATIENCE {
-                eprintln!("the threads hang after {now} operations");
-                process::abort();
-            }
-            thread::sleep(Duration::from_millis(2));
+/// How far a stress run has come.
+#[derive(Clone, Copy)]
+pub struct Progress {
+    /// Since the threads began.
+    pub elapsed: Duration,
+    /// In all threads.
+    pub operations: usize,
+}
+
+impl Length {
+    fn is_reached(self, progress: Progress) -> bool {
+        match self {
+            Self::Operations(all) => progress.operations >= all,
+            Self::Time(time) => progress.elapsed >= time,
         }
-        // If one has failed, the others stop too.
-        done.fetch_max(operations, Relaxed);
-        Ok(threads.into_iter().try_for_each(|thread| thread.join().unwrap())?)
-    })?;
-    Ok(worlds.into_inner()?.iter().try_for_each(World::check_all)?)
+    }
+
+    /// The most bytes in a buffer. A run that is there to measure memory needs large ones.
+    fn largest_buffer(self) -> usize {
+        if matches!(self, Self::Time(_)) { 32 << 20 } else { 256 << 10 }
+    }
+}
+
+/// What the threads share.
+struct Shared<'a> {
+    worlds: Mutex<VecDeque<World>>,
+    graph: Graph,
+    done: &'a AtomicUsize,
+    is_over: AtomicBool,
+}
+
+impl Shared<'_> {
+    fn work(&self) -> Result<()> {
+        // If one thread fails, the others stop too.
+        let _stop = RaiseOnDrop(&self.is_over);
+        while !self.is_over.load(Relaxed) {
+            let world = self.worlds.lock().unwrap().pop_front();
+            let (mut world, mut count) = (world.expect("there are more than threads"), 0);
+            while count < TURN {
+                count += usize::from(world.act(&self.graph)?);
+            }
+            self.done.fetch_add(count, Relaxed);
+            self.worlds.lock().unwrap().push_back(world);
+        }
+        Ok(())
+    }
+
+    fn run_threads(
+        &self,
+        length: Length,
+        mut report: impl FnMut(Progress) -> Outcome,
+    ) -> Result<Progress, Box<dyn Error>> {
+        let (start, mut due) = (Instant::now(), Duration::ZERO);
+        let progress =
+            || Progress { elapsed: start.elapsed(), operations: self.done.load(Relaxed) };
+        thread::scope(|scope| {
+            let stop = RaiseOnDrop(&self.is_over);
+            let threads = [(); THREADS].map(|()| scope.spawn(|| self.work()));
+            while !self.is_over.load(Relaxed) && !length.is_reached(progress()) {
+                if start.elapsed() >= due {
+                    report(progress())?;
+                    due = start.elapsed() + REPORT_EVERY;
+                }
+                thread::sleep(Duration::from_millis(2));
+            }
+            drop(stop);
+            threads.into_iter().try_for_each(|thread| thread.join().unwrap())?;
+            Ok(progress())
+        })
+    }
+}
+
+/// Runs on the driver that `CUDA_SUITE_BACKEND` names, and calls `report` ten times a second. Returns how far
+/// it came, and what the traffic saw.
+///
+/// An error, a wrong value or a leak is a panic. A hang ends the process, even in the last join or release.
+pub fn stress(
+    length: Length,
+    seed: u64,
+    mut report: impl FnMut(&Rig, Progress) -> Outcome,
+) -> (Progress, TrafficLog) {
+    let (done, mut end) = (AtomicUsize::new(0), None);
+    let test = |t: &Rig| {
+        transfer::load_kernels(&t.context)?;
+        let worlds = (0..THREADS as u64 + 2)
+            .map(|index| World::new(t, seed << 8 | index, length.largest_buffer(), index == 0));
+        let shared = Shared {
+            worlds: Mutex::new(worlds.collect::<Result<_>>()?),
+            graph: t.graph_of(Fill::new(&t.word(0)?, 1)?)?.0,
+            done: &done,
+            is_over: AtomicBool::new(false),
+        };
+        end = Some(TRAFFIC.beside(t, || shared.run_threads(length, |now| report(t, now)))?);
+        Ok(shared.worlds.into_inner()?.iter().try_for_each(World::check_all)?)
+    };
+    // The simulator also runs under valgrind.
+    watched(&done, Duration::from_secs(if wants_gpu() { 45 } else { 120 }), || run(test));
+    end.expect("a run that fails panics")
 }

@@ -9,8 +9,11 @@ use cuda_graph::{
 };
 use fastrand::Rng;
 
-use super::work::{Effect, Expected, Kind, Word};
-use crate::{Kernels, Rig};
+use super::{
+    churn::{self, Patched},
+    work::{Effect, Expected, Kind, Word},
+};
+use crate::{Kernels, Lanes, Rig, TOPOLOGIES, Topology, topology::WIDEST};
 
 /// How many graphs, executables and replays a world keeps, and how many nodes a graph grows to.
 const ROOM: usize = 6;
@@ -48,6 +51,11 @@ pub struct World {
     graphs: Vec<Definition>,
     execs: Vec<Instance>,
     folders: Vec<Folder>,
+    lanes: Lanes,
+    /// Only one world has it, so that what it may hold counts once in the run's memory.
+    patched: Option<Patched>,
+    /// The most words in a buffer.
+    longest: usize,
 }
 
 /// Takes one out, for the caller to put back or to drop.
@@ -68,22 +76,33 @@ fn effects(steps: &Steps) -> Vec<Effect> {
 }
 
 impl World {
-    pub fn new(t: &Rig, seed: u64) -> Result<Self> {
+    pub fn new(t: &Rig, seed: u64, largest_buffer: usize, patches: bool) -> Result<Self> {
         let (context, mut rng) = (t.context.clone(), Rng::with_seed(seed));
         let rig =
             Rig { stream: Stream::non_blocking(&context)?, context, kernels: t.kernels.clone() };
         let words =
             (0..8).map(|_| Word::new(&rig.context, &mut rng)).collect::<Result<Vec<_>>>()?;
         let words = words.try_into().unwrap_or_else(|_| unreachable!("there are eight"));
-        Ok(Self { rig, rng, words, graphs: Vec::new(), execs: Vec::new(), folders: Vec::new() })
+        Ok(Self {
+            lanes: Lanes::new(&rig, rng.u64(..))?,
+            patched: patches.then(|| Patched::new(&rig)).transpose()?,
+            longest: largest_buffer / size_of::<u32>(),
+            rig,
+            rng,
+            words,
+            graphs: Vec::new(),
+            execs: Vec::new(),
+            folders: Vec::new(),
+        })
     }
 
     /// Does one thing, or nothing if it lacks the object for that, and returns which. All threads copy and
     /// launch `shared`, whose work is nobody's result.
     pub fn act(&mut self, shared: &Graph) -> Result<bool> {
         match self.rng.u32(..10_000) {
-            0 => self.rig.kernels = Kernels::load(&self.rig.context)?,
-            1..20 => flush()?,
+            // The old module is dropped with the last graph that uses it.
+            0..3 => self.rig.kernels = Kernels::load(&self.rig.context)?,
+            3..20 => flush()?,
             20..60 => self.change_stream()?,
             60..160 => shared.instantiate()?.launch(&self.rig.stream)?,
             160..360 => self.round_trip()?,
@@ -94,7 +113,20 @@ impl World {
             1300..1600 => self.build(shared)?,
             1600..1850 => self.capture()?,
             1850..1950 => self.build_folder()?,
-            1950..3500 => {
+            1950..1980 => {
+                churn::pinned_buffer(&self.rig, self.rng.usize(1..=self.longest), self.rng.u32(..))?
+            }
+            1980..1990 => churn::pinned_vec(
+                &self.rig,
+                self.rng.usize(1..=self.longest / 8),
+                self.rng.u32(..),
+            )?,
+            1990..2090 => self.branch_out()?,
+            2090..2290 => {
+                let Some(patched) = &mut self.patched else { return Ok(false) };
+                patched.patch(&self.rig, self.rng.usize(1..=self.longest), &mut self.rng)?;
+            }
+            2290..3500 => {
                 let kind = Kind::random(&mut self.rng);
                 let (operation, effect) = self.operation(kind)?;
                 self.rig.stream.submit(operation)?;
@@ -110,7 +142,19 @@ impl World {
     }
 
     pub fn check_all(&self) -> Result<()> {
+        self.lanes.check(&self.rig)?;
+        self.patched.iter().try_for_each(|patched| patched.check(&self.rig))?;
         self.words.iter().try_for_each(|word| word.check(&self.rig.stream))
+    }
+
+    /// Launches an executable with branches or a loop, and drops it in flight or finished. Most have a
+    /// topology that comes again and again, and the rest one that hardly ever does.
+    fn branch_out(&mut self) -> Result<()> {
+        let widths = [(); 3].map(|()| self.rng.usize(1..=WIDEST));
+        let rare = Topology { widths: &widths, passes: self.rng.u32(1..3) };
+        let topology = TOPOLOGIES.get(self.rng.usize(..=TOPOLOGIES.len())).unwrap_or(&rare);
+        let _exec = self.lanes.launch(&self.rig, *topology)?;
+        if self.rng.u8(..4) == 0 { self.lanes.check(&self.rig) } else { Ok(()) }
     }
 
     fn operation(&mut self, kind: Kind) -> Result<(Operation, Effect)> {
@@ -159,7 +203,7 @@ impl World {
     fn build(&mut self, shared: &Graph) -> Result<()> {
         let mut new = Definition { graph: Graph::new(&self.rig.context)?, steps: Vec::new() };
         (0..self.rng.u8(1..5)).try_for_each(|_| self.add(&mut new))?;
-        // With a second branch, its executables are destroyed by the slow way.
+        // With a second branch, its executables are no chains.
         if self.rng.u8(..4) == 0 {
             new.graph.embed(shared, &[])?;
         }
