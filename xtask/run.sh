@@ -1,25 +1,57 @@
 #!/usr/bin/env bash
-# The entry point of a bundle made by `cargo xtask bundle`.
+# The entry point of a bundle made by `cargo xtask bundle`, which may have only some of its parts.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 
+has() {
+  case $1 in
+    examples) [ -f "$here/examples/solver" ] ;;
+    *) [ -f "$here/bin/$1" ] ;;
+  esac
+}
+
 usage() {
+  local part parts=()
+  for part in suite libraries bench stress examples; do
+    if has "$part"; then parts+=("$part"); fi
+  done
   echo "usage: $0 test [ARGS] | sanitize [ARGS] | bench [ARGS] | stress [ARGS] | example NAME [ARGS]" >&2
-  echo "examples: $(cd "$here/examples" && echo *)" >&2
+  echo "this bundle has: ${parts[*]:-nothing}" >&2
+  if has examples; then echo "examples: $(cd "$here/examples" && echo *)" >&2; fi
   exit 2
 }
 
-# Tests provoke driver errors on purpose, so only memory errors and races count.
+# Ends the script unless the bundle has at least one of these parts.
+need() {
+  local part
+  for part; do
+    if has "$part"; then return; fi
+  done
+  echo "error: this bundle lacks what \`$command\` runs; add it with \`cargo xtask bundle DIR $*\`" >&2
+  exit 2
+}
+
+# As `has`, and says so if the part is skipped.
+can_run() {
+  has "$1" && return
+  echo "skipped: \`$1\` is not in this bundle; add it with \`cargo xtask bundle DIR $1\`" >&2
+  return 1
+}
+
 sanitize() {
-  local tool=$1
-  shift
-  compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
-    --target-processes application-only "$@"
+  compute-sanitizer --error-exitcode 1 --target-processes application-only "$@"
+}
+
+# Tests provoke driver errors on purpose, so only memory errors and races count there.
+sanitize_tests() {
+  sanitize --tool "$1" --report-api-errors no "$here/bin/$2" "${@:3}"
 }
 
 # After either of these groups memcheck itself is slow at every launch, so each gets a process of its own.
 conditional=(bodies:: conditional_facts:: conditionals:: foreign_steps:: program_model:: program_refusals:: programs:: resuming::)
 interop=(cache:: foreign_owners:: futures:: raw_graphs:: raw_handles:: traces::)
+# The examples that need no input file and no other library.
+examples=(quickstart capture replay raw_graph solver)
 
 # Tests share the device, and some hold it busy.
 export CUDA_SUITE_BACKEND=gpu RUST_TEST_THREADS=1
@@ -30,26 +62,47 @@ command=$1
 shift
 case $command in
   test)
+    need suite libraries
     "$here/examples/devices"
-    "$here/bin/suite" "$@"
-    "$here/bin/libraries" --ignored "$@"
+    if can_run suite; then "$here/bin/suite" "$@"; fi
+    if can_run libraries; then "$here/bin/libraries" --ignored "$@"; fi
     ;;
   sanitize)
+    need suite libraries examples
     "$here/examples/devices"
-    if [ $# -gt 0 ]; then
-      sanitize memcheck "$here/bin/suite" "$@"
-    else
-      sanitize memcheck "$here/bin/suite" "${conditional[@]/#/--skip=}" "${interop[@]/#/--skip=}"
-      sanitize memcheck "$here/bin/suite" "${interop[@]}"
-      sanitize memcheck "$here/bin/suite" "${conditional[@]}"
+    unclean=
+    if can_run examples; then
+      for example in "${examples[@]}"; do
+        echo "example $example"
+        sanitize "$here/examples/$example" || unclean+=" $example"
+      done
     fi
-    sanitize racecheck "$here/bin/suite" library_kernels::
-    sanitize memcheck "$here/bin/libraries" --ignored cudarc::
-    sanitize memcheck "$here/examples/solver"
+    if can_run suite; then
+      if [ $# -gt 0 ]; then
+        sanitize_tests memcheck suite "$@"
+      else
+        sanitize_tests memcheck suite "${conditional[@]/#/--skip=}" "${interop[@]/#/--skip=}"
+        sanitize_tests memcheck suite "${interop[@]}"
+        sanitize_tests memcheck suite "${conditional[@]}"
+      fi
+      sanitize_tests racecheck suite library_kernels::
+    fi
+    if can_run libraries; then sanitize_tests memcheck libraries --ignored cudarc::; fi
+    if [ -n "$unclean" ]; then
+      echo "error: these examples failed under compute-sanitizer:$unclean" >&2
+      exit 1
+    fi
     ;;
-  bench | stress) "$here/bin/$command" "$@" ;;
+  bench | stress)
+    need "$command"
+    "$here/bin/$command" "$@"
+    ;;
   example)
-    [ $# -gt 0 ] && [ -f "$here/examples/$1" ] || usage
+    [ $# -gt 0 ] || usage
+    if [ ! -f "$here/examples/$1" ]; then
+      need examples
+      usage
+    fi
     "$here/examples/$1" "${@:2}"
     ;;
   *) usage ;;

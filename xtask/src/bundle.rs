@@ -1,4 +1,4 @@
-//! `cargo xtask bundle DIR`: the suite, examples and benchmarks for a GPU host without Rust.
+//! `cargo xtask bundle DIR [PART]..`: the suite, examples and benchmarks for a GPU host without Rust.
 
 use std::{
     fs,
@@ -6,7 +6,7 @@ use std::{
     process::Stdio,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use crate::workspace::{self, cargo};
@@ -14,10 +14,46 @@ use crate::workspace::{self, cargo};
 const MIB: u64 = 1 << 20;
 const LIMIT: u64 = 60 * MIB;
 
+/// What can be bundled by itself.
+struct Part {
+    name: &'static str,
+    /// Cargo's arguments that select its targets.
+    targets: &'static str,
+    /// The programs that it puts in `bin`. Cargo builds every program for a test, and those of other parts
+    /// are left out.
+    programs: &'static [&'static str],
+}
+
+/// The tests come with `devices`, which says once why there is no GPU, where each test would say it again.
+const PARTS: [Part; 5] = [
+    Part {
+        name: "suite",
+        targets: "--test suite --bin teardown --example devices",
+        programs: &["suite", "teardown"],
+    },
+    Part {
+        name: "libraries",
+        targets: "--test libraries --bin nccl_ranks --example devices",
+        programs: &["libraries", "nccl_ranks"],
+    },
+    Part { name: "bench", targets: "--bin bench", programs: &["bench"] },
+    Part { name: "stress", targets: "--bin stress", programs: &["stress"] },
+    Part { name: "examples", targets: "--examples", programs: &[] },
+];
+
+/// No names select every part.
+fn select(names: &[&str]) -> Result<Vec<&'static Part>> {
+    let known = PARTS.each_ref().map(|part| part.name);
+    if let Some(unknown) = names.iter().find(|name| !known.contains(name)) {
+        bail!("a bundle has no part `{unknown}`; there are {}", known.join(", "));
+    }
+    Ok(PARTS.iter().filter(|part| names.is_empty() || names.contains(&part.name)).collect())
+}
+
 /// Builds the binaries. Returns where each belongs in the bundle, and where it is.
-fn build() -> Result<Vec<(PathBuf, PathBuf)>> {
+fn build(parts: &[&Part]) -> Result<Vec<(PathBuf, PathBuf)>> {
     let output = cargo("build --profile bundle --workspace --exclude xtask --all-features")
-        .args(["--bins", "--examples", "--test", "suite", "--test", "libraries"])
+        .args(parts.iter().flat_map(|part| part.targets.split(' ')))
         .arg("--message-format=json-render-diagnostics")
         .stderr(Stdio::inherit())
         .output()
@@ -30,15 +66,18 @@ fn build() -> Result<Vec<(PathBuf, PathBuf)>> {
         let target = &message["target"];
         if let (Some(path), Some(name)) = (message["executable"].as_str(), target["name"].as_str())
         {
-            let folder = if target["kind"][0] == "example" { "examples" } else { "bin" };
-            binaries.push((Path::new(folder).join(name), path.into()));
+            if target["kind"][0] == "example" {
+                binaries.push((Path::new("examples").join(name), path.into()));
+            } else if parts.iter().any(|part| part.programs.contains(&name)) {
+                binaries.push((Path::new("bin").join(name), path.into()));
+            }
         }
     }
     Ok(binaries)
 }
 
-pub fn run(dir: &Path) -> Result<()> {
-    let mut files = build()?;
+pub fn run(dir: &Path, parts: &[&str]) -> Result<()> {
+    let mut files = build(&select(parts)?)?;
     files.push(("run".into(), workspace::root().join("xtask/run.sh")));
 
     let mut total = 0;
@@ -54,5 +93,12 @@ pub fn run(dir: &Path) -> Result<()> {
             .with_context(|| format!("cannot write {}", destination.display()))?;
     }
     println!("{}: {} files, {} MiB", dir.display(), files.len(), total.div_ceil(MIB));
+
+    for program in PARTS.iter().flat_map(|part| part.programs) {
+        let name = Path::new("bin").join(program);
+        if dir.join(&name).exists() && files.iter().all(|(written, _)| *written != name) {
+            println!("{} is left from an earlier bundle", dir.join(name).display());
+        }
+    }
     Ok(())
 }

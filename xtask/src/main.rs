@@ -22,7 +22,8 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   test-gpu [ARGS]          the suite and the real libraries on a GPU; ARGS go to the test harness
   bench [ARGS]             the benchmarks, on a GPU; ARGS are --json, --no-context and names
   check-package            build and run outside users from the packages and from a git URL
-  bundle DIR               binaries and a `run` script for a GPU host without Rust
+  bundle DIR [PART]..      binaries and a `run` script for a GPU host without Rust; the parts are
+                           suite, libraries, bench, stress and examples, and by default all
   bindgen [--check]        regenerate cuda-sys's bindings (needs pip and libclang)
   chart [--check]          redraw the chart of docs/performance.md from its tables
   kernels [--check]        recompile the committed GPU code (needs pip)";
@@ -33,7 +34,7 @@ fn run(args: &[&str]) -> Result<()> {
         ["test-gpu", rest @ ..] => test::on_gpu(rest),
         ["bench", rest @ ..] => bench::run(rest),
         ["check-package"] => package::run(),
-        ["bundle", dir] => bundle::run(Path::new(dir)),
+        ["bundle", dir, parts @ ..] => bundle::run(Path::new(dir), parts),
         ["bindgen"] => bindgen::run(Mode::Write),
         ["bindgen", "--check"] => bindgen::run(Mode::Check),
         ["chart"] => chart::run(Mode::Write),
