@@ -16,7 +16,9 @@ mod rig;
 pub mod scale;
 mod stress;
 mod tensor_files;
+mod topology;
 mod traces;
+mod traffic;
 mod usage;
 
 use std::{
@@ -37,9 +39,11 @@ pub use crate::{
     probe::Probe,
     raw_conditional::{raw_conditional, raw_handle},
     rig::{Outcome, Rig, await_nothing_left, on_sim, run, simulator, test_driver, wants_gpu},
-    stress::stress,
+    stress::{Length, Progress, stress},
     tensor_files::TempFile,
+    topology::{Lanes, TOPOLOGIES, Topology},
     traces::Traces,
+    traffic::{Traffic, TrafficLog},
     usage::resident_kib,
 };
 
