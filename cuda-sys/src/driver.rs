@@ -4,14 +4,15 @@
 use std::{
     error::Error as _,
     ffi::{CStr, OsStr, c_void},
-    fmt, ptr,
+    fmt, mem, ptr,
     sync::{Arc, OnceLock},
 };
 
 use libloading::Library;
 
 use crate::{
-    CUdriverProcAddress_flags, CUresult, Error, PFN_cuGetProcAddress_v12000, Table, Version,
+    CUdriverProcAddress_flags, CUresult, Error, PFN_cuDriverGetVersion_v2020,
+    PFN_cuGetProcAddress_v12000, Table, Version,
 };
 
 const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
@@ -75,7 +76,8 @@ impl Driver {
     }
 
     /// Makes a driver from a look-up function, as a simulator or a tracer does. The function is
-    /// asked for each entry by name and ABI version, and is dropped with the driver's last clone.
+    /// asked for each entry by name and ABI version, up to the version that its `cuDriverGetVersion`
+    /// gives, and is dropped with the driver's last clone.
     ///
     /// # Safety
     /// `lookup` returns null, or a function that has that ABI, behaves as NVIDIA's manual says and
@@ -83,9 +85,10 @@ impl Driver {
     pub unsafe fn from_lookup(
         lookup: impl Fn(&CStr, Version) -> *mut c_void + Send + Sync + 'static,
     ) -> Result<Self, Error> {
-        // SAFETY: the caller's promise.
-        let table = unsafe { Table::fill(&lookup) };
-        let Some(get_version) = table.cuDriverGetVersion else {
+        let address = lookup(c"cuDriverGetVersion", Version::new(2, 2));
+        // SAFETY: the caller promises null, which is `None`, or a function of this ABI.
+        let get_version: PFN_cuDriverGetVersion_v2020 = unsafe { mem::transmute(address) };
+        let Some(get_version) = get_version else {
             return Err(Error::NoDriver("the library has no cuDriverGetVersion".into()));
         };
         let mut version = 0;
@@ -99,6 +102,11 @@ impl Driver {
             return Err(Error::DriverTooOld(version));
         }
 
+        // Asking for a later ABI is an error to the driver, and so to compute-sanitizer.
+        let offered =
+            |name: &CStr, abi| if abi <= version { lookup(name, abi) } else { ptr::null_mut() };
+        // SAFETY: the caller's promise.
+        let table = unsafe { Table::fill(&offered) };
         let driver = Self(Arc::new(Inner { table, version, _lookup: Box::new(lookup) }));
         let mut count = 0;
         // SAFETY: the flags must be zero, and `count` is a valid place for the result.

@@ -107,3 +107,17 @@ fn each_entry_is_asked_for_at_the_version_of_its_typedef() {
     assert_eq!(versions(c"cuCtxGetDevice"), [2000, 13000]);
     assert_eq!(versions(c"cuCtxRecordEvent"), [12050]);
 }
+
+#[test]
+fn no_abi_is_asked_for_that_is_newer_than_the_driver() {
+    let newest = Arc::new(Mutex::new(Version::from_raw(0)));
+    let seen = newest.clone();
+    let recording = move |name: &CStr, version: Version| {
+        let mut seen = seen.lock().unwrap();
+        *seen = version.max(*seen);
+        lookup::<12050, 0, 1>(name, version)
+    };
+    // SAFETY: as in `driver`.
+    unsafe { Driver::from_lookup(recording) }.unwrap();
+    assert_eq!(*newest.lock().unwrap(), Version::new(12, 5));
+}
