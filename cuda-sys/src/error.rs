@@ -76,6 +76,7 @@ impl CUresult {
             Self::CUDA_ERROR_ASSERT
                 | Self::CUDA_ERROR_CONTAINED
                 | Self::CUDA_ERROR_ECC_UNCORRECTABLE
+                | Self::CUDA_ERROR_EXTERNAL_DEVICE
                 | Self::CUDA_ERROR_HARDWARE_STACK_ERROR
                 | Self::CUDA_ERROR_ILLEGAL_ADDRESS
                 | Self::CUDA_ERROR_ILLEGAL_INSTRUCTION
@@ -84,6 +85,8 @@ impl CUresult {
                 | Self::CUDA_ERROR_LAUNCH_FAILED
                 | Self::CUDA_ERROR_LAUNCH_TIMEOUT
                 | Self::CUDA_ERROR_MISALIGNED_ADDRESS
+                | Self::CUDA_ERROR_MPS_CLIENT_TERMINATED
+                | Self::CUDA_ERROR_NVLINK_UNCORRECTABLE
                 | Self::CUDA_ERROR_TENSOR_MEMORY_LEAK
         )
     }

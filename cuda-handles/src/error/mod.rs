@@ -1,5 +1,6 @@
 //! The one error type of this crate and of `cuda-graph`.
 
+mod codes;
 mod witness;
 
 use std::{
@@ -22,7 +23,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// There is no driver, no device, or a driver that is too old or lacks a function.
+    /// There is no driver or no device to be had, or the driver cannot start, is too old or lacks a function.
     Unavailable,
     /// An argument is out of range or does not fit the others.
     InvalidArgument,
@@ -139,7 +140,11 @@ impl Error {
         error.downcast().map_or_else(
             |theirs| {
                 let mut ours = Self::new(kind, format!("the closure failed: {theirs}"));
-                ours.0.code = theirs.downcast_ref().and_then(cuda_sys::Error::code);
+                if let Some(&cuda_sys::Error::Call { function, code }) = theirs.downcast_ref() {
+                    (ours.0.code, ours.0.remedy) = (Some(code), codes::explain(function, code).1);
+                } else {
+                    ours.0.remedy = codes::advice_for_text(&ours.0.message);
+                }
                 ours.0.source = Some(theirs.into());
                 ours
             },
@@ -208,28 +213,15 @@ impl Error {
     }
 }
 
-fn kind_of(code: CUresult) -> ErrorKind {
-    match code {
-        CUresult::CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
-        CUresult::CUDA_ERROR_NOT_FOUND => ErrorKind::NotFound,
-        CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
-        | CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
-        | CUresult::CUDA_ERROR_CAPTURED_EVENT => ErrorKind::Capturing,
-        CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
-        | CUresult::CUDA_ERROR_STREAM_CAPTURE_UNJOINED
-        | CUresult::CUDA_ERROR_STREAM_CAPTURE_ISOLATION
-        | CUresult::CUDA_ERROR_STREAM_CAPTURE_MERGE => ErrorKind::CaptureFailed,
-        _ if code.is_device_fault() => ErrorKind::DeviceFault,
-        _ => ErrorKind::Driver,
-    }
-}
-
 impl From<cuda_sys::Error> for Error {
     #[cold]
     fn from(error: cuda_sys::Error) -> Self {
-        let code = error.code();
-        let mut ours = Self::new(code.map_or(ErrorKind::Unavailable, kind_of), error.to_string());
-        ours.0.code = code;
+        let (kind, remedy) = match error {
+            cuda_sys::Error::Call { function, code } => codes::explain(function, code),
+            _ => (ErrorKind::Unavailable, None),
+        };
+        let mut ours = Self::new(kind, error.to_string());
+        (ours.0.code, ours.0.remedy) = (error.code(), remedy);
         ours
     }
 }
