@@ -12,6 +12,7 @@ use bytemuck::Pod;
 
 use crate::{
     conditional,
+    image::Bounds,
     memory::{Miss, Span},
 };
 
@@ -42,7 +43,9 @@ pub(crate) enum Body {
 
 pub(crate) struct Launch {
     pub(crate) name: Arc<str>,
-    pub(crate) body: Body,
+    /// A node can lack one as long as it does not run.
+    pub(crate) body: Option<Body>,
+    pub(crate) bounds: Bounds,
     /// The grid in blocks, and a block in threads.
     pub(crate) shape: [[u32; 3]; 2],
     pub(crate) shared_bytes: u32,
@@ -59,6 +62,12 @@ pub(crate) enum Abort {
 type Find<'a> = &'a dyn Fn(u64, usize) -> Result<Span, Miss>;
 
 impl Launch {
+    pub(crate) fn body(&self) -> Result<&Body, String> {
+        let missing =
+            || format!("kernel `{}` has no body; give it one with `define_kernel`", self.name);
+        self.body.as_ref().ok_or_else(missing)
+    }
+
     pub(crate) fn run(&self, cluster: [u32; 3], find: Find<'_>) -> Result<(), Abort> {
         let outcome = self.run_body(cluster, find);
         conditional::take_stray().map_or(outcome, |handle| {
@@ -70,7 +79,7 @@ impl Launch {
     }
 
     fn run_body(&self, cluster: [u32; 3], find: Find<'_>) -> Result<(), Abort> {
-        match &self.body {
+        match self.body().map_err(Abort::Misuse)? {
             Body::Compiled(body) => {
                 let args: Vec<_> = self
                     .params

@@ -26,6 +26,23 @@ const NEWER: [(&str, u32); 2] = [("convert_", 89), ("flow.", 90)];
 const BINARY_SAMPLE: &str = "tests/kernels/sample.cu";
 const ARCHITECTURES: [u32; 3] = [75, 80, 90];
 
+/// And as compressed fatbins. The first has what nvcc makes by default, and the second no PTX.
+const COMPRESSED: [(&str, &str, &[&str]); 2] = [
+    (
+        "zstd.fatbin",
+        "default",
+        &["kind=elf,sm=75,file=sample.sm_75.cubin", "kind=ptx,sm=75,file=sample.ptx"],
+    ),
+    (
+        "lz4.fatbin",
+        "speed",
+        &["kind=elf,sm=80,file=sample.sm_80.cubin", "kind=elf,sm=90,file=sample.sm_90.cubin"],
+    ),
+];
+
+/// This is written as PTX, and also loaded as machine code.
+const HOPPER: &str = "tests/kernels/hopper.ptx";
+
 pub fn run(mode: Mode) -> Result<()> {
     let (compiler, assembler) = (Compiler::fetch()?, Assembler::fetch()?);
     for folder in FOLDERS {
@@ -57,5 +74,10 @@ pub fn run(mode: Mode) -> Result<()> {
         mode.emit(&source.with_extension(format!("sm_{architecture}.cubin")), &cubin)?;
     }
     let fatbin = compiler.fatbin(&compiler.compile(&source, Output::Ptx(OLDEST))?)?;
-    mode.emit(&source.with_extension("fatbin"), &fatbin)
+    mode.emit(&source.with_extension("fatbin"), &fatbin)?;
+    for (extension, compression, images) in COMPRESSED {
+        mode.emit(&source.with_extension(extension), &assembler.compress(compression, images)?)?;
+    }
+    let hopper = workspace::root().join(HOPPER);
+    mode.emit(&hopper.with_extension("sm_90.cubin"), &assembler.assemble(&hopper, 90)?)
 }

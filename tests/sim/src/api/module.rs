@@ -26,7 +26,7 @@ pub(crate) unsafe fn cuModuleLoadDataEx(
     // SAFETY: the image is well formed, both lists have `count` entries, and the log has the size
     // that they give.
     let kernels = unsafe {
-        image::read(image.cast()).map_err(|(code, log)| {
+        image::read(image.cast(), &call.shared.options).map_err(|(code, log)| {
             let value = |option| {
                 let index = (0..count as usize).find(|&index| *options.add(index) == option)?;
                 Some(values.add(index).read())
@@ -78,7 +78,7 @@ pub(crate) unsafe fn cuModuleGetFunction(
     let function = Function {
         name: name.into(),
         params: entry.params[..].into(),
-        required_cluster: entry.required_cluster,
+        bounds: entry.bounds,
         max_shared_bytes: record::DEFAULT_SHARED_BYTES,
         module: module.life.clone(),
         module_id,
@@ -106,9 +106,11 @@ pub(crate) fn cuFuncGetAttribute(
     function: CUfunction,
 ) -> Outcome {
     let function = call.state().functions.get(function)?;
-    let [x, y, z] = function.required_cluster;
+    let [x, y, z] = function.bounds.cluster;
     let value = match attribute {
-        CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK => record::MAX_THREADS,
+        CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK => {
+            function.bounds.max_threads
+        }
         CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES => {
             function.max_shared_bytes
         }
@@ -127,11 +129,18 @@ pub(crate) fn cuFuncSetAttribute(
     attribute: CUfunction_attribute,
     value: c_int,
 ) -> Outcome {
-    if attribute != CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES {
-        return Err(Failure::Misuse(format!("attribute {} is not simulated", attribute.0)));
+    let function = call.state().functions.get(function)?;
+    match attribute {
+        CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES => {
+            let bytes =
+                u32::try_from(value).ok().filter(|&bytes| bytes <= record::MAX_SHARED_BYTES);
+            function.max_shared_bytes = bytes.ok_or(INVALID_VALUE)?;
+        }
+        CUfunction_attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED => {
+            function.bounds.allows_large_clusters = value != 0;
+        }
+        _ => return Err(Failure::Misuse(format!("attribute {} is not simulated", attribute.0))),
     }
-    let bytes = u32::try_from(value).ok().filter(|&bytes| bytes <= record::MAX_SHARED_BYTES);
-    call.state().functions.get(function)?.max_shared_bytes = bytes.ok_or(INVALID_VALUE)?;
     Ok(())
 }
 
@@ -168,6 +177,7 @@ pub(crate) unsafe fn cuLaunchKernel(
     let shape = [[grid_x, grid_y, grid_z], [block_x, block_y, block_z]];
     // SAFETY: these are the arguments of `cuLaunchKernel`.
     let op = unsafe { record::kernel(call, function, shape, shared_bytes, params, extra) }?;
+    record::check_launch(&op, Attributes::default())?;
     call.submit(stream, op, Attributes::default())
 }
 
@@ -187,7 +197,7 @@ pub(crate) unsafe fn cuLaunchKernelEx(
     let shape = [[c.gridDimX, c.gridDimY, c.gridDimZ], [c.blockDimX, c.blockDimY, c.blockDimZ]];
     // SAFETY: these are as `cuLaunchKernel` takes them.
     let op = unsafe { record::kernel(call, function, shape, c.sharedMemBytes, params, extra) }?;
-    record::check_attributes(&op, attributes)?;
+    record::check_launch(&op, attributes)?;
     let stream = call.resolve(c.hStream);
     call.submit(stream, op, attributes)
 }

@@ -1,5 +1,7 @@
 //! Reading a node's parameters, and a kernel node's attributes.
 
+use std::{ffi::c_void, ptr};
+
 use cuda_sys::*;
 
 use super::{Out, record};
@@ -51,13 +53,36 @@ pub(crate) fn cuGraphKernelNodeGetParams(
     let node = call.state().nodes.get(node)?;
     let Op::Kernel(kernel) = &node.op else { return Err(INVALID_VALUE) };
     let (launch, mut params) = (&kernel.launch, CUDA_KERNEL_NODE_PARAMS::default());
-    let args =
-        launch.params.iter().map(|range| launch.args[range.clone()].as_ptr().cast_mut().cast());
-    node.lent_args = args.map(Given).collect();
+    // As in the driver, the arguments come back in the form that they were given in, right behind their
+    // list. An `extra` list has two pairs, its end and the size.
+    let listed = if kernel.is_packed { 6 } else { launch.params.len() };
+    let lent = &mut node.lent_args;
+    lent.resize(listed + launch.args.len().div_ceil(8), Given(ptr::null_mut()));
+    let list = lent.as_mut_ptr().cast::<*mut c_void>();
+    // SAFETY: there is room for the list, and behind it for the arguments.
+    unsafe {
+        let args = list.add(listed).cast::<c_void>();
+        args.copy_from(launch.args.as_ptr().cast(), launch.args.len());
+        if kernel.is_packed {
+            list.cast::<[*mut c_void; 6]>().write([
+                CU_LAUNCH_PARAM_BUFFER_SIZE,
+                list.add(5).cast(),
+                CU_LAUNCH_PARAM_BUFFER_POINTER,
+                args,
+                CU_LAUNCH_PARAM_END,
+                ptr::without_provenance_mut(launch.args.len()),
+            ]);
+            params.extra = list;
+        } else if listed > 0 {
+            for (index, range) in launch.params.iter().enumerate() {
+                list.add(index).write(args.byte_add(range.start));
+            }
+            params.kernelParams = list;
+        }
+    }
     [params.gridDimX, params.gridDimY, params.gridDimZ] = launch.shape[0];
     [params.blockDimX, params.blockDimY, params.blockDimZ] = launch.shape[1];
     (params.func, params.sharedMemBytes) = (kernel.function.handle(), launch.shared_bytes);
-    params.kernelParams = node.lent_args.as_mut_ptr().cast();
     out.set(params)
 }
 

@@ -12,17 +12,18 @@ use crate::{
     call::Call,
     graph::{Attributes, Given, Op},
     id::Id,
+    image::MAX_THREADS,
     kernel::Launch,
     memory::{Allocation, Miss, Place, Span},
     objects::{Failure, INVALID_VALUE, Outcome},
     work::{HostFn, KernelWork, Rows, Work},
 };
 
-pub(super) const MAX_THREADS: u32 = 1024;
 pub(super) const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
 pub(super) const MAX_SHARED_BYTES: u32 = 227 << 10;
-const MAX_CLUSTER_BLOCKS: u32 = 8;
 const MAX_RESIDENT_BLOCKS: u64 = 132 * 32;
+
+const INVALID_CLUSTER_SIZE: Failure = Failure::Code(CUresult::CUDA_ERROR_INVALID_CLUSTER_SIZE);
 
 fn freed(address: u64) -> Failure {
     Failure::Misuse(format!("the memory at {address:#x} was freed"))
@@ -53,7 +54,7 @@ pub(super) unsafe fn kernel(
     let in_range =
         shape.as_flattened().iter().zip(limits).all(|(n, limit)| (1..=limit).contains(n));
     if !in_range
-        || shape[1].iter().product::<u32>() > MAX_THREADS
+        || !call.state().functions.get(handle)?.bounds.allow_block(shape[1])
         || shared_bytes > call.state().functions.get(handle)?.max_shared_bytes
     {
         return Err(INVALID_VALUE);
@@ -61,6 +62,10 @@ pub(super) unsafe fn kernel(
 
     let state = call.state();
     let function = state.functions.get(handle)?;
+    let bounds = function.bounds;
+    if bounds.cluster != [0; 3] && !bounds.allow_cluster(shape[0], bounds.cluster) {
+        return Err(INVALID_CLUSTER_SIZE);
+    }
     let mut args = vec![0; function.params.last().map_or(0, |last| last.end)];
     // SAFETY: the caller's promise.
     unsafe {
@@ -75,6 +80,7 @@ pub(super) unsafe fn kernel(
             }
             (true, false) => match *slice::from_raw_parts(extra, 4) {
                 [CU_LAUNCH_PARAM_BUFFER_POINTER, bytes, CU_LAUNCH_PARAM_BUFFER_SIZE, size]
+                | [CU_LAUNCH_PARAM_BUFFER_SIZE, size, CU_LAUNCH_PARAM_BUFFER_POINTER, bytes]
                     if size.cast::<usize>().read() == args.len() =>
                 {
                     args.as_mut_ptr().copy_from(bytes.cast(), args.len());
@@ -96,17 +102,14 @@ pub(super) unsafe fn kernel(
         }
     }
     let name: Arc<str> = function.name.to_string_lossy().into();
-    let body = state.bodies.get(&*name).cloned().ok_or_else(|| {
-        Failure::Misuse(format!("kernel `{name}` has no body; give it one with `define_kernel`"))
-    })?;
-    let launch = Launch { name, body, shape, shared_bytes, params: function.params.clone(), args };
-    let (module, required_cluster) = (function.module.clone(), function.required_cluster);
+    let (body, params) = (state.bodies.get(&*name).cloned(), function.params.clone());
+    let launch = Launch { name, body, bounds, shape, shared_bytes, params, args };
     let kernel = KernelWork {
         launch,
         function: handle.into(),
         is_packed: !extra.is_null(),
-        required_cluster,
-        module,
+        required_cluster: bounds.cluster,
+        module: function.module.clone(),
         pointees,
     };
     Ok(Op::Kernel(Arc::new(kernel)))
@@ -139,16 +142,24 @@ pub(super) fn check_node_attributes(op: &Op, attributes: Attributes) -> Outcome 
     if attributes.is_cooperative && is_packed { Err(INVALID_VALUE) } else { Ok(()) }
 }
 
-pub(super) fn check_attributes(op: &Op, attributes: Attributes) -> Outcome {
+/// For a kernel that is to run on a stream.
+pub(super) fn check_launch(op: &Op, attributes: Attributes) -> Outcome {
+    if let Op::Kernel(kernel) = op {
+        kernel.launch.body().map_err(Failure::Misuse)?;
+        if kernel.launch.bounds.lack_cluster(attributes.cluster) {
+            return Err(INVALID_CLUSTER_SIZE);
+        }
+    }
+    check_attributes(op, attributes)
+}
+
+fn check_attributes(op: &Op, attributes: Attributes) -> Outcome {
     let Op::Kernel(kernel) = op else {
         return if attributes == Attributes::default() { Ok(()) } else { Err(INVALID_VALUE) };
     };
     let (blocks, cluster) = (kernel.launch.shape[0], attributes.cluster);
-    let fits = (0..3).all(|axis| blocks[axis].checked_rem(cluster[axis]) == Some(0))
-        && cluster.iter().product::<u32>() <= MAX_CLUSTER_BLOCKS
-        && [[0; 3], cluster].contains(&kernel.required_cluster);
-    if cluster != [0; 3] && !fits {
-        Err(Failure::Code(CUresult::CUDA_ERROR_INVALID_CLUSTER_SIZE))
+    if cluster != [0; 3] && !kernel.launch.bounds.allow_cluster(blocks, cluster) {
+        Err(INVALID_CLUSTER_SIZE)
     } else if attributes.is_cooperative
         && blocks.map(u64::from).iter().product::<u64>() > MAX_RESIDENT_BLOCKS
     {

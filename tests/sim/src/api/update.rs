@@ -16,6 +16,9 @@ use crate::{
 
 const UPDATE_FAILURE: Failure = Failure::Code(CUresult::CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE);
 
+/// Before this, `cuda.h` says that only a fill of one row can be changed.
+const FIRST_TO_UPDATE_ROWS: Version = Version::new(12, 6);
+
 enum Refusal {
     Reported(Update, Option<Id>),
     /// The driver takes it, and the next launch faults the device.
@@ -87,7 +90,7 @@ fn check_operand(
     }
 }
 
-fn check_change(old: &Op, new: &Op) -> Result<(), Refusal> {
+fn check_change(old: &Op, new: &Op, version: Version) -> Result<(), Refusal> {
     match (old, new) {
         (
             Op::Copy(Work::Copy { spans: old_spans, .. }, old),
@@ -104,7 +107,12 @@ fn check_change(old: &Op, new: &Op) -> Result<(), Refusal> {
         }
         (Op::Fill(_, old), Op::Fill(_, new)) if old.height.max(new.height) > 1 => {
             let shape = |p: &CUDA_MEMSET_NODE_PARAMS| (p.width, p.height, p.pitch, p.elementSize);
-            if shape(old) == shape(new) { Ok(()) } else { Err(PARAMETERS) }
+            let is_same = (old.dst, old.value) == (new.dst, new.value);
+            if shape(old) == shape(new) && (is_same || version >= FIRST_TO_UPDATE_ROWS) {
+                Ok(())
+            } else {
+                Err(PARAMETERS)
+            }
         }
         (Op::Conditional(old, old_bodies), Op::Conditional(new, bodies)) => {
             if (old, old_bodies.len()) == (new, bodies.len()) { Ok(()) } else { Err(PARAMETERS) }
@@ -136,11 +144,14 @@ pub(crate) unsafe fn cuGraphExecNodeSetParams(
     if let Op::Child(child) = op {
         return cuGraphExecChildGraphNodeSetParams(call, exec, node, child.handle());
     }
+    let version = call.shared.options.version;
     let ours = find(call, exec, node)?;
-    if matches!(&ours.op, Op::Copy(_, copy) if is_pitched(&copy.0)) {
+    if matches!(&ours.op, Op::Copy(_, copy) if is_pitched(&copy.0))
+        || matches!(&ours.op, Op::Fill(_, fill) if fill.height > 1 && version < FIRST_TO_UPDATE_ROWS)
+    {
         return Err(INVALID_VALUE);
     }
-    check_change(&ours.op, &op).map_err(|refusal| refusal.into_failure(INVALID_VALUE))?;
+    check_change(&ours.op, &op, version).map_err(|refusal| refusal.into_failure(INVALID_VALUE))?;
     record::check_node_attributes(&op, ours.attributes).map(|()| ours.op = op)
 }
 
@@ -208,6 +219,7 @@ fn update(
     theirs: &Frozen,
     pair: Pairing,
     has_priorities: bool,
+    version: Version,
 ) -> Result<(), Refusal> {
     if ours.nodes.len() != theirs.nodes.len() {
         return Err(topology(None));
@@ -216,7 +228,7 @@ fn update(
     for (old, new) in
         ours.nodes.iter_mut().zip(partners.into_iter().map(|position| &theirs.nodes[position]))
     {
-        check_change(&old.op, &new.op).map_err(|refusal| match refusal {
+        check_change(&old.op, &new.op, version).map_err(|refusal| match refusal {
             Refusal::Reported(result, _) => Refusal::Reported(result, Some(new.id)),
             unnoticed => unnoticed,
         })?;
@@ -233,7 +245,7 @@ fn update(
         }
         old.op = new.op.clone();
         for (old, new) in old.bodies.iter_mut().zip(&new.bodies) {
-            update(old, new, pair, has_priorities)?;
+            update(old, new, pair, has_priorities, version)?;
         }
     }
     ours.conditions.clone_from(&theirs.conditions);
@@ -248,13 +260,14 @@ fn transact(
     (graph, pair): (CUgraph, Pairing),
     select: impl Fn(&mut Frozen) -> Option<&mut Frozen>,
 ) -> Outcome<Result<(), Refusal>> {
+    let version = call.shared.options.version;
     let state = call.state();
     let (theirs, exec) = (state.freeze(graph.into())?, state.execs.get(exec)?);
     let has_priorities =
         exec.has(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY);
     let ours = select(&mut exec.graph).ok_or(INVALID_VALUE)?;
     let mut updated = ours.clone();
-    if let Err(refusal) = update(&mut updated, &theirs, pair, has_priorities) {
+    if let Err(refusal) = update(&mut updated, &theirs, pair, has_priorities, version) {
         return Ok(Err(refusal));
     }
     let old = mem::replace(ours, updated).all_user_objects();
