@@ -13,7 +13,7 @@ use crate::{plan::Program, sync::get_or_make};
 
 #[derive(Debug)]
 pub(crate) struct Kernels {
-    pub(crate) fill64: Function,
+    pub(crate) fill: Function,
     pub(crate) copy: Function,
 }
 
@@ -27,8 +27,8 @@ pub(crate) struct Flow {
 
 #[derive(Debug, Default)]
 pub(crate) struct Builtins {
+    prepared: OnceLock<()>,
     kernels: OnceLock<Kernels>,
-    /// Each is a module of its own, so that a copy compiles only what it needs.
     programs: [OnceLock<Function>; Program::ALL.len()],
     flow: OnceLock<Flow>,
     device_scratch: OnceLock<DeviceMemory>,
@@ -68,13 +68,24 @@ fn capability(context: &Context) -> Result<(i32, i32)> {
 }
 
 impl Builtins {
-    /// Later, loading would wait for the program's work. What fails here is tried again when it
-    /// is needed.
+    /// Every way to load a kernel waits for the device's running work, which may be waiting for the
+    /// caller. So all are loaded before the program can have queued any, and a second thread that opens
+    /// the context waits for that. What fails here is tried again when it is needed.
     pub(crate) fn prepare(&self, context: &Context) {
-        let _ = unwitnessed(|| {
-            let scratch = self.device_scratch(context).and(self.pinned_scratch(context));
-            self.kernels(context).and(scratch)
+        self.prepared.get_or_init(|| {
+            let _ = unwitnessed(|| {
+                let scratch = self.device_scratch(context).and(self.pinned_scratch(context));
+                self.load_all(context).and(scratch)
+            });
         });
+    }
+
+    pub(crate) fn load_all(&self, context: &Context) -> Result<()> {
+        self.kernels(context)?;
+        Program::ALL
+            .into_iter()
+            .try_for_each(|program| self.program(context, program).map(drop))?;
+        self.flow(context).map(drop)
     }
 
     /// Takes the scratch memory out of `all`.
@@ -119,8 +130,8 @@ impl Builtins {
     pub(crate) fn kernels(&self, context: &Context) -> Result<&Kernels> {
         get_or_make(&self.kernels, || {
             let module = Module::from_ptx(context, include_str!("../kernels/builtin.ptx"))?;
-            let fill64 = module.function("cuda_graph_fill64")?;
-            Ok(Kernels { fill64, copy: module.function("cuda_graph_copy")? })
+            let fill = module.function("cuda_graph_fill")?;
+            Ok(Kernels { fill, copy: module.function("cuda_graph_copy")? })
         })
     }
 }

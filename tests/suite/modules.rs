@@ -1,6 +1,6 @@
 //! Loading modules in each format.
 
-use cuda_graph::{DevicePtr, ErrorKind, Grid, Module, sys::CUdevice_attribute};
+use cuda_graph::{DevicePtr, ErrorKind, Grid, Module, Replay, sys::CUdevice_attribute};
 use cuda_suite::{Outcome, Rig, refused, run};
 
 const PTX: &str = include_str!("../kernels/sample.ptx");
@@ -40,6 +40,32 @@ fn ptx_loads_with_or_without_a_terminator() {
 #[test]
 fn a_fatbin_loads_from_any_alignment() {
     run(|t| check(t, load(t, &[&[0], FATBIN].concat()[1..])?));
+}
+
+#[test]
+fn a_compressed_fatbin_loads_by_its_ptx_or_its_machine_code() {
+    run(|t| {
+        check(t, load(t, include_bytes!("../kernels/sample.zstd.fatbin"))?)?;
+        check(t, load(t, include_bytes!("../kernels/sample.lz4.fatbin"))?)
+    });
+}
+
+#[test]
+fn ptx_that_is_too_new_for_the_driver_or_the_gpu_is_refused_with_the_remedy() {
+    run(|t| {
+        let load = |header| {
+            Module::from_ptx(
+                &t.context,
+                &format!("{header} .address_size 64 .entry k() {{ ret; }}"),
+            )
+        };
+        load(".version 8.4 .target sm_75")?;
+        let phrases = ["UNSUPPORTED_PTX_VERSION", "update the driver"];
+        refused(load(".version 9.9 .target sm_75"), ErrorKind::InvalidModule, &phrases);
+        let phrases = ["INVALID_PTX", "does not support .target sm_90"];
+        refused(load(".version 7.0 .target sm_90"), ErrorKind::InvalidModule, &phrases);
+        Ok(())
+    });
 }
 
 #[test]
@@ -91,6 +117,21 @@ fn a_missing_kernel_is_named() {
     run(|t| {
         refused(t.kernels.module.kernel::<()>("absent"), ErrorKind::NotFound, &["`absent`"]);
         refused(t.kernels.module.kernel::<()>("fold\0"), ErrorKind::InvalidArgument, &["NUL"]);
+        Ok(())
+    });
+}
+
+/// Under compute-sanitizer, building it does wait.
+#[test]
+fn the_first_program_is_built_while_a_stream_waits_for_the_host() {
+    run(|t| {
+        let count = t.word(3)?;
+        let gate = t.gate()?;
+        let mut replay = Replay::builder(&t.context)
+            .program(|p| p.do_while(&count, |p| p.run(t.kernels.count_down(&count))))?;
+        gate.open();
+        replay.launch(&t.stream)?;
+        assert_eq!(count.to_vec()?, [0]);
         Ok(())
     });
 }

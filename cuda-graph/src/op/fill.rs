@@ -1,7 +1,7 @@
 //! Fills of a buffer with one value.
 
 use bytemuck::Pod;
-use cuda_handles::{AccessMode, Result};
+use cuda_handles::{AccessMode, Result, sys::Version};
 
 use super::{
     action::Action,
@@ -13,9 +13,13 @@ use super::{
 };
 use crate::buffer::{AnyBuffer, Buffer, Memory};
 
+/// The first driver whose executables take a change of a fill of several rows.
+const UPDATES_ROWS: Version = Version::new(12, 6);
+
 /// Sets the elements of a buffer to one value, which must have 1, 2, 4 or 8 bytes.
 ///
-/// A fill of 8-byte elements runs as a kernel, because the driver has none.
+/// A fill of 8-byte elements runs as a kernel, because the driver has none. So does one of several rows
+/// before CUDA 12.6, where an executable cannot update the driver's.
 #[derive(Clone, Debug)]
 #[must_use = "an operation does nothing until it is submitted or put in a graph"]
 pub struct Fill {
@@ -37,15 +41,16 @@ pub struct Rows {
 fn lower<T: Pod>(buffer: &Buffer<T, impl Memory>, value: T, rows: Rows) -> Result<Operation> {
     let pattern = Pattern::of(value)?;
     let [bytes, pitch] = [rows.width, rows.stride].map(|count| count.saturating_mul(pattern.size));
-    let kernels = (pattern.size == 8).then(|| buffer.context().kernels()).transpose()?;
-    let kernel = kernels.map(|kernels| &kernels.fill64);
+    let context = buffer.context();
+    let may_need_kernel = pattern.size == 8 || context.handle().driver().version() < UPDATES_ROWS;
+    let kernel = may_need_kernel.then(|| context.kernels()).transpose()?.map(|all| &all.fill);
     let mut fill = FillAction {
         to: Operand::of(buffer),
         pattern,
         bytes,
         rows: rows.count,
         pitch: if rows.count > 1 { pitch } else { 0 },
-        kernel: kernel.map(RawFunction::of),
+        kernel: kernel.filter(|_| pattern.size == 8 || rows.count > 1).map(RawFunction::of),
         zeroes_allocation: false,
     };
     let mut operation = Operation::empty();

@@ -69,9 +69,18 @@ impl FillAction {
         Err(invalid(cause))
     }
 
+    /// Prepares this fill to replace `old` in a node, which keeps its type if that can do the fill. Where
+    /// small elements can need the kernel, every fill holds it.
+    pub(super) fn succeed(&mut self, old: &Self) {
+        if self.pattern.size.max(old.pattern.size) < 8 {
+            self.kernel = old.kernel;
+        }
+    }
+
     pub(super) fn stand_in(&self) -> Option<KernelAction> {
         let [width, rows, pitch] = [self.width(), self.rows, self.pitch / self.pattern.size];
-        let args = [self.to.address, self.pattern.bits, width as u64, rows as u64, pitch as u64];
+        let (address, Pattern { bits, size }) = (self.to.address, self.pattern);
+        let args = [address, bits, width as u64, rows as u64, pitch as u64, size as u64];
         Some(KernelAction::builtin(self.kernel?, Grid::striding(width * rows), &args))
     }
 }
@@ -80,7 +89,9 @@ impl fmt::Display for FillAction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { bytes, rows, pitch, .. } = self;
         match (self.kernel, rows) {
-            (Some(_), _) => f.write_str("a fill of 8-byte elements, run as a kernel"),
+            (Some(_), _) => {
+                write!(f, "a fill of {}-byte elements, run as a kernel", self.pattern.size)
+            }
             (None, 1) => f.write_str("a fill"),
             (None, _) => write!(f, "a fill of {rows} rows of {bytes} bytes at a pitch of {pitch}"),
         }

@@ -132,9 +132,6 @@ fn lower_empty(context: &Context, memory: [&AnyMemory; 2]) -> Result<Operation> 
 impl Transfer {
     /// Copies what `source` holds when the transfer runs. The two must have the same shape and
     /// context, and not overlap. They may be empty.
-    ///
-    /// The first transfer that needs one of the library's kernels loads it, which waits for the device
-    /// unless [`load_kernels`](crate::transfer::load_kernels) came first.
     pub fn new<S, D>(source: S, destination: D) -> Result<Self>
     where
         S: Source<Place: Memory>,

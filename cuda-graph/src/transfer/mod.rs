@@ -36,7 +36,7 @@ pub use self::{
     batch::{Batch, Progress},
     eager::copy,
 };
-use crate::{context::Context, plan::Program};
+use crate::context::Context;
 pub use crate::{
     element::{Dynamic, Element, ElementType, F8E4M3, F8E5M2, F8Overflow},
     layout::{MAX_RANK, Order},
@@ -46,9 +46,12 @@ pub use crate::{
     },
 };
 
-/// Loads all the kernels that copies can need. Otherwise each is loaded by the first copy that needs
-/// it, and the driver makes that call wait for all the device's running work.
+/// Checks that the library's own kernels are loaded, for a program that wants to learn otherwise at
+/// start-up.
+///
+/// Opening a context loads them all, and succeeds even if that fails, as when memory is short. Then this
+/// tries again, which waits for the device's running work, and gives the error. So does the first
+/// operation that needs one.
 pub fn load_kernels(context: &Context) -> Result<()> {
-    let load = |program| context.builtins().program(context.handle(), program).map(drop);
-    Program::ALL.into_iter().try_for_each(load)
+    context.builtins().load_all(context.handle())
 }
