@@ -4,7 +4,9 @@ use std::fmt;
 
 const MAX_BLOCKS: Dim3 = Dim3 { x: i32::MAX as u32, y: 65_535, z: 65_535 };
 /// What every GPU that has clusters allows.
-const MAX_CLUSTER_BLOCKS: u32 = 8;
+const PORTABLE_CLUSTER_BLOCKS: u32 = 8;
+/// What any GPU allows, for a kernel that has asked.
+const MAX_CLUSTER_BLOCKS: u32 = 16;
 const MAX_THREADS: Dim3 = Dim3 { x: 1024, y: 1024, z: 64 };
 
 /// A count in three dimensions, made from `x`, `(x, y)` or `(x, y, z)`.
@@ -104,8 +106,8 @@ impl Grid {
         Self { shared_bytes, ..self }
     }
 
-    /// Groups the blocks in clusters of this size, of up to 8 in all, which must divide the grid.
-    /// Clusters need compute capability 9.0.
+    /// Groups the blocks in clusters of this size, which must divide the grid. Clusters need compute
+    /// capability 9.0. Every such GPU takes 8 blocks in one, and some, such as the H100, take 16.
     #[must_use]
     pub fn with_cluster(self, blocks: impl Into<Dim3>) -> Self {
         Self { cluster: blocks.into(), ..self }
@@ -136,6 +138,11 @@ impl Grid {
     #[inline]
     pub(crate) fn or_cluster(self, cluster: Dim3) -> Self {
         Self { cluster: self.cluster().unwrap_or(cluster), ..self }
+    }
+
+    /// Whether the kernel must ask for its clusters, which have passed [`check`](Self::check).
+    pub(crate) fn has_large_clusters(&self) -> bool {
+        self.cluster.x * self.cluster.y * self.cluster.z > PORTABLE_CLUSTER_BLOCKS
     }
 
     /// For a kernel that strides over its items: enough blocks to fill a large GPU, and no more.
@@ -173,6 +180,18 @@ impl Grid {
         } else {
             return self.cluster().map_or(Ok(()), |cluster| self.check_cluster(cluster, limits));
         })
+    }
+
+    /// For a kernel that may have been compiled for one shape of block. The driver also takes a block of
+    /// one thread for it.
+    pub(crate) fn check_block(&self, required: Option<Dim3>) -> Result<(), String> {
+        let threads = self.threads;
+        required.filter(|&required| ![required, Dim3::from(1)].contains(&threads)).map_or(
+            Ok(()),
+            |required| {
+                Err(format!("it was compiled for blocks of {required} threads, not {threads}"))
+            },
+        )
     }
 
     fn check_cluster(&self, cluster: Dim3, limits: &BlockLimits) -> Result<(), String> {

@@ -88,7 +88,7 @@ pub use crate::{
         Arg, Args, Change, Condition, ConditionalKind, ConstPtr, CopyOperand, CopyParams,
         DevicePtr, EventRecord, EventWait, Fill, FillParams, HostCall, HostScope, Kernel,
         KernelParams, Launch, NodeParams, OperandKind, Operation, ParamType, Priority, Rows,
-        Signature, Struct, Transfer,
+        Signature, Struct, TensorMap, Transfer,
     },
     replay::{
         Budget, CacheBudget, CacheStats, Input, Output, Outputs, Parameter, Rebind, Replay,

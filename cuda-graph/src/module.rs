@@ -10,7 +10,8 @@ use crate::{
 
 /// Loaded GPU code. Its kernels, and the work that runs them, keep it alive.
 ///
-/// The driver waits for the device's running work before it loads a module, so load them early.
+/// The driver waits for the device's running work before it loads a module, and holds up other
+/// threads' launches meanwhile, so load them early. Taking a kernel from one waits for nothing.
 ///
 /// ```
 /// use cuda_graph::{DeviceBuffer, DevicePtr, Grid, Module};
@@ -57,8 +58,9 @@ impl Module {
     /// The kernel of this name, with parameters of the types `S`.
     ///
     /// # Errors
-    /// If the number, sizes or offsets of the parameters differ from the kernel's. The driver does
-    /// not know their types, so `f32` passes for `u32`.
+    /// If the number or the sizes of the parameters differ from the kernel's. The driver does not know
+    /// their types, so `f32` passes for `u32`. Each argument goes where the driver says, whatever its
+    /// type's alignment.
     pub fn kernel<S: Signature>(&self, name: &str) -> Result<Kernel<S>> {
         Kernel::new(self.0.function(name)?)
     }

@@ -1,14 +1,15 @@
 //! A device that poses as the oldest supported GPU, and a driver that poses as the oldest supported one,
-//! so that the library takes the ways that it has for those.
+//! so that the library takes the ways that it has for those. And a driver that notes failed queries.
 
 use std::{
     ffi::{CStr, c_int},
     ptr,
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
 };
 
 use cuda_graph::{
     Error, ErrorKind,
-    sys::{CUdevice, CUdevice_attribute as Attribute, CUresult, Driver, Version},
+    sys::{CUdevice, CUdevice_attribute as Attribute, CUfunction, CUresult, Driver, Version},
 };
 use cuda_sim::Options;
 
@@ -74,6 +75,34 @@ pub fn run_from(first: Version, test: impl FnOnce(&Rig) -> Outcome) {
         refused(error, ErrorKind::Unsupported, &[&format!("CUDA {first}")]);
         Ok(())
     });
+}
+
+static FAILED_QUERIES: AtomicUsize = AtomicUsize::new(0);
+
+unsafe extern "C" fn param_info(
+    function: CUfunction,
+    index: usize,
+    offset: *mut usize,
+    size: *mut usize,
+) -> CUresult {
+    let real = Driver::load().unwrap().table().cuFuncGetParamInfo.unwrap();
+    // SAFETY: these are the caller's arguments.
+    let code = unsafe { real(function, index, offset, size) };
+    FAILED_QUERIES.fetch_add((code != CUresult::CUDA_SUCCESS).into(), SeqCst);
+    code
+}
+
+/// As [`run`](crate::run), and asserts that no query of a kernel's parameters fails, which
+/// compute-sanitizer would report. On the simulator no call at all may.
+pub fn run_without_failed_calls(test: impl FnOnce(&Rig) -> Outcome) {
+    if !wants_gpu() {
+        return on_sim(sim_options(), |rig, sim| {
+            test(rig).map(|()| assert_eq!(sim.failed_calls(), [""; 0]))
+        });
+    }
+    // SAFETY: it has that function's signature, and calls it.
+    unsafe { run_replacing(c"cuFuncGetParamInfo", param_info as *const (), test) };
+    assert_eq!(FAILED_QUERIES.swap(0, SeqCst), 0);
 }
 
 /// # Safety

@@ -28,14 +28,61 @@ fn clusters_work_on_a_stream_and_change_in_a_graph() {
     });
 }
 
+/// Each part has a module of its own, since a kernel keeps the permission for large clusters.
+#[test]
+fn a_cluster_of_sixteen_blocks_runs_on_a_stream_and_in_graphs() {
+    run(|t| {
+        let (large, small) = (Grid::new(32, 1).with_cluster(16), Grid::new(32, 1));
+        for (name, grid) in [("cluster_size", large), ("in_sixteens", small)] {
+            let report = |grid, out| Hopper::load(&t.context)?.report(name, grid, out);
+            let [eager, added, updated, changed] = [(); 4].map(|()| t.word(0).unwrap());
+            t.stream.submit(report(grid, &eager)?)?;
+            assert_eq!(eager.to_vec()?, [16]);
+
+            let (mut exec, node) = t.exec_of(report(grid, &added)?)?;
+            assert_eq!(t.after(&exec, &added)?, [16]);
+            exec.update_node(&node, report(grid, &updated)?)?;
+            assert_eq!(t.after(&exec, &updated)?, [16]);
+
+            let hopper = Hopper::load(&t.context)?;
+            let (mut graph, node) =
+                t.graph_of(hopper.report("cluster_size", small, &changed)?)?;
+            // SAFETY: every thread writes the same value to the first element.
+            let change = unsafe { Change::new().kernel(&hopper.kernel(name)?).grid(grid) };
+            graph.change_node(&node, change)?;
+            assert_eq!(t.after(&graph.instantiate()?, &changed)?, [16]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_block_outside_a_kernels_launch_bounds_is_refused_with_them() {
+    run(|t| {
+        let (words, out) = (DeviceBuffer::<u32>::zeroed(&t.context, 4)?, t.word(0)?);
+        let args = ((&Hopper::map_of(&words)?, &words), 0, &out);
+        for hopper in [Hopper::load(&t.context)?, Hopper::load_cubin(&t.context)?] {
+            // SAFETY: it never runs.
+            let too_many = unsafe { hopper.sum_tile()?.launch(Grid::new(1, 256), args) };
+            refused(t.stream.submit(too_many), ErrorKind::InvalidArgument, &["more than the 128"]);
+            let misshapen = hopper.report("in_warps", Grid::new(1, 64), &out)?;
+            let phrases = ["compiled for blocks of (32, 2, 1) threads, not (64, 1, 1)"];
+            refused(t.graph_of(misshapen), ErrorKind::InvalidArgument, &phrases);
+            t.stream.submit(hopper.report("in_warps", Grid::new(1, (32, 2)), &out)?)?;
+            assert_eq!(out.to_vec()?, [1]);
+        }
+        Ok(())
+    });
+}
+
 #[test]
 fn bad_clusters_are_refused_with_their_numbers() {
     run(|t| {
         let (hopper, out) = (Hopper::load(&t.context)?, t.word(0)?);
         let cases = [
             ("cluster_size", CLUSTERED(3), "clusters of (3, 1, 1) do not divide (8, 1, 1) blocks"),
-            ("cluster_size", Grid::new(16, 1).with_cluster(16), "1 to 8 blocks"),
-            ("cluster_size", CLUSTERED(0), "1 to 8 blocks"),
+            ("cluster_size", Grid::new(32, 1).with_cluster(32), "1 to 16 blocks"),
+            ("cluster_size", CLUSTERED(0), "1 to 16 blocks"),
             ("in_pairs", CLUSTERED(4), "compiled for clusters of (2, 1, 1)"),
             ("in_pairs", Grid::new(3, 1), "do not divide"),
         ];
@@ -134,8 +181,8 @@ fn a_cooperative_kernel_must_fit_and_a_refused_one_leaves_the_graph_as_it_was() 
             }
             let ((probe, owner), count) = (Probe::new(), graph.nodes().len());
             let huge = launch(1 << 20)?.cooperative().keep(owner);
-            refused(graph.add(&huge, &[]), ErrorKind::Driver, &["must all fit"]);
-            refused(graph.update_node(&node, huge), ErrorKind::Driver, &["must all fit"]);
+            refused(graph.add(&huge, &[]), ErrorKind::InvalidArgument, &["must all fit"]);
+            refused(graph.update_node(&node, huge), ErrorKind::InvalidArgument, &["must all fit"]);
             probe.await_release();
             let (before, mut exec) = (out.to_vec()?[0], graph.instantiate()?);
             assert_eq!(

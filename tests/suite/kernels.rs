@@ -61,21 +61,23 @@ fn structs_go_by_value_and_hold_the_buffers_inside_them() {
 }
 
 #[test]
-fn a_signature_is_checked_for_count_sizes_and_offsets() {
+fn a_signature_is_checked_for_count_and_sizes_and_packed_at_the_kernels_offsets() {
     run(|t| {
         let module = &t.kernels.module;
         let phrases = ["kernel `fold`", "it has 2 parameters and the signature has 1"];
         refused(module.kernel::<(DevicePtr<u32>,)>("fold"), INVALID, &phrases);
         refused(module.kernel::<(u32,)>("nothing"), INVALID, &["it has 0 parameters"]);
-        let phrases = ["parameter 1 has 4 bytes at offset 8", "has 8 at offset 8"];
+        let phrases = ["parameter 1 has 4 bytes", "the signature's has 8"];
         refused(module.kernel::<(DevicePtr<u32>, f64)>("fold"), INVALID, &phrases);
-        let phrases = ["parameter 1 has 16 bytes at offset 16", "has 16 at offset 8"];
-        refused(module.kernel::<(DevicePtr<u32>, [u32; 4])>("aligned"), INVALID, &phrases);
 
         let (aligned, out) = (module.kernel::<(DevicePtr<u32>, Wide)>("aligned")?, t.word(0)?);
         // SAFETY: one thread writes one word.
         t.stream.submit(unsafe { aligned.launch(Grid::new(1, 1), (&out, Wide([1, 2, 3, 4]))) })?;
         assert_eq!(out.to_vec()?, [4]);
+        let less_aligned = module.kernel::<(DevicePtr<u32>, [u32; 4])>("aligned")?;
+        // SAFETY: as above.
+        t.stream.submit(unsafe { less_aligned.launch(Grid::new(1, 1), (&out, [5, 6, 7, 8])) })?;
+        assert_eq!(out.to_vec()?, [8]);
         Ok(())
     });
 }

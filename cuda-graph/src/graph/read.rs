@@ -19,25 +19,19 @@ use crate::{
 /// Each `unsafe` method asks that its node is of the locked graph, and that what it uses is alive.
 pub(super) struct Reader<'a> {
     graph: &'a GraphEditor<'a>,
-    /// The parameters of each kernel that was seen, and the cluster that it was compiled for.
-    kernels: FxHashMap<RawFunction, (Vec<ParamInfo>, Dim3)>,
+    /// The parameters of each kernel that was seen, and the cluster that it was compiled for. The size
+    /// of packed arguments is part of the key, since the driver takes fewer than the kernel has.
+    kernels: FxHashMap<(RawFunction, Option<usize>), (Vec<ParamInfo>, Dim3)>,
 }
 
+/// The node's arguments, if it has them packed.
+///
 /// # Safety
-/// `node` is as `cuGraphKernelNodeGetParams` gave it, for a kernel with these `params`.
-unsafe fn packed_args(node: &CUDA_KERNEL_NODE_PARAMS, params: &[ParamInfo]) -> Vec<u8> {
-    let mut args = vec![0; params.iter().map(|p| p.offset + p.size).max().unwrap_or(0)];
-    // SAFETY: the node has one pointer for each parameter, or else a list of pairs with an end.
+/// `node` is as `cuGraphKernelNodeGetParams` gave it, and the node stays as it is meanwhile.
+unsafe fn packed(node: &CUDA_KERNEL_NODE_PARAMS) -> Option<&[u8]> {
+    let (mut pair, mut start, mut size) = (node.extra, ptr::null_mut::<c_void>(), 0);
+    // SAFETY: `extra` is null or a list of pairs with an end, and the buffer has the size that it gives.
     unsafe {
-        if !node.kernelParams.is_null() {
-            for (index, param) in params.iter().enumerate() {
-                let value =
-                    slice::from_raw_parts((*node.kernelParams.add(index)).cast(), param.size);
-                args[param.offset..][..param.size].copy_from_slice(value);
-            }
-            return args;
-        }
-        let (mut pair, mut start, mut size) = (node.extra, ptr::null_mut::<c_void>(), 0);
         while !pair.is_null() && *pair != CU_LAUNCH_PARAM_END {
             match *pair {
                 CU_LAUNCH_PARAM_BUFFER_POINTER => start = *pair.add(1),
@@ -46,8 +40,25 @@ unsafe fn packed_args(node: &CUDA_KERNEL_NODE_PARAMS, params: &[ParamInfo]) -> V
             }
             pair = pair.add(2);
         }
-        if !start.is_null() {
-            args.as_mut_ptr().copy_from(start.cast(), size.min(args.len()));
+        (node.kernelParams.is_null() && !start.is_null())
+            .then(|| slice::from_raw_parts(start.cast(), size))
+    }
+}
+
+/// # Safety
+/// As for [`packed`], and its kernel has these `params`.
+unsafe fn args_of(node: &CUDA_KERNEL_NODE_PARAMS, params: &[ParamInfo]) -> Vec<u8> {
+    let mut args = vec![0; params.last().map_or(0, |last| last.offset + last.size)];
+    // SAFETY: the caller's promise, and a list has one pointer for each parameter.
+    unsafe {
+        if let Some(packed) = packed(node) {
+            let len = packed.len().min(args.len());
+            args[..len].copy_from_slice(&packed[..len]);
+            return args;
+        }
+        for (index, param) in params.iter().enumerate() {
+            let value = slice::from_raw_parts((*node.kernelParams.add(index)).cast(), param.size);
+            args[param.offset..][..param.size].copy_from_slice(value);
         }
     }
     args
@@ -118,10 +129,18 @@ impl<'a> Reader<'a> {
                 driver.cuKernelGetFunction(&mut p.func, p.kern)?;
             }
             let function = RawFunction(p.func);
-            let (params, compiled_for) = match self.kernels.entry(function) {
+            let is_cooperative =
+                attribute(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE)?.cooperative != 0;
+            // A cooperative node is given its arguments one by one, and so needs them all.
+            let bytes = packed(&p).map(|args| if is_cooperative { usize::MAX } else { args.len() });
+            let (params, compiled_for) = match self.kernels.entry((function, bytes)) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(new) => {
-                    new.insert((function.params(context)?, function.limits(context)?.cluster))
+                    let params = match bytes {
+                        Some(bytes) => function.params(context, bytes),
+                        None => ParamInfo::listed(driver, p.func, p.kernelParams),
+                    };
+                    new.insert((params?, function.limits(context)?.cluster))
                 }
             };
             let cluster =
@@ -134,14 +153,12 @@ impl<'a> Reader<'a> {
             .with_cluster((cluster.x, cluster.y, cluster.z))
             .or_cluster(*compiled_for);
             let attributes = Attributes {
-                is_cooperative: attribute(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE)?
-                    .cooperative
-                    != 0,
+                is_cooperative,
                 priority: Priority::from_raw(
                     attribute(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PRIORITY)?.priority,
                 ),
             };
-            let args = packed_args(&p, params).into();
+            let args = args_of(&p, params).into();
             Ok(KernelAction { function, grid, attributes, args, is_builtin: false })
         }
     }

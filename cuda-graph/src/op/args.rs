@@ -1,9 +1,10 @@
-//! The types of a kernel's parameters, and the packing of its arguments by C's layout rules.
+//! The types of a kernel's parameters, and the packing of its arguments by C's layout rules. A kernel
+//! that has them elsewhere moves them afterwards.
 
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
-use cuda_handles::AccessMode;
+use cuda_handles::{AccessMode, sys::CUtensorMap};
 
 use super::{
     condition::Condition,
@@ -72,7 +73,7 @@ impl<'a> Packer<'a> {
 }
 
 /// The type of one kernel parameter: any [`Pod`] by value, a [`DevicePtr`], a [`ConstPtr`], a
-/// [`Condition`] or a [`Struct`].
+/// [`TensorMap`], a [`Condition`] or a [`Struct`].
 pub trait ParamType {
     #[doc(hidden)]
     fn extent() -> Extent;
@@ -121,6 +122,36 @@ pub struct DevicePtr<T>(PhantomData<T>);
 #[derive(Debug)]
 pub struct ConstPtr<T>(PhantomData<T>);
 
+/// A parameter `const __grid_constant__ CUtensorMap`, through which Hopper's tensor memory accelerator
+/// reaches a buffer. `P` is a [`DevicePtr`], or a [`ConstPtr`] if the kernel only loads through the map.
+///
+/// Its argument is the map, from one of the driver's `cuTensorMapEncode` functions, and the buffer that
+/// the map describes. That is held and guarded like any other argument.
+///
+/// `ALIGN` matters only for a field of a [`Struct`]. It is the alignment in the `cuda.h` that the kernel
+/// was compiled with: 128 in CUDA 13.0, and 64 in 12.4.
+///
+/// ```
+/// use cuda_graph::{sys::CUtensorMap, *};
+///
+/// // extern "C" __global__ void sum(const __grid_constant__ CUtensorMap map, float *out)
+/// type Sum = Kernel<(TensorMap<ConstPtr<f32>>, DevicePtr<f32>)>;
+///
+/// /// # Safety
+/// /// `map` describes elements of `x`, and `out` is not empty.
+/// unsafe fn sum(
+///     kernel: &Sum,
+///     map: &CUtensorMap,
+///     x: &DeviceBuffer<f32>,
+///     out: &DeviceBuffer<f32>,
+/// ) -> Launch {
+///     // SAFETY: the caller's promise.
+///     unsafe { kernel.launch(Grid::new(1, 128), ((map, x), out)) }
+/// }
+/// ```
+#[derive(Debug)]
+pub struct TensorMap<P, const ALIGN: usize = 128>(PhantomData<P>);
+
 macro_rules! pointer {
     ($pointer:ident, $mode:expr) => {
         impl<T: Pod> ParamType for $pointer<T> {
@@ -134,6 +165,23 @@ macro_rules! pointer {
             fn pack(self, packer: &mut Packer<'_>) {
                 packer.value(&self.address());
                 packer.uses.buffer(Field::arg(packer.end - size_of::<u64>()), self, $mode);
+            }
+        }
+
+        impl<T: Pod, const ALIGN: usize> ParamType for TensorMap<$pointer<T>, ALIGN> {
+            fn extent() -> Extent {
+                const { assert!(ALIGN == 64 || ALIGN == 128, "a tensor map is aligned to 64 or 128") };
+                Extent { size: size_of::<CUtensorMap>(), align: ALIGN }
+            }
+        }
+
+        impl<T: Pod, M: Memory, const ALIGN: usize> Arg<TensorMap<$pointer<T>, ALIGN>>
+            for (&CUtensorMap, &Buffer<T, M>)
+        {
+            fn pack(self, packer: &mut Packer<'_>) {
+                packer.pad_to(ALIGN);
+                packer.uses.buffer(Field::arg(packer.end), self.1, $mode);
+                packer.value(&self.0.opaque);
             }
         }
 

@@ -36,9 +36,10 @@ impl RawFunction {
         })
     }
 
-    pub(crate) unsafe fn params(self, context: &Context) -> Result<Vec<ParamInfo>> {
+    /// The parameters that packed arguments of this many bytes reach.
+    pub(crate) unsafe fn params(self, context: &Context, bytes: usize) -> Result<Vec<ParamInfo>> {
         // SAFETY: the caller's promise.
-        context.enter(|driver| unsafe { ParamInfo::of(driver, self.0) })
+        context.enter(|driver| unsafe { ParamInfo::within(driver, self.0, bytes) })
     }
 
     unsafe fn attribute(self, driver: &Driver, attribute: Attribute) -> Result<u32> {
@@ -62,6 +63,13 @@ impl RawFunction {
                 },
             })
         })
+    }
+
+    /// Allows the kernel clusters that are larger than every GPU with clusters takes.
+    pub(crate) unsafe fn allow_large_clusters(self, context: &Context) -> Result<()> {
+        let allowed = Attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED;
+        // SAFETY: the caller's promise. A higher limit changes no launch that was valid.
+        context.enter(|driver| Ok(unsafe { driver.cuFuncSetAttribute(self.0, allowed, 1) }?))
     }
 
     /// Allows the kernel all the dynamic shared memory that the device can give a block.

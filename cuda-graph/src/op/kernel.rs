@@ -1,10 +1,15 @@
 //! Typed kernels and their launches.
 #![allow(unsafe_code)]
 
-use std::{fmt, marker::PhantomData, sync::OnceLock};
+use std::{
+    fmt,
+    marker::PhantomData,
+    mem,
+    sync::{Arc, OnceLock},
+};
 
 use bytemuck::Pod;
-use cuda_handles::{AccessMode, Custody, Error, Function, Result, sys::CUfunction};
+use cuda_handles::{AccessMode, Custody, Error, Function, ParamInfo, Result, sys::CUfunction};
 use smallvec::smallvec;
 
 use super::{
@@ -20,7 +25,8 @@ use crate::{
     buffer::{Buffer, Memory},
     context::Context,
     error::invalid,
-    grid::{BlockLimits, Grid},
+    grid::{BlockLimits, Dim3, Grid},
+    sync::get_or_make,
 };
 
 /// A kernel whose parameters have the types `S`, from [`Module::kernel`](crate::Module::kernel).
@@ -30,6 +36,13 @@ pub struct Kernel<S> {
     limits: BlockLimits,
     /// Once a launch has needed more shared memory than a kernel gets without asking.
     raised_limits: OnceLock<BlockLimits>,
+    /// Once a launch has needed larger clusters than a kernel gets without asking.
+    large_clusters: OnceLock<()>,
+    /// Where the arguments are packed, if the kernel reads any of them elsewhere.
+    displaced_from: Option<Arc<[ParamInfo]>>,
+    required_block: Option<Dim3>,
+    /// If so, it has neither of those two.
+    is_ordinary: bool,
     signature: PhantomData<fn(S)>,
 }
 
@@ -41,11 +54,15 @@ pub struct Launch {
 }
 operation_type!(Launch);
 
-/// Compares `S` with what the driver knows of the kernel: sizes and offsets, but not types.
-fn check_signature<S: Signature>(function: &Function) -> Result<(), String> {
-    let (mut given, mut all) = (Vec::new(), Extent::EMPTY);
-    S::extents(|extent| given.push((all.append(extent), extent.size)));
-    let params = function.params();
+/// Where C's rules put each parameter of `S`, which is where it is packed.
+fn c_layout<S: Signature>() -> Vec<ParamInfo> {
+    let (mut params, mut all) = (Vec::new(), Extent::EMPTY);
+    S::extents(|extent| params.push(ParamInfo { offset: all.append(extent), size: extent.size }));
+    params
+}
+
+/// Compares a signature with what the driver knows of the kernel: sizes, but not types.
+fn check_signature(given: &[ParamInfo], params: &[ParamInfo]) -> Result<(), String> {
     if given.len() != params.len() {
         return Err(format!(
             "it has {} parameters and the signature has {}",
@@ -53,16 +70,34 @@ fn check_signature<S: Signature>(function: &Function) -> Result<(), String> {
             given.len()
         ));
     }
-    for (index, (param, (offset, size))) in params.iter().zip(given).enumerate() {
-        if (param.offset, param.size) != (offset, size) {
+    for (index, (param, given)) in params.iter().zip(given).enumerate() {
+        if param.size != given.size {
             return Err(format!(
-                "its parameter {index} has {} bytes at offset {}, and the signature's has {size} \
-                 at offset {offset}",
-                param.size, param.offset
+                "its parameter {index} has {} bytes, and the signature's has {}",
+                param.size, given.size
             ));
         }
     }
     Ok(())
+}
+
+/// Moves each argument, with what it uses, from where it was packed to where the kernel reads it.
+fn displace(parts: &mut Parts, from: &[ParamInfo], to: &[ParamInfo]) {
+    let Action::Kernel(kernel) = &mut parts.action else { return };
+    let mut args: ArgBytes = smallvec![0; to.last().map_or(0, |last| last.offset + last.size)];
+    for (from, to) in from.iter().zip(to) {
+        args[to.offset..][..to.size].copy_from_slice(&kernel.args[from.offset..][..from.size]);
+    }
+    kernel.args = args;
+    let packed = mem::take(&mut parts.uses);
+    parts.uses.merge(&packed, |field| match field {
+        Field::Arg(at) => {
+            let at = usize::from(at);
+            let index = from.partition_point(|param| param.offset <= at) - 1;
+            Field::arg(at - from[index].offset + to[index].offset)
+        }
+        other => other,
+    });
 }
 
 /// A launch whose signature and grid the caller checks.
@@ -94,11 +129,22 @@ impl<S: Signature> Kernel<S> {
     pub(crate) fn new(function: Function) -> Result<Self> {
         let blame =
             |error: Error| error.attempting(format_args!("use kernel `{}`", function.name()));
-        check_signature::<S>(&function).map_err(|cause| blame(invalid(cause)))?;
+        let packed = c_layout::<S>();
+        check_signature(&packed, function.params()).map_err(|cause| blame(invalid(cause)))?;
         // SAFETY: the handle keeps the function alive.
         let limits = unsafe { RawFunction::of(&function).limits(function.module().context()) };
-        let (limits, raised_limits) = (limits.map_err(blame)?, OnceLock::new());
-        Ok(Self { function, limits, raised_limits, signature: PhantomData })
+        let displaced_from = (packed != function.params()).then(|| packed.into());
+        let required_block = function.required_block().map(|[x, y, z]| Dim3 { x, y, z });
+        Ok(Self {
+            limits: limits.map_err(blame)?,
+            raised_limits: OnceLock::new(),
+            large_clusters: OnceLock::new(),
+            is_ordinary: displaced_from.is_none() && required_block.is_none(),
+            displaced_from,
+            required_block,
+            function,
+            signature: PhantomData,
+        })
     }
 
     /// Another library's kernel. Its signature is checked as in [`Module::kernel`](crate::Module::kernel).
@@ -127,18 +173,31 @@ impl<S: Signature> Kernel<S> {
     }
 
     #[inline(never)]
-    fn check_unusual(&self, grid: &Grid) -> Result<()> {
-        let limits = match self.raised_limits.get() {
-            None if grid.shared_bytes > self.limits.shared_bytes => {
-                let (function, context) = (&self.function, self.function.module().context());
-                // SAFETY: the handle keeps the function alive.
-                let raised = unsafe { RawFunction::of(function).raise_limits(context) }?;
-                self.raised_limits.get_or_init(|| raised)
-            }
-            raised => raised.unwrap_or(&self.limits),
+    fn finish_unusual(&self, grid: &Grid, parts: &mut Parts) {
+        if let Some(packed) = &self.displaced_from {
+            displace(parts, packed, self.function.params());
+        }
+        if let Err(error) = self.admit(grid) {
+            parts.uses.reject(error);
+        }
+    }
+
+    /// Checks a grid, and raises the limits that it needs raised.
+    fn admit(&self, grid: &Grid) -> Result<()> {
+        let (raw, context) = (RawFunction::of(&self.function), self.function.module().context());
+        let limits = if grid.shared_bytes > self.limits.shared_bytes {
+            // SAFETY: the handle keeps the function alive.
+            get_or_make(&self.raised_limits, || unsafe { raw.raise_limits(context) })?
+        } else {
+            &self.limits
         };
-        grid.check(limits)
-            .map_err(|cause| invalid(format!("for kernel `{}`, {cause}", self.name())))
+        (grid.check_block(self.required_block).and_then(|()| grid.check(limits)))
+            .map_err(|cause| invalid(format!("for kernel `{}`, {cause}", self.name())))?;
+        if grid.has_large_clusters() {
+            // SAFETY: as above.
+            get_or_make(&self.large_clusters, || unsafe { raw.allow_large_clusters(context) })?;
+        }
+        Ok(())
     }
 
     /// Describes a launch, which holds the module and the buffers among `args`.
@@ -155,10 +214,8 @@ impl<S: Signature> Kernel<S> {
     pub unsafe fn launch(&self, grid: Grid, args: impl Args<S>) -> Launch {
         let grid = grid.or_cluster(self.limits.cluster);
         let mut operation = lower(&self.function, grid, args);
-        if !grid.is_plain(&self.limits)
-            && let Err(error) = self.check_unusual(&grid)
-        {
-            operation.0.uses.reject(error);
+        if !(grid.is_plain(&self.limits) & self.is_ordinary) {
+            self.finish_unusual(&grid, &mut operation.0);
         }
         Launch { operation }
     }
@@ -178,7 +235,13 @@ impl<S> Kernel<S> {
 
 impl<S> Clone for Kernel<S> {
     fn clone(&self) -> Self {
-        Self { function: self.function.clone(), raised_limits: self.raised_limits.clone(), ..*self }
+        Self {
+            function: self.function.clone(),
+            raised_limits: self.raised_limits.clone(),
+            large_clusters: self.large_clusters.clone(),
+            displaced_from: self.displaced_from.clone(),
+            ..*self
+        }
     }
 }
 

@@ -33,7 +33,7 @@ pub(crate) use self::{
     uses::{Field, Hold, Uses},
 };
 pub use self::{
-    args::{Arg, Args, ConstPtr, DevicePtr, ParamType, Signature, Struct},
+    args::{Arg, Args, ConstPtr, DevicePtr, ParamType, Signature, Struct, TensorMap},
     change::Change,
     condition::{Condition, ConditionalKind},
     copy::OperandKind,

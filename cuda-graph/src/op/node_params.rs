@@ -93,7 +93,7 @@ impl KernelAction {
         call: impl FnOnce(&CUDA_KERNEL_NODE_PARAMS) -> Result<T>,
     ) -> Result<T> {
         // SAFETY: the caller's promise.
-        let params = unsafe { self.function.params(context) }?;
+        let params = unsafe { self.function.params(context, self.args.len()) }?;
         let pointers =
             params.iter().map(|param| self.args[param.offset..].as_ptr().cast_mut().cast());
         let mut pointers: Vec<*mut c_void> = pointers.collect();

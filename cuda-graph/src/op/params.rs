@@ -126,8 +126,9 @@ impl KernelAction {
     /// The kernel is alive and of `context`.
     unsafe fn describe(&self, context: &Context) -> Result<KernelParams> {
         // SAFETY: the caller's promise.
-        let (name, params) =
-            unsafe { (self.function.name(context)?, self.function.params(context)?) };
+        let (name, params) = unsafe {
+            (self.function.name(context)?, self.function.params(context, self.args.len())?)
+        };
         let args = params.iter().filter_map(|p| self.args.get(p.offset..p.offset + p.size));
         Ok(KernelParams {
             name,

@@ -1,4 +1,4 @@
-//! A kernel of a module, and the layout of its parameters.
+//! A kernel of a module.
 #![allow(unsafe_code)]
 
 use std::{
@@ -7,9 +7,9 @@ use std::{
     sync::Arc,
 };
 
-use cuda_sys::{CUfunc_st, CUfunction, CUfunction_attribute, CUresult, Driver};
+use cuda_sys::{CUfunc_st, CUfunction, CUfunction_attribute, Driver};
 
-use super::Module;
+use super::{Module, ParamInfo, declared};
 use crate::{
     context::Context,
     custody::{Custody, expect_handle},
@@ -17,15 +17,6 @@ use crate::{
     handle::Raw,
     tenure::Tenure,
 };
-
-/// Where one parameter lies in a kernel's packed arguments.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ParamInfo {
-    /// In bytes from the first parameter.
-    pub offset: usize,
-    /// In bytes.
-    pub size: usize,
-}
 
 /// A kernel. It holds its module.
 #[derive(Clone, Debug)]
@@ -37,31 +28,6 @@ struct Inner {
     name: Box<str>,
     params: Vec<ParamInfo>,
     module: Module,
-}
-
-impl ParamInfo {
-    /// The parameters of any kernel, in order.
-    ///
-    /// # Safety
-    /// `function` is alive, and its context is current.
-    #[doc(hidden)]
-    pub unsafe fn of(driver: &Driver, function: CUfunction) -> Result<Vec<ParamInfo>> {
-        let mut params = Vec::new();
-        loop {
-            let (mut offset, mut size) = (0, 0);
-            // SAFETY: the caller's promise, and both places are valid.
-            match unsafe {
-                driver.cuFuncGetParamInfo(function, params.len(), &mut offset, &mut size)
-            } {
-                Ok(()) => params.push(ParamInfo { offset, size }),
-                // The only way to learn how many there are.
-                Err(e) if e.code() == Some(CUresult::CUDA_ERROR_INVALID_VALUE) => {
-                    return Ok(params);
-                }
-                Err(error) => return Err(error.into()),
-            }
-        }
-    }
 }
 
 impl Module {
@@ -79,7 +45,14 @@ impl Module {
                     _ => error,
                 })?;
             // SAFETY: the function lives as long as the module.
-            let params = unsafe { ParamInfo::of(driver, raw) }?;
+            let params = unsafe {
+                match self.0.declared.get(name) {
+                    Some(declared) => {
+                        ParamInfo::until(driver, raw, |params| params.len() == declared.params)
+                    }
+                    None => ParamInfo::of_unknown(driver, raw),
+                }
+            }?;
             Ok(Inner { raw: Raw(raw), name: name.into(), params, module: self.clone() })
         };
         let context = self.context();
@@ -109,8 +82,8 @@ impl Function {
             driver.cuFuncGetModule(&mut module, raw)?;
             driver.cuFuncGetName(&mut name, raw)?;
             let (name, params) =
-                (CStr::from_ptr(name).to_string_lossy(), ParamInfo::of(driver, raw)?);
-            let module = Module::of(context, Raw(module), tenure);
+                (CStr::from_ptr(name).to_string_lossy(), ParamInfo::of_unknown(driver, raw)?);
+            let module = Module::of(context, Raw(module), tenure, declared::Kernels::new());
             Ok(Self(Arc::new(Inner { raw: Raw(raw), name: name.into(), params, module })))
         };
         context.enter_relaxed(inspect).map_err(|error| error.attempting("take a raw kernel"))
@@ -124,6 +97,12 @@ impl Function {
     /// The kernel's parameters, in order.
     pub fn params(&self) -> &[ParamInfo] {
         &self.0.params
+    }
+
+    /// The one shape of block that it was compiled for, if its PTX or cubin says so.
+    #[doc(hidden)]
+    pub fn required_block(&self) -> Option<[u32; 3]> {
+        self.module().0.declared.get(self.name())?.block
     }
 
     /// One of the kernel's attributes.

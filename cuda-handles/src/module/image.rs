@@ -1,13 +1,13 @@
 //! Checks that a cubin or fatbin lies within its bytes, since the driver takes no length.
 
-const ELF_MAGIC: &[u8] = b"\x7fELF\x02\x01";
-const FATBIN_MAGIC: &[u8] = &0xBA55_ED50_u32.to_le_bytes();
+pub(super) const ELF_MAGIC: &[u8] = b"\x7fELF\x02\x01";
+pub(super) const FATBIN_MAGIC: &[u8] = &0xBA55_ED50_u32.to_le_bytes();
 /// ELF section types with no bytes in the file: `SHT_NOBITS`, and CUDA's global, local and shared
 /// memory, reserved shared memory included.
 const EMPTY_SECTIONS: [u64; 5] = [8, 0x7000_0007, 0x7000_0009, 0x7000_000A, 0x7000_0015];
 
 /// The little-endian integer of `size` bytes at `offset`.
-fn field(image: &[u8], offset: u64, size: usize) -> Option<u64> {
+pub(super) fn field(image: &[u8], offset: u64, size: usize) -> Option<u64> {
     let bytes = image.get(usize::try_from(offset).ok()?..)?.get(..size)?;
     Some(bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)))
 }

@@ -1,17 +1,19 @@
 //! Modules of GPU code.
 #![allow(unsafe_code)]
 
+mod declared;
 mod function;
 mod image;
+mod params;
 
 use std::{
     ffi::{CStr, c_void},
     ptr,
 };
 
-use cuda_sys::{CUjit_option, CUmod_st, CUmodule, CUresult, Driver};
+use cuda_sys::{CUjit_option, CUmod_st, CUmodule, Driver};
 
-pub use self::function::{Function, ParamInfo};
+pub use self::{function::Function, params::ParamInfo};
 use crate::{
     context::{Context, Leftover},
     error::{Error, ErrorKind, Result},
@@ -34,6 +36,7 @@ struct Inner {
     raw: Raw<CUmod_st>,
     tenure: Tenure,
     context: Context,
+    declared: declared::Kernels,
 }
 
 impl Resource for Inner {
@@ -65,10 +68,7 @@ unsafe fn load(driver: &Driver, image: *const c_void) -> Result<Raw<CUmod_st>> {
         driver.cuModuleLoadDataEx(&mut raw, image, 2, options.as_mut_ptr(), values.as_mut_ptr())
     };
     loaded.map(|()| Raw(raw)).map_err(|error| {
-        let mut error = Error::from(error).classified(ErrorKind::InvalidModule);
-        if error.code() == Some(CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU) {
-            error = error.explained("it was built for another GPU architecture");
-        }
+        let error = Error::from(error).classified(ErrorKind::InvalidModule);
         match CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy().trim() {
             "" => error,
             log => error.explained(format_args!("the JIT compiler says:\n{log}")),
@@ -112,17 +112,22 @@ impl Module {
             // Aligned for the binary formats, and terminated for text.
             let mut words = vec![0u64; image.len() / 8 + 1];
             bytemuck::cast_slice_mut(&mut words)[..image.len()].copy_from_slice(image);
-            context.reclaiming(|| {
+            let raw = context.reclaiming(|| {
                 // SAFETY: the caller's promise.
                 context.enter_relaxed(|driver| unsafe { load(driver, words.as_ptr().cast()) })
-            })
+            })?;
+            Ok(Self::of(context, raw, Tenure::MADE, declared::of(image)))
         };
-        let raw = load().map_err(|error| error.attempting("load a module"))?;
-        Ok(Self::of(context, raw, Tenure::MADE))
+        load().map_err(|error: Error| error.attempting("load a module"))
     }
 
-    fn of(context: &Context, raw: Raw<CUmod_st>, tenure: Tenure) -> Self {
-        Self(Handle::new(Inner { raw, tenure, context: context.clone() }))
+    fn of(
+        context: &Context,
+        raw: Raw<CUmod_st>,
+        tenure: Tenure,
+        declared: declared::Kernels,
+    ) -> Self {
+        Self(Handle::new(Inner { raw, tenure, context: context.clone(), declared }))
     }
 
     /// The context that the module belongs to.

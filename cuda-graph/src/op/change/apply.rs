@@ -172,7 +172,7 @@ impl Change {
         context: &Context,
     ) -> Result<()> {
         // SAFETY: the node's parts hold its kernel.
-        let params = unsafe { kernel.function.params(context) }?;
+        let params = unsafe { kernel.function.params(context, kernel.args.len()) }?;
         if let Some(function) = &self.function {
             context.expect_same(function.module().context().id(), "the kernel")?;
             if function.params() != params {
@@ -216,6 +216,10 @@ impl Change {
             };
             kernel.grid = grid.or_cluster(kernel.grid.cluster).or_cluster(limits.cluster);
             kernel.grid.check(&limits).map_err(invalid)?;
+            if kernel.grid.has_large_clusters() {
+                // SAFETY: as above.
+                unsafe { kernel.function.allow_large_clusters(context) }?;
+            }
         }
         Ok(())
     }
