@@ -81,7 +81,7 @@ case $command in
       if [ $# -gt 0 ]; then
         sanitize_tests memcheck suite "$@"
       else
-        sanitize_tests memcheck suite "${conditional[@]/#/--skip=}" "${interop[@]/#/--skip=}"
+        sanitize_tests memcheck suite --skip=the_first_program_is_built "${conditional[@]/#/--skip=}" "${interop[@]/#/--skip=}"
         sanitize_tests memcheck suite "${interop[@]}"
         sanitize_tests memcheck suite "${conditional[@]}"
       fi

@@ -67,6 +67,8 @@ impl Context {
         let mut open = lock(&OPEN);
         open.retain(|context| context.strong_count() > 0);
         if let Some(same) = open.iter().filter_map(Weak::upgrade).find(|c| c.handle == handle) {
+            drop(open);
+            same.builtins.prepare(&same.handle);
             return Self(same);
         }
         let context =

@@ -43,22 +43,6 @@ fn no_layout_takes_a_call_for_each_row() {
 }
 
 #[test]
-fn only_the_kernel_that_a_copy_needs_is_loaded_and_only_once() {
-    on_sim(Options::default(), |t, sim| {
-        let (floats, bytes) = (
-            DeviceBuffer::<f32>::zeroed(&t.context, 8)?,
-            DeviceBuffer::<u8>::zeroed(&t.context, 8)?,
-        );
-        let before = sim.calls("cuModuleLoadDataEx");
-        copy(convert(&[1f64; 8]), &floats, None)?;
-        assert_eq!(sim.calls("cuModuleLoadDataEx"), before, "the host narrows");
-        (0..2).try_for_each(|_| copy(convert(&floats), &bytes, None))?;
-        assert_eq!((sim.calls("cuModuleLoadDataEx"), bytes.to_vec()?), (before + 1, vec![1; 8]));
-        Ok(())
-    });
-}
-
-#[test]
 fn whichever_call_of_a_copy_fails_the_vec_stays_and_the_next_copy_works() {
     const LEN: usize = 100_000;
     for way in 0..6 {

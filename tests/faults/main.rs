@@ -1,8 +1,10 @@
 //! The tests that need the simulator's controls: injected failures, call counts, and its reports.
 #![allow(unsafe_code)]
 
+mod codes;
 mod copies;
 mod editing;
+mod images;
 mod injected;
 mod interop;
 mod programs;

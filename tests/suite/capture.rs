@@ -331,7 +331,7 @@ fn raw_work_outside_a_foreign_block_and_a_kernel_that_cannot_run_fail_the_captur
         )?;
         refused(
             Graph::capture(&t.context, |c| Ok(c.submit(huge.cooperative())?)),
-            ErrorKind::Driver,
+            ErrorKind::InvalidArgument,
             &["must all fit"],
         );
         Ok(())

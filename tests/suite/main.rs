@@ -39,6 +39,7 @@ mod model;
 mod modules;
 mod nodes;
 mod pairing;
+mod parameters;
 mod process;
 mod program_model;
 mod program_refusals;

@@ -91,6 +91,12 @@ fn an_executable_moves_a_fill_of_rows_but_does_not_reshape_it() {
         let mut exec = graph.instantiate()?;
         exec.change_node(&node, Change::new().destination(&buffer.slice(1..)?).value(2u8))?;
         graph.change_node(&node, Change::new().bytes(3))?;
+        if !t.has_cuda(sys::Version::new(12, 6)) {
+            // It runs as a kernel, which takes any shape.
+            exec.change_node(&node, Change::new().bytes(3))?;
+            assert_eq!(t.after(&exec, &buffer)?, [0, 2, 2, 2, 0, 2, 2, 2]);
+            return Ok(());
+        }
         let phrases = ["was a fill of 2 rows of 1 bytes", "is now a fill of 2 rows of 3 bytes"];
         refused(
             exec.change_node(&node, Change::new().bytes(3)),

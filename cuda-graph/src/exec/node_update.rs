@@ -58,7 +58,7 @@ impl Executable {
     }
 
     fn patch(&mut self, node: &Node, mut new: BoxedParts) -> Result<()> {
-        if matches!(new.action, Action::Copy(_)) {
+        if matches!(new.action, Action::Copy(_) | Action::Fill(_)) {
             new.action.succeed(&self.nodes.state(node)?.current().action, self.handle.context())?;
         }
         self.set_params(node, &new).map(|state| state.patch = Some(new))

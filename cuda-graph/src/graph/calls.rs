@@ -12,7 +12,7 @@ use cuda_handles::{
     sys::{
         CU_GRAPH_COND_ASSIGN_DEFAULT, CUgraph_st, CUgraphChildGraphNodeOwnership as Ownership,
         CUgraphConditionalHandle, CUgraphEdgeData, CUgraphNode, CUgraphNodeParams,
-        CUlaunchAttribute, CUresult,
+        CUlaunchAttribute,
     },
 };
 use smallvec::SmallVec;
@@ -185,11 +185,7 @@ unsafe fn set_each(
         unsafe {
             graph.driver().cuGraphKernelNodeSetAttribute(node.0, attribute.id, &attribute.value)
         }
-        .map_err(|error| match error.code() {
-            Some(CUresult::CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE) => Error::from(error)
-                .explained("a cooperative kernel's blocks must all fit on the device at once"),
-            _ => error.into(),
-        })
+        .map_err(Error::from)
     })
 }
 

@@ -148,8 +148,8 @@ impl Definition {
         let (old, entry) = (self.version(slot), &self.topology[slot]);
         let context = self.shared.handle.context();
         new.check(context)?;
-        new.action.expect_type_of(&old.action)?;
         new.action.succeed(&old.action, context)?;
+        new.action.expect_type_of(&old.action)?;
         self.check_allocations(&new.uses, entry.parent, &entry.after, Some(slot))?;
         self.conditions.check(self.shared.id, &new.uses)?;
         self.check_in_body(entry.parent, &new.action)?;

@@ -32,7 +32,7 @@ static unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
 #include "transpose.cu"
 #include "transpose_wide.cu"
 
-CUDA_SIM_KERNEL(cuda_graph_fill64)
+CUDA_SIM_KERNEL(cuda_graph_fill)
 CUDA_SIM_KERNEL(cuda_graph_copy)
 CUDA_SIM_KERNEL(cuda_graph_move)
 CUDA_SIM_KERNEL(cuda_graph_transpose)

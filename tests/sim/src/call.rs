@@ -51,6 +51,9 @@ pub(crate) fn dispatch(
             CUresult::CUDA_ERROR_NOT_PERMITTED
         }
     };
+    if ![CUresult::CUDA_SUCCESS, CUresult::CUDA_ERROR_NOT_READY].contains(&code) {
+        call.state().failed.insert(function);
+    }
     drop(call.state);
     call.due.into_iter().for_each(HostFn::call);
     code

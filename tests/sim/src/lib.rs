@@ -56,7 +56,8 @@ pub struct Options {
     pub version: Version,
     /// How many devices there are: 1 by default.
     pub devices: u8,
-    /// The major and minor compute capability that each reports: 9.0 by default. It runs any kernel.
+    /// The major and minor compute capability that each reports: 9.0 by default. A module must be
+    /// built for it.
     pub compute_capability: (u8, u8),
     /// Each device's memory in bytes: 1 GiB by default.
     pub device_memory: usize,
@@ -110,7 +111,7 @@ impl Sim {
         unsafe {
             define_compiled!(
                 sim,
-                cuda_graph_fill64,
+                cuda_graph_fill,
                 cuda_graph_copy,
                 cuda_graph_move,
                 cuda_graph_transpose,
@@ -194,6 +195,11 @@ impl Sim {
     /// How often `function` has been called, by any thread.
     pub fn calls(&self, function: &str) -> usize {
         self.shared.lock().calls.get(function).copied().unwrap_or(0)
+    }
+
+    /// The functions that have returned an error, sorted. compute-sanitizer reports each such call.
+    pub fn failed_calls(&self) -> Vec<&'static str> {
+        self.shared.lock().failed.iter().copied().collect()
     }
 
     /// The kind of each object that exists now, such as `"graph"`, sorted. What is left at the end

@@ -12,7 +12,7 @@ use cuda_sys::CUresult;
 
 use crate::{
     id::Id,
-    image::Kernels,
+    image::{Bounds, Kernels},
     memory::{Allocation, Liveness},
     work::{HostFn, Work},
 };
@@ -146,7 +146,7 @@ pub(crate) struct Module {
 pub(crate) struct Function {
     pub(crate) name: CString,
     pub(crate) params: Arc<[Range<usize>]>,
-    pub(crate) required_cluster: [u32; 3],
+    pub(crate) bounds: Bounds,
     pub(crate) max_shared_bytes: u32,
     pub(crate) module: Arc<Liveness>,
     pub(crate) module_id: Id,

@@ -82,6 +82,8 @@ pub(crate) struct State {
     pub(crate) bodies: HashMap<String, Body>,
     pub(crate) injections: Vec<Injection>,
     pub(crate) calls: HashMap<&'static str, usize>,
+    /// The functions that have returned an error.
+    pub(crate) failed: std::collections::BTreeSet<&'static str>,
     pub(crate) violations: Vec<String>,
 }
 
@@ -108,6 +110,7 @@ impl Shared {
             bodies: HashMap::new(),
             injections: Vec::new(),
             calls: HashMap::new(),
+            failed: Default::default(),
             violations: Vec::new(),
         };
         Self { options, state: Mutex::new(state), progress: Condvar::new() }

@@ -13,12 +13,13 @@ mod module;
 mod node;
 mod record;
 mod stream;
+mod tensor_map;
 mod update;
 mod user_object;
 
 pub(crate) use self::{
     capture::*, conditional::*, copy::*, device::*, exec::*, graph::*, memory::*, module::*,
-    node::*, stream::*, update::*, user_object::*,
+    node::*, stream::*, tensor_map::*, update::*, user_object::*,
 };
 use crate::objects::{INVALID_VALUE, Outcome};
 

@@ -150,6 +150,11 @@ entries! {
         cuFuncSetAttribute as PFN_cuFuncSetAttribute_v9000(
             a: CUfunction, b: CUfunction_attribute, c: c_int
         );
+        cuTensorMapEncodeTiled as PFN_cuTensorMapEncodeTiled_v12000(
+            a: *mut CUtensorMap, b: CUtensorMapDataType, c: u32, d: *mut c_void, e: *const u64,
+            f: *const u64, g: *const u32, h: *const u32, i: CUtensorMapInterleave,
+            j: CUtensorMapSwizzle, k: CUtensorMapL2promotion, l: CUtensorMapFloatOOBfill
+        );
         cuFuncGetName as PFN_cuFuncGetName_v12030(a: *mut *const c_char, b: CUfunction);
         cuMemcpyDtoDAsync as PFN_cuMemcpyDtoDAsync_v3020(
             a: CUdeviceptr, b: CUdeviceptr, c: usize, d: CUstream
