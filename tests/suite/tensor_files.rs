@@ -1,6 +1,6 @@
 //! Files in the safetensors format.
 
-use std::fs;
+use std::{fs, io::Write};
 
 use cuda_graph::{
     DeviceBuffer, ErrorKind, Fill,
@@ -104,7 +104,7 @@ fn a_file_that_shrinks_after_it_is_opened_gives_an_error() {
         let path = TempFile::with_tensors(&[("weight", "U8", &[4 << 20], &vec![1; 4 << 20])]);
         let file = TensorFile::open(&path)?;
         fs::File::options().write(true).open(&path)?.set_len(3 << 20)?;
-        refused(file.load(&t.context), ErrorKind::File, &["become shorter"]);
+        refused(file.load(&t.context), ErrorKind::File, &["since it was opened"]);
 
         // What a failed copy has queued ends before its call does.
         let device = DeviceBuffer::<u8>::zeroed(&t.context, 4 << 20)?;
@@ -117,6 +117,80 @@ fn a_file_that_shrinks_after_it_is_opened_gives_an_error() {
             );
             t.stream.submit(Fill::new(&device, 0)?)?;
             assert!(device.to_vec()? == vec![0; device.len()]);
+        }
+        Ok(())
+    });
+}
+
+fn weights(byte: u8) -> TempFile {
+    TempFile::with_tensors(&[("weight", "U8", &[64], &[byte; 64])])
+}
+
+#[test]
+fn a_file_that_is_overwritten_in_place_after_it_is_opened_gives_an_error() {
+    run(|t| {
+        let longer = TempFile::with_tensors(&[("a longer name", "U8", &[99], &[2; 99])]);
+        let same_size = weights(2);
+        for (new, keeps_time) in [(&longer, false), (&same_size, false), (&same_size, cfg!(unix))] {
+            let (new, path) = (fs::read(new)?, weights(1));
+            let (file, time) = (TensorFile::open(&path)?, fs::metadata(&path)?.modified()?);
+            let mut writer = fs::File::create(&path)?;
+            writer.write_all(&new)?;
+            if keeps_time {
+                writer.set_modified(time)?;
+            }
+            let phrases = ["cuda-suite-", "changed since it was opened", "open it again"];
+            refused(file.load(&t.context), ErrorKind::File, &phrases);
+            let columns = file.tensor("weight")?.bytes().reshape(&[8, 8])?.slice(1, 0..1)?;
+            let to = DeviceBuffer::<u8>::zeroed(&t.context, 8)?;
+            refused(copy(columns, view(&to)?.reshape(&[8, 1])?, None), ErrorKind::File, &phrases);
+            assert_eq!(TensorFile::open(&path)?.load(&t.context)?.len(), 1);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_file_that_is_written_to_while_it_is_read_gives_its_old_bytes_or_an_error() {
+    const LEN: usize = 4 << 20;
+    run(|_| {
+        let path = TempFile::with_tensors(&[("weight", "U8", &[LEN], &vec![1; LEN])]);
+        let (source, mut new) =
+            (TensorFile::open(&path)?.tensor("weight")?.bytes(), fs::read(&path)?);
+        new.iter_mut().rev().take(LEN).for_each(|byte| *byte = 2);
+        let (mut writer, mut bytes) = (fs::File::options().write(true).open(&path)?, vec![0; LEN]);
+        let writing = std::thread::spawn(move || writer.write_all(&new));
+        let failed = loop {
+            let is_written = writing.is_finished();
+            match copy(&source, &mut bytes[..], None) {
+                Ok(_) => assert!(!is_written && bytes == vec![1; LEN]),
+                failed => break failed,
+            }
+        };
+        refused(failed, ErrorKind::File, &["changed since it was opened"]);
+        Ok(writing.join().unwrap()?)
+    });
+}
+
+#[test]
+fn a_file_that_is_replaced_moved_or_made_read_only_keeps_its_bytes() {
+    let changes: [fn(&TempFile, &TempFile) -> std::io::Result<()>; 4] = [
+        |path, other| fs::rename(other, path),
+        |path, other| fs::rename(path, other),
+        |path, _| fs::remove_file(path),
+        |path, _| {
+            let mut permissions = fs::metadata(path)?.permissions();
+            permissions.set_readonly(true);
+            fs::set_permissions(path, permissions)
+        },
+    ];
+    run(|_| {
+        for change in changes {
+            let (path, other, mut bytes) = (weights(1), weights(2), [0; 64]);
+            let file = TensorFile::open(&path)?;
+            change(&path, &other)?;
+            copy(file.tensor("weight")?.bytes(), &mut bytes, None)?;
+            assert_eq!(bytes, [1; 64]);
         }
         Ok(())
     });

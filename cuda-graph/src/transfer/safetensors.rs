@@ -11,7 +11,7 @@
 //! ```
 #![allow(unsafe_code)]
 
-use std::{collections::BTreeMap, fs::File, ops::Range, path::Path, sync::Arc};
+use std::{collections::BTreeMap, ops::Range, path::Path, sync::Arc};
 
 use cuda_handles::{Error, ErrorKind, Result};
 use safetensors::tensor::{Dtype, TensorInfo};
@@ -22,7 +22,7 @@ use crate::{
     buffer::DeviceBuffer,
     context::Context,
     element::{Dynamic, ElementType, Item},
-    host::read_exactly,
+    host::SourceFile,
     layout::Layout,
     view::{DeviceView, End, InFile, Store, View, view},
 };
@@ -32,6 +32,10 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 const METADATA: &str = "__metadata__";
 
 /// An open file whose header has been read and checked.
+///
+/// Its tensors have the bytes that the file had then, even if it is removed or another is renamed over it.
+/// Once it has been written to or truncated, copies from it fail with [`ErrorKind::File`]. That is told
+/// from its size and its times, which a write through a memory mapping may leave as they are.
 #[derive(Clone, Debug)]
 pub struct TensorFile {
     /// By name.
@@ -52,14 +56,14 @@ fn malformed(cause: impl ToString) -> Error {
 }
 
 /// The header, and where the data lies.
-fn read_header(file: &File) -> Result<(Map<String, Value>, Range<usize>)> {
-    let (len, mut prefix) = (file.metadata().map_err(malformed)?.len(), [0; 8]);
+fn read_header(file: &SourceFile) -> Result<(Map<String, Value>, Range<usize>)> {
+    let (len, mut prefix) = (file.len(), [0; 8]);
     let Some(room) = len.checked_sub(prefix.len() as u64) else {
         return Err(malformed(format!(
             "it has {len} bytes, and the header's length alone takes 8"
         )));
     };
-    read_exactly(file, 0, &mut prefix)?;
+    file.read_at(0, &mut prefix)?;
     let size = u64::from_le_bytes(prefix);
     if size > room.min(MAX_HEADER_BYTES) {
         return Err(malformed(format!(
@@ -67,7 +71,7 @@ fn read_header(file: &File) -> Result<(Map<String, Value>, Range<usize>)> {
         )));
     }
     let mut text = vec![0; size as usize];
-    read_exactly(file, prefix.len() as u64, &mut text)?;
+    file.read_at(prefix.len() as u64, &mut text)?;
     let header = serde_json::from_slice(&text)
         .map_err(|e| malformed(format!("its header is malformed: {e}")))?;
     Ok((header, prefix.len() + text.len()..usize::try_from(len).map_err(malformed)?))
@@ -106,7 +110,8 @@ fn check_offsets(infos: &[(String, TensorInfo)], len: usize) -> Result<()> {
 }
 
 impl TensorFile {
-    /// Reads the header, which can take up to 100 MB.
+    /// Reads the header, which can take up to 100 MB. If the file has just been written, this first waits
+    /// until a further write would show in its times: 20 ms, or 2 s where those are whole seconds.
     ///
     /// # Errors
     /// [`ErrorKind::File`] if the file cannot be read, or is truncated or malformed.
@@ -116,7 +121,7 @@ impl TensorFile {
     }
 
     fn read(path: &Path) -> Result<Self> {
-        let file = Arc::new(File::open(path).map_err(malformed)?);
+        let file = Arc::new(SourceFile::open(path)?);
         let (mut header, data) = read_header(&file)?;
         let entry =
             |name: &str, error| malformed(format!("its entry `{name}` is malformed: {error}"));

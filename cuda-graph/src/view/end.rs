@@ -1,6 +1,6 @@
 //! A view without its types: one end of a copy.
 
-use std::{fmt, fs::File, sync::Arc};
+use std::{fmt, sync::Arc};
 
 use cuda_handles::{AccessMode, Footprint, PinnedMemory, Reservation, Result};
 
@@ -8,6 +8,7 @@ use crate::{
     buffer::{AnyMemory, Storage},
     context::Context,
     element::Item,
+    host::SourceFile,
     layout::Layout,
     plan::Site,
 };
@@ -31,7 +32,7 @@ pub(crate) enum Store {
         vec: Option<usize>,
     },
     #[cfg_attr(not(feature = "safetensors"), expect(dead_code))]
-    File(Arc<File>),
+    File(Arc<SourceFile>),
 }
 
 /// The layout lies within the store, and its elements have the item's size.
@@ -79,7 +80,7 @@ impl Store {
         Self::Host { start: self.base(), is_bool: false, vec: None }
     }
 
-    pub(crate) fn file(&self) -> Option<&File> {
+    pub(crate) fn file(&self) -> Option<&SourceFile> {
         if let Self::File(file) = self { Some(file) } else { None }
     }
 

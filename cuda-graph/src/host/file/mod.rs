@@ -1,10 +1,18 @@
 //! Copies a walk whose source is a file. It is read, not mapped, since a file can change or shrink.
 #![allow(unsafe_code)]
 
-use std::{fs::File, io, slice};
+mod stamp;
+
+use std::{
+    fs::File,
+    io,
+    path::{Path, PathBuf},
+    slice,
+};
 
 use cuda_handles::{Error, ErrorKind, Result};
 
+use self::stamp::Stamp;
 use super::{lines, stores::Stores};
 use crate::plan::{DESTINATION, SOURCE, Walk};
 
@@ -14,7 +22,52 @@ const PART_BYTES: usize = 256 << 10;
 /// Reading past a gap of this size costs as much as another call.
 const GAP_BYTES: usize = 8 << 10;
 
-pub(crate) fn read_exactly(file: &File, offset: u64, bytes: &mut [u8]) -> Result<()> {
+/// A file whose reads give the bytes that it had when it was opened, or an error.
+pub(crate) struct SourceFile {
+    file: File,
+    path: PathBuf,
+    stamp: Stamp,
+}
+
+fn unreadable(error: io::Error) -> Error {
+    Error::new(ErrorKind::File, error.to_string())
+}
+
+#[cfg_attr(not(feature = "safetensors"), expect(dead_code))]
+impl SourceFile {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        let file = File::open(path).map_err(unreadable)?;
+        let stamp = Stamp::settled(&file).map_err(unreadable)?;
+        Ok(Self { file, path: std::path::absolute(path).map_err(unreadable)?, stamp })
+    }
+
+    pub(crate) fn len(&self) -> u64 {
+        self.stamp.len()
+    }
+
+    pub(crate) fn read_at(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        self.checked(read_exactly(&self.file, offset, bytes))
+    }
+}
+
+impl SourceFile {
+    /// A write changes the stamp before the bytes, so a stamp that holds after a read vouches for it.
+    fn checked(&self, read: Result<()>) -> Result<()> {
+        let checked = match self.stamp.holds(&self.file, &self.path) {
+            Ok(true) => read,
+            Ok(false) => Err(changed("it has been changed since it was opened")),
+            Err(error) => Err(unreadable(error)),
+        };
+        checked.map_err(|error| error.attempting(format_args!("read {}", self.path.display())))
+    }
+}
+
+fn changed(cause: &str) -> Error {
+    Error::new(ErrorKind::File, cause)
+        .advising("open it again, and replace a file that is in use by renaming another over it")
+}
+
+fn read_exactly(file: &File, offset: u64, bytes: &mut [u8]) -> Result<()> {
     #[cfg(unix)]
     use std::os::unix::fs::FileExt;
     #[cfg(windows)]
@@ -27,25 +80,25 @@ pub(crate) fn read_exactly(file: &File, offset: u64, bytes: &mut [u8]) -> Result
         #[cfg(windows)]
         let read = file.seek_read(&mut bytes[done..], offset + done as u64);
         let cause = match read {
-            Ok(0) => "it has become shorter since it was opened".into(),
+            Ok(0) => changed("it has become shorter since it was opened"),
             Ok(len) => {
                 done += len;
                 continue;
             }
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-            Err(error) => error.to_string(),
+            Err(error) => unreadable(error),
         };
-        let attempt = format!("read {} bytes at offset {offset} of the file", bytes.len());
-        return Err(Error::new(ErrorKind::File, cause).attempting(attempt));
+        return Err(cause.attempting(format_args!("read {} bytes at offset {offset}", bytes.len())));
     }
     Ok(())
 }
 
 /// # Safety
 /// As for [`lines::copy`], of the destination.
-pub(crate) unsafe fn read(file: &File, walk: &Walk, stores: Stores) -> Result<()> {
+pub(crate) unsafe fn read(source: &SourceFile, walk: &Walk, stores: Stores) -> Result<()> {
+    let walk = walk.clone().in_order_of(SOURCE);
     // SAFETY: the caller's promise.
-    unsafe { read_through(file, walk.clone().in_order_of(SOURCE), stores, &mut Vec::new()) }
+    source.checked(unsafe { read_through(&source.file, walk, stores, &mut Vec::new()) })
 }
 
 /// The walk is in the source's order.
