@@ -215,3 +215,28 @@ fn a_disabled_node_stays_so_when_its_child_is_updated() {
         Ok(())
     });
 }
+
+#[test]
+fn an_embedded_node_is_found_in_every_copy_of_its_child_node_at_any_depth() {
+    run(|t| {
+        let state = t.word(0)?;
+        let (mut leaf, kept) = t.graph_of(t.kernels.fold(&state, 1))?;
+        let doomed = leaf.add(t.kernels.fold(&state, 9), &[&kept])?;
+        let mut middle = Graph::new(&t.context)?;
+        let inner = middle.embed(&leaf, &[])?;
+        middle.remove(&middle.find_in(&inner, &doomed)?)?;
+        middle.add(t.kernels.fold(&state, 2), &[&inner])?;
+        let (mut top, first) = t.graph_of(t.kernels.fold(&state, 3))?;
+        let outer = top.embed(&middle, &[&first])?;
+
+        let clone = top.try_clone()?;
+        let mut last = clone.try_clone()?;
+        let child = last.find_in(&last.find(&clone.find(&outer)?)?, &inner)?;
+        refused(last.find_in(&child, &doomed), ErrorKind::Removed, &["its copy"]);
+        refused(last.find_in(&child, &first), ErrorKind::WrongGraph, &[]);
+        last.update_node(&last.find_in(&child, &kept)?, t.kernels.fold(&state, 4))?;
+        clone.instantiate()?.launch(&t.stream)?;
+        assert_eq!(t.after(&last.instantiate()?, &state)?, [folded(0, [3, 1, 2, 3, 4, 2])]);
+        Ok(())
+    });
+}

@@ -88,7 +88,15 @@ impl Definition {
             for link in &entry.after {
                 topology.link(Link::from_raw(slots[&link.from], link.data()), ours);
             }
-            nodes.insert(entry.serial, (ours, topology[ours].serial));
+            nodes.insert(entry.serial, Some((ours, topology[ours].serial)));
+        }
+        for (&theirs, &ours) in &slots {
+            let inner = original.topology.interior(theirs);
+            if let Some(copies) = inner.and_then(|inner| inner.copies.as_deref()) {
+                let twin = |copy: Option<(_, _)>| *nodes.get(&copy?.1)?;
+                let twins = copies.nodes.iter().map(|(&serial, &copy)| (serial, twin(copy)));
+                topology.set_copies(ours, Copies { of: copies.of, nodes: twins.collect() });
+            }
         }
         Copies { of: original.shared.id, nodes }
     }
@@ -223,7 +231,7 @@ impl Definition {
     fn copy_of(&self, copies: Option<&Copies>, original: &Node) -> Result<Node> {
         let copies = copies.filter(|copies| copies.of == original.graph.id);
         match copies.and_then(|copies| copies.nodes.get(&original.name.serial)) {
-            Some(&(slot, serial)) if self.has(slot, serial) => Ok(self.node(slot)),
+            Some(&Some((slot, serial))) if self.has(slot, serial) => Ok(self.node(slot)),
             Some(_) => Err(removed("its copy")),
             None => {
                 Err(Error::new(ErrorKind::WrongGraph, "it was not in the graph that was copied"))
@@ -299,7 +307,8 @@ impl Graph {
         Ok(self.handles(self.definition.topology.members(Some(self.slot_to_read(node)?))))
     }
 
-    /// The node within `child` for a node of the graph that was [embedded](Self::embed) there.
+    /// The node within `child` for a node of the graph that was [embedded](Self::embed) there. That holds
+    /// for the copies of a child node too, in clones and in other child nodes.
     pub fn find_in(&self, child: &Node, original: &Node) -> Result<Node> {
         let inner = self.definition.topology.interior(self.slot_to_read(child)?);
         (self.definition.copy_of(inner.and_then(|inner| inner.copies.as_deref()), original))

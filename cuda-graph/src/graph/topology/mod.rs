@@ -113,7 +113,8 @@ pub(crate) struct Entry {
 #[derive(Debug)]
 pub(crate) struct Copies {
     pub(crate) of: GraphId,
-    pub(crate) nodes: FxHashMap<Serial, (Slot, Serial)>,
+    /// A node that was removed before the copy was itself copied has `None`.
+    pub(crate) nodes: FxHashMap<Serial, Option<(Slot, Serial)>>,
 }
 
 impl Entry {
