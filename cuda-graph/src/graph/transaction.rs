@@ -205,6 +205,7 @@ impl Definition {
     pub(super) fn forget(&mut self, nodes: Vec<(Slot, Serial)>) -> Vec<Content> {
         let take = |(slot, serial): (Slot, Serial)| {
             self.shared.note_removed(slot, serial);
+            self.foreign_sizes.remove(&Some(slot));
             self.contents[slot.index()].take()
         };
         nodes.into_iter().filter_map(take).collect()
