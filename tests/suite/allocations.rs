@@ -156,6 +156,7 @@ fn what_another_library_allocates_in_a_capture_never_leaks() {
                         driver.cuMemFreeAsync(address, stream)?;
                     }
                 }
+                work.returns(address, &out.slice(..0).unwrap());
                 Ok(())
             })
         }?;
@@ -191,5 +192,26 @@ fn an_executable_follows_the_launches_of_the_one_before_on_another_stream() {
         exec.set_enabled(&user, false)?;
         refused(exec.update_or_rebuild(&graph), ErrorKind::Unsupported, &["drop that one"]);
         Ok(other.synchronize()?)
+    });
+}
+
+#[test]
+fn an_edge_that_is_added_later_counts_for_uses_and_for_the_free() {
+    run(|t| {
+        let (out, mut graph) = (t.word(0)?, Graph::new(&t.context)?);
+        let early = graph.add(Operation::empty(), &[])?;
+        let next = graph.add(Operation::empty(), &[&early])?;
+        let (scratch, ready) = graph.allocate::<u32>(1, &[])?;
+        let fold = |value| t.kernels.fold(&scratch, value);
+        refused(graph.add(fold(2), &[&next]), ErrorKind::InvalidArgument, &["does not follow"]);
+        graph.add_edge(&ready, &early, EdgeKind::Completion)?;
+        let second = graph.add(fold(2), &[&next])?;
+        let copy = graph.add(Transfer::new(&scratch, &out)?, &[&second])?;
+        let first = graph.add(fold(1), &[&ready])?;
+        graph.add_edge(&first, &early, EdgeKind::Completion)?;
+        let free = graph.free(&scratch, &[])?;
+        assert_eq!(graph.dependencies(&free)?, [copy]);
+        assert_eq!(t.after(&graph.instantiate()?, &out)?, [folded(0, [1, 2])]);
+        Ok(())
     });
 }

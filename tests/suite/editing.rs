@@ -116,3 +116,43 @@ fn a_removed_node_and_one_of_another_graph_are_refused_by_name_everywhere() {
         Ok(())
     });
 }
+
+#[test]
+fn among_random_edits_just_the_edges_that_close_a_cycle_are_refused() {
+    fn leads_to(graph: &Graph, start: &Node, goal: &Node) -> Result<bool> {
+        let (mut pending, mut seen) = (vec![start.clone()], Vec::new());
+        while let Some(node) = pending.pop() {
+            if !seen.contains(&node) {
+                pending.extend(graph.dependents(&node)?);
+                seen.push(node);
+            }
+        }
+        Ok(seen.contains(goal))
+    }
+
+    run(|t| {
+        let (mut rng, mut cycles) = (fastrand::Rng::with_seed(1), 0);
+        let mut graph = Graph::new(&t.context)?;
+        (0..40).try_for_each(|_| graph.add(Operation::empty(), &[]).map(drop))?;
+        for _ in 0..3000 {
+            let nodes = graph.nodes();
+            let [from, to] = [(); 2].map(|()| &nodes[rng.usize(..nodes.len())]);
+            match rng.u8(..100) {
+                0 => graph = graph.try_clone()?,
+                1..15 => {
+                    graph.add(Operation::empty(), &[from])?;
+                    graph.remove(to)?;
+                }
+                _ if graph.dependents(from)?.contains(to) => graph.remove_edge(from, to)?,
+                _ if leads_to(&graph, to, from)? => {
+                    let added = graph.add_edge(from, to, EdgeKind::Completion);
+                    refused(added, ErrorKind::InvalidArgument, &["cycle"]);
+                    cycles += 1;
+                }
+                _ => graph.add_edge(from, to, EdgeKind::Completion)?,
+            }
+        }
+        assert!(cycles > 200, "{cycles}");
+        Ok(())
+    });
+}

@@ -18,7 +18,8 @@ use super::{
     calls::{self, Dependencies},
     definition::{Content, Definition, Place},
     node::Node,
-    topology::{EdgeKind, Link},
+    slot_set::SlotSet,
+    topology::{EdgeKind, Link, Links},
 };
 use crate::{
     buffer::{GraphBuffer, GraphMemory},
@@ -26,6 +27,7 @@ use crate::{
     error::invalid,
     id::{AllocationId, Slot},
     op::{Action, Fill, Operation, Parts, Uses},
+    sync::lock,
 };
 
 fn freed() -> Error {
@@ -66,6 +68,27 @@ impl Definition {
         Ok(GraphBuffer::of(memory, offset..offset + len, context))
     }
 
+    /// Refuses another library's graph that leaves an allocation behind. That library would go on using
+    /// the memory, which each launch frees.
+    pub(crate) fn expect_no_escape(&self, remedy: &'static str) -> Result<()> {
+        let mut escaped =
+            self.allocations.all.iter().filter(|a| !a.is_freed.load(Relaxed) && !a.is_returned);
+        let Some(&Allocation { address, bytes, ready, .. }) = escaped.next() else { return Ok(()) };
+        let (name, others) = (self.name(ready), escaped.count());
+        let others = if others == 0 { String::new() } else { format!(", nor {others} more") };
+        let cause = format!(
+            "{name} allocates {bytes} bytes at {address:#x}, which exist only during a launch, and the \
+             work does not free them{others}"
+        );
+        Err(Error::new(ErrorKind::Unowned, cause)
+            .with_label(name.label.as_deref())
+            .advising(remedy))
+    }
+
+    fn finished_before(&self, after: &[Link]) -> SlotSet {
+        lock(&self.allocations.ancestry).finished(&self.topology, after)
+    }
+
     /// `uses` have been checked. A conditional node counts as the user of all that its bodies use.
     pub(super) fn note_user(&mut self, slot: Slot, uses: &Uses) {
         for id in uses.allocations() {
@@ -95,9 +118,8 @@ impl Definition {
             if is_freed.load(Relaxed) {
                 return Err(freed());
             }
-            let starts = after.iter().map(|link| link.from).filter(|_| conditional.is_none());
-            let starts = starts.chain(conditional);
-            if !self.topology.search_back(starts, |_| true, |slot| users.contains(&slot)) {
+            let after = conditional.map_or(after, |slot| &self.topology[slot].after);
+            if !self.finished_before(after).contains(*ready) {
                 let cause =
                     format!("it uses an allocation and does not follow {}", self.name(*ready));
                 return Err(invalid(cause));
@@ -145,22 +167,15 @@ impl Definition {
             return Err(freed());
         }
         // It needs an edge from each user that no other of its dependencies waits for in full.
-        let topology = &self.topology;
-        let first = users.iter().map(|&user| topology[user].serial).min();
-        let follows = |link: Link| {
-            link.kind() == EdgeKind::Completion && Some(topology[link.from].serial) >= first
-        };
-        let mut ends = users.clone();
-        let listed = place.after.iter().map(|link| link.from);
-        let links =
-            users.iter().flat_map(|&user| &topology[user].after).filter(|&&link| follows(link));
-        topology.search_back(listed.chain(links.map(|link| link.from)), follows, |slot| {
-            ends.remove(&slot);
-            ends.is_empty()
-        });
-        let mut ends = Vec::from_iter(ends);
-        ends.sort_unstable_by_key(|&slot| topology[slot].serial);
-        place.after.extend(ends.into_iter().map(|slot| Link::new(slot, EdgeKind::Completion)));
+        let (mut finished, mut ends) = (self.finished_before(&place.after), Links::new());
+        for user in self.topology.in_order(users.iter().copied()).into_iter().rev() {
+            if !finished.contains(user) {
+                let link = Link::new(user, EdgeKind::Completion);
+                finished = finished.union(&self.finished_before(&[link]));
+                ends.push(link);
+            }
+        }
+        place.after.extend(ends.into_iter().rev());
         self.add_memory_node(root, place, Action::Free { address: *address })
     }
 

@@ -9,7 +9,7 @@ use super::{
     node::Node,
     topology::{EdgeKind, Link, Topology},
 };
-use crate::{error::invalid, id::Slot};
+use crate::{error::invalid, id::Slot, sync::lock};
 
 /// `to` runs after `from`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,6 +60,7 @@ impl Definition {
         // SAFETY: both nodes are of that graph.
         unsafe { calls::add_edge(graph, ends.map(|slot| topology[slot].raw), link) }?;
         Topology::edit(&mut self.topology).link(link, to);
+        lock(&self.allocations.ancestry).note_edge(&self.topology, from, to);
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 
 mod alloc;
 mod allocations;
+mod ancestry;
 mod body;
 pub(crate) mod calls;
 mod child;
@@ -14,6 +15,7 @@ mod import;
 mod node;
 mod provider;
 mod read;
+mod slot_set;
 mod topology;
 mod transaction;
 mod turns;

@@ -4,6 +4,9 @@
 //! An executable shares its graph's topology, and the graph copies it before the next change.
 #![allow(unsafe_code)]
 
+mod cycles;
+mod order;
+
 use std::{
     collections::BTreeMap,
     sync::{
@@ -16,6 +19,7 @@ use cuda_handles::sys::{self, CUgraph_st, CUgraphEdgeData, CUgraphNode_st};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
+use self::order::Order;
 use crate::{
     id::{GraphId, Serial, Slot},
     op::Ptr,
@@ -139,8 +143,8 @@ pub(crate) struct Topology {
     entries: Vec<Option<Entry>>,
     vacant: Vec<Slot>,
     next_serial: Serial,
-    /// Whether an edge has ever led to an older node. Until then no other edge can close a cycle.
-    has_backward_edges: bool,
+    /// One that all edges follow. Until an edge leads to an older node, the order of adding serves.
+    order: Option<Box<Order>>,
     interiors: FxHashMap<Slot, Interior>,
     pairing_order: OnceLock<Vec<Slot>>,
 }
@@ -261,6 +265,9 @@ impl Topology {
         if let Some(interior) = parent.and_then(|child| self.interiors.get_mut(&child)) {
             interior.members.insert(serial, slot);
         }
+        if let Some(order) = &mut self.order {
+            order.push(slot);
+        }
         self.next_serial.0 += 1;
         self.entries[slot.index()] = Some(Entry { serial, raw, parent, after, before });
         slot
@@ -275,7 +282,7 @@ impl Topology {
     }
 
     pub(crate) fn link(&mut self, mut link: Link, to: Slot) {
-        self.has_backward_edges |= self[link.from].serial > self[to].serial;
+        self.order_for(link.from, to);
         self.mirror(&mut link, to, self[to].after.len() as u32);
         self.entry_mut(to).after.push(link);
     }
@@ -291,12 +298,6 @@ impl Topology {
 
     pub(crate) fn link_between(&self, from: Slot, to: Slot) -> Option<Link> {
         self.position_of(from, to).map(|position| self[to].after[position])
-    }
-
-    pub(crate) fn would_close_cycle(&self, from: Slot, to: Slot) -> bool {
-        let is_forward = self[from].serial < self[to].serial && !self.has_backward_edges;
-        let could_close = from == to || !is_forward && !self[to].before.is_empty();
-        could_close && self.search_back([from], |_| true, |slot| slot == to)
     }
 
     pub(crate) fn unlink(&mut self, from: Slot, to: Slot) {
@@ -358,29 +359,9 @@ impl Topology {
         let serial = self[slot].serial;
         self.entries[slot.index()] = None;
         self.interiors.remove(&slot);
+        self.order.iter_mut().for_each(|order| order.remove(slot));
         self.vacant.push(slot);
         (slot, serial)
-    }
-
-    /// Visits `starts` and what they depend on, over the edges that `follows` allows, until one
-    /// `is_goal`.
-    pub(crate) fn search_back(
-        &self,
-        starts: impl IntoIterator<Item = Slot>,
-        follows: impl Fn(Link) -> bool,
-        mut is_goal: impl FnMut(Slot) -> bool,
-    ) -> bool {
-        let (mut pending, mut seen) = (Vec::from_iter(starts), FxHashSet::default());
-        while let Some(slot) = pending.pop() {
-            if seen.insert(slot) {
-                if is_goal(slot) {
-                    return true;
-                }
-                let links = self[slot].after.iter().filter(|&&link| follows(link));
-                pending.extend(links.map(|link| link.from));
-            }
-        }
-        false
     }
 
     /// Whether the graph, and each that is embedded in it, is one line of nodes.
