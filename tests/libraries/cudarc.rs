@@ -279,6 +279,20 @@ fn a_table_that_cudarc_uploads_from_a_temporary_is_refused() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn a_slice_that_cudarc_allocates_in_a_capture_and_keeps_is_refused() {
+    with_cudarc(|t, device| {
+        let (both, mut result) = (Both::on(t, device.new_stream()?)?, None);
+        let keep = |_: &mut Foreign| Ok(both.fold(result.insert(both.stream.alloc_zeros(4)?), 1)?);
+        // SAFETY: the graph is refused.
+        refused(unsafe { both.capture(keep) }, ErrorKind::Unowned, &["16 bytes", "returns"]);
+        // Its memory never existed, so there is nothing to free.
+        result.map(CudaSlice::leak);
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn a_slice_that_is_let_go_during_a_capture_of_its_stream_is_freed_afterwards() {
     with_cudarc(|t, device| {
         let both = Both::on(t, device.new_stream()?)?;

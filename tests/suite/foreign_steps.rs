@@ -13,7 +13,7 @@ use cuda_graph::{
     sys::{CUdeviceptr, CUstream, Driver},
     *,
 };
-use cuda_suite::{eventually, folded, refused, run, run_as_12_4};
+use cuda_suite::{RawMemory, eventually, folded, refused, run, run_as_12_4};
 
 const LEN: usize = 1 << 18;
 
@@ -324,6 +324,98 @@ fn a_node_that_the_library_leaves_beside_its_stream_is_no_unjoined_fork() {
             })
         }?;
         assert_eq!((nodes.len(), t.after(&graph.instantiate()?, &word)?), (2, vec![3]));
+        Ok(())
+    });
+}
+
+#[test]
+fn an_allocation_that_outlives_its_capture_is_refused_in_graphs_blocks_and_raw_graphs() {
+    fn escape(capture: &Capture, x: &DeviceBuffer<u32>) -> CallbackResult<CUdeviceptr> {
+        let (driver, mut result) = (x.context().handle().driver(), 0);
+        // SAFETY: the word is declared, and the rest is the work's own.
+        unsafe {
+            capture.foreign(|work| {
+                result = forward(driver, x.address(), 0, work.reads(x).label("mlp").stream())?;
+                Ok(())
+            })
+        }?;
+        Ok(result)
+    }
+
+    run(|t| {
+        let (x, driver) = (t.word(0)?, t.context.handle().driver());
+        let phrases = ["`mlp`", "allocates 1048576 bytes", "does not free", "`Foreign::returns`"];
+        let captured = Graph::capture(&t.context, |capture| escape(capture, &x));
+        assert_eq!(refused(captured, ErrorKind::Unowned, &phrases).label(), Some("mlp"));
+
+        let (mut plan, input) = (Replay::builder(&t.context), x.clone());
+        plan.capture("block", move |capture, _| escape(capture, &input).map(drop), &[]);
+        refused(plan.build(), ErrorKind::Unowned, &[&phrases[..], &["`block`"]].concat());
+
+        // SAFETY: the graph is refused, and so stays ours to destroy.
+        unsafe {
+            let raw = t.raw_graph(|d, stream| forward(d, x.address(), 0, stream).map(drop))?;
+            let adopted = Graph::from_raw(&t.context, raw, Custody::Adopted(()), |_| ());
+            refused(adopted, ErrorKind::Unowned, &["does not free", "within the graph"]);
+            t.raw(|driver| driver.cuGraphDestroy(raw))?;
+        }
+
+        // A later piece of the same capture can free it.
+        let (graph, _) = Graph::capture(&t.context, |capture| {
+            let result = escape(capture, &x)?;
+            // SAFETY: nothing uses it afterwards.
+            Ok(unsafe {
+                capture.foreign(|work| Ok(driver.cuMemFreeAsync(result, work.stream())?))
+            }?)
+        })?;
+        graph.instantiate()?.launch(&t.stream)?;
+        drop(graph);
+        assert_eq!(t.graph_memory()?, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_copy_or_fill_with_undeclared_pinned_or_managed_memory_is_refused_unless_it_is_vouched_for() {
+    type Work = unsafe fn(&Driver, CUdeviceptr, CUdeviceptr, CUstream) -> Result<(), sys::Error>;
+    // SAFETY: the caller gives two words.
+    let all: [(Work, &str); 3] = unsafe {
+        [
+            (|d, _, host, stream| d.cuMemsetD32Async(host, 7, 1, stream), "would write"),
+            (|d, word, host, stream| d.cuMemcpyAsync(word, host, 4, stream), "would read"),
+            (|d, word, host, stream| d.cuMemcpyAsync(host, word, 4, stream), "would write"),
+        ]
+    };
+    run(|t| {
+        let (pinned, managed) =
+            (PinnedBuffer::<u32>::zeroed(&t.context, 1)?, RawMemory::managed(&t.context, 4)?);
+        for (host, kind) in [(pinned.address(), "pinned"), (managed.address, "managed")] {
+            let word = t.word(0)?;
+            for (work, verb) in all {
+                // SAFETY: the memory outlives the launch, and the host does not use it.
+                let capture = |is_vouched| unsafe {
+                    t.foreign_graph(|driver, foreign| {
+                        if is_vouched {
+                            foreign.trust_pageable();
+                        }
+                        work(driver, word.address(), host, foreign.writes(&word).stream())
+                    })
+                };
+                let phrases = ["node 0", &format!("{verb} {kind} memory"), "trust_pageable"];
+                refused(capture(false), ErrorKind::Unowned, &phrases);
+                capture(true)?.0.instantiate()?.launch(&t.stream)?;
+                t.stream.synchronize()?;
+            }
+            assert_eq!(word.to_vec()?, [7]);
+        }
+
+        // SAFETY: the graph is refused.
+        let only_read = unsafe {
+            t.foreign_graph(|d, work| {
+                all[0].0(d, 0, pinned.address(), work.reads(&pinned).stream())
+            })
+        };
+        refused(only_read, ErrorKind::Unowned, &["would write pinned memory", "`writes`"]);
         Ok(())
     });
 }

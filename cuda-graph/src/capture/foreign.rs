@@ -38,7 +38,7 @@ impl Foreign {
     /// Has each launch copy the result at `address` to `buffer` after the work, as many bytes as that has.
     ///
     /// This is for a result that the work allocates, which exists only during a launch. The library must
-    /// forget it and not free it, as cudarc's `CudaSlice::leak` does.
+    /// forget it and not free it, as cudarc's `CudaSlice::leak` does. Each launch frees it at its end.
     pub fn returns<T: Pod>(
         &mut self,
         address: CUdeviceptr,
@@ -83,11 +83,12 @@ impl<S> Foreign<S> {
         self
     }
 
-    /// Vouches that the ordinary host memory of the work's copies is [kept](Self::keep) or outlives every
-    /// launch. Otherwise a copy with such memory that is not declared is refused, with
-    /// [`Unowned`](ErrorKind::Unowned).
+    /// Vouches for all memory of the work's copies and fills that the host can reach and that is not
+    /// declared: ordinary, pinned by another library, or managed. It is [kept](Self::keep) or outlives every
+    /// launch, and each launch uses what it holds at that time. Otherwise such a copy or fill is refused,
+    /// with [`Unowned`](ErrorKind::Unowned).
     pub fn trust_pageable(&mut self) -> &mut Self {
-        self.provider.trusts_pageable = true;
+        self.provider.trusts_host_memory = true;
         self
     }
 
@@ -100,9 +101,11 @@ impl<S> Foreign<S> {
 
 impl Capture {
     /// Captures what `work` puts on the raw stream, and returns the new nodes in order. They can be
-    /// read, changed and replaced like any others. What `work` allocates on that stream and does not
-    /// free is freed at the end of each launch: see [`Foreign::returns`]. Our own operations are refused
-    /// until `work` returns.
+    /// read, changed and replaced like any others. Our own operations are refused until `work` returns.
+    ///
+    /// What `work` allocates on that stream exists only during a launch. So it must be freed before the
+    /// capture ends, by this work or a later one, or be given to [`Foreign::returns`]. Otherwise the
+    /// capture fails with [`Unowned`](ErrorKind::Unowned).
     ///
     /// ```
     /// # #![allow(unsafe_code)]
@@ -128,8 +131,8 @@ impl Capture {
     /// ```
     ///
     /// # Errors
-    /// [`Unowned`](ErrorKind::Unowned) for a copy with ordinary host memory that was neither
-    /// [declared](Foreign::reads_pageable) nor [vouched for](Foreign::trust_pageable).
+    /// [`Unowned`](ErrorKind::Unowned) for a copy or a fill with ordinary, pinned or managed memory that
+    /// was neither [declared](Foreign::reads) nor [vouched for](Foreign::trust_pageable).
     ///
     /// # Safety
     /// - The work is sound each time that it runs, with whatever contents and ordering the program
@@ -168,11 +171,10 @@ impl Capture {
                 *is_lent = false;
                 Ok(slots.into_iter().map(|slot| graph.node(slot)).collect())
             })?;
-            for (address, buffer) in foreign.results.iter().filter(|(_, buffer)| !buffer.is_empty())
-            {
+            for (address, buffer) in &foreign.results {
                 let blame =
                     |e: Error| e.attempting(format_args!("return the result at {address:#x}"));
-                nodes.push(self.copy_result(*address, buffer).map_err(blame)?);
+                nodes.extend(self.copy_result(*address, buffer).map_err(blame)?);
             }
             Ok(nodes)
         });
@@ -184,10 +186,14 @@ impl Capture {
         }))
     }
 
-    fn copy_result(&self, address: CUdeviceptr, buffer: &AnyBuffer<u8>) -> Result<Node> {
+    fn copy_result(&self, address: CUdeviceptr, buffer: &AnyBuffer<u8>) -> Result<Option<Node>> {
         let (stream, context) = (self.stream.handle(), self.stream.context());
-        let result =
-            self.session.at(stream, |r, _| r.graph.allocated(context, address, buffer.len()))?;
-        self.submit(Transfer::new(&result, buffer)?)
+        let result = self.session.at(stream, |Recording { graph, .. }, _| {
+            graph.allocations.note_returned(address);
+            (!buffer.is_empty())
+                .then(|| graph.allocated(context, address, buffer.len()))
+                .transpose()
+        })?;
+        result.map(|result| self.submit(Transfer::new(&result, buffer)?)).transpose()
     }
 }

@@ -18,7 +18,8 @@ impl Graph {
     ///
     /// # Errors
     /// [`Unsupported`](ErrorKind::Unsupported) for a borrowed graph with allocations or conditional nodes,
-    /// and [`Unowned`](ErrorKind::Unowned) as in a capture. A graph that was to be adopted stays the
+    /// and [`Unowned`](ErrorKind::Unowned) as in a capture, also for an allocation that the graph does not
+    /// free. A graph that was to be adopted stays the
     /// caller's, and may hold the owners until it is destroyed.
     ///
     /// # Safety
@@ -47,7 +48,8 @@ impl Graph {
             // SAFETY: the caller's promise.
             handle.edit(|root| unsafe {
                 Importer::default().import(&mut graph, root, &mut foreign.provider, None)
-            })
+            })?;
+            graph.expect_no_escape("free it within the graph, or allocate it before the capture")
         });
         let label = foreign.provider.label.as_deref();
         imported.map_err(|error| error.attempting("take a raw graph").with_label(label))?;

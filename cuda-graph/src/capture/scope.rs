@@ -80,6 +80,10 @@ impl Recording {
                  and if there is none, use `CaptureOptions::allow_empty`",
             ));
         }
+        graph.expect_no_escape(
+            "drop the result before the capture ends, allocate it before the capture, or have the \
+             library forget it and copy it out with `Foreign::returns`",
+        )?;
         graph.expect_sound()
     }
 }
@@ -97,6 +101,8 @@ impl Graph {
     /// that was ignored, since the graph may lack that work. Otherwise
     /// [`CaptureFailed`](ErrorKind::CaptureFailed), if `record` fails, leaves a fork unjoined or
     /// captures nothing, or if another library's call invalidates the capture.
+    /// [`Unowned`](ErrorKind::Unowned) if what [another library](Capture::foreign) has allocated in the
+    /// capture is neither freed nor returned.
     pub fn capture<T>(
         context: &Context,
         record: impl FnOnce(&Capture) -> CallbackResult<T>,

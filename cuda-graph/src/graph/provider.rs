@@ -25,14 +25,18 @@ use crate::{
     sync::lock,
 };
 
+/// Addresses, each range with what holds and guards it.
+type Declared = Vec<(Range<CUdeviceptr>, Uses)>;
+
 #[derive(Debug, Default)]
 pub(crate) struct Provider {
     all: Uses,
-    declared: Vec<(Range<CUdeviceptr>, AccessMode, Uses)>,
+    readable: Declared,
+    writable: Declared,
     kept: Arc<Mutex<Vec<Owner>>>,
     /// The graph's share of `kept`. It is dropped after that, and so has the last reference.
     holder: Option<Owner>,
-    pub(crate) trusts_pageable: bool,
+    pub(crate) trusts_host_memory: bool,
     pub(crate) label: Label,
 }
 
@@ -60,7 +64,9 @@ impl Provider {
 
     fn declare_range(&mut self, start: CUdeviceptr, len: usize, mode: AccessMode, uses: Uses) {
         self.all.merge(&uses, |field| field);
-        self.declared.push((start..start + len as u64, mode, uses));
+        let declared = (start..start + len as u64, uses);
+        self.writable.extend((mode == AccessMode::Write).then(|| declared.clone()));
+        self.readable.push(declared);
     }
 
     /// Checks what was declared, before `graph` takes the nodes.
@@ -74,42 +80,50 @@ impl Provider {
             .or_default()
             .extend(self.all.owners().chain(&*lock(&self.kept)).map(size));
         self.all.bundle();
+        keep_furthest(&mut self.readable);
+        keep_furthest(&mut self.writable);
         Ok(())
     }
 
-    /// Returns false for an operand in pageable memory that nobody owns or vouches for.
+    /// Returns false for an operand in host or managed memory that nobody has declared or vouched for.
     fn provide(&self, uses: &mut Uses, field: Field, operand: &mut Operand) -> bool {
         let (start, end) = (operand.address, operand.address.saturating_add(operand.room as u64));
-        let needed = if field == Field::Source { AccessMode::Read } else { AccessMode::Write };
-        let covering = self
-            .declared
-            .iter()
-            .filter(|(bytes, mode, _)| bytes.start <= start && end <= bytes.end && *mode >= needed);
-        if let Some((bytes, _, declared)) = covering.max_by_key(|(bytes, ..)| bytes.end) {
+        let declared = if field == Field::Source { &self.readable } else { &self.writable };
+        let nearest =
+            declared[..declared.partition_point(|(bytes, _)| bytes.start <= start)].last();
+        if let Some((bytes, declared)) = nearest.filter(|(bytes, _)| end <= bytes.end) {
             operand.room = (bytes.end - start) as usize;
             uses.merge(declared, |_| field);
             return true;
         }
         uses.merge(&self.all, |_| field);
-        // Another graph's allocation looks pageable too.
-        let is_pageable =
-            operand.memory == MemoryKind::Pageable && operand.kind != OperandKind::Device;
-        !is_pageable || self.trusts_pageable
+        let is_shared_with_host = match operand.memory {
+            MemoryKind::Pinned | MemoryKind::Managed => true,
+            // Another graph's allocation looks pageable too.
+            MemoryKind::Pageable => operand.kind != OperandKind::Device,
+            _ => false,
+        };
+        !is_shared_with_host || self.trusts_host_memory
     }
 
     /// For the node that gets this number.
     pub(super) fn parts(&self, mut action: Action, serial: Serial) -> Result<Parts> {
-        let mut uses = Uses::default();
+        let (mut uses, name) = (Uses::default(), NodeName { serial, label: None });
         match &mut action {
             Action::Copy(copy) => {
-                let is_held = [(0, Field::Source), (1, Field::Destination)]
-                    .map(|(side, field)| self.provide(&mut uses, field, &mut copy.operands[side]));
-                if is_held != [true; 2] {
-                    let (bytes, name) = (copy.extents()[0], NodeName { serial, label: None });
-                    return Err(unowned(format!("{name} is {copy}, of {bytes} bytes"), is_held[0]));
+                for (side, field) in [Field::Source, Field::Destination].into_iter().enumerate() {
+                    if !self.provide(&mut uses, field, &mut copy.operands[side]) {
+                        let node = format!("{name} is {copy}, of {} bytes", copy.extents()[0]);
+                        return Err(unowned(node, field, copy.operands[side].memory));
+                    }
                 }
             }
-            Action::Fill(fill) => _ = self.provide(&mut uses, Field::Destination, &mut fill.to),
+            Action::Fill(fill) => {
+                if !self.provide(&mut uses, Field::Destination, &mut fill.to) {
+                    let node = format!("{name} is a fill of {} bytes", fill.extent());
+                    return Err(unowned(node, Field::Destination, fill.to.memory));
+                }
+            }
             Action::Empty | Action::Child => {}
             _ => uses.merge(&self.all, |field| field),
         }
@@ -117,14 +131,27 @@ impl Provider {
     }
 }
 
-fn unowned(node: String, is_destination: bool) -> Error {
-    let (verb, remedy) = match is_destination {
-        true => ("write", "copy to a `PinnedBuffer`, or vouch with `trust_pageable`"),
-        false => (
-            "read",
-            "upload it before the capture, name it with `reads_pageable`, or vouch with `trust_pageable`",
-        ),
+/// Sorts by start, and keeps the ranges that end behind all earlier ones. The last one that starts at or
+/// before an address then reaches furthest from there.
+fn keep_furthest(declared: &mut Declared) {
+    declared.sort_by_key(|(bytes, _)| bytes.start);
+    declared.dedup_by(|(later, _), (earlier, _)| later.end < earlier.end);
+}
+
+fn unowned(node: String, field: Field, memory: MemoryKind) -> Error {
+    let verb = if field == Field::Source { "read" } else { "write" };
+    let remedy = match (memory, field) {
+        (MemoryKind::Pinned, _) => {
+            "use a `PinnedBuffer` and declare it with `reads` or `writes`, or `keep` the memory's owner \
+             and vouch with `trust_pageable`"
+        }
+        (MemoryKind::Managed, _) => "`keep` the memory's owner, and vouch with `trust_pageable`",
+        (_, Field::Source) => {
+            "upload it before the capture, name it with `reads_pageable`, or vouch with `trust_pageable`"
+        }
+        _ => "copy to a `PinnedBuffer`, or vouch with `trust_pageable`",
     };
-    let cause = format!("{node}, and each launch would {verb} host memory that nothing owns");
+    let cause =
+        format!("{node}, and each launch would {verb} {memory} that nothing owns or guards");
     Error::new(ErrorKind::Unowned, cause).advising(remedy)
 }
