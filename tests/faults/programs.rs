@@ -133,3 +133,23 @@ fn the_graphs_of_labels_that_were_used_longest_ago_go_once_there_are_many_and_la
         Ok(())
     });
 }
+
+#[test]
+fn a_launch_behind_an_unfinished_one_that_fails_runs_whole_or_not_at_all() {
+    on_sim(Options::default(), |t, sim| {
+        fail_each_call(|arm, struck| {
+            let state = t.word(0)?;
+            let (mut replay, gate) = (program(t, &state)?, t.gate()?);
+            let earlier = replay.launch_with_outputs(&t.stream)?;
+            arm(sim);
+            let launched = replay.launch(&t.stream);
+            assert!(struck(sim) || launched.is_ok());
+            let later = replay.launch_with_outputs(&t.stream)?;
+            gate.open();
+            assert_eq!([earlier.wait()?.status()?, later.wait()?.status()?], [Status::Done; 2]);
+            let launches = 2 + usize::from(launched.is_ok());
+            assert_eq!(state.to_vec()?, [folded(0, [1, 2].repeat(launches))]);
+            Ok(())
+        })
+    });
+}

@@ -385,6 +385,26 @@ fn check_program(t: &Rig, seed: u64, counts: &mut BTreeMap<&'static str, usize>)
             }
         }
     }
+
+    // Launches that are queued without a wait run up to the first yield.
+    transfer::copy(&start[..], &device, None)?;
+    memory = start;
+    let mut launches = vec![replay.restart(&t.stream)];
+    launches.extend([(); 2].map(|()| replay.launch_with_outputs(&t.stream)));
+    let mut has_yielded = false;
+    for launch in launches {
+        let status = launch.and_then(|launch| launch.wait()?.status()).map_err(|e| e.kind());
+        if has_yielded {
+            assert_eq!(status, Err(ErrorKind::Yielded), "seed {seed}");
+            continue;
+        }
+        let mut interpreter =
+            Interpreter { memory: &mut memory, sought: None, held: vec![], counts };
+        let yielded = interpreter.block(&program).err();
+        assert_eq!(status, Ok(yielded.map_or(Status::Done, Status::Yielded)), "seed {seed}");
+        has_yielded = yielded.is_some();
+    }
+    assert!(device.to_vec()? == memory, "seed {seed}, queued: {program:#?}");
     Ok(())
 }
 

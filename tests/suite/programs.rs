@@ -208,7 +208,7 @@ fn a_program_without_checkpoints_has_only_the_helper_that_sets_its_condition() {
 }
 
 #[test]
-fn launching_does_not_wait_and_each_launch_has_its_own_status() {
+fn restarting_does_not_wait_and_each_launch_has_its_own_status() {
     run(|t| {
         let (flag, state, mut plan) = (t.word(0)?, t.word(0)?, Replay::builder(&t.context));
         let (raise, out) = (plan.input::<u32>("raise", 1), plan.output::<u32>("state", 1));
@@ -221,7 +221,7 @@ fn launching_does_not_wait_and_each_launch_has_its_own_status() {
         let (gate, mut launches) = (t.gate()?, Vec::new());
         for value in [0, 7, 0, 1, 0] {
             replay.write(raise, &[value])?;
-            launches.push((value, replay.launch_with_outputs(&t.stream)?));
+            launches.push((value, replay.restart(&t.stream)?));
         }
         assert!(!launches[0].1.is_done()?);
         drop(replay);

@@ -16,7 +16,7 @@ use crate::{
     error::invalid,
     graph::MAX_CASES,
     op::Operation,
-    replay::{Label, Program, Replay, ReplayBuilder, Source, Values},
+    replay::{Label, Program, Replay, ReplayBuilder, Source, Start, Values},
 };
 
 /// Statements that run one after another: a whole [program](crate::flow), or a body within one.
@@ -179,7 +179,7 @@ impl Sequence<'_> {
     }
 
     /// Runs `body`, and yields with `label` if `flag` is not zero at a test point: nothing else then runs
-    /// in that launch. [`Replay::resume`] with this label starts at the entry test.
+    /// in that launch, nor in the [launches](Replay::launch) that are queued behind it. [`Replay::resume`] with this label starts at the entry test.
     ///
     /// The test points are the checkpoint's entry and end, those of the checkpoints within it, and, outside
     /// parallel branches, the entry of each loop within it and the end of each pass. If several flags are
@@ -231,16 +231,17 @@ impl ReplayBuilder {
 
         let yielding = draft
             .has_checkpoint()
-            .then(|| Yielding { stop: self.scratch("stop"), status: self.output("status", 1) });
+            .then(|| Yielding { stop: self.scratch("stop"), status: self.output("status", 2) });
         let Draft { context, steps, words, .. } = draft;
         let emitter = Emitter::new(steps, Operands { context, replay: self.id(), words, yielding });
-        let wiring = emitter.wire(&tree).map_err(blame)?;
-        let rest = move |label| {
+        let wiring = emitter.wire(&tree, false).map_err(blame)?;
+        let wire = move |start| {
+            let Start::At(label) = start else { return emitter.wire(&tree, true) };
             let unknown = || Error::new(ErrorKind::NotFound, "its program has no such label");
-            emitter.wire(&tree::rest(&tree, label).ok_or_else(unknown)?)
+            emitter.wire(&tree::rest(&tree, label).ok_or_else(unknown)?, false)
         };
         let status = yielding.map(|yielding| yielding.status);
-        self.build_wired(wiring, Program { status, rest: Box::new(rest) })
+        self.build_wired(wiring, Program { status, wire: Box::new(wire) })
     }
 }
 

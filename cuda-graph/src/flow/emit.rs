@@ -5,15 +5,15 @@ use std::sync::{Arc, OnceLock};
 use cuda_handles::Result;
 
 use super::{
-    helper::{Kernels, Operands},
+    helper::{Kernels, Operands, Yielding},
     lower::{Target, lower},
     lowered::{Helper, Item},
     tree::Statement,
 };
 use crate::{
     graph::FIRST_WITH_SWITCH,
-    op::Operation,
-    replay::{Source, StepIndex, StepPlan, Wiring, Within},
+    op::{Operation, Transfer},
+    replay::{AT_END, AT_START, Source, StepIndex, StepPlan, Values, Wiring, Within},
     sync::get_or_make,
 };
 
@@ -60,12 +60,21 @@ impl Emitter {
         Self { steps, operands: Arc::new(operands), kernels: OnceLock::new() }
     }
 
-    pub(super) fn wire(&self, tree: &[Statement]) -> Result<Wiring> {
+    /// If it `follows_status`, the launch runs nothing when the one before it has yielded.
+    pub(super) fn wire(&self, tree: &[Statement], follows_status: bool) -> Result<Wiring> {
         let Operands { context, yielding, .. } = &*self.operands;
         let has_switch = context.handle().driver().version() >= FIRST_WITH_SWITCH;
-        let lowered = lower(tree, Target { has_switch, reports: yielding.is_some() });
-        let mut emitted = Emitted::default();
-        self.emit(&lowered.items, &mut Cursor::default(), &mut emitted)?;
+        let reports = yielding.is_some();
+        let lowered = lower(tree, Target { has_switch, reports, may_be_stopped: follows_status });
+        let (mut cursor, mut emitted) = <(Cursor, Emitted)>::default();
+        if let Some(Yielding { stop, status }) = yielding.filter(|_| follows_status) {
+            let word = move |v: &Values<'_>, at| v.output(status)?.slice(at..=at);
+            let keep = move |v: &Values<'_>| Transfer::new(&word(v, AT_END)?, &word(v, AT_START)?);
+            let load = move |v: &Values<'_>| Transfer::new(&word(v, AT_END)?, v.get(stop)?);
+            emitted.push(Source::operation(keep), &mut cursor);
+            emitted.push(Source::operation(load), &mut cursor);
+        }
+        self.emit(&lowered.items, &mut cursor, &mut emitted)?;
         let conditions =
             lowered.conditions.into_iter().map(|(label, initial)| (label.into(), initial));
         Ok(Wiring { steps: emitted.steps, conditions: conditions.collect() })

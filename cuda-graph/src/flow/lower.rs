@@ -22,6 +22,8 @@ pub(super) struct Target {
     pub(super) has_switch: bool,
     /// Whether the launch has a status.
     pub(super) reports: bool,
+    /// Whether it can have stopped before it starts, and then runs nothing.
+    pub(super) may_be_stopped: bool,
 }
 
 /// The outermost graph, a body or a parallel branch, as far as it is lowered.
@@ -100,7 +102,9 @@ struct Lowering {
 pub(super) fn lower(tree: &[Statement], target: Target) -> Lowered {
     let (conditions, held, left, to_arm) = Default::default();
     let mut lowering = Lowering { target, conditions, held, left, to_arm };
-    let items = lowering.line(tree, 0).finish(Vec::new(), target.reports).items;
+    let mut line = Line { may_be_stopped: target.may_be_stopped, ..Line::default() };
+    lowering.extend(&mut line, tree);
+    let items = line.finish(Vec::new(), target.reports).items;
     Lowered { items, conditions: lowering.conditions }
 }
 

@@ -3,10 +3,11 @@
 //! [`ReplayBuilder::program`](crate::ReplayBuilder::program) takes one as nested closures, and gives a
 //! [`Replay`](crate::Replay). Each launch is one graph launch, in which the host decides nothing.
 //! Conditions and flags are 32-bit integers in device memory that the program's own steps write. The
-//! library only reads them, and keeps nothing from one launch to the next.
+//! library only reads them.
 //!
 //! A [checkpoint](Sequence::checkpoint) hands control back to the host when its flag is raised. The
-//! host can then grow or swap buffers, and [resume](crate::Replay::resume) at any label.
+//! host can then grow or swap buffers, and [resume](crate::Replay::resume) at any label, or
+//! [restart](crate::Replay::restart). Launches that are queued behind one that yields run nothing.
 //! `docs/control-flow.md` has the rules, and what each construct costs.
 //!
 //! ```

@@ -26,6 +26,10 @@ fn forbidden_in_body(action: &Action) -> Option<(String, &'static str)> {
     Some((action.to_string(), remedy))
 }
 
+pub(crate) fn fits_in_body(action: &Action) -> bool {
+    forbidden_in_body(action).is_none()
+}
+
 /// Refuses `action` within the bodies that `path` names, outermost first, if there are any.
 pub(crate) fn check_within(action: &Action, path: impl FnOnce() -> Vec<String>) -> Result<()> {
     let Some((what, remedy)) = forbidden_in_body(action) else { return Ok(()) };

@@ -25,7 +25,7 @@ use std::{fmt, sync::Arc};
 use cuda_handles::{self as handles, GraphEditor, Result};
 
 pub(crate) use self::{
-    body::{check_all_in_body, check_in_body, check_within},
+    body::{check_all_in_body, check_in_body, check_within, fits_in_body},
     conditional::{FIRST_WITH_SWITCH, MAX_CASES},
     conditions::Conditions,
     definition::{Definition, Place, Turn},

@@ -1,4 +1,4 @@
-//! The graphs that resumes launch.
+//! The graphs that resumes launch, and that of a launch which must not run if the one before it yields.
 //!
 //! What is left of a program from a label on is a graph of its own, so the program's graph needs no way
 //! to skip its start. That graph is a follower of the replay. Its steps take the very work that the
@@ -16,8 +16,7 @@ use rustc_hash::FxHashMap;
 use super::{
     Replay,
     budget::{Budget, Ledger},
-    plan::{Plan, StepIndex, Work},
-    status::Label,
+    plan::{Plan, Start, StepIndex, Work},
     strategy::{Changes, Running},
 };
 use crate::exec::Executable;
@@ -27,7 +26,9 @@ const KEPT: usize = 16;
 const KEPT_STEPS: usize = 16 << 10;
 
 struct Follower {
-    label: Label,
+    start: Start,
+    /// The number of bindings that it has caught up with.
+    bindings: u64,
     /// By step, the replay's step whose work it takes. The library's own are described anew.
     leads: Vec<Option<StepIndex>>,
     plan: Plan,
@@ -38,7 +39,9 @@ struct Follower {
 pub(super) struct Followers {
     /// In the order of their last use.
     all: Vec<Follower>,
-    /// If a resume came last, what it queued.
+    /// How often the replay's parameters have been bound.
+    pub(super) bindings: u64,
+    /// If a follower was launched last, what that queued.
     pub(super) latest: Option<Launches>,
 }
 
@@ -54,6 +57,13 @@ impl Followers {
 
     pub(super) fn superseded(&self) -> impl Iterator<Item = Budget> {
         self.all.iter().map(|follower| follower.running.ledger.superseded())
+    }
+
+    /// Whether there is one for `start` that has the work of the replay's steps.
+    pub(super) fn has_current(&self, start: Start) -> bool {
+        self.all
+            .iter()
+            .any(|follower| (follower.start, follower.bindings) == (start, self.bindings))
     }
 
     fn keep(&mut self, follower: Follower) {
@@ -82,13 +92,13 @@ impl Replay {
         })
     }
 
-    fn new_follower(&self, label: Label) -> Result<Follower> {
+    fn new_follower(&self, start: Start) -> Result<Follower> {
         let Plan { id, context, wiring, program, slots, budget, options, .. } = &*self.plan;
         let no_program = || Error::new(ErrorKind::NotFound, "it has no program, and so no labels");
         let plan = Plan {
             id: *id,
             context: context.clone(),
-            wiring: (program.as_ref().ok_or_else(no_program)?.rest)(label)?,
+            wiring: (program.as_ref().ok_or_else(no_program)?.wire)(start)?,
             program: None,
             names: Vec::new(),
             rings: Vec::new(),
@@ -105,10 +115,14 @@ impl Replay {
             .zip(&leads)
             .map(|(step, &lead)| self.work_for(&plan, StepIndex(step), lead).map(Cow::into_owned));
         let running = Running::new(&plan, work.collect::<Result<_>>()?, &self.rings)?;
-        Ok(Follower { label, leads, plan, running })
+        Ok(Follower { start, bindings: self.followers.bindings, leads, plan, running })
     }
 
-    fn bring_up(&self, Follower { leads, plan, running, .. }: &mut Follower) -> Result<()> {
+    fn bring_up(&self, follower: &mut Follower) -> Result<()> {
+        let Follower { bindings, leads, plan, running, .. } = follower;
+        if *bindings == self.followers.bindings && !running.is_due(plan) {
+            return Ok(());
+        }
         let mut changes = Changes::new();
         for (step, &lead) in (0..).map(StepIndex).zip(&*leads) {
             let work = self.work_for(plan, step, lead)?;
@@ -116,14 +130,14 @@ impl Replay {
                 changes.push((step, work.into_owned()));
             }
         }
-        running.apply(plan, &mut changes).map(drop)
+        running.apply(plan, &mut changes).map(|_| *bindings = self.followers.bindings)
     }
 
-    /// Makes the follower of `label` the one that was used last.
-    pub(super) fn select_follower(&mut self, label: Label) -> Result<()> {
-        let follower = match self.followers.all.iter().position(|known| known.label == label) {
+    /// Makes the follower of `start` the one that was used last.
+    pub(super) fn select_follower(&mut self, start: Start) -> Result<()> {
+        let follower = match self.followers.all.iter().position(|known| known.start == start) {
             Some(index) => self.followers.all.remove(index),
-            None => self.new_follower(label)?,
+            None => self.new_follower(start)?,
         };
         self.followers.keep(follower);
         Ok(())

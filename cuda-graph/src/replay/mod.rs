@@ -13,13 +13,13 @@ mod ring;
 mod status;
 mod strategy;
 mod users;
+mod yields;
 
 use std::{fmt, sync::Arc};
 
 use bytemuck::Pod;
 use cuda_handles::{Completion, Error, Result, unwitnessed};
 
-pub(crate) use self::plan::{Program, Source, StepIndex, StepPlan, Wiring, Within};
 pub use self::{
     budget::Budget,
     builder::{ReplayBuilder, Step},
@@ -36,6 +36,11 @@ use self::{
     ring::{Ring, RingPlan, Role, Slot},
     strategy::{Changes, Running},
     users::Users,
+    yields::Watch,
+};
+pub(crate) use self::{
+    plan::{Program, Source, Start, StepIndex, StepPlan, Wiring, Within},
+    status::{AT_END, AT_START},
 };
 use crate::{buffer::check_lengths, context::Context, stream::Stream};
 
@@ -81,6 +86,8 @@ pub struct Replay {
     plan: Arc<Plan>,
     running: Running,
     followers: Followers,
+    /// Of a program with checkpoints, once it has been launched.
+    watch: Option<Watch>,
 }
 
 impl Replay {
@@ -109,7 +116,7 @@ impl Replay {
         users.note(uses);
         let running = Running::new(&plan, all_work, &rings)?;
         let (changes, followers) = Default::default();
-        Ok(Self { values, changes, users, rings, plan, running, followers })
+        Ok(Self { values, changes, users, rings, plan, running, followers, watch: None })
     }
 
     /// Another replay of the same description, whose launches can overlap with this one's. It starts
@@ -152,7 +159,7 @@ impl Replay {
             let len = self.get(input.0)?.len();
             check_lengths(elements.len().max(len), len)?;
             let ring = self.plan.rings.partition_point(|ring| ring.parameter.0 < input.0.index.0);
-            let Ring { slots, current } = &self.rings[ring];
+            let Ring { slots, current, .. } = &self.rings[ring];
             let next = (current + 1) % slots.len();
             let mut slot =
                 input.0.value_in(self.plan.id, |_| Some(&slots[next].buffer))?.write()?;
@@ -182,14 +189,13 @@ impl Replay {
         for index in 0..self.rings.len() {
             let Self { rings, plan, running, followers, .. } = self;
             let (ring, ring_plan) = (&mut rings[index], &plan.rings[index]);
-            ring.shrink_to(plan.slots, |slot| {
+            let free = ring.sweep(plan.slots, |slot| {
                 followers.ledgers(running).for_each(|ledger| ledger.supersede(&slot.owner));
             });
-            if !ring.bound().is_leased() {
+            let free = free.unwrap_or(ring.slots.len());
+            if free == ring.current {
                 continue;
             }
-            let free =
-                ring.slots.iter().position(|slot| !slot.is_leased()).unwrap_or(ring.slots.len());
             if free == ring.slots.len() {
                 ring.slots.push(ring_plan.new_slot(&plan.context)?);
                 followers.ledgers(running).for_each(|ledger| ledger.hold(&ring.slots[free].owner));
@@ -203,8 +209,30 @@ impl Replay {
     /// Queues a launch, and returns without waiting for it, as [`Executable::launch`] does. Launches
     /// of one replay never overlap, even across a rebuild or a [resume](Self::resume).
     ///
+    /// A [program](crate::flow) with checkpoints never starts over behind a yield that the host has not seen.
+    /// Launches that are queued behind one that yields run nothing. Only a program with a step that no branch
+    /// can hold, such as a host callback, cannot be skipped like that, and here waits for the launch before.
+    ///
+    /// # Errors
+    /// [`Yielded`](crate::ErrorKind::Yielded) once such a yield is known, until [`Outputs::status`] has given
+    /// it or the program is [resumed](Self::resume) or [restarted](Self::restart). If this launch yields or is
+    /// skipped, and no call on the replay has told so, the first wait on `stream` that covers it gives that
+    /// error too.
+    ///
     /// [`Executable::launch`]: crate::Executable::launch
     pub fn launch(&mut self, stream: &Stream) -> Result<()> {
+        match self.status_output() {
+            None => self.launch_from_top(stream),
+            Some(status) => self.launch_watched(status, stream, true).map(drop),
+        }
+    }
+
+    #[inline]
+    fn status_output(&self) -> Option<Output<u64>> {
+        self.plan.program.as_ref()?.status
+    }
+
+    fn launch_from_top(&mut self, stream: &Stream) -> Result<()> {
         let mut prepare = || {
             self.free_outputs(|_, _, _| Ok(()))?;
             if self.running.is_due(&self.plan) {
@@ -223,20 +251,23 @@ impl Replay {
 
     /// As [`launch`](Self::launch), and returns the completion of that launch, with its outputs and
     /// its [status](Outputs::status). That takes about 2 µs more. An error in marking the completion
-    /// leaves the launch queued.
+    /// leaves the launch queued. A yield is no error of a wait here, since the status tells of it.
     pub fn launch_with_outputs(&mut self, stream: &Stream) -> Result<Completion<Outputs>> {
-        self.launch(stream)?;
-        self.completion(stream)
+        let may_be_skipped = match self.status_output() {
+            None => self.launch_from_top(stream).map(|()| false),
+            Some(status) => self.launch_watched(status, stream, false),
+        };
+        self.completion(stream, may_be_skipped?)
     }
 
     /// Of the launch that has just been queued.
     #[inline]
-    fn completion(&self, stream: &Stream) -> Result<Completion<Outputs>> {
+    fn completion(&self, stream: &Stream, may_be_skipped: bool) -> Result<Completion<Outputs>> {
         let rings = self.plan.rings.iter().zip(&self.rings);
         let outputs = rings.filter(|(plan, _)| plan.role == Role::Output);
         let slots = outputs.map(|(plan, ring)| (plan.parameter, ring.bound().clone())).collect();
-        let status = self.plan.program.as_ref().and_then(|program| program.status);
-        Ok(stream.completion()?.giving(Outputs { replay: self.plan.id, slots, status }))
+        let report = self.report(may_be_skipped);
+        Ok(stream.completion()?.giving(Outputs { replay: self.plan.id, slots, report }))
     }
 
     /// How much the replay holds of what it is no longer bound to. Values that were refused count

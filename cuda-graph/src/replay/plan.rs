@@ -17,7 +17,7 @@ use crate::{
     capture::{Capture, CaptureOptions},
     context::Context,
     exec::InstantiateOptions,
-    graph::Graph,
+    graph::{Graph, fits_in_body},
     id::{ConditionIndex, GraphId},
     op::{ConditionalKind, Operation, Parts},
     sync::lock,
@@ -102,6 +102,18 @@ impl Work {
         if let Self::Operation(operation) = self { Some(&operation.0) } else { None }
     }
 
+    /// Whether a conditional node can skip it.
+    pub(super) fn fits_in_body(&self) -> bool {
+        match self {
+            Self::Operation(operation) => fits_in_body(&operation.0.action),
+            Self::Block(block) => {
+                block.definition.versions().flatten().all(|version| fits_in_body(&version.action))
+            }
+            Self::Allocating(_) => false,
+            Self::Conditional(..) => true,
+        }
+    }
+
     /// Whether both do the same. A block does so only if it is the very same recording.
     #[inline(always)]
     pub(super) fn is_same(&self, other: &Self) -> bool {
@@ -139,12 +151,19 @@ impl Allocating {
     }
 }
 
+/// A way into a program that has a graph of its own.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Start {
+    At(Label),
+    /// At the top, or nowhere if the launch before has yielded.
+    UnlessYielded,
+}
+
 /// What a replay knows of its program.
 pub(crate) struct Program {
     /// If it has checkpoints.
     pub(crate) status: Option<Output<u64>>,
-    /// What runs from a label on.
-    pub(crate) rest: Box<dyn Fn(Label) -> Result<Wiring> + Send + Sync>,
+    pub(crate) wire: Box<dyn Fn(Start) -> Result<Wiring> + Send + Sync>,
 }
 
 pub(super) struct Plan {

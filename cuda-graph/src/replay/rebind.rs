@@ -151,7 +151,8 @@ impl Replay {
     /// It tends to run once between long waits, and so to find its code in no cache and its branches in
     /// no predictor. That is why its common way is in one piece, and the rest out of line.
     pub(super) fn bind(&mut self, bindings: &mut [Binding]) -> Result<Applied> {
-        let Self { values, changes, users, plan, running, .. } = self;
+        let Self { values, changes, users, plan, running, followers, .. } = self;
+        followers.bindings += 1;
         let merged;
         let (steps, known) = match *bindings {
             [(only, _)] => (users.of(only), Some(only)),

@@ -1,20 +1,9 @@
-//! Launches that yield, and launches that start at a label.
+//! Launches that start at a label.
 
 use cuda_handles::{Completion, Result};
 
-use super::{
-    Replay,
-    ring::Outputs,
-    status::{Label, Status},
-};
+use super::{Replay, plan::Start, ring::Outputs, status::Label};
 use crate::stream::Stream;
-
-impl Outputs {
-    /// How the launch ended. Without checkpoints that is always [`Done`](Status::Done).
-    pub fn status(&self) -> Result<Status> {
-        self.status.map_or(Ok(Status::Done), |status| Ok(Status::decode(self.read(status)?[0])))
-    }
-}
 
 impl Replay {
     /// As [`launch_with_outputs`](Self::launch_with_outputs), for a launch that starts at a resume point of the replay's
@@ -29,31 +18,24 @@ impl Replay {
     /// # Errors
     /// [`NotFound`](crate::ErrorKind::NotFound) if the program has no such label.
     pub fn resume(&mut self, label: Label, stream: &Stream) -> Result<Completion<Outputs>> {
-        self.launch_from(label, stream)
+        self.launch_from(Start::At(label), stream)
             .map_err(|error| error.attempting(format_args!("resume a replay at label {label}")))?;
-        self.completion(stream)
+        self.watch_anew();
+        self.completion(stream, false)
     }
 
-    fn launch_from(&mut self, label: Label, stream: &Stream) -> Result<()> {
+    pub(super) fn launch_from(&mut self, start: Start, stream: &Stream) -> Result<()> {
         // An unknown label fails before anything is queued.
-        self.select_follower(label)?;
+        self.select_follower(start)?;
         self.plan.context.handle().expect_same(stream.handle().context().id(), "the stream")?;
         let earlier = self.followers.latest.clone().unwrap_or_else(|| self.running.exec.launches());
         stream.handle().follow(&earlier)?;
-        let launched =
-            self.carry_outputs(stream).and_then(|()| self.selected_exec()?.launch(stream));
+        let carried = self.free_outputs(|ring, old, new| stream.submit((ring.copy)(old, new)?));
+        let launched = carried.and_then(|()| self.selected_exec()?.launch(stream));
         // Even a failure can leave a copy queued, which the next launch must follow.
         self.followers.latest = Some(stream.handle().launches());
         self.let_go();
         launched
-    }
-
-    fn carry_outputs(&mut self, stream: &Stream) -> Result<()> {
-        let status = self.plan.program.as_ref().and_then(|program| Some(program.status?.0.index));
-        self.free_outputs(|ring, old, new| match Some(ring.parameter) == status {
-            true => Ok(()),
-            false => stream.submit((ring.copy)(old, new)?),
-        })
     }
 
     /// Instantiates the graph of what is left of the program from `label` on, or brings it up to date, so
@@ -62,7 +44,7 @@ impl Replay {
     /// The replay keeps these graphs for the 16 labels that were used last, and for more as long as they
     /// have under 16,384 nodes in all. One is instantiated again only after a change that needs a rebuild.
     pub fn prepare_resume(&mut self, label: Label) -> Result<()> {
-        self.select_follower(label)
+        self.select_follower(Start::At(label))
             .and_then(|()| self.selected_exec().map(drop))
             .map_err(|error| error.attempting(format_args!("prepare a resume at label {label}")))
     }

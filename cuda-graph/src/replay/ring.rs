@@ -6,7 +6,10 @@ use std::{fmt, sync::Arc};
 use bytemuck::Pod;
 use cuda_handles::{Owner, ReadGuard, Result};
 
-use super::parameter::{Bound, Parameter, ParameterIndex, Values};
+use super::{
+    parameter::{Bound, Parameter, ParameterIndex, Values},
+    yields::Report,
+};
 use crate::{
     buffer::{Allocate, Buffer, PinnedBuffer},
     context::Context,
@@ -118,7 +121,7 @@ impl RingPlan {
     pub(super) fn first_slots(&self, context: &Context, input_slots: usize) -> Result<Ring> {
         let slots = (0..if self.role == Role::Input { input_slots } else { 1 })
             .map(|_| self.new_slot(context));
-        Ok(Ring { slots: slots.collect::<Result<_>>()?, current: 0 })
+        Ok(Ring { slots: slots.collect::<Result<_>>()?, current: 0, searches_in: 0 })
     }
 }
 
@@ -126,6 +129,8 @@ pub(super) struct Ring {
     pub(super) slots: Vec<Slot>,
     /// The one that the parameter is bound to.
     pub(super) current: usize,
+    /// How many launches go by until the slots are searched for free ones again.
+    searches_in: usize,
 }
 
 impl Ring {
@@ -133,9 +138,23 @@ impl Ring {
         &self.slots[self.current]
     }
 
-    /// Gives up free slots for as long as there are more than `count` in all.
+    /// Gives up free slots for as long as there are more than `count` in all, and returns a free one, the
+    /// bound one if it can. The more are held beyond `count`, the less often this looks at them.
     #[inline]
-    pub(super) fn shrink_to(&mut self, count: usize, mut on_drop: impl FnMut(&Slot)) {
+    pub(super) fn sweep(&mut self, count: usize, on_drop: impl FnMut(&Slot)) -> Option<usize> {
+        let is_free = !self.bound().is_leased();
+        let burst_has_ended = is_free && self.current > 0 && !self.slots[0].is_leased();
+        if let Some(later) = self.searches_in.checked_sub(1).filter(|_| !burst_has_ended) {
+            self.searches_in = later;
+            return is_free.then_some(self.current);
+        }
+        self.shrink_to(count, on_drop);
+        self.searches_in = self.slots.len().saturating_sub(count) / 8;
+        is_free.then_some(self.current).or_else(|| self.slots.iter().position(|s| !s.is_leased()))
+    }
+
+    #[inline]
+    fn shrink_to(&mut self, count: usize, mut on_drop: impl FnMut(&Slot)) {
         let mut index = self.slots.len();
         while self.slots.len() > count && index > 0 {
             index -= 1;
@@ -154,12 +173,20 @@ pub struct Outputs {
     pub(super) replay: GraphId,
     pub(super) slots: Vec<(ParameterIndex, Slot)>,
     /// Of a program with checkpoints.
-    pub(super) status: Option<Output<u64>>,
+    pub(super) report: Option<Report>,
 }
 
 impl Outputs {
     /// The elements of `output`.
+    ///
+    /// # Errors
+    /// [`Yielded`](crate::ErrorKind::Yielded) if the launch ran nothing, because an earlier one yielded.
     pub fn read<T: Pod>(&self, output: Output<T>) -> Result<ReadGuard<'_, T>> {
+        self.expect_run().map_err(|error| error.attempting(format_args!("read {output:?}")))?;
+        self.slot_of(output)
+    }
+
+    pub(super) fn slot_of<T: Pod>(&self, output: Output<T>) -> Result<ReadGuard<'_, T>> {
         let find = |index: ParameterIndex| {
             let position = self.slots.binary_search_by_key(&index.0, |(ours, _)| ours.0).ok()?;
             Some(&self.slots[position].1.buffer)

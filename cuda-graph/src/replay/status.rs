@@ -2,6 +2,11 @@
 
 use std::fmt;
 
+/// The word of a program's status output that says how a launch ended. The helpers write it.
+pub(crate) const AT_END: usize = 0;
+/// The word that says how the launch before ended, in a launch that runs nothing after a yield.
+pub(crate) const AT_START: usize = 1;
+
 /// Names a checkpoint or a resume point of a [program](crate::flow).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Label(pub u32);

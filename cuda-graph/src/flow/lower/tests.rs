@@ -15,8 +15,8 @@ fn checkpoint(label: u32, body: Tree) -> Statement {
 }
 
 fn lowered(tree: &[Statement]) -> String {
-    lower(tree, Target { has_switch: true, reports: format!("{tree:?}").contains("Checkpoint") })
-        .to_string()
+    let reports = format!("{tree:?}").contains("Checkpoint");
+    lower(tree, Target { has_switch: true, reports, may_be_stopped: false }).to_string()
 }
 
 fn solver() -> Tree {
@@ -75,7 +75,8 @@ fn a_switch_becomes_ifs_where_the_driver_has_none() {
     let tree = [Switch(WordId(0), vec![vec![step(0)], vec![], vec![step(1)]])];
     assert_eq!(lowered(&tree), "[c0=w0] switch c0 { s0 |  | s1 }");
     assert_eq!(
-        lower(&tree, Target { has_switch: false, reports: false }).to_string(),
+        lower(&tree, Target { has_switch: false, reports: false, may_be_stopped: false })
+            .to_string(),
         "[c0=(w0==0) c1=(w0==2)] if c0 { s0 } if c1 { s1 }"
     );
 }
@@ -93,4 +94,13 @@ fn the_rest_of_a_pass_comes_before_the_loop() {
     let Some(DoWhile(word, pass)) = solver().pop() else { unreachable!() };
     assert_eq!(rest, [pass[1].clone(), step(5), While(word, pass)]);
     assert_eq!(tree::rest(&solver(), Label(2)), None);
+}
+
+#[test]
+fn a_launch_that_can_start_stopped_has_no_step_outside_a_guard_or_a_loop() {
+    let tree = [step(0), DoWhile(WordId(0), vec![step(1), checkpoint(1, vec![])])];
+    assert_eq!(
+        lower(&tree, Target { has_switch: true, reports: true, may_be_stopped: true }).to_string(),
+        "[stopped? c0=1] if c0 { s0 } [stopped? c1=1] while c1 { s1 [test 1 c1=w0] } [stopped? report]"
+    );
 }

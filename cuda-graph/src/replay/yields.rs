@@ -1,0 +1,195 @@
+//! Keeps a launch from starting a program over behind a yield that the host has not seen.
+//!
+//! If the launch before is known to be done, the program's own graph is launched. If it is still under way,
+//! a follower is, which reads that launch's status on the device and after a yield only passes it on. So
+//! the bound slot of the status always gets the status of the latest launch, and a yield stays there.
+#![allow(unsafe_code)]
+
+use std::{
+    ptr,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use cuda_handles::{
+    Check, Completion, Error, ErrorKind, Failure, HostEffects, Result, unwitnessed,
+};
+
+use super::{
+    Replay,
+    plan::{Start, StepIndex},
+    ring::{Output, Outputs},
+    status::{AT_END, AT_START, Label, Status},
+};
+use crate::{buffer::PinnedBuffer, stream::Stream};
+
+/// The one yield that can happen from a launch that surely runs up to the next such launch.
+#[derive(Debug, Default)]
+struct Yield {
+    label: OnceLock<Label>,
+    /// Whether [`Outputs::status`] has given it.
+    is_seen: AtomicBool,
+}
+
+/// The error for waits that cover launches without outputs. It is set to `None` once a call on the replay
+/// takes over the telling.
+type Alarm = Arc<OnceLock<Option<Failure>>>;
+
+#[derive(Default)]
+pub(super) struct Watch {
+    shared: Arc<Yield>,
+    /// If the latest launches have no outputs.
+    alarm: Option<Alarm>,
+}
+
+impl Watch {
+    fn silence(&mut self) {
+        if let Some(alarm) = self.alarm.take() {
+            alarm.get_or_init(|| None).iter().for_each(Failure::withdraw);
+        }
+    }
+}
+
+/// Reads the status behind a launch, so that a yield is known even while later launches are queued.
+#[derive(Debug)]
+struct StatusCheck {
+    slot: PinnedBuffer<u64>,
+    shared: Arc<Yield>,
+    alarm: Option<Alarm>,
+}
+
+impl Check for StatusCheck {
+    fn failure(&self) -> Option<Failure> {
+        let words = ptr::with_exposed_provenance::<u64>(self.slot.address() as usize);
+        // SAFETY: the slot is alive, and the host has the same address for it. No guard writes it, and a
+        // later launch stores the word whole.
+        let word = unsafe { words.add(AT_END).read_volatile() };
+        let Status::Yielded(label) = Status::decode(word) else { return None };
+        self.shared.label.get_or_init(|| label);
+        self.alarm.as_ref()?.get_or_init(|| Some(Failure::new(unseen(label)))).clone()
+    }
+}
+
+fn unseen(label: Label) -> Error {
+    let cause =
+        format!("a program has yielded at label {label}, and no launch of it has run since");
+    Error::new(ErrorKind::Yielded, cause).advising(
+        "`resume` or `restart` it, and use `launch_with_outputs` to get each launch's status",
+    )
+}
+
+/// What the outputs of a launch need to tell its status.
+pub(super) struct Report {
+    status: Output<u64>,
+    shared: Arc<Yield>,
+    may_be_skipped: bool,
+}
+
+impl Outputs {
+    /// How the launch ended. Without checkpoints that is always [`Done`](Status::Done). Once this has given a
+    /// yield, the next [launch](Replay::launch) starts the program over.
+    ///
+    /// # Errors
+    /// [`Yielded`](ErrorKind::Yielded) if the launch ran nothing, because an earlier one yielded.
+    pub fn status(&self) -> Result<Status> {
+        let Some(report) = &self.report else { return Ok(Status::Done) };
+        self.expect_run().map_err(|error| error.attempting("give a launch's status"))?;
+        let status = Status::decode(self.slot_of(report.status)?[AT_END]);
+        report.shared.is_seen.fetch_or(status != Status::Done, Relaxed);
+        Ok(status)
+    }
+
+    #[inline]
+    pub(super) fn expect_run(&self) -> Result<()> {
+        let Some(Report { status, may_be_skipped: true, .. }) = self.report else { return Ok(()) };
+        let Status::Yielded(label) = Status::decode(self.slot_of(status)?[AT_START]) else {
+            return Ok(());
+        };
+        let cause =
+            format!("the launch ran nothing, since an earlier one yielded at label {label}");
+        Err(Error::new(ErrorKind::Yielded, cause)
+            .advising("`resume` or `restart` the program, and then launch it again"))
+    }
+}
+
+impl Replay {
+    /// As [`launch_with_outputs`](Self::launch_with_outputs), for a launch that starts at the top whether or
+    /// not an earlier one yields. It gives up what that has left undone.
+    pub fn restart(&mut self, stream: &Stream) -> Result<Completion<Outputs>> {
+        self.start_over(stream)?;
+        self.completion(stream, false)
+    }
+
+    fn start_over(&mut self, stream: &Stream) -> Result<()> {
+        // Even a failure can move the status to a slot that does not have it.
+        self.watch.take().iter_mut().for_each(Watch::silence);
+        self.launch_from_top(stream).map(|()| self.watch_anew())
+    }
+
+    /// For a launch that has been queued and surely runs.
+    pub(super) fn watch_anew(&mut self) {
+        self.watch.iter_mut().for_each(Watch::silence);
+        self.watch = self.status_output().map(|_| Watch::default());
+    }
+
+    #[inline]
+    pub(super) fn report(&self, may_be_skipped: bool) -> Option<Report> {
+        let shared = self.watch.as_ref()?.shared.clone();
+        Some(Report { status: self.status_output()?, shared, may_be_skipped })
+    }
+
+    /// Returns whether the launch may be skipped. If it `fails_waits`, it has no outputs to tell of a yield.
+    pub(super) fn launch_watched(
+        &mut self,
+        status: Output<u64>,
+        stream: &Stream,
+        fails_waits: bool,
+    ) -> Result<bool> {
+        let blame = |error: Error| error.attempting("launch a replay");
+        let may_be_skipped = match self.latest_status(status).map_err(blame)? {
+            Some(Status::Done) => self.start_over(stream).map(|()| false),
+            None => self.launch_from(Start::UnlessYielded, stream).map(|()| true).map_err(blame),
+            Some(Status::Yielded(label)) => {
+                self.watch.iter_mut().for_each(Watch::silence);
+                Err(blame(unseen(label)))
+            }
+        }?;
+        let (slot, watch) = (self.get(status.0)?.clone(), self.watch.get_or_insert_default());
+        match fails_waits {
+            true => _ = watch.alarm.get_or_insert_default(),
+            false => watch.silence(),
+        }
+        if fails_waits || may_be_skipped {
+            let (shared, alarm) = (watch.shared.clone(), watch.alarm.clone());
+            let check = [HostEffects::of_check(StatusCheck { slot, shared, alarm })];
+            // The launch is queued whatever happens here, and the next one reads the status too.
+            // SAFETY: it queues no work.
+            let _ = unwitnessed(|| unsafe { stream.handle().submit([], &check, |_, _| Ok(())) });
+        }
+        Ok(may_be_skipped)
+    }
+
+    /// Gives `None` if that is left for the device to find. A yield that the host has seen counts as done.
+    fn latest_status(&self, status: Output<u64>) -> Result<Option<Status>> {
+        let watch = self.watch.as_ref().filter(|watch| !watch.shared.is_seen.load(Relaxed));
+        let Some(Watch { shared, .. }) = watch else { return Ok(Some(Status::Done)) };
+        if let Some(&label) = shared.label.get() {
+            return Ok(Some(Status::Yielded(label)));
+        }
+        let slot = self.get(status.0)?;
+        let words = match slot.try_read()? {
+            Some(words) => words,
+            None if self.can_be_skipped() => return Ok(None),
+            None => slot.read()?,
+        };
+        Ok(Some(Status::decode(words[AT_END])))
+    }
+
+    fn can_be_skipped(&self) -> bool {
+        let mut steps = (0..self.plan.wiring.steps.len()).map(StepIndex);
+        self.followers.has_current(Start::UnlessYielded)
+            || steps.all(|step| self.running.work(step).fits_in_body())
+    }
+}
