@@ -20,19 +20,38 @@ pub struct HostEffects(Arc<Inner>);
 struct Inner {
     accesses: Vec<Access>,
     callback: Option<Callback>,
+    check: Option<Box<dyn Check>>,
     label: Option<Arc<str>>,
 }
 
+/// Looks at what work has left behind once it has finished, under a lock of its stream.
+#[doc(hidden)]
+pub trait Check: std::fmt::Debug + Send + Sync {
+    /// What the first wait that covers the work reports.
+    fn failure(&self) -> Option<Failure>;
+}
+
 impl HostEffects {
+    /// The effects of a submission that only has `check` look at the work before it.
+    #[doc(hidden)]
+    pub fn of_check(check: impl Check + 'static) -> Self {
+        let check: Option<Box<dyn Check>> = Some(Box::new(check));
+        Self(Arc::new(Inner { accesses: Vec::new(), callback: None, check, label: None }))
+    }
+
+    pub(crate) fn has_callback(&self) -> bool {
+        self.0.callback.is_some()
+    }
+
     /// The effects of device work on pinned memory. Errors name the `label`.
     pub fn of_accesses(accesses: Vec<Access>, label: Option<Arc<str>>) -> Self {
-        Self(Arc::new(Inner { accesses, callback: None, label }))
+        Self(Arc::new(Inner { accesses, callback: None, check: None, label }))
     }
 
     /// The effects of running `callback`, with all that it declared. Errors name the `label`.
     pub fn of_callback(callback: &Callback, label: Option<Arc<str>>) -> Self {
         let accesses = callback.declared().to_vec();
-        Self(Arc::new(Inner { accesses, callback: Some(callback.clone()), label }))
+        Self(Arc::new(Inner { accesses, callback: Some(callback.clone()), check: None, label }))
     }
 
     pub(crate) fn claim(&self, stream: &Weak<dyn Progress>, seq: Seq) -> Result<()> {
@@ -51,11 +70,16 @@ impl HostEffects {
 
     /// For a submission that has just been queued: the run of its callback, if it has one.
     pub(crate) fn expect_run(&self) -> Option<(Self, Run)> {
-        Some((self.clone(), self.0.callback.as_ref()?.expect_run()))
+        let checked = self.0.check.as_ref().map(|_| Run::default());
+        let run = self.0.callback.as_ref().map(Callback::expect_run).or(checked)?;
+        Some((self.clone(), run))
     }
 
     /// For a submission that has finished. A failure is also left with what was to be written.
     pub(crate) fn collect_failure(&self, run: Run) -> Option<Failure> {
+        if let Some(check) = &self.0.check {
+            return check.failure();
+        }
         let failure = self.0.callback.as_ref()?.collect(run)?;
         let label = self.0.label.as_deref();
         let message = match label {

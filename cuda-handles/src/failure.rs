@@ -6,12 +6,18 @@ use crate::{error::Error, sync::lock};
 
 /// Clones are left with the stream and with each buffer that the callback was to write. Whichever
 /// is asked first reports it.
-#[derive(Clone)]
-pub(crate) struct Failure(Arc<Mutex<Option<Error>>>);
+#[derive(Clone, Debug)]
+#[doc(hidden)]
+pub struct Failure(Arc<Mutex<Option<Error>>>);
 
 impl Failure {
-    pub(crate) fn new(error: Error) -> Self {
+    pub fn new(error: Error) -> Self {
         Self(Arc::new(Mutex::new(Some(error))))
+    }
+
+    /// No wait reports it from now on.
+    pub fn withdraw(&self) {
+        lock(&self.0).take();
     }
 
     pub(crate) fn is_reported(&self) -> bool {

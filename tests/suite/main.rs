@@ -59,3 +59,4 @@ mod transfer_nodes;
 mod transfers;
 mod updates;
 mod views;
+mod yields;

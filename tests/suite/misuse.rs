@@ -343,7 +343,11 @@ fn a_block_that_unwinds_during_a_rebuild_changes_nothing() {
             }
             // SAFETY: nothing uses the allocation.
             unsafe {
-                capture.foreign(|work| Ok(driver.cuMemAllocAsync(&mut 0, 4, work.stream())?))
+                capture.foreign(|work| {
+                    let mut address = 0;
+                    driver.cuMemAllocAsync(&mut address, 4, work.stream())?;
+                    Ok(driver.cuMemFreeAsync(address, work.stream())?)
+                })
             }?;
             Ok(())
         };

@@ -72,7 +72,8 @@ fn a_graph_that_is_refused_stays_the_callers() {
                 let mut temporary = 0;
                 driver.cuMemAllocAsync(&mut temporary, 4, stream)?;
                 driver.cuMemcpyHtoDAsync(temporary, table.as_ptr().cast(), 4, stream)?;
-                driver.cuMemcpyDtoDAsync(word.address(), temporary, 4, stream)
+                driver.cuMemcpyDtoDAsync(word.address(), temporary, 4, stream)?;
+                driver.cuMemFreeAsync(temporary, stream)
             })?;
             let borrowed = Graph::from_raw(&t.context, raw, Borrowed(()), |_| ());
             refused(borrowed, ErrorKind::Unsupported, &["allocations", "adopt it"]);

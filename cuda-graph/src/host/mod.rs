@@ -5,10 +5,8 @@ mod lines;
 mod stores;
 mod threads;
 
-#[cfg(feature = "safetensors")]
-pub(crate) use self::file::read_exactly;
 pub(crate) use self::{
-    file::read,
+    file::{SourceFile, read},
     lines::{copy, pointer},
     stores::Stores,
     threads::share,

@@ -52,8 +52,11 @@ pub enum ErrorKind {
     Capturing,
     /// A capture was invalidated, left a fork unjoined or recorded nothing, or its closure failed.
     CaptureFailed,
-    /// Another library's copy uses ordinary host memory that nothing keeps alive.
+    /// Another library's work uses host or managed memory that nothing keeps alive, or leaves an
+    /// allocation behind.
     Unowned,
+    /// A program has yielded, and has been neither resumed nor restarted.
+    Yielded,
     /// A host callback panicked or returned an error.
     CallbackFailed,
     /// The call is not allowed in a host callback, would block one of the library's threads, or is on

@@ -187,7 +187,7 @@ impl InFlight {
     pub(super) fn release_after_fault(&self) {
         let batches = mem::take(&mut lock(&self.sealed).batches);
         for Batch { held, .. } in batches {
-            if !held.callbacks.is_empty() {
+            if held.callbacks.iter().any(|(effects, _)| effects.has_callback()) {
                 mem::forget(held);
             }
         }

@@ -142,6 +142,8 @@ pub(crate) struct Heap {
     /// Its starts, the oldest first, and its size in all.
     quarantine: (VecDeque<u64>, usize),
     device_bytes: BTreeMap<usize, usize>,
+    /// The allocations of graphs that are gone are swept out when `live` has this many entries.
+    sweep_at: usize,
 }
 
 impl Heap {
@@ -153,9 +155,12 @@ impl Heap {
         let allocation = Allocation::new(start, layout, place, device);
         if place == Place::Graph {
             allocation.life.end();
-            self.live.retain(|_, old| {
-                old.place != Place::Graph || !old.life.has_ended() || Arc::strong_count(old) > 1
-            });
+            if self.live.len() >= self.sweep_at {
+                self.live.retain(|_, old| {
+                    old.place != Place::Graph || !old.life.has_ended() || Arc::strong_count(old) > 1
+                });
+                self.sweep_at = self.live.len() + self.live.len() / 8;
+            }
         }
         let address = allocation.address();
         if place == Place::Pool {
