@@ -7,7 +7,7 @@ use std::{
 };
 
 use cuda_handles::{
-    self as handles, Custody, MemoryUse, Owner, Result,
+    self as handles, Custody, MemoryUse, Owner, Reclaim, Result,
     sys::{CUcontext, Driver},
 };
 
@@ -29,6 +29,12 @@ struct Inner {
     handle: handles::Context,
     builtins: Builtins,
     ring: Ring,
+}
+
+impl Reclaim for Inner {
+    fn reclaim(&self, _: &handles::Context) {
+        self.ring.trim();
+    }
 }
 
 static OPEN: Mutex<Vec<Weak<Inner>>> = Mutex::new(Vec::new());
@@ -75,6 +81,7 @@ impl Context {
             Self(Arc::new(Inner { handle, builtins: Builtins::default(), ring: Ring::default() }));
         open.push(Arc::downgrade(&context.0));
         drop(open);
+        context.handle().add_reclaimer(Arc::downgrade(&context.0) as _);
         context.builtins().prepare(context.handle());
         context
     }
@@ -91,11 +98,23 @@ impl Context {
         self.handle().device_name()
     }
 
-    /// The memory that buffers hold now, those that only queued work or a graph keeps included.
+    /// The memory that buffers hold now, those that only queued work or a graph keeps included, and what the
+    /// driver holds for objects that have been dropped.
     pub fn memory_in_use(&self) -> MemoryUse {
         let mut in_use = self.builtins().discount(self.handle().memory_in_use());
         in_use.pinned = in_use.pinned.saturating_sub(self.staging_bytes());
         in_use
+    }
+
+    /// The `device` and `pinned` memory that has been released and is kept for new buffers.
+    pub fn memory_cached(&self) -> Result<MemoryUse> {
+        self.handle().memory_cached()
+    }
+
+    /// Sets how many bytes may be held for what has been dropped, on each of the host and the device: see
+    /// [`handles::Context::set_memory_budget`]. The default is 512 MiB.
+    pub fn set_memory_budget(&self, bytes: usize) {
+        self.handle().set_memory_budget(bytes);
     }
 
     /// The pinned memory through which [copies](crate::transfer::copy) reach ordinary host memory. It
@@ -106,11 +125,10 @@ impl Context {
     }
 
     /// Gives back to the driver all that is unused: free pool and graph memory, cached and staging
-    /// pinned memory, and dropped modules and executables. The last three wait for the device.
+    /// pinned memory, and the buffers that only node updates held. If dropped modules, pinned `Vec`s or
+    /// executables with many branches or with loops are left, it waits for the work in flight, and holds back
+    /// new work meanwhile.
     pub fn trim(&self) -> Result<()> {
-        if self.staging_bytes() > 0 {
-            self.ring().trim();
-        }
         self.handle().trim()
     }
 

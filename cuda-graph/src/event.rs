@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use cuda_handles::{self as handles, Custody, Result, sys::CUevent};
 
-use crate::context::Context;
+use crate::{context::Context, recording};
 
 /// A point in a stream, set by [`Stream::record`](crate::Stream::record), or in a graph, set at each
 /// launch by an [`EventRecord`](crate::EventRecord). Until then it counts as done.
@@ -48,12 +48,15 @@ impl Event {
 
     /// Whether the work before the last record has finished.
     pub fn is_done(&self) -> Result<bool> {
-        self.0.is_done()
+        recording::expect_not_captured(&self.0).and_then(|()| self.0.is_done())
     }
 
     /// Blocks until the work before the last record has finished.
+    ///
+    /// # Errors
+    /// A device fault, or a failure of a host callback in that work that no wait has reported yet.
     pub fn wait(&self) -> Result<()> {
-        self.0.wait()
+        recording::expect_not_captured(&self.0).and_then(|()| self.0.wait())
     }
 
     /// The device's time from `earlier` to this event, or zero if that came later. Both must be

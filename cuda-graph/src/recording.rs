@@ -7,7 +7,10 @@
 //! Lock order: the context's captures, the list of recordings, one recording, a graph to embed.
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, Mutex};
+use std::{
+    sync::{Arc, Mutex},
+    thread::{self, ThreadId},
+};
 
 use cuda_handles::{
     self as handles, CaptureId, CapturePoint, Error, ErrorKind, GraphEditor, Result,
@@ -18,7 +21,7 @@ use crate::{
     event::EventId,
     graph::{Definition, Importer, Link, Node, Place},
     id::Slot,
-    op::{Action, BoxedParts, Parts, Ptr},
+    op::{Action, BoxedParts, Parts, Priority, Ptr},
     sync::lock,
 };
 
@@ -41,6 +44,7 @@ pub(crate) struct Recording {
 pub(crate) struct Session {
     id: CaptureId,
     context: handles::Context,
+    thread: ThreadId,
     recording: Mutex<Option<Recording>>,
 }
 
@@ -59,7 +63,8 @@ impl Listing {
         let (context, mut graph) = (graph.context().clone(), Definition::new(graph.clone()));
         graph.is_being_captured = true;
         let recording = Recording { graph, importer, failure, is_lent, stand_ins, streams, events };
-        let session = Arc::new(Session { id, context, recording: Mutex::new(Some(recording)) });
+        let (thread, recording) = (thread::current().id(), Mutex::new(Some(recording)));
+        let session = Arc::new(Session { id, context, thread, recording });
         lock(&SESSIONS).push(session.clone());
         Self(session)
     }
@@ -164,7 +169,14 @@ impl Session {
         stream.wait_for(mark)
     }
 
-    pub(crate) fn submit(&self, stream: &handles::Stream, operation: BoxedParts) -> Result<Node> {
+    pub(crate) fn submit(
+        &self,
+        stream: &handles::Stream,
+        mut operation: BoxedParts,
+    ) -> Result<Node> {
+        if let Action::Kernel(kernel) = &mut operation.action {
+            kernel.inherit(Priority(stream.priority()));
+        }
         let version = operation.into_version();
         let submit = || {
             let node = self.at(stream, |recording, point| {
@@ -202,6 +214,23 @@ pub(crate) fn follow(stream: &handles::Stream, event: EventId) -> Result<bool> {
         }
     }
     Ok(false)
+}
+
+/// Refuses an event that this thread has recorded in a capture under way. The driver knows only the record
+/// before that one.
+pub(crate) fn expect_not_captured(event: &handles::Event) -> Result<()> {
+    if !event.context().has_captures() {
+        return Ok(());
+    }
+    let has_it = |r: &mut Recording| r.stand_ins.contains_key(&EventId::of(event.as_raw()));
+    let mut ours = sessions(event.context())?;
+    ours.retain(|session| session.thread == thread::current().id());
+    if ours.iter().any(|session| session.with(has_it).unwrap_or(false)) {
+        let cause =
+            "it is recorded in a capture, whose work does not run; wait for it after a launch";
+        return Err(Error::new(ErrorKind::Capturing, cause).attempting("wait for an event"));
+    }
+    Ok(())
 }
 
 /// Makes `stream` [follow] the event if `operation` is a wait, whose node alone would not wait for a

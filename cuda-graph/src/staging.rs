@@ -11,7 +11,7 @@ use std::{
     sync::{Condvar, Mutex, OnceLock, PoisonError},
 };
 
-use cuda_handles::{AccessMode, Context, ErrorKind, PinnedMemory, Result, Stream};
+use cuda_handles::{Context, ErrorKind, PinnedMemory, Result, Stream};
 
 use crate::{
     id::StreamId,
@@ -54,10 +54,6 @@ pub(crate) struct Slot<'a> {
     ring: &'a Ring,
     pub(crate) memory: PinnedMemory,
     stream: Option<StreamId>,
-}
-
-fn is_idle(memory: &PinnedMemory) -> Result<bool> {
-    Ok(memory.try_reserve((0..SLOT_BYTES).into(), AccessMode::Write)?.is_some())
 }
 
 impl Ring {
@@ -124,7 +120,7 @@ impl Ring {
         for (index, (memory, last)) in part.shelved.iter().enumerate() {
             if *last == stream && in_order {
                 usable.insert(0, index);
-            } else if is_idle(memory)? {
+            } else if memory.is_unused(false)? {
                 usable.push(index);
             } else {
                 queued += usize::from(*last == stream);
@@ -167,7 +163,7 @@ impl Ring {
 impl Slot<'_> {
     /// Waits for the work that is queued on it.
     pub(crate) fn wait(&self) -> Result<()> {
-        self.memory.reserve((0..SLOT_BYTES).into(), AccessMode::Write).map(drop)
+        self.memory.is_unused(true).map(drop)
     }
 }
 

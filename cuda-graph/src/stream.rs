@@ -10,7 +10,7 @@ use crate::{
     error::outside_its_graph,
     event::Event,
     id::StreamId,
-    op::{Action, BoxedParts, EventRecord, EventWait, Operation, Parts},
+    op::{Action, BoxedParts, EventRecord, EventWait, Hold, Operation, Parts, Priority},
     plan::Side,
     recording,
 };
@@ -25,8 +25,7 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// A stream that takes turns with the default stream, so that
-    /// [`to_vec`](crate::DeviceBuffer::to_vec) follows its work.
+    /// A stream that takes turns with the default stream, as CUDA's streams do by default.
     pub fn new(context: &Context) -> Result<Self> {
         Ok(Self::of(context, handles::Stream::new(context.handle())?))
     }
@@ -34,6 +33,12 @@ impl Stream {
     /// A stream that is independent of the default stream.
     pub fn non_blocking(context: &Context) -> Result<Self> {
         Ok(Self::of(context, handles::Stream::non_blocking(context.handle())?))
+    }
+
+    /// A [non-blocking](Self::non_blocking) stream whose kernels start before those of a lower priority. The
+    /// kernels that are captured on it keep that priority, unless they have [their own](crate::Launch::priority).
+    pub fn with_priority(context: &Context, priority: Priority) -> Result<Self> {
+        Ok(Self::of(context, handles::Stream::with_priority(context.handle(), priority.0)?))
     }
 
     /// Another library's stream, the default stream or this thread's per-thread stream: see
@@ -61,6 +66,17 @@ impl Stream {
 
     pub(crate) fn id(&self) -> StreamId {
         self.id
+    }
+
+    /// The priority that the device has given the stream.
+    pub fn priority(&self) -> Priority {
+        Priority(self.handle.priority())
+    }
+
+    /// Whether an operation or a launch would be queued now. Otherwise it first waits for earlier work to
+    /// end, which holds up no other stream. A stream has room for 1,021 operations or 28 launches.
+    pub fn has_room(&self) -> Result<bool> {
+        self.handle.has_room()
     }
 
     /// Queues an operation, and returns without waiting for it. While the stream is part of a
@@ -100,13 +116,18 @@ impl Stream {
             let error = outside_its_graph(format_args!("condition `{label}`"));
             return Err(operation.blame(error, "submit"));
         }
-        if let Action::Wait(event) = operation.action {
-            // SAFETY: the operation holds the event.
-            let wait = |()| unsafe { self.handle.wait_for_raw(event.0) };
-            let checked = operation.check(self.handle.context());
-            checked.and_then(wait).map_err(|error| operation.blame(error, "submit"))?;
-            // What is left is to hold its other owners.
-            operation.action = Action::Empty;
+        if let Action::Record(event) | Action::Wait(event) = operation.action {
+            // SAFETY: the operation holds the event, which is checked to be of this context.
+            let queue = |()| unsafe {
+                match operation.action {
+                    Action::Record(_) => self.handle.record_raw(event.0),
+                    _ => self.handle.wait_for_raw(event.0),
+                }
+            };
+            let queued = operation.check(self.handle.context()).and_then(queue);
+            let owners = operation.uses.owners().cloned();
+            let held = queued.and_then(|()| self.handle.hold(owners, &[]));
+            return held.map_err(|error| operation.blame(error, "submit"));
         }
         if let Action::Host(callback) = &mut operation.action {
             // So that its failure is this stream's alone. The effects keep it alive.
@@ -128,10 +149,10 @@ impl Stream {
         effects: impl AsRef<[HostEffects]>,
     ) -> Result<()> {
         operation.check(self.handle.context())?;
-        let owners = iter::from_fn(|| operation.uses.holds.pop().map(|hold| hold.owner));
+        let operands = iter::from_fn(|| operation.uses.holds.pop().map(Hold::into_operand));
         // SAFETY: the operation is of this context, and these are its owners and effects.
         unsafe {
-            self.handle.submit(owners, effects.as_ref(), |driver, stream| {
+            self.handle.submit_declared(operands, effects.as_ref(), |driver, stream| {
                 operation.action.enqueue(driver, stream)
             })
         }

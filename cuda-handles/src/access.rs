@@ -7,6 +7,7 @@
 use std::{
     collections::BTreeMap,
     fmt,
+    ops::Range,
     sync::{Arc, Mutex, MutexGuard, Weak},
 };
 
@@ -16,6 +17,7 @@ use crate::{
     error::{Error, ErrorKind, Result},
     failure::Failure,
     footprint::Footprint,
+    footprint_set::FootprintSet,
     role,
     sync::lock,
 };
@@ -37,9 +39,9 @@ pub(crate) enum Patience {
 }
 
 impl Patience {
-    /// A capturing thread may poll for results, and not wait for them.
-    pub(crate) fn expect_allowed(self) -> Result<()> {
-        if self == Self::Wait { role::expect_not_capturing() } else { Ok(()) }
+    /// Polling is always allowed, and waiting where `may_wait` says so.
+    pub(crate) fn expect_allowed(self, may_wait: fn() -> Result<()>) -> Result<()> {
+        if self == Self::Wait { may_wait() } else { Ok(()) }
     }
 }
 
@@ -72,6 +74,30 @@ impl Region {
     }
 }
 
+/// Regions with tags. Those that are only read are kept apart, since they conflict with few others.
+#[derive(Default)]
+struct Regions<T> {
+    by_mode: [FootprintSet<T>; 2],
+}
+
+impl<T: Clone + PartialEq> Regions<T> {
+    fn insert(&mut self, region: &Region, tag: T) {
+        self.by_mode[region.mode as usize].insert(&region.bytes, tag);
+    }
+
+    fn remove(&mut self, region: &Region, tag: T) {
+        self.by_mode[region.mode as usize].remove(&region.bytes, tag);
+    }
+
+    fn conflicting<'a>(&'a self, region: &'a Region) -> impl Iterator<Item = (T, Region)> {
+        let modes = [AccessMode::Read, AccessMode::Write].into_iter();
+        modes.filter(|&mode| mode.max(region.mode) == AccessMode::Write).flat_map(|mode| {
+            let found = self.by_mode[mode as usize].overlapping(&region.bytes);
+            found.map(move |(bytes, tag)| (tag.clone(), Region { bytes: bytes.clone(), mode }))
+        })
+    }
+}
+
 /// The latest work of one stream on one region.
 #[derive(Clone)]
 struct Use {
@@ -92,8 +118,10 @@ type UseKey = (usize, Region);
 
 #[derive(Default)]
 struct Entries {
-    guards: Vec<Region>,
+    guards: Regions<()>,
     uses: BTreeMap<UseKey, Use>,
+    /// The keys of `uses`.
+    used: Regions<usize>,
     /// Of callbacks that were to write these regions.
     failures: Vec<(Region, Failure)>,
     /// Finished uses are swept out when there are this many, which keeps the cost constant.
@@ -101,13 +129,25 @@ struct Entries {
 }
 
 impl Entries {
+    fn forget_if_done(&mut self, key: &UseKey) {
+        if self.uses.get(key).is_some_and(Use::is_done) {
+            self.uses.remove(key);
+            self.used.remove(&key.1, key.0);
+        }
+    }
+
+    /// The unfinished work that conflicts with `region`.
+    fn conflicts(&mut self, region: &Region) -> Vec<(UseKey, Use)> {
+        let keys = Vec::from_iter(self.used.conflicting(region));
+        keys.iter().for_each(|key| self.forget_if_done(key));
+        keys.into_iter().filter_map(|key| self.uses.get(&key).cloned().map(|u| (key, u))).collect()
+    }
+
     fn expect_unguarded(&self, region: &Region) -> Result<()> {
-        let Some(Region { bytes, mode }) =
-            self.guards.iter().find(|guard| guard.conflicts_with(region))
-        else {
+        let Some(((), Region { bytes, mode })) = self.guards.conflicting(region).next() else {
             return Ok(());
         };
-        let mode = if *mode == AccessMode::Read { "read" } else { "write" };
+        let mode = if mode == AccessMode::Read { "read" } else { "write" };
         let cause = format!("a {mode} guard is held on {bytes} of the pinned memory; drop it");
         Err(Error::new(ErrorKind::Guarded, cause))
     }
@@ -149,6 +189,10 @@ impl Access {
         lock(&self.ledger.entries).expect_unguarded(&self.region)
     }
 
+    pub(crate) fn span(&self) -> Range<usize> {
+        self.region.bytes.span()
+    }
+
     pub(crate) fn mode(&self) -> AccessMode {
         self.region.mode
     }
@@ -163,16 +207,16 @@ impl Access {
 
     /// Enters the work that `stream` is about to submit as `seq`.
     pub(crate) fn claim(&self, stream: &Weak<dyn Progress>, seq: Seq) -> Result<()> {
-        let mut entries = lock(&self.ledger.entries);
+        let entries = &mut *lock(&self.ledger.entries);
         entries.expect_unguarded(&self.region)?;
         if entries.uses.len() >= entries.sweep_at {
-            entries.uses.retain(|_, entry| !entry.is_done());
+            let keys = Vec::from_iter(entries.uses.keys().cloned());
+            keys.iter().for_each(|key| entries.forget_if_done(key));
             entries.sweep_at = 2 * entries.uses.len() + 16;
         }
-        let entry = entries.uses.entry(self.key(stream)).or_insert_with(|| Use {
-            stream: stream.clone(),
-            seq: Seq::default(),
-            before: Seq::default(),
+        let entry = entries.uses.entry(self.key(stream)).or_insert_with_key(|(address, region)| {
+            entries.used.insert(region, *address);
+            Use { stream: stream.clone(), seq: Seq::default(), before: Seq::default() }
         });
         if entry.seq != seq {
             (entry.before, entry.seq) = (entry.seq, seq);
@@ -205,16 +249,11 @@ impl Access {
         let mut entered = None;
         loop {
             let mut entries = lock(&self.ledger.entries);
-            // Or each guard on one of many parts would look at the finished uses of all the others.
-            entries.uses.retain(|_, entry| !entry.is_done());
-            let conflicts: Vec<_> = (entries.uses.iter())
-                .filter(|((_, region), _)| region.conflicts_with(&self.region))
-                .map(|(key, entry)| (key.clone(), entry.clone()))
-                .collect();
+            let conflicts = entries.conflicts(&self.region);
             if entered.is_none() {
                 entries.expect_unguarded(&self.region)?;
                 if conflicts.is_empty() || patience == Patience::Wait {
-                    entries.guards.push(self.region.clone());
+                    entries.guards.insert(&self.region, ());
                     entered = Some(guard((), |()| self.unguard()));
                 }
             }
@@ -233,19 +272,13 @@ impl Access {
                     return Ok(false);
                 }
                 // Another thread may have submitted more since.
-                let mut entries = lock(&self.ledger.entries);
-                if entries.uses.get(&key).is_some_and(Use::is_done) {
-                    entries.uses.remove(&key);
-                }
+                lock(&self.ledger.entries).forget_if_done(&key);
             }
         }
     }
 
     pub(crate) fn unguard(&self) {
-        let mut entries = lock(&self.ledger.entries);
-        if let Some(index) = entries.guards.iter().position(|guard| *guard == self.region) {
-            entries.guards.swap_remove(index);
-        }
+        lock(&self.ledger.entries).guards.remove(&self.region, ());
     }
 }
 

@@ -74,19 +74,24 @@ fn describe(panic: &(dyn Any + Send)) -> String {
 
 unsafe extern "C" fn trampoline(inner: *mut c_void) {
     // SAFETY: whoever queued `Callback::params` keeps the callback alive until it has run.
-    let inner = unsafe { &*inner.cast::<Inner>() };
-    let role = role::assume(Role::Callback);
-    let Body { closure, scope } = &*inner.body;
-    let run = || closure(scope).err().map(|error| format!("failed: {error}"));
-    let failure = panic::catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
-        let description = describe(&*panic);
-        contain(|| drop(panic));
-        Some(description)
-    });
-    let outcomes = &mut *lock(&inner.outcomes);
-    outcomes.ran.0 += 1;
-    outcomes.failures.extend(failure.map(|failure| (outcomes.ran, failure)));
-    role::assume(role);
+    unsafe { &*inner.cast::<Inner>() }.run();
+}
+
+impl Inner {
+    fn run(&self) {
+        let role = role::assume(Role::Callback);
+        let Body { closure, scope } = &*self.body;
+        let run = || closure(scope).err().map(|error| format!("failed: {error}"));
+        let failure = panic::catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
+            let description = describe(&*panic);
+            contain(|| drop(panic));
+            Some(description)
+        });
+        let outcomes = &mut *lock(&self.outcomes);
+        outcomes.ran.0 += 1;
+        outcomes.failures.extend(failure.map(|failure| (outcomes.ran, failure)));
+        role::assume(role);
+    }
 }
 
 impl Callback {
@@ -133,6 +138,15 @@ impl Callback {
 
     pub(crate) fn declared(&self) -> &[Access] {
         &self.0.body.scope.declared
+    }
+
+    /// Runs it on this thread, as the driver would on its own.
+    pub(crate) fn run(&self) {
+        self.0.run();
+    }
+
+    pub(crate) fn has_run(&self, run: Run) -> bool {
+        lock(&self.0.outcomes).ran >= run
     }
 
     /// For a submission that has just been queued.

@@ -6,7 +6,7 @@ use crate::{
     access::{Access, Progress, Seq},
     callback::{Callback, Run},
     error::{Error, ErrorKind, Result},
-    failure::Failure,
+    failure::{Failure, Token},
 };
 
 /// The pinned memory that one operation uses, and the host callback that it runs.
@@ -69,16 +69,19 @@ impl HostEffects {
     }
 
     /// For a submission that has just been queued: the run of its callback, if it has one.
-    pub(crate) fn expect_run(&self) -> Option<(Self, Run)> {
+    pub(crate) fn expect_run(&self) -> Option<Run> {
         let checked = self.0.check.as_ref().map(|_| Run::default());
-        let run = self.0.callback.as_ref().map(Callback::expect_run).or(checked)?;
-        Some((self.clone(), run))
+        self.0.callback.as_ref().map(Callback::expect_run).or(checked)
+    }
+
+    pub(crate) fn has_run(&self, run: Run) -> bool {
+        self.0.callback.as_ref().is_some_and(|callback| callback.has_run(run))
     }
 
     /// For a submission that has finished. A failure is also left with what was to be written.
-    pub(crate) fn collect_failure(&self, run: Run) -> Option<Failure> {
+    pub(crate) fn collect_failure(&self, run: Run, token: Token) -> Option<Failure> {
         if let Some(check) = &self.0.check {
-            return check.failure();
+            return Some(check.failure()?.counted(token));
         }
         let failure = self.0.callback.as_ref()?.collect(run)?;
         let label = self.0.label.as_deref();
@@ -87,7 +90,8 @@ impl HostEffects {
             None => format!("a host callback {failure}"),
         };
         let failure =
-            Failure::new(Error::new(ErrorKind::CallbackFailed, message).with_label(label));
+            Failure::new(Error::new(ErrorKind::CallbackFailed, message).with_label(label))
+                .counted(token);
         self.0.accesses.iter().for_each(|access| access.note_failure(&failure));
         Some(failure)
     }

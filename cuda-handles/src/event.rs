@@ -10,6 +10,7 @@ use crate::{
     context::Context,
     custody::{Custody, expect_handle},
     error::{Error, ErrorKind, Result},
+    failure::Failure,
     handle::{Closed, Handle, Raw, Resource},
     owner::Owner,
     role,
@@ -33,6 +34,7 @@ impl Resource for Inner {
     const NAME: &'static str = "event";
 
     fn destroy(self) -> Result<()> {
+        self.context.streams().failures.forget(self.raw.0);
         // SAFETY: this is the event's last owner. The driver keeps it for work that is queued.
         self.tenure.end(&self.context, |driver| unsafe { driver.cuEventDestroy(self.raw.0) })
     }
@@ -119,16 +121,26 @@ impl Event {
     }
 
     /// Blocks until the work before the last record has finished.
+    ///
+    /// # Errors
+    /// A device fault, or an unreported failure of a host callback before a stream's record of this.
     pub fn wait(&self) -> Result<()> {
         self.reach(Patience::Wait).map(drop)
     }
 
     fn reach(&self, patience: Patience) -> Result<bool> {
-        patience
-            .expect_allowed()
+        let reach = || {
+            role::may_call_driver()?;
+            patience.expect_allowed(role::expect_not_capturing_strictly)?;
+            let runs = self.context().streams().failures.before(self.as_raw());
             // SAFETY: `self` keeps the event alive.
-            .and_then(|()| unsafe { reach(self.context(), self.as_raw(), patience) })
-            .map_err(|error| error.attempting("wait for an event"))
+            let is_done = unsafe { reach(self.context(), self.as_raw(), patience) }?;
+            if is_done {
+                Failure::report(runs.iter().filter_map(|run| run.failure()))?;
+            }
+            Ok(is_done)
+        };
+        reach().map_err(|error: Error| error.attempting("wait for an event"))
     }
 
     /// The device's time from `earlier` to this event, or zero if that came later. Both must be

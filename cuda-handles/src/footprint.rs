@@ -91,6 +91,14 @@ impl Footprint {
         self.span.0..self.span.1
     }
 
+    /// The longest stride, and where within that each of its copies lies, if they are shorter than it.
+    pub(crate) fn phase(&self) -> Option<(usize, Range<usize>)> {
+        let &Repeat { count, stride } = self.repeats.first()?;
+        let len = self.span().len() - (count - 1) * stride;
+        let fits = len < stride && stride <= usize::MAX / 4;
+        fits.then(|| (stride, self.span.0 % stride..self.span.0 % stride + len))
+    }
+
     /// Whether it certainly has every byte of `other`.
     pub(crate) fn contains(&self, other: &Self) -> bool {
         self == other

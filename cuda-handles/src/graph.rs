@@ -3,7 +3,10 @@
 
 use std::{
     ptr,
-    sync::{Arc, Mutex, Weak},
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use cuda_sys::{
@@ -13,12 +16,12 @@ use cuda_sys::{
 use crate::{
     attachable::Attachable,
     cleanup::{self, Job},
-    context::Context,
+    context::{Backlog, Context, Size},
     custody::{Custody, expect_handle},
     error::{Error, ErrorKind, Result},
     handle::{Closed, Handle, Raw, Resource},
     role,
-    sync::{lock, try_lock},
+    sync::{CheckedMutex, lock, try_lock},
     tenure::Tenure,
     trace,
     user_object::{self, UserObject},
@@ -29,6 +32,10 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Graph(Handle<Inner>);
 
+/// What a graph is taken to hold on the host for each node, and for itself.
+const NODE_BYTES: usize = 2 << 10;
+const OVERHEAD_BYTES: usize = 16 << 10;
+
 /// What an executable holds during a launch call.
 type LaunchLock = Mutex<dyn Send>;
 
@@ -37,7 +44,9 @@ type Execs = Mutex<Vec<Weak<LaunchLock>>>;
 
 struct Inner {
     /// Null for that of a capture that has not succeeded, and for one that was disowned.
-    raw: Mutex<Raw<CUgraph_st>>,
+    raw: CheckedMutex<Raw<CUgraph_st>>,
+    /// As far as the layer above has said.
+    nodes: AtomicUsize,
     /// A launch can look at its executable's graph, as it does under compute-sanitizer. So the graph
     /// is destroyed only between launch calls.
     execs: Execs,
@@ -51,7 +60,7 @@ impl Inner {
 
     /// Each of its executables must be locked.
     fn destroy_between_launches(self) -> Result<()> {
-        let raw = lock(&self.raw).0;
+        let raw = self.raw.into_inner().0;
         if raw.is_null() {
             return Ok(());
         }
@@ -69,6 +78,11 @@ impl Resource for Inner {
         let execs = self.execs();
         let _locked = Vec::from_iter(execs.iter().map(|exec| lock(exec)));
         self.destroy_between_launches()
+    }
+
+    fn backlog(&self) -> Option<Backlog> {
+        let host = OVERHEAD_BYTES + self.nodes.load(Relaxed) * NODE_BYTES;
+        Some(Backlog::of_object(&self.context, Size { device: 0, host }))
     }
 
     /// A launch call can wait for the device, so this does not wait for one.
@@ -91,6 +105,7 @@ impl Graph {
     /// An empty graph.
     pub fn new(context: &Context) -> Result<Self> {
         let mut raw = ptr::null_mut();
+        context.keep_pace();
         context
             // SAFETY: `raw` is a valid place.
             .enter(|driver| Ok(unsafe { driver.cuGraphCreate(&mut raw, 0) }?))
@@ -155,7 +170,8 @@ impl Graph {
 
     fn adopt(raw: CUgraph, context: &Context) -> Self {
         Self(Handle::new(Inner {
-            raw: Mutex::new(Raw(raw)),
+            raw: CheckedMutex::new(Raw(raw)),
+            nodes: AtomicUsize::new(0),
             execs: Execs::default(),
             context: context.clone(),
         }))
@@ -167,11 +183,19 @@ impl Graph {
     }
 
     pub(crate) fn fulfil(&self, raw: CUgraph) {
-        lock(&self.0.raw).0 = raw;
+        if let Some(mut locked) = self.0.raw.lock() {
+            locked.value.0 = raw;
+        }
     }
 
-    /// Runs `edit` with the context current and the graph locked. It must not edit this graph
-    /// again, use an executable or a stream, or wait.
+    /// Says how many nodes the graph has, for the count of what has been dropped.
+    #[doc(hidden)]
+    pub fn set_node_count(&self, count: usize) {
+        self.0.nodes.store(count, Relaxed);
+    }
+
+    /// Runs `edit` with the context current and the graph locked. Within it, a call that edits this graph
+    /// again, uses a stream or waits gives [`ErrorKind::WrongThread`].
     #[inline]
     pub fn edit<T>(&self, edit: impl FnOnce(&GraphEditor<'_>) -> Result<T>) -> Result<T> {
         self.context().enter(|_| self.edit_entered(edit))
@@ -183,14 +207,16 @@ impl Graph {
         &self,
         edit: impl FnOnce(&GraphEditor<'_>) -> Result<T>,
     ) -> Result<T> {
-        let raw = lock(&self.0.raw);
+        let locked = self.0.raw.lock().ok_or_else(role::reentered)?;
+        let raw = &*locked.value;
         if raw.0.is_null() {
             return Err(Error::new(
                 ErrorKind::CaptureFailed,
                 "the graph's capture has not succeeded, or it was given away",
             ));
         }
-        edit(&GraphEditor { execs: Some(&self.0.execs), ..GraphEditor::new(raw.0, self.context()) })
+        let graph = GraphEditor::new(raw.0, self.context());
+        role::locked(|| edit(&GraphEditor { execs: Some(&self.0.execs), ..graph }))
     }
 
     /// The context that the graph belongs to.

@@ -17,7 +17,7 @@ use std::{
     },
 };
 
-use crate::{cleanup, error::Result, owner::Owner, role, trace};
+use crate::{cleanup, context::Backlog, error::Result, owner::Owner, role, trace};
 
 pub(crate) trait Resource: Send + Sync + Sized + 'static {
     /// For messages.
@@ -25,6 +25,11 @@ pub(crate) trait Resource: Send + Sync + Sized + 'static {
 
     /// Destroys the object, even if that waits for the device.
     fn destroy(self) -> Result<()>;
+
+    /// What it adds to its context's backlog from its drop until the cleanup thread gets to it.
+    fn backlog(&self) -> Option<Backlog> {
+        None
+    }
 
     /// Gives the object up without waiting for the device.
     fn retire(self) {
@@ -65,7 +70,11 @@ impl<R: Resource> Drop for Boxed<R> {
     fn drop(&mut self) {
         // SAFETY: the field is never used after this drop.
         let resource = unsafe { ManuallyDrop::take(&mut self.0) };
-        cleanup::defer(move || resource.retire());
+        let backlog = resource.backlog();
+        cleanup::defer(move || {
+            resource.retire();
+            drop(backlog);
+        });
     }
 }
 

@@ -1,13 +1,21 @@
 //! What an executable remembers of its launches.
 #![allow(unsafe_code)]
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use crate::{
     context::Context,
     error::Result,
+    owner::Owner,
     role,
-    stream::{Fence, InCapture, Position, Stream},
+    stream::{Fence, InCapture, Position, Stream, Submission},
+    sync::lock,
 };
 
 /// The launches that an executable has queued, from [`Executable::launches`](crate::Executable::launches). The
@@ -19,6 +27,36 @@ pub struct Launches {
     pub(crate) last: Option<Position>,
     /// What the next launch must follow.
     pub(crate) inherited: Vec<Arc<Fence>>,
+}
+
+/// An executable's launches as they come, which does not keep it alive.
+#[doc(hidden)]
+#[derive(Clone)]
+pub struct LaunchLog {
+    pub(crate) launches: Arc<Mutex<Launches>>,
+    pub(crate) is_lent: Arc<AtomicBool>,
+}
+
+impl LaunchLog {
+    /// Whether the library has seen every launch.
+    pub fn is_complete(&self) -> bool {
+        !self.is_lent.load(Relaxed)
+    }
+
+    /// Drops `owners` on the cleanup thread once the launches so far have ended. No lock may be held.
+    pub fn release_after(&self, context: &Context, owners: Vec<Owner>) {
+        let last = lock(&self.launches).last.clone();
+        context.drop_later(match last {
+            Some(last) => last.hold(owners),
+            None => owners,
+        });
+    }
+}
+
+impl fmt::Debug for LaunchLog {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LaunchLog").finish_non_exhaustive()
+    }
 }
 
 impl Launches {
@@ -37,23 +75,23 @@ impl Stream {
     /// driver call.
     #[doc(hidden)]
     pub fn launches(&self) -> Launches {
-        let mut launches = Launches::default();
-        self.mark(&mut launches.last);
-        launches
+        Launches { last: Some(self.position()), ..Launches::default() }
     }
 
     /// Makes later work on this stream follow `earlier`, which is of the same context. A capturing
     /// stream refuses.
     #[doc(hidden)]
     pub fn follow(&self, earlier: &Launches) -> Result<()> {
-        let (fences, capture) =
-            (earlier.fences(self.context())?, InCapture::Fail("launches are not part of it"));
+        let fences = earlier.fences(self.context())?;
+        let submission = Submission::of_nothing(InCapture::Refuse("launches are not part of it"));
         // SAFETY: the events are alive during the call, and a wait uses nothing afterwards.
         unsafe {
-            self.submit_as(capture, [], &[], |driver, raw| {
-                fences.iter().try_for_each(|fence| driver.cuStreamWaitEvent(raw, fence.as_raw(), 0))
+            self.submit_as(submission, [], |driver, raw| {
+                let wait = |fence: &Arc<Fence>| driver.cuStreamWaitEvent(raw, fence.as_raw(), 0);
+                Ok(fences.iter().try_for_each(wait)?)
             })
         }
+        .map(drop)
     }
 }
 

@@ -30,6 +30,7 @@ mod event;
 mod exec;
 mod failure;
 mod footprint;
+mod footprint_set;
 mod graph;
 mod handle;
 mod launches;
@@ -37,6 +38,7 @@ mod memory;
 mod module;
 mod owner;
 mod role;
+mod span;
 mod stream;
 mod sync;
 mod tenure;
@@ -51,20 +53,22 @@ pub use crate::{
     attachable::Attachable,
     callback::{Callback, CallbackResult, CallbackScope},
     cleanup::flush,
-    context::{Context, ContextId, MemoryUse},
+    context::{Context, ContextId, MemoryUse, Reclaim},
     custody::Custody,
     effects::{Check, HostEffects},
     error::{Error, ErrorKind, Result, unwitnessed},
     event::Event,
-    exec::{Executable, ExecutableEditor, Refusal, Teardown},
+    exec::{Executable, ExecutableEditor, Refusal, Remains, Shape, Spare, Teardown},
     failure::Failure,
     footprint::{Footprint, Repeat},
+    footprint_set::FootprintSet,
     graph::{Attachment, Graph, GraphEditor},
     handle::Closed,
-    launches::Launches,
+    launches::{LaunchLog, Launches},
     memory::{ALIGNMENT, DeviceMemory, PinnedMemory, ReadGuard, Reservation, WriteGuard},
     module::{Function, Module, ParamInfo},
     owner::{Owner, OwnerId},
-    stream::{ActiveCapture, CaptureId, CaptureMode, CapturePoint, Completion, Stream},
+    span::{Span, Spans},
+    stream::{ActiveCapture, CaptureId, CaptureMode, CapturePoint, Completion, HostAccess, Stream},
     user_object::UserObject,
 };

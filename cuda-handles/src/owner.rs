@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    any::Any,
     cell::{Cell, RefCell},
     collections::VecDeque,
     fmt,
@@ -9,9 +10,9 @@ use std::{
     sync::Arc,
 };
 
-use crate::unwind::contain;
+use crate::{memory::DeviceMemory, unwind::contain};
 
-type Value = Arc<dyn Send + Sync>;
+type Value = Arc<dyn Any + Send + Sync>;
 
 /// How deeply the drops of owners nest before the next waits for the innermost to return.
 const MAX_NESTING: usize = 16;
@@ -73,6 +74,18 @@ impl Owner {
     /// The memory that this keeps alive, or 0 if that is unknown.
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// How many references to the value there are, this one included.
+    #[doc(hidden)]
+    pub fn references(&self) -> usize {
+        Arc::strong_count(&self.value)
+    }
+
+    /// If the value is device memory, notes that another library can reach it.
+    #[doc(hidden)]
+    pub fn lend(&self) {
+        DeviceMemory::lend_owned(&**self.value);
     }
 
     /// Tells this owner's value from others.

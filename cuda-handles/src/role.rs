@@ -2,6 +2,7 @@
 
 use std::{
     cell::Cell,
+    ptr,
     sync::atomic::{AtomicBool, Ordering},
 };
 
@@ -24,6 +25,9 @@ pub(crate) enum Role {
 thread_local!(static ROLE: Cell<Role> = const { Cell::new(Role::Ordinary) });
 #[cfg(loom)]
 loom::thread_local!(static ROLE: Cell<Role> = Cell::new(Role::Ordinary));
+
+// How many of the library's locks are held around the closure that the thread is in.
+thread_local!(static LOCKS: Cell<usize> = const { Cell::new(0) });
 
 static FORKED: AtomicBool = AtomicBool::new(false);
 
@@ -63,9 +67,37 @@ fn why_no_driver_call() -> Error {
     Error::new(ErrorKind::WrongThread, cause)
 }
 
+/// Tells the calling thread from all others that are alive. It is never 0.
+#[inline]
+pub(crate) fn thread_key() -> usize {
+    LOCKS.with(|locks| ptr::from_ref(locks).addr())
+}
+
+/// Runs a caller's closure while one of the library's locks is held.
+#[inline(always)]
+pub(crate) fn locked<T>(closure: impl FnOnce() -> T) -> T {
+    let before = LOCKS.replace(LOCKS.get() + 1);
+    scopeguard::defer!(LOCKS.set(before));
+    closure()
+}
+
+/// Refuses a call that could wait for the very closure that makes it.
+#[inline]
+pub(crate) fn expect_unlocked() -> Result<()> {
+    if LOCKS.get() == 0 { Ok(()) } else { Err(reentered()) }
+}
+
+#[cold]
+pub(crate) fn reentered() -> Error {
+    let cause = "this is within a closure of `edit`, `submit`, `at_capture_point` or \
+        `changing_lineage`, which holds a lock that the call could wait for";
+    Error::new(ErrorKind::WrongThread, cause).advising("make the call before or after that closure")
+}
+
 #[inline]
 pub(crate) fn may_block() -> Result<()> {
     may_call_driver()?;
+    expect_unlocked()?;
     let cause = match current() {
         Role::Cleanup => "an owner's drop runs on the cleanup thread, which must not wait",
         Role::Wake => "a waker runs on the thread that wakes all futures, which must not wait",
@@ -74,11 +106,27 @@ pub(crate) fn may_block() -> Result<()> {
     Err(Error::new(ErrorKind::WrongThread, cause))
 }
 
-/// For a wait whose caller goes on to rely on queued work. In a capture that work has not run.
+/// For a wait for a stream, an event or a completion. In a capture the work before it has not run,
+/// which only the caller of a relaxed one is taken to know.
+#[inline]
+pub(crate) fn may_await_work() -> Result<()> {
+    may_block().and_then(|()| expect_not_capturing_strictly())
+}
+
+#[inline]
+pub(crate) fn expect_not_capturing_strictly() -> Result<()> {
+    if error::is_capturing_strictly() {
+        let cause = "this thread is capturing, and captured work does not run; wait before the \
+            capture, after a launch, or in a capture whose mode is `Relaxed`";
+        return Err(Error::new(ErrorKind::Capturing, cause));
+    }
+    Ok(())
+}
+
+/// For a wait whose caller goes on to use memory, which captured work has not written.
 #[inline]
 pub(crate) fn may_await_results() -> Result<()> {
-    may_block()?;
-    expect_not_capturing()
+    may_block().and_then(|()| expect_not_capturing())
 }
 
 #[inline]

@@ -1,9 +1,13 @@
 //! The primitives that the cleanup code is written against: the standard library's, or loom's
 //! under `--cfg loom`.
 
-use std::sync::{PoisonError, TryLockError};
+use std::sync::{
+    PoisonError, TryLockError,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 pub(crate) use self::imp::*;
+use crate::role;
 
 /// Locks a mutex of the standard library. Every change under our locks is a transaction, so a
 /// panic leaves nothing half done and poison means nothing.
@@ -20,6 +24,48 @@ pub(crate) fn try_lock<T: ?Sized>(
         Ok(guard) => Some(guard),
         Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
         Err(TryLockError::WouldBlock) => None,
+    }
+}
+
+/// A mutex that is held around callers' closures, and so can be asked for by the thread that has it.
+#[derive(Default)]
+pub(crate) struct CheckedMutex<T> {
+    mutex: std::sync::Mutex<T>,
+    /// The key of the thread that has it, or 0. Only that thread can read its own key here.
+    holder: AtomicUsize,
+}
+
+pub(crate) struct CheckedGuard<'a, T> {
+    pub(crate) value: std::sync::MutexGuard<'a, T>,
+    holder: &'a AtomicUsize,
+}
+
+impl<T> CheckedMutex<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self { mutex: value.into(), holder: AtomicUsize::new(0) }
+    }
+
+    /// Gives `None` if this thread has it already.
+    #[inline]
+    pub(crate) fn lock(&self) -> Option<CheckedGuard<'_, T>> {
+        let thread = role::thread_key();
+        if self.holder.load(Relaxed) == thread {
+            return None;
+        }
+        let value = lock(&self.mutex);
+        self.holder.store(thread, Relaxed);
+        Some(CheckedGuard { value, holder: &self.holder })
+    }
+
+    pub(crate) fn into_inner(self) -> T {
+        self.mutex.into_inner().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl<T> Drop for CheckedGuard<'_, T> {
+    #[inline]
+    fn drop(&mut self) {
+        self.holder.store(0, Relaxed);
     }
 }
 

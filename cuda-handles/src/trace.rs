@@ -1,4 +1,6 @@
-//! Failures that nobody waits to hear of. With the `tracing` feature they are events, and else unseen.
+//! Failures that nobody waits to hear of, and stalls. With the `tracing` feature they are events, and else unseen.
+
+use std::time::Duration;
 
 use crate::error::Result;
 
@@ -11,4 +13,15 @@ pub(crate) fn released(what: &'static str, outcome: Result<()>) {
     }
     #[cfg(not(feature = "tracing"))]
     let _ = (what, outcome);
+}
+
+/// Reports that new work was held back for `took`, so that `objects` of `bytes` could be released.
+pub(crate) fn stalled(why: &'static str, objects: usize, bytes: usize, took: Duration) {
+    #[cfg(feature = "tracing")]
+    {
+        use crate::unwind::{TRACE_TARGET, contain};
+        contain(|| tracing::info!(target: TRACE_TARGET, why, objects, bytes, ?took, "stalled"));
+    }
+    #[cfg(not(feature = "tracing"))]
+    let _ = (why, objects, bytes, took);
 }

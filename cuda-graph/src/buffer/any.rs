@@ -49,6 +49,11 @@ impl Storage for AnyMemory {
         either!(self, requirement(bytes, mode))
     }
 
+    #[inline]
+    fn device(&self) -> Option<&DeviceMemory> {
+        if let Either::Device(memory) = &self.0 { Some(memory) } else { None }
+    }
+
     fn to_any(&self) -> Self {
         self.clone()
     }
@@ -87,9 +92,9 @@ impl AnyMemory {
     /// Another library's memory can be borrowed several times, in ranges that overlap.
     #[inline]
     pub(crate) fn shares_bytes_with(&self, other: &Self) -> bool {
-        let end = |memory: &DeviceMemory| memory.address() + memory.len() as u64;
+        let end = |memory: &DeviceMemory| memory.start() + memory.len() as u64;
         match (&self.0, &other.0) {
-            (Either::Device(a), Either::Device(b)) => a.address() < end(b) && b.address() < end(a),
+            (Either::Device(a), Either::Device(b)) => a.start() < end(b) && b.start() < end(a),
             _ => self.is_same(other),
         }
     }

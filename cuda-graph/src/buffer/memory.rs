@@ -1,6 +1,6 @@
 //! The kinds of memory that a buffer can be in.
 
-use std::sync::Arc;
+use std::{any::Any, sync::Arc};
 
 use cuda_handles::{
     Access, AccessMode, Context, DeviceMemory, Footprint, Owner, PinnedMemory, Result,
@@ -57,6 +57,7 @@ pub enum Requirement {
 /// Seals [`Memory`].
 pub trait Storage: Clone + Send + Sync + 'static {
     fn kind(&self) -> MemoryKind;
+    /// For work that declares its use of the memory.
     fn address(&self) -> CUdeviceptr;
     fn owner(&self) -> Owner;
     fn requirement(
@@ -67,6 +68,17 @@ pub trait Storage: Clone + Send + Sync + 'static {
     fn to_any(&self) -> AnyMemory;
     fn from_any(memory: &AnyMemory) -> Option<Self>;
 
+    /// Notes that the address has been given out.
+    #[inline]
+    fn lend(&self) {
+        self.device().map(DeviceMemory::address);
+    }
+
+    #[inline]
+    fn device(&self) -> Option<&DeviceMemory> {
+        (self as &dyn Any).downcast_ref()
+    }
+
     /// Whether both start with the same byte.
     fn is_same(&self, other: &Self) -> bool {
         self.address() == other.address()
@@ -74,7 +86,7 @@ pub trait Storage: Clone + Send + Sync + 'static {
 }
 
 macro_rules! allocatable {
-    ($memory:ident, $variant:ident, $kind:expr, $condition:expr) => {
+    ($memory:ident, $variant:ident, $address:ident, $kind:expr, $condition:expr) => {
         impl Memory for $memory {}
 
         impl Allocate for $memory {
@@ -94,7 +106,7 @@ macro_rules! allocatable {
 
             #[inline]
             fn address(&self) -> CUdeviceptr {
-                $memory::address(self)
+                $memory::$address(self)
             }
 
             #[inline]
@@ -135,5 +147,5 @@ fn device_kind(memory: &DeviceMemory) -> MemoryKind {
     if memory.is_pooled() { MemoryKind::Pool } else { MemoryKind::Device }
 }
 
-allocatable!(DeviceMemory, Device, device_kind, |_, _, _| None);
-allocatable!(PinnedMemory, Pinned, |_| MemoryKind::Pinned, unguarded);
+allocatable!(DeviceMemory, Device, start, device_kind, |_, _, _| None);
+allocatable!(PinnedMemory, Pinned, address, |_| MemoryKind::Pinned, unguarded);

@@ -114,12 +114,20 @@ impl<T: Pod, M: Memory> Buffer<T, M> {
 
     /// The first element's address on the device. It keeps nothing alive: a launch that gets it by
     /// other means than an argument declares the buffer with [`Launch::reads`] or
-    /// [`Launch::writes`].
+    /// [`Launch::writes`]. From here on, reads by the host take it that another library knows the buffer,
+    /// and follow that library's work too.
     ///
     /// [`Launch::reads`]: crate::Launch::reads
     /// [`Launch::writes`]: crate::Launch::writes
     #[inline]
     pub fn address(&self) -> CUdeviceptr {
+        self.memory.lend();
+        self.start()
+    }
+
+    /// The address, for work that declares its use of the buffer.
+    #[inline]
+    pub(crate) fn start(&self) -> CUdeviceptr {
         self.memory.address() + self.bytes.start as u64
     }
 
@@ -177,7 +185,7 @@ impl<T: Pod, M: Memory> fmt::Debug for Buffer<T, M> {
             type_name::<T>(),
             self.len(),
             self.kind(),
-            self.address()
+            self.start()
         )
     }
 }

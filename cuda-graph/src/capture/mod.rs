@@ -71,7 +71,7 @@ impl Capture {
     pub fn fork(&self) -> Result<Capture> {
         let fork = || {
             let side = Self {
-                stream: Stream::non_blocking(self.stream.context())?,
+                stream: Stream::with_priority(self.stream.context(), self.stream.priority())?,
                 session: self.session.clone(),
             };
             side.follow(self).map(|()| side)

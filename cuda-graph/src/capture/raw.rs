@@ -79,6 +79,7 @@ impl Graph {
                     Error::new(ErrorKind::Unsupported, cause).with_label(name.label.as_deref())
                 );
             }
+            graph.lend();
             Ok(root.as_raw())
         };
         self.handle.edit(lend).map_err(|error| error.attempting("lend a graph"))

@@ -1,26 +1,44 @@
 //! Making an executable.
+#![allow(unsafe_code)]
 
 use std::time::Instant;
 
 use cuda_handles::{
-    self as handles, Error, ErrorKind, GraphEditor, Launches, Result, Teardown, flush,
-    sys::CUresult, unwitnessed,
+    self as handles, Error, ErrorKind, Launches, Result, flush,
+    sys::{CUgraphInstantiate_flags as Flags, CUresult},
+    unwitnessed,
 };
 
-use super::{Executable, InstantiateOptions, accumulator::Accumulator, nodes::Nodes, refusal};
-use crate::{graph::Graph, op::Action, trace};
+use super::{
+    Executable, InstantiateOptions,
+    accumulator::Accumulator,
+    nodes::Nodes,
+    refusal,
+    skeleton::Skeleton,
+    teardown::{self, Fate},
+};
+use crate::{
+    graph::{Graph, Turn},
+    op::{Action, Priority},
+    trace,
+};
 
-/// How many dropped executables and modules may wait for the context to fall idle. If it never does, the
-/// next instantiation waits for the device and destroys them.
-const MAX_LEFTOVERS: usize = 1024;
+/// The driver's executable, with the launches that it must follow.
+struct Instance {
+    handle: handles::Executable,
+    accumulator: Accumulator,
+    skeleton: Option<Skeleton>,
+    exclusive: Option<Turn>,
+    earlier: Launches,
+}
 
 impl Graph {
     /// Makes an executable of the graph as it is now. Executables of one graph share nothing that
     /// can change.
     ///
-    /// If the graph has [conditions](Self::condition), or [allocations](Self::allocate) and branches,
-    /// and an earlier executable of it was dropped while the context was busy, this waits for the device.
-    /// So it does once 1,024 dropped executables with branches are waiting for the context to fall idle.
+    /// A graph with [conditions](Self::condition) or [allocations](Self::allocate) has one executable at a
+    /// time. If the one before has just been dropped, this can wait for the work in flight, but only if the
+    /// driver is slow to [destroy](Executable::close) that one and it has allocations or another library's nodes.
     pub fn instantiate(&self) -> Result<Executable> {
         self.instantiate_with(InstantiateOptions::new())
     }
@@ -28,70 +46,120 @@ impl Graph {
     /// As [`instantiate`](Self::instantiate), with options. If the driver names a node that it
     /// cannot take, so does the error.
     pub fn instantiate_with(&self, options: InstantiateOptions) -> Result<Executable> {
-        let (context, start) = (self.handle.context(), Instant::now());
-        context.limit_leftovers(MAX_LEFTOVERS);
-        let attempt = || {
-            context.reclaiming(|| self.handle.edit(|root| self.instantiate_locked(root, &options)))
-        };
-        // The executable before may have been dropped and not yet destroyed.
-        let is_taken = |error: &Error| {
-            error.code() == Some(CUresult::CUDA_ERROR_NOT_SUPPORTED)
-                && self.definition.is_exclusive()
-        };
-        let mut outcome = attempt();
-        for hasten in [&flush as &dyn Fn() -> Result<()>, &|| context.trim()] {
-            if outcome.as_ref().is_err_and(is_taken) && unwitnessed(hasten).is_ok() {
-                outcome = attempt();
-            }
-        }
-        let outcome = outcome.map_err(|error| match is_taken(&error) {
-            true => (error.classified(ErrorKind::Unsupported))
-                .explained("a graph with allocations or conditions has one executable at a time")
-                .advising("drop those that it has, also from before it had either"),
-            false => error,
-        });
-        let follow = |(exec, earlier): (Executable, Launches)| {
-            let followed = exec.handle.follow(&earlier);
-            if let Some(turn) = exec.exclusive.as_ref().filter(|_| followed.is_err()) {
-                turn.get_or_init(|| earlier);
-            }
-            followed.map(|()| exec)
-        };
+        let start = Instant::now();
         let exec =
-            outcome.and_then(follow).map_err(|error| error.attempting("instantiate a graph"))?;
+            self.new_executable(&options).map_err(|e| e.attempting("instantiate a graph"))?;
         trace::instantiated(self.label.as_deref(), self.definition.topology.len(), start);
         options.upload.as_ref().map_or(Ok(()), |stream| exec.upload(stream)).map(|()| exec)
     }
 
-    fn instantiate_locked(
+    fn new_executable(&self, options: &InstantiateOptions) -> Result<Executable> {
+        let (context, graph) = (self.handle.context(), &self.definition);
+        // A forked child must not touch the locks.
+        context.enter(|_| graph.expect_sound().and_then(|()| graph.expect_complete()))?;
+        let (nodes, fate) = (Nodes::of(graph), Fate::of(graph, options));
+        let (mut has_priorities, mut inherits_priorities) = (false, false);
+        for kernel in graph.versions().flatten().filter_map(|version| version.action.as_kernel()) {
+            has_priorities |= kernel.attributes.priority > Priority(0);
+            inherits_priorities |= kernel.inherited > Priority(0);
+        }
+        let flags = options.flags(has_priorities);
+
+        // Whatever goes wrong with a skeleton, the graph itself works or gives the better error.
+        let is_recyclable =
+            matches!(fate, Fate::Emptied) && teardown::can_be_recycled(&nodes.table, options);
+        let recycled =
+            is_recyclable.then(|| unwitnessed(|| self.by_skeleton(&nodes, options, flags)));
+        let Instance { handle, accumulator, skeleton, exclusive, earlier } =
+            recycled.and_then(Result::ok).map_or_else(|| self.directly(flags, fate), Ok)?;
+        let exec = Executable {
+            nodes,
+            accumulator,
+            options: InstantiateOptions { upload: None, ..options.clone() },
+            fate,
+            skeleton,
+            inherits_priorities,
+            allocates: !graph.allocations.is_empty(),
+            exclusive,
+            handle,
+        };
+        let followed = exec.handle.follow(&earlier);
+        if let Some(turn) = exec.exclusive.as_ref().filter(|_| followed.is_err()) {
+            turn.get_or_init(|| earlier);
+        }
+        followed.map(|()| exec)
+    }
+
+    fn by_skeleton(
         &self,
-        root: &GraphEditor<'_>,
+        nodes: &Nodes,
         options: &InstantiateOptions,
-    ) -> Result<(Executable, Launches)> {
-        let graph = &self.definition;
-        graph.expect_sound()?;
-        graph.expect_complete()?;
-        let earlier = graph.prepare_instance(root)?;
-        let nodes = Nodes::of(graph);
-        let is_chain = graph.is_chain()
-            && graph.conditions.is_empty()
-            && !options.is_for_device
-            && nodes
-                .table
-                .states()
-                .all(|(_, state)| !matches!(state.base.action, Action::Other(_)));
-        let has_priorities =
-            nodes.table.states().any(|(_, state)| state.base.action.attributes().1.priority.0 > 0);
-        let teardown = if is_chain { Teardown::AtOnce } else { Teardown::WhenIdle };
-        let (handle, accumulator) = Accumulator::lend(root, || {
-            handles::Executable::instantiate(root, options.flags(has_priorities), teardown)
+        flags: Flags,
+    ) -> Result<Instance> {
+        let (context, graph) = (self.handle.context(), &self.definition);
+        self.handle.edit(|root| graph.prepare_instance(root))?;
+        // SAFETY: it is updated below, or else dropped.
+        let (mut handle, skeleton, _named) =
+            match unsafe { teardown::recycle(context, &nodes.table, options) } {
+                Some(recycled) => recycled,
+                None => {
+                    context.keep_pace_with_leftovers();
+                    let skeleton = Skeleton::of(context, &nodes.table)?;
+                    let teardown = Fate::Emptied.teardown();
+                    let handle = skeleton.graph.edit(|root| {
+                        Ok(handles::Executable::instantiate(root, flags, teardown)?)
+                    })?;
+                    (handle, skeleton, Vec::new())
+                }
+            };
+        let (accumulator, exclusive, earlier) = handle.edit(&self.handle, |exec| {
+            let earlier = graph.prepare_instance(exec.graph())?;
+            let (updated, accumulator) = Accumulator::lend(exec.graph(), || exec.update())?;
+            Ok(updated.map(|()| (accumulator, graph.begin_turn(), earlier))?)
         })?;
-        let handle = handle.map_err(|refusal| refusal::at_node(refusal, graph).0)?;
-        let options = InstantiateOptions { upload: None, ..options.clone() };
-        let (allocates, exclusive) = (!graph.allocations.is_empty(), graph.begin_turn());
-        let needs_blank = !is_chain;
-        let exec =
-            Executable { nodes, accumulator, options, needs_blank, allocates, exclusive, handle };
-        Ok((exec, earlier))
+        Ok(Instance { handle, accumulator, skeleton: Some(skeleton), exclusive, earlier })
+    }
+
+    fn directly(&self, flags: Flags, fate: Fate) -> Result<Instance> {
+        let (context, graph) = (self.handle.context(), &self.definition);
+        if !matches!(fate, Fate::Destroyed) {
+            context.keep_pace_with_leftovers();
+        }
+        let instantiate = || {
+            self.handle.edit(|root| {
+                let earlier = graph.prepare_instance(root)?;
+                let (handle, accumulator) = Accumulator::lend(root, || {
+                    handles::Executable::instantiate(root, flags, fate.teardown())
+                })?;
+                let handle = handle.map_err(|refusal| refusal::at_node(refusal, graph).0)?;
+                Ok(Instance {
+                    handle,
+                    accumulator,
+                    skeleton: None,
+                    exclusive: graph.begin_turn(),
+                    earlier,
+                })
+            })
+        };
+        // The executable before may have been dropped and not yet destroyed. Another library's nodes of an
+        // unknown type can be conditional.
+        let is_taken = |error: &Error| {
+            let mut actions = graph.versions().flatten().map(|version| &version.action);
+            error.code() == Some(CUresult::CUDA_ERROR_NOT_SUPPORTED)
+                && (graph.is_exclusive()
+                    || actions.any(|action| matches!(action, Action::Other(_))))
+        };
+        let mut outcome = context.reclaiming(instantiate);
+        for hasten in [&flush as &dyn Fn() -> Result<()>, &|| context.trim()] {
+            if outcome.as_ref().is_err_and(is_taken) && unwitnessed(hasten).is_ok() {
+                outcome = context.reclaiming(instantiate);
+            }
+        }
+        outcome.map_err(|error| match is_taken(&error) {
+            true => (error.classified(ErrorKind::Unsupported))
+                .explained("a graph with allocations or conditions has one executable at a time")
+                .advising("drop those that it has, also from before it had either"),
+            false => error,
+        })
     }
 }

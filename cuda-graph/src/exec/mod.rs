@@ -10,14 +10,17 @@ mod nodes;
 mod options;
 mod raw;
 mod refusal;
+mod skeleton;
+mod spans;
 mod teardown;
 mod whole_update;
 
-use std::{fmt, mem};
+use std::fmt;
 
-use cuda_handles::{self as handles, Launches, Result};
+use cuda_handles::{self as handles, Launches, Remains, Result, Span, Spans, unwitnessed};
 
-use self::{accumulator::Accumulator, nodes::Nodes};
+pub(crate) use self::spans::SpanCache;
+use self::{accumulator::Accumulator, nodes::Nodes, skeleton::Skeleton, teardown::Fate};
 pub use self::{
     applied::{Applied, Reason},
     options::InstantiateOptions,
@@ -38,8 +41,11 @@ pub struct Executable {
     nodes: Nodes,
     accumulator: Accumulator,
     options: InstantiateOptions,
-    /// Whether the driver can wait to destroy it, so that it must let go of its owners before that.
-    needs_blank: bool,
+    fate: Fate,
+    /// What it was instantiated from, unless that is the program's graph.
+    skeleton: Option<Skeleton>,
+    /// Whether a kernel has the priority of the stream that captured it.
+    inherits_priorities: bool,
     allocates: bool,
     /// If its graph allows no other executable meanwhile.
     exclusive: Option<Turn>,
@@ -50,21 +56,49 @@ impl Executable {
     /// Queues a launch, and returns without waiting for it. Launches of one executable never
     /// overlap, even on different streams.
     ///
-    /// The driver itself blocks the caller while the stream has too many unfinished launches: 28
-    /// with driver 580.
+    /// If the stream has no [room](Stream::has_room), this first waits for earlier work to end.
     ///
     /// # Errors
     /// [`Guarded`](crate::ErrorKind::Guarded) if a guard conflicts with what a node does now, and
-    /// [`Capturing`](crate::ErrorKind::Capturing) on a stream that is being captured.
+    /// [`Capturing`](crate::ErrorKind::Capturing) on a stream that is being captured. That capture goes on, so
+    /// the caller can give it the work in another way.
+    #[inline]
     pub fn launch(&self, stream: &Stream) -> Result<()> {
+        self.launch_using(stream, self.nodes.spans(), true).map(drop)
+    }
+
+    /// As [`launch`](Self::launch), but gives `false` and queues nothing where that would wait for room.
+    pub fn try_launch(&self, stream: &Stream) -> Result<bool> {
+        self.launch_using(stream, self.nodes.spans(), false)
+    }
+
+    /// `spans` are those of what the nodes do now.
+    #[inline]
+    pub(crate) fn launch_using(
+        &self,
+        stream: &Stream,
+        spans: &[Spans],
+        waits: bool,
+    ) -> Result<bool> {
+        let (context, effects) = (self.handle.context(), self.nodes.effects.all());
         // SAFETY: each change of a node keeps its effects in step.
-        let launch = || unsafe { self.handle.launch(stream.handle(), self.nodes.effects.all()) };
-        let context = self.handle.context();
-        let launched = match self.allocates {
-            false => launch(),
-            true => context.reclaiming(|| context.enter_relaxed(|_| launch())),
-        };
-        launched.map_err(|error| error.attempting("launch an executable"))
+        let launch =
+            || unsafe { self.handle.launch_declared(stream.handle(), effects, spans, waits) };
+        unwitnessed(|| {
+            let launched = match self.allocates {
+                false => launch(),
+                true => context.reclaiming(|| context.enter_relaxed(|_| launch())),
+            };
+            launched.map_err(|error| error.attempting("launch an executable"))
+        })
+    }
+
+    /// Adds the spans of the nodes within a child node.
+    pub(crate) fn append_spans_within(&self, child: &Node, spans: &mut Vec<Span>) {
+        let table = &self.nodes.table;
+        for slot in table.topology.descendants(Some(child.slot)) {
+            table.append_spans(slot.index(), spans);
+        }
     }
 
     pub(crate) fn launches(&self) -> Launches {
@@ -95,18 +129,27 @@ impl Executable {
             .map_err(|error| node.name.blame(error, "read", "an executable"))
     }
 
-    /// How many buffers, modules, callbacks and other owners node updates have added since the
-    /// instantiation or the last [`update`](Self::update).
+    /// How many buffers, modules, callbacks and other owners it holds for its [node updates](Self::update_node).
     pub fn accumulated_owners(&self) -> usize {
         self.accumulator.len()
     }
 
-    /// The memory that those owners keep alive, in bytes. A program that binds ever new buffers
-    /// watches this, or leaves that to a [`Replay`](crate::Replay). To let go of the old ones it
-    /// gives the graph's nodes their current operations and calls [`update`](Self::update), which
-    /// overrides every node update.
+    /// The memory that those owners keep alive, in bytes.
     pub fn accumulated_bytes(&self) -> usize {
         self.accumulator.bytes()
+    }
+
+    /// Destroys the executable now, and reports the driver's error. Launches in flight go on, and what they
+    /// use is released after them.
+    ///
+    /// If it has conditional nodes or more than six branches side by side, or is for device launch, the
+    /// driver waits for all running work and stops other threads' launches meanwhile. A drop never does.
+    pub fn close(mut self) -> Result<()> {
+        // Its graph goes after it, as in a drop.
+        let (handle, _skeleton) = (self.handle.clone(), self.skeleton.take());
+        drop(self);
+        handle.set_remains(Remains::default());
+        handle.close().map(drop).map_err(|error| error.attempting("close an executable"))
     }
 }
 
@@ -115,10 +158,8 @@ impl Drop for Executable {
         if let Some(turn) = &self.exclusive {
             turn.get_or_init(|| self.handle.launches());
         }
-        if self.needs_blank {
-            let plan = teardown::plan(self.handle.context(), mem::take(&mut self.nodes.table));
-            self.handle.set_teardown(plan);
-        }
+        let remains = self.remains();
+        self.handle.set_remains(remains);
     }
 }
 

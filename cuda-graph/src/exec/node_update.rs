@@ -3,14 +3,26 @@
 
 use std::iter;
 
-use cuda_handles::{Error, ExecutableEditor, Owner, Result, sys};
+use cuda_handles::{self as handles, Error, ExecutableEditor, Owner, Result, sys};
 
-use super::{Executable, nodes::State, refusal};
+use super::{Executable, nodes::State, refusal, skeleton::Skeleton};
 use crate::{
     error::invalid,
-    graph::{Graph, Node},
+    graph::{Graph, Node, RawNode},
     op::{Action, BoxedParts, Change, KernelAction, NodeType, Operation, Parts},
 };
+
+/// The graph and the node by which the driver knows one of an executable's nodes.
+#[inline(always)]
+pub(super) fn source_of<'a>(
+    skeleton: &'a Option<Skeleton>,
+    node: &'a Node,
+) -> (&'a handles::Graph, RawNode) {
+    match skeleton {
+        Some(skeleton) => (&skeleton.graph, skeleton.node(node.slot)),
+        None => (&node.graph.handle, node.raw),
+    }
+}
 
 /// # Safety
 /// The node is a kernel of the executable and still in its graph, and the executable holds what the launch
@@ -18,7 +30,7 @@ use crate::{
 #[inline(always)]
 unsafe fn set_kernel(
     exec: &ExecutableEditor<'_>,
-    node: &Node,
+    node: RawNode,
     kernel: &KernelAction,
     explain: impl FnOnce(sys::Error) -> Error,
 ) -> Result<()> {
@@ -26,9 +38,7 @@ unsafe fn set_kernel(
     // SAFETY: the caller's promise, and both objects are locked.
     unsafe {
         kernel.with_kernel_params(context, |params| {
-            driver
-                .cuGraphExecKernelNodeSetParams(exec.as_raw(), node.raw.0, params)
-                .map_err(explain)
+            driver.cuGraphExecKernelNodeSetParams(exec.as_raw(), node.0, params).map_err(explain)
         })
     }
 }
@@ -40,8 +50,9 @@ impl Executable {
     /// `node` is of the graph that was instantiated, also after an [`update`](Self::update) from
     /// another. The operation must be of the node's type; `docs/updates.md` lists what else must stay.
     ///
-    /// The executable holds what every node update used, once each, until it is dropped or updated
-    /// as a whole: see [`accumulated_bytes`](Self::accumulated_bytes).
+    /// The executable holds what its node updates have used, once each. When that has grown by the default
+    /// [`Budget`](crate::Budget), or memory runs out, it lets go of what no node and no queued launch uses any
+    /// more.
     #[inline]
     pub fn update_node(&mut self, node: &Node, operation: impl Into<Operation>) -> Result<()> {
         let updated = self.patch(node, operation.into().0);
@@ -58,14 +69,22 @@ impl Executable {
     }
 
     fn patch(&mut self, node: &Node, mut new: BoxedParts) -> Result<()> {
-        if matches!(new.action, Action::Copy(_) | Action::Fill(_)) {
+        if self.inherits_priorities || matches!(new.action, Action::Copy(_) | Action::Fill(_)) {
             new.action.succeed(&self.nodes.state(node)?.current().action, self.handle.context())?;
         }
-        self.set_params(node, &new).map(|state| state.patch = Some(new))
+        self.set_params(node, &new).map(|state| state.patch = Some(new))?;
+        self.nodes.spans.touch(node.slot.index());
+        if self.accumulator.is_due {
+            let patches = self.nodes.table.states().filter_map(|(_, state)| state.patch.as_ref());
+            self.accumulator
+                .prune(self.handle.context(), patches.flat_map(|patch| patch.uses.owners()));
+        }
+        Ok(())
     }
 
     /// As [`update_node`](Self::update_node), for a caller that keeps the operation itself, and so
-    /// never reads or partly changes the node. That is not a copy with a unified operand.
+    /// never reads or partly changes the node, and gives each launch its spans. That is not a copy with a
+    /// unified operand.
     pub(crate) fn update_node_from(&mut self, node: &Node, new: &Operation) -> Result<()> {
         self.set_params(node, &new.0)
             .map(drop)
@@ -74,8 +93,8 @@ impl Executable {
 
     /// Holds `owner` as a node update would, for [`update_kernels`](Self::update_kernels).
     #[inline(always)]
-    pub(crate) fn hold(&mut self, owner: &Owner) -> Result<()> {
-        self.accumulator.holding(iter::once(owner), || Ok(()))
+    pub(crate) fn hold(&mut self, owner: &Owner) {
+        self.accumulator.hold(&self.handle, iter::once(owner));
     }
 
     /// Updates kernel nodes in one go, without looking them up. Returns how many it did before the
@@ -92,10 +111,13 @@ impl Executable {
         changes: impl Iterator<Item = (&'a Node, &'a KernelAction)>,
     ) -> usize {
         let mut done = 0;
-        let _ = self.handle.edit(&graph.handle, |exec| {
+        let source = self.skeleton.as_ref().map_or(&graph.handle, |skeleton| &skeleton.graph);
+        let _ = self.handle.edit(source, |exec| {
             for (node, kernel) in changes {
                 // SAFETY: the caller's promise, and there are no effects before or after.
-                unsafe { set_kernel(exec, node, kernel, Error::from) }?;
+                unsafe {
+                    set_kernel(exec, source_of(&self.skeleton, node).1, kernel, Error::from)
+                }?;
                 done += 1;
             }
             Ok(())
@@ -114,22 +136,26 @@ impl Executable {
             self.nodes.check_place(node.slot, new)?;
         }
 
-        self.handle.edit(&node.graph.handle, |exec| {
+        let (source, raw) = source_of(&self.skeleton, node);
+        let added = self.accumulator.hold(&self.handle, new.uses.owners());
+        let updated = self.handle.edit(source, |exec| {
             node.expect_present()?;
-            let (driver, context, raw) =
-                (exec.graph().driver(), exec.graph().context(), node.raw.0);
+            let (driver, context) = (exec.graph().driver(), exec.graph().context());
             let explain = |error| refusal::of_patch(error, old, &new.action);
             // SAFETY: the node is one that was instantiated and is still there, both objects are
             // locked, the accumulator holds the owners, and the effects are stored below.
-            self.accumulator.holding(new.uses.owners(), || unsafe {
+            unsafe {
                 match kernel {
-                    Some(kernel) => set_kernel(exec, node, kernel, explain),
+                    Some(kernel) => set_kernel(exec, raw, kernel, explain),
                     None => new.action.with_node_params(context, |params| {
-                        driver.cuGraphExecNodeSetParams(exec.as_raw(), raw, params).map_err(explain)
+                        driver
+                            .cuGraphExecNodeSetParams(exec.as_raw(), raw.0, params)
+                            .map_err(explain)
                     }),
                 }
-            })
-        })?;
+            }
+        });
+        updated.inspect_err(|_| self.accumulator.undo(&added))?;
         if is_routine && state.effects.is_none() {
             return Ok(self.nodes.table.at_mut(node.slot));
         }
@@ -152,12 +178,13 @@ impl Executable {
                     format!("it is {action}, and only kernels, copies and fills can be disabled");
                 return Err(invalid(cause));
             }
-            self.handle.edit(&node.graph.handle, |exec| {
+            let (source, raw) = source_of(&self.skeleton, node);
+            self.handle.edit(source, |exec| {
                 node.expect_present()?;
                 let driver = exec.graph().driver();
                 // SAFETY: as in `set_params`. The executable holds what a disabled node uses.
                 Ok(unsafe {
-                    driver.cuGraphNodeSetEnabled(exec.as_raw(), node.raw.0, is_enabled.into())
+                    driver.cuGraphNodeSetEnabled(exec.as_raw(), raw.0, is_enabled.into())
                 }?)
             })?;
             self.nodes.change(node.slot, |state| state.is_enabled = is_enabled);

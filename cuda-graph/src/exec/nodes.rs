@@ -2,13 +2,14 @@
 
 use std::{mem, sync::Arc};
 
-use cuda_handles::{Context, Error, ErrorKind, HostEffects, Result};
+use cuda_handles::{Context, Error, ErrorKind, HostEffects, Owner, Result, Span, Spans};
+use rustc_hash::FxHashSet;
 
-use super::effects::NodeEffects;
+use super::{effects::NodeEffects, spans::SpanCache};
 use crate::{
     graph::{Conditions, Definition, Node, NodeName, Topology, check_in_body, starts_early},
     id::{GraphId, Slot},
-    op::{Action, BoxedParts, Parts, Version},
+    op::{Action, BoxedParts, Field, Parts, Version},
 };
 
 pub(super) struct State {
@@ -63,6 +64,20 @@ impl Table {
         (0..).map(Slot).zip(&self.states).filter_map(|(slot, state)| Some((slot, state.as_ref()?)))
     }
 
+    /// The modules and events that the nodes name.
+    pub(super) fn named(&self) -> Vec<Owner> {
+        let all =
+            self.states().flat_map(|(_, state)| state.current().uses.owners_for(Field::Function));
+        let mut seen = FxHashSet::default();
+        all.filter(|owner| seen.insert(owner.id())).cloned().collect()
+    }
+
+    /// Adds the spans of a node, unless it is disabled or the slot is vacant.
+    pub(super) fn append_spans(&self, slot: usize, spans: &mut Vec<Span>) {
+        let state = self.states[slot].iter().filter(|state| state.is_enabled);
+        spans.extend(state.flat_map(|state| state.current().uses.spans()));
+    }
+
     /// Callbacks come first. They never leave the list, and so their failures keep their order.
     fn effects(&self) -> NodeEffects {
         let mut live = Vec::from_iter(self.states().filter(|(_, state)| state.effects.is_some()));
@@ -79,6 +94,7 @@ pub(super) struct Nodes {
     source: Option<GraphId>,
     pub(super) table: Table,
     pub(super) effects: NodeEffects,
+    pub(super) spans: SpanCache,
 }
 
 impl Nodes {
@@ -92,11 +108,20 @@ impl Nodes {
         let states = graph.versions().map(|version| version.map(state)).collect();
         let (topology, conditions) = (graph.topology.clone(), graph.conditions.clone());
         let table = Table { topology, conditions, states };
-        Self { source: Some(graph.shared.id), effects: table.effects(), table }
+        let spans = SpanCache::new(table.states.len());
+        Self { source: Some(graph.shared.id), effects: table.effects(), spans, table }
     }
 
     pub(super) fn are_unknown(&self) -> bool {
         self.source.is_none()
+    }
+
+    #[inline]
+    pub(super) fn spans(&self) -> &[Spans] {
+        if self.are_unknown() {
+            return &[Spans::One(Span::UNKNOWN)];
+        }
+        self.spans.get(|slot, spans| self.table.append_spans(slot, spans))
     }
 
     #[inline(always)]
@@ -138,6 +163,7 @@ impl Nodes {
     /// Notes a change that the driver has made to one node.
     #[inline(never)]
     pub(super) fn change(&mut self, slot: Slot, change: impl FnOnce(&mut State)) -> &mut State {
+        self.spans.touch(slot.index());
         let state = self.table.at_mut(slot);
         change(state);
         self.effects.set(slot, state.live_effects());
@@ -152,6 +178,7 @@ impl Nodes {
         new: impl Iterator<Item = (Slot, &'a Version)>,
     ) {
         let (mut bases, mut patches, mut effects) = (Vec::new(), Vec::new(), Vec::new());
+        self.spans.clear();
         for (slot, version) in new {
             let state = self.table.at_mut(slot);
             if let Some(patch) = state.patch.take() {

@@ -3,7 +3,9 @@
 
 use cuda_handles::{self as handles, Custody, Result, sys::CUgraphExec};
 
-use super::{Executable, InstantiateOptions, accumulator::Accumulator, nodes::Nodes};
+use super::{
+    Executable, InstantiateOptions, accumulator::Accumulator, nodes::Nodes, teardown::Fate,
+};
 use crate::context::Context;
 
 impl Executable {
@@ -26,7 +28,9 @@ impl Executable {
             nodes: Nodes::default(),
             accumulator: Accumulator::default(),
             options: InstantiateOptions::new(),
-            needs_blank: false,
+            fate: Fate::Kept(0),
+            skeleton: None,
+            inherits_priorities: false,
             allocates: false,
             exclusive: None,
         })
@@ -37,8 +41,13 @@ impl Executable {
     /// by two threads at once.
     ///
     /// Another library's launch holds all that one of ours does. But guards do not wait for it, and the
-    /// failures of its host callbacks are not reported with it.
+    /// failures of its host callbacks are not reported with it. Since its end is unknown, all that node updates
+    /// have used is held from here on until a whole [update](Self::update).
     pub fn as_raw(&self) -> CUgraphExec {
+        if !self.handle.is_lent() {
+            self.nodes.table.states().for_each(|(_, state)| state.current().uses.lend());
+            self.accumulator.lend_owners();
+        }
         self.handle.as_raw()
     }
 }

@@ -15,6 +15,7 @@ use crate::{
 };
 
 const REMEDY: &str = "instantiate the graph again";
+const PINNED: &str = "to the driver, a new `PinnedBuffer` is another kind of memory than one that was pinned in another way";
 const ONE_ROW: &str = "an executable can change only a copy of one row";
 
 #[cold]
@@ -118,7 +119,11 @@ pub(super) fn difference(old: &Action, new: &Action) -> Option<String> {
         (Action::Copy(old), Action::Copy(new))
             if old.pitched.is_none() && new.pitched.is_none() && old.kernel == new.kernel =>
         {
+            let is_pinned = |operand: &Operand| operand.memory == MemoryKind::Pinned;
             operand_change(old, new, |old, new| (old.kind, old.memory) != (new.kind, new.memory))
+                .or_else(|| {
+                    (old != new && new.operands.iter().any(is_pinned)).then(|| PINNED.into())
+                })
         }
         _ if was != is => Some(format!("it was {was} and is now {is}")),
         (Action::Copy(old), Action::Copy(new)) if old != new => Some(ONE_ROW.into()),

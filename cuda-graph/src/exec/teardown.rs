@@ -1,94 +1,152 @@
-//! How a dropped executable lets go of its owners without waiting for the device.
+//! What becomes of a dropped executable.
 //!
-//! The driver can wait for the device, and stop every thread's launches meanwhile, to destroy an
-//! executable that is not a plain chain. So that is put off until the context is idle. The owners
-//! must not wait so long: a whole update, which never waits, takes them out. Its source is a blank,
-//! a graph that does just what the executable does and has no user objects. The executable then
-//! names memory that it does not hold, and is never launched again.
+//! To destroy a wide one, or one with conditional nodes, the driver waits for all running work and stops
+//! every thread's launches meanwhile. So such an executable gives up its owners, and waits to be recycled for
+//! a graph of its shape. Those that nobody wants are destroyed together, when that costs the least.
 #![allow(unsafe_code)]
 
-use cuda_handles::{
-    self as handles, Context, GraphEditor, Result, Teardown, sys::CUgraphConditionalHandle,
-};
+use std::mem;
+
+use cuda_handles::{self as handles, Context, Owner, Remains, Shape, Spare, Teardown};
 use rustc_hash::FxHashMap;
 
-use super::nodes::Table;
+use super::{
+    Executable, InstantiateOptions,
+    nodes::Table,
+    skeleton::{Skeleton, Unbound},
+};
 use crate::{
-    graph::{
-        EdgeKind, Link,
-        calls::{self, Dependencies},
-    },
+    graph::Definition,
     id::Slot,
-    op::Action,
+    op::{Action, Field, Pitched},
 };
 
-pub(super) fn plan(context: &Context, table: Table) -> Teardown {
-    let can_be_copied = |action: &Action| {
-        action.is_self_contained()
-            || matches!(action, Action::Child | Action::Conditional(..) | Action::Body)
-    };
-    if !table.states().all(|(_, state)| can_be_copied(&state.current().action)) {
-        return Teardown::WhenIdle;
-    }
-    let context = context.clone();
-    Teardown::Blanked(Box::new(move || blank(&context, &table, None)))
+/// The driver destroys an executable with up to this many branches without waiting.
+const MAX_QUICK_WIDTH: usize = 6;
+
+#[derive(Clone, Copy)]
+pub(super) enum Fate {
+    Destroyed,
+    /// It gives up its owners, and is recycled if it has a skeleton.
+    Emptied,
+    /// It keeps the owners of its graph, which have this many bytes.
+    Kept(usize),
 }
 
-/// Of the outermost graph, or of that within a child node.
-fn blank(context: &Context, table: &Table, child: Option<Slot>) -> Result<handles::Graph> {
-    let (blank, count) =
-        (handles::Graph::new(context)?, if child.is_none() { table.conditions.len() } else { 0 });
-    blank.edit(|graph| {
-        let conditions = (0..count).map(|_| calls::create_condition(graph, 0));
-        add_members(graph, table, child, &conditions.collect::<Result<Vec<_>>>()?)
-    })?;
-    Ok(blank)
-}
-
-/// Its recursion is as deep as child nodes and bodies nest.
-fn add_members(
-    graph: &GraphEditor<'_>,
-    table: &Table,
-    parent: Option<Slot>,
-    conditions: &[CUgraphConditionalHandle],
-) -> Result<()> {
-    let members = table.topology.members(parent);
-    let (mut added, mut unlinked) = (FxHashMap::default(), Vec::new());
-    for &slot in &members {
-        // Edges that come one by one are each checked against those that the node has.
-        let known = |link: &Link| {
-            added.get(&link.from).filter(|_| link.kind() == EdgeKind::Completion).copied()
-        };
-        let known: Option<Vec<_>> = table.topology[slot].after.iter().map(known).collect();
-        unlinked.extend(known.is_none().then_some(slot));
-        let after = &Dependencies::on(known.unwrap_or_default());
-        let action = &table.at(slot).current().action;
-        // SAFETY: the table holds what the action uses, and the blank is never launched. The
-        // conditions are of its outermost graph, and the bodies belong to the new node.
-        let raw = unsafe {
-            let raw = match *action {
-                Action::Child => blank(graph.context(), table, Some(slot))?
-                    .edit(|child| calls::add_child(graph, after, child, calls::COPIED))?,
-                Action::Conditional(kind, index) => {
-                    let (raw, bodies) =
-                        calls::add_conditional(graph, after, kind, conditions[index.0])?;
-                    for (body, slot) in bodies.iter().zip(table.topology.members(Some(slot))) {
-                        add_members(&graph.nested(body.0), table, Some(slot), conditions)?;
-                    }
-                    raw
-                }
-                _ => calls::add(graph, after, action)?,
-            };
-            calls::set_attributes(graph, raw, Action::NO_ATTRIBUTES, action.attributes())?;
-            raw
-        };
-        added.insert(slot, raw);
-    }
-    for slot in unlinked {
-        for &link in &table.topology[slot].after {
-            // SAFETY: both nodes were added above.
-            unsafe { calls::add_edge(graph, [added[&link.from], added[&slot]], link) }?;
+impl Fate {
+    pub(super) fn of(graph: &Definition, options: &InstantiateOptions) -> Self {
+        let actions = || graph.versions().flatten().map(|version| &version.action);
+        let is_quick = graph.conditions.is_empty()
+            && !options.is_for_device
+            && !actions().any(|action| matches!(action, Action::Other(_)))
+            && graph.width() <= MAX_QUICK_WIDTH;
+        if is_quick {
+            Self::Destroyed
+        } else if actions().all(Skeleton::can_copy) {
+            Self::Emptied
+        } else {
+            Self::keeping(graph)
         }
     }
-    Ok(())
+
+    pub(super) fn keeping(graph: &Definition) -> Self {
+        Self::Kept(FxHashMap::from_iter(graph.sizes()).into_values().fold(0, usize::saturating_add))
+    }
+
+    pub(super) fn teardown(self) -> Teardown {
+        if matches!(self, Self::Destroyed) { Teardown::AtOnce } else { Teardown::WhenIdle }
+    }
+}
+
+/// Another library's nodes can have attributes that a skeleton lacks, and an update does not bring them.
+pub(super) fn can_be_recycled(table: &Table, options: &InstantiateOptions) -> bool {
+    !options.is_for_device
+        && table.states().all(|(_, state)| {
+            state.is_enabled && state.current().uses.owners_for(Field::Foreign).next().is_none()
+        })
+}
+
+fn describe(action: &Action, shape: &mut Vec<u64>) {
+    let (cluster, attributes) = action.attributes();
+    shape.extend([action.node_type().0, cluster.x, cluster.y, cluster.z].map(u64::from));
+    shape.extend([attributes.is_cooperative.into(), attributes.priority.0].map(u64::from));
+    let mut push = |words: &[usize]| shape.extend(words.iter().map(|&word| word as u64));
+    match action {
+        Action::Copy(copy) if copy.kernel.is_none() => {
+            copy.operands.iter().for_each(|side| push(&[side.kind as usize, side.memory as usize]));
+            let Pitched { rows, layers, .. } = copy.layout();
+            push(&[rows, layers]);
+        }
+        Action::Fill(fill) if fill.kernel.is_none() && fill.rows > 1 => {
+            push(&[fill.rows, fill.bytes, fill.pitch]);
+        }
+        Action::Conditional(kind, index) => {
+            push(&[kind.as_raw().0 as usize, kind.bodies(), index.0])
+        }
+        _ => {}
+    }
+}
+
+fn shape(table: &Table, options: &InstantiateOptions) -> Shape {
+    let order = table.topology.pairing_order();
+    let positions = FxHashMap::<Slot, u64>::from_iter(order.iter().copied().zip(0..));
+    let mut shape = vec![options.ignores_priorities.into(), table.conditions.len() as u64];
+    for &slot in order {
+        let entry = &table.topology[slot];
+        shape.push(entry.parent.map_or(u64::MAX, |parent| positions[&parent]));
+        shape.push(entry.after.len() as u64);
+        shape.extend(
+            entry.after.iter().flat_map(|link| [positions[&link.from], link.kind() as u64]),
+        );
+        let (start, action) = (shape.len(), &table.at(slot).current().action);
+        shape.push(0);
+        describe(action, &mut shape);
+        shape[start] = (shape.len() - start) as u64;
+    }
+    shape.into()
+}
+
+/// A spare's skeleton, and the modules and events that its nodes name until its next update.
+type Luggage = (Unbound, Vec<Owner>);
+
+/// A dropped executable of the table's shape, with its skeleton and what must be held until it is updated.
+///
+/// # Safety
+/// It is updated as a whole before it is launched.
+pub(super) unsafe fn recycle(
+    context: &Context,
+    table: &Table,
+    options: &InstantiateOptions,
+) -> Option<(handles::Executable, Skeleton, Vec<Owner>)> {
+    // SAFETY: the caller's promise.
+    let (handle, spare) = unsafe { handles::Executable::recycle(context, &shape(table, options)) }?;
+    let (skeleton, named) = *spare.luggage.downcast::<Luggage>().ok()?;
+    Some((handle, skeleton.bind(table), named))
+}
+
+impl Executable {
+    /// Takes the table and the skeleton.
+    pub(super) fn remains(&mut self) -> Remains {
+        let (nodes, accumulated) = (self.nodes.table.topology.len(), self.accumulator.bytes());
+        match self.fate {
+            Fate::Destroyed => Remains { nodes, ..Remains::default() },
+            Fate::Kept(bytes) => Remains {
+                nodes,
+                held_bytes: bytes.saturating_add(accumulated),
+                ..Remains::default()
+            },
+            Fate::Emptied => {
+                let (context, table) =
+                    (self.handle.context().clone(), mem::take(&mut self.nodes.table));
+                let skeleton =
+                    self.skeleton.take().filter(|_| can_be_recycled(&table, &self.options));
+                let spare = skeleton.map(|skeleton| {
+                    let luggage: Luggage = (skeleton.unbind(&table), table.named());
+                    Spare { shape: shape(&table, &self.options), luggage: Box::new(luggage) }
+                });
+                let blank = move || Ok(Skeleton::of(&context, &table)?.graph);
+                Remains { nodes, held_bytes: accumulated, blank: Some(Box::new(blank)), spare }
+            }
+        }
+    }
 }

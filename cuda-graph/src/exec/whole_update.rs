@@ -1,16 +1,18 @@
 //! Changes to all nodes of an executable, or of one of its child nodes, from a graph.
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, Mutex};
+use std::{mem, sync::Arc};
 
 use cuda_handles::{Error, ErrorKind, Refusal, Result, unwitnessed};
 
-use super::{Applied, Executable, Reason, accumulator::Accumulator, refusal};
+use super::{
+    Applied, Executable, Reason, accumulator::Accumulator, node_update::source_of, refusal,
+    teardown::Fate,
+};
 use crate::{
     error::invalid,
     graph::{Definition, Graph, Node, check_all_in_body, starts_early},
     id::Slot,
-    sync::lock,
 };
 
 /// Our nodes, and at the same positions those of a graph that an update gives them.
@@ -22,7 +24,7 @@ struct Pairs<'a> {
 }
 
 impl<'a> Pairs<'a> {
-    fn iter(self) -> impl Iterator<Item = (Slot, Slot)> + 'a {
+    fn iter(self) -> impl Iterator<Item = (Slot, Slot)> + Clone + 'a {
         self.ours.iter().copied().zip(self.theirs.iter().copied())
     }
 }
@@ -64,7 +66,10 @@ impl Executable {
             .handle
             .edit(&source.handle, |exec| Accumulator::lend(exec.graph(), || exec.update()))?;
         updated.map_err(|refusal| self.explain(refusal, pairs))?;
-        self.accumulator = accumulator;
+        mem::replace(&mut self.accumulator, accumulator).retire(self.handle.context());
+        if let Fate::Kept(_) = self.fate {
+            self.fate = Fate::keeping(graph);
+        }
         self.commit(pairs);
         Ok(())
     }
@@ -92,6 +97,9 @@ impl Executable {
 
     fn commit(&mut self, pairs: Pairs<'_>) {
         let versions = pairs.iter().map(|(ours, theirs)| (ours, pairs.graph.version(theirs)));
+        if self.handle.is_lent() {
+            versions.clone().for_each(|(_, version)| version.uses.lend());
+        }
         self.nodes.rebase(self.handle.context(), versions);
     }
 
@@ -117,9 +125,6 @@ impl Executable {
     }
 
     fn try_update_child(&mut self, node: &Node, child: &Graph) -> Result<()> {
-        // Nothing else locks two graphs that it has no exclusive borrow of.
-        static TWO_GRAPHS: Mutex<()> = Mutex::new(());
-
         let (context, graph) = (self.handle.context().clone(), &child.definition);
         Definition::expect_child(&self.nodes.state(node)?.base.action)?;
         context.expect_same(child.handle.context().id(), "the child")?;
@@ -133,16 +138,18 @@ impl Executable {
             (table.topology.descendants(Some(node.slot)), graph.topology.descendants(None));
         let pairs = Pairs { ours: &ours, theirs: &theirs, graph };
         self.check(pairs)?;
+        let (source, raw) = source_of(&self.skeleton, node);
         let updated = context.enter(|driver| {
-            let _turn = lock(&TWO_GRAPHS);
-            self.handle.edit(&node.graph.handle, |exec| {
-                node.expect_present()?;
-                // SAFETY: the node is one that was instantiated and is still there, all three
-                // objects are locked, and the driver swaps that node's user objects for the child's.
-                child.handle.edit(|child| unsafe {
-                    let (exec, child) = (exec.as_raw(), child.as_raw());
-                    let set = || driver.cuGraphExecChildGraphNodeSetParams(exec, node.raw.0, child);
-                    Ok(context.changing_lineage(set)?)
+            context.locking_two_graphs(|| {
+                self.handle.edit(source, |exec| {
+                    node.expect_present()?;
+                    // SAFETY: the node is one that was instantiated and is still there, all three
+                    // objects are locked, and the driver swaps that node's user objects for the child's.
+                    child.handle.edit(|child| unsafe {
+                        let (exec, child) = (exec.as_raw(), child.as_raw());
+                        let set = || driver.cuGraphExecChildGraphNodeSetParams(exec, raw.0, child);
+                        Ok(context.changing_lineage(set)?)
+                    })
                 })
             })
         });

@@ -84,7 +84,7 @@ words!(u32, i32);
 impl fmt::Debug for Word {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Origin::Fixed(bytes) => write!(f, "Word({:#x})", bytes.address()),
+            Origin::Fixed(bytes) => write!(f, "Word({:#x})", bytes.start()),
             Origin::Derived(_) => f.write_str("Word(derived)"),
         }
     }

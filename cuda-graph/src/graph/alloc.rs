@@ -206,12 +206,11 @@ impl Definition {
         Dependencies::on(ends.into_iter().map(|slot| topology[slot].raw))
     }
 
-    /// Whether the driver's graph, with its frees, is one line of nodes at every depth.
-    pub(crate) fn is_chain(&self) -> bool {
+    /// The [width](super::Topology::width) of the driver's graph, whose frees run beside later nodes.
+    pub(crate) fn width(&self) -> usize {
         let sealed_at = self.allocations.sealed_at.get();
-        self.topology.is_chain()
-            && !self.allocations.has_branched_child
-            && sealed_at.is_none_or(|&at| at == self.topology.next_serial())
+        let has_grown = sealed_at.is_some_and(|&at| at != self.topology.next_serial());
+        self.topology.width() + usize::from(has_grown)
     }
 }
 

@@ -40,8 +40,6 @@ pub(crate) struct Allocations {
     /// Another library's capture can free what an earlier graph allocated, and a child that was moved in
     /// can have frees of its own.
     has_frees: bool,
-    /// Whether such a child is no chain, with the frees that only the driver's graph has.
-    pub(super) has_branched_child: bool,
     /// The next node's number at the time when frees were first added behind all others.
     pub(super) sealed_at: OnceLock<Serial>,
 }
@@ -98,9 +96,8 @@ impl Allocations {
         self.position_of(address).inspect(|&position| self.all[position].is_returned = true);
     }
 
-    pub(super) fn note_child(&mut self, is_chain: bool) {
+    pub(super) fn note_child(&mut self) {
         self.has_frees = true;
-        self.has_branched_child |= !is_chain;
     }
 
     /// The latest allocation that has this byte.

@@ -258,7 +258,7 @@ pub(super) unsafe fn find_in_copy(copy: &GraphEditor<'_>, original: RawNode) -> 
     Ok(Ptr(raw))
 }
 
-pub(super) unsafe fn child_graph(
+pub(crate) unsafe fn child_graph(
     graph: &GraphEditor<'_>,
     child: RawNode,
 ) -> Result<Ptr<CUgraph_st>> {

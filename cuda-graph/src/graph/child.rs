@@ -197,7 +197,7 @@ impl Definition {
             (slot, theirs.topology[slot].raw, theirs.topology.interior(slot).map(|inner| inner.raw))
         };
         let found = Found(theirs.topology.descendants(None).into_iter().map(same).collect());
-        self.allocations.note_child(theirs.is_chain());
+        self.allocations.note_child();
         Ok(self.commit_child(raw, place, child, (inner, found)))
     }
 

@@ -8,7 +8,10 @@
 
 use std::{
     mem,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use cuda_handles::{
@@ -60,7 +63,15 @@ pub(crate) struct Definition {
     pub(super) damage: Option<Error>,
     /// If so, no node can be taken back.
     pub(crate) is_being_captured: bool,
+    /// Whether another library has the raw handle, and so can run whatever the nodes use.
+    is_lent: AtomicBool,
     pub(crate) shared: Arc<Shared>,
+}
+
+impl Drop for Definition {
+    fn drop(&mut self) {
+        self.shared.handle.set_node_count(self.topology.len());
+    }
 }
 
 impl Definition {
@@ -75,6 +86,7 @@ impl Definition {
             foreign_sizes: FxHashMap::default(),
             damage,
             is_being_captured,
+            is_lent: AtomicBool::new(false),
             shared: Shared::new(GraphId::new(), handle),
         }
     }
@@ -181,6 +193,20 @@ impl Definition {
         unsafe { root.nested(inner.map_or(root.as_raw(), |inner| inner.raw.0)) }
     }
 
+    /// Notes that another library has the raw handle.
+    pub(crate) fn lend(&self) {
+        if !self.is_lent.swap(true, Relaxed) {
+            self.versions().flatten().for_each(|version| version.uses.lend());
+        }
+    }
+
+    #[inline]
+    pub(super) fn lend_if_shared(&self, version: &Version) {
+        if self.is_lent.load(Relaxed) {
+            version.uses.lend();
+        }
+    }
+
     pub(crate) fn expect_sound(&self) -> Result<()> {
         self.damage.clone().map_or(Ok(()), Err)
     }
@@ -188,6 +214,7 @@ impl Definition {
     /// Enters a node that the driver has.
     #[inline]
     pub(super) fn commit(&mut self, raw: RawNode, place: Place, content: Content) -> Slot {
+        self.lend_if_shared(&content.version);
         let slot = Topology::edit(&mut self.topology).insert(raw, place.parent, place.after);
         match self.contents.get_mut(slot.index()) {
             Some(vacant) => *vacant = Some(content),

@@ -54,7 +54,7 @@ impl Provider {
     pub(crate) fn declare<T: Pod>(&mut self, buffer: &Buffer<T, impl Memory>, mode: AccessMode) {
         let mut uses = Uses::default();
         uses.buffer(Field::Whole, buffer, mode);
-        self.declare_range(buffer.address(), buffer.bytes().len(), mode, uses);
+        self.declare_range(buffer.start(), buffer.bytes().len(), mode, uses);
     }
 
     pub(crate) fn declare_pageable<T: Pod + Send + Sync>(&mut self, elements: Arc<[T]>) {

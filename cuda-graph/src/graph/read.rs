@@ -159,7 +159,8 @@ impl<'a> Reader<'a> {
                 ),
             };
             let args = args_of(&p, params).into();
-            Ok(KernelAction { function, grid, attributes, args, is_builtin: false })
+            let inherited = Priority::default();
+            Ok(KernelAction { function, grid, attributes, args, is_builtin: false, inherited })
         }
     }
 

@@ -193,6 +193,7 @@ impl Definition {
             return Err(error);
         }
         self.note_user(slot, &version.uses);
+        self.lend_if_shared(version);
         if let Some(old) = self.contents[slot.index()].replace(content) {
             // SAFETY: the node has its new parameters.
             unsafe { release(graph, old) };

@@ -161,6 +161,10 @@ impl Action {
     pub(crate) fn succeed(&mut self, old: &Self, context: &Context) -> Result<()> {
         match (self, old) {
             (Self::Copy(new), Self::Copy(old)) => new.succeed(old, context),
+            (Self::Kernel(new), Self::Kernel(old)) => {
+                new.inherit(old.inherited);
+                Ok(())
+            }
             (Self::Fill(new), Self::Fill(old)) => {
                 new.succeed(old);
                 Ok(())

@@ -163,7 +163,7 @@ macro_rules! pointer {
         impl<T: Pod, M: Memory> Arg<$pointer<T>> for &Buffer<T, M> {
             #[inline]
             fn pack(self, packer: &mut Packer<'_>) {
-                packer.value(&self.address());
+                packer.value(&self.start());
                 packer.uses.buffer(Field::arg(packer.end - size_of::<u64>()), self, $mode);
             }
         }

@@ -61,7 +61,7 @@ impl Operand {
     }
 
     pub(super) fn of<T: Pod>(buffer: &Buffer<T, impl Memory>) -> Self {
-        Self::new(buffer.kind(), buffer.address(), buffer.bytes().len())
+        Self::new(buffer.kind(), buffer.start(), buffer.bytes().len())
     }
 
     /// The driver's memory type, host pointer and device pointer.

@@ -125,8 +125,7 @@ impl Action {
                     let params = callback.params();
                     driver.cuLaunchHostFunc(stream, params.fn_, params.userData)
                 }
-                Self::Record(event) => driver.cuEventRecord(event.0, stream),
-                // A stream makes its waits itself, and the rest do nothing or are only ever nodes.
+                // A stream sees to events itself, and the rest do nothing or are only ever nodes.
                 _ => Ok(()),
             }
         }

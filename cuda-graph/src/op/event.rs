@@ -22,7 +22,7 @@ macro_rules! event_operation {
             pub fn new(event: &Event) -> Self {
                 let event = event.handle();
                 let mut operation = Operation::new(|| Action::$action(Ptr(event.as_raw())));
-                operation.0.uses.operand(Field::Whole, event.context().id(), event.owner());
+                operation.0.uses.operand(Field::Function, event.context().id(), event.owner());
                 Self { operation }
             }
         }

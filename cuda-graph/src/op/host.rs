@@ -22,9 +22,9 @@ type Closure = Arc<dyn Fn(&HostScope<'_>) -> CallbackResult + Send + Sync>;
 ///
 /// If it panics or returns an error, the work behind it still runs. The first wait that covers that
 /// run gives [`CallbackFailed`](crate::ErrorKind::CallbackFailed): the stream's
-/// [`synchronize`](crate::Stream::synchronize), a [`Completion`](crate::Completion) of the stream, or
-/// a guard on a buffer that the closure [`writes`](Self::writes). Events and `to_vec` do not report
-/// it. If several executables run one callback on different streams, it can surface on any of them.
+/// [`synchronize`](crate::Stream::synchronize), a [`Completion`](crate::Completion) of the stream, an event
+/// behind it, or a read of memory that the closure or the work behind it has written. If several executables
+/// run one callback on different streams, it can surface on any of them.
 ///
 /// ```
 /// # use cuda_graph::*;

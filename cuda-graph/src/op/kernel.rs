@@ -111,6 +111,7 @@ fn lower<S: Signature>(function: &Function, grid: Grid, args: impl Args<S>) -> O
             grid,
             attributes: Attributes::default(),
             is_builtin: false,
+            inherited: Priority::default(),
             args: if size <= INLINE_ARGS {
                 ArgBytes::from_buf_and_len([0; INLINE_ARGS], size)
             } else {

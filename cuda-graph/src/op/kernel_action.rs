@@ -40,6 +40,8 @@ pub(crate) struct KernelAction {
     pub(crate) args: ArgBytes,
     /// If so, it does a copy or a fill, and does not wait for the kernel before it.
     pub(crate) is_builtin: bool,
+    /// The priority of the stream that captured it, which holds for each successor that has none of its own.
+    pub(crate) inherited: Priority,
 }
 
 impl KernelAction {
@@ -57,6 +59,14 @@ impl KernelAction {
     /// A launch of one of the library's kernels.
     pub(super) fn builtin(function: RawFunction, grid: Grid, args: &[u64]) -> Self {
         let args = ArgBytes::from_slice(bytemuck::cast_slice(args));
-        Self { function, grid, attributes: Attributes::default(), args, is_builtin: true }
+        let (attributes, inherited) = Default::default();
+        Self { function, grid, attributes, args, is_builtin: true, inherited }
+    }
+
+    pub(crate) fn inherit(&mut self, priority: Priority) {
+        self.inherited = priority;
+        if self.attributes.priority == Priority::default() {
+            self.attributes.priority = priority;
+        }
     }
 }

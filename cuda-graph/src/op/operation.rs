@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cuda_handles::{Callback, Owner};
+use cuda_handles::{Callback, Owner, Span};
 
 use super::{action::Action, parts::BoxedParts, uses::Field};
 
@@ -45,8 +45,14 @@ impl Operation {
 
     /// Keeps `owner` alive for as long as the operation can run. An object whose drop calls CUDA belongs
     /// in a [foreign owner](crate::Context::foreign_owner).
+    ///
+    /// A kernel that keeps anything counts as writing each buffer whose [address](crate::Buffer::address) has
+    /// been taken. [`Launch::reads`](crate::Launch::reads) and `writes` are more exact.
     pub fn keep(mut self, owner: impl Into<Owner>) -> Self {
-        self.0.uses.keep(Field::Whole, owner.into());
+        match self.0.action.is_users_kernel() {
+            true => self.0.uses.access(Field::Whole, owner.into(), Span::UNKNOWN),
+            false => self.0.uses.keep(Field::Whole, owner.into()),
+        }
         self
     }
 }

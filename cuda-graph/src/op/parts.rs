@@ -63,10 +63,11 @@ impl Parts {
         self.uses.is_same(&other.uses) && self.action == other.action
     }
 
-    /// If not, it has no effects and no defect, uses nothing of a graph, and joins no capture.
+    /// If not, it has no effects and no defect, uses nothing of a graph, and is no event's.
     #[inline]
     pub(crate) fn is_unusual(&self) -> bool {
-        !self.uses.is_plain() || matches!(self.action, Action::Host(_) | Action::Wait(_))
+        !self.uses.is_plain()
+            || matches!(self.action, Action::Host(_) | Action::Record(_) | Action::Wait(_))
     }
 
     /// What each run of this does that the host can see, if anything.

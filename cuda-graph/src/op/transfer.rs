@@ -108,7 +108,7 @@ pub(crate) fn lower(
     ];
     for (side, field, mode) in sides {
         let bytes = || walk.footprint(side, memory[side].address());
-        operation.0.uses.strided(field, context, memory[side], bytes, mode);
+        operation.0.uses.strided(field, context, memory[side], bytes, walk.span(side, mode));
     }
     Ok(operation)
 }

@@ -1,10 +1,10 @@
 //! What an operation uses, and for which of its fields.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use bytemuck::Pod;
 use cuda_handles::{
-    Access, AccessMode, Context, ContextId, Error, ErrorKind, Footprint, Owner, Result,
+    Access, AccessMode, Context, ContextId, Error, ErrorKind, Footprint, Owner, Result, Span,
     sys::CUdeviceptr,
 };
 use smallvec::SmallVec;
@@ -19,6 +19,9 @@ use crate::{
 pub(crate) enum Field {
     /// The operation as such.
     Whole,
+    /// All that was declared for another library's work.
+    Foreign,
+    /// The kernel's module, or the event.
     Function,
     /// The pointer or condition at this offset in a kernel's arguments, which take at most 32 KiB.
     Arg(u16),
@@ -33,10 +36,28 @@ impl Field {
     }
 }
 
+/// An owner, and the bytes that the operation uses through it.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Hold {
     pub(crate) owner: Owner,
+    /// Those of a [`Span`], which lie here so that its padding has room for the field.
+    addresses: Range<u64>,
+    mode: AccessMode,
     field: Field,
+}
+
+impl Hold {
+    #[inline(always)]
+    pub(crate) fn into_operand(self) -> (Owner, Option<Span>) {
+        let span = self.span();
+        (self.owner, span)
+    }
+
+    #[inline(always)]
+    pub(crate) fn span(&self) -> Option<Span> {
+        let Range { start, end } = self.addresses;
+        (start < end).then_some(Span { start, end, mode: self.mode })
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -67,9 +88,15 @@ impl Uses {
         (uses, address, len)
     }
 
+    /// Holds what is no memory that the host could read.
     #[inline]
     pub(crate) fn keep(&mut self, field: Field, owner: Owner) {
-        self.holds.push(Hold { owner, field });
+        self.access(field, owner, Span::new(0, 0, AccessMode::Read));
+    }
+
+    #[inline(always)]
+    pub(crate) fn access(&mut self, field: Field, owner: Owner, Span { start, end, mode }: Span) {
+        self.holds.push(Hold { owner, addresses: start..end, mode, field });
     }
 
     #[inline(always)]
@@ -92,10 +119,11 @@ impl Uses {
         buffer: &Buffer<T, M>,
         mode: AccessMode,
     ) {
-        self.strided(field, buffer.context(), buffer.memory(), || Ok(buffer.bytes().into()), mode);
+        let span = Span::new(buffer.start(), buffer.bytes().len(), mode);
+        self.strided(field, buffer.context(), buffer.memory(), || Ok(buffer.bytes().into()), span);
     }
 
-    /// As [`buffer`](Self::buffer), for bytes with gaps. Few kinds of memory ask what they are.
+    /// As [`buffer`](Self::buffer), for bytes with gaps within `span`. Few kinds of memory ask what they are.
     #[inline(always)]
     pub(crate) fn strided(
         &mut self,
@@ -103,10 +131,11 @@ impl Uses {
         context: &crate::context::Context,
         memory: &impl Memory,
         bytes: impl FnOnce() -> Result<Footprint>,
-        mode: AccessMode,
+        span: Span,
     ) {
-        self.operand(field, context.handle().id(), memory.owner());
-        match memory.requirement(bytes, mode) {
+        self.access(field, memory.owner(), span);
+        self.expect_context(context.handle().id());
+        match memory.requirement(bytes, span.mode) {
             Some(Ok(requirement)) => self.require(field, requirement),
             Some(Err(error)) => self.reject(error),
             None => {}
@@ -130,7 +159,8 @@ impl Uses {
 
     /// Adds all that `other` uses, for the fields that `rename` makes of its own.
     pub(crate) fn merge(&mut self, other: &Self, rename: impl Fn(Field) -> Field) {
-        other.holds.iter().for_each(|hold| self.keep(rename(hold.field), hold.owner.clone()));
+        let renamed = |hold: &Hold| Hold { field: rename(hold.field), ..hold.clone() };
+        self.holds.extend(other.holds.iter().map(renamed));
         other.requirements().for_each(|(field, c)| self.require(rename(*field), c.clone()));
         other.context.inspect(|&context| self.expect_context(context));
         other.defect().inspect(|&defect| self.reject(defect.clone()));
@@ -143,12 +173,27 @@ impl Uses {
         }
     }
 
-    /// Puts all owners behind one, which is cheap to hand to many nodes. It has no size of its own.
+    /// Puts all owners behind one, which is cheap to hand to many of another library's nodes. It has no size
+    /// of its own.
     pub(crate) fn bundle(&mut self) {
+        self.lend();
         let owners: Vec<_> = self.holds.drain(..).map(|hold| hold.owner).collect();
-        if !owners.is_empty() {
-            self.keep(Field::Whole, Owner::new(Arc::new(owners)));
-        }
+        self.access(Field::Foreign, Owner::new(Arc::new(owners)), Span::UNKNOWN);
+    }
+
+    /// Notes that work which the library does not see can reach the memory.
+    #[cold]
+    pub(crate) fn lend(&self) {
+        self.owners().for_each(Owner::lend);
+    }
+
+    #[inline]
+    pub(crate) fn spans(&self) -> impl Iterator<Item = Span> {
+        self.holds.iter().filter_map(Hold::span)
+    }
+
+    pub(crate) fn owners_for(&self, field: Field) -> impl Iterator<Item = &Owner> {
+        self.holds.iter().filter(move |hold| hold.field == field).map(|hold| &hold.owner)
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use cuda_handles::{Footprint, Repeat, Result};
+use cuda_handles::{AccessMode, Footprint, Repeat, Result, Span};
 use smallvec::SmallVec;
 
 use crate::{element::Conversion, layout::Layout};
@@ -134,6 +134,18 @@ impl Walk {
             self.sizes()[side],
             self.dims.iter().map(repeat),
         )
+    }
+
+    /// From one side's lowest address to its highest.
+    #[inline]
+    pub(crate) fn span(&self, side: Side, mode: AccessMode) -> Span {
+        let mut span = Span::new(self.starts[side], self.sizes()[side], mode);
+        for dim in &self.dims {
+            let Some(steps) = dim.len.checked_sub(1) else { return Span::new(0, 0, mode) };
+            let reach = (steps * dim.strides[side].unsigned_abs()) as u64;
+            if dim.strides[side] < 0 { span.start -= reach } else { span.end += reach }
+        }
+        span
     }
 
     /// The `len` steps of one axis from `first`.

@@ -11,10 +11,6 @@ use rustc_hash::FxHashMap;
 
 use super::Replay;
 
-/// How many dropped executables a context may have waiting for it to fall idle before a miss waits for
-/// the device and destroys them.
-const MAX_LEFTOVERS: usize = 128;
-
 /// How much a [`ReplayCache`] keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CacheBudget {
@@ -192,7 +188,6 @@ impl<K: Hash + Eq + Clone, P> ReplayCache<K, P> {
             // A key whose hash has changed cannot be found.
             self.stats.evictions += u64::from(self.remove(&oldest).is_some());
         }
-        new.replay.plan.context.handle().limit_leftovers(MAX_LEFTOVERS);
     }
 
     /// Takes the replay for `key` out, with its parameters.

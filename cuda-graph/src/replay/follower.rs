@@ -19,7 +19,6 @@ use super::{
     plan::{Plan, Start, StepIndex, Work},
     strategy::{Changes, Running},
 };
-use crate::exec::Executable;
 
 /// The followers that were used longest ago go while there are more than this, with more steps in all.
 const KEPT: usize = 16;
@@ -144,12 +143,12 @@ impl Replay {
     }
 
     /// Brings up the follower that has just been selected, or drops it.
-    pub(super) fn selected_exec(&mut self) -> Result<&Executable> {
+    pub(super) fn selected(&mut self) -> Result<&Running> {
         let mut follower = self.followers.all.pop().expect("the selected one is kept");
         self.bring_up(&mut follower)?;
         let index = self.followers.all.len();
         self.followers.all.push(follower);
-        Ok(&self.followers.all[index].running.exec)
+        Ok(&self.followers.all[index].running)
     }
 
     /// Has the followers release what the replay has. One that cannot is dropped.

@@ -144,9 +144,6 @@ impl Replay {
     /// forbidden, a change that needs one fails with
     /// [`UpdateRefused`](crate::ErrorKind::UpdateRefused). A resume is never refused: see
     /// [`prepare_resume`](Self::prepare_resume).
-    ///
-    /// If the steps branch or loop, the driver's part of each replaced executable stays until the context is
-    /// idle or [trimmed](Context::trim).
     pub fn allow_rebuilds(&mut self, is_allowed: bool) {
         self.running.may_rebuild = is_allowed;
     }
@@ -223,7 +220,17 @@ impl Replay {
     pub fn launch(&mut self, stream: &Stream) -> Result<()> {
         match self.status_output() {
             None => self.launch_from_top(stream),
-            Some(status) => self.launch_watched(status, stream, true).map(drop),
+            Some(status) => unwitnessed(|| self.launch_watched(status, stream, true)).map(drop),
+        }
+    }
+
+    /// As [`launch`](Self::launch), but gives `false` and queues nothing where that would wait for
+    /// [room](Stream::has_room) or for the launch before. No other thread may be filling the stream.
+    pub fn try_launch(&mut self, stream: &Stream) -> Result<bool> {
+        let is_ready = || Ok(stream.has_room()? && !self.must_await_status()?);
+        match is_ready().map_err(|error: Error| error.attempting("launch a replay"))? {
+            true => self.launch(stream).map(|()| true),
+            false => Ok(false),
         }
     }
 
@@ -246,7 +253,7 @@ impl Replay {
             Ok(())
         };
         prepare().map_err(|error: Error| error.attempting("launch a replay"))?;
-        self.running.exec.launch(stream)
+        self.running.launch(stream)
     }
 
     /// As [`launch`](Self::launch), and returns the completion of that launch, with its outputs and
@@ -255,7 +262,7 @@ impl Replay {
     pub fn launch_with_outputs(&mut self, stream: &Stream) -> Result<Completion<Outputs>> {
         let may_be_skipped = match self.status_output() {
             None => self.launch_from_top(stream).map(|()| false),
-            Some(status) => self.launch_watched(status, stream, false),
+            Some(status) => unwitnessed(|| self.launch_watched(status, stream, false)),
         };
         self.completion(stream, may_be_skipped?)
     }

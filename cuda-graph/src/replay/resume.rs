@@ -1,6 +1,6 @@
 //! Launches that start at a label.
 
-use cuda_handles::{Completion, Result};
+use cuda_handles::{Completion, Error, Result, unwitnessed};
 
 use super::{Replay, plan::Start, ring::Outputs, status::Label};
 use crate::stream::Stream;
@@ -18,8 +18,9 @@ impl Replay {
     /// # Errors
     /// [`NotFound`](crate::ErrorKind::NotFound) if the program has no such label.
     pub fn resume(&mut self, label: Label, stream: &Stream) -> Result<Completion<Outputs>> {
-        self.launch_from(Start::At(label), stream)
-            .map_err(|error| error.attempting(format_args!("resume a replay at label {label}")))?;
+        let blame =
+            |error: Error| error.attempting(format_args!("resume a replay at label {label}"));
+        unwitnessed(|| self.launch_from(Start::At(label), stream).map_err(blame))?;
         self.watch_anew();
         self.completion(stream, false)
     }
@@ -31,7 +32,7 @@ impl Replay {
         let earlier = self.followers.latest.clone().unwrap_or_else(|| self.running.exec.launches());
         stream.handle().follow(&earlier)?;
         let carried = self.free_outputs(|ring, old, new| stream.submit((ring.copy)(old, new)?));
-        let launched = carried.and_then(|()| self.selected_exec()?.launch(stream));
+        let launched = carried.and_then(|()| self.selected()?.launch(stream));
         // Even a failure can leave a copy queued, which the next launch must follow.
         self.followers.latest = Some(stream.handle().launches());
         self.let_go();
@@ -45,7 +46,7 @@ impl Replay {
     /// have under 16,384 nodes in all. One is instantiated again only after a change that needs a rebuild.
     pub fn prepare_resume(&mut self, label: Label) -> Result<()> {
         self.select_follower(Start::At(label))
-            .and_then(|()| self.selected_exec().map(drop))
+            .and_then(|()| self.selected().map(drop))
             .map_err(|error| error.attempting(format_args!("prepare a resume at label {label}")))
     }
 }

@@ -17,9 +17,10 @@ use super::{
     ring::Ring,
 };
 use crate::{
-    exec::{Applied, Executable, Reason},
+    exec::{Applied, Executable, Reason, SpanCache},
     graph::Node,
     op::Hold,
+    stream::Stream,
 };
 
 pub(super) type Changes = Vec<(StepIndex, Work)>;
@@ -47,6 +48,8 @@ pub(super) struct Running {
     steps: Vec<StepState>,
     /// The steps at which the executable differs from their work.
     behind: Vec<StepIndex>,
+    /// By step.
+    spans: SpanCache,
     pub(super) ledger: Ledger,
     pub(super) may_rebuild: bool,
     /// Set whenever the executable releases earlier work.
@@ -70,11 +73,10 @@ struct Move<'a> {
 }
 
 impl Move<'_> {
-    /// Returns whether the executable holds the new owner.
     #[inline(always)]
-    fn make(self, ledger: &mut Ledger, exec: &mut Executable) -> bool {
+    fn make(self, ledger: &mut Ledger, exec: &mut Executable) {
         ledger.transfer(self.from, self.to, self.uses);
-        exec.hold(self.to).is_ok()
+        exec.hold(self.to);
     }
 }
 
@@ -91,6 +93,7 @@ impl Running {
         });
         Ok(Self {
             steps: steps.collect(),
+            spans: SpanCache::new(plan.wiring.steps.len()),
             behind: Vec::new(),
             ledger,
             may_rebuild: true,
@@ -108,6 +111,19 @@ impl Running {
 
     pub(super) fn work(&self, step: StepIndex) -> &Work {
         &self.steps[step.0].work
+    }
+
+    /// The executable must not be behind.
+    #[inline]
+    pub(super) fn launch(&self, stream: &Stream) -> Result<()> {
+        let spans = self.spans.get(|step, spans| match &self.steps[step] {
+            StepState { work: Work::Operation(operation), .. } => {
+                spans.extend(operation.0.uses.spans())
+            }
+            StepState { work: Work::Conditional(..), .. } => {}
+            StepState { node, .. } => self.exec.append_spans_within(node, spans),
+        });
+        self.exec.launch_using(stream, spans, true).map(drop)
     }
 
     /// Whether the step does this already.
@@ -184,7 +200,7 @@ impl Running {
     /// [can simply follow](crate::op::Parts::can_simply_follow) the old. The executable then holds its owners.
     #[inline(always)]
     fn exchange(&mut self, changes: &mut Changes) -> bool {
-        let Self { steps, ledger, exec, .. } = self;
+        let Self { steps, spans, ledger, exec, .. } = self;
         // Most owners stay in their places, and the steps tend to make the same move.
         let (mut latest, mut are_simple) = (None::<Move<'_>>, true);
         for (step, work) in changes.iter() {
@@ -201,18 +217,18 @@ impl Running {
                     _ if from == to => {}
                     Some(same) if (same.from, same.to) == (from, to) => same.uses += 1,
                     Some(other) => {
-                        are_simple &=
-                            mem::replace(other, Move { from, to, uses: 1 }).make(ledger, exec);
+                        mem::replace(other, Move { from, to, uses: 1 }).make(ledger, exec)
                     }
                     None => latest = Some(Move { from, to, uses: 1 }),
                 }
             }
         }
-        are_simple &= latest.is_none_or(|last| last.make(ledger, exec));
+        latest.into_iter().for_each(|last| last.make(ledger, exec));
         for (step, work) in changes {
             let state = &mut steps[step.0];
             mem::swap(work, &mut state.work);
             state.is_unsaved = true;
+            spans.touch(step.0);
         }
         are_simple
     }
@@ -250,6 +266,7 @@ impl Running {
         };
         self.behind.clear();
         self.ledger.reclaim();
+        self.spans.clear();
         self.has_let_go = true;
         let is_rebuild = matches!(applied, Applied::Rebuilt(_));
         *if is_rebuild { &mut self.counts.rebuilds } else { &mut self.counts.updates } += 1;

@@ -165,8 +165,7 @@ impl Replay {
             let (shared, alarm) = (watch.shared.clone(), watch.alarm.clone());
             let check = [HostEffects::of_check(StatusCheck { slot, shared, alarm })];
             // The launch is queued whatever happens here, and the next one reads the status too.
-            // SAFETY: it queues no work.
-            let _ = unwitnessed(|| unsafe { stream.handle().submit([], &check, |_, _| Ok(())) });
+            let _ = unwitnessed(|| stream.handle().hold([], &check));
         }
         Ok(may_be_skipped)
     }
@@ -185,6 +184,18 @@ impl Replay {
             None => slot.read()?,
         };
         Ok(Some(Status::decode(words[AT_END])))
+    }
+
+    /// Whether a launch would now wait for the one before.
+    pub(super) fn must_await_status(&self) -> Result<bool> {
+        let is_open = |watch: &&Watch| {
+            !watch.shared.is_seen.load(Relaxed) && watch.shared.label.get().is_none()
+        };
+        let Some((status, _)) = self.status_output().zip(self.watch.as_ref().filter(is_open))
+        else {
+            return Ok(false);
+        };
+        Ok(self.get(status.0)?.try_read()?.is_none() && !self.can_be_skipped())
     }
 
     fn can_be_skipped(&self) -> bool {

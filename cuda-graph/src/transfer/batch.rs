@@ -3,7 +3,7 @@
 
 use std::{fmt, marker::PhantomData, mem};
 
-use cuda_handles::{Completion, Error, Footprint, Result};
+use cuda_handles::{Completion, Error, FootprintSet, Result};
 use scopeguard::{ScopeGuard, guard};
 
 use super::{
@@ -14,7 +14,7 @@ use super::{
 use crate::{
     error::invalid,
     op::{Target, Transfer},
-    plan::{DESTINATION, Route, SLOT_BYTES, SOURCE, Side, Site},
+    plan::{DESTINATION, Route, SLOT_BYTES, SOURCE, Site},
     stream::Stream,
     trace,
     view::{IntoView, Pair, Source, Writable},
@@ -69,23 +69,21 @@ fn submit_all(stream: &Stream, copies: Vec<(&Pair, Transfer)>) -> Result<Vec<(Co
 
 /// Refuses a destination that overlaps any other operand.
 fn expect_apart(pairs: &[Pair]) -> Result<()> {
-    let mut operands = Vec::<(Footprint, usize, Side)>::new();
-    for (number, pair) in pairs.iter().enumerate() {
-        for (side, end) in
-            pair.ends.iter().enumerate().filter(|(_, end)| end.store.mapped().is_some())
-        {
-            operands.push((end.addresses()?, number, side));
-        }
-    }
-    operands.sort_unstable_by_key(|(bytes, number, side)| (bytes.span().start, *number, *side));
-    for (index, (ours, a, our_side)) in operands.iter().enumerate() {
-        let later = operands[index + 1..].iter();
-        for (theirs, b, side) in later.take_while(|o| o.0.span().start < ours.span().end) {
-            if [*our_side, *side].contains(&DESTINATION) && ours.overlaps(theirs) {
-                let [ours, theirs] = [our_side, side].map(|&side| ["source", "destination"][side]);
+    let mut destinations = FootprintSet::<usize>::default();
+    // Sources may overlap each other, so they are only looked up.
+    for (side, name) in [(DESTINATION, "destination"), (SOURCE, "source")] {
+        for (number, pair) in pairs.iter().enumerate() {
+            if pair.ends[side].store.mapped().is_none() {
+                continue;
+            }
+            let bytes = pair.ends[side].addresses()?;
+            if let Some((_, other)) = destinations.overlapping(&bytes).next() {
                 return Err(invalid(format!(
-                    "the {ours} of copy {a} overlaps the {theirs} of copy {b}"
+                    "the destination of copy {other} overlaps the {name} of copy {number}"
                 )));
+            }
+            if side == DESTINATION {
+                destinations.insert(&bytes, number);
             }
         }
     }
@@ -112,7 +110,7 @@ impl<'a> Batch<'a> {
         Ok(())
     }
 
-    /// Waits for the work queued on `stream`, or without one on all but the non-blocking streams. Then
+    /// Waits for the work that each [copy](super::copy) follows, with or without a stream. Then
     /// it runs the copies, and returns when all have arrived.
     ///
     /// # Errors
@@ -169,7 +167,7 @@ impl<'a> Batch<'a> {
                 tasks.push(Task::new(pair, host, total / pair.walk.bytes(DESTINATION)));
             }
             let lane = context.map(|context| Lane { context, stream });
-            lane.map_or(Ok(()), Lane::catch_up)?;
+            lane.map_or(Ok(()), |lane| lane.catch_up(&self.pairs))?;
             let _reservations = tasks.iter().map(Task::reserve).collect::<Result<Vec<_>>>()?;
             direct.iter().try_for_each(|(pair, _)| pair.expect_unguarded())?;
 

@@ -1,6 +1,6 @@
 //! Copies through the ring that are queued whole, so that the call need not wait for the stream.
 //!
-//! The threads' part is a host function for each round of chunks, and the stream's order alone keeps a
+//! The threads' part is a relayed callback for each round of chunks, and the stream's order alone keeps a
 //! slot from being used twice at once. So the two legs take turns. A second stream would let them overlap,
 //! but while it waited it would hold up the program's streams that share its queue on the device.
 #![allow(unsafe_code)]
@@ -15,7 +15,6 @@ use cuda_handles::{Access, AccessMode, Callback, Owner, Result};
 use super::task::Task;
 use crate::{
     host::{self, Stores},
-    op::Operation,
     plan::{DESTINATION, SLOT_BYTES, SOURCE, Side, Walk},
     staging::Slot,
     stream::Stream,
@@ -43,14 +42,14 @@ unsafe fn copy_all(walks: &[Walk], stores: Stores) {
 }
 
 /// # Safety
-/// The walks are between the slots and what `claim` is for. The operation is queued behind all other
-/// work on those slots, and never captured.
-unsafe fn host_call(
+/// The walks are between the slots and what `claim` is for. All other work on those slots is on `stream`.
+unsafe fn relay(
+    stream: &Stream,
     walks: Vec<Walk>,
     stores: Stores,
     slots: &[Slot<'_>],
     claim: Claim,
-) -> Result<Operation> {
+) -> Result<()> {
     let access = |slot: &Slot<'_>| slot.memory.access(0..SLOT_BYTES, AccessMode::Write);
     let mut declared = slots.iter().map(access).collect::<Result<Vec<_>>>()?;
     let mut owners: Vec<_> = slots.iter().map(|slot| slot.memory.owner()).collect();
@@ -59,6 +58,7 @@ unsafe fn host_call(
         owners.push(owner.clone());
     }
     let callback = Callback::new(declared, move |scope| {
+        let _held = &owners;
         // SAFETY: the caller's promise. A loan that stands has the `Vec`, which nothing else uses.
         // Pinned memory is declared, so it has no guard, and other callbacks wait their turn.
         let work = || unsafe { copy_all(&walks, stores) };
@@ -68,7 +68,8 @@ unsafe fn host_call(
         }
         Ok(())
     });
-    Ok(owners.into_iter().fold(Operation::of_callback(callback), Operation::keep))
+    // SAFETY: the callback holds all that it uses. If this fails, the caller revokes the loan.
+    unsafe { stream.handle().relay(&callback) }
 }
 
 /// Queues the copy, unless other streams hold all the slots that can be queued. Returns whether it did.
@@ -99,11 +100,14 @@ pub(super) unsafe fn run(
         let legs = (first..task.chunks.len())
             .zip(&slots)
             .map(|(chunk, slot)| task.legs(chunk, host, slot));
-        let (walks, mut operations): (Vec<_>, Vec<_>) = legs.collect::<Result<_>>()?;
+        let (walks, operations): (Vec<_>, Vec<_>) = legs.collect::<Result<_>>()?;
         // SAFETY: the caller's promise, and any unfinished work on the slots is on this stream.
-        let call = unsafe { host_call(walks, task.stores(), &slots, claim.clone()) }?;
-        operations.insert(if host == SOURCE { 0 } else { operations.len() }, call);
-        operations.into_iter().try_for_each(|operation| stream.submit_now(operation))?;
+        let on_host = || unsafe { relay(stream, walks, task.stores(), &slots, claim.clone()) };
+        let on_device = || operations.into_iter().try_for_each(|leg| stream.submit_now(leg));
+        match host {
+            SOURCE => on_host().and_then(|()| on_device()),
+            _ => on_device().and_then(|()| on_host()),
+        }?;
     }
     Ok(true)
 }

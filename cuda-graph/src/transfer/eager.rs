@@ -3,7 +3,7 @@
 
 use std::{ptr, sync::Arc};
 
-use cuda_handles::{AccessMode, Error, ErrorKind, Owner, Result};
+use cuda_handles::{AccessMode, Error, ErrorKind, HostAccess, Owner, Result};
 
 use super::{
     deferred,
@@ -30,11 +30,11 @@ type Outcome<S, D> = <D as Place>::Outcome<<S as Place>::Outcome<()>>;
 /// ordinary host memory, and the source can be [converted](super::convert). Bytes between the
 /// destination's elements are not written. If the two overlap, it is as if the source were read first.
 ///
-/// - **Without a stream** it follows the work queued on all but the non-blocking streams, and returns
-///   when the data has arrived.
+/// - **Without a stream** it follows the queued work that writes the source or uses the destination, on
+///   whichever stream, as [`to_vec`](DeviceBuffer::to_vec) does. It returns when the data has arrived.
 /// - **With a stream** it is ordered on that. Between buffers it returns at once. With borrowed memory
 ///   it returns when it is done with that, which for a download or a large upload means a wait for the
-///   stream.
+///   stream. A download also follows the writes to its source on other streams.
 /// - **In a capture** it becomes a node. A borrowed source is then a [snapshot](Transfer::snapshot).
 ///
 /// It returns `()`, or a [`Completion`](crate::Completion) with the `Vec` if one is
@@ -154,6 +154,17 @@ unsafe fn take_route(
     if matches!(route, Route::Deferred(_)) {
         pair.expect_unguarded()?;
     }
+    match (route, pair.context(), stream) {
+        (Route::Small | Route::Direct, Some(context), None) => {
+            Lane { context, stream }.catch_up([pair])?;
+        }
+        (Route::Direct | Route::Deferred(_), _, Some(stream)) if pair.is_download() => {
+            let mut access = HostAccess::default();
+            pair.declare(&mut access, true);
+            access.precede(stream.handle())?;
+        }
+        _ => {}
+    }
     // SAFETY: the caller's promise.
     unsafe {
         let host = match (route, stream) {
@@ -178,7 +189,7 @@ unsafe fn take_route(
             return Ok(());
         }
         let lane = host.and(pair.context()).map(|context| Lane { context, stream });
-        lane.map_or(Ok(()), Lane::catch_up)?;
+        lane.map_or(Ok(()), |lane| lane.catch_up([pair]))?;
         let _reservations = task.reserve()?;
         pipeline::run(&[task], lane, None)
     }
@@ -195,7 +206,7 @@ fn direct(pair: &Pair, stream: Option<&Stream>) -> Result<()> {
     // the work has finished.
     context
         .handle()
-        .on_default_stream(|driver, raw| unsafe { operation.0.action.enqueue(driver, raw) })
+        .on_side_stream(|driver, raw| unsafe { operation.0.action.enqueue(driver, raw) })
 }
 
 /// # Safety
@@ -205,11 +216,11 @@ unsafe fn small(pair: &Pair, stream: Option<&Stream>) -> Result<()> {
     let context = pair.context().ok_or_else(|| invalid("no operand is a buffer"))?;
     match (pair.ends[DESTINATION].store.mapped(), stream) {
         // SAFETY: both runs have this many bytes, and the copy ends before the call does.
-        (None, _) => context.handle().on_default_stream(|driver, _| unsafe {
-            driver.cuMemcpyDtoH(pointer(to).cast(), from, bytes)
+        (None, _) => context.handle().on_side_stream(|driver, raw| unsafe {
+            driver.cuMemcpyDtoHAsync(pointer(to).cast(), from, bytes, raw)
         }),
         // SAFETY: as above.
-        (Some(_), None) => context.handle().on_default_stream(|driver, raw| unsafe {
+        (Some(_), None) => context.handle().on_side_stream(|driver, raw| unsafe {
             driver.cuMemcpyHtoDAsync(to, pointer(from).cast(), bytes, raw)
         }),
         (Some(device), Some(stream)) => {
@@ -217,10 +228,11 @@ unsafe fn small(pair: &Pair, stream: Option<&Stream>) -> Result<()> {
             // SAFETY: the run has this many bytes.
             let ours =
                 Arc::new(unsafe { &*ptr::slice_from_raw_parts(pointer(from), bytes) }.to_vec());
-            let (start, owners) = (ours.as_ptr(), [Owner::new(ours), device.memory.owner()]);
+            let (start, written) = (ours.as_ptr(), pair.walk.span(DESTINATION, AccessMode::Write));
+            let operands = [(Owner::new(ours), None), (device.memory.owner(), Some(written))];
             // SAFETY: the owners hold both runs, neither of which is pinned.
             unsafe {
-                stream.handle().submit(owners, &[], |driver, raw| {
+                stream.handle().submit_declared(operands, &[], |driver, raw| {
                     driver.cuMemcpyHtoDAsync(to, start.cast(), bytes, raw)
                 })
             }

@@ -15,7 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cuda_handles::{Error, Result};
+use cuda_handles::{Error, HostAccess, Result};
 
 use super::task::Task;
 use crate::{
@@ -25,6 +25,7 @@ use crate::{
     staging::Slot,
     stream::Stream,
     sync::lock,
+    view::Pair,
 };
 
 /// How long a thread spins for its turn. A turn takes microseconds, and waking up up to hundreds.
@@ -40,9 +41,11 @@ pub(super) struct Lane<'a> {
 
 impl Lane<'_> {
     /// Waits for the work that a copy follows.
-    pub(super) fn catch_up(self) -> Result<()> {
-        let on_default_stream = || self.context.handle().on_default_stream(|_, _| Ok(()));
-        self.stream.map_or_else(on_default_stream, Stream::synchronize)
+    pub(super) fn catch_up<'a>(self, pairs: impl IntoIterator<Item = &'a Pair>) -> Result<()> {
+        let mut access = HostAccess::default();
+        pairs.into_iter().for_each(|pair| pair.declare(&mut access, self.stream.is_some()));
+        self.stream.map_or(Ok(()), Stream::synchronize)?;
+        access.wait(self.context.handle())
     }
 
     pub(super) fn stream(self, host: Side) -> Result<Stream> {

@@ -5,7 +5,7 @@ use cuda_handles::{DeviceMemory, Error, PinnedMemory, Result, sys::CUdeviceptr};
 
 use super::{End, IntoView, Mapped, Store, View};
 use crate::{
-    buffer::{Allocate, Buffer, Memory},
+    buffer::{Allocate, Buffer, Memory, Storage},
     context::Context,
     element::{Dynamic, ElementType, Item},
     error::invalid,
@@ -41,8 +41,13 @@ impl<M: Allocate> View<Dynamic, M> {
 }
 
 impl<T, M: Memory> View<T, M> {
-    /// The device's address of the element whose indices are 0. It keeps nothing alive.
+    /// The device's address of the element whose indices are 0. It is as [`Buffer::address`] says.
     pub fn address(&self) -> CUdeviceptr {
+        self.end.store.mapped().inspect(|mapped| mapped.memory.lend());
+        self.start()
+    }
+
+    fn start(&self) -> CUdeviceptr {
         self.end.store.base() + self.end.layout.offset as u64
     }
 }
@@ -52,11 +57,11 @@ impl<T: Pod, M: Memory> View<T, M> {
     pub fn to_buffer(&self) -> Result<Buffer<T, M>> {
         let buffer = |bytes| {
             let Mapped { memory, context } = self.end.store.mapped()?;
-            let is_aligned = self.address().is_multiple_of(align_of::<T>() as u64);
+            let is_aligned = self.start().is_multiple_of(align_of::<T>() as u64);
             Some(Buffer::of(M::from_any(memory).filter(|_| is_aligned)?, bytes, context))
         };
         let unaligned =
-            || invalid(format!("{:#x} is not aligned for {}", self.address(), self.end.item));
+            || invalid(format!("{:#x} is not aligned for {}", self.start(), self.end.item));
         (self.end.layout.contiguous().and_then(|bytes| buffer(bytes).ok_or_else(unaligned)))
             .map_err(|error: Error| error.attempting("make a buffer of a view"))
     }

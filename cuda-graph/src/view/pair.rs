@@ -1,10 +1,10 @@
 //! A source and a destination that fit each other.
 
-use cuda_handles::{AccessMode, Result};
+use cuda_handles::{AccessMode, HostAccess, Result};
 
 use super::{End, IntoView, Source, Store};
 use crate::{
-    buffer::check_lengths,
+    buffer::{Storage, check_lengths},
     context::Context,
     element::{Conversion, ElementType, F8Overflow},
     error::{invalid, overlapping},
@@ -79,6 +79,22 @@ impl Pair {
 
     pub(crate) fn overlaps(&self) -> Result<bool> {
         self.ends[SOURCE].overlaps(&self.ends[DESTINATION])
+    }
+
+    pub(crate) fn is_download(&self) -> bool {
+        matches!(self.sites(), [Site::Device, to] if to != Site::Device)
+    }
+
+    /// Adds the device memory for which the copy follows work on any stream. With a stream of its own, that is
+    /// only what it brings to the host.
+    pub(crate) fn declare(&self, access: &mut HostAccess, has_stream: bool) {
+        if has_stream && !self.is_download() {
+            return;
+        }
+        for (side, mode) in [(SOURCE, AccessMode::Read), (DESTINATION, AccessMode::Write)] {
+            let memory = self.ends[side].store.mapped().and_then(|mapped| mapped.memory.device());
+            memory.inspect(|memory| access.add(memory, self.walk.span(side, mode)));
+        }
     }
 
     /// For a copy in several steps, each of which would be refused only for its own bytes.

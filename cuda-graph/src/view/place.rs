@@ -98,13 +98,13 @@ impl<T: Send + 'static> Place for Taken<'_, T> {
             |vec| unsafe { mem::take(&mut *ptr::with_exposed_provenance_mut::<Vec<T>>(vec)) };
         let vec = vec.map(take).unwrap_or_default();
         let completion = handover.completion.take().unwrap_or_else(Completion::done);
-        let Some(loan) = handover.loan.take() else { return completion.giving(vec) };
+        let loan = handover.loan.take().unwrap_or_default();
         *lock(&loan.vec) = Some(Box::new(vec));
-        completion.giving_with(move || {
-            lock(&loan.vec)
-                .take()
-                .and_then(|vec| vec.downcast().ok())
-                .map_or(Vec::new(), |vec| *vec)
+        completion.giving_back(move || {
+            // After a device fault, a host function may be under way.
+            loan.revoke();
+            let vec = lock(&loan.vec).take().and_then(|vec| vec.downcast().ok());
+            vec.map_or(Vec::new(), |vec| *vec)
         })
     }
 }
@@ -118,6 +118,11 @@ pub(crate) struct Loan {
 }
 
 impl Loan {
+    /// Waits for a host function that is using the elements, and keeps later ones away.
+    fn revoke(&self) {
+        *self.is_revoked.write().unwrap_or_else(PoisonError::into_inner) = true;
+    }
+
     /// Runs `work`, which may use the elements, unless the caller has kept them.
     pub(crate) fn using(&self, work: impl FnOnce()) {
         let is_revoked = self.is_revoked.read().unwrap_or_else(PoisonError::into_inner);
@@ -129,8 +134,7 @@ impl Loan {
 
 /// What is left of a copy when its call ends. Outside this crate it has no name.
 ///
-/// If it is dropped with its loan, the `Vec` is still the caller's. So that revokes the loan, and
-/// waits for a host function that is using it.
+/// If it is dropped with its loan, the `Vec` is still the caller's. So that revokes the loan.
 #[derive(Default)]
 #[expect(missing_debug_implementations)]
 pub struct Handover {
@@ -142,7 +146,7 @@ impl Drop for Handover {
     #[inline]
     fn drop(&mut self) {
         if let Some(loan) = &self.loan {
-            *loan.is_revoked.write().unwrap_or_else(PoisonError::into_inner) = true;
+            loan.revoke();
         }
     }
 }

@@ -1,8 +1,7 @@
 //! The process's cleanup thread: its start, and what becomes of it at exit and in a fork.
 //!
-//! A second thread runs the same loop for the releases that wait for the device. They are made when
-//! a context looks idle, but work can start just then, or belong to another library. On the cleanup
-//! thread they would hold up every other release, and every flush, until that work ended.
+//! A second thread runs the same loop for the releases that wait for the device. On the cleanup thread
+//! they would hold up every other release, and every flush.
 //!
 //! A third wakes futures, and starts with the first that is pending. It asks the driver and sleeps in
 //! turn: a host function never runs after a fault, and an event that the driver sleeps on wakes later.
@@ -10,7 +9,7 @@
 
 use std::{
     hint, mem,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{Arc, Mutex, OnceLock, PoisonError, RwLock},
     thread,
     time::{Duration, Instant},
 };
@@ -25,11 +24,15 @@ use crate::{
 /// How long an exiting process waits for the job that a thread has in hand.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
+/// How long a caller waits for the cleanup thread unasked. An owner's drop may be waiting for that caller.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+
 type Worker = OnceLock<Arc<Cleanup>>;
 
 static CLEANUP: Worker = OnceLock::new();
 static RELEASE: Worker = OnceLock::new();
 static WAKE: Worker = OnceLock::new();
+static IS_EXITING: RwLock<bool> = RwLock::new(false);
 static STARTING: Mutex<()> = Mutex::new(());
 
 fn refused(what: &str) -> Error {
@@ -84,7 +87,16 @@ extern "C" fn in_forked_child() {
     role::mark_forked();
 }
 
+/// Runs `work` on a thread other than these, unless the process is exiting. The exit waits for it.
+pub(crate) fn unless_exiting<T>(work: impl FnOnce() -> T) -> Option<T> {
+    let is_exiting = IS_EXITING.read().unwrap_or_else(PoisonError::into_inner);
+    (!*is_exiting).then(work)
+}
+
 extern "C" fn at_exit() {
+    if !role::is_forked() {
+        *IS_EXITING.write().unwrap_or_else(PoisonError::into_inner) = true;
+    }
     let workers = [&WAKE, &CLEANUP, &RELEASE].into_iter();
     workers.filter_map(running).for_each(|worker| worker.stop(EXIT_PATIENCE));
 }
@@ -109,6 +121,18 @@ pub(crate) fn push(job: Job) {
 /// Queues a release that may wait for the device.
 pub(crate) fn defer_waiting(release: impl FnOnce() + Send + 'static) {
     push_to(&RELEASE, Job::new(|_: &mut State| release()));
+}
+
+/// Has the thread for such releases poll `watch`.
+pub(crate) fn watch_waiting(watch: impl Watch + 'static) {
+    push_to(&RELEASE, Job::new(|state: &mut State| state.watches.push(Box::new(watch))));
+}
+
+/// As [`flush`], but it gives up after a while, or where the thread must not wait. Returns whether it
+/// got through.
+pub(crate) fn try_flush() -> bool {
+    role::may_block().is_ok()
+        && running(&CLEANUP).is_none_or(|cleanup| cleanup.flush_within(FLUSH_PATIENCE))
 }
 
 /// As [`flush`], and also waits for the releases that may wait for the device.
@@ -162,14 +186,14 @@ pub(crate) fn retry<T: Send + 'static>(
 /// Waits until the cleanup thread has released what was dropped so far, the owners of stream
 /// work that has been waited for, and whatever those release in turn.
 ///
-/// It does not wait for the device, nor for the releases that are put off until a context is idle or,
+/// It does not wait for the device, nor for the releases that would stall a busy context or,
 /// for [another library's objects](crate::Context::foreign_owner), until its captures have ended.
 /// The driver lets go of a launched graph's owners on a thread of its own, a fraction of a
 /// millisecond after the launch ends, so a flush can come too early for those. So it can for a graph
 /// while another thread is inside a launch of it, or inside a trim that waits.
 ///
 /// # Errors
-/// [`ErrorKind::WrongThread`] in a host callback or in an owner's drop.
+/// [`ErrorKind::WrongThread`] in a host callback, in an owner's drop, or in a closure that holds a lock.
 pub fn flush() -> Result<()> {
     role::may_block().map_err(|error| error.attempting("flush the cleanup queue"))?;
     if let Some(cleanup) = running(&CLEANUP) {

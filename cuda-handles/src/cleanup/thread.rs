@@ -62,6 +62,8 @@ pub(super) struct Cleanup {
     /// Whether the loop has ended. Its lock also orders the answers to flushes.
     ended: Mutex<bool>,
     progress: Condvar,
+    /// The answer to the last flush that was given up on.
+    overdue: Mutex<Option<Arc<AtomicBool>>>,
 }
 
 impl Cleanup {
@@ -74,6 +76,7 @@ impl Cleanup {
             stopping: AtomicBool::new(false),
             ended: Mutex::new(false),
             progress: Condvar::new(),
+            overdue: Mutex::new(None),
         }
     }
 
@@ -88,13 +91,38 @@ impl Cleanup {
 
     /// Returns once all that was pushed before has run, or the loop has ended.
     pub(super) fn flush(&self) {
-        let answered = Arc::new(AtomicBool::new(false));
-        let answer = answered.clone();
-        self.push(Job::new(|state: &mut State| state.flushes.push(answer)));
+        let answered = self.ask();
         let mut ended = self.ended.lock().unwrap_or_else(PoisonError::into_inner);
         while !*ended && !answered.load(Relaxed) {
             ended = self.progress.wait(ended).unwrap_or_else(PoisonError::into_inner);
         }
+    }
+
+    /// As [`flush`](Self::flush), for a caller that a job may be waiting for. Returns whether it was
+    /// answered in time. Until a late answer has come, others do not wait at all.
+    pub(super) fn flush_within(&self, patience: Duration) -> bool {
+        let overdue = || self.overdue.lock().unwrap_or_else(PoisonError::into_inner);
+        if overdue().as_ref().is_some_and(|answered| !answered.load(Relaxed)) {
+            return false;
+        }
+        let (answered, start) = (self.ask(), Instant::now());
+        let mut ended = self.ended.lock().unwrap_or_else(PoisonError::into_inner);
+        while !*ended && !answered.load(Relaxed) {
+            let Some(left) = patience.checked_sub(start.elapsed()) else {
+                *overdue() = Some(answered);
+                return false;
+            };
+            ended =
+                self.progress.wait_timeout(ended, left).unwrap_or_else(PoisonError::into_inner).0;
+        }
+        true
+    }
+
+    fn ask(&self) -> Arc<AtomicBool> {
+        let answered = Arc::new(AtomicBool::new(false));
+        let answer = answered.clone();
+        self.push(Job::new(|state: &mut State| state.flushes.push(answer)));
+        answered
     }
 
     /// Ends the loop after the job in hand, and waits up to `patience` for that. The jobs that are

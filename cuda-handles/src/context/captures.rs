@@ -2,18 +2,19 @@
 #![allow(unsafe_code)]
 
 use std::{
-    collections::BTreeMap,
-    ptr,
     sync::{
-        Condvar, Mutex, MutexGuard, PoisonError,
+        Condvar, Mutex, PoisonError,
         atomic::{AtomicUsize, Ordering},
     },
     time::{Duration, Instant},
 };
 
-use cuda_sys::{CUresult, CUstream, CUstream_st, CUstreamCaptureStatus as Status, Driver};
+use cuda_sys::{CUstream, CUstreamCaptureStatus as Status, Driver};
 
-use crate::{error, handle::Raw, sync::lock};
+use crate::{
+    error, role,
+    sync::{CheckedGuard, CheckedMutex, lock},
+};
 
 /// How long foreign owners wait for a gap between captures before new captures wait for them.
 const GRACE: Duration = Duration::from_millis(20);
@@ -53,11 +54,9 @@ pub(crate) struct Captures {
     /// Those that were begun through this library.
     under_way: AtomicUsize,
     /// Stands in for the locks of the graphs that are being captured.
-    graphs: Mutex<()>,
+    graphs: CheckedMutex<()>,
     turns: Mutex<Turns>,
     dropped: Condvar,
-    /// The live streams that other libraries know of, by address, with how often each was shared.
-    shared_streams: Mutex<BTreeMap<usize, (Raw<CUstream_st>, usize)>>,
 }
 
 impl Captures {
@@ -89,10 +88,9 @@ impl Captures {
     }
 
     /// Returns whether an owner can be dropped now. If so, new captures wait until [`dropped`](Self::dropped).
-    /// The context must be current.
-    pub(super) fn may_drop(&self, driver: &Driver) -> bool {
+    pub(super) fn may_drop(&self, has_foreign_capture: impl FnOnce() -> bool) -> bool {
         let was_free = !self.any();
-        let is_foreign = was_free && self.any_foreign(driver);
+        let is_foreign = was_free && has_foreign_capture();
         let turns = &mut *lock(&self.turns);
         turns.is_dropping = was_free && !is_foreign && !self.any();
         // Holding our captures back would not end another library's.
@@ -106,33 +104,7 @@ impl Captures {
         self.dropped.notify_all();
     }
 
-    pub(crate) fn lock(&self) -> MutexGuard<'_, ()> {
-        lock(&self.graphs)
-    }
-
-    /// # Safety
-    /// `stream` is of this context, and alive until as many calls of [`unshare`](Self::unshare).
-    pub(crate) unsafe fn share(&self, stream: CUstream) {
-        lock(&self.shared_streams).entry(stream.addr()).or_insert((Raw(stream), 0)).1 += 1;
-    }
-
-    pub(crate) fn unshare(&self, stream: CUstream) {
-        let streams = &mut *lock(&self.shared_streams);
-        if let Some((raw, count @ 2..)) = streams.remove(&stream.addr()) {
-            streams.insert(stream.addr(), (raw, count - 1));
-        }
-    }
-
-    /// Whether another library is known to be capturing.
-    fn any_foreign(&self, driver: &Driver) -> bool {
-        let is_capturing = |stream| {
-            // SAFETY: a stream is alive while it is listed.
-            unsafe { is_capturing(driver, stream) }.unwrap_or_else(|error| {
-                // The default stream gives this error while any blocking stream is captured.
-                error.code() == Some(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
-            })
-        };
-        is_capturing(ptr::null_mut())
-            || lock(&self.shared_streams).values().any(|(stream, _)| is_capturing(stream.0))
+    pub(crate) fn lock(&self) -> error::Result<CheckedGuard<'_, ()>> {
+        self.graphs.lock().ok_or_else(role::reentered)
     }
 }

@@ -78,7 +78,8 @@ impl Context {
         let is_any_left = || !lock(waiting).values.is_empty();
         // A failure is tried again later.
         let _ = self.enter_relaxed(|driver| {
-            while is_any_left() && captures.may_drop(driver) {
+            while is_any_left() && captures.may_drop(|| self.streams().has_foreign_capture(driver))
+            {
                 let value = lock(waiting).values.pop_front();
                 contain(|| drop(value));
             }

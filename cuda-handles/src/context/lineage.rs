@@ -4,25 +4,23 @@
 //! those lists without a lock. So two such calls corrupt the heap even if each has its own objects
 //! to itself, as when one thread instantiates a graph while another destroys an older executable.
 
-use std::sync::{
-    Mutex,
-    atomic::{AtomicUsize, Ordering::Relaxed},
-};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::sync::lock;
+use crate::{role, sync::CheckedMutex};
 
 #[derive(Default)]
 pub(crate) struct Lineage {
     /// The innermost of all locks.
-    turn: Mutex<()>,
+    turn: CheckedMutex<()>,
     /// How many calls hold or want it that can wait for the device.
     stalls: AtomicUsize,
 }
 
 impl Lineage {
     pub(crate) fn changing<T>(&self, call: impl FnOnce() -> T) -> T {
-        let _turn = lock(&self.turn);
-        call()
+        // A thread that has its turn already just goes on.
+        let _turn = self.turn.lock();
+        role::locked(call)
     }
 
     /// As [`changing`](Self::changing), for a call that can wait for the device.

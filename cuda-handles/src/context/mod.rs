@@ -3,38 +3,48 @@
 
 mod captures;
 mod current;
-mod default_stream;
 mod foreign;
+mod leftovers;
 mod lineage;
+mod mapping;
 mod open;
+mod pinned_cache;
 mod pool;
+mod reclaim;
 mod registered;
-mod spares;
+mod side_stream;
+mod usage;
 
 use std::{
     ffi::CStr,
-    fmt,
+    fmt, mem,
     num::NonZeroUsize,
-    sync::{Mutex, OnceLock},
-    thread,
-    time::Duration,
+    sync::{Mutex, OnceLock, Weak},
 };
 
-use cuda_sys::{CUcontext, CUctx_st, CUdevice, CUdevice_attribute, Driver};
+use cuda_sys::{
+    CUcontext, CUctx_st, CUdevice, CUdevice_attribute, CUevent_st, CUstream_st, Driver,
+};
 
-use self::{captures::Captures, lineage::Lineage, pool::Pool, spares::Spares};
+use self::{
+    captures::Captures, leftovers::Leftovers, lineage::Lineage, pinned_cache::PinnedCache,
+    pool::Pool, usage::Usage,
+};
 pub(crate) use self::{
     captures::is_capturing,
+    leftovers::Release,
+    pinned_cache::Block,
     registered::Registered,
-    spares::{Block, Leftover},
+    side_stream::SMALL_BYTES,
+    usage::{Backlog, Size},
 };
+pub use self::{reclaim::Reclaim, usage::MemoryUse};
 use crate::{
     cleanup,
-    error::{Error, ErrorKind, Result, unwitnessed},
+    error::{Error, ErrorKind, Result},
     handle::{Closed, Handle, Raw},
-    role,
+    stream::Streams,
     sync::lock,
-    trace,
 };
 
 /// A device's primary context, or [another library's](Self::from_raw). Every other handle holds its
@@ -49,17 +59,6 @@ pub struct Context(Handle<Inner>);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ContextId(NonZeroUsize);
 
-/// How many bytes a context's allocations hold. Memory counts until it is released, which can be
-/// long after its last handle is dropped. What is cached for reuse does not count.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct MemoryUse {
-    /// On the device.
-    pub device: usize,
-    /// Pinned, on the host.
-    pub pinned: usize,
-}
-
 struct Inner {
     driver: Driver,
     ordinal: usize,
@@ -68,17 +67,23 @@ struct Inner {
     origin: open::Origin,
     total_memory: usize,
     pool: Pool,
-    spares: Spares,
+    pinned: PinnedCache,
+    /// Those that no fence has.
+    events: Mutex<Vec<Raw<CUevent_st>>>,
+    /// Those that no caller has.
+    side_streams: Mutex<Vec<Raw<CUstream_st>>>,
+    streams: Streams,
+    leftovers: Leftovers,
+    reclaimers: Mutex<Vec<Weak<dyn Reclaim>>>,
     captures: Captures,
     lineage: Lineage,
     waiting: Mutex<foreign::Waiting>,
-    in_use: Mutex<MemoryUse>,
+    /// Held while a thread has two graphs locked that others can ask for in the other order.
+    graph_pairs: Mutex<()>,
+    usage: Usage,
     /// The first device fault that was seen.
     fault: OnceLock<Error>,
 }
-
-/// The driver lets go of a launch's owners up to 0.3 ms after a wait for it has returned.
-const DESTRUCTOR_LAG: Duration = Duration::from_millis(5);
 
 impl Inner {
     #[inline]
@@ -89,6 +94,24 @@ impl Inner {
 
     fn enter_relaxed<T>(&self, call: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
         self.enter(|driver| current::relaxed(driver, call))
+    }
+
+    /// Destroys the unused events and streams. Goes on past an error, keeps that one, and returns it.
+    fn destroy_spares(&self, driver: &Driver) -> Result<()> {
+        fn each<T>(
+            list: &Mutex<Vec<Raw<T>>>,
+            destroy: impl Fn(*mut T) -> Result<(), cuda_sys::Error>,
+        ) -> Result<()> {
+            let (mut spares, mut outcome) = (mem::take(&mut *lock(list)), Ok(()));
+            spares.retain(|raw| destroy(raw.0).map_err(|error| outcome = Err(error)).is_err());
+            lock(list).append(&mut spares);
+            Ok(outcome?)
+        }
+        // SAFETY: nothing uses what is listed, and it leaves the list once it is destroyed.
+        unsafe {
+            each(&self.events, |event| driver.cuEventDestroy(event))
+                .and(each(&self.side_streams, |stream| driver.cuStreamDestroy(stream)))
+        }
     }
 }
 
@@ -111,11 +134,6 @@ impl Context {
     /// The device's memory in bytes.
     pub fn total_memory(&self) -> usize {
         self.0.total_memory
-    }
-
-    /// The memory that this library's allocations hold now.
-    pub fn memory_in_use(&self) -> MemoryUse {
-        if role::is_forked() { MemoryUse::default() } else { *lock(&self.0.in_use) }
     }
 
     /// The device's name.
@@ -180,48 +198,6 @@ impl Context {
         Err(Error::new(ErrorKind::WrongContext, "it belongs to another context"))
     }
 
-    /// Gives back to the driver all that is unused: free pool and graph memory, cached pinned
-    /// memory, and dropped modules and executables. The last three wait for the device.
-    pub fn trim(&self) -> Result<()> {
-        let trim = |driver: &Driver| {
-            cleanup::flush()?;
-            let released = self.spares().release_all(driver, &self.0.lineage);
-            // Executables among those may have held memory.
-            cleanup::flush()?;
-            // SAFETY: the driver leaves what running and queued graphs use.
-            let graph_memory = unsafe { driver.cuDeviceGraphMemTrim(self.0.device) };
-            released.and(self.pool().trim(driver)).and(graph_memory.map_err(Error::from))
-        };
-        self.enter_relaxed(trim).map_err(|error| error.attempting("trim the context"))
-    }
-
-    /// Destroys the dropped modules and executables that wait for the context to fall idle, if there are
-    /// more than `count`. That waits for the device.
-    #[doc(hidden)]
-    pub fn limit_leftovers(&self, count: usize) {
-        if role::may_block().is_ok() && self.spares().leftovers() > count {
-            let release =
-                |driver: &Driver| self.spares().release_leftovers(driver, &self.0.lineage);
-            trace::released("what was put off", self.enter_relaxed(release));
-        }
-    }
-
-    /// Runs `attempt`. If that runs out of memory, calls [`trim`](Self::trim) and runs it again.
-    #[doc(hidden)]
-    pub fn reclaiming<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-        let mut outcome = attempt();
-        for pause in [Duration::ZERO, DESTRUCTOR_LAG] {
-            if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory) {
-                break;
-            }
-            thread::sleep(pause);
-            if unwitnessed(|| self.trim()).is_ok() {
-                outcome = attempt();
-            }
-        }
-        outcome
-    }
-
     /// Drops `value` on the cleanup thread.
     #[doc(hidden)]
     pub fn drop_later(&self, value: impl Send + 'static) {
@@ -246,9 +222,17 @@ impl Context {
     /// at once if the graphs descend from one another. That is each call that clones, embeds,
     /// instantiates or updates from a graph, or destroys a graph, a child node or an executable.
     ///
-    /// This library's own calls do so already, and `call` must not call it.
+    /// This library's own calls do so already. Within `call`, one that uses a stream or waits gives
+    /// [`ErrorKind::WrongThread`].
     pub fn changing_lineage<T>(&self, call: impl FnOnce() -> T) -> T {
         self.0.lineage.changing(call)
+    }
+
+    /// Runs `edit`, which locks two graphs that its thread has no exclusive borrow of.
+    #[doc(hidden)]
+    pub fn locking_two_graphs<T>(&self, edit: impl FnOnce() -> T) -> T {
+        let _turn = lock(&self.0.graph_pairs);
+        edit()
     }
 
     /// Makes one call that destroys an object of this context.
@@ -259,8 +243,16 @@ impl Context {
         self.enter_relaxed(|driver| Ok(call(driver)?))
     }
 
-    pub(crate) fn count_memory(&self, change: impl FnOnce(&mut MemoryUse)) {
-        change(&mut lock(&self.0.in_use));
+    fn destroy_spares(&self) -> Result<()> {
+        self.enter_relaxed(|driver| self.0.destroy_spares(driver))
+    }
+
+    pub(crate) fn keep_event(&self, event: Raw<CUevent_st>) {
+        lock(&self.0.events).push(event);
+    }
+
+    pub(crate) fn take_event(&self) -> Option<Raw<CUevent_st>> {
+        lock(&self.0.events).pop()
     }
 
     /// Whether a capture that was begun through this library is under way, on any thread.
@@ -283,22 +275,14 @@ impl Context {
         &self.0.pool
     }
 
-    pub(crate) fn spares(&self) -> &Spares {
-        &self.0.spares
+    #[inline]
+    pub(crate) fn streams(&self) -> &Streams {
+        &self.0.streams
     }
 
-    /// Starts the releases that were put off, if no stream is busy.
-    pub(crate) fn release_if_idle(&self) {
-        if self.spares().has_release_due() {
-            let context = self.clone();
-            cleanup::defer_waiting(move || {
-                let release = |driver: &Driver| {
-                    context.spares().release_while_idle(driver, &context.0.lineage);
-                    Ok(())
-                };
-                trace::released("what was put off", context.enter_relaxed(release));
-            });
-        }
+    #[inline]
+    pub(crate) fn usage(&self) -> &Usage {
+        &self.0.usage
     }
 
     /// Remembers `error` if it is a device fault.

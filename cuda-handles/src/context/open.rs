@@ -9,7 +9,9 @@ use std::{
 use cuda_sys::{CUcontext, CUdevice, Driver};
 use scopeguard::{ScopeGuard, guard};
 
-use super::{Context, Inner, current, foreign::Value, pool::Pool};
+use super::{
+    Context, Inner, current, foreign::Value, mapping, pinned_cache::PinnedCache, pool::Pool,
+};
 use crate::{
     cleanup,
     custody::{Custody, expect_handle},
@@ -77,6 +79,7 @@ impl Inner {
     unsafe fn new(driver: &Driver, ordinal: usize, foreign: Option<CUcontext>) -> Result<Self> {
         let (device, is_primary) = (device_at(driver, ordinal)?, foreign.is_none());
         let (mut total_memory, mut raw) = (0, foreign.unwrap_or(ptr::null_mut()));
+        let pinned = PinnedCache::new(mapping::host_node(driver, device)?);
         // SAFETY: all places are valid. A primary context is live from its retain to the rollback.
         let pool = unsafe {
             driver.cuDeviceTotalMem(&mut total_memory, device)?;
@@ -92,7 +95,8 @@ impl Inner {
             ScopeGuard::into_inner(retained);
             pool
         };
-        let (spares, captures, lineage, waiting, in_use, fault) = Default::default();
+        let (events, side_streams, streams, leftovers, reclaimers) = Default::default();
+        let (captures, lineage, waiting, graph_pairs, usage, fault) = Default::default();
         Ok(Self {
             driver: driver.clone(),
             ordinal,
@@ -101,11 +105,17 @@ impl Inner {
             origin: Origin { is_primary, custodies: Mutex::default() },
             total_memory,
             pool,
-            spares,
+            pinned,
+            events,
+            side_streams,
+            streams,
+            leftovers,
+            reclaimers,
             captures,
             lineage,
             waiting,
-            in_use,
+            graph_pairs,
+            usage,
             fault,
         })
     }
@@ -116,8 +126,9 @@ impl Resource for Inner {
 
     fn destroy(self) -> Result<()> {
         let mut outcome = self.enter_relaxed(|driver| {
-            // SAFETY: every user of the pool held this context, so none is left.
-            self.spares.release_all(driver, &self.lineage).and(unsafe { self.pool.destroy(driver) })
+            let spares = self.destroy_spares(driver);
+            // SAFETY: every user of the pool and the cache held this context, so none is left.
+            unsafe { spares.and(self.pinned.destroy(driver)).and(self.pool.destroy(driver)) }
         });
         let custodies = mem::take(&mut *lock(&self.origin.custodies));
         let adoptions = custodies.iter().filter(|(is_adopted, _)| *is_adopted).count();
@@ -184,19 +195,27 @@ impl Context {
     /// As for [`Inner::new`].
     unsafe fn open(driver: &Driver, ordinal: usize, foreign: Option<CUcontext>) -> Result<Self> {
         role::may_call_driver()?;
-        let mut contexts = lock(&CONTEXTS);
-        contexts.retain(|context| context.strong_count() > 0);
         let is_wanted = |open: &Handle<Inner>| {
             let its_foreign = (!open.origin.is_primary).then_some(open.raw.0);
             open.driver == *driver && open.ordinal == ordinal && its_foreign == foreign
         };
-        if let Some(same) = contexts.iter().filter_map(Handle::upgrade).find(is_wanted) {
+        let find = |contexts: &[_]| contexts.iter().filter_map(Handle::upgrade).find(is_wanted);
+        if let Some(same) = find(&lock(&CONTEXTS)) {
             return Ok(Self(same));
         }
         cleanup::start()?;
+        // This can take seconds, in which other devices must not have to wait.
         // SAFETY: the caller's promise.
         let context = Self(Handle::new(unsafe { Inner::new(driver, ordinal, foreign) }?));
+        let mut contexts = lock(&CONTEXTS);
+        if let Some(same) = find(&contexts) {
+            // Another thread was first, and the one that was made here must not outlast a foreign context.
+            drop(contexts);
+            return context.0.into_resource().map_or(Ok(()), Inner::destroy).map(|()| Self(same));
+        }
+        contexts.retain(|context| context.strong_count() > 0);
         contexts.push(context.0.downgrade());
+        drop(contexts);
         // For good, because owners' drops may call the driver themselves.
         let theirs = context.clone();
         cleanup::defer(move || drop(theirs.enter(current::relax)));

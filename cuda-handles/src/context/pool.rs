@@ -1,21 +1,28 @@
 //! A context's stream-ordered memory pool, and the private stream that orders it.
 #![allow(unsafe_code)]
 
-use std::ptr;
+use std::{
+    ptr,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use cuda_sys::{
-    CUdevice, CUmemAllocationType, CUmemLocationType, CUmemPool_attribute, CUmemPoolHandle_st,
-    CUmemPoolProps, CUstream_flags, CUstream_st, Driver,
+    CUdevice, CUdevice_attribute, CUdeviceptr, CUmemAllocationType, CUmemLocationType,
+    CUmemPool_attribute as Attribute, CUmemPoolHandle_st, CUmemPoolProps, CUstream_flags,
+    CUstream_st, Driver,
 };
 use scopeguard::{ScopeGuard, guard};
 
 use crate::{error::Result, handle::Raw};
 
 /// Its methods need the context to be current.
+#[derive(Default)]
 pub(crate) struct Pool {
-    pub(crate) raw: Raw<CUmemPoolHandle_st>,
-    /// Carries only allocations, their first contents and frees, so it never waits for user work.
-    pub(crate) stream: Raw<CUstream_st>,
+    /// `None` on a device that has no pools. The stream carries only allocations and frees, which take no
+    /// turn on the device.
+    raw: Option<(Raw<CUmemPoolHandle_st>, Raw<CUstream_st>)>,
+    /// The bytes that were freed since the pool was last trimmed.
+    freed: AtomicUsize,
 }
 
 impl Pool {
@@ -27,37 +34,108 @@ impl Pool {
         props.location.type_ = CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
         props.location.id = device;
         // By default a pool gives its free memory back at every wait, and maps it anew afterwards.
-        let threshold = CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-        let mut keep_all = u64::MAX;
+        let (threshold, mut keep_all) = (Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX);
+        let has_pools = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
 
-        let (mut pool, mut stream) = (ptr::null_mut(), ptr::null_mut());
+        let (mut is_supported, mut pool, mut stream) = (0, ptr::null_mut(), ptr::null_mut());
         // SAFETY: all places are valid, the attribute is a `u64`, and the rollback destroys a pool
         // that nobody else has seen.
         unsafe {
+            driver.cuDeviceGetAttribute(&mut is_supported, has_pools, device)?;
+            if is_supported == 0 {
+                return Ok(Self::default());
+            }
             driver.cuMemPoolCreate(&mut pool, &props)?;
             let pool = guard(pool, |pool| drop(driver.cuMemPoolDestroy(pool)));
             driver.cuMemPoolSetAttribute(*pool, threshold, (&raw mut keep_all).cast())?;
             driver.cuStreamCreate(&mut stream, CUstream_flags::CU_STREAM_NON_BLOCKING.0)?;
-            Ok(Self { raw: Raw(ScopeGuard::into_inner(pool)), stream: Raw(stream) })
+            let raw = Some((Raw(ScopeGuard::into_inner(pool)), Raw(stream)));
+            Ok(Self { raw, ..Self::default() })
         }
     }
 
-    pub(super) fn trim(&self, driver: &Driver) -> Result<()> {
+    pub(crate) fn exists(&self) -> bool {
+        self.raw.is_some()
+    }
+
+    /// The memory is ready for any stream. Without a pool it comes from `cuMemAlloc`.
+    pub(crate) fn allocate(&self, driver: &Driver, len: usize) -> Result<CUdeviceptr> {
+        let mut address = 0;
+        // SAFETY: the place is valid, both objects live as long as `self`, and the rollback frees memory
+        // that nobody else has seen.
+        unsafe {
+            let Some((pool, stream)) = &self.raw else {
+                return Ok(driver.cuMemAlloc(&mut address, len).map(|()| address)?);
+            };
+            driver.cuMemAllocFromPoolAsync(&mut address, len, pool.0, stream.0)?;
+            (driver.cuStreamSynchronize(stream.0))
+                .inspect_err(|_| drop(driver.cuMemFreeAsync(address, stream.0)))?;
+        }
+        Ok(address)
+    }
+
+    /// Without a pool this waits for the device.
+    ///
+    /// # Safety
+    /// `address` is from `cuMemAlloc` or a pool, and nothing uses or frees it again.
+    pub(crate) unsafe fn free(
+        &self,
+        driver: &Driver,
+        address: CUdeviceptr,
+    ) -> Result<(), cuda_sys::Error> {
+        // SAFETY: the caller's promise, and the stream lives as long as `self`.
+        unsafe {
+            match &self.raw {
+                Some((_, stream)) => driver.cuMemFreeAsync(address, stream.0),
+                None => driver.cuMemFree(address),
+            }
+        }
+    }
+
+    /// Notes that `len` bytes have come back, and keeps the free memory within `limit`.
+    pub(crate) fn limit(&self, driver: &Driver, len: usize, limit: usize) -> Result<()> {
+        if self.freed.fetch_add(len, Relaxed) + len < limit / 4 {
+            return Ok(());
+        }
+        self.trim(driver, limit - limit / 4)
+    }
+
+    fn attribute(&self, driver: &Driver, attribute: Attribute) -> Result<usize> {
+        let mut bytes = 0u64;
+        if let Some((pool, _)) = &self.raw {
+            // SAFETY: the pool lives as long as `self`, and each attribute that is asked for is a `u64`.
+            unsafe { driver.cuMemPoolGetAttribute(pool.0, attribute, (&raw mut bytes).cast()) }?;
+        }
+        Ok(bytes as usize)
+    }
+
+    pub(super) fn free_bytes(&self, driver: &Driver) -> Result<usize> {
+        let used = self.attribute(driver, Attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?;
+        let reserved = self.attribute(driver, Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?;
+        Ok(reserved.saturating_sub(used))
+    }
+
+    /// Gives back all but `keep` bytes of the free memory. That waits for no other work.
+    pub(super) fn trim(&self, driver: &Driver, keep: usize) -> Result<()> {
+        let Some((pool, stream)) = &self.raw else { return Ok(()) };
+        self.freed.store(0, Relaxed);
         // SAFETY: both objects live as long as `self`.
         unsafe {
-            driver.cuStreamSynchronize(self.stream.0)?;
-            Ok(driver.cuMemPoolTrimTo(self.raw.0, 0)?)
+            driver.cuStreamSynchronize(stream.0)?;
+            let used = self.attribute(driver, Attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?;
+            Ok(driver.cuMemPoolTrimTo(pool.0, used.saturating_add(keep))?)
         }
     }
 
     /// # Safety
     /// The pool is not used again.
     pub(super) unsafe fn destroy(&self, driver: &Driver) -> Result<()> {
+        let Some((pool, stream)) = &self.raw else { return Ok(()) };
         // SAFETY: the caller's promise.
         unsafe {
-            let freed = driver.cuStreamSynchronize(self.stream.0);
-            let stream = driver.cuStreamDestroy(self.stream.0);
-            Ok(freed.and(stream).and(driver.cuMemPoolDestroy(self.raw.0))?)
+            let freed = driver.cuStreamSynchronize(stream.0);
+            let stream = driver.cuStreamDestroy(stream.0);
+            Ok(freed.and(stream).and(driver.cuMemPoolDestroy(pool.0))?)
         }
     }
 }

@@ -16,6 +16,8 @@ use crate::{
 /// driver still has its pages.
 pub(crate) struct Registered {
     pub(crate) start: Raw<c_void>,
+    /// The bytes that the `Vec` has allocated.
+    pub(crate) capacity: usize,
     vec: mem::ManuallyDrop<Box<dyn Any + Send + Sync>>,
 }
 
@@ -41,7 +43,12 @@ impl Registered {
             return Err(Error::new(ErrorKind::Unsupported, cause).advising("copy it instead"));
         }
         ScopeGuard::into_inner(registered);
-        Ok(Self { start: Raw(start), vec: mem::ManuallyDrop::new(Box::new(mem::take(vec))) })
+        let capacity = vec.capacity() * size_of::<T>();
+        Ok(Self {
+            start: Raw(start),
+            capacity,
+            vec: mem::ManuallyDrop::new(Box::new(mem::take(vec))),
+        })
     }
 
     pub(crate) fn is_of<T: 'static>(&self) -> bool {

@@ -4,17 +4,20 @@ mod codes;
 mod witness;
 
 use std::{
+    any::Any,
     fmt,
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicU64, Ordering},
     },
 };
 
 use cuda_sys::CUresult;
 
+use crate::sync::lock;
+
 pub use self::witness::unwitnessed;
-pub(crate) use self::witness::{Witness, is_capturing};
+pub(crate) use self::witness::{Witness, is_capturing, is_capturing_strictly};
 
 /// The result of a call into this library.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -88,6 +91,8 @@ struct Details {
     label: Option<Box<str>>,
     remedy: Option<&'static str>,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+    /// What a failed wait would have given.
+    value: Option<Arc<Mutex<Option<Box<dyn Any + Send>>>>>,
     /// The same in every wording of one error.
     serial: u64,
     /// Whether it says what was attempted, as every error does that reaches a caller.
@@ -106,6 +111,7 @@ impl Error {
             label: None,
             remedy: None,
             source: None,
+            value: None,
             serial: NEXT.fetch_add(1, Ordering::Relaxed),
             is_worded: false,
         }))
@@ -131,6 +137,18 @@ impl Error {
     /// The label of the node or operation that failed, if it has one.
     pub fn label(&self) -> Option<&str> {
         self.0.label.as_deref()
+    }
+
+    /// Takes the `Vec` that a copy was handed, out of the error of its [`Completion`](crate::Completion). If
+    /// it was the destination, its elements can be anything.
+    pub fn take_vec<T: 'static>(&self) -> Option<Vec<T>> {
+        let value = lock(self.0.value.as_ref()?).take_if(|value| value.is::<Vec<T>>())?;
+        value.downcast().ok().map(|vec| *vec)
+    }
+
+    pub(crate) fn carrying(mut self, value: Box<dyn Any + Send>) -> Self {
+        self.0.value = Some(Arc::new(Mutex::new(Some(value))));
+        self
     }
 
     // The rest is how `cuda-graph` words its errors, and no part of the API.

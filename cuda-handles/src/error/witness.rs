@@ -7,7 +7,14 @@ use std::{cell::RefCell, rc::Rc};
 
 use super::{Error, Result};
 
-type First = Rc<RefCell<Option<Error>>>;
+#[derive(Debug)]
+struct Watched {
+    first: RefCell<Option<Error>>,
+    /// Whether the thread may wait meanwhile.
+    is_relaxed: bool,
+}
+
+type First = Rc<Watched>;
 
 // One for each of the thread's captures, the innermost last.
 thread_local!(static WITNESSES: RefCell<Vec<First>> = const { RefCell::new(Vec::new()) });
@@ -16,14 +23,14 @@ thread_local!(static WITNESSES: RefCell<Vec<First>> = const { RefCell::new(Vec::
 pub(crate) struct Witness(First);
 
 impl Witness {
-    pub(crate) fn start() -> Self {
-        let first = First::default();
+    pub(crate) fn start(is_relaxed: bool) -> Self {
+        let first = Rc::new(Watched { first: RefCell::default(), is_relaxed });
         let _ = WITNESSES.try_with(|all| all.borrow_mut().push(first.clone()));
         Self(first)
     }
 
     pub(crate) fn first_error(&self) -> Option<Error> {
-        self.0.borrow().clone()
+        self.0.first.borrow().clone()
     }
 }
 
@@ -42,9 +49,17 @@ pub(crate) fn is_capturing() -> bool {
     WITNESSES.try_with(|all| !all.borrow().is_empty()).unwrap_or(false)
 }
 
+/// Whether one of the thread's captures is not relaxed.
+#[inline]
+pub(crate) fn is_capturing_strictly() -> bool {
+    WITNESSES
+        .try_with(|all| all.borrow().iter().any(|watched| !watched.is_relaxed))
+        .unwrap_or(false)
+}
+
 /// Keeps `error` if it is the first, or a fuller wording of the first.
 pub(super) fn note(error: &Error) {
-    if let Some(first) = innermost()
+    if let Some(Watched { first, .. }) = innermost().as_deref()
         && first.borrow().as_ref().is_none_or(|first| first.0.serial == error.0.serial)
     {
         first.replace(Some(error.clone()));
@@ -55,6 +70,6 @@ pub(super) fn note(error: &Error) {
 #[doc(hidden)]
 #[inline]
 pub fn unwitnessed<T>(calls: impl FnOnce() -> Result<T>) -> Result<T> {
-    let _decoy = is_capturing().then(Witness::start);
+    let _decoy = is_capturing().then(|| Witness::start(true));
     calls()
 }

@@ -2,34 +2,41 @@
 #![allow(unsafe_code)]
 
 mod refusal;
+mod teardown;
 
 use std::{
-    fmt, mem, ptr,
-    sync::{Arc, Mutex},
+    mem, ptr,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use cuda_sys::{
     CUDA_GRAPH_INSTANTIATE_PARAMS, CUgraphExec, CUgraphExec_st, CUgraphExecUpdateResultInfo,
-    CUgraphInstantiate_flags, CUgraphInstantiateResult as Instantiate, CUresult,
+    CUgraphInstantiate_flags, CUgraphInstantiateResult as Instantiate, CUresult, Driver,
 };
 
-pub use self::refusal::Refusal;
 use self::refusal::{instantiation_cause, update_cause};
+pub use self::{
+    refusal::Refusal,
+    teardown::{Remains, Shape, Spare, Teardown},
+};
 use crate::{
-    cleanup,
-    context::{Context, Leftover},
+    access::Patience,
+    context::Context,
     custody::{Custody, expect_handle},
     effects::HostEffects,
     error::{Error, ErrorKind, Result},
     graph::{Graph, GraphEditor},
-    handle::{Closed, Handle, Raw, Resource},
-    launches::Launches,
+    handle::{Closed, Handle, Raw},
+    launches::{LaunchLog, Launches},
+    owner::Owner,
     role,
-    stream::{InCapture, Stream},
+    span::{Span, Spans},
+    stream::{InCapture, Load, Stream, Submission},
     sync::lock,
     tenure::Tenure,
-    trace,
-    unwind::contain,
 };
 
 /// An executable graph. It holds what was attached to its source, and not the source itself.
@@ -37,90 +44,20 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Executable(Handle<Inner>);
 
-/// What happens to an executable after its last handle is dropped.
-///
-/// To destroy one whose graph is not a plain chain, or has conditional nodes, the driver can wait for
-/// all running work, and stop every thread's launches meanwhile.
-#[non_exhaustive]
-pub enum Teardown {
-    /// It is destroyed at once. This is for a chain.
-    AtOnce,
-    /// It, and all that it holds, stay until the context is idle or trimmed.
-    WhenIdle,
-    /// As `WhenIdle`, but first the cleanup thread updates it from the graph that this makes, so
-    /// that it holds only what that graph does. If that fails, it keeps what it has.
-    #[doc(hidden)]
-    Blanked(Box<dyn FnOnce() -> Result<Graph> + Send + Sync>),
-}
-
-impl fmt::Debug for Teardown {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::AtOnce => "AtOnce",
-            Self::WhenIdle => "WhenIdle",
-            Self::Blanked(_) => "Blanked(..)",
-        })
-    }
-}
-
 struct Inner {
     raw: Raw<CUgraphExec_st>,
     /// The driver's executables are not thread safe.
     in_use: Arc<Mutex<Launches>>,
-    teardown: Mutex<Teardown>,
+    /// Whether the raw handle is known elsewhere, so that there may be launches beyond those.
+    is_lent: Arc<AtomicBool>,
+    teardown: Teardown,
+    remains: Mutex<Remains>,
     tenure: Tenure,
     context: Context,
 }
 
 const UNCAPTURABLE: InCapture =
-    InCapture::Fail("an executable cannot be captured; embed its graph");
-
-impl Resource for Inner {
-    const NAME: &'static str = "executable";
-
-    fn destroy(self) -> Result<()> {
-        let is_quick = matches!(*lock(&self.teardown), Teardown::AtOnce);
-        self.tenure.end(&self.context, |driver| {
-            // SAFETY: this is the last owner, and the driver lets launches in flight finish.
-            let destroy = || unsafe { driver.cuGraphExecDestroy(self.raw.0) };
-            let lineage = self.context.lineage();
-            if is_quick { lineage.changing(destroy) } else { lineage.stalling(destroy) }
-        })
-    }
-
-    fn retire(self) {
-        cleanup::retry(self, |exec| {
-            if exec.context.lineage().is_stalled() {
-                return Some(exec);
-            }
-            exec.tear_down();
-            None
-        });
-    }
-}
-
-impl Inner {
-    fn tear_down(self) {
-        let teardown = mem::replace(&mut *lock(&self.teardown), Teardown::AtOnce);
-        match teardown {
-            _ if !self.tenure.is_ours => return,
-            Teardown::AtOnce => return trace::released(Self::NAME, self.destroy()),
-            Teardown::WhenIdle => {}
-            Teardown::Blanked(blank) => contain(|| {
-                let update = |graph: &GraphEditor<'_>| {
-                    self.context.expect_same(graph.context().id(), "the blank")?;
-                    Ok(ExecutableEditor { raw: self.raw.0, graph }.update()?)
-                };
-                trace::released(
-                    "an executable's owners",
-                    blank().and_then(|blank| blank.edit(update)),
-                );
-            }),
-        }
-        self.context.spares().put_off(Leftover::Executable(self.raw, self.tenure.owner));
-        self.context.release_if_idle();
-    }
-}
+    InCapture::Refuse("an executable cannot be captured; embed its graph");
 
 impl Executable {
     /// Instantiates a locked graph. If this fails, no executable is left behind.
@@ -146,7 +83,9 @@ impl Executable {
             Self(Handle::new(Inner {
                 raw: Raw(raw),
                 in_use,
-                teardown: Mutex::new(teardown),
+                is_lent: Arc::default(),
+                teardown,
+                remains: Mutex::default(),
                 tenure: Tenure::MADE,
                 context: graph.context().clone(),
             }))
@@ -178,58 +117,87 @@ impl Executable {
     ) -> Result<Self> {
         let tenure = Tenure::begin(custody, context);
         expect_handle(raw).map_err(|error| error.attempting("take a raw executable"))?;
-        let (in_use, teardown) = (Arc::default(), Mutex::new(Teardown::WhenIdle));
+        let (in_use, remains) = Default::default();
         Ok(Self(Handle::new(Inner {
             raw: Raw(raw),
             in_use,
-            teardown,
+            is_lent: Arc::new(true.into()),
+            teardown: Teardown::WhenIdle,
+            remains,
             tenure,
             context: context.clone(),
         })))
     }
 
-    /// Queues a launch.
+    /// Queues a launch. If the stream has too many unfinished ones, this first waits for room. Reads by the
+    /// host take it to write all device memory whose address was given out.
     ///
     /// # Safety
     /// `effects` name all the pinned memory that the nodes use as they are now, and each
     /// [`Callback`](crate::Callback) that they run. Otherwise the launch could race with a guard.
     #[inline]
     pub unsafe fn launch(&self, stream: &Stream, effects: &[HostEffects]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_declared(stream, effects, &[Spans::One(Span::UNKNOWN)], true) }
+            .map(drop)
+    }
+
+    /// As [`launch`](Self::launch), with the memory that the nodes use. Returns whether the stream had
+    /// room, which it has if this `waits`.
+    ///
+    /// # Safety
+    /// As for that.
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn launch_declared(
+        &self,
+        stream: &Stream,
+        effects: &[HostEffects],
+        spans: &[Spans],
+        waits: bool,
+    ) -> Result<bool> {
         self.context().expect_same(stream.context().id(), "the stream")?;
-        // Before the lock, which a forked child must not touch.
-        role::may_call_driver()?;
-        let (launches, mut doubt) = (&mut *lock(&self.0.in_use), None);
-        // SAFETY: the executable is alive and locked, and the launch retains its user objects.
-        // Whoever made its nodes vouched that those hold all that the nodes use, and the caller for
-        // the effects. A wait that is
-        // left behind by a failed launch uses nothing.
-        unsafe {
-            stream.submit_as(UNCAPTURABLE, self.0.tenure.owner.clone(), effects, |driver, raw| {
+        let mut doubt = None;
+        let enqueue = |driver: &Driver, raw| {
+            let launches = &mut *lock(&self.0.in_use);
+            // SAFETY: the executable is alive and locked, and the launch retains its user objects.
+            // Whoever made its nodes vouched that those hold all that the nodes use, and the caller for
+            // the effects. A wait that is left behind by a failed launch uses nothing.
+            let launched = unsafe {
                 for fence in &launches.inherited {
                     driver.cuStreamWaitEvent(raw, fence.as_raw(), 0)?;
                 }
-                driver.cuGraphLaunch(self.0.raw.0, raw).or_else(|error| {
-                    let may_run =
-                        error.code() == Some(CUresult::CUDA_ERROR_UNKNOWN) && stream.is_lent();
-                    if !may_run {
-                        return Err(error);
-                    }
-                    doubt = Some(error);
-                    Ok(())
-                })
-            })
-        }?;
-        launches.inherited.clear();
-        stream.mark(&mut launches.last);
-        doubt.map_or(Ok(()), |error| Err(self.hold_in_doubt(stream, error)))
+                driver.cuGraphLaunch(self.0.raw.0, raw)
+            };
+            match launched {
+                Err(e) if e.code() == Some(CUresult::CUDA_ERROR_UNKNOWN) && stream.is_lent() => {
+                    doubt = Some(e);
+                }
+                launched => launched?,
+            }
+            launches.inherited.clear();
+            stream.mark(&mut launches.last);
+            Ok(())
+        };
+        // Another library's executable is taken to have no user objects.
+        let load = if self.0.tenure.owner.is_some() { Load::Entries(1) } else { Load::Launch };
+        let patience = if waits { Patience::Wait } else { Patience::Poll };
+        let submission = Submission { capture: UNCAPTURABLE, load, patience, effects, spans };
+        // SAFETY: as above.
+        let has_room = unsafe { stream.submit_as(submission, self.foreign_owner(), enqueue) }?;
+        doubt.map_or(Ok(has_room), |error| Err(self.hold_in_doubt(stream, error)))
+    }
+
+    #[inline]
+    fn foreign_owner(&self) -> Option<(Owner, Option<Span>)> {
+        self.0.tenure.owner.clone().map(|owner| (owner, None))
     }
 
     /// The driver can fail a launch and yet run it, if another library synchronizes the stream just then. So
     /// that one counts as queued, and the stream holds the executable in case the driver does not.
     #[cold]
     fn hold_in_doubt(&self, stream: &Stream, error: cuda_sys::Error) -> Error {
-        // SAFETY: it queues nothing.
-        let _ = unsafe { stream.submit_as(UNCAPTURABLE, [self.0.owner(0)], &[], |_, _| Ok(())) };
+        let _ = stream.hold([self.0.owner(0)], &[]);
         Error::from(error)
             .explained("it may run all the same, if another thread was in `cuStreamSynchronize` on that stream")
             .advising("have such threads use `Stream::synchronize`")
@@ -240,14 +208,26 @@ impl Executable {
         self.context().expect_same(stream.context().id(), "the stream")?;
         // An upload maps the memory of allocation nodes.
         self.context().enter_relaxed(|_| {
-            let _in_use = lock(&self.0.in_use);
+            let upload =
+                Submission { load: Load::Entries(1), ..Submission::of_nothing(UNCAPTURABLE) };
             // SAFETY: the executable is alive and locked, and an upload runs none of its nodes.
             unsafe {
-                stream.submit_as(UNCAPTURABLE, self.0.tenure.owner.clone(), &[], |driver, raw| {
-                    driver.cuGraphUpload(self.0.raw.0, raw)
+                stream.submit_as(upload, self.foreign_owner(), |driver, raw| {
+                    let launches = &mut *lock(&self.0.in_use);
+                    driver.cuGraphUpload(self.0.raw.0, raw)?;
+                    // It follows the launches before it, and the next follows it.
+                    stream.mark(&mut launches.last);
+                    Ok(())
                 })
             }
+            .map(drop)
         })
+    }
+
+    /// The launches from here on too.
+    #[doc(hidden)]
+    pub fn launch_log(&self) -> LaunchLog {
+        LaunchLog { launches: self.0.in_use.clone(), is_lent: self.0.is_lent.clone() }
     }
 
     /// The launches that are queued so far. They outlast the executable.
@@ -264,24 +244,32 @@ impl Executable {
         Ok(())
     }
 
-    /// Replaces what happens after the last handle is dropped.
+    /// Says what is left once the last handle is dropped.
     #[doc(hidden)]
-    pub fn set_teardown(&self, teardown: Teardown) {
+    pub fn set_remains(&self, remains: Remains) {
         if role::is_forked() {
-            return mem::forget(teardown);
+            return mem::forget(remains);
         }
-        let old = mem::replace(&mut *lock(&self.0.teardown), teardown);
+        let old = mem::replace(&mut *lock(&self.0.remains), remains);
         drop(old);
+    }
+
+    /// Whether another library has the raw handle.
+    #[doc(hidden)]
+    pub fn is_lent(&self) -> bool {
+        self.0.is_lent.load(Relaxed)
     }
 
     /// The driver's handle, valid while this one exists. The driver's executables are not thread
     /// safe: see [`edit`](Self::edit).
     pub fn as_raw(&self) -> CUgraphExec {
+        self.0.is_lent.store(true, Relaxed);
         self.0.raw.0
     }
 
     /// Runs `edit` with the context current, and this executable and `graph` locked: an update
-    /// reads a graph, or one of its nodes. `edit` must not lock either again, or wait.
+    /// reads a graph, or one of its nodes. Within `edit`, a call that locks either again, uses a stream or
+    /// waits gives [`ErrorKind::WrongThread`].
     #[inline]
     pub fn edit<T>(
         &mut self,
@@ -291,7 +279,8 @@ impl Executable {
         self.context().expect_same(graph.context().id(), "the graph")?;
         self.context().enter(|_| {
             // Without a clone, `&mut self` excludes other threads already.
-            let _in_use = self.0.is_shared().then(|| lock(&self.0.in_use));
+            let lock_shared = || role::expect_unlocked().map(|()| lock(&self.0.in_use));
+            let _in_use = self.0.is_shared().then(lock_shared).transpose()?;
             graph.edit_entered(|graph| edit(&ExecutableEditor { raw: self.0.raw.0, graph }))
         })
     }

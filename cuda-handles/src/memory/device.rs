@@ -1,18 +1,26 @@
-//! Device memory, whose frees are stream-ordered and never wait.
+//! Device memory, whose frees are stream-ordered and never wait, if the device has pools.
 #![allow(unsafe_code)]
 
-use std::ops::Range;
+use std::{
+    any::Any,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
 
-use cuda_sys::{CUdeviceptr, CUstream, Driver};
+use cuda_sys::CUdeviceptr;
 
 use super::{foreign, within};
 use crate::{
-    context::Context,
+    access::AccessMode,
+    context::{Backlog, Context, Release, SMALL_BYTES, Size},
     custody::Custody,
     error::{Error, ErrorKind, Result},
-    handle::{Closed, Handle, Resource},
+    handle::{Boxed, Closed, Handle, Resource},
     owner::Owner,
+    role,
+    span::Span,
+    stream::HostAccess,
     tenure::Tenure,
+    trace,
 };
 
 /// An allocation on the device. It is valid on every stream as soon as it is returned.
@@ -23,40 +31,91 @@ struct Inner {
     address: CUdeviceptr,
     len: usize,
     is_pooled: bool,
+    /// Whether work that has not declared it can reach it: it is another library's, or its address has
+    /// been given out.
+    is_lent: AtomicBool,
     tenure: Tenure,
     context: Context,
+}
+
+impl Inner {
+    /// The bytes that count as in use.
+    fn counted(&self) -> usize {
+        if self.tenure.owner.is_none() { self.len } else { 0 }
+    }
+
+    #[inline]
+    fn lend(&self) {
+        if !self.is_lent.load(Relaxed) {
+            self.is_lent.store(true, Relaxed);
+        }
+    }
+
+    fn free(&self) -> Result<()> {
+        let Self { context, address, .. } = self;
+        context.enter_relaxed(|driver| {
+            // SAFETY: queued work holds the memory, so none that uses it is left on any stream.
+            unsafe { context.pool().free(driver, *address) }?;
+            // The free stands whatever comes of this.
+            let _ = context.pool().limit(driver, self.counted(), context.usage().cache_limit());
+            Ok(())
+        })
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.context.usage().device.fetch_sub(self.counted(), Relaxed);
+    }
 }
 
 impl Resource for Inner {
     const NAME: &'static str = "device memory";
 
     fn destroy(self) -> Result<()> {
-        let Self { address, len, tenure, context, .. } = self;
-        let (stream, counted) =
-            (context.pool().stream.0, if tenure.owner.is_none() { len } else { 0 });
-        // SAFETY: queued work holds the memory, so none that uses it is left on any stream.
-        let freed =
-            tenure.end(&context, |driver| unsafe { driver.cuMemFreeAsync(address, stream) });
-        context.count_memory(|in_use| in_use.device -= counted);
-        freed
+        if self.tenure.is_ours { self.free() } else { Ok(()) }
     }
+
+    fn backlog(&self) -> Option<Backlog> {
+        Some(Backlog::of_memory(&self.context, self.counted()))
+    }
+
+    fn retire(self) {
+        if self.context.pool().exists() || !self.tenure.is_ours {
+            return trace::released(Self::NAME, self.destroy());
+        }
+        let held = Size { device: self.len.max(super::ALIGNMENT), host: 0 };
+        self.context.clone().put_off(self, Size::default(), held);
+    }
+}
+
+impl Release for Inner {
+    fn name(&self) -> &'static str {
+        Self::NAME
+    }
+
+    fn release(&mut self, _: &Context) -> Result<()> {
+        self.free()
+    }
+}
+
+/// What new memory holds.
+#[derive(Clone, Copy)]
+enum Contents<'a> {
+    Anything,
+    Zeros,
+    Bytes(&'a [u8]),
 }
 
 impl DeviceMemory {
     /// `len` bytes of zeros.
     pub fn zeroed(context: &Context, len: usize) -> Result<Self> {
-        // SAFETY: the allocation has `len` bytes.
-        Self::allocate(context, len, |driver, address, stream| unsafe {
-            driver.cuMemsetD8Async(address, 0, len, stream)
-        })
+        Self::allocate(context, len, Contents::Zeros)
     }
 
     /// A copy of `bytes`.
     pub fn from_bytes(context: &Context, bytes: &[u8]) -> Result<Self> {
-        // SAFETY: both sides have this many bytes, and `allocate` waits for the copy.
-        Self::allocate(context, bytes.len(), |driver, address, stream| unsafe {
-            driver.cuMemcpyHtoDAsync(address, bytes.as_ptr().cast(), bytes.len(), stream)
-        })
+        Self::allocate(context, bytes.len(), Contents::Bytes(bytes))
     }
 
     /// `len` bytes of whatever was there before.
@@ -64,7 +123,7 @@ impl DeviceMemory {
     /// # Safety
     /// Each byte is written before anything reads it.
     pub unsafe fn uninit(context: &Context, len: usize) -> Result<Self> {
-        Self::allocate(context, len, |_, _, _| Ok(()))
+        Self::allocate(context, len, Contents::Anything)
     }
 
     /// `len` bytes of another library's device memory. They do not count as
@@ -90,52 +149,89 @@ impl DeviceMemory {
         let is_pooled = foreign::check(context, address, len, tenure.is_ours).map_err(|error| {
             error.attempting(format_args!("take {len} bytes of device memory at {address:#x}"))
         })?;
-        Ok(Self(Handle::new(Inner { address, len, is_pooled, tenure, context: context.clone() })))
+        let (is_lent, context) = (true.into(), context.clone());
+        Ok(Self(Handle::new(Inner { address, len, is_pooled, is_lent, tenure, context })))
     }
 
-    fn allocate(
-        context: &Context,
-        len: usize,
-        fill: impl Fn(&Driver, CUdeviceptr, CUstream) -> Result<(), cuda_sys::Error>,
-    ) -> Result<Self> {
-        let (pool, stream) = (context.pool().raw.0, context.pool().stream.0);
-        let attempt = |driver: &Driver| {
-            let mut address = 0;
-            // SAFETY: the pool and its stream live as long as the context.
-            unsafe { driver.cuMemAllocFromPoolAsync(&mut address, len.max(1), pool, stream) }?;
-            context.count_memory(|in_use| in_use.device += len);
-            let (tenure, context) = (Tenure::MADE, context.clone());
-            let memory =
-                Self(Handle::new(Inner { address, len, is_pooled: true, tenure, context }));
-            if len > 0 {
-                fill(driver, address, stream)?;
+    fn allocate(context: &Context, len: usize, contents: Contents<'_>) -> Result<Self> {
+        let allocate = || {
+            let (total, is_pooled) = (context.total_memory(), context.pool().exists());
+            if len > total {
+                return Err(Error::new(
+                    ErrorKind::OutOfMemory,
+                    format!("the device has {total} in all"),
+                ));
             }
-            // SAFETY: as above.
-            unsafe { driver.cuStreamSynchronize(stream) }?;
-            Ok(memory)
+            if is_pooled {
+                context.keep_pace()
+            } else {
+                context.keep_pace_with_leftovers()
+            }
+            let address = context.reclaiming(|| {
+                context.enter_relaxed(|driver| context.pool().allocate(driver, len.max(1)))
+            })?;
+            context.usage().device.fetch_add(len, Relaxed);
+            let (is_lent, tenure, context) = (false.into(), Tenure::MADE, context.clone());
+            let memory =
+                Self(Handle::new(Inner { address, len, is_pooled, is_lent, tenure, context }));
+            memory.initialize(contents).map(|()| memory)
         };
-        let total = context.total_memory();
-        if len > total {
-            Err(Error::new(ErrorKind::OutOfMemory, format!("the device has {total} in all")))
-        } else {
-            context.reclaiming(|| context.enter_relaxed(attempt))
-        }
-        .map_err(|error| error.attempting(format_args!("allocate {len} bytes of device memory")))
+        allocate().map_err(|e| e.attempting(format_args!("allocate {len} bytes of device memory")))
     }
 
-    /// Copies the bytes at `offset` into `out`, on the default stream. This follows the work
-    /// already queued on every stream that is not non-blocking, and waits for it.
-    pub fn copy_to(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        let bytes = within(offset, out.len(), self.len());
-        let copy = |bytes: Range<usize>| {
-            let (to, from) = (out.as_mut_ptr().cast(), self.address() + bytes.start as u64);
-            self.context().on_default_stream(|driver, _| match bytes.len() {
-                0 => Ok(()),
-                // SAFETY: both ranges are in bounds, and the call returns when the copy is done.
-                len => unsafe { driver.cuMemcpyDtoH(to, from, len) },
-            })
+    fn initialize(&self, contents: Contents<'_>) -> Result<()> {
+        let Inner { address, len, ref context, .. } = *self.0;
+        let bytes = match contents {
+            Contents::Zeros if len > 0 => None,
+            Contents::Bytes(bytes) if len > 0 => Some(bytes),
+            _ => return Ok(()),
         };
-        bytes.and_then(copy).map_err(|error| error.attempting("read device memory"))
+        // SAFETY: the memory is new and has `len` bytes, as the contents do, and each copy is waited for.
+        unsafe {
+            if (2..=SMALL_BYTES).contains(&len) {
+                return context.store_small(address, len, bytes);
+            }
+            context.on_side_stream(|driver, stream| match bytes {
+                Some(bytes) => {
+                    driver.cuMemcpyHtoDAsync(address, bytes.as_ptr().cast(), len, stream)
+                }
+                None => driver.cuMemsetD8Async(address, 0, len, stream),
+            })
+        }
+    }
+
+    /// Copies the bytes at `offset` into `out`, once the queued work that writes them has finished, on
+    /// whichever stream. Once the memory's [address](Self::address) has been given out, that includes all
+    /// work that has not declared what it uses, and all on the streams that another library can know.
+    ///
+    /// # Errors
+    /// A device fault, or a failure of a host callback before that work that no wait has reported yet.
+    pub fn copy_to(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        let mut copy = || {
+            let mut access = HostAccess::default();
+            within(offset, out.len(), self.len())?;
+            access.add(self, Span::new(self.start() + offset as u64, out.len(), AccessMode::Read));
+            access.wait(self.context()).and_then(|()| self.download(offset, out))
+        };
+        copy().map_err(|error| error.attempting("read device memory"))
+    }
+
+    /// Copies what the bytes at `offset` hold now into `out`, and waits for no queued work. This is for
+    /// watching a running kernel, so a value of more than one word can be torn.
+    pub fn peek(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        (role::may_block().and_then(|()| within(offset, out.len(), self.len())))
+            .and_then(|_| self.download(offset, out))
+            .map_err(|error| error.attempting("peek at device memory"))
+    }
+
+    /// `out` fits the memory at `offset`.
+    fn download(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        let (to, from) = (out.as_mut_ptr().cast(), self.start() + offset as u64);
+        self.context().on_side_stream(|driver, stream| match out.len() {
+            0 => Ok(()),
+            // SAFETY: both ranges are in bounds, and the copy is waited for.
+            len => unsafe { driver.cuMemcpyDtoHAsync(to, from, len, stream) },
+        })
     }
 
     /// The size in bytes.
@@ -148,17 +244,36 @@ impl DeviceMemory {
         self.len() == 0
     }
 
-    /// Whether it comes from a stream-ordered pool, as all does that this library allocates.
+    /// Whether it comes from a stream-ordered pool, as all does that this library allocates on a device
+    /// that has them.
     #[doc(hidden)]
     #[inline]
     pub fn is_pooled(&self) -> bool {
         self.0.is_pooled
     }
 
-    /// The device address, valid while this handle or an owner of it exists.
+    /// The device address, valid while this handle or an owner of it exists. From here on
+    /// [reads](Self::copy_to) take it that any work may have been given it.
     #[inline]
     pub fn address(&self) -> CUdeviceptr {
+        self.0.lend();
         self.0.address
+    }
+
+    /// The address, for work that declares its use of the memory.
+    #[doc(hidden)]
+    #[inline]
+    pub fn start(&self) -> CUdeviceptr {
+        self.0.address
+    }
+
+    pub(crate) fn is_lent(&self) -> bool {
+        self.0.is_lent.load(Relaxed)
+    }
+
+    /// Notes that the address has been given out, if `value` is what an [owner](Self::owner) holds.
+    pub(crate) fn lend_owned(value: &dyn Any) {
+        value.downcast_ref::<Boxed<Inner>>().inspect(|memory| memory.lend());
     }
 
     /// The context that the memory belongs to.

@@ -16,6 +16,7 @@ use crate::{
     error::{Error, ErrorKind, Result},
     footprint::Footprint,
     role,
+    span::{Demand, Span},
 };
 
 fn blame(error: Error, mode: AccessMode) -> Error {
@@ -62,8 +63,8 @@ pub struct WriteGuard<'a, T>(Granted<'a, T>);
 /// Each method takes a range of bytes and shows it as elements of `T`.
 ///
 /// A guard waits for queued work, never for another guard: one that conflicts is an error of kind
-/// [`ErrorKind::Guarded`]. It counts as held from when it starts to wait. If a host callback that
-/// was to write these bytes failed, and no wait has reported that, the guard does.
+/// [`ErrorKind::Guarded`]. It counts as held from when it starts to wait. If a host callback failed
+/// that was to write these bytes, or came before work that did, and no wait has reported that, the guard does.
 impl PinnedMemory {
     /// Waits for the queued work that writes these bytes.
     pub fn read<T: Pod>(&self, bytes: Range<usize>) -> Result<ReadGuard<'_, T>> {
@@ -108,9 +109,30 @@ impl PinnedMemory {
             .map_err(|error| blame(error, mode))
     }
 
+    /// Waits until no queued work uses the memory, or only asks. It leaves callbacks' failures to others.
+    #[doc(hidden)]
+    pub fn is_unused(&self, waits: bool) -> Result<bool> {
+        let patience = if waits { Patience::Wait } else { Patience::Poll };
+        (self.access(0..self.len(), AccessMode::Write).and_then(|all| self.exclude(all, patience)))
+            .map(|reservation| reservation.is_some())
+            .map_err(|error| blame(error, AccessMode::Write))
+    }
+
     fn admit(&self, access: Access, patience: Patience) -> Result<Option<Reservation>> {
+        let Some(reservation) = self.exclude(access, patience)? else { return Ok(None) };
+        let streams = self.context().streams();
+        if streams.failures.are_possible() {
+            let bytes = reservation.0.span();
+            let read =
+                Span::new(self.address() + bytes.start as u64, bytes.len(), AccessMode::Read);
+            streams.report_failures(&Demand::new(&[read], false))?;
+        }
+        Ok(Some(reservation))
+    }
+
+    fn exclude(&self, access: Access, patience: Patience) -> Result<Option<Reservation>> {
         role::may_call_driver()?;
-        patience.expect_allowed()?;
+        patience.expect_allowed(role::expect_not_capturing)?;
         if !access.guard(patience)? {
             return Ok(None);
         }

@@ -1,25 +1,25 @@
-//! Page-locked host memory, cached because freeing it stalls every thread's launches.
+//! Page-locked host memory: a block of the context's cache, or a `Vec` that is pinned where it lies.
 #![allow(unsafe_code)]
 
-use std::{ops::Range, ptr, sync::Arc};
+use std::{
+    ops::Range,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use bytemuck::Pod;
-use cuda_sys::{CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUdeviceptr, Driver};
+use cuda_sys::CUdeviceptr;
 
-use super::{ALIGNMENT, within};
+use super::within;
 use crate::{
     access::{Access, AccessMode, Ledger},
     cleanup,
-    context::{Block, Context, Leftover, Registered},
+    context::{Backlog, Block, Context, Registered, Release, Size},
     error::{Error, ErrorKind, Result},
     footprint::Footprint,
-    handle::{Closed, Handle, Raw, Resource},
+    handle::{Closed, Handle, Resource},
     owner::Owner,
-    role,
+    trace,
 };
-
-/// More than any host has, and little enough that rounding up cannot overflow.
-const MAX_LEN: usize = 1 << 48;
 
 /// Host memory that the device can read and write. The host reaches it only through guards, which
 /// exclude the queued work that conflicts with them.
@@ -42,48 +42,72 @@ impl Resource for Inner {
     const NAME: &'static str = "pinned memory";
 
     fn destroy(self) -> Result<()> {
-        self.context.count_memory(|in_use| in_use.pinned -= self.len);
+        let Self { backing, len, context, .. } = self;
         // Guards hold the memory, as queued work does, so none of them is left.
-        let leftover = match self.backing {
-            Backing::Block(block) => Leftover::Block(block),
-            Backing::Vec(vec) => Leftover::Registered(vec),
-        };
-        self.context.enter_relaxed(|driver| {
-            leftover.release(driver, self.context.lineage()).map_err(|(_, error)| error)
-        })
+        match backing {
+            Backing::Block(block) => {
+                context.usage().pinned.fetch_sub(len, Relaxed);
+                context.free_block(block)
+            }
+            Backing::Vec(vec) => {
+                DroppedVec { vec: Some(vec), len, context: context.clone() }.release(&context)
+            }
+        }
+    }
+
+    fn backlog(&self) -> Option<Backlog> {
+        Some(Backlog::of_memory(&self.context, self.len))
     }
 
     fn retire(self) {
-        match self.backing {
-            Backing::Block(block) => self.context.spares().keep_block(block),
-            Backing::Vec(vec) => self.context.spares().put_off(Leftover::Registered(vec)),
+        let Self { backing, len, context, .. } = self;
+        match backing {
+            Backing::Block(block) => {
+                trace::released(Self::NAME, context.give_back_block(block));
+                context.usage().pinned.fetch_sub(len, Relaxed);
+            }
+            Backing::Vec(vec) => {
+                let held = Size { device: 0, host: vec.capacity.max(PAGE_BYTES) };
+                let dropped = DroppedVec { vec: Some(vec), len, context: context.clone() };
+                context.put_off(dropped, Size::default(), held);
+            }
         }
-        self.context.count_memory(|in_use| in_use.pinned -= self.len);
-        self.context.release_if_idle();
     }
 }
 
-/// Rounds up to one of eight sizes between each power of two and the next, so that blocks of
-/// similar sizes serve each other and at most an eighth is wasted.
-fn capacity_for(len: usize) -> usize {
-    len.max(1).next_multiple_of((len.next_power_of_two() / 16).max(ALIGNMENT))
+/// The least that a pinned `Vec` keeps from other uses.
+const PAGE_BYTES: usize = 4096;
+
+/// A `Vec` that nothing uses, and that counts as in use until it is unregistered.
+struct DroppedVec {
+    vec: Option<Registered>,
+    len: usize,
+    context: Context,
 }
 
-fn block(context: &Context, len: usize) -> Result<Block> {
-    role::may_call_driver()?;
-    if len > MAX_LEN {
-        return Err(Error::new(ErrorKind::OutOfMemory, format!("the limit is {MAX_LEN}")));
+impl Release for DroppedVec {
+    fn name(&self) -> &'static str {
+        Inner::NAME
     }
-    let capacity = capacity_for(len);
-    let allocate = |driver: &Driver| {
-        let (mut start, flags) =
-            (ptr::null_mut(), CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
-        // SAFETY: `start` is a valid place.
-        unsafe { driver.cuMemHostAlloc(&mut start, capacity, flags) }?;
-        Ok(Block { start: Raw(start), capacity })
-    };
-    let cached = context.spares().take_block(capacity);
-    cached.map_or_else(|| context.reclaiming(|| context.enter_relaxed(allocate)), Ok)
+
+    fn release(&mut self, context: &Context) -> Result<()> {
+        context.enter_relaxed(|driver| {
+            // SAFETY: queued work holds the memory, so none that uses it is left.
+            match self.vec.take().map(|vec| unsafe { vec.release(driver) }) {
+                Some(Err((vec, error))) => {
+                    self.vec = Some(vec);
+                    Err(error.into())
+                }
+                _ => Ok(()),
+            }
+        })
+    }
+}
+
+impl Drop for DroppedVec {
+    fn drop(&mut self) {
+        self.context.usage().pinned.fetch_sub(self.len, Relaxed);
+    }
 }
 
 impl PinnedMemory {
@@ -105,19 +129,20 @@ impl PinnedMemory {
 
     /// The caller initializes all `len` bytes before anyone else sees them.
     fn allocate(context: &Context, len: usize) -> Result<Self> {
-        let block = block(context, len)
+        let block = (context.take_block(len))
             .map_err(|e| e.attempting(format_args!("allocate {len} bytes of pinned memory")))?;
         Ok(Self::of(context, Backing::Block(block), len))
     }
 
     fn of(context: &Context, backing: Backing, len: usize) -> Self {
-        context.count_memory(|in_use| in_use.pinned += len);
+        context.usage().pinned.fetch_add(len, Relaxed);
         Self(Handle::new(Inner { backing, len, ledger: Arc::default(), context: context.clone() }))
     }
 
     /// Takes the elements of `vec`, and pins them where they lie. If this fails, `vec` keeps them.
     pub fn pin<T: Pod + Send + Sync>(context: &Context, vec: &mut Vec<T>) -> Result<Self> {
         let len = size_of_val(&vec[..]);
+        context.keep_pace_with_leftovers();
         (context.reclaiming(|| context.enter_relaxed(|driver| Registered::new(driver, vec))))
             .map(|registered| Self::of(context, Backing::Vec(registered), len))
             .map_err(|error| error.attempting(format_args!("pin a `Vec` of {len} bytes")))
@@ -140,7 +165,7 @@ impl PinnedMemory {
         let shared = "a clone, a view, a graph or queued work still holds it; drop that first";
         let Inner { backing, len, context, .. } =
             self.0.into_resource().map_err(|handle| blame(Self(handle), invalid(shared)))?;
-        context.count_memory(|in_use| in_use.pinned -= len);
+        context.usage().pinned.fetch_sub(len, Relaxed);
         let mut backing = Some(backing);
         let released = context.enter_relaxed(|driver| {
             let Some(Backing::Vec(vec)) = backing.take() else { return Ok(None) };
@@ -180,7 +205,7 @@ impl PinnedMemory {
 
     pub(crate) fn start(&self) -> *mut u8 {
         match &self.0.backing {
-            Backing::Block(block) => block.start.0.cast(),
+            Backing::Block(block) => block.start(),
             Backing::Vec(vec) => vec.start.0.cast(),
         }
     }
@@ -217,23 +242,9 @@ impl PinnedMemory {
         })
     }
 
-    /// Frees the memory now if nothing else holds it, and reports the driver's error. This waits
-    /// for the device, and other threads' launches wait for it.
+    /// Frees the memory now if nothing else holds it, and reports the driver's error. For a pinned
+    /// `Vec` this waits for the device, and other threads' launches wait for it.
     pub fn close(self) -> Result<Closed> {
         self.0.close()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_block_fits_and_wastes_at_most_an_eighth() {
-        for len in (0..48).flat_map(|bits| [(1 << bits) - 1, 1 << bits, (1 << bits) + 1]) {
-            let capacity = capacity_for(len);
-            assert!(capacity >= len.max(1) && capacity <= len + (len / 8).max(ALIGNMENT), "{len}");
-        }
-        assert_eq!(capacity_for(MAX_LEN), MAX_LEN);
     }
 }

@@ -83,7 +83,7 @@ impl Function {
             driver.cuFuncGetName(&mut name, raw)?;
             let (name, params) =
                 (CStr::from_ptr(name).to_string_lossy(), ParamInfo::of_unknown(driver, raw)?);
-            let module = Module::of(context, Raw(module), tenure, declared::Kernels::new());
+            let module = Module::of(context, Raw(module), tenure, 0, declared::Kernels::new());
             Ok(Self(Arc::new(Inner { raw: Raw(raw), name: name.into(), params, module })))
         };
         context.enter_relaxed(inspect).map_err(|error| error.attempting("take a raw kernel"))

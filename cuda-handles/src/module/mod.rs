@@ -15,7 +15,7 @@ use cuda_sys::{CUjit_option, CUmod_st, CUmodule, Driver};
 
 pub use self::{function::Function, params::ParamInfo};
 use crate::{
-    context::{Context, Leftover},
+    context::{Context, Release, Size},
     error::{Error, ErrorKind, Result},
     handle::{Closed, Handle, Raw, Resource},
     owner::Owner,
@@ -25,15 +25,20 @@ use crate::{
 
 const LOG_BYTES: usize = 16 << 10;
 
+/// What the driver is taken to hold for a module on each side, beyond the size of its image.
+const OVERHEAD_BYTES: usize = 256 << 10;
+
 /// Loaded GPU code.
 ///
 /// The driver waits for the device's running work both to load a module and to unload one. So
-/// load modules early. A dropped one is unloaded when its context is idle or trimmed.
+/// load modules early. A dropped one is unloaded when its context is idle, trimmed or over its budget.
 #[derive(Clone, Debug)]
 pub struct Module(Handle<Inner>);
 
 struct Inner {
     raw: Raw<CUmod_st>,
+    /// The size of what it was loaded from, or 0 if that is unknown.
+    image_bytes: usize,
     tenure: Tenure,
     context: Context,
     declared: declared::Kernels,
@@ -42,16 +47,27 @@ struct Inner {
 impl Resource for Inner {
     const NAME: &'static str = "module";
 
-    fn destroy(self) -> Result<()> {
-        // SAFETY: functions and queued work hold the module, so none is left.
-        self.tenure.end(&self.context, |driver| unsafe { driver.cuModuleUnload(self.raw.0) })
+    fn destroy(mut self) -> Result<()> {
+        if self.tenure.is_ours { self.release(&self.context.clone()) } else { Ok(()) }
     }
 
     fn retire(self) {
         if self.tenure.is_ours {
-            self.context.spares().put_off(Leftover::Module(self.raw, self.tenure.owner));
-            self.context.release_if_idle();
+            let bytes = self.image_bytes + OVERHEAD_BYTES;
+            let estimate = Size { device: bytes, host: bytes };
+            self.context.clone().put_off(self, estimate, Size::default());
         }
+    }
+}
+
+impl Release for Inner {
+    fn name(&self) -> &'static str {
+        Self::NAME
+    }
+
+    fn release(&mut self, context: &Context) -> Result<()> {
+        // SAFETY: functions and queued work hold the module, so none is left.
+        context.destroy_child(|driver| unsafe { driver.cuModuleUnload(self.raw.0) })
     }
 }
 
@@ -106,9 +122,11 @@ impl Module {
     /// # Safety
     /// The image is text, or a well-formed cubin or fatbin.
     unsafe fn load(context: &Context, image: Result<&[u8], String>) -> Result<Self> {
+        let image_bytes = image.as_ref().map_or(0, |image| image.len());
         let load = || {
             let image = image.map_err(|cause| Error::new(ErrorKind::InvalidModule, cause))?;
             role::may_block()?;
+            context.keep_pace_with_leftovers();
             // Aligned for the binary formats, and terminated for text.
             let mut words = vec![0u64; image.len() / 8 + 1];
             bytemuck::cast_slice_mut(&mut words)[..image.len()].copy_from_slice(image);
@@ -116,7 +134,7 @@ impl Module {
                 // SAFETY: the caller's promise.
                 context.enter_relaxed(|driver| unsafe { load(driver, words.as_ptr().cast()) })
             })?;
-            Ok(Self::of(context, raw, Tenure::MADE, declared::of(image)))
+            Ok(Self::of(context, raw, Tenure::MADE, image_bytes, declared::of(image)))
         };
         load().map_err(|error: Error| error.attempting("load a module"))
     }
@@ -125,9 +143,10 @@ impl Module {
         context: &Context,
         raw: Raw<CUmod_st>,
         tenure: Tenure,
+        image_bytes: usize,
         declared: declared::Kernels,
     ) -> Self {
-        Self(Handle::new(Inner { raw, tenure, context: context.clone(), declared }))
+        Self(Handle::new(Inner { raw, image_bytes, tenure, context: context.clone(), declared }))
     }
 
     /// The context that the module belongs to.

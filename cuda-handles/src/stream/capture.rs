@@ -16,15 +16,15 @@ use scopeguard::{ScopeGuard, guard};
 use super::{Stream, kind::Kind, queue::Queue};
 use crate::{
     context::is_capturing,
-    error::{Error, ErrorKind, Result, Witness},
+    error::{self, Error, ErrorKind, Result, Witness},
     graph::{Graph, GraphEditor},
     owner::Owner,
     role,
-    sync::lock,
 };
 
 /// Which threads the driver forbids its calls that are unsafe during a capture, such as a
-/// synchronous allocation. This library's own calls behave the same in all three.
+/// synchronous allocation. This library's own calls work in all three. Only in a relaxed capture
+/// does it let the capturing thread wait for other streams, events and completions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum CaptureMode {
     /// All threads.
@@ -43,8 +43,8 @@ pub struct CaptureId(u64);
 /// A capture under way, from [`Stream::begin_capture`]. Dropping it ends the capture and discards
 /// the graph.
 ///
-/// While it exists, this library refuses to wait for the device on this thread, and the first error
-/// that it gives this thread fails the capture.
+/// While it exists, the first error that this library gives this thread fails the capture. The library
+/// refuses to read memory on this thread, and to wait there unless the mode is relaxed.
 #[derive(Debug)]
 pub struct ActiveCapture {
     stream: Stream,
@@ -91,7 +91,7 @@ impl Queue {
         visit: impl FnOnce(&CapturePoint<'_>) -> Result<T>,
     ) -> Result<Option<T>> {
         self.kind.expect_reachable()?;
-        let (_turn, stream) = (self.context.captures().lock(), self.raw.0);
+        let (_turn, stream) = (self.context.captures().lock()?, self.raw.0);
         let (mut status, mut id, mut graph) =
             (Status::CU_STREAM_CAPTURE_STATUS_NONE, 0, ptr::null_mut());
         let (mut nodes, mut data, mut count) = (ptr::null(), ptr::null(), 0);
@@ -122,7 +122,8 @@ impl Queue {
             dependencies.extend(nodes.iter().copied().zip(data.iter().copied()));
         }
         let graph = GraphEditor::new(graph, &self.context);
-        visit(&CapturePoint { id: CaptureId(id), graph, stream, dependencies }).map(Some)
+        let point = CapturePoint { id: CaptureId(id), graph, stream, dependencies };
+        role::locked(|| visit(&point)).map(Some)
     }
 
     /// Has `enqueue` add to the stream's capture, whose graph takes the owners.
@@ -131,16 +132,18 @@ impl Queue {
         &self,
         driver: &Driver,
         mut owners: Vec<Owner>,
-        enqueue: impl FnOnce(&Driver, CUstream) -> Result<(), cuda_sys::Error>,
+        enqueue: impl FnOnce(&Driver, CUstream) -> Result<()>,
     ) -> Result<()> {
+        // Whoever has the graph can launch it unseen.
+        owners.iter().for_each(Owner::lend);
         let captured = self.at_capture_point(driver, |point| {
             let attachment = (!owners.is_empty())
                 .then(|| point.graph.attach(mem::take(&mut owners)))
                 .transpose()?;
-            Ok(enqueue(driver, point.stream).inspect_err(|_| {
+            enqueue(driver, point.stream).inspect_err(|_| {
                 // SAFETY: it was attached above, and no node came to use it.
                 drop(attachment.map(|attachment| unsafe { point.graph.detach(attachment) }));
-            })?)
+            })
         });
         if !owners.is_empty() {
             self.context.drop_later(owners);
@@ -160,6 +163,7 @@ impl Stream {
     /// graph's launches would not know of them. Add such a node to the graph afterwards, and name them in
     /// each [launch](crate::Executable::launch).
     pub fn begin_capture(&self, mode: CaptureMode) -> Result<ActiveCapture> {
+        let is_relaxed = mode == CaptureMode::Relaxed;
         let mode = match mode {
             CaptureMode::Global => CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL,
             CaptureMode::ThreadLocal => CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
@@ -175,10 +179,17 @@ impl Stream {
                 )
                 .advising("give the library a stream of its own, or the per-thread stream"));
             }
+            self.context().keep_pace();
             captures.begin();
+            // Some tools wait for the whole context when a module is unloaded, which invalidates a capture.
+            while self.context().streams().is_paused() && !error::is_capturing() {
+                self.context().capture_ended();
+                self.context().streams().await_resumption();
+                captures.begin();
+            }
             let counted = guard((), |()| self.context().capture_ended());
             // No submission or fence is half way while this is held.
-            let open = &mut *lock(&queue.in_flight.open);
+            let open = &mut *queue.lock()?;
             queue.expect_not_capturing(driver)?;
             // The last chance to mark the work that is queued, for whoever comes to need that.
             queue.fence(driver, open)?;
@@ -188,15 +199,13 @@ impl Stream {
             Ok(())
         };
         self.context().enter(begin).map_err(|error| error.attempting("begin a capture"))?;
-        // Releases that were put off can wait a little longer. Some tools wait for the whole context
-        // when a module is unloaded, which invalidates a capture.
-        self.context().spares().stream_became_busy();
         let graph = Graph::pending(self.context());
-        Ok(ActiveCapture { stream: self.clone(), graph, witness: Some(Witness::start()) })
+        Ok(ActiveCapture { stream: self.clone(), graph, witness: Some(Witness::start(is_relaxed)) })
     }
 
     /// Runs `visit` with the context current and the graph of the stream's capture locked, or gives
-    /// `None` if the stream is not capturing. `visit` must not use a stream, or wait.
+    /// `None` if the stream is not capturing. Within `visit`, a call that uses a stream or waits gives
+    /// [`ErrorKind::WrongThread`].
     ///
     /// # Errors
     /// Those of `visit`, and [`ErrorKind::CaptureFailed`] if the capture has been invalidated.
@@ -278,8 +287,6 @@ impl ActiveCapture {
             let _ = self.end_in_driver();
         }
         context.capture_ended();
-        context.spares().stream_fell_idle();
-        context.release_if_idle();
         ended.map_err(|error| match error.code() {
             Some(CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED) => error.explained(INVALIDATED),
             Some(CUresult::CUDA_ERROR_STREAM_CAPTURE_UNJOINED) => {
@@ -292,7 +299,7 @@ impl ActiveCapture {
     fn end_in_driver(&self) -> Result<()> {
         let context = self.stream.context();
         context.enter(|driver| {
-            let (turn, mut raw) = (context.captures().lock(), ptr::null_mut());
+            let (turn, mut raw) = (context.captures().lock()?, ptr::null_mut());
             // SAFETY: the stream is alive, and this is the thread that began its capture.
             let end = || unsafe { driver.cuStreamEndCapture(self.stream.0.raw.0, &mut raw) };
             // If it fails, it destroys the graph.

@@ -1,6 +1,7 @@
 //! A point in a stream to wait for.
 
 use std::{
+    any::Any,
     fmt,
     pin::Pin,
     task::{self, Poll},
@@ -37,7 +38,8 @@ pub struct Completion<T = ()> {
 
 enum Value<T> {
     Ready(T),
-    Later(Box<dyn FnOnce() -> T + Send + Sync>),
+    /// With the way to put it in an error.
+    Later(Box<dyn FnOnce() -> T + Send + Sync>, fn(T) -> Box<dyn Any + Send>),
 }
 
 fn blame(error: Error) -> Error {
@@ -61,10 +63,14 @@ impl Completion {
         Completion::of(self.end, Value::Ready(value))
     }
 
-    /// Makes [`wait`](Self::wait) call `make` once the work has finished, and return its result.
+    /// Makes [`wait`](Self::wait) call `make` once the work has ended, and return its result or put that in
+    /// its error.
     #[doc(hidden)]
-    pub fn giving_with<T>(self, make: impl FnOnce() -> T + Send + Sync + 'static) -> Completion<T> {
-        Completion::of(self.end, Value::Later(Box::new(make)))
+    pub fn giving_back<T: Send + 'static>(
+        self,
+        make: impl FnOnce() -> Vec<T> + Send + Sync + 'static,
+    ) -> Completion<Vec<T>> {
+        Completion::of(self.end, Value::Later(Box::new(make), |vec| Box::new(vec)))
     }
 }
 
@@ -76,9 +82,10 @@ impl<T> Completion<T> {
     /// Blocks until the work has finished.
     ///
     /// # Errors
-    /// A device fault, or a failure of a host callback in that work that no wait has reported yet.
+    /// A device fault, or a failure of a host callback in that work that no wait has reported yet. A `Vec`
+    /// that was handed over then comes back with the error: see [`Error::take_vec`].
     pub fn wait(mut self) -> Result<T> {
-        self.reach(Patience::Wait)?;
+        self.reach(Patience::Wait).map_err(|error| self.give_back(error))?;
         self.take()
     }
 
@@ -86,7 +93,7 @@ impl<T> Completion<T> {
     /// [`wait`](Self::wait) then gives the value at once. Errors are those of that.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<bool> {
         if self.end.is_some() {
-            role::may_await_results().map_err(blame)?;
+            role::may_await_work().map_err(blame)?;
         }
         let start = Instant::now();
         loop {
@@ -106,7 +113,7 @@ impl<T> Completion<T> {
     fn reach(&self, patience: Patience) -> Result<bool> {
         let Some((queue, end)) = &self.end else { return Ok(true) };
         let reach = || {
-            patience.expect_allowed()?;
+            patience.expect_allowed(role::expect_not_capturing_strictly)?;
             let is_done = queue.reach(*end, patience)?;
             if is_done {
                 queue.in_flight.report(*end)?;
@@ -116,10 +123,21 @@ impl<T> Completion<T> {
         reach().map_err(blame)
     }
 
+    #[cold]
+    fn give_back(&mut self, error: Error) -> Error {
+        let is_done = |(queue, end): &(Handle<Queue>, Seq)| *end <= queue.in_flight.done();
+        let has_ended =
+            error.kind() == ErrorKind::DeviceFault || self.end.as_ref().is_some_and(is_done);
+        match self.value.take_if(|value| has_ended && matches!(value, Value::Later(..))) {
+            Some(Value::Later(make, erase)) => error.carrying(erase(make())),
+            _ => error,
+        }
+    }
+
     fn take(&mut self) -> Result<T> {
         match self.value.take() {
             Some(Value::Ready(value)) => Ok(value),
-            Some(Value::Later(make)) => Ok(make()),
+            Some(Value::Later(make, _)) => Ok(make()),
             None => {
                 Err(blame(Error::new(ErrorKind::InvalidArgument, "it has been awaited already")))
             }
@@ -140,7 +158,8 @@ impl<T> Future for Completion<T> {
                     Err(error) => Err(blame(error)),
                 }
             }
-            (reached, _) => reached.and_then(|_| this.take()),
+            (Ok(_), _) => this.take(),
+            (Err(error), _) => Err(this.give_back(error)),
         };
         this.sleeper = None;
         Poll::Ready(outcome)

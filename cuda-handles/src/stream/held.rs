@@ -1,9 +1,13 @@
 //! What some submissions to a stream hold.
 #![allow(unsafe_code)]
 
-use std::{mem, ptr};
+use std::{mem, ptr, sync::Arc};
 
-use crate::{callback::Run, effects::HostEffects, owner::Owner};
+use crate::{
+    effects::HostEffects,
+    failure::{Failure, QueuedRun, Token},
+    owner::Owner,
+};
 
 /// How many of the latest owners a new one is compared with.
 const LOOK_BACK: usize = 8;
@@ -26,8 +30,10 @@ impl Drop for Hoard {
 #[derive(Default)]
 pub(super) struct Held {
     owners: Vec<Hoard>,
-    /// The runs whose failures have yet to be collected.
-    pub(super) callbacks: Vec<(HostEffects, Run)>,
+    /// The runs of this stream's callbacks.
+    own_runs: Vec<(Arc<QueuedRun>, HostEffects)>,
+    /// Those on other streams that it has been made to wait for.
+    pub(super) followed_runs: Vec<Arc<QueuedRun>>,
 }
 
 impl Held {
@@ -45,11 +51,34 @@ impl Held {
         }
     }
 
-    pub(super) fn expect_runs(&mut self, effects: &[HostEffects]) {
-        self.callbacks.extend(effects.iter().filter_map(HostEffects::expect_run));
+    /// Each owner, with how many references to it this has.
+    pub(super) fn owners(&self) -> impl Iterator<Item = (&Owner, usize)> {
+        self.owners.iter().map(|hoard| (&hoard.owner, hoard.clones + 1))
+    }
+
+    /// For a submission that has just been queued on the stream at this address.
+    pub(super) fn expect_runs(&mut self, effects: &[HostEffects], token: &Token, stream: usize) {
+        self.own_runs.extend(effects.iter().filter_map(|effects| {
+            let run = QueuedRun::new(effects.clone(), effects.expect_run()?, token.clone(), stream);
+            Some((run, effects.clone()))
+        }));
+    }
+
+    pub(super) fn runs(&self) -> impl Iterator<Item = &Arc<QueuedRun>> {
+        self.followed_runs.iter().chain(self.own_runs.iter().map(|(run, _)| run))
+    }
+
+    /// For work that has finished.
+    pub(super) fn failures(&self) -> impl Iterator<Item = (&Arc<QueuedRun>, Failure)> {
+        let followed = self.followed_runs.iter().filter_map(|run| Some((run, run.failure()?)));
+        followed.chain(self.own_runs.iter().filter_map(|(run, _)| Some((run, run.settle()?))))
+    }
+
+    pub(super) fn has_callbacks(&self) -> bool {
+        self.own_runs.iter().any(|(_, effects)| effects.has_callback())
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.owners.is_empty() && self.callbacks.is_empty()
+        self.owners.is_empty() && self.runs().next().is_none()
     }
 }

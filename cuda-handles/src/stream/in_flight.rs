@@ -16,15 +16,16 @@ use std::{
 
 use cuda_sys::{CUevent, CUevent_st, CUstream, Driver};
 
-use super::held::Held;
+use super::{held::Held, room::Room, span_log::SpanLog};
 use crate::{
     access::{Patience, Seq},
     context::Context,
     error::Result,
     event,
-    failure::Failure,
+    failure::{Failure, QueuedRun},
     handle::Raw,
     owner::Owner,
+    span::{Span, Spans},
     sync::lock,
 };
 
@@ -45,8 +46,7 @@ impl Fence {
         context: &Context,
         stream: CUstream,
     ) -> Result<Arc<Self>> {
-        let event =
-            context.spares().take_event().map_or_else(|| event::create(driver, false), Ok)?;
+        let event = context.take_event().map_or_else(|| event::create(driver, false), Ok)?;
         let fence = Self { event, context: context.clone() };
         // SAFETY: the caller vouches for the stream, and the event is ours alone.
         unsafe { driver.cuEventRecord(fence.event.0, stream) }?;
@@ -65,7 +65,7 @@ impl Fence {
 
 impl Drop for Fence {
     fn drop(&mut self) {
-        self.context.spares().keep_event(Raw(self.event.0));
+        self.context.keep_event(Raw(self.event.0));
     }
 }
 
@@ -75,6 +75,8 @@ pub(super) struct Open {
     /// The last submission with a fence behind it.
     fenced: Seq,
     pub(super) held: Held,
+    pub(super) spans: SpanLog,
+    pub(super) room: Room,
     /// Whether the cleanup thread holds the stream and polls it.
     pub(super) watched: bool,
 }
@@ -89,7 +91,7 @@ struct Batch {
 struct Sealed {
     /// In order of `end`.
     batches: VecDeque<Batch>,
-    failures: VecDeque<(Seq, Failure)>,
+    failures: VecDeque<(Seq, Arc<QueuedRun>, Failure)>,
 }
 
 impl Sealed {
@@ -117,9 +119,25 @@ impl InFlight {
     }
 
     #[inline]
-    pub(super) fn commit(&self, open: &mut Open, seq: Seq, owners: impl Iterator<Item = Owner>) {
+    pub(super) fn commit(
+        &self,
+        open: &mut Open,
+        seq: Seq,
+        operands: impl Iterator<Item = (Owner, Option<Span>)>,
+    ) {
         self.submitted.store(seq.0, Ordering::Relaxed);
-        owners.for_each(|owner| open.held.keep(owner));
+        for (owner, span) in operands {
+            open.held.keep(owner);
+            if let Some(span) = span {
+                open.spans.note(&Spans::One(span), seq);
+            }
+        }
+    }
+
+    /// Whether `seq` has a fence behind it or has finished.
+    #[inline]
+    pub(super) fn is_fenced(&self, open: &Open, seq: Seq) -> bool {
+        seq <= open.fenced || seq <= self.done()
     }
 
     /// How many submissions have neither a fence behind them nor finished.
@@ -153,12 +171,10 @@ impl InFlight {
         let sealed = &mut *lock(&self.sealed);
         let unseen = sealed.batches.range(sealed.first_from(self.done().next())..);
         for batch in unseen.take_while(|batch| batch.end <= end) {
-            for failure in
-                batch.held.callbacks.iter().filter_map(|(e, run)| e.collect_failure(*run))
-            {
-                sealed.failures.retain(|(_, failure)| !failure.is_reported());
+            for (run, failure) in batch.held.failures() {
+                sealed.failures.retain(|(.., failure)| !failure.is_reported());
                 if sealed.failures.len() < MAX_FAILURES {
-                    sealed.failures.push_back((batch.end, failure));
+                    sealed.failures.push_back((batch.end, run.clone(), failure));
                 }
             }
         }
@@ -168,8 +184,54 @@ impl InFlight {
     /// Takes the callback failures up to `seq`, and returns the first.
     pub(super) fn report(&self, seq: Seq) -> Result<()> {
         let failures = &mut lock(&self.sealed).failures;
-        let due = failures.partition_point(|(at, _)| *at <= seq);
-        Failure::report(failures.drain(..due).map(|(_, failure)| failure))
+        let due = failures.partition_point(|(at, ..)| *at <= seq);
+        Failure::report(failures.drain(..due).map(|(.., failure)| failure))
+    }
+
+    /// The first failure that nobody has heard of, with the submission that it belongs to.
+    pub(super) fn first_failure(&self) -> Option<(Seq, Failure)> {
+        let failures = &lock(&self.sealed).failures;
+        let (seq, _, failure) = failures.iter().find(|(.., failure)| !failure.is_reported())?;
+        Some((*seq, failure.clone()))
+    }
+
+    /// The runs of callbacks up to `seq` that have failed unreported, or may yet.
+    pub(super) fn open_runs(&self, open: &Open, seq: Seq) -> Vec<Arc<QueuedRun>> {
+        let sealed = lock(&self.sealed);
+        let unseen = sealed.batches.range(sealed.first_from(self.done().next())..);
+        let held =
+            unseen.map(|batch| (batch.end, &batch.held)).chain([(self.submitted(), &open.held)]);
+        let queued = held.flat_map(|(end, held)| held.runs().map(move |run| (end, run)));
+        let runs = sealed.failures.iter().map(|(end, run, _)| (*end, run)).chain(queued);
+        runs.filter(|(end, run)| *end <= seq && run.is_open()).map(|(_, run)| run.clone()).collect()
+    }
+
+    /// Makes the failures of `runs` those of the latest submission to the stream at this address.
+    pub(super) fn inherit(&self, open: &mut Open, mut runs: Vec<Arc<QueuedRun>>, stream: usize) {
+        runs.retain(|run| run.is_open() && run.give_to(stream));
+        if !runs.is_empty() {
+            open.held.followed_runs.append(&mut runs);
+            self.seal(open, None);
+        }
+    }
+
+    /// Holds `owners` until `seq` has finished. They come back if it has already.
+    pub(super) fn hold_until(&self, open: &mut Open, seq: Seq, owners: Vec<Owner>) -> Vec<Owner> {
+        let sealed = &mut *lock(&self.sealed);
+        if seq <= self.done() {
+            return owners;
+        }
+        let batch = sealed.batches.get_mut(sealed.first_from(seq));
+        let held = batch.map_or(&mut open.held, |batch| &mut batch.held);
+        owners.into_iter().for_each(|owner| held.keep(owner));
+        Vec::new()
+    }
+
+    /// Shows `visit` each owner that is held, and how many references to it one batch has.
+    pub(super) fn visit_owners(&self, open: &Open, mut visit: impl FnMut(&Owner, usize)) {
+        let sealed = lock(&self.sealed);
+        let all = sealed.batches.iter().map(|batch| &batch.held).chain([&open.held]);
+        all.flat_map(Held::owners).for_each(|(owner, count)| visit(owner, count));
     }
 
     /// Drops the owners of finished work, outside the lock.
@@ -187,7 +249,7 @@ impl InFlight {
     pub(super) fn release_after_fault(&self) {
         let batches = mem::take(&mut lock(&self.sealed).batches);
         for Batch { held, .. } in batches {
-            if held.callbacks.iter().any(|(effects, _)| effects.has_callback()) {
+            if held.has_callbacks() {
                 mem::forget(held);
             }
         }

@@ -3,41 +3,48 @@
 
 mod capture;
 mod completion;
+mod failures;
 mod held;
+mod host_access;
 mod in_flight;
 mod kind;
 mod position;
 mod queue;
 mod raw;
+mod registry;
+mod relay;
+mod room;
 mod sleepers;
+mod span_log;
+mod submit;
 mod wakers;
 mod watch;
 
-use std::{ptr, sync::Weak};
+use std::ptr;
 
 use cuda_sys::{CUevent, CUstream, CUstream_flags, Driver};
-use scopeguard::{ScopeGuard, guard};
 
 pub use self::{
     capture::{ActiveCapture, CaptureId, CaptureMode, CapturePoint},
     completion::Completion,
+    host_access::HostAccess,
 };
-pub(crate) use self::{in_flight::Fence, position::Position};
-use self::{kind::Kind, queue::Queue, watch::StreamWatch};
+pub(crate) use self::{
+    in_flight::Fence,
+    position::Position,
+    registry::Streams,
+    room::Load,
+    submit::{InCapture, Submission},
+};
+use self::{in_flight::Open, kind::Kind, queue::Queue};
 use crate::{
-    access::{Patience, Progress, Seq},
+    access::Patience,
     context::Context,
-    effects::HostEffects,
-    error::{Error, ErrorKind, Result},
+    error::{Error, Result},
     event::Event,
     handle::{Closed, Handle, Raw},
-    owner::Owner,
-    sync::lock,
     tenure::Tenure,
 };
-
-/// Work gets a fence at least this often, however fast it is submitted.
-const SUBMISSIONS_PER_FENCE: u64 = 256;
 
 /// A queue of work on the device, which holds that work's owners until it has finished.
 ///
@@ -45,144 +52,77 @@ const SUBMISSIONS_PER_FENCE: u64 = 256;
 #[derive(Clone, Debug)]
 pub struct Stream(Handle<Queue>);
 
-/// What becomes of work that is submitted to a capturing stream.
-#[derive(Clone, Copy)]
-pub(crate) enum InCapture {
-    Record,
-    /// For this reason.
-    Refuse(&'static str),
-    /// The driver refuses it too, and invalidates the capture. Only our own are spared that, which
-    /// saves asking about the others.
-    Fail(&'static str),
-}
-
-const UNGUARDED: &str =
-    "launches of its graph would not guard the work's pinned memory or report its callback";
-
-#[cold]
-fn refuse_to_capture(reason: &str) -> Error {
-    Error::new(ErrorKind::Capturing, format!("the stream is being captured, and {reason}"))
-}
-
 impl Stream {
     /// A stream that takes turns with the default stream, as CUDA's streams do by default.
     pub fn new(context: &Context) -> Result<Self> {
-        Self::create(context, CUstream_flags::CU_STREAM_DEFAULT)
+        Self::create(context, CUstream_flags::CU_STREAM_DEFAULT, 0)
     }
 
     /// A stream that is independent of the default stream.
     pub fn non_blocking(context: &Context) -> Result<Self> {
-        Self::create(context, CUstream_flags::CU_STREAM_NON_BLOCKING)
+        Self::create(context, CUstream_flags::CU_STREAM_NON_BLOCKING, 0)
     }
 
-    fn create(context: &Context, flags: CUstream_flags) -> Result<Self> {
+    /// A [non-blocking](Self::non_blocking) stream whose kernels start before those of a lower priority.
+    /// That is given in levels above the default, and one that the device lacks counts as its highest.
+    pub fn with_priority(context: &Context, levels: u8) -> Result<Self> {
+        Self::create(context, CUstream_flags::CU_STREAM_NON_BLOCKING, -i32::from(levels))
+    }
+
+    fn create(context: &Context, flags: CUstream_flags, mut priority: i32) -> Result<Self> {
         let mut raw = ptr::null_mut();
-        context
-            // SAFETY: `raw` is a valid place.
-            .enter(|driver| Ok(unsafe { driver.cuStreamCreate(&mut raw, flags.0) }?))
-            .map_err(|error| error.attempting("create a stream"))?;
-        Ok(Self::of(context, raw, Kind::Explicit, Tenure::MADE))
-    }
-
-    fn of(context: &Context, raw: CUstream, kind: Kind, tenure: Tenure) -> Self {
-        let (in_flight, is_lent, wakers) = Default::default();
-        let (raw, context) = (Raw(raw), context.clone());
-        Self(Handle::new(Queue { raw, in_flight, is_lent, kind, wakers, tenure, context }))
-    }
-
-    /// Queues work through `enqueue`, and holds `owners` until it has finished. If this fails,
-    /// nothing has changed.
-    ///
-    /// `enqueue` runs with the context current and the stream locked. If the stream is being
-    /// captured, by anyone, the captured graph holds the owners instead, and work with `effects` is
-    /// refused.
-    ///
-    /// # Safety
-    /// `enqueue` puts its work on the given stream, queues nothing if it fails, and does not call
-    /// this library. `owners` keep alive all that the work uses, and `effects` name all the pinned
-    /// memory that it uses and each [`Callback`](crate::Callback) that it runs. Iterating over
-    /// `owners` neither panics nor calls this library.
-    #[inline]
-    pub unsafe fn submit(
-        &self,
-        owners: impl IntoIterator<Item = Owner>,
-        effects: &[HostEffects],
-        enqueue: impl FnOnce(&Driver, CUstream) -> Result<(), cuda_sys::Error>,
-    ) -> Result<()> {
-        let capture =
-            if effects.is_empty() { InCapture::Record } else { InCapture::Refuse(UNGUARDED) };
-        // SAFETY: the caller's promise.
-        unsafe { self.submit_as(capture, owners, effects, enqueue) }
-    }
-
-    /// As [`submit`](Self::submit), given what a capturing stream does with the work.
-    #[inline(always)]
-    pub(crate) unsafe fn submit_as(
-        &self,
-        capture: InCapture,
-        owners: impl IntoIterator<Item = Owner>,
-        effects: &[HostEffects],
-        enqueue: impl FnOnce(&Driver, CUstream) -> Result<(), cuda_sys::Error>,
-    ) -> Result<()> {
-        let queue = &self.0;
-        queue.context.enter(|driver| {
-            let open = &mut *lock(&queue.in_flight.open);
-            let is_implicit = queue.kind.is_implicit();
-            let must_ask = !matches!(capture, InCapture::Fail(_))
-                || is_implicit
-                || queue.context.has_captures();
-            if must_ask && queue.is_capturing(driver)? {
-                return match capture {
-                    InCapture::Record => {
-                        queue.capture_work(driver, owners.into_iter().collect(), enqueue)
-                    }
-                    InCapture::Refuse(reason) | InCapture::Fail(reason) => {
-                        Err(refuse_to_capture(reason))
-                    }
-                };
-            }
-            if !open.watched {
-                StreamWatch::start(queue, open);
-            }
-            let seq = queue.in_flight.submitted().next();
-            let has_effects = !effects.is_empty();
-            if has_effects {
-                let claims = self.claim(effects, seq)?;
-                enqueue(driver, queue.raw.0)?;
-                ScopeGuard::into_inner(claims);
-                open.held.expect_runs(effects);
-            } else {
-                enqueue(driver, queue.raw.0)?;
-            }
-            queue.in_flight.commit(open, seq, owners.into_iter());
-
-            // With a fence of its own, a guard waits for this work and not for what follows it.
-            if has_effects || is_implicit || queue.in_flight.unfenced(open) >= SUBMISSIONS_PER_FENCE
-            {
-                // The work is queued whatever happens here, and whoever needs a fence tries again.
-                let _ = queue.fence(driver, open);
+        // SAFETY: both places are valid, and the rollback destroys a stream that nobody else has seen.
+        let create = |driver: &Driver| unsafe {
+            driver.cuStreamCreateWithPriority(&mut raw, flags.0, priority)?;
+            if priority != 0 {
+                (driver.cuStreamGetPriority(raw, &mut priority))
+                    .inspect_err(|_| drop(driver.cuStreamDestroy(raw)))?;
             }
             Ok(())
-        })
+        };
+        context.enter_relaxed(create).map_err(|error| error.attempting("create a stream"))?;
+        Ok(Self::of(context, raw, Kind::Explicit, priority, Tenure::MADE))
     }
 
-    /// Enters `effects` in their ledgers as `seq`. Dropping the result takes that back.
-    #[inline(never)]
-    fn claim(&self, effects: &[HostEffects], seq: Seq) -> Result<ScopeGuard<(), impl FnOnce(())>> {
-        let stream: Weak<dyn Progress> = self.0.downgrade();
-        let claimed = effects.iter().try_for_each(|effects| effects.claim(&stream, seq));
-        let claims = guard((), move |()| effects.iter().for_each(|e| e.unclaim(&stream, seq)));
-        claimed.map(|()| claims)
+    fn of(context: &Context, raw: CUstream, kind: Kind, priority: i32, tenure: Tenure) -> Self {
+        let (in_flight, is_lent, relay, wakers) = Default::default();
+        let (raw, context) = (Raw(raw), context.clone());
+        let queue =
+            Queue { raw, in_flight, is_lent, kind, priority, relay, wakers, tenure, context };
+        Self(Handle::new(queue))
+    }
+
+    /// The stream's priority, in levels above the default.
+    pub fn priority(&self) -> u8 {
+        u8::try_from(-self.0.priority).unwrap_or(0)
     }
 
     /// Makes `event` stand for the work queued so far.
     pub fn record(&self, event: &Event) -> Result<()> {
-        let record = || {
-            self.context().expect_same(event.context().id(), "the event")?;
-            // SAFETY: the driver keeps a destroyed event for as long as queued work needs it.
-            unsafe { self.submit([], &[], |driver, raw| driver.cuEventRecord(event.as_raw(), raw)) }
+        (self.context().expect_same(event.context().id(), "the event"))
+            // SAFETY: the handle keeps the event alive.
+            .and_then(|()| unsafe { self.record_raw(event.as_raw()) })
+            .map_err(|error| error.attempting("record an event"))
+    }
+
+    /// As [`record`](Self::record), for an event of any library.
+    ///
+    /// # Safety
+    /// `event` is of this context, and is alive until this returns.
+    #[doc(hidden)]
+    pub unsafe fn record_raw(&self, event: CUevent) -> Result<()> {
+        let failures = &self.context().streams().failures;
+        let note = |open: &mut Open| {
+            if failures.are_possible() {
+                let in_flight = &self.0.in_flight;
+                failures.record(event, in_flight.open_runs(open, in_flight.submitted()));
+            }
         };
-        record().map_err(|error| error.attempting("record an event"))
+        // SAFETY: the caller's promise. The driver keeps a destroyed event for queued work.
+        unsafe {
+            let record = |driver: &Driver, raw| Ok(driver.cuEventRecord(event, raw)?);
+            self.submit_then(Submission::of_nothing(InCapture::Record), [], record, note).map(drop)
+        }
     }
 
     /// Makes later work on this stream wait for what `event` stands for now. The host does not wait.
@@ -200,17 +140,37 @@ impl Stream {
     /// `event` is alive until this returns.
     #[doc(hidden)]
     pub unsafe fn wait_for_raw(&self, event: CUevent) -> Result<()> {
-        // SAFETY: the caller's promise. The driver keeps a destroyed event for queued work.
-        unsafe {
-            self.submit([], &[], |driver, raw| {
-                driver.cuStreamWaitEvent(raw, event, 0)?;
-                // The capture that it may have joined need not be one of ours.
-                if !matches!(self.0.ask_if_capturing(driver), Ok(false)) {
-                    self.0.lend();
-                }
-                Ok(())
-            })
-        }
+        let wait = |driver: &Driver, raw| {
+            // SAFETY: the caller's promise.
+            unsafe { driver.cuStreamWaitEvent(raw, event, 0) }?;
+            // The capture that it may have joined need not be one of ours.
+            if !matches!(self.0.ask_if_capturing(driver), Ok(false)) {
+                self.lend();
+            }
+            Ok(())
+        };
+        let inherit = |open: &mut Open| {
+            let runs = self.context().streams().failures.before(event);
+            self.0.in_flight.inherit(open, runs, self.0.address().get());
+        };
+        // SAFETY: the driver keeps a destroyed event for queued work.
+        unsafe { self.submit_then(Submission::of_nothing(InCapture::Record), [], wait, inherit) }
+            .map(drop)
+    }
+
+    /// Makes later work on this stream wait for the work before `position`. A capturing stream refuses.
+    pub(crate) fn follow_position(&self, position: &Position) -> Result<()> {
+        let (runs, fence) = (position.open_runs()?, position.fence()?);
+        let wait = |driver: &Driver, raw| match &fence {
+            // SAFETY: the event is alive during the call.
+            Some(fence) => Ok(unsafe { driver.cuStreamWaitEvent(raw, fence.as_raw(), 0) }?),
+            None => Ok(()),
+        };
+        let inherit =
+            |open: &mut Open| self.0.in_flight.inherit(open, runs, self.0.address().get());
+        let submission = Submission::of_nothing(InCapture::Refuse("that work is not part of it"));
+        // SAFETY: a wait uses nothing afterwards.
+        unsafe { self.submit_then(submission, [], wait, inherit) }.map(drop)
     }
 
     /// Whether anyone is capturing the stream.
@@ -221,10 +181,10 @@ impl Stream {
     /// Marks the end of the work queued so far, other libraries' too, to be waited for later.
     pub fn completion(&self) -> Result<Completion> {
         let mark = || {
-            let capture = InCapture::Refuse("its work does not run now");
+            let mark = Submission::of_nothing(InCapture::Refuse("its work does not run now"));
             match self.is_lent() {
                 // SAFETY: it queues nothing, and stands for whatever others have queued.
-                true => unsafe { self.submit_as(capture, [], &[], |_, _| Ok(())) },
+                true => unsafe { self.submit_as(mark, [], |_, _| Ok(())) }.map(drop),
                 false => self.context().enter(|driver| self.0.expect_not_capturing(driver)),
             }?;
             let end = self.0.in_flight.submitted();

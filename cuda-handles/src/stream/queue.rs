@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::sync::{
-    Arc,
+    Arc, MutexGuard, OnceLock,
     atomic::{AtomicBool, Ordering},
 };
 
@@ -11,6 +11,7 @@ use cuda_sys::{CUstream_st, Driver};
 use super::{
     in_flight::{Fence, InFlight, Open},
     kind::Kind,
+    relay::Relay,
     wakers::Wakers,
 };
 use crate::{
@@ -30,6 +31,9 @@ pub(super) struct Queue {
     /// has joined a capture through an event.
     pub(super) is_lent: AtomicBool,
     pub(super) kind: Kind,
+    /// In the driver's terms, which count downwards from 0.
+    pub(super) priority: i32,
+    pub(super) relay: OnceLock<Arc<Relay>>,
     pub(super) wakers: Wakers,
     pub(super) tenure: Tenure,
     pub(super) context: Context,
@@ -40,7 +44,7 @@ impl Resource for Queue {
 
     fn destroy(self) -> Result<()> {
         if self.is_lent.into_inner() {
-            self.context.captures().unshare(self.raw.0);
+            self.context.streams().shared.forget_dropped();
         }
         // SAFETY: this is the stream's last owner.
         self.tenure.end(&self.context, |driver| unsafe { driver.cuStreamDestroy(self.raw.0) })
@@ -48,15 +52,22 @@ impl Resource for Queue {
 }
 
 impl Queue {
-    pub(super) fn lend(&self) {
-        if !self.is_lent.load(Ordering::Relaxed)
-            && !self.is_lent.swap(true, Ordering::Relaxed)
-            && !self.kind.is_implicit()
-            && !role::is_forked()
-        {
-            // SAFETY: `destroy` takes it off the list first.
-            unsafe { self.context.captures().share(self.raw.0) };
-        }
+    /// The closures that run under a lock must not use a stream, which could be to wait for themselves.
+    #[inline]
+    pub(super) fn lock(&self) -> Result<MutexGuard<'_, Open>> {
+        role::expect_unlocked().map(|()| lock(&self.in_flight.open))
+    }
+
+    /// Takes finished work out of the log. What it wrote behind an unreported failure is remembered.
+    #[inline(never)]
+    pub(super) fn sweep_spans(&self, open: &mut Open) {
+        // Failures are collected before the work counts as done.
+        let (done, failure) = (self.in_flight.done(), self.in_flight.first_failure());
+        open.spans.sweep(done, |spans, seq| {
+            if let Some((_, failure)) = failure.as_ref().filter(|(failed, _)| *failed <= seq) {
+                self.context.streams().failures.spoil(spans, failure.clone());
+            }
+        });
     }
 
     /// Asking the driver would take a hundredth of a launch's time.
@@ -88,12 +99,12 @@ impl Queue {
         Ok(())
     }
 
-    /// Fences all that was submitted. A submission can block in the driver with the lock held, so a
+    /// Fences all that was submitted. A submission holds the lock across a driver call, so a
     /// poll gives up where it would wait for that, and returns false.
     pub(super) fn fence_now(&self, patience: Patience) -> Result<bool> {
         self.context.enter(|driver| {
             let open = match patience {
-                Patience::Wait => Some(lock(&self.in_flight.open)),
+                Patience::Wait => Some(self.lock()?),
                 Patience::Poll => try_lock(&self.in_flight.open),
             };
             open.map_or(Ok(false), |mut open| self.fence(driver, &mut open).map(|()| true))
@@ -131,9 +142,9 @@ impl Queue {
 
     /// It waits for an event, because `cuStreamSynchronize` can fail another thread's graph launch.
     pub(super) fn synchronize(&self) -> Result<()> {
-        role::may_await_results()?;
+        role::may_await_work()?;
         let (end, fence) = self.context.enter(|driver| {
-            let mut open = lock(&self.in_flight.open);
+            let mut open = self.lock()?;
             if !open.held.is_empty() {
                 self.in_flight.seal(&mut open, None);
             }

@@ -10,6 +10,7 @@ use crate::{
     context::Context,
     custody::Custody,
     error::{Error, ErrorKind, Result},
+    role,
     tenure::Tenure,
 };
 
@@ -34,11 +35,15 @@ impl Stream {
             _ if raw == CU_STREAM_PER_THREAD => Kind::PerThread(thread::current().id()),
             _ => Kind::Explicit,
         };
+        let mut priority = 0;
         let checked = context.enter(|driver| {
             let mut its_context = context.as_raw();
             if !kind.is_implicit() {
-                // SAFETY: the caller's promise, and the place is valid.
-                unsafe { driver.cuStreamGetCtx(raw, &mut its_context) }?;
+                // SAFETY: the caller's promise, and both places are valid.
+                unsafe {
+                    driver.cuStreamGetCtx(raw, &mut its_context)?;
+                    driver.cuStreamGetPriority(raw, &mut priority)?;
+                }
             } else if tenure.is_ours {
                 let cause = "the default and the per-thread stream cannot be adopted; borrow them";
                 return Err(Error::new(ErrorKind::InvalidArgument, cause));
@@ -46,9 +51,15 @@ impl Stream {
             context.expect_raw(its_context)
         });
         checked.map_err(|error| error.attempting("take a raw stream"))?;
-        let stream = Self::of(context, raw, kind, tenure);
-        stream.0.lend();
+        let stream = Self::of(context, raw, kind, priority, tenure);
+        stream.lend();
         Ok(stream)
+    }
+
+    pub(super) fn lend(&self) {
+        if !self.is_lent() && !self.0.is_lent.swap(true, Ordering::Relaxed) && !role::is_forked() {
+            self.context().streams().shared.insert(&self.0);
+        }
     }
 
     pub(crate) fn is_lent(&self) -> bool {
@@ -67,7 +78,7 @@ impl Stream {
     /// From here on each submission asks the driver whether the stream is being captured, which
     /// takes about 30 ns.
     pub fn as_raw(&self) -> CUstream {
-        self.0.lend();
+        self.lend();
         self.0.raw.0
     }
 }

@@ -31,7 +31,7 @@ impl StreamWatch {
     #[cold]
     pub(super) fn start(queue: &Handle<Queue>, open: &mut Open) {
         open.watched = true;
-        queue.context.spares().stream_became_busy();
+        queue.context.streams().busy.insert(queue);
         let now = Instant::now();
         let latest = (queue.in_flight.submitted(), now);
         cleanup::watch(Self { queue: queue.clone(), latest, known: (queue.in_flight.done(), now) });
@@ -69,8 +69,7 @@ impl Watch for StreamWatch {
         queue.in_flight.release_finished();
 
         let faulted = queue.context.health().is_err();
-        let is_urgent = faulted || flushing || queue.context.spares().is_piling_up();
-        if !is_urgent && now - self.latest.1 < LINGER {
+        if !faulted && !flushing && now - self.latest.1 < LINGER {
             return Watching::Continue;
         }
         let is_over = |_: &_| faulted || queue.in_flight.done() == queue.in_flight.submitted();
@@ -79,14 +78,14 @@ impl Watch for StreamWatch {
         };
         open.watched = false;
         queue.in_flight.seal(&mut open, None);
+        queue.sweep_spans(&mut open);
+        queue.context.streams().busy.remove(&self.queue);
         drop(open);
 
         queue.in_flight.release_finished();
         if faulted {
             queue.in_flight.release_after_fault();
         }
-        queue.context.spares().stream_fell_idle();
-        queue.context.release_if_idle();
         Watching::Done
     }
 }

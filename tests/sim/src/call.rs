@@ -31,6 +31,7 @@ pub(crate) struct Call<'a> {
     pub(crate) shared: &'a Arc<Shared>,
     /// Of the current context, for a function that needs one.
     pub(crate) device: usize,
+    function: &'static str,
     state: Option<MutexGuard<'a, State>>,
     /// Destructors to run on this thread before the call returns.
     due: Vec<HostFn>,
@@ -42,7 +43,7 @@ pub(crate) fn dispatch(
     needs: Needs,
     body: &mut dyn FnMut(&mut Call<'_>) -> Outcome,
 ) -> CUresult {
-    let mut call = Call { shared, device: 0, state: None, due: Vec::new() };
+    let mut call = Call { shared, device: 0, function, state: None, due: Vec::new() };
     let code = match call.admit(function, needs).and_then(|()| body(&mut call)) {
         Ok(()) => CUresult::CUDA_SUCCESS,
         Err(Failure::Code(code)) => code,
@@ -167,13 +168,29 @@ impl Call<'_> {
         self.health()
     }
 
+    /// As [`wait`](Self::wait), for a call that stops other threads while it waits.
+    pub(crate) fn stall(&mut self, marks: &[Mark]) -> Outcome {
+        let (function, state) = (self.function, self.state());
+        if !marks.iter().all(|&mark| state.has_reached(mark)) {
+            state.stalls.push(function);
+        }
+        self.wait(marks)
+    }
+
+    /// The end of the work on each of the device's streams, or on those that are blocking.
+    pub(crate) fn ends(&mut self, only_blocking: bool) -> Vec<Mark> {
+        let device = self.device;
+        (self.state().backlogs.iter())
+            .filter(|(_, backlog)| {
+                backlog.device == device && (backlog.is_blocking || !only_blocking)
+            })
+            .map(|(&stream, backlog)| Mark { stream, count: backlog.submitted })
+            .collect()
+    }
+
     /// Waits for the work that the device has now, on any stream.
     pub(crate) fn wait_for_device(&mut self) -> Outcome {
-        let device = self.device;
-        let marks: Vec<_> = (self.state().backlogs.iter())
-            .filter(|(_, backlog)| backlog.device == device)
-            .map(|(&stream, backlog)| Mark { stream, count: backlog.submitted })
-            .collect();
-        self.wait(&marks)
+        let marks = self.ends(false);
+        self.stall(&marks)
     }
 }

@@ -13,6 +13,9 @@ use crate::{
     state::State,
 };
 
+/// With this many kernels unfinished on a stream, the next launch blocks.
+const MAX_KERNELS: usize = 1021;
+
 impl State {
     pub(crate) fn capture_of(&mut self, stream: impl Into<Id>) -> Option<&mut Capture> {
         let stream = stream.into();
@@ -55,17 +58,33 @@ impl State {
 
 impl Call<'_> {
     /// Runs `op` on `stream`, or adds it to that stream's capture.
-    pub(crate) fn submit(&mut self, stream: CUstream, op: Op, attributes: Attributes) -> Outcome {
+    pub(crate) fn submit(
+        &mut self,
+        stream: CUstream,
+        op: Op,
+        mut attributes: Attributes,
+    ) -> Outcome {
         let state = self.state();
         let Some(capture) = state.capture_of(stream) else {
+            let is_kernel = matches!(op, Op::Kernel(_));
+            let kernels = &mut state.streams.get(stream)?.kernels;
+            if is_kernel && kernels.len() >= MAX_KERNELS {
+                let oldest = kernels.pop_front();
+                self.stall(oldest.as_slice())?;
+            }
             let work = op.work(attributes).into_iter().collect();
-            return self.enqueue(stream, Item { work, ..Item::default() }).map(drop);
+            let mark = self.enqueue(stream, Item { work, ..Item::default() })?;
+            self.state().streams.get(stream)?.kernels.extend(is_kernel.then_some(mark));
+            return Ok(());
         };
         if !capture.is_valid {
             return Err(INVALIDATED);
         }
         let after = capture.streams[&stream.into()].iter().map(|&from| (from, [0; 2])).collect();
         let graph = capture.graph;
+        if matches!(op, Op::Kernel(_)) && attributes.priority == 0 {
+            attributes.priority = state.streams.get(stream)?.priority;
+        }
         let node = state.add_node(graph, op, after)?;
         state.nodes.get(node)?.attributes = attributes;
         let capture = state.capture_of(stream).ok_or(INVALIDATED)?;

@@ -63,6 +63,9 @@ pub struct Options {
     pub device_memory: usize,
     /// Whether the devices have concurrent managed access, as they do by default.
     pub concurrent_managed_access: bool,
+    /// Whether they have memory pools and can map memory, as they do by default. A fractional virtual GPU
+    /// can do neither.
+    pub memory_pools: bool,
 }
 
 impl Default for Options {
@@ -73,6 +76,7 @@ impl Default for Options {
             compute_capability: (9, 0),
             device_memory: 1 << 30,
             concurrent_managed_access: true,
+            memory_pools: true,
         }
     }
 }
@@ -200,6 +204,12 @@ impl Sim {
     /// The functions that have returned an error, sorted. compute-sanitizer reports each such call.
     pub fn failed_calls(&self) -> Vec<&'static str> {
         self.shared.lock().failed.iter().copied().collect()
+    }
+
+    /// Each call so far that waited for running work and would have stopped other threads meanwhile, by
+    /// the name of its function.
+    pub fn stalls(&self) -> Vec<&'static str> {
+        self.shared.lock().stalls.clone()
     }
 
     /// The kind of each object that exists now, such as `"graph"`, sorted. What is left at the end

@@ -7,7 +7,7 @@ use std::{
     ptr::{self, NonNull},
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU32, Ordering},
     },
 };
 
@@ -25,13 +25,15 @@ pub(crate) enum Place {
     Managed,
     Array,
     Pinned,
+    /// Pinned, from `cuMemCreate`. To an executable that is another kind of memory.
+    Mapped,
     /// Any other address, which the caller vouches for.
     Pageable,
 }
 
 impl Place {
     pub(crate) fn is_on_host(self) -> bool {
-        matches!(self, Self::Pinned | Self::Pageable)
+        matches!(self, Self::Pinned | Self::Mapped | Self::Pageable)
     }
 }
 
@@ -124,6 +126,12 @@ impl Span {
         Some(Self { allocation: Arc::new(allocation), offset: 0, len })
     }
 
+    /// It has four bytes, and is aligned for them.
+    pub(crate) fn as_word(&self) -> &AtomicU32 {
+        // SAFETY: the span holds its allocation, and whoever names the word uses it atomically.
+        unsafe { AtomicU32::from_ptr(self.start().cast()) }
+    }
+
     pub(crate) fn start(&self) -> *mut u8 {
         self.allocation.start.as_ptr().wrapping_add(self.offset)
     }
@@ -163,7 +171,7 @@ impl Heap {
             }
         }
         let address = allocation.address();
-        if place == Place::Pool {
+        if matches!(place, Place::Pool | Place::Device) {
             *self.device_bytes.entry(device).or_default() += len;
         }
         self.live.insert(address, Arc::new(allocation));
@@ -201,7 +209,7 @@ impl Heap {
         {
             *bytes -= oldest.len().max(ALIGNMENT);
         }
-        if allocation.place == Place::Pool {
+        if matches!(allocation.place, Place::Pool | Place::Device) {
             *self.device_bytes.entry(allocation.device).or_default() -= allocation.len();
         }
         true
@@ -229,7 +237,7 @@ impl Heap {
         let allocations = self.live.values().filter(|allocation| !allocation.life.has_ended());
         allocations.map(|allocation| match allocation.place {
             Place::Graph => ("graph memory", allocation.device),
-            Place::Pinned => ("pinned memory", allocation.device),
+            Place::Pinned | Place::Mapped => ("pinned memory", allocation.device),
             _ => ("device memory", allocation.device),
         })
     }

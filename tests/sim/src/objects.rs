@@ -115,18 +115,28 @@ pub(crate) struct Backlog {
     pub(crate) finished: u64,
 }
 
+/// It keeps the most that its device has had allocated, until it is trimmed.
+#[derive(Default)]
+pub(crate) struct Pool {
+    pub(crate) reserved: usize,
+}
+
 pub(crate) struct Stream {
     pub(crate) is_blocking: bool,
+    pub(crate) priority: i32,
     pub(crate) submitted: u64,
     /// The latest launches of graphs that have user objects.
     pub(crate) owning_launches: VecDeque<Mark>,
+    /// The latest launches of kernels.
+    pub(crate) kernels: VecDeque<Mark>,
     /// How many threads are in `cuStreamSynchronize`.
     pub(crate) waiters: usize,
 }
 
 impl Stream {
     pub(crate) fn new(is_blocking: bool) -> Self {
-        Self { is_blocking, submitted: 0, owning_launches: VecDeque::new(), waiters: 0 }
+        let (owning_launches, kernels) = Default::default();
+        Self { is_blocking, priority: 0, submitted: 0, owning_launches, kernels, waiters: 0 }
     }
 }
 

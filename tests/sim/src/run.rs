@@ -2,7 +2,7 @@
 
 use std::{
     collections::{VecDeque, hash_map::Entry},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::SeqCst},
     thread,
     time::{Duration, Instant},
 };
@@ -95,6 +95,13 @@ pub(crate) fn run_work(shared: &Shared, device: usize, work: &Work) -> bool {
         let is_sound = shared.lock().devices[device].fault.is_none();
         return is_sound && conditional.run(bodies, |work| run_work(shared, device, work));
     }
+    if let Work::Await(word, value) = work {
+        let is_early = || word.as_word().load(SeqCst).wrapping_sub(*value).cast_signed() < 0;
+        while is_early() && shared.lock().devices[device].fault.is_none() {
+            thread::sleep(Duration::from_micros(20));
+        }
+    }
+    let _turn = matches!(work, Work::Host(_)).then(|| shared.host_thread.lock());
     // An injected fault waits for running work, but a hold may be waiting for its thread.
     let running = usize::from(!matches!(work, Work::Gate(_)));
     match &mut shared.lock().devices[device] {

@@ -22,6 +22,8 @@ use crate::{
 pub(crate) struct Shared {
     pub(crate) options: Options,
     state: Mutex<State>,
+    /// The driver has one thread for host functions.
+    pub(crate) host_thread: Mutex<()>,
     /// Signalled whenever a stream finishes an item.
     pub(crate) progress: Condvar,
 }
@@ -67,7 +69,9 @@ pub(crate) struct State {
     /// The graphs whose lists of copies a call is changing now.
     pub(crate) lineages: Vec<Id>,
     pub(crate) heap: Heap,
-    pub(crate) pools: Table<()>,
+    pub(crate) pools: Table<Pool>,
+    /// The size of each from `cuMemCreate`.
+    pub(crate) physical: Table<usize>,
     pub(crate) streams: Table<Stream>,
     /// By context, its default stream and those of threads. They are made when they are first named.
     pub(crate) implicit_streams: HashMap<(usize, Option<ThreadId>), Id>,
@@ -84,6 +88,7 @@ pub(crate) struct State {
     pub(crate) calls: HashMap<&'static str, usize>,
     /// The functions that have returned an error.
     pub(crate) failed: std::collections::BTreeSet<&'static str>,
+    pub(crate) stalls: Vec<&'static str>,
     pub(crate) violations: Vec<String>,
 }
 
@@ -97,6 +102,7 @@ impl Shared {
             lineages: Vec::new(),
             heap: Heap::default(),
             pools: Table::new("pool"),
+            physical: Table::new("physical memory"),
             streams: Table::new("stream"),
             implicit_streams: HashMap::new(),
             backlogs: HashMap::new(),
@@ -111,9 +117,15 @@ impl Shared {
             injections: Vec::new(),
             calls: HashMap::new(),
             failed: Default::default(),
+            stalls: Vec::new(),
             violations: Vec::new(),
         };
-        Self { options, state: Mutex::new(state), progress: Condvar::new() }
+        Self {
+            options,
+            state: Mutex::new(state),
+            host_thread: Mutex::new(()),
+            progress: Condvar::new(),
+        }
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
@@ -175,7 +187,7 @@ impl State {
     pub(crate) fn children(&self) -> impl Iterator<Item = (&'static str, usize)> {
         let implicit = move |id| self.implicit_streams.values().any(|&implicit| implicit == id);
         (self.heap.census().chain(self.pools.census()).chain(self.streams.census_but(implicit)))
-            .chain(self.events.census().chain(self.modules.census()))
+            .chain(self.events.census().chain(self.modules.census()).chain(self.physical.census()))
             .chain(self.graphs.census().chain(self.execs.census()))
     }
 

@@ -3,7 +3,7 @@
 use std::{
     cell::Cell,
     ffi::c_void,
-    sync::{Arc, Condvar, Mutex, PoisonError},
+    sync::{Arc, Condvar, Mutex, PoisonError, atomic::Ordering},
 };
 
 use crate::{
@@ -102,6 +102,10 @@ pub(crate) enum Work {
     /// Maps or unmaps a graph's allocation.
     Map(Arc<Allocation>, bool),
     Gate(Arc<Gate>),
+    /// Sets a word.
+    Signal(Span, u32),
+    /// Waits until a word has reached a value.
+    Await(Span, u32),
     /// Gives the conditional handles their values.
     Assign(Vec<u32>),
     Conditional(Conditional, Vec<Vec<Work>>),
@@ -127,6 +131,9 @@ impl Work {
                 "a copy uses freed memory".into()
             }
             Self::Store { to, .. } if freed(to) => "a fill or an upload uses freed memory".into(),
+            Self::Signal(word, _) | Self::Await(word, _) if freed(word) => {
+                "a stream's write or wait uses freed memory".into()
+            }
             _ => return Ok(()),
         };
         Err(Abort::Misuse(misuse))
@@ -167,6 +174,9 @@ impl Work {
             }
             Self::Map(..) => {}
             Self::Gate(gate) => gate.wait(),
+            Self::Signal(word, value) => word.as_word().store(*value, Ordering::SeqCst),
+            // Its stream has waited already.
+            Self::Await(..) => {}
             Self::Assign(values) => conditional::assign(values),
             Self::Conditional(..) => unreachable!("its bodies are run piece by piece"),
         }

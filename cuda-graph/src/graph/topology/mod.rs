@@ -6,6 +6,7 @@
 
 mod cycles;
 mod order;
+mod width;
 
 use std::{
     collections::BTreeMap,
@@ -16,7 +17,7 @@ use std::{
 };
 
 use cuda_handles::sys::{self, CUgraph_st, CUgraphEdgeData, CUgraphNode_st};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use self::order::Order;
@@ -362,14 +363,6 @@ impl Topology {
         self.order.iter_mut().for_each(|order| order.remove(slot));
         self.vacant.push(slot);
         (slot, serial)
-    }
-
-    /// Whether the graph, and each that is embedded in it, is one line of nodes.
-    pub(crate) fn is_chain(&self) -> bool {
-        let mut has_root = FxHashSet::default();
-        self.iter().all(|(_, Entry { parent, after, before, .. })| {
-            before.len() <= 1 && (after.len() == 1 || after.is_empty() && has_root.insert(*parent))
-        })
     }
 
     /// Lists the nodes so that those at the same position, in two graphs, are the ones that a whole

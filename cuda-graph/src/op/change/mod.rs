@@ -6,7 +6,7 @@ mod apply;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use cuda_handles::{AccessMode, Function, Owner, Result, sys::CUdeviceptr};
+use cuda_handles::{AccessMode, Function, Owner, Result, Span, sys::CUdeviceptr};
 
 use super::{
     args::{Arg, Packer, ParamType},
@@ -76,13 +76,13 @@ impl Target {
     fn of<T: Pod>(buffer: &Buffer<T, impl Memory>, mode: AccessMode) -> Self {
         let mut uses = Uses::default();
         uses.buffer(Field::Whole, buffer, mode);
-        let (address, room) = (buffer.address(), buffer.bytes().len());
+        let (address, room) = (buffer.start(), buffer.bytes().len());
         Self { memory: Some(buffer.kind()), address, room, uses }
     }
 
-    fn raw(address: CUdeviceptr, room: usize, owner: Owner) -> Self {
+    fn raw(address: CUdeviceptr, room: usize, owner: Owner, mode: AccessMode) -> Self {
         let mut uses = Uses::default();
-        uses.keep(Field::Whole, owner);
+        uses.access(Field::Whole, owner, Span::new(address, room, mode));
         Self { memory: None, address, room, uses }
     }
 }
@@ -131,7 +131,7 @@ impl Change {
     /// `owner` keeps the `bytes` at `address` valid, and the host does not write them while a launch
     /// reads them.
     pub unsafe fn raw_source(self, address: CUdeviceptr, bytes: usize, owner: Owner) -> Self {
-        self.with_operand(SOURCE, Target::raw(address, bytes, owner))
+        self.with_operand(SOURCE, Target::raw(address, bytes, owner, AccessMode::Read))
     }
 
     /// As [`raw_source`](Self::raw_source), for what a copy or a fill writes.
@@ -140,7 +140,7 @@ impl Change {
     /// `owner` keeps the `bytes` at `address` valid, and the host does not use them while a launch
     /// writes them.
     pub unsafe fn raw_destination(self, address: CUdeviceptr, bytes: usize, owner: Owner) -> Self {
-        self.with_operand(DESTINATION, Target::raw(address, bytes, owner))
+        self.with_operand(DESTINATION, Target::raw(address, bytes, owner, AccessMode::Write))
     }
 
     /// Sets the size of a copy or a fill, or of each of its rows.

@@ -11,7 +11,7 @@ use super::record;
 use crate::{
     call::Call,
     graph::Op,
-    objects::{Failure, INVALID_VALUE, Outcome},
+    objects::{Failure, INVALID_VALUE, Item, Outcome},
     work::{Rows, Work},
 };
 
@@ -91,7 +91,20 @@ pub(crate) unsafe fn cuMemcpyDtoH(
     len: usize,
 ) -> Outcome {
     let stream = call.resolve(std::ptr::null_mut());
-    super::cuStreamSynchronize(call, stream)?;
+    // SAFETY: these are the same arguments.
+    unsafe { cuMemcpyDtoHAsync(call, to, from, len, stream) }
+}
+
+/// Outside a capture the destination counts as pageable, so it is written before the call returns.
+pub(crate) unsafe fn cuMemcpyDtoHAsync(
+    call: &mut Call<'_>,
+    to: *mut c_void,
+    from: CUdeviceptr,
+    len: usize,
+    stream: CUstream,
+) -> Outcome {
+    let mark = call.enqueue(stream, Item::default())?;
+    call.wait(&[mark])?;
     let from = record::span(call, from, len)?;
     // SAFETY: both sides have `len` bytes.
     unsafe { from.start().copy_to(to.cast(), len) };

@@ -80,6 +80,17 @@ pub(crate) fn cuDeviceGetAttribute(
         CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS => {
             call.shared.options.concurrent_managed_access.into()
         }
+        CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+            if call.shared.options.version < Version::new(12, 9) =>
+        {
+            return Err(INVALID_VALUE);
+        }
+        CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED
+        | CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+        | CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED => {
+            call.shared.options.memory_pools.into()
+        }
+        CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID => 0,
         _ => return Err(Failure::Misuse(format!("attribute {} is not simulated", attribute.0))),
     })
 }

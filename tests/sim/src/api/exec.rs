@@ -58,15 +58,30 @@ pub(crate) fn cuGraphInstantiateWithParams(
     out.set(exec.handle())
 }
 
+/// The driver waits for the device to destroy an executable with more branches than this.
+const MAX_QUICK_WIDTH: usize = 6;
+
+/// The most nodes that lie equally deep in `graph`.
+fn width(graph: &Frozen) -> usize {
+    let (mut left, mut width) = (vec![0; graph.nodes.len()], 0);
+    graph.nodes.iter().flat_map(|node| &node.after).for_each(|&(from, _)| left[from] += 1);
+    let mut level = graph.sinks();
+    while !level.is_empty() {
+        width = level.len().max(width);
+        let before = level.iter().flat_map(|&node| &graph.nodes[node].after).map(|edge| edge.0);
+        level = Vec::from_iter(before.filter(|&from| {
+            left[from] -= 1;
+            left[from] == 0
+        }));
+    }
+    width
+}
+
 pub(crate) fn cuGraphExecDestroy(call: &mut Call<'_>, exec: CUgraphExec) -> Outcome {
-    // The driver does not wait for every graph that is no chain, but which ones is not known.
-    let is_chain = |graph: &Frozen| {
-        graph.sinks().len() <= 1 && graph.nodes.iter().all(|node| node.after.len() <= 1)
-    };
     let doomed = call.state().execs.get(exec)?;
     if doomed.has(Flags::CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH)
         || !doomed.graph.conditions.is_empty()
-        || !doomed.graph.graphs().into_iter().all(is_chain)
+        || doomed.graph.graphs().into_iter().any(|graph| width(graph) > MAX_QUICK_WIDTH)
     {
         call.wait_for_device()?;
     }
@@ -115,7 +130,7 @@ pub(crate) fn cuGraphLaunch(call: &mut Call<'_>, handle: CUgraphExec, stream: CU
     let launches = &mut call.state().streams.get(stream)?.owning_launches;
     if is_owning && launches.len() >= MAX_OWNING_LAUNCHES {
         let oldest = launches.pop_front();
-        call.wait(oldest.as_slice())?;
+        call.stall(oldest.as_slice())?;
     }
 
     let (exec, mut order) = (call.state().execs.get(handle)?, Vec::new());

@@ -7,16 +7,16 @@ use std::{
 
 use cuda_sys::*;
 
-use super::{Out, record};
+use super::{Out, graph::NOT_SUPPORTED, record};
 use crate::{
     call::Call,
     graph::Op,
     memory::Place,
-    objects::{Failure, INVALID_VALUE, Item, Outcome},
+    objects::{Failure, INVALID_VALUE, Item, Outcome, Pool},
 };
 
-const OUT_OF_MEMORY: Failure = Failure::Code(CUresult::CUDA_ERROR_OUT_OF_MEMORY);
-const MAX_PINNED_BYTES: usize = 4 << 30;
+pub(super) const OUT_OF_MEMORY: Failure = Failure::Code(CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+pub(super) const MAX_PINNED_BYTES: usize = 4 << 30;
 
 fn not_allocated() -> Failure {
     Failure::Misuse("the memory was freed or never allocated".into())
@@ -31,10 +31,13 @@ pub(crate) fn cuMemPoolCreate(
     if usize::try_from(ordinal) != Ok(call.state().devices[device].ordinal) {
         return Err(Failure::Misuse("a pool on another device is not simulated".into()));
     }
-    out.set(call.state().pools.insert(device, ()).handle())
+    if !call.shared.options.memory_pools {
+        return Err(NOT_SUPPORTED);
+    }
+    out.set(call.state().pools.insert(device, Pool::default()).handle())
 }
 
-/// Pools keep no free memory here, so there is nothing to set.
+/// Pools keep all their free memory here, so there is nothing to set.
 pub(crate) fn cuMemPoolSetAttribute(
     call: &mut Call<'_>,
     pool: CUmemoryPool,
@@ -44,12 +47,42 @@ pub(crate) fn cuMemPoolSetAttribute(
     call.state().pools.get(pool).map(drop)
 }
 
-pub(crate) fn cuMemPoolTrimTo(call: &mut Call<'_>, pool: CUmemoryPool, _keep: usize) -> Outcome {
-    call.state().pools.get(pool).map(drop)
+pub(crate) unsafe fn cuMemPoolGetAttribute(
+    call: &mut Call<'_>,
+    pool: CUmemoryPool,
+    attribute: CUmemPool_attribute,
+    out: *mut c_void,
+) -> Outcome {
+    let state = call.state();
+    let bytes = match attribute {
+        CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT => {
+            state.pools.get(pool)?.reserved
+        }
+        CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT => {
+            state.heap.device_bytes(state.pools.device_of(pool)?)
+        }
+        _ => return Err(Failure::Misuse(format!("attribute {} is not simulated", attribute.0))),
+    };
+    // SAFETY: both attributes are a `u64`.
+    unsafe { out.cast::<u64>().write(bytes as u64) };
+    Ok(())
+}
+
+pub(crate) fn cuMemPoolTrimTo(call: &mut Call<'_>, pool: CUmemoryPool, keep: usize) -> Outcome {
+    let state = call.state();
+    let used = state.heap.device_bytes(state.pools.device_of(pool)?);
+    let Pool { reserved } = state.pools.get(pool)?;
+    *reserved = keep.min(*reserved).max(used);
+    Ok(())
+}
+
+pub(crate) fn cuMemGetInfo(call: &mut Call<'_>, free: Out<usize>, total: Out<usize>) -> Outcome {
+    let (device, capacity) = (call.device, call.shared.options.device_memory);
+    free.set(capacity - call.state().heap.device_bytes(device)).and(total.set(capacity))
 }
 
 pub(crate) fn cuMemPoolDestroy(call: &mut Call<'_>, pool: CUmemoryPool) -> Outcome {
-    call.state().pools.remove(pool)
+    call.state().pools.remove(pool).map(drop)
 }
 
 pub(crate) fn cuMemAllocFromPoolAsync(
@@ -66,7 +99,10 @@ pub(crate) fn cuMemAllocFromPoolAsync(
     if len > capacity - state.heap.device_bytes(device) {
         return Err(OUT_OF_MEMORY);
     }
-    out.set(state.heap.allocate(Place::Pool, device, len).ok_or(OUT_OF_MEMORY)?)
+    let address = state.heap.allocate(Place::Pool, device, len).ok_or(OUT_OF_MEMORY)?;
+    let Pool { reserved } = state.pools.get(pool)?;
+    *reserved = state.heap.device_bytes(device).max(*reserved);
+    out.set(address)
 }
 
 pub(crate) fn cuMemFreeAsync(
@@ -79,6 +115,9 @@ pub(crate) fn cuMemFreeAsync(
         return call.submit(stream, op, Default::default());
     }
     call.state().expect_no_capture()?;
+    if !call.shared.options.memory_pools {
+        return Err(NOT_SUPPORTED);
+    }
     let heap = &call.state().heap;
     let allocation = heap.at(address, Place::Pool).or(heap.at(address, Place::Device));
     let allocation = allocation.ok_or_else(not_allocated)?;
@@ -147,7 +186,8 @@ pub(crate) fn cuMemAllocAsync(
 
 fn allocate(call: &mut Call<'_>, place: Place, len: usize) -> Outcome<CUdeviceptr> {
     let (device, capacity) = (call.device, call.shared.options.device_memory);
-    let address = (len <= capacity).then(|| call.state().heap.allocate(place, device, len));
+    let free = capacity - call.state().heap.device_bytes(device);
+    let address = (len <= free).then(|| call.state().heap.allocate(place, device, len));
     address.flatten().ok_or(OUT_OF_MEMORY)
 }
 
@@ -210,7 +250,7 @@ pub(crate) unsafe fn cuPointerGetAttributes(
     let owner = known.map(|allocation| &state.devices[allocation.device]);
     let memory_type = match place {
         Place::Pageable => CUmemorytype(0),
-        Place::Pinned => CUmemorytype::CU_MEMORYTYPE_HOST,
+        Place::Pinned | Place::Mapped => CUmemorytype::CU_MEMORYTYPE_HOST,
         _ => CUmemorytype::CU_MEMORYTYPE_DEVICE,
     };
     for index in 0..count as usize {

@@ -8,6 +8,7 @@ mod copy;
 mod device;
 mod exec;
 mod graph;
+mod mapping;
 mod memory;
 mod module;
 mod node;
@@ -18,8 +19,8 @@ mod update;
 mod user_object;
 
 pub(crate) use self::{
-    capture::*, conditional::*, copy::*, device::*, exec::*, graph::*, memory::*, module::*,
-    node::*, stream::*, tensor_map::*, update::*, user_object::*,
+    capture::*, conditional::*, copy::*, device::*, exec::*, graph::*, mapping::*, memory::*,
+    module::*, node::*, stream::*, tensor_map::*, update::*, user_object::*,
 };
 use crate::objects::{INVALID_VALUE, Outcome};
 

@@ -1,7 +1,7 @@
 //! Streams, events and host functions.
 
 use std::{
-    ffi::{c_uint, c_void},
+    ffi::{c_int, c_uint, c_void},
     sync::{Arc, OnceLock},
     time::Instant,
 };
@@ -13,15 +13,68 @@ use crate::{
     call::Call,
     capture::INVALIDATED,
     graph::Op,
+    memory::Span,
     objects::{Event, Failure, INVALID_VALUE, Item, Mark, Outcome, Stream},
+    work::Work,
 };
 
 const NOT_READY: Failure = Failure::Code(CUresult::CUDA_ERROR_NOT_READY);
 
+/// The driver counts downwards.
+const HIGHEST_PRIORITY: c_int = -5;
+
 pub(crate) fn cuStreamCreate(call: &mut Call<'_>, out: Out<CUstream>, flags: c_uint) -> Outcome {
+    cuStreamCreateWithPriority(call, out, flags, 0)
+}
+
+pub(crate) fn cuStreamCreateWithPriority(
+    call: &mut Call<'_>,
+    out: Out<CUstream>,
+    flags: c_uint,
+    priority: c_int,
+) -> Outcome {
     let (device, is_blocking) =
         (call.device, flags & CUstream_flags::CU_STREAM_NON_BLOCKING.0 == 0);
-    out.set(call.state().streams.insert(device, Stream::new(is_blocking)).handle())
+    let stream =
+        Stream { priority: priority.clamp(HIGHEST_PRIORITY, 0), ..Stream::new(is_blocking) };
+    out.set(call.state().streams.insert(device, stream).handle())
+}
+
+pub(crate) fn cuStreamGetPriority(
+    call: &mut Call<'_>,
+    stream: CUstream,
+    out: Out<c_int>,
+) -> Outcome {
+    out.set(call.state().streams.get(stream)?.priority)
+}
+
+fn word(call: &mut Call<'_>, address: CUdeviceptr, flags: c_uint) -> Outcome<Span> {
+    if flags != 0 {
+        return Err(Failure::Misuse("that flag is not simulated".into()));
+    }
+    if address.is_multiple_of(4) { record::span(call, address, 4) } else { Err(INVALID_VALUE) }
+}
+
+pub(crate) fn cuStreamWriteValue32(
+    call: &mut Call<'_>,
+    stream: CUstream,
+    address: CUdeviceptr,
+    value: u32,
+    flags: c_uint,
+) -> Outcome {
+    let word = word(call, address, flags)?;
+    call.enqueue(stream, Work::Signal(word, value)).map(drop)
+}
+
+pub(crate) fn cuStreamWaitValue32(
+    call: &mut Call<'_>,
+    stream: CUstream,
+    address: CUdeviceptr,
+    value: u32,
+    flags: c_uint,
+) -> Outcome {
+    let word = word(call, address, flags)?;
+    call.enqueue(stream, Work::Await(word, value)).map(drop)
 }
 
 pub(crate) fn cuStreamGetCtx(
@@ -44,14 +97,15 @@ pub(crate) fn cuStreamDestroy(call: &mut Call<'_>, stream: CUstream) -> Outcome 
 }
 
 pub(crate) fn cuStreamSynchronize(call: &mut Call<'_>, stream: CUstream) -> Outcome {
-    if call.state().is_default_stream(stream) {
-        call.enqueue(stream, Item::default())?;
-    }
+    // That of the default stream waits for all that are blocking, and does not hold them up.
+    call.expect_default_usable(stream)?;
+    let mut marks =
+        if call.state().is_default_stream(stream) { call.ends(true) } else { Vec::new() };
     call.state().expect_not_capturing(stream)?;
     let awaited = call.state().streams.get(stream)?;
     awaited.waiters += 1;
-    let count = awaited.submitted;
-    let waited = call.wait(&[Mark { stream: stream.into(), count }]);
+    marks.push(Mark { stream: stream.into(), count: awaited.submitted });
+    let waited = call.wait(&marks);
     call.state().streams.get(stream)?.waiters -= 1;
     waited
 }

@@ -69,6 +69,20 @@ entries! {
     }
     Context {
         cuStreamCreate as PFN_cuStreamCreate_v2000(a: *mut CUstream, b: c_uint);
+        cuStreamCreateWithPriority as PFN_cuStreamCreateWithPriority_v5050(
+            a: *mut CUstream, b: c_uint, c: c_int
+        );
+        cuStreamGetPriority as PFN_cuStreamGetPriority_v5050(a: CUstream, b: *mut c_int);
+        cuStreamWriteValue32 as PFN_cuStreamWriteValue32_v11070(
+            a: CUstream, b: CUdeviceptr, c: cuuint32_t, d: c_uint
+        );
+        cuStreamWaitValue32 as PFN_cuStreamWaitValue32_v11070(
+            a: CUstream, b: CUdeviceptr, c: cuuint32_t, d: c_uint
+        );
+        cuMemGetInfo as PFN_cuMemGetInfo_v3020(a: *mut usize, b: *mut usize);
+        cuMemPoolGetAttribute as PFN_cuMemPoolGetAttribute_v11020(
+            a: CUmemoryPool, b: CUmemPool_attribute, c: *mut c_void
+        );
         cuCtxGetDevice as PFN_cuCtxGetDevice_v2000(a: *mut CUdevice);
         cuStreamGetCtx as PFN_cuStreamGetCtx_v9020(a: CUstream, b: *mut CUcontext);
         cuFuncGetModule as PFN_cuFuncGetModule_v11000(a: *mut CUmodule, b: CUfunction);
@@ -277,6 +291,25 @@ entries! {
         cuMemHostUnregister as PFN_cuMemHostUnregister_v4000(a: *mut c_void);
         cuMemHostGetDevicePointer as PFN_cuMemHostGetDevicePointer_v3020(
             a: *mut CUdeviceptr, b: *mut c_void, c: c_uint
+        );
+        cuMemCreate as PFN_cuMemCreate_v10020(
+            a: *mut CUmemGenericAllocationHandle, b: usize, c: *const CUmemAllocationProp,
+            d: c_ulonglong
+        );
+        cuMemRelease as PFN_cuMemRelease_v10020(a: CUmemGenericAllocationHandle);
+        cuMemAddressReserve as PFN_cuMemAddressReserve_v10020(
+            a: *mut CUdeviceptr, b: usize, c: usize, d: CUdeviceptr, e: c_ulonglong
+        );
+        cuMemAddressFree as PFN_cuMemAddressFree_v10020(a: CUdeviceptr, b: usize);
+        cuMemMap as PFN_cuMemMap_v10020(
+            a: CUdeviceptr, b: usize, c: usize, d: CUmemGenericAllocationHandle, e: c_ulonglong
+        );
+        cuMemSetAccess as PFN_cuMemSetAccess_v10020(
+            a: CUdeviceptr, b: usize, c: *const CUmemAccessDesc, d: usize
+        );
+        cuMemUnmap as PFN_cuMemUnmap_v10020(a: CUdeviceptr, b: usize);
+        cuMemcpyDtoHAsync as PFN_cuMemcpyDtoHAsync_v3020(
+            a: *mut c_void, b: CUdeviceptr, c: usize, d: CUstream
         );
         cuMemFreeHost as PFN_cuMemFreeHost_v2000(a: *mut c_void);
         cuMemcpyDtoH as PFN_cuMemcpyDtoH_v3020(a: *mut c_void, b: CUdeviceptr, c: usize);

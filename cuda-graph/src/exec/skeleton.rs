@@ -1,0 +1,129 @@
+//! Copies of an executable's nodes, in a graph that holds none of what they use.
+//!
+//! An executable that is slow to destroy is made from such a skeleton, and then updated from the program's
+//! graph. Node updates name the skeleton's nodes, so the executable can go on to serve any graph of its shape.
+//! When it is dropped, an update from another skeleton takes its owners out. Updates never wait for the device.
+#![allow(unsafe_code)]
+
+use cuda_handles::{
+    self as handles, Context, GraphEditor, Owner, Result, sys::CUgraphConditionalHandle,
+};
+use rustc_hash::FxHashMap;
+
+use super::nodes::Table;
+use crate::{
+    graph::{
+        EdgeKind, Link, RawNode,
+        calls::{self, Dependencies},
+    },
+    id::Slot,
+    op::Action,
+};
+
+type Added = FxHashMap<Slot, RawNode>;
+
+pub(super) struct Skeleton {
+    pub(super) graph: handles::Graph,
+    /// By the slots of the table that it serves. Bodies have none.
+    nodes: Added,
+    /// The modules and events that its nodes name.
+    _named: Vec<Owner>,
+}
+
+/// A skeleton between two tables of one shape. Its nodes are by their positions in the pairing order.
+pub(super) struct Unbound(Skeleton);
+
+impl Skeleton {
+    /// Whether a table with this node can have one.
+    pub(super) fn can_copy(action: &Action) -> bool {
+        action.is_self_contained()
+            || matches!(action, Action::Child | Action::Conditional(..) | Action::Body)
+    }
+
+    /// Of what the nodes do now.
+    pub(super) fn of(context: &Context, table: &Table) -> Result<Self> {
+        let (graph, mut nodes) = (handles::Graph::new(context)?, Added::default());
+        graph.set_node_count(table.topology.len());
+        graph.edit(|root| {
+            let conditions = (0..table.conditions.len()).map(|_| calls::create_condition(root, 0));
+            add_members(root, table, None, &conditions.collect::<Result<Vec<_>>>()?, &mut nodes)
+        })?;
+        Ok(Self { graph, nodes, _named: table.named() })
+    }
+
+    /// The slot is that of a node.
+    pub(super) fn node(&self, slot: Slot) -> RawNode {
+        self.nodes[&slot]
+    }
+
+    fn renumbered(self, numbers: impl Iterator<Item = (Slot, Slot)>) -> Self {
+        let nodes = numbers.filter_map(|(old, new)| Some((new, *self.nodes.get(&old)?))).collect();
+        Self { nodes, ..self }
+    }
+
+    pub(super) fn unbind(self, table: &Table) -> Unbound {
+        let slots = table.topology.pairing_order().iter().copied();
+        Unbound(self.renumbered(slots.zip((0..).map(Slot))))
+    }
+}
+
+impl Unbound {
+    pub(super) fn bind(self, table: &Table) -> Skeleton {
+        let slots = table.topology.pairing_order().iter().copied();
+        self.0.renumbered((0..).map(Slot).zip(slots))
+    }
+}
+
+/// Its recursion is as deep as child nodes and bodies nest.
+fn add_members(
+    graph: &GraphEditor<'_>,
+    table: &Table,
+    parent: Option<Slot>,
+    conditions: &[CUgraphConditionalHandle],
+    added: &mut Added,
+) -> Result<()> {
+    let members = table.topology.members(parent);
+    let mut unlinked = Vec::new();
+    for &slot in &members {
+        // Edges that come one by one are each checked against those that the node has.
+        let known = |link: &Link| {
+            added.get(&link.from).filter(|_| link.kind() == EdgeKind::Completion).copied()
+        };
+        let known: Option<Vec<_>> = table.topology[slot].after.iter().map(known).collect();
+        unlinked.extend(known.is_none().then_some(slot));
+        let after = &Dependencies::on(known.unwrap_or_default());
+        let action = &table.at(slot).current().action;
+        // SAFETY: the table holds what the action uses, and no launch runs the skeleton's nodes as they are. The
+        // conditions are of its outermost graph, and the bodies belong to the new node.
+        let raw = unsafe {
+            let raw = match *action {
+                Action::Child => {
+                    let raw = handles::Graph::new(graph.context())?
+                        .edit(|empty| calls::add_child(graph, after, empty, calls::COPIED))?;
+                    let inner = graph.nested(calls::child_graph(graph, raw)?.0);
+                    add_members(&inner, table, Some(slot), conditions, added)?;
+                    raw
+                }
+                Action::Conditional(kind, index) => {
+                    let (raw, bodies) =
+                        calls::add_conditional(graph, after, kind, conditions[index.0])?;
+                    for (body, slot) in bodies.iter().zip(table.topology.members(Some(slot))) {
+                        add_members(&graph.nested(body.0), table, Some(slot), conditions, added)?;
+                    }
+                    raw
+                }
+                _ => calls::add(graph, after, action)?,
+            };
+            calls::set_attributes(graph, raw, Action::NO_ATTRIBUTES, action.attributes())?;
+            raw
+        };
+        added.insert(slot, raw);
+    }
+    for slot in unlinked {
+        for &link in &table.topology[slot].after {
+            // SAFETY: both nodes were added above.
+            unsafe { calls::add_edge(graph, [added[&link.from], added[&slot]], link) }?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,64 @@
+//! The bytes that a launch uses, in lists that launches share.
+//!
+//! Changes tend to come to the same few nodes. Those have a list of their own, so that a launch after a
+//! change does not look at all the others.
+
+use std::sync::OnceLock;
+
+use cuda_handles::{Span, Spans};
+
+/// Of the work at each index: an executable's nodes, or a replay's steps.
+#[derive(Default)]
+pub(crate) struct SpanCache {
+    changing: Vec<usize>,
+    is_changing: Vec<bool>,
+    steady: OnceLock<Spans>,
+    both: OnceLock<[Spans; 2]>,
+}
+
+impl SpanCache {
+    pub(crate) fn new(len: usize) -> Self {
+        Self { is_changing: vec![false; len], ..Self::default() }
+    }
+
+    /// Notes that the work at `index` has changed.
+    #[inline(always)]
+    pub(crate) fn touch(&mut self, index: usize) {
+        if !self.is_changing[index] || self.both.get().is_some() {
+            self.invalidate(index);
+        }
+    }
+
+    #[inline(never)]
+    fn invalidate(&mut self, index: usize) {
+        self.both.take();
+        if !std::mem::replace(&mut self.is_changing[index], true) {
+            self.changing.push(index);
+            self.steady.take();
+        }
+    }
+
+    /// Notes that any work may have changed.
+    pub(crate) fn clear(&mut self) {
+        self.both.take();
+        self.steady.take();
+    }
+
+    /// `append` adds the spans of the work at an index.
+    #[inline]
+    pub(crate) fn get(&self, append: impl Fn(usize, &mut Vec<Span>)) -> &[Spans] {
+        let list = |indices: &mut dyn Iterator<Item = usize>| {
+            let mut spans = Vec::new();
+            indices.for_each(|index| append(index, &mut spans));
+            spans.sort_unstable_by_key(|span| (span.start, span.end, span.mode));
+            spans.dedup();
+            Spans::Many(spans.into())
+        };
+        let both = self.both.get_or_init(|| {
+            let steady = &mut (0..self.is_changing.len()).filter(|&index| !self.is_changing[index]);
+            let steady = self.steady.get_or_init(|| list(steady)).clone();
+            [steady, list(&mut self.changing.iter().copied())]
+        });
+        if self.changing.is_empty() { &both[..1] } else { both }
+    }
+}

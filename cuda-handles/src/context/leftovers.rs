@@ -1,0 +1,271 @@
+//! Dropped objects whose release makes the driver wait for all running work, and stop other threads.
+//!
+//! They are released while nothing runs. An idle context offers that by itself. In a busy one they
+//! pile up to their share of the budget, and then new work is paused until the work in flight has ended.
+//! So the wait is the library's, which can give it up, and one stall serves the whole pile.
+
+use std::{
+    any::Any,
+    collections::VecDeque,
+    mem,
+    sync::{Condvar, Mutex, PoisonError},
+    thread,
+    time::{Duration, Instant},
+};
+
+use super::{
+    Context,
+    usage::{Charge, Size},
+};
+use crate::{
+    cleanup::{self, Watch, Watching},
+    error::{ErrorKind, Result},
+    stream::Position,
+    sync::lock,
+    trace,
+};
+
+/// A pause waits this long for the work in flight, and twice as long as that work took the time before.
+const LEAST_PATIENCE: Duration = Duration::from_millis(50);
+
+/// How long after the pile has passed its limit those who would add to it stop waiting. The work that
+/// keeps it from being released may be waiting for them.
+const BACK_PRESSURE: Duration = Duration::from_secs(2);
+
+/// An object that nothing uses any more.
+pub(crate) trait Release: Any + Send {
+    /// For messages.
+    fn name(&self) -> &'static str;
+
+    /// After a success this is dropped. After a failure it may be tried again.
+    fn release(&mut self, context: &Context) -> Result<()>;
+}
+
+struct Leftover {
+    object: Box<dyn Release>,
+    /// All that it keeps from being released.
+    size: Size,
+    _charge: Charge,
+}
+
+#[derive(Default)]
+struct Pile {
+    /// The oldest first, so an executable goes before the modules that it was holding.
+    leftovers: VecDeque<Leftover>,
+    size: Size,
+    /// Since when it has been past its limit.
+    full_since: Option<Instant>,
+    is_watched: bool,
+}
+
+impl Pile {
+    fn remove(&mut self, index: usize) -> Option<Leftover> {
+        let leftover = self.leftovers.remove(index)?;
+        self.size.device -= leftover.size.device;
+        self.size.host -= leftover.size.host;
+        Some(leftover)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Leftovers {
+    pile: Mutex<Pile>,
+    shrunk: Condvar,
+    /// Held for the length of each pause.
+    pausing: Mutex<()>,
+}
+
+/// The work that a context's streams had at one moment.
+pub(super) struct Drain {
+    ends: Vec<Position>,
+    since: Instant,
+}
+
+impl Drain {
+    /// Gives `None` if a submission is under way.
+    pub(super) fn of(context: &Context) -> Option<Self> {
+        let ends = context.streams().ends().into_iter().collect::<Option<_>>()?;
+        Some(Self { ends, since: Instant::now() })
+    }
+
+    pub(super) fn is_over(&mut self) -> bool {
+        self.ends.retain(|end| !end.is_over());
+        self.ends.is_empty()
+    }
+
+    fn patience(&self) -> Duration {
+        2 * self.since.elapsed() + LEAST_PATIENCE
+    }
+}
+
+/// Sleeps until `poll` gives a value, or `deadline` has passed.
+pub(super) fn poll_until<T>(
+    deadline: Option<Instant>,
+    mut poll: impl FnMut() -> Option<T>,
+) -> Option<T> {
+    let start = Instant::now();
+    loop {
+        let value = poll();
+        if value.is_some() || deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+            return value;
+        }
+        thread::sleep(cleanup::pause_after(start.elapsed()));
+    }
+}
+
+/// What a pause is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Occasion {
+    /// It ends as soon as a stream has work.
+    Idle,
+    OverBudget,
+    /// A caller wants the memory, and may itself be capturing.
+    Asked,
+}
+
+impl Context {
+    /// Leaves `object` to be released later. `estimate` is what the driver holds for it, and `held` the
+    /// memory that it keeps in use.
+    pub(crate) fn put_off(&self, object: impl Release, estimate: Size, held: Size) {
+        // No side has more, and so the sums cannot overflow.
+        let (most, size) = (1 << 40, estimate.plus(held));
+        let size = Size { device: size.device.min(most), host: size.host.min(most) };
+        self.pile_up(Leftover {
+            object: Box::new(object),
+            size,
+            _charge: Charge::new(self, estimate),
+        });
+    }
+
+    fn pile_up(&self, leftover: Leftover) {
+        let pile = &mut *lock(&self.0.leftovers.pile);
+        pile.size = pile.size.plus(leftover.size);
+        pile.leftovers.push_back(leftover);
+        if self.is_past_limit(pile) {
+            pile.full_since.get_or_insert_with(Instant::now);
+        }
+        if !mem::replace(&mut pile.is_watched, true) {
+            cleanup::watch_waiting(Releaser { context: self.clone(), drain: None });
+        }
+    }
+
+    fn is_past_limit(&self, pile: &Pile) -> bool {
+        pile.size.most() > self.usage().leftover_limit()
+    }
+
+    /// Takes back the newest leftover of this type that `is_wanted`.
+    pub(crate) fn take_leftover<T: Release>(
+        &self,
+        is_wanted: impl Fn(&T) -> bool,
+    ) -> Option<Box<T>> {
+        let mut pile = lock(&self.0.leftovers.pile);
+        let index = pile.leftovers.iter().rposition(|leftover| {
+            (&*leftover.object as &dyn Any).downcast_ref().is_some_and(&is_wanted)
+        })?;
+        (pile.remove(index)?.object as Box<dyn Any>).downcast().ok()
+    }
+
+    /// For a thread that is about to make what may become a leftover.
+    pub(super) fn await_room_for_leftovers(&self) {
+        let Leftovers { pile, shrunk, .. } = &self.0.leftovers;
+        let pile = lock(pile);
+        let left = pile.full_since.and_then(|since| BACK_PRESSURE.checked_sub(since.elapsed()));
+        if let Some(left) = left {
+            let waited = shrunk.wait_timeout_while(pile, left, |pile| pile.full_since.is_some());
+            drop(waited.unwrap_or_else(PoisonError::into_inner));
+        }
+    }
+
+    pub(super) fn has_leftovers(&self) -> bool {
+        !lock(&self.0.leftovers.pile).leftovers.is_empty()
+    }
+
+    /// Releases all leftovers, unless the work in flight outlasts `deadline`. Returns the first error.
+    pub(super) fn release_leftovers(&self, deadline: Option<Instant>) -> Result<()> {
+        // This waits for a release that is under way.
+        drop(lock(&self.0.leftovers.pausing));
+        while self.has_leftovers() {
+            // Work that goes on for long must not keep the pause waiting, and others with it.
+            let Some(mut drain) = poll_until(deadline, || Drain::of(self)) else { break };
+            if poll_until(deadline, || drain.is_over().then_some(())).is_none() {
+                break;
+            }
+            if let Some(outcome) = self.release_paused(Occasion::Asked, drain.patience()) {
+                return outcome;
+            }
+        }
+        Ok(())
+    }
+
+    /// Pauses new work, and releases the leftovers once none is in flight. Gives `None` if that takes
+    /// longer than `patience`.
+    fn release_paused(&self, occasion: Occasion, patience: Duration) -> Option<Result<()>> {
+        let Leftovers { pile, shrunk, pausing } = &self.0.leftovers;
+        let (pausing, pause, start) = (lock(pausing), self.streams().pause(), Instant::now());
+        let is_quiet = || {
+            let has_capture = occasion != Occasion::Asked && self.has_captures();
+            (!has_capture && Drain::of(self)?.is_over()).then_some(())
+        };
+        let is_quiet = poll_until(Some(start + patience), is_quiet).is_some();
+
+        let (mut released, mut bytes, mut failures) = (Vec::new(), 0, Vec::new());
+        let count = if is_quiet { lock(pile).leftovers.len() } else { 0 };
+        for _ in (0..count).take_while(|_| occasion != Occasion::Idle || self.streams().are_idle())
+        {
+            let Some(mut leftover) = lock(pile).remove(0) else { break };
+            let Err(error) = leftover.object.release(self) else {
+                bytes += leftover.size.most();
+                released.push(leftover);
+                continue;
+            };
+            // Only a caller can try again. After a fault, nothing says whether the call had its effect.
+            let is_kept = occasion == Occasion::Asked && error.kind() != ErrorKind::DeviceFault;
+            failures.push((leftover.object.name(), error));
+            if is_kept { self.pile_up(leftover) } else { released.push(leftover) }
+        }
+        drop((pause, pausing));
+
+        let (objects, took) = (released.len(), start.elapsed());
+        drop(released);
+        {
+            let pile = &mut *lock(pile);
+            pile.full_since = pile.full_since.filter(|_| self.is_past_limit(pile));
+        }
+        shrunk.notify_all();
+        match occasion {
+            Occasion::Idle => {}
+            Occasion::OverBudget => trace::stalled("over budget", objects, bytes, took),
+            Occasion::Asked => trace::stalled("memory is wanted", objects, bytes, took),
+        }
+        if occasion != Occasion::Asked {
+            failures.drain(..).for_each(|(what, error)| trace::released(what, Err(error)));
+        }
+        is_quiet.then(|| failures.into_iter().next().map_or(Ok(()), |(_, error)| Err(error)))
+    }
+}
+
+/// The release thread's hold on a context that has leftovers.
+struct Releaser {
+    context: Context,
+    /// The work that was in flight when they were seen to be past their limit.
+    drain: Option<Drain>,
+}
+
+impl Watch for Releaser {
+    fn poll(&mut self, _: bool) -> Watching {
+        let Self { context, drain } = self;
+        if context.streams().are_idle() && !context.has_captures() {
+            context.release_paused(Occasion::Idle, Duration::ZERO);
+        } else if context.is_past_limit(&lock(&context.0.leftovers.pile)) {
+            *drain = drain.take().or_else(|| Drain::of(context));
+            if let Some(over) = drain.take_if(Drain::is_over) {
+                context.release_paused(Occasion::OverBudget, over.patience());
+            }
+        } else {
+            *drain = None;
+        }
+        let pile = &mut *lock(&context.0.leftovers.pile);
+        pile.is_watched = !pile.leftovers.is_empty();
+        if pile.is_watched { Watching::Continue } else { Watching::Done }
+    }
+}

@@ -1,0 +1,211 @@
+//! Keeping what is dropped within its budget, and taking it back when memory runs out.
+#![allow(unsafe_code)]
+
+use std::{
+    sync::{Weak, atomic::Ordering::Relaxed},
+    thread,
+    time::{Duration, Instant},
+};
+
+use cuda_sys::Driver;
+
+use super::{
+    Context, MemoryUse,
+    leftovers::{Drain, poll_until},
+};
+use crate::{
+    cleanup,
+    error::{Error, ErrorKind, Result, unwitnessed},
+    role,
+    sync::lock,
+};
+
+/// The driver lets go of a launch's owners up to 0.3 ms after a wait for it has returned.
+const DESTRUCTOR_LAG: Duration = Duration::from_millis(5);
+
+/// How long a failed allocation waits for work in flight, which may be waiting for its thread.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// How often it tries again meanwhile.
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
+
+/// Something that holds dropped memory for speed, and lets go of it when memory runs out.
+#[doc(hidden)]
+pub trait Reclaim: Send + Sync {
+    /// Must not wait for the device.
+    fn reclaim(&self, context: &Context);
+}
+
+fn is_out_of_memory<T>(outcome: &Result<T>) -> bool {
+    outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory)
+}
+
+impl Context {
+    /// The memory that this library's objects hold now.
+    pub fn memory_in_use(&self) -> MemoryUse {
+        if role::is_forked() { MemoryUse::default() } else { self.usage().read() }
+    }
+
+    /// The `device` and `pinned` memory that has been released and is kept for new allocations.
+    pub fn memory_cached(&self) -> Result<MemoryUse> {
+        let device = self.enter(|driver| self.pool().free_bytes(driver))?;
+        Ok(MemoryUse { device, pinned: self.0.pinned.free_bytes(), ..MemoryUse::default() })
+    }
+
+    /// Sets how many bytes, on each of the host and the device, may be held for what has been dropped: 512
+    /// MiB by default. Half of it is for memory that is kept for reuse. Most of the rest is for objects
+    /// whose release stalls other threads, so with a larger budget that happens less often.
+    pub fn set_memory_budget(&self, bytes: usize) {
+        self.usage().budget.store(bytes, Relaxed);
+    }
+
+    /// Gives back to the driver all that is unused. If that includes modules, pinned `Vec`s or executables
+    /// with many branches or with loops, it waits for the work in flight, and holds back new work.
+    pub fn trim(&self) -> Result<()> {
+        let trim = || {
+            self.ask_reclaimers()?;
+            cleanup::flush()?;
+            let mut released = Ok(());
+            // Executables among the leftovers can hold modules, and the cache can leave some too.
+            for _ in 0..2 {
+                released = released.and(self.0.pinned.shrink(self, 0));
+                released = released.and(self.release_leftovers(None));
+                cleanup::flush()?;
+            }
+            released.and(self.trim_caches()).and(self.destroy_spares())
+        };
+        trim().map_err(|error| error.attempting("trim the context"))
+    }
+
+    fn trim_caches(&self) -> Result<()> {
+        self.enter_relaxed(|driver| {
+            // SAFETY: the driver leaves what running and queued graphs use.
+            let trim_graphs = || Ok(unsafe { driver.cuDeviceGraphMemTrim(self.0.device) }?);
+            let graph_memory = if self.pool().exists() { trim_graphs() } else { Ok(()) };
+            self.0.pinned.shrink(self, 0).and(self.pool().trim(driver, 0)).and(graph_memory)
+        })
+    }
+
+    /// Has `reclaimer` asked for its memory when some runs out, for as long as it exists.
+    #[doc(hidden)]
+    pub fn add_reclaimer(&self, reclaimer: Weak<dyn Reclaim>) {
+        let all = &mut *lock(&self.0.reclaimers);
+        if all.len() == all.capacity() {
+            all.retain(|reclaimer| reclaimer.strong_count() > 0);
+            all.reserve(all.len());
+        }
+        all.push(reclaimer);
+    }
+
+    fn ask_reclaimers(&self) -> Result<()> {
+        role::may_block()?;
+        let all = Vec::from_iter(lock(&self.0.reclaimers).iter().filter_map(Weak::upgrade));
+        all.iter().for_each(|reclaimer| reclaimer.reclaim(self));
+        self.drop_later(all);
+        Ok(())
+    }
+
+    /// For a thread that is about to allocate: if cleanup has fallen behind, waits for it to catch up.
+    #[inline]
+    pub(crate) fn keep_pace(&self) {
+        if self.usage().backlog.load(Relaxed) > self.usage().backlog_limit() {
+            cleanup::try_flush();
+        }
+    }
+
+    /// As [`keep_pace`](Self::keep_pace), for an object whose release will have to be put off.
+    #[doc(hidden)]
+    pub fn keep_pace_with_leftovers(&self) {
+        self.keep_pace();
+        // The release waits for captures to end.
+        if role::may_await_results().is_ok() {
+            self.await_room_for_leftovers();
+        }
+    }
+
+    /// Runs `attempt`. While that runs out of memory, takes back more of what has been dropped and runs it
+    /// again. Every wait in here has a limit, since the caller may be what it waits for.
+    #[doc(hidden)]
+    #[inline]
+    pub fn reclaiming<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        let outcome = attempt();
+        if !is_out_of_memory(&outcome) {
+            return outcome;
+        }
+        let outcome = self.retry(outcome, &mut attempt);
+        outcome.map_err(|error| self.explain_shortage(error))
+    }
+
+    #[cold]
+    fn retry<T>(
+        &self,
+        mut outcome: Result<T>,
+        attempt: &mut dyn FnMut() -> Result<T>,
+    ) -> Result<T> {
+        if self.ask_reclaimers().is_err() {
+            return outcome;
+        }
+        let deadline = Some(Instant::now() + PATIENCE);
+        // Returns whether there is no more to try.
+        let mut again = || {
+            cleanup::try_flush();
+            let _ = unwitnessed(|| self.trim_caches());
+            outcome = attempt();
+            !is_out_of_memory(&outcome)
+        };
+        // Owners are looked at before they are let go, or some could slip between the two.
+        let may_release = self.streams().may_release();
+        if again() {
+            return outcome;
+        }
+        if let Some(mut drain) = poll_until(deadline, || Drain::of(self)).filter(|_| may_release) {
+            let step = || {
+                poll_until(Some(Instant::now() + RETRY_INTERVAL), || drain.is_over().then_some(()));
+                let is_over = drain.is_over();
+                (again() || is_over).then_some(())
+            };
+            poll_until(deadline, step);
+            if !is_out_of_memory(&outcome) {
+                return outcome;
+            }
+        }
+        thread::sleep(DESTRUCTOR_LAG);
+        cleanup::try_flush();
+        let _ = unwitnessed(|| self.release_leftovers(deadline));
+        cleanup::try_flush();
+        let _ = unwitnessed(|| self.trim_caches());
+        attempt()
+    }
+
+    #[cold]
+    fn explain_shortage(&self, error: Error) -> Error {
+        let free = |driver: &Driver| {
+            let (mut free, mut total) = (0, 0);
+            // SAFETY: both places are valid.
+            unsafe { driver.cuMemGetInfo(&mut free, &mut total) }?;
+            Ok(free)
+        };
+        if error.kind() != ErrorKind::OutOfMemory {
+            return error;
+        }
+        let (Ok(free), Ok(cached)) = (self.enter_relaxed(free), self.memory_cached()) else {
+            return error;
+        };
+        let (held, mib) = (self.memory_in_use(), |bytes: usize| bytes.div_ceil(1 << 20));
+        let error = error.explained(format_args!(
+            "the device has {} MiB free, and the library has {} MiB held and {} MiB cached there, and \
+             {} MiB held and {} MiB cached on the host",
+            mib(free),
+            mib(held.device + held.dropped_device),
+            mib(cached.device),
+            mib(held.pinned + held.dropped_host),
+            mib(cached.pinned),
+        ));
+        match role::may_block().is_ok() && !cleanup::try_flush() {
+            true => error.advising(
+                "cleanup is stuck in an owner's drop; release the lock that it waits for",
+            ),
+            false => error.advising("drop buffers, or the graphs and executables that hold them"),
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! The library's own streams, for work that a caller waits for at once.
+//!
+//! Each caller has one to itself, and none takes turns with the default stream. So that work waits for
+//! no other, and holds up none.
+#![allow(unsafe_code)]
+
+use std::ptr;
+
+use cuda_sys::{CUDA_MEMCPY3D, CUdeviceptr, CUmemorytype, CUstream, CUstream_flags, Driver};
+
+use super::Context;
+use crate::{
+    error::{Error, ErrorKind, Result},
+    handle::Raw,
+    sync::lock,
+};
+
+/// A driver that fails a wait this often has shut down.
+const TRIES: u32 = 16;
+
+/// Up to this size, new memory gets its first contents through [`Context::store_small`].
+pub(crate) const SMALL_BYTES: usize = 255 << 10;
+
+/// Between the two rows of such a copy, so that the driver does not take them for one.
+const GAP: usize = 256;
+
+impl Context {
+    /// Has `enqueue` put work on a stream of the library's, and waits for it.
+    #[doc(hidden)]
+    #[inline]
+    pub fn on_side_stream(
+        &self,
+        enqueue: impl FnOnce(&Driver, CUstream) -> Result<(), cuda_sys::Error>,
+    ) -> Result<()> {
+        self.enter_relaxed(|driver| {
+            let mut raw = lock(&self.0.side_streams).pop().map_or(ptr::null_mut(), |side| side.0);
+            if raw.is_null() {
+                // SAFETY: `raw` is a valid place.
+                unsafe {
+                    driver.cuStreamCreate(&mut raw, CUstream_flags::CU_STREAM_NON_BLOCKING.0)
+                }?;
+            }
+            scopeguard::defer!(lock(&self.0.side_streams).push(Raw(raw)));
+            let queued = enqueue(driver, raw).map_err(Error::from);
+            // The caller lets go of what the work uses, so only a fault may end the wait early.
+            let mut tries_left = TRIES;
+            loop {
+                // SAFETY: the stream is this call's alone.
+                match unsafe { driver.cuStreamSynchronize(raw) }.map_err(Error::from) {
+                    Err(error) if error.kind() != ErrorKind::DeviceFault && tries_left > 1 => {
+                        tries_left -= 1;
+                    }
+                    waited => return queued.and(waited).inspect_err(|e| self.note_fault(e)),
+                }
+            }
+        })
+    }
+
+    /// Gives `len` bytes of device memory these contents, or zeros.
+    ///
+    /// A fill or a short linear copy takes a turn among the kernels of all streams, which share a few
+    /// queues. A pitched copy from pinned memory goes straight to a copy engine. So this copies two rows.
+    ///
+    /// # Safety
+    /// `address` has `len` bytes, which nothing else uses. So has `contents`, and they are at least 2 and
+    /// at most [`SMALL_BYTES`].
+    pub(crate) unsafe fn store_small(
+        &self,
+        address: CUdeviceptr,
+        len: usize,
+        contents: Option<&[u8]>,
+    ) -> Result<()> {
+        let (width, pitch) = (len / 2, len / 2 + GAP);
+        // An odd length takes a second copy, one byte further on.
+        let (block, shifts) = (self.take_block(SMALL_BYTES + 2 * GAP)?, 0..=len % 2);
+        for (row, from) in [(0, 0), (pitch, width)] {
+            let count = width + shifts.end();
+            // SAFETY: the block has room for both rows, and the caller vouches for the contents.
+            unsafe {
+                let row = block.start().add(row);
+                match contents {
+                    Some(bytes) => row.copy_from_nonoverlapping(bytes[from..].as_ptr(), count),
+                    None => row.write_bytes(0, count),
+                }
+            }
+        }
+        let copy = |shift: usize| CUDA_MEMCPY3D {
+            srcMemoryType: CUmemorytype::CU_MEMORYTYPE_HOST,
+            srcHost: block.start().wrapping_add(shift).cast(),
+            srcPitch: pitch,
+            dstMemoryType: CUmemorytype::CU_MEMORYTYPE_DEVICE,
+            dstDevice: address + shift as u64,
+            dstPitch: width,
+            WidthInBytes: width,
+            Height: 2,
+            Depth: 1,
+            ..Default::default()
+        };
+        let stored = self.on_side_stream(|driver, stream| {
+            // SAFETY: the rows lie within the block and the caller's memory, and the copy is waited for.
+            shifts
+                .into_iter()
+                .try_for_each(|shift| unsafe { driver.cuMemcpy3DAsync(&copy(shift), stream) })
+        });
+        stored.and(self.give_back_block(block))
+    }
+}

@@ -1,0 +1,114 @@
+//! Orders the host's use of device memory behind the queued work on those bytes.
+#![allow(unsafe_code)]
+
+use std::{ptr, thread};
+
+use cuda_sys::Driver;
+
+use super::{
+    Stream,
+    kind::Kind,
+    position::Position,
+    submit::{InCapture, Submission},
+};
+use crate::{
+    access::Patience,
+    context::{Context, is_capturing},
+    error::{Error, ErrorKind, Result},
+    memory::DeviceMemory,
+    role,
+    span::{Demand, Span},
+};
+
+/// Device memory that the host is about to read or write, as through a copy that it waits for.
+#[doc(hidden)]
+#[derive(Debug, Default)]
+pub struct HostAccess {
+    spans: Vec<Span>,
+    is_lent: bool,
+}
+
+/// Waits for the default stream, and so for every stream that takes turns with it. An event on the
+/// default stream would do that too, and would make those streams wait for each other.
+fn await_blocking_streams(driver: &Driver) -> Result<()> {
+    // This fails if a blocking stream is capturing, where the wait would invalidate that.
+    // SAFETY: every context has a default stream.
+    unsafe { is_capturing(driver, ptr::null_mut()) }
+        .map_err(|error| Error::from(error).explained("a blocking stream is being captured"))?;
+    loop {
+        // SAFETY: as above.
+        match unsafe { driver.cuStreamSynchronize(ptr::null_mut()) }.map_err(Error::from) {
+            // Another thread began a capture just now.
+            Err(error) if error.kind() == ErrorKind::Capturing => thread::yield_now(),
+            outcome => return outcome,
+        }
+    }
+}
+
+impl HostAccess {
+    /// Adds these bytes of `memory`.
+    pub fn add(&mut self, memory: &DeviceMemory, span: Span) {
+        self.spans.push(span);
+        self.is_lent |= memory.is_lent();
+    }
+
+    /// The ends of the work that comes first, on the streams that are `is_wanted`.
+    fn predecessors(
+        context: &Context,
+        demand: &Demand,
+        is_wanted: impl Fn(&Stream) -> bool,
+    ) -> Result<Vec<Position>> {
+        let (streams, mut positions) = (context.streams(), Vec::new());
+        for Stream(queue) in streams.busy.list().into_iter().map(Stream).filter(&is_wanted) {
+            let done = queue.in_flight.done();
+            if done < queue.in_flight.submitted() {
+                let last = queue.lock()?.spans.latest(done, |spans| demand.conflicts_with(spans));
+                positions.extend(last.map(|seq| Position::new(&queue, seq)));
+            }
+        }
+        let shared = if demand.is_lent { streams.shared.list() } else { Vec::new() };
+        for stream in shared.into_iter().map(Stream).filter(is_wanted) {
+            if stream.0.kind.expect_reachable().is_ok() {
+                let mark = Submission::of_nothing(InCapture::Refuse("its work does not run now"));
+                // SAFETY: it queues nothing, and stands for whatever others have queued.
+                match unsafe { stream.submit_as(mark, [], |_, _| Ok(())) } {
+                    Err(error) if error.kind() == ErrorKind::Capturing => {}
+                    marked => positions.push(marked.map(|_| stream.position())?),
+                }
+            }
+        }
+        Ok(positions)
+    }
+
+    /// Waits for the queued work that conflicts. If another library knows the memory, that includes all the
+    /// work on the streams that are shared with one, and on those that take turns with the default stream.
+    ///
+    /// # Errors
+    /// A device fault, a failure of a host callback that came before a write to what is read, and
+    /// [`Capturing`](ErrorKind::Capturing) on a thread that is capturing.
+    pub fn wait(&self, context: &Context) -> Result<()> {
+        role::may_await_results()?;
+        let demand = Demand::new(&self.spans, self.is_lent);
+        let is_explicit = |stream: &Stream| !self.is_lent || stream.0.kind == Kind::Explicit;
+        let positions = Self::predecessors(context, &demand, is_explicit)?;
+        if self.is_lent {
+            context.enter_relaxed(await_blocking_streams).inspect_err(|e| context.note_fault(e))?;
+        }
+        positions.iter().try_for_each(|position| position.reach(Patience::Wait).map(drop))?;
+        context.health()?;
+        context.streams().report_failures(&demand)
+    }
+
+    /// Makes later work on `stream` follow the conflicting work on the other streams that the library
+    /// knows. The host does not wait.
+    pub fn precede(&self, stream: &Stream) -> Result<()> {
+        if self.spans.is_empty() {
+            return Ok(());
+        }
+        role::may_call_driver()?;
+        let demand = Demand::new(&self.spans, self.is_lent);
+        let is_other = |other: &Stream| other.0.address() != stream.0.address();
+        let positions = Self::predecessors(stream.context(), &demand, is_other)?;
+        positions.iter().try_for_each(|position| stream.follow_position(position))
+    }
+}

@@ -1,0 +1,50 @@
+//! Which bytes a stream's unfinished work uses.
+//!
+//! A submission only appends to this. The host does the searching, when it wants to use some memory.
+
+use crate::{access::Seq, span::Spans};
+
+/// How many of the latest entries a new one is compared with.
+const LOOK_BACK: usize = 8;
+
+#[derive(Default)]
+pub(super) struct SpanLog {
+    /// With the latest submission that uses them.
+    entries: Vec<(Spans, Seq)>,
+    /// Finished entries are swept out when there are this many, which keeps the cost constant.
+    sweep_at: usize,
+}
+
+impl SpanLog {
+    #[inline]
+    pub(super) fn note(&mut self, spans: &Spans, seq: Seq) {
+        let mut latest = self.entries.iter_mut().rev().take(LOOK_BACK);
+        match latest.find(|(known, _)| known.is_same(spans)) {
+            Some((_, last)) => *last = seq,
+            None => self.entries.push((spans.clone(), seq)),
+        }
+    }
+
+    #[inline]
+    pub(super) fn needs_sweep(&self) -> bool {
+        self.entries.len() > self.sweep_at
+    }
+
+    /// Takes out the entries of work up to `done`.
+    pub(super) fn sweep(&mut self, done: Seq, mut finished: impl FnMut(Spans, Seq)) {
+        let swept = self.entries.extract_if(.., |(_, seq)| *seq <= done);
+        swept.for_each(|(spans, seq)| finished(spans, seq));
+        self.sweep_at = 2 * self.entries.len() + LOOK_BACK;
+    }
+
+    /// The latest submission after `since` whose spans are `is_wanted`.
+    pub(super) fn latest(&self, since: Seq, is_wanted: impl Fn(&Spans) -> bool) -> Option<Seq> {
+        let mut latest = since;
+        for (spans, seq) in self.entries.iter().rev() {
+            if *seq > latest && is_wanted(spans) {
+                latest = *seq;
+            }
+        }
+        (latest > since).then_some(latest)
+    }
+}

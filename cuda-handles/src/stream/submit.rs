@@ -1,0 +1,260 @@
+//! The one way in which work enters a stream.
+#![allow(unsafe_code)]
+
+use std::sync::{MutexGuard, Weak};
+
+use cuda_sys::{CUstream, Driver};
+use scopeguard::{ScopeGuard, guard};
+
+use super::{
+    Stream,
+    in_flight::Open,
+    room::{Load, Shortfall},
+    watch::StreamWatch,
+};
+use crate::{
+    access::{Patience, Progress, Seq},
+    effects::HostEffects,
+    error::{Error, ErrorKind, Result},
+    owner::Owner,
+    role,
+    span::{Span, Spans},
+};
+
+/// Work gets a fence at least this often, however fast it is submitted.
+const SUBMISSIONS_PER_FENCE: u64 = 256;
+
+/// What becomes of work that is submitted to a capturing stream.
+#[derive(Clone, Copy)]
+pub(crate) enum InCapture {
+    Record,
+    /// For this reason. The capture goes on.
+    Refuse(&'static str),
+}
+
+impl InCapture {
+    #[inline]
+    fn for_effects(effects: &[HostEffects]) -> Self {
+        let unguarded =
+            "launches of its graph would not guard the work's pinned memory or report its callback";
+        if effects.is_empty() { Self::Record } else { Self::Refuse(unguarded) }
+    }
+}
+
+/// All that a stream needs to know of some work, but its owners.
+#[derive(Clone, Copy)]
+pub(crate) struct Submission<'a> {
+    pub(crate) capture: InCapture,
+    pub(crate) load: Load,
+    /// Whether to wait if the stream has no room.
+    pub(crate) patience: Patience,
+    pub(crate) effects: &'a [HostEffects],
+    /// Beyond those that come with the owners.
+    pub(crate) spans: &'a [Spans],
+}
+
+impl Submission<'_> {
+    /// What uses no memory and takes no room.
+    #[inline]
+    pub(crate) fn of_nothing(capture: InCapture) -> Self {
+        Self { capture, load: Load::None, patience: Patience::Wait, effects: &[], spans: &[] }
+    }
+}
+
+#[cold]
+fn refuse_to_capture(reason: &str) -> Error {
+    Error::new(ErrorKind::Capturing, format!("the stream is being captured, and {reason}"))
+}
+
+impl Stream {
+    /// Queues work through `enqueue`, and holds `owners` until it has finished. If this fails,
+    /// nothing has changed. If the stream is full, this first waits for room.
+    ///
+    /// `enqueue` runs with the context current and the stream locked. If the stream is being
+    /// captured, by anyone, the captured graph holds the owners instead, and work with `effects` is
+    /// refused. Reads by the host take the work to write all device memory whose address was given out.
+    ///
+    /// # Safety
+    /// `enqueue` puts its work on the given stream, and queues nothing if it fails. `owners` keep alive
+    /// all that the work uses, and `effects` name all the pinned memory that it uses and each
+    /// [`Callback`](crate::Callback) that it runs. Iterating over `owners` neither panics nor calls this
+    /// library.
+    #[inline]
+    pub unsafe fn submit(
+        &self,
+        owners: impl IntoIterator<Item = Owner>,
+        effects: &[HostEffects],
+        enqueue: impl FnOnce(&Driver, CUstream) -> Result<(), cuda_sys::Error>,
+    ) -> Result<()> {
+        let submission = Submission {
+            load: Load::Entries(1),
+            effects,
+            spans: &[Spans::One(Span::UNKNOWN)],
+            ..Submission::of_nothing(InCapture::for_effects(effects))
+        };
+        let owners = owners.into_iter().map(|owner| (owner, None));
+        // SAFETY: the caller's promise.
+        unsafe { self.submit_as(submission, owners, |driver, raw| Ok(enqueue(driver, raw)?)) }
+            .map(drop)
+    }
+
+    /// As [`submit`](Self::submit), for work whose owners each come with the bytes that it uses of them.
+    ///
+    /// # Safety
+    /// As for that.
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn submit_declared(
+        &self,
+        operands: impl IntoIterator<Item = (Owner, Option<Span>)>,
+        effects: &[HostEffects],
+        enqueue: impl FnOnce(&Driver, CUstream) -> Result<(), cuda_sys::Error>,
+    ) -> Result<()> {
+        let nothing = Submission::of_nothing(InCapture::for_effects(effects));
+        let submission = Submission { load: Load::Entries(1), effects, ..nothing };
+        // SAFETY: the caller's promise.
+        unsafe { self.submit_as(submission, operands, |driver, raw| Ok(enqueue(driver, raw)?)) }
+            .map(drop)
+    }
+
+    /// As [`submit`](Self::submit), with no work, and so with no need of room.
+    #[doc(hidden)]
+    pub fn hold(
+        &self,
+        owners: impl IntoIterator<Item = Owner>,
+        effects: &[HostEffects],
+    ) -> Result<()> {
+        let nothing = Submission::of_nothing(InCapture::for_effects(effects));
+        let owners = owners.into_iter().map(|owner| (owner, None));
+        // SAFETY: it queues nothing.
+        unsafe { self.submit_as(Submission { effects, ..nothing }, owners, |_, _| Ok(())) }
+            .map(drop)
+    }
+
+    /// Whether a launch or an operation would be queued now without a wait for earlier work to end.
+    pub fn has_room(&self) -> Result<bool> {
+        self.context().enter(|_| {
+            loop {
+                let mut open = self.0.lock()?;
+                let shortfall = open.room.shortfall(Load::Launch, || self.0.in_flight.done());
+                if shortfall.is_none() && !self.context().streams().is_paused() {
+                    return Ok(true);
+                }
+                if !self.make_room(open, shortfall, Patience::Poll)? {
+                    return Ok(false);
+                }
+            }
+        })
+    }
+
+    /// As [`submit`](Self::submit). Returns whether the stream had room.
+    #[inline(always)]
+    pub(crate) unsafe fn submit_as(
+        &self,
+        submission: Submission<'_>,
+        operands: impl IntoIterator<Item = (Owner, Option<Span>)>,
+        enqueue: impl FnOnce(&Driver, CUstream) -> Result<()>,
+    ) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { self.submit_then(submission, operands, enqueue, |_| {}) }
+    }
+
+    /// As [`submit_as`](Self::submit_as). Unless the work is captured, `then` follows under the same lock.
+    #[inline(always)]
+    pub(super) unsafe fn submit_then(
+        &self,
+        Submission { capture, load, patience, effects, spans }: Submission<'_>,
+        operands: impl IntoIterator<Item = (Owner, Option<Span>)>,
+        enqueue: impl FnOnce(&Driver, CUstream) -> Result<()>,
+        then: impl FnOnce(&mut Open),
+    ) -> Result<bool> {
+        let (queue, in_flight) = (&self.0, &self.0.in_flight);
+        let enqueue = |driver: &Driver, raw| role::locked(|| enqueue(driver, raw));
+        queue.context.enter(|driver| {
+            let mut open = loop {
+                let mut open = queue.lock()?;
+                if queue.is_capturing(driver)? {
+                    return match capture {
+                        InCapture::Record => {
+                            let owners = operands.into_iter().map(|(owner, _)| owner);
+                            let owners = owners.inspect(Owner::lend).collect();
+                            queue.capture_work(driver, owners, enqueue).map(|()| true)
+                        }
+                        InCapture::Refuse(reason) => Err(refuse_to_capture(reason)),
+                    };
+                }
+                if !open.watched {
+                    StreamWatch::start(queue, &mut open);
+                }
+                let shortfall = open.room.shortfall(load, || in_flight.done());
+                if shortfall.is_none() && !queue.context.streams().is_paused() {
+                    break open;
+                }
+                if !self.make_room(open, shortfall, patience)? {
+                    return Ok(false);
+                }
+            };
+            let open = &mut *open;
+            // Each launch that other work follows has a fence, so its end is known as exactly as the driver
+            // knows it. One that is waited for needs none.
+            if !in_flight.is_fenced(open, open.room.last_launch()) {
+                let _ = queue.fence(driver, open);
+            }
+
+            let (seq, has_effects) = (in_flight.submitted().next(), !effects.is_empty());
+            if has_effects {
+                let claims = self.claim(effects, seq)?;
+                enqueue(driver, queue.raw.0)?;
+                ScopeGuard::into_inner(claims);
+                let token = &queue.context.streams().failures.token;
+                open.held.expect_runs(effects, token, queue.address().get());
+            } else {
+                enqueue(driver, queue.raw.0)?;
+            }
+            in_flight.commit(open, seq, operands.into_iter());
+            spans.iter().for_each(|spans| open.spans.note(spans, seq));
+            open.room.take(load, seq);
+            if open.spans.needs_sweep() {
+                queue.sweep_spans(open);
+            }
+            then(open);
+
+            // With a fence of its own, a guard waits for this work and not for what follows it.
+            if has_effects
+                || queue.kind.is_implicit()
+                || in_flight.unfenced(open) >= SUBMISSIONS_PER_FENCE
+            {
+                // The work is queued whatever happens here, and whoever needs a fence tries again.
+                let _ = queue.fence(driver, open);
+            }
+            Ok(true)
+        })
+    }
+
+    /// Waits, with no lock held, for the end of a shortfall or else of a pause. Returns whether it came.
+    #[cold]
+    fn make_room(
+        &self,
+        open: MutexGuard<'_, Open>,
+        shortfall: Option<Shortfall>,
+        patience: Patience,
+    ) -> Result<bool> {
+        drop(open);
+        let Some(Shortfall { needed, ample }) = shortfall else {
+            if patience == Patience::Wait {
+                self.context().streams().await_resumption();
+            }
+            return Ok(patience == Patience::Wait);
+        };
+        Ok(self.0.reach(ample, Patience::Poll)? || self.0.reach(needed, patience)?)
+    }
+
+    /// Enters `effects` in their ledgers as `seq`. Dropping the result takes that back.
+    #[inline(never)]
+    fn claim(&self, effects: &[HostEffects], seq: Seq) -> Result<ScopeGuard<(), impl FnOnce(())>> {
+        let stream: Weak<dyn Progress> = self.0.downgrade();
+        let claimed = effects.iter().try_for_each(|effects| effects.claim(&stream, seq));
+        let claims = guard((), move |()| effects.iter().for_each(|e| e.unclaim(&stream, seq)));
+        claimed.map(|()| claims)
+    }
+}
