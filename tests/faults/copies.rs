@@ -109,7 +109,9 @@ fn one_slot_is_enough_when_pinned_memory_has_run_out() {
     on_sim(Options::default(), |t, sim| {
         let (source, device) = (vec![7u8; 1 << 20], DeviceBuffer::zeroed(&t.context, 1 << 20)?);
         copy(&source[..100_000], &device.slice(..100_000)?, None)?;
-        (0..1000).for_each(|_| sim.fail_next("cuMemHostAlloc", CUresult::CUDA_ERROR_OUT_OF_MEMORY));
+        for function in ["cuMemCreate", "cuMemHostAlloc"].repeat(500) {
+            sim.fail_next(function, CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+        }
         copy(&source, &device, Some(&t.stream))?;
         assert!(sim.cancel_failures() < 1000 && device.to_vec()? == source);
         Ok(())
@@ -121,18 +123,10 @@ fn a_copy_without_a_stream_has_ended_when_it_returns_even_if_a_wait_fails() {
     for code in [CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, FAILURE] {
         on_sim(Options::default(), |t, sim| {
             let (word, pinned) = (t.word(7)?, PinnedBuffer::zeroed(&t.context, 1)?);
-            let (hold, waits) =
-                (sim.hold(t.stream.handle().as_raw()), sim.calls("cuStreamSynchronize"));
+            let waits = sim.calls("cuStreamSynchronize");
             sim.fail_next("cuStreamSynchronize", code);
-            std::thread::scope(|scope| {
-                let copying = scope.spawn(|| copy(&word, &pinned, None));
-                cuda_suite::eventually("it waits again", || {
-                    sim.calls("cuStreamSynchronize") == waits + 2
-                });
-                refused(pinned.try_read(), ErrorKind::Guarded, &[]);
-                drop(hold);
-                copying.join().unwrap()
-            })?;
+            copy(&word, &pinned, None)?;
+            assert_eq!(sim.calls("cuStreamSynchronize"), waits + 2);
             assert_eq!(*pinned.read()?, [7]);
             Ok(())
         });

@@ -154,17 +154,16 @@ fn a_unified_operand_is_managed_memory_only_with_concurrent_managed_access() {
 #[test]
 fn a_trim_that_waits_to_destroy_an_executable_holds_up_no_other_cleanup() {
     on_sim(Options::default(), |t, sim| {
-        let (mut branching, _) = t.graph_of(Operation::empty())?;
-        branching.add(Operation::empty(), &[])?;
-        let (other, gate) = (t.exec_of(t.kernels.fold(&t.word(0)?, 1))?, t.gate()?);
-        let word = t.word(0)?;
-        drop(branching.instantiate()?);
+        let (wide, theirs) = (t.fan(7, Operation::empty())?.0, Stream::non_blocking(&t.context)?);
+        let (other, word) = (t.exec_of(t.kernels.fold(&t.word(0)?, 1))?, t.word(0)?);
+        let (exec, hold) = (wide.instantiate()?, sim.hold(theirs.handle().as_raw()));
+        drop(exec);
         std::thread::scope(|scope| {
             let trim = scope.spawn(|| t.context.trim());
             cuda_suite::eventually("the trim waits", || sim.calls("cuGraphExecDestroy") == 1);
             drop((other, word));
             assert_eq!(t.device_bytes(), 4);
-            gate.open();
+            drop(hold);
             trim.join().unwrap()
         })?;
         t.await_device_bytes(0);

@@ -161,7 +161,7 @@ fn a_failed_creation_leaks_nothing() {
         Result::<()>::unwrap(nothing_left());
     }
     on_sim(Options::default(), |t, sim| {
-        for function in ["cuMemAllocFromPoolAsync", "cuMemsetD8Async", "cuStreamSynchronize"] {
+        for function in ["cuMemAllocFromPoolAsync", "cuMemcpy3DAsync", "cuStreamSynchronize"] {
             sim.fail_next(function, FAILURE);
             refused(
                 DeviceBuffer::<u8>::zeroed(&t.context, 9),
@@ -200,7 +200,8 @@ fn close_reports_the_drivers_error_and_drop_swallows_it() {
         "cuEventDestroy" => Event::new(&context),
         "cuModuleUnload" => Module::from_ptx(&context, PTX),
         "cuMemFreeAsync" => DeviceMemory::zeroed(&context, 1),
-        "cuMemFreeHost" => PinnedMemory::zeroed(&context, 1),
+        "cuMemHostUnregister" => PinnedMemory::pin(&context, &mut vec![0u8]),
+        "cuMemUnmap" => PinnedMemory::zeroed(&context, 4 << 20),
         "cuUserObjectRelease" => UserObject::new(&context, ()),
         "cuGraphDestroy" => Graph::new(&context),
         "cuGraphExecDestroy" => Graph::new(&context).unwrap().edit(|g| Ok(Executable::instantiate(g, cuda_graph::sys::CUgraphInstantiate_flags(0), Teardown::AtOnce)?)),

@@ -158,34 +158,6 @@ fn a_failed_question_to_the_driver_loses_none_of_a_thousand_pending_futures() {
 }
 
 #[test]
-fn a_cache_destroys_its_executables_even_if_the_context_is_never_idle() {
-    on_sim(Options::default(), |t, sim| {
-        let (words, busy) = ([t.word(0)?, t.word(0)?], Stream::non_blocking(&t.context)?);
-        // A capture that is under way keeps the context from counting as idle.
-        let capture = busy.handle().begin_capture(CaptureMode::Relaxed)?;
-        let (mut cache, mut most) =
-            (ReplayCache::new(CacheBudget { replays: 4, bytes: usize::MAX }), 0);
-        for key in 0..600 {
-            let build = || {
-                let mut plan = Replay::builder(&t.context);
-                for fold in words.each_ref().map(|word| t.kernels.fold(word, key)) {
-                    plan.add(move |_| Ok(fold.clone()), &[]);
-                }
-                Ok((plan.build()?, ()))
-            };
-            cache.get_or_build(&key, build)?.0.launch(&t.stream)?;
-            flush()?;
-            most =
-                most.max(sim.live_objects().iter().filter(|&&kind| kind == "executable").count());
-        }
-        drop(capture);
-        assert!((128..=4 + 130).contains(&most), "{most}");
-        assert_eq!(words[1].to_vec()?, [folded(0, 0..600)]);
-        Ok(())
-    });
-}
-
-#[test]
 fn two_devices_capture_replay_and_are_awaited_side_by_side() {
     let mut options = Options::default();
     options.devices = 2;

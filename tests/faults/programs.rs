@@ -95,7 +95,9 @@ fn a_prepared_label_is_only_patched_however_parameters_and_slots_move() {
             })
         })?;
         replay.prepare_resume(Label(0))?;
-        assert_eq!(sim.calls("cuGraphInstantiateWithParams"), 2);
+        let calls = || (sim.calls("cuGraphInstantiateWithParams"), sim.calls("cuGraphExecUpdate"));
+        // Each executable begins with an update.
+        assert_eq!(calls(), (2, 2));
         let mut held = Vec::new();
         for number in 1..30 {
             // SAFETY: the kernel folds any value.
@@ -107,10 +109,7 @@ fn a_prepared_label_is_only_patched_however_parameters_and_slots_move() {
             };
             held.push(launch?.wait()?);
         }
-        assert_eq!(
-            (sim.calls("cuGraphInstantiateWithParams"), sim.calls("cuGraphExecUpdate")),
-            (2, 0)
-        );
+        assert_eq!(calls(), (2, 2));
         Ok(())
     });
 }

@@ -7,18 +7,15 @@ use cuda_suite::{Kernels, Rig, eventually, on_sim, refused};
 #[test]
 fn releases_that_would_wait_are_put_off_until_the_context_is_idle() {
     on_sim(Options::default(), |t, sim| {
-        let releases = || (sim.calls("cuModuleUnload"), sim.calls("cuMemFreeHost"));
-        let small = PinnedBuffer::<u8>::zeroed(&t.context, 100)?;
-        let large = PinnedBuffer::<u8>::zeroed(&t.context, 257 << 20)?;
+        let releases = || (sim.calls("cuModuleUnload"), sim.calls("cuMemHostUnregister"));
+        let pinned = PinnedBuffer::pin(&t.context, &mut vec![0u8; 100])?;
         let (kernels, gate) = (Kernels::load(&t.context)?, t.gate()?);
-        drop((small, large, kernels));
+        drop((pinned, kernels));
         flush()?;
         assert_eq!(releases(), (0, 0));
         gate.open();
         eventually("the idle context has released both", || releases() == (1, 1));
-        // The small block and the gate's are cached until then.
-        t.context.trim()?;
-        assert_eq!(releases(), (1, 3));
+        assert_eq!(sim.stalls(), [""; 0]);
         Ok(())
     });
 }
@@ -41,10 +38,13 @@ fn out_of_memory_the_library_reclaims_and_tries_again() {
         );
         assert_eq!(held.to_vec()?, [0; 600]);
 
-        drop(PinnedBuffer::<u8>::zeroed(&t.context, 100)?);
-        sim.fail_next("cuMemHostAlloc", CUresult::CUDA_ERROR_OUT_OF_MEMORY);
-        PinnedBuffer::<u8>::zeroed(&t.context, 100_000)?;
-        assert_eq!(sim.calls("cuMemFreeHost"), 1);
+        drop(PinnedBuffer::<u8>::zeroed(&t.context, 4 << 20)?);
+        let unmapped = sim.calls("cuMemUnmap");
+        for function in ["cuMemCreate", "cuMemHostAlloc"] {
+            sim.fail_next(function, CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+        }
+        PinnedBuffer::<u8>::zeroed(&t.context, 8 << 20)?;
+        assert!(sim.calls("cuMemUnmap") > unmapped && sim.cancel_failures() == 0);
         sim.fail_next("cuGraphInstantiateWithParams", CUresult::CUDA_ERROR_OUT_OF_MEMORY);
         t.exec_of(Fill::new(&held, 2)?)?.0.launch(&t.stream)?;
         assert_eq!(held.to_vec()?, [2; 600]);
@@ -126,8 +126,7 @@ fn an_unload_behind_another_librarys_work_holds_up_no_flush_no_launch_and_no_oth
 fn an_executable_that_cannot_be_blanked_keeps_its_owners_until_the_context_is_idle() {
     on_sim(Options::default(), |t, sim| {
         let (probe, owner) = cuda_suite::Probe::new();
-        let (mut graph, _) = t.graph_of(t.kernels.fold(&t.word(0)?, 1).keep(owner))?;
-        graph.add(t.kernels.fold(&t.word(0)?, 1), &[])?;
+        let (graph, _) = t.fan(7, t.kernels.fold(&t.word(0)?, 1).keep(owner))?;
         let (exec, gate) = (graph.instantiate()?, t.gate()?);
         sim.fail_next("cuGraphExecUpdate", CUresult::CUDA_ERROR_UNKNOWN);
         drop((exec, graph));
@@ -139,52 +138,78 @@ fn an_executable_that_cannot_be_blanked_keeps_its_owners_until_the_context_is_id
     });
 }
 
-/// An executable of two independent fills.
-fn branching(t: &Rig, buffer: &DeviceBuffer<u8>) -> Result<Executable> {
-    let (mut graph, _) = t.graph_of(Fill::new(buffer, 1)?)?;
-    graph.add(Fill::new(buffer, 1)?, &[])?;
-    graph.instantiate()
-}
-
-#[test]
-fn executables_with_branches_do_not_pile_up_while_the_work_has_short_pauses() {
-    on_sim(Options::default(), |t, sim| {
-        let (buffer, gate) = (DeviceBuffer::zeroed(&t.context, 1)?, t.gate()?);
-        (0..40).try_for_each(|_| branching(t, &buffer).map(drop))?;
-        flush()?;
-        assert_eq!(sim.calls("cuGraphExecDestroy"), 0);
-        gate.open();
-        eventually("most are destroyed", || {
-            t.stream.submit(Fill::new(&buffer, 2).unwrap()).unwrap();
-            t.stream.synchronize().unwrap();
-            sim.calls("cuGraphExecDestroy") > 40 - 16
-        });
-        Ok(())
-    });
-}
-
 #[test]
 fn an_executable_with_branches_lets_go_of_its_memory_when_the_device_is_full() {
     let mut options = Options::default();
     options.device_memory = 1008;
     on_sim(options, |t, _| {
-        let (exec, gate) = (branching(t, &DeviceBuffer::zeroed(&t.context, 1000)?)?, t.gate()?);
+        let fill = Fill::new(&DeviceBuffer::<u8>::zeroed(&t.context, 1000)?, 1)?;
+        let (exec, gate) = (t.fan(7, fill)?.0.instantiate()?, t.gate()?);
         drop(exec);
         assert_eq!(t.device_bytes(), 0);
         gate.open();
         Ok(())
     });
 }
+#[test]
+fn the_simulator_notes_the_calls_that_stall_and_no_drop_makes_one() {
+    on_sim(Options::default(), |t, sim| {
+        let dropped = || {
+            let wide = t.fan(7, t.kernels.fold(&t.word(0)?, 1))?.0.instantiate()?;
+            Result::<_>::Ok((wide, PinnedBuffer::pin(&t.context, &mut vec![0u8])?))
+        };
+        let large = PinnedBuffer::<u8>::zeroed(&t.context, 257 << 20)?;
+        let (narrow, gate) = (t.fan(6, Operation::empty())?.0.instantiate()?, t.gate()?);
+        drop((dropped()?, large, narrow));
+        flush()?;
+        assert_eq!((sim.calls("cuGraphExecDestroy"), sim.calls("cuMemUnmap")), (1, 1));
+        gate.open_during(|| t.context.trim())?;
+        assert_eq!(sim.stalls(), [""; 0]);
+
+        let (wide, mut pinned) = dropped()?;
+        t.gate()?.open_during(|| wide.close())?;
+        t.gate()?.open_during(|| pinned.unpin())?;
+        assert_eq!(sim.stalls(), ["cuGraphExecDestroy", "cuMemHostUnregister"]);
+        Ok(())
+    });
+}
 
 #[test]
-fn a_poll_does_not_wait_behind_a_launch_that_blocks_in_the_driver() {
+fn the_library_never_makes_the_call_that_a_full_stream_would_block() {
     on_sim(Options::default(), |t, sim| {
         let output = PinnedBuffer::zeroed(&t.context, 1)?;
         let ((exec, _), gate) = (t.exec_of(t.kernels.fold(&output, 1))?, t.gate()?);
         std::thread::scope(|scope| {
             scope.spawn(|| (0..29).try_for_each(|_| exec.launch(&t.stream)).unwrap());
-            eventually("the last launch blocks", || sim.calls("cuGraphLaunch") == 29);
+            eventually("the stream is full", || !t.stream.has_room().unwrap());
             assert!(output.try_read().unwrap().is_none());
+            assert_eq!(sim.calls("cuGraphLaunch"), 28);
+            gate.open();
+        });
+        assert_eq!(sim.stalls(), [""; 0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_update_that_waits_on_one_device_holds_up_none_on_another() {
+    let mut options = Options::default();
+    options.devices = 2;
+    on_sim(options, |first, sim| {
+        let second = &Rig::new(&Context::with_driver(sim.driver(), 1)?)?;
+        let parts = |t: &Rig| {
+            let (child, mut graph) = (t.graph_of(Operation::empty())?.0, Graph::new(&t.context)?);
+            let node = graph.embed(&child, &[])?;
+            Result::<_>::Ok((graph.instantiate()?, node, child))
+        };
+        let ((mut held, node, child), (mut free, other, its_child)) =
+            (parts(first)?, parts(second)?);
+        let (wide, gate) = (first.fan(7, Operation::empty())?.0.instantiate()?, first.gate()?);
+        std::thread::scope(|scope| {
+            scope.spawn(|| wide.close().unwrap());
+            eventually("the close waits", || sim.calls("cuGraphExecDestroy") == 1);
+            scope.spawn(|| held.update_child(&node, &child).unwrap());
+            (0..100).for_each(|_| free.update_child(&other, &its_child).unwrap());
             gate.open();
         });
         Ok(())

@@ -123,3 +123,26 @@ fn the_outputs_of_50_000_launches_are_all_held() {
     };
     on_a_small_stack(scenario, NODES / 2);
 }
+
+#[test]
+fn batches_of_50_000_copies_from_one_source_and_into_one_pinned_buffer_run() {
+    let scenario: Scenario = |t, copies, _| {
+        let (len, source) = (copies as usize, t.word(7)?);
+        let device = DeviceBuffer::<u32>::zeroed(&t.context, len)?;
+        let pinned = PinnedBuffer::<u32>::zeroed(&t.context, len)?;
+        let [mut spread, mut down, mut on_host] = [(); 3].map(|()| transfer::Batch::new());
+        for index in 0..len {
+            let (middle, end) = (device.slice(index..=index)?, pinned.slice(index..=index)?);
+            spread.add(&source, &middle)?;
+            down.add(&middle, &end)?;
+            on_host.add(&[8], &end)?;
+        }
+        spread.run(None)?;
+        for (batch, value) in [(down, 7), (on_host, 8)] {
+            batch.run(Some(&t.stream))?;
+            assert!(*pinned.read()? == vec![value; len]);
+        }
+        Ok(())
+    };
+    on_a_small_stack(scenario, NODES / 2);
+}

@@ -3,6 +3,8 @@
 use std::{
     ptr,
     sync::atomic::{AtomicU32, Ordering::SeqCst},
+    thread,
+    time::Duration,
 };
 
 use cuda_graph::{Grid, PinnedBuffer, Result, Stream};
@@ -30,6 +32,22 @@ impl Gate {
     #[track_caller]
     pub fn open(self) {
         assert_eq!(self.flags()[1].load(SeqCst), 0, "something waited for the held stream");
+    }
+
+    /// Opens while `call` runs, and asserts that this waited for it.
+    #[track_caller]
+    pub fn open_during<T>(self, call: impl FnOnce() -> T) -> T {
+        let is_open = || self.flags()[0].load(SeqCst) == 1;
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                // Time for a call that does not wait to return too early.
+                thread::sleep(Duration::from_millis(20));
+                self.flags()[0].store(1, SeqCst);
+            });
+            let value = call();
+            assert!(is_open(), "the call did not wait for the held stream");
+            value
+        })
     }
 }
 

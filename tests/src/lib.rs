@@ -35,7 +35,7 @@ pub use crate::{
     gate::Gate,
     hopper::Hopper,
     kernels::{Kernels, PTX, folded},
-    older::{run_as_12_4, run_as_sm_75, run_from, run_without_failed_calls},
+    older::{run_as_12_4, run_as_sm_75, run_from, run_without_failed_calls, run_without_pools},
     probe::Probe,
     raw_conditional::{raw_conditional, raw_handle},
     rig::{Outcome, Rig, await_nothing_left, on_sim, run, simulator, test_driver, wants_gpu},

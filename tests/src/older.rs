@@ -46,6 +46,38 @@ pub fn run_as_sm_75(test: impl FnOnce(&Rig) -> Outcome) {
     unsafe { run_replacing(c"cuDeviceGetAttribute", attribute as *const (), test) };
 }
 
+unsafe extern "C" fn attribute_without_pools(
+    out: *mut c_int,
+    attribute: Attribute,
+    device: CUdevice,
+) -> CUresult {
+    let real = Driver::load().unwrap().table().cuDeviceGetAttribute.unwrap();
+    // SAFETY: these are the caller's arguments, and it gives a valid place.
+    unsafe {
+        let code = real(out, attribute, device);
+        if let Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED
+        | Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+        | Attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED =
+            attribute
+        {
+            out.write(0);
+        }
+        code
+    }
+}
+
+/// As [`run`](crate::run), on a device that reports neither memory pools nor virtual memory management, as
+/// a fractional vGPU does.
+pub fn run_without_pools(test: impl FnOnce(&Rig) -> Outcome) {
+    if !wants_gpu() {
+        let mut options = sim_options();
+        options.memory_pools = false;
+        return on_sim(options, |rig, _| test(rig));
+    }
+    // SAFETY: it has that function's signature, and calls it.
+    unsafe { run_replacing(c"cuDeviceGetAttribute", attribute_without_pools as *const (), test) };
+}
+
 unsafe extern "C" fn oldest_version(out: *mut c_int) -> CUresult {
     // SAFETY: the caller gives a valid place.
     unsafe { out.write(Version::OLDEST_SUPPORTED.as_raw()) };

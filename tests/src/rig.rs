@@ -20,7 +20,7 @@ pub type Outcome = Result<(), Box<dyn std::error::Error>>;
 pub struct Rig {
     /// Device 0.
     pub context: Context,
-    /// A blocking stream, so `to_vec` follows its work.
+    /// A blocking stream.
     pub stream: Stream,
     /// See [`Kernels`].
     pub kernels: Kernels,
@@ -189,6 +189,15 @@ impl Rig {
         let mut graph = Graph::new(&self.context)?;
         let node = graph.add(operation, &[])?;
         Ok((graph, node))
+    }
+
+    /// A graph of `width` nodes side by side behind an empty one. From 7 on, the driver is slow to destroy
+    /// its executables.
+    pub fn fan(&self, width: usize, operation: impl Into<Operation>) -> Result<(Graph, Vec<Node>)> {
+        let ((mut graph, root), operation) = (self.graph_of(Operation::empty())?, operation.into());
+        let nodes = (0..width).map(|_| graph.add(operation.clone(), &[&root]));
+        let nodes = nodes.collect::<Result<_>>()?;
+        Ok((graph, nodes))
     }
 
     /// An executable of one node, which keeps its graph alive.

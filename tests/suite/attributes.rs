@@ -223,6 +223,36 @@ fn a_priority_changes_in_an_executable_only_if_that_ignores_it() {
 }
 
 #[test]
+fn kernels_that_are_captured_keep_their_streams_priority() {
+    run(|t| {
+        let (state, urgent) = (t.word(0)?, Stream::with_priority(&t.context, Priority(2))?);
+        assert_eq!((t.stream.priority(), urgent.priority()), (Priority(0), Priority(2)));
+        assert!(Stream::with_priority(&t.context, Priority(200))?.priority() < Priority(200));
+        let (raw, theirs) = (urgent.handle().as_raw(), Custody::Borrowed(urgent.clone()));
+        // SAFETY: the stream is held.
+        let borrowed = unsafe { Stream::from_raw(&t.context, raw, theirs) }?;
+        let options = CaptureOptions::new().on(&borrowed);
+        let (mut graph, nodes) = Graph::capture_with(&t.context, options, |capture| {
+            Ok([
+                capture.submit(t.kernels.fold(&state, 1))?,
+                t.kernels.foreign_fold(capture, &state, 2)?,
+                capture.submit(t.kernels.fold(&state, 3).priority(Priority(1)))?,
+            ])
+        })?;
+        let mut exec = graph.instantiate()?;
+        exec.update_node(&nodes[0], t.kernels.fold(&state, 4))?;
+        graph.update_node(&nodes[0], t.kernels.fold(&state, 4))?;
+        for (node, expected) in nodes.iter().zip([2, 2, 1].map(Priority)) {
+            for params in [graph.params(node)?, exec.params(node)?] {
+                assert!(matches!(params, NodeParams::Kernel(it) if it.priority == expected));
+            }
+        }
+        assert_eq!(t.after(&exec, &state)?, [folded(0, [4, 2, 3])]);
+        Ok(())
+    });
+}
+
+#[test]
 fn programmatic_edges_join_kernels_and_survive_copies() {
     run(|t| {
         let (hopper, state) = (Hopper::load(&t.context)?, t.word(0)?);

@@ -166,13 +166,13 @@ fn each_launchs_completion_reports_its_own_run_however_late_it_is_asked() {
 fn one_callback_submitted_to_two_streams_fails_on_the_right_one() {
     run(|t| {
         let (call, other, done) =
-            (failing_in(&[0]), Stream::new(&t.context)?, Event::new(&t.context)?);
+            (failing_in(&[1]), Stream::new(&t.context)?, Event::new(&t.context)?);
         other.submit(&call)?;
         other.record(&done)?;
         t.stream.wait_for(&done)?;
         t.stream.submit(&call)?;
-        t.stream.synchronize()?;
-        refused(other.synchronize(), FAILED, &["run 0"]);
+        other.synchronize()?;
+        refused(t.stream.synchronize(), FAILED, &["run 1"]);
         Ok(())
     });
 }
@@ -189,7 +189,7 @@ fn a_guard_reports_the_failure_on_its_own_bytes_even_after_the_stream_is_gone() 
         }
         drop(stream);
         flush()?;
-        out.slice(4..)?.read()?;
+        out.slice(..3)?.read()?;
         refused(out.slice(3..4)?.try_read(), FAILED, &["run 0"]);
         out.write()?;
         Ok(())

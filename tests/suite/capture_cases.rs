@@ -8,7 +8,7 @@ use std::{
 };
 
 use cuda_graph::*;
-use cuda_suite::{Kernels, Outcome, Probe, Rig, refused, run};
+use cuda_suite::{Kernels, Outcome, Probe, Rig, folded, refused, run};
 
 use crate::capture::MODES;
 
@@ -147,15 +147,13 @@ fn an_ignored_error_fails_the_capture_and_the_first_one_counts() {
     type Mistake<'a> = &'a dyn Fn(&Capture) -> Result<()>;
     run(|t| {
         let (state, far) = (t.word(0)?, Rig::foreign()?);
-        let ((exec, _), stray) =
-            (t.exec_of(Operation::empty())?, far.kernels.fold(&far.word(0)?, 1).label("stray"));
+        let stray = far.kernels.fold(&far.word(0)?, 1).label("stray");
         let elsewhere = |stream: &Stream| {
             thread::scope(|scope| scope.spawn(|| stream.submit(&stray)).join().unwrap())
         };
-        let mistakes: [(Mistake, ErrorKind, &str); 6] = [
+        let mistakes: [(Mistake, ErrorKind, &str); 5] = [
             (&|c| c.submit(&stray).map(drop), ErrorKind::WrongContext, "`stray`"),
             (&|c| elsewhere(c.stream()), ErrorKind::WrongContext, "`stray`"),
-            (&|c| exec.launch(c.stream()), ErrorKind::Capturing, "embed its graph"),
             (
                 &|_| Transfer::snapshot(&[1, 2], &state).map(drop),
                 ErrorKind::InvalidArgument,
@@ -178,6 +176,62 @@ fn an_ignored_error_fails_the_capture_and_the_first_one_counts() {
             refused(outcome, kind, &["capture a graph", phrase]);
         }
         captures_again(t, &t.stream)
+    });
+}
+
+#[test]
+fn a_capture_goes_on_after_it_has_refused_a_launch() {
+    run(|t| {
+        let state = t.word(0)?;
+        let step = t.kernels.fold(&state, 1);
+        let (exec, mut plan, theirs) =
+            (t.exec_of(&step)?.0, Replay::builder(&t.context), step.clone());
+        plan.add(move |_| Ok(theirs.clone()), &[]);
+        let mut replay = plan.build()?;
+        let mut fall_back = |stream: &Stream| {
+            refused(exec.launch(stream), ErrorKind::Capturing, &["embed its graph"]);
+            refused(exec.try_launch(stream), ErrorKind::Capturing, &[]);
+            refused(replay.launch(stream), ErrorKind::Capturing, &[]);
+            stream.submit(&step)
+        };
+        let (ours, ()) = Graph::capture(&t.context, |capture| Ok(fall_back(capture.stream())?))?;
+        assert_eq!(t.after(&ours.instantiate()?, &state)?, [1]);
+
+        // SAFETY: the stream outlives its borrower, and only gets work.
+        let theirs = unsafe {
+            let raw = t.raw_graph(|_, raw| {
+                let stream = Stream::from_raw(&t.context, raw, Custody::Borrowed(())).unwrap();
+                fall_back(&stream).unwrap();
+                Ok(())
+            })?;
+            Graph::from_raw(&t.context, raw, Custody::Adopted(()), |_| ())?
+        };
+        assert_eq!(t.after(&theirs.instantiate()?, &state)?, [4]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_relaxed_capture_can_wait_for_work_that_is_not_captured() {
+    run(|t| {
+        let (state, tuned, event) = (t.word(0)?, t.word(0)?, Event::new(&t.context)?);
+        let (own, relaxed) =
+            (Stream::non_blocking(&t.context)?, CaptureOptions::new().mode(CaptureMode::Relaxed));
+        let (graph, _) = Graph::capture_with(&t.context, relaxed, |capture| {
+            let waits: [&dyn Fn() -> Result<()>; 3] =
+                [&|| own.synchronize(), &|| own.completion()?.wait(), &|| {
+                    own.record(&event).and_then(|()| event.wait())
+                }];
+            for wait in waits {
+                let gate = t.gate_on(&own)?;
+                own.submit(t.kernels.fold(&tuned, 1))?;
+                gate.open_during(wait)?;
+            }
+            Ok(capture.submit(t.kernels.fold(&state, 1))?)
+        })?;
+        assert_eq!(t.after(&graph.instantiate()?, &state)?, [1]);
+        assert_eq!(tuned.to_vec()?, [folded(0, [1; 3])]);
+        Ok(())
     });
 }
 
@@ -210,16 +264,16 @@ fn a_blocking_read_is_refused_before_it_reaches_the_driver() {
             let completion = t.stream.completion()?;
             let outcome =
                 Graph::capture_with(&t.context, CaptureOptions::new().mode(mode), |capture| {
-                    let reads = [
+                    let mut reads = vec![
                         state.to_vec().map(drop),
                         pinned.read().map(drop),
                         pinned.write().map(drop),
                         capture.stream().synchronize(),
                         capture.stream().completion().map(drop),
-                        t.stream.synchronize(),
-                        event.wait(),
-                        completion.wait(),
                     ];
+                    if mode != CaptureMode::Relaxed {
+                        reads.extend([t.stream.synchronize(), event.wait(), completion.wait()]);
+                    }
                     reads
                         .into_iter()
                         .for_each(|read| drop(refused(read, ErrorKind::Capturing, &[])));
@@ -240,14 +294,18 @@ fn a_blocking_read_is_refused_before_it_reaches_the_driver() {
 }
 
 #[test]
-fn another_threads_read_is_refused_while_a_blocking_stream_is_captured() {
+fn another_threads_read_of_lent_memory_is_refused_while_a_blocking_stream_is_captured() {
     run(|t| {
-        let state = t.word(0)?;
+        let (state, private) = (t.word(0)?, t.word(5)?);
+        assert_ne!(state.address(), 0);
         let (graph, _) =
             Graph::capture_with(&t.context, CaptureOptions::new().on(&t.stream), |capture| {
                 let reads = thread::scope(|scope| {
                     scope
-                        .spawn(|| [state.to_vec().map(drop), t.stream.synchronize()])
+                        .spawn(|| {
+                            assert_eq!(private.to_vec().unwrap(), [5]);
+                            [state.to_vec().map(drop), t.stream.synchronize()]
+                        })
                         .join()
                         .unwrap()
                 });

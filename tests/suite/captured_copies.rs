@@ -85,7 +85,7 @@ fn a_replaced_operand_is_released_and_the_other_is_kept() {
 fn host_and_device_operands_are_classified_and_an_executable_keeps_its_own() {
     run(|t| {
         let (from, to) = (bytes(t, [1; 4]), bytes(t, [0; 4]));
-        let pinned = PinnedBuffer::from_slice(&t.context, &[2u8; 4])?;
+        let pinned = PinnedBuffer::pin(&t.context, &mut vec![2u8; 4])?;
         // SAFETY: the copies fit the buffers that are declared.
         let (mut graph, nodes) = unsafe {
             t.foreign_graph(|driver, work| {
@@ -126,7 +126,8 @@ fn host_and_device_operands_are_classified_and_an_executable_keeps_its_own() {
 fn a_unified_source_changes_its_kind_of_memory_in_a_graph_always_and_in_an_executable_sometimes() {
     run(|t| {
         let (to, raw) = (bytes(t, [0; 4]), RawMemory::new(t, &[2; 4])?);
-        let pinned = PinnedBuffer::from_slice(&t.context, &[3u8; 4])?;
+        let pinned = PinnedBuffer::pin(&t.context, &mut vec![3u8; 4])?;
+        let allocated = PinnedBuffer::from_slice(&t.context, &[5u8; 4])?;
         let sources = [
             ("device pool memory", Change::new().source(&bytes(t, [1; 4])), 1),
             (
@@ -137,6 +138,7 @@ fn a_unified_source_changes_its_kind_of_memory_in_a_graph_always_and_in_an_execu
             ),
             ("pinned memory", Change::new().source(&pinned), 3),
             ("pageable memory", Change::new().pageable_source(vec![4u8; 4]), 4),
+            ("pinned memory", Change::new().source(&allocated), 5),
         ];
         for ((was, old, a), (is, new, b)) in
             sources.iter().flat_map(|a| sources.iter().map(move |b| (a, b)))
@@ -157,11 +159,11 @@ fn a_unified_source_changes_its_kind_of_memory_in_a_graph_always_and_in_an_execu
                 if is_allowed {
                     outcome?;
                 } else {
-                    let phrases = [
-                        "node `copy`",
-                        &format!("its source was {was} (U) and is now {is} (U)"),
-                        "instantiate the graph again",
-                    ];
+                    let cause = match was == is {
+                        true => "another kind of memory".into(),
+                        false => format!("its source was {was} (U) and is now {is} (U)"),
+                    };
+                    let phrases = ["node `copy`", &cause, "instantiate the graph again"];
                     assert_eq!(
                         refused(outcome, ErrorKind::UpdateRefused, &phrases).label(),
                         Some("copy")

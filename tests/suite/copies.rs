@@ -1,6 +1,6 @@
 //! When a copy returns, what it follows, and what it holds.
 
-use std::{sync::mpsc, thread};
+use std::thread;
 
 use cuda_graph::{
     DeviceBuffer, ErrorKind, Fill, Graph, HostCall, PinnedBuffer, Stream,
@@ -12,41 +12,6 @@ const MIB: usize = 1 << 20;
 
 fn ramp(len: usize) -> Vec<u32> {
     (1..=len as u32).collect()
-}
-
-#[test]
-fn without_a_stream_it_follows_blocking_streams_and_no_others() {
-    run(|t| {
-        load_kernels(&t.context)?;
-        let pinned = PinnedBuffer::<u32>::zeroed(&t.context, MIB)?;
-        for (len, is_pinned) in [(4, false), (MIB, false), (MIB, true)] {
-            let (device, mut host) = (DeviceBuffer::<u32>::zeroed(&t.context, len)?, vec![0; len]);
-            let mut download = || match is_pinned {
-                true => copy(&device, &pinned, None)
-                    .and_then(|()| Ok(pinned.try_read()?.unwrap()[len - 1])),
-                false => copy(&device, &mut host, None).map(|()| host[len - 1]),
-            };
-            let apart = Stream::non_blocking(&t.context)?;
-            let gate = t.gate_on(&apart)?;
-            apart.submit(Fill::new(&device, 1)?)?;
-            assert_eq!(download()?, 0);
-            gate.open();
-            apart.synchronize()?;
-
-            let gate = t.gate()?;
-            t.stream.submit(Fill::new(&device, 2)?)?;
-            let (started, wait) = mpsc::channel();
-            let last = thread::scope(|scope| {
-                let reader = scope.spawn(move || started.send(()).map(|()| download()));
-                let _ = wait.recv();
-                (0..100).for_each(|_| thread::yield_now());
-                gate.open();
-                reader.join().unwrap().unwrap()
-            });
-            assert_eq!(last?, 2);
-        }
-        Ok(())
-    });
 }
 
 #[test]

@@ -4,12 +4,8 @@
 use std::{
     ffi::c_void,
     ptr,
-    sync::{
-        OnceLock,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
+    sync::OnceLock,
     thread::{self, ThreadId},
-    time::Duration,
 };
 
 use cuda_graph::{
@@ -163,24 +159,15 @@ fn node_updates_take_only_instantiated_nodes_and_no_empty_copy() {
 }
 
 #[test]
-fn unloading_a_module_and_freeing_pinned_memory_wait_for_running_work() {
+fn unloading_a_module_and_unpinning_a_vec_wait_for_running_work() {
     run(|t| {
         let context = t.context.handle();
         let module = Kernels::load(&t.context)?.module.handle().clone();
-        let pinned = handles::PinnedMemory::zeroed(context, 4 << 20)?;
+        let pinned = handles::PinnedMemory::pin(context, &mut vec![0u8; 4 << 20])?;
         let closes: [Box<dyn FnOnce() -> Result<handles::Closed> + Send>; 2] =
             [Box::new(|| module.close()), Box::new(|| pinned.close())];
-        for (index, close) in closes.into_iter().enumerate() {
-            let (gate, is_opening) = (t.gate()?, AtomicBool::new(false));
-            let (closed, has_waited) = thread::scope(|scope| {
-                let closer = scope.spawn(|| (close(), is_opening.load(SeqCst)));
-                // Time for a call that does not wait to return too early.
-                thread::sleep(Duration::from_millis(20));
-                is_opening.store(true, SeqCst);
-                gate.open();
-                closer.join().unwrap()
-            });
-            assert_eq!((closed?, has_waited), (handles::Closed::Destroyed, true), "call {index}");
+        for close in closes {
+            assert_eq!(t.gate()?.open_during(close)?, handles::Closed::Destroyed);
         }
         Ok(())
     });

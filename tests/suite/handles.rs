@@ -101,3 +101,35 @@ fn byte_ranges_are_checked_for_bounds_and_alignment() {
         Ok(())
     });
 }
+
+#[test]
+fn a_closure_that_holds_a_lock_is_refused_the_calls_that_would_wait_for_it() {
+    run(|t| {
+        let (context, stream) = (t.context.handle(), t.stream.handle());
+        let (graph, flags) = (Graph::new(context)?, cuda_graph::sys::CUgraphInstantiate_flags(0));
+        let exec =
+            graph.edit(|root| Ok(Executable::instantiate(root, flags, Teardown::AtOnce)?))?;
+        let reentered = |outcome: Result<()>| {
+            drop(cuda_suite::refused(outcome, ErrorKind::WrongThread, &["before or after"]));
+        };
+        graph.edit(|_| {
+            [graph.edit(|_| Ok(())), flush(), context.trim()].into_iter().for_each(reentered);
+            Ok(())
+        })?;
+        exec.clone().edit(&graph, |_| {
+            [graph.edit(|_| Ok(())), exec.clone().edit(&graph, |_| Ok(()))]
+                .into_iter()
+                .for_each(reentered);
+            Ok(())
+        })?;
+        // SAFETY: nothing is queued, and the executable has no nodes.
+        unsafe {
+            stream.submit([], &[], |_, _| {
+                let calls = [stream.submit([], &[], |_, _| Ok(())), exec.launch(stream, &[])];
+                calls.into_iter().chain([stream.synchronize()]).for_each(reentered);
+                Ok(())
+            })?;
+        }
+        Ok(stream.synchronize()?)
+    });
+}

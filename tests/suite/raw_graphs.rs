@@ -168,3 +168,35 @@ fn what_another_library_makes_of_a_lent_graph_or_executable_holds_our_owners() {
         Ok(())
     });
 }
+
+#[test]
+fn a_foreign_graph_with_a_conditional_node_is_instantiated_again_at_once() {
+    run(|t| {
+        let (state, theirs) = (t.word(0)?, handles::Graph::new(t.context.handle())?);
+        let (step, _) = t.graph_of(t.kernels.fold(&state, 1))?;
+        let child = step.as_raw()?;
+        let kind = sys::CUgraphConditionalNodeType::CU_GRAPH_COND_TYPE_IF;
+        // SAFETY: both graphs are alive, and the adopted one is told what its node uses.
+        let graph = unsafe {
+            let raw = theirs.edit(|root| {
+                let handle = cuda_suite::raw_handle(root, 1)?;
+                let (_, body) =
+                    cuda_suite::raw_conditional(root, (root.as_raw(), &[]), kind, handle)?;
+                let (mut node, none) = (std::ptr::null_mut(), std::ptr::null());
+                root.driver().cuGraphAddChildGraphNode(&mut node, body, none, 0, child)?;
+                Ok(root.as_raw())
+            })?;
+            theirs.disown();
+            Graph::from_raw(&t.context, raw, Custody::Adopted(()), |work| {
+                work.writes(&state).keep(t.kernels.module.handle().owner());
+            })?
+        };
+        for _ in 0..5 {
+            graph.instantiate()?.launch(&t.stream)?;
+        }
+        assert_eq!(state.to_vec()?, [cuda_suite::folded(0, [1; 5])]);
+        let _first = graph.instantiate()?;
+        refused(graph.instantiate(), ErrorKind::Unsupported, &["one executable at a time"]);
+        Ok(())
+    });
+}

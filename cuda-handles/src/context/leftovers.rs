@@ -21,7 +21,7 @@ use crate::{
     cleanup::{self, Watch, Watching},
     error::{ErrorKind, Result},
     stream::Position,
-    sync::lock,
+    sync::{lock, try_lock},
     trace,
 };
 
@@ -37,6 +37,11 @@ pub(crate) trait Release: Any + Send {
     /// For messages.
     fn name(&self) -> &'static str;
 
+    /// Whether the driver stops other threads' launches while it waits.
+    fn stalls_launches(&self) -> bool {
+        true
+    }
+
     /// After a success this is dropped. After a failure it may be tried again.
     fn release(&mut self, context: &Context) -> Result<()>;
 }
@@ -50,7 +55,7 @@ struct Leftover {
 
 #[derive(Default)]
 struct Pile {
-    /// The oldest first, so an executable goes before the modules that it was holding.
+    /// The oldest first.
     leftovers: VecDeque<Leftover>,
     size: Size,
     /// Since when it has been past its limit.
@@ -64,6 +69,10 @@ impl Pile {
         self.size.device -= leftover.size.device;
         self.size.host -= leftover.size.host;
         Some(leftover)
+    }
+
+    fn take_first(&mut self, is_wanted: impl Fn(&Leftover) -> bool) -> Option<Leftover> {
+        self.remove(self.leftovers.iter().position(is_wanted)?)
     }
 }
 
@@ -119,7 +128,7 @@ pub(super) enum Occasion {
     /// It ends as soon as a stream has work.
     Idle,
     OverBudget,
-    /// A caller wants the memory, and may itself be capturing.
+    /// A caller wants the memory.
     Asked,
 }
 
@@ -183,7 +192,9 @@ impl Context {
     /// Releases all leftovers, unless the work in flight outlasts `deadline`. Returns the first error.
     pub(super) fn release_leftovers(&self, deadline: Option<Instant>) -> Result<()> {
         // This waits for a release that is under way.
-        drop(lock(&self.0.leftovers.pausing));
+        if poll_until(deadline, || try_lock(&self.0.leftovers.pausing).map(drop)).is_none() {
+            return Ok(());
+        }
         while self.has_leftovers() {
             // Work that goes on for long must not keep the pause waiting, and others with it.
             let Some(mut drain) = poll_until(deadline, || Drain::of(self)) else { break };
@@ -201,18 +212,23 @@ impl Context {
     /// longer than `patience`.
     fn release_paused(&self, occasion: Occasion, patience: Duration) -> Option<Result<()>> {
         let Leftovers { pile, shrunk, pausing } = &self.0.leftovers;
-        let (pausing, pause, start) = (lock(pausing), self.streams().pause(), Instant::now());
-        let is_quiet = || {
-            let has_capture = occasion != Occasion::Asked && self.has_captures();
-            (!has_capture && Drain::of(self)?.is_over()).then_some(())
-        };
+        let (pausing, start) = (lock(pausing), Instant::now());
+        let mut pause = Some(self.streams().pause());
+        let is_quiet = || Drain::of(self)?.is_over().then_some(());
         let is_quiet = poll_until(Some(start + patience), is_quiet).is_some();
 
         let (mut released, mut bytes, mut failures) = (Vec::new(), 0, Vec::new());
         let count = if is_quiet { lock(pile).leftovers.len() } else { 0 };
         for _ in (0..count).take_while(|_| occasion != Occasion::Idle || self.streams().are_idle())
         {
-            let Some(mut leftover) = lock(pile).remove(0) else { break };
+            // Those that stall go first. The others may wait for another library's work, and so end the pause.
+            let has_turn = |it: &Leftover| it.object.stalls_launches() == pause.is_some();
+            let mut taken = lock(pile).take_first(has_turn);
+            if taken.is_none() {
+                pause = pause.filter(|_| occasion == Occasion::Asked);
+                taken = lock(pile).take_first(|it| !it.object.stalls_launches());
+            }
+            let Some(mut leftover) = taken else { break };
             let Err(error) = leftover.object.release(self) else {
                 bytes += leftover.size.most();
                 released.push(leftover);

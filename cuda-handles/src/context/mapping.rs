@@ -76,13 +76,15 @@ impl Mapping {
         // SAFETY: all places are valid, and each rollback undoes the call before it.
         unsafe {
             driver.cuMemCreate(&mut handle, len, &props, 0)?;
-            // A mapping keeps the memory by itself.
-            let _handle = guard(handle, |handle| drop(driver.cuMemRelease(handle)));
+            let created = guard(handle, |handle| drop(driver.cuMemRelease(handle)));
             driver.cuMemAddressReserve(&mut address, len, 0, 0, 0)?;
             let reserved = guard((), |()| drop(driver.cuMemAddressFree(address, len)));
             driver.cuMemMap(address, len, 0, handle, 0)?;
             (driver.cuMemSetAccess(address, len, access.as_ptr(), access.len()))
+                // A mapping keeps the memory by itself.
+                .and_then(|()| driver.cuMemRelease(handle))
                 .inspect_err(|_| drop(driver.cuMemUnmap(address, len)))?;
+            ScopeGuard::into_inner(created);
             ScopeGuard::into_inner(reserved);
         }
         let start = Raw(ptr::with_exposed_provenance_mut(address as usize));

@@ -117,8 +117,7 @@ impl Context {
     #[doc(hidden)]
     pub fn keep_pace_with_leftovers(&self) {
         self.keep_pace();
-        // The release waits for captures to end.
-        if role::may_await_results().is_ok() {
+        if role::may_block().is_ok() {
             self.await_room_for_leftovers();
         }
     }

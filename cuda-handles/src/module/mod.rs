@@ -65,6 +65,10 @@ impl Release for Inner {
         Self::NAME
     }
 
+    fn stalls_launches(&self) -> bool {
+        false
+    }
+
     fn release(&mut self, context: &Context) -> Result<()> {
         // SAFETY: functions and queued work hold the module, so none is left.
         context.destroy_child(|driver| unsafe { driver.cuModuleUnload(self.raw.0) })

@@ -16,7 +16,7 @@ use scopeguard::{ScopeGuard, guard};
 use super::{Stream, kind::Kind, queue::Queue};
 use crate::{
     context::is_capturing,
-    error::{self, Error, ErrorKind, Result, Witness},
+    error::{Error, ErrorKind, Result, Witness},
     graph::{Graph, GraphEditor},
     owner::Owner,
     role,
@@ -181,12 +181,6 @@ impl Stream {
             }
             self.context().keep_pace();
             captures.begin();
-            // Some tools wait for the whole context when a module is unloaded, which invalidates a capture.
-            while self.context().streams().is_paused() && !error::is_capturing() {
-                self.context().capture_ended();
-                self.context().streams().await_resumption();
-                captures.begin();
-            }
             let counted = guard((), |()| self.context().capture_ended());
             // No submission or fence is half way while this is held.
             let open = &mut *queue.lock()?;

@@ -91,7 +91,7 @@ impl Streams {
         self.is_paused.load(Relaxed)
     }
 
-    /// Holds back submissions and captures until the result is dropped. Only one thread at a time does.
+    /// Holds back submissions until the result is dropped. Only one thread at a time does.
     pub(crate) fn pause(&self) -> impl Drop {
         self.is_paused.store(true, Relaxed);
         scopeguard::guard((), |()| {

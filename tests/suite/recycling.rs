@@ -1,0 +1,163 @@
+//! Dropped executables: which are destroyed at once, and what the others carry into their next use.
+
+use cuda_graph::*;
+use cuda_suite::{Gate, Probe, Rig, Traces, folded, run};
+use fastrand::Rng;
+
+/// Keeps the context from falling idle, so that dropped executables stay.
+fn keep_busy(t: &Rig) -> Result<Gate> {
+    // The first instantiation of a wider graph than any before can wait for the device.
+    let (graph, _) = t.fan(16, t.kernels.fold(&t.word(0)?, 1))?;
+    graph.instantiate()?.launch(&t.stream)?;
+    t.stream.synchronize()?;
+    t.context.trim()?;
+    t.gate_on(&Stream::non_blocking(&t.context)?)
+}
+
+fn spare_bytes(t: &Rig) -> Result<usize> {
+    flush().map(|()| t.context.memory_in_use().dropped_device)
+}
+
+#[test]
+fn no_executable_that_is_destroyed_at_once_waits_for_the_device() {
+    run(|t| {
+        let (mut rng, state, mut destroyed) = (Rng::with_seed(1), t.word(0)?, 0);
+        let mut random = || {
+            let (mut graph, mut nodes) = (Graph::new(&t.context)?, Vec::<Node>::new());
+            let (reach, most) = (rng.usize(2..8), rng.usize(1..4));
+            for _ in 0..rng.usize(2..40) {
+                let recent = &nodes[nodes.len().saturating_sub(reach)..];
+                let count = rng.usize(1..=most);
+                let after = rng.choose_multiple(recent, count);
+                nodes.push(match rng.u8(..12) {
+                    0 => graph.add(Fill::new(&state, 1)?, &after),
+                    1 => graph.add(Operation::empty(), &after),
+                    2 => graph.embed(&t.fan(2, t.kernels.fold(&state, 1))?.0, &after),
+                    _ => graph.add(t.kernels.fold(&state, 1), &after),
+                }?);
+            }
+            let exec = graph.instantiate()?;
+            exec.launch(&t.stream).map(|()| exec)
+        };
+        for _ in 0..3 {
+            let all = (0..100).map(|_| random()).collect::<Result<Vec<_>>>()?;
+            t.stream.synchronize()?;
+            let gate = t.gate()?;
+            for exec in all {
+                let before = spare_bytes(t)?;
+                drop(exec);
+                destroyed += usize::from(spare_bytes(t)? == before);
+            }
+            gate.open();
+            t.context.trim()?;
+        }
+        assert!((100..290).contains(&destroyed), "{destroyed}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_recycled_executable_keeps_nothing_of_its_last_use_and_takes_every_update() {
+    run(|t| {
+        let (gate, mut spares) = (keep_busy(t)?, None);
+        for round in 0..6 {
+            let words = DeviceBuffer::<u32>::zeroed(&t.context, 12)?;
+            let word = |index: usize| words.slice(index..=index);
+            let fold = |index, value| Result::<_>::Ok(t.kernels.fold(&word(index)?, value + round));
+            let ((defined, a), (patched, b)) = (Probe::new(), Probe::new());
+            let (mut graph, root) = t.graph_of(fold(0, 1)?.keep(a))?;
+            let lanes = (1..8).map(|index| graph.add(fold(index, 2)?, &[&root]));
+            let lanes = lanes.collect::<Result<Vec<_>>>()?;
+            let fill = graph.add(Fill::new(&word(8)?, 3 + round)?, &[&root])?;
+            graph.add(Transfer::new(&word(8)?, &word(9)?)?, &[&fill])?;
+            let child = graph.embed(&t.graph_of(fold(10, 4)?)?.0, &[&root])?;
+            let mut exec = graph.instantiate()?;
+            assert_eq!(spare_bytes(t)?, 0);
+            let mut expected =
+                [1, 2, 2, 2, 2, 2, 2, 2, 3, 3, 4].map(|value| value + round).to_vec();
+            expected.push(0);
+            assert_eq!(t.after(&exec, &words)?, expected);
+
+            t.stream.submit(Fill::new(&words, 0)?)?;
+            exec.update_node(&lanes[round as usize], fold(11, 5)?.keep(b))?;
+            exec.update_child(&child, &t.graph_of(fold(10, 6)?)?.0)?;
+            (expected[1 + round as usize], expected[10], expected[11]) = (0, 6 + round, 5 + round);
+            assert_eq!(t.after(&exec, &words)?, expected);
+            t.stream.synchronize()?;
+            drop((exec, graph, root, lanes, fill, child));
+            defined.assert_cleaned_up();
+            patched.assert_cleaned_up();
+            assert_eq!(*spares.get_or_insert(spare_bytes(t)?), spare_bytes(t)?.max(1));
+        }
+        gate.open();
+        Ok(())
+    });
+}
+
+#[test]
+fn a_node_that_was_disabled_runs_for_the_next_graph() {
+    run(|t| {
+        let (gate, words) = (keep_busy(t)?, DeviceBuffer::<u32>::zeroed(&t.context, 1)?);
+        let (mut graph, nodes) = t.fan(8, t.kernels.fold(&t.word(0)?, 1))?;
+        let last = graph.add(t.kernels.fold(&words, 1), &[&nodes[0]])?;
+        graph.instantiate()?.set_enabled(&last, false)?;
+        flush()?;
+        assert_eq!(t.after(&graph.instantiate()?, &words)?, [1]);
+        gate.open();
+        Ok(())
+    });
+}
+
+#[test]
+fn a_recycled_conditional_has_its_new_graphs_initial_value() {
+    run(|t| {
+        let branch = |initial, state: &DeviceBuffer<u32>| {
+            let mut graph = Graph::new(&t.context)?;
+            let condition = graph.condition("taken", initial)?;
+            let (_, body) = graph.add_if(&condition, &[])?;
+            graph.add(t.kernels.fold(state, 5), &[&body])?;
+            graph.instantiate()
+        };
+        let state = t.word(0)?;
+        assert_eq!(t.after(&branch(1, &state)?, &state)?, [5]);
+        let gate = keep_busy(t)?;
+        for initial in [1, 0, 1, 1, 0, 0, 1] {
+            let state = t.word(0)?;
+            let exec = branch(initial, &state)?;
+            assert_eq!(spare_bytes(t)?, 0);
+            exec.launch(&t.stream)?;
+            assert_eq!(t.after(&exec, &state)?, [folded(0, [5 * initial; 2])]);
+            t.stream.synchronize()?;
+            drop(exec);
+            assert!(spare_bytes(t)? > 0);
+        }
+        gate.open();
+        Ok(())
+    });
+}
+
+#[test]
+fn close_destroys_at_once_and_lets_queued_launches_finish() {
+    run(|t| {
+        let traces = Traces::watch();
+        for width in [1, 8] {
+            let ((probe, owner), state) = (Probe::new(), t.word(0)?);
+            let (mut graph, nodes) = t.fan(width, t.kernels.fold(&t.word(0)?, 1))?;
+            graph.add(t.kernels.fold(&state, 7).keep(owner), &[&nodes[0]])?;
+            let (exec, gate) = (graph.instantiate()?, t.gate()?);
+            drop((graph, nodes));
+            exec.launch(&t.stream)?;
+            if width == 1 {
+                exec.close()?;
+                probe.assert_held();
+                gate.open();
+            } else {
+                gate.open_during(|| exec.close())?;
+            }
+            assert_eq!(traces.take(&["stalled", "closed"]), usize::from(width > 1));
+            assert_eq!((state.to_vec()?, spare_bytes(t)?), (vec![7], 0));
+            probe.assert_cleaned_up();
+        }
+        Ok(())
+    });
+}
