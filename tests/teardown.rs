@@ -7,7 +7,7 @@ use std::{
     pin::Pin,
     process,
     sync::{
-        Arc, OnceLock,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicUsize, Ordering::SeqCst},
     },
     task::{self, Poll, Waker},
@@ -16,7 +16,7 @@ use std::{
 };
 
 use cuda_graph::*;
-use cuda_suite::{OnDrop, Outcome, Probe, Rig, eventually, refused, test_driver};
+use cuda_suite::{Gate, OnDrop, Outcome, Probe, Rig, eventually, refused, test_driver};
 
 /// Has a loop, a block, an input and an output, and a launch in flight.
 fn launched_replay(rig: &Rig) -> Result<(Replay, Completion<Outputs>)> {
@@ -73,6 +73,26 @@ fn exit_with_cleanup_pending(rig: Rig) -> Outcome {
     );
     Box::leak(awaited);
     gate.open();
+    Ok(())
+}
+
+/// An exit handler that runs after the library's waits for a copy that needs one of its threads.
+fn exit_with_a_copy_queued() -> Outcome {
+    static WAITED_FOR: Mutex<Option<(Rig, Gate)>> = Mutex::new(None);
+    extern "C" fn wait() {
+        let (rig, gate) = WAITED_FOR.lock().unwrap().take().unwrap();
+        gate.open();
+        let stream = rig.stream.handle().as_raw();
+        // SAFETY: the stream is alive.
+        rig.raw(|driver| unsafe { driver.cuStreamSynchronize(stream) }).unwrap();
+    }
+    let driver = test_driver();
+    // SAFETY: it is a plain function. Handlers run last to first, so it is between the library's and the driver's.
+    assert_eq!(unsafe { libc::atexit(wait) }, 0);
+    let rig = Rig::new(&Context::with_driver(&driver, 0)?)?;
+    let (device, gate) = (DeviceBuffer::<u32>::zeroed(&rig.context, 1 << 20)?, rig.gate()?);
+    drop(transfer::copy(transfer::hand_over(&mut vec![1; 1 << 20])?, &device, Some(&rig.stream))?);
+    *WAITED_FOR.lock().unwrap() = Some((rig, gate));
     Ok(())
 }
 
@@ -147,13 +167,14 @@ fn fork(rig: Rig) -> Outcome {
 }
 
 fn main() -> Outcome {
-    let rig = Rig::new(&Context::with_driver(&test_driver(), 0)?)?;
+    let rig = || Rig::new(&Context::with_driver(&test_driver(), 0)?);
     match env::args().nth(1).as_deref() {
-        Some("exit") => exit_with_cleanup_pending(rig),
-        Some("abrupt") => exit_abruptly(rig),
-        Some("fault") => fault(rig),
+        Some("exit") => exit_with_cleanup_pending(rig()?),
+        Some("abrupt") => exit_abruptly(rig()?),
+        Some("copy") => exit_with_a_copy_queued(),
+        Some("fault") => fault(rig()?),
         #[cfg(unix)]
-        Some("fork") => fork(rig),
-        _ => Err("usage: teardown exit|abrupt|fault|fork".into()),
+        Some("fork") => fork(rig()?),
+        _ => Err("usage: teardown exit|abrupt|copy|fault|fork".into()),
     }
 }

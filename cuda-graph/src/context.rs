@@ -13,6 +13,7 @@ use cuda_handles::{
 
 use crate::{
     builtin::{Builtins, Kernels},
+    exec::Accumulators,
     staging::Ring,
     sync::lock,
 };
@@ -29,6 +30,7 @@ struct Inner {
     handle: handles::Context,
     builtins: Builtins,
     ring: Ring,
+    accumulators: Arc<Accumulators>,
 }
 
 impl Reclaim for Inner {
@@ -77,11 +79,12 @@ impl Context {
             same.builtins.prepare(&same.handle);
             return Self(same);
         }
-        let context =
-            Self(Arc::new(Inner { handle, builtins: Builtins::default(), ring: Ring::default() }));
+        let (builtins, ring, accumulators) = Default::default();
+        let context = Self(Arc::new(Inner { handle, builtins, ring, accumulators }));
         open.push(Arc::downgrade(&context.0));
         drop(open);
         context.handle().add_reclaimer(Arc::downgrade(&context.0) as _);
+        context.handle().add_reclaimer(Arc::downgrade(context.accumulators()) as _);
         context.builtins().prepare(context.handle());
         context
     }
@@ -140,6 +143,10 @@ impl Context {
 
     pub(crate) fn builtins(&self) -> &Builtins {
         &self.0.builtins
+    }
+
+    pub(crate) fn accumulators(&self) -> &Arc<Accumulators> {
+        &self.0.accumulators
     }
 
     pub(crate) fn ring(&self) -> &Ring {

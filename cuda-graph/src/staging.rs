@@ -8,7 +8,10 @@
 
 use std::{
     mem,
-    sync::{Condvar, Mutex, OnceLock, PoisonError},
+    sync::{
+        Condvar, Mutex, OnceLock, PoisonError,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use cuda_handles::{Context, ErrorKind, PinnedMemory, Result, Stream};
@@ -42,6 +45,8 @@ pub(crate) struct Ring {
     /// Its shelved slots are idle.
     held: Mutex<Part>,
     ahead: Mutex<Part>,
+    /// How many slots are being made. A shortage that one of them meets must not cost the others.
+    growing: AtomicUsize,
     /// Signals that `held` has room again.
     returned: Condvar,
     /// For copies without a stream. They go by the side that the host has, since the link carries both
@@ -63,6 +68,8 @@ impl Ring {
 
     /// Makes a slot that has been counted already.
     fn grow(&self, context: &Context, stream: Option<StreamId>) -> Result<Slot<'_>> {
+        self.growing.fetch_add(1, Relaxed);
+        scopeguard::defer!(self.growing.fetch_sub(1, Relaxed););
         let memory = PinnedMemory::zeroed(context, SLOT_BYTES).inspect_err(|_| {
             lock(self.part(stream)).count -= 1;
             self.returned.notify_all();
@@ -153,6 +160,9 @@ impl Ring {
 
     /// Lets go of the slots that no thread has. Queued work holds those that it uses.
     pub(crate) fn trim(&self) {
+        if self.growing.load(Relaxed) > 0 {
+            return;
+        }
         for part in [&self.held, &self.ahead] {
             let part = &mut *lock(part);
             part.count -= mem::take(&mut part.shelved).len();

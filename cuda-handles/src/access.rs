@@ -189,6 +189,12 @@ impl Access {
         lock(&self.ledger.entries).expect_unguarded(&self.region)
     }
 
+    /// Makes this a write.
+    #[doc(hidden)]
+    pub fn assume_written(&mut self) {
+        self.region.mode = AccessMode::Write;
+    }
+
     pub(crate) fn span(&self) -> Range<usize> {
         self.region.bytes.span()
     }

@@ -16,12 +16,23 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct HostEffects(Arc<Inner>);
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Inner {
     accesses: Vec<Access>,
     callback: Option<Callback>,
     check: Option<Box<dyn Check>>,
+    event: Option<EventUse>,
     label: Option<Arc<str>>,
+}
+
+/// What a node does with the event at an address. Failures follow that as they do between streams.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub enum EventUse {
+    /// It records it.
+    Record(usize),
+    /// It waits for it.
+    Wait(usize),
 }
 
 /// Looks at what work has left behind once it has finished, under a lock of its stream.
@@ -32,11 +43,20 @@ pub trait Check: std::fmt::Debug + Send + Sync {
 }
 
 impl HostEffects {
-    /// The effects of a submission that only has `check` look at the work before it.
+    /// The effect of having `check` look at the submission's work.
     #[doc(hidden)]
     pub fn of_check(check: impl Check + 'static) -> Self {
-        let check: Option<Box<dyn Check>> = Some(Box::new(check));
-        Self(Arc::new(Inner { accesses: Vec::new(), callback: None, check, label: None }))
+        Self(Arc::new(Inner { check: Some(Box::new(check)), ..Inner::default() }))
+    }
+
+    /// The effects of an event node.
+    #[doc(hidden)]
+    pub fn of_event(event: EventUse) -> Self {
+        Self(Arc::new(Inner { event: Some(event), ..Inner::default() }))
+    }
+
+    pub(crate) fn event(&self) -> Option<EventUse> {
+        self.0.event
     }
 
     pub(crate) fn has_callback(&self) -> bool {
@@ -45,13 +65,18 @@ impl HostEffects {
 
     /// The effects of device work on pinned memory. Errors name the `label`.
     pub fn of_accesses(accesses: Vec<Access>, label: Option<Arc<str>>) -> Self {
-        Self(Arc::new(Inner { accesses, callback: None, check: None, label }))
+        Self(Arc::new(Inner { accesses, label, ..Inner::default() }))
     }
 
     /// The effects of running `callback`, with all that it declared. Errors name the `label`.
     pub fn of_callback(callback: &Callback, label: Option<Arc<str>>) -> Self {
         let accesses = callback.declared().to_vec();
-        Self(Arc::new(Inner { accesses, callback: Some(callback.clone()), check: None, label }))
+        Self(Arc::new(Inner {
+            accesses,
+            callback: Some(callback.clone()),
+            label,
+            ..Inner::default()
+        }))
     }
 
     pub(crate) fn claim(&self, stream: &Weak<dyn Progress>, seq: Seq) -> Result<()> {
@@ -74,8 +99,9 @@ impl HostEffects {
         self.0.callback.as_ref().map(Callback::expect_run).or(checked)
     }
 
+    /// A check cannot tell, and takes the asker's word.
     pub(crate) fn has_run(&self, run: Run) -> bool {
-        self.0.callback.as_ref().is_some_and(|callback| callback.has_run(run))
+        self.0.callback.as_ref().is_none_or(|callback| callback.has_run(run))
     }
 
     /// For a submission that has finished. A failure is also left with what was to be written.

@@ -34,7 +34,7 @@ impl Resource for Inner {
     const NAME: &'static str = "event";
 
     fn destroy(self) -> Result<()> {
-        self.context.streams().failures.forget(self.raw.0);
+        self.context.streams().failures.forget(self.raw.0.addr());
         // SAFETY: this is the event's last owner. The driver keeps it for work that is queued.
         self.tenure.end(&self.context, |driver| unsafe { driver.cuEventDestroy(self.raw.0) })
     }
@@ -132,7 +132,7 @@ impl Event {
         let reach = || {
             role::may_call_driver()?;
             patience.expect_allowed(role::expect_not_capturing_strictly)?;
-            let runs = self.context().streams().failures.before(self.as_raw());
+            let runs = self.context().streams().failures.before(self.as_raw().addr());
             // SAFETY: `self` keeps the event alive.
             let is_done = unsafe { reach(self.context(), self.as_raw(), patience) }?;
             if is_done {

@@ -1,6 +1,9 @@
 //! A host callback's failure, on its way to the first wait that covers it.
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{
+    Arc, Mutex, OnceLock,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use crate::{callback::Run, effects::HostEffects, error::Error, sync::lock};
 
@@ -39,6 +42,11 @@ impl Failure {
         lock(&self.0).take();
     }
 
+    /// The same for its clones, and for no other that exists.
+    pub(crate) fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
     pub(crate) fn is_reported(&self) -> bool {
         lock(&self.0).is_none()
     }
@@ -50,19 +58,41 @@ impl Failure {
     }
 }
 
+/// Unlike its address, a stream's id never goes to another.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct StreamId(u64);
+
+impl Default for StreamId {
+    fn default() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Relaxed))
+    }
+}
+
 /// One run of a callback, which its stream shares with the events and streams that follow it.
 pub(crate) struct QueuedRun {
     pending: Mutex<Option<(HostEffects, Run, Token)>>,
     failure: OnceLock<Option<Failure>>,
-    /// The addresses of the streams that have it.
-    streams: Mutex<Vec<usize>>,
+    /// The streams that have it.
+    streams: Mutex<Vec<StreamId>>,
 }
 
 impl QueuedRun {
     /// The stream keeps a clone of `effects` until it has [settled](Self::settle) this.
-    pub(crate) fn new(effects: HostEffects, run: Run, token: Token, stream: usize) -> Arc<Self> {
+    pub(crate) fn new(effects: HostEffects, run: Run, token: Token, stream: StreamId) -> Arc<Self> {
         let (pending, streams) = (Mutex::new(Some((effects, run, token))), vec![stream].into());
         Arc::new(Self { pending, failure: OnceLock::new(), streams })
+    }
+
+    /// One that has failed already.
+    pub(crate) fn failed(failure: Failure) -> Arc<Self> {
+        let (pending, streams) = Default::default();
+        Arc::new(Self { pending, failure: Some(failure).into(), streams })
+    }
+
+    /// Whether it is a check, which must not be asked before its whole submission has finished.
+    pub(crate) fn is_pending_check(&self) -> bool {
+        lock(&self.pending).as_ref().is_some_and(|(effects, ..)| !effects.has_callback())
     }
 
     /// For the stream that it was submitted to, once that has passed it.
@@ -86,7 +116,7 @@ impl QueuedRun {
     }
 
     /// Returns whether that stream lacked it until now.
-    pub(crate) fn give_to(&self, stream: usize) -> bool {
+    pub(crate) fn give_to(&self, stream: StreamId) -> bool {
         let streams = &mut *lock(&self.streams);
         let is_new = !streams.contains(&stream);
         streams.extend(is_new.then_some(stream));

@@ -45,6 +45,9 @@ impl LaunchLog {
 
     /// Drops `owners` on the cleanup thread once the launches so far have ended. No lock may be held.
     pub fn release_after(&self, context: &Context, owners: Vec<Owner>) {
+        if owners.is_empty() {
+            return;
+        }
         let last = lock(&self.launches).last.clone();
         context.drop_later(match last {
             Some(last) => last.hold(owners),

@@ -55,7 +55,7 @@ pub use crate::{
     cleanup::flush,
     context::{Context, ContextId, MemoryUse, Reclaim},
     custody::Custody,
-    effects::{Check, HostEffects},
+    effects::{Check, EventUse, HostEffects},
     error::{Error, ErrorKind, Result, unwitnessed},
     event::Event,
     exec::{Executable, ExecutableEditor, Refusal, Remains, Shape, Spare, Teardown},

@@ -9,7 +9,7 @@ use cuda_graph::{
     *,
 };
 use cuda_sim::Options;
-use cuda_suite::{Probe, RawMemory, Rig, Traces, eventually, folded, on_sim, refused};
+use cuda_suite::{Probe, RawMemory, Rig, Traces, eventually, on_sim, refused};
 
 use crate::fail_each_call;
 

@@ -215,3 +215,16 @@ fn an_update_that_waits_on_one_device_holds_up_none_on_another() {
         Ok(())
     });
 }
+
+#[test]
+fn an_allocation_gives_up_on_a_release_that_waits_for_another_librarys_work() {
+    on_sim(Options::default(), |t, sim| {
+        let (kernels, foreign) = (Kernels::load(&t.context)?, Stream::non_blocking(&t.context)?);
+        let (_held, hold) = (t.word(0)?, sim.hold(foreign.handle().as_raw()));
+        drop(kernels);
+        let all = DeviceBuffer::<u8>::zeroed(&t.context, Options::default().device_memory);
+        refused(all, ErrorKind::OutOfMemory, &["MiB free"]);
+        drop(hold);
+        Ok(())
+    });
+}

@@ -248,6 +248,8 @@ fn kernels_that_are_captured_keep_their_streams_priority() {
             }
         }
         assert_eq!(t.after(&exec, &state)?, [folded(0, [4, 2, 3])]);
+        graph.change_node(&nodes[0], Change::new().priority(Priority(0)))?;
+        assert!(matches!(graph.params(&nodes[0])?, NodeParams::Kernel(it) if it.priority.0 == 0));
         Ok(())
     });
 }

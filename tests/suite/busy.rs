@@ -75,6 +75,8 @@ fn pinned_vecs_are_counted_until_they_are_released_and_each_stall_is_traced() {
 #[test]
 fn pinned_buffers_of_growing_sizes_come_and_go_while_a_stream_is_held() {
     run(|t| {
+        // The first use of the traffic's kernel loads it, which waits for the device.
+        stays_level(t, 0, 0, |_| Ok(()))?;
         let gate = t.gate()?;
         stays_level(t, 40, 40 * MIB, |number| {
             Ok(PinnedBuffer::<u8>::zeroed(&t.context, (number + 1) * MIB).map(drop)?)
@@ -208,6 +210,37 @@ fn an_executable_lets_go_of_superseded_owners_by_itself_and_keeps_every_patch() 
         gate.open();
         queued.assert_cleaned_up();
         assert_eq!(state.to_vec()?, [folded(folded(0, [2; 100]), [3, 2])]);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_buffers_that_many_executables_have_superseded_share_one_budget() {
+    run(|t| {
+        let execs = (0..3).map(|_| t.exec_of(t.kernels.fold(&t.word(0)?, 1)));
+        let mut execs = execs.collect::<Result<Vec<_>>>()?;
+        stays_level(t, 40, 4 * MIB, |_| {
+            let fresh = DeviceBuffer::<u32>::zeroed(&t.context, MIB)?.slice(..1)?;
+            for (exec, node) in &mut execs {
+                exec.update_node(node, t.kernels.fold(&fresh, 1))?;
+                exec.launch(&t.stream)?;
+            }
+            assert_eq!(fresh.to_vec()?, [folded(0, [1; 3])]);
+            Ok(t.stream.synchronize()?)
+        })?;
+        t.context.trim()?;
+        eventually("only the last is left", || t.device_bytes() < 5 * MIB);
+        Ok(())
+    });
+}
+
+#[test]
+fn free_blocks_beside_live_ones_count_as_cached() {
+    run(|t| {
+        let all = (0..128).map(|_| PinnedBuffer::<u8>::zeroed(&t.context, MIB / 16));
+        let kept = Vec::from_iter(all.collect::<Result<Vec<_>>>()?.into_iter().step_by(32));
+        t.context.trim()?;
+        assert!(t.context.memory_cached()?.pinned >= 8 * MIB - kept.len() * MIB / 16);
         Ok(())
     });
 }

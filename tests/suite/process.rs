@@ -22,6 +22,11 @@ fn a_process_exits_without_unwinding_while_launches_run_and_other_threads_have_r
 }
 
 #[test]
+fn a_later_exit_handler_can_wait_for_a_stream_that_has_a_copy_queued() {
+    ends_quietly("copy");
+}
+
+#[test]
 fn after_a_trap_each_wait_reports_it_and_each_drop_returns() {
     ends_quietly("fault");
 }

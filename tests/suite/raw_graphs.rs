@@ -182,8 +182,11 @@ fn a_foreign_graph_with_a_conditional_node_is_instantiated_again_at_once() {
                 let handle = cuda_suite::raw_handle(root, 1)?;
                 let (_, body) =
                     cuda_suite::raw_conditional(root, (root.as_raw(), &[]), kind, handle)?;
-                let (mut node, none) = (std::ptr::null_mut(), std::ptr::null());
-                root.driver().cuGraphAddChildGraphNode(&mut node, body, none, 0, child)?;
+                let (mut node, none) = (std::ptr::null_mut(), std::ptr::null::<sys::CUgraphNode>());
+                let type_ = sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_GRAPH;
+                let mut params = sys::CUgraphNodeParams { type_, ..Default::default() };
+                params.__bindgen_anon_1.graph.graph = child;
+                root.driver().cuGraphAddNode(&mut node, body, none, none.cast(), 0, &mut params)?;
                 Ok(root.as_raw())
             })?;
             theirs.disown();

@@ -87,6 +87,132 @@ fn every_read_reports_a_failure_before_the_write_once() {
     });
 }
 
+/// Queues a failure and a write behind it, and waits for those without hearing of the failure.
+fn spoil(buffer: &DeviceBuffer<u32>, stream: &Stream, message: &'static str) -> Result<()> {
+    stream.submit(HostCall::new(move |_| Err(message.into())))?;
+    stream.submit(Fill::new(buffer, 9)?)?;
+    eventually("the work has run", || buffer.slice(..1).unwrap().peek().unwrap() == [9]);
+    Ok(())
+}
+
+#[test]
+fn every_read_reports_a_failure_whose_work_has_finished() {
+    run(|t| {
+        let apart = Stream::non_blocking(&t.context)?;
+        for (read, is_swept) in READS.into_iter().flat_map(|read| [(read, false), (read, true)]) {
+            let (first, second) = (t.word(0)?, DeviceBuffer::zeroed(&t.context, 4)?);
+            spoil(&first, &apart, "first")?;
+            spoil(&second, &apart, "second")?;
+            if is_swept {
+                (0..40).try_for_each(|_| apart.submit(Fill::new(&t.word(0)?, 1)?))?;
+                flush()?;
+            }
+            refused(first.to_vec(), FAILED, &["first"]);
+            refused(read(t, &second), FAILED, &["second"]);
+            apart.synchronize()?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_read_of_lent_memory_reports_a_failure_on_any_shared_stream() {
+    run(|t| {
+        // SAFETY: every context has a default stream.
+        let default =
+            unsafe { Stream::from_raw(&t.context, ptr::null_mut(), Custody::Borrowed(())) }?;
+        let (word, shared) = (t.word(0)?, Stream::non_blocking(&t.context)?);
+        let (address, raw) = (word.address(), shared.handle().as_raw());
+        let failing = HostCall::new(|_| Err("no more input".into()));
+        default.submit(&failing)?;
+        default.submit(Fill::new(&word, 1)?)?;
+        refused(word.to_vec(), FAILED, &["no more input"]);
+        shared.submit(&failing)?;
+        // SAFETY: it fills the word, which is read before it is dropped.
+        t.raw(|driver| unsafe { driver.cuMemsetD32Async(address, 2, 1, raw) })?;
+        refused(word.to_vec(), FAILED, &["no more input"]);
+        assert_eq!(word.to_vec()?, [2]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_read_follows_what_another_library_queued_before_our_capture_of_its_stream() {
+    run(|t| {
+        let (word, shared) = (t.word(0)?, Stream::non_blocking(&t.context)?);
+        let (address, raw, gate) = (word.address(), shared.handle().as_raw(), t.gate_on(&shared)?);
+        // SAFETY: it fills the word, which is read before it is dropped.
+        t.raw(|driver| unsafe { driver.cuMemsetD32Async(address, 7, 1, raw) })?;
+        let (_, read) = Graph::capture_with(
+            &t.context,
+            CaptureOptions::new().on(&shared).allow_empty(),
+            |_| {
+                Ok(thread::scope(|scope| scope.spawn(|| gate.open_during(|| word.to_vec())).join()))
+            },
+        )?;
+        assert_eq!(read.unwrap()?, [7]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_failure_follows_event_nodes_and_outlives_its_stream() {
+    run(|t| {
+        let (event, out) = (Event::new(&t.context)?, t.word(0)?);
+        let failing = HostCall::new(|_| Err("no more input".into()));
+        let (mut recording, call) = t.graph_of(&failing)?;
+        recording.add(EventRecord::new(&event), &[&call])?;
+        let (mut waiting, wait) = t.graph_of(EventWait::new(&event))?;
+        waiting.add(t.kernels.fold(&out, 1), &[&wait])?;
+        let (recording, waiting) = (recording.instantiate()?, waiting.instantiate()?);
+        for round in 0..20 {
+            let first = Stream::non_blocking(&t.context)?;
+            match round % 2 {
+                0 => recording.launch(&first),
+                _ => first.submit(&failing).and_then(|()| first.record(&event)),
+            }?;
+            drop(first);
+            t.context.trim()?;
+            thread::sleep(std::time::Duration::from_millis(5));
+            waiting.launch(&Stream::non_blocking(&t.context)?)?;
+            refused(out.to_vec(), FAILED, &["no more input"]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn every_read_reports_a_yield_that_nobody_has_seen() {
+    run(|t| {
+        let (flag, apart) = (t.word(1)?, Stream::non_blocking(&t.context)?);
+        for read in READS {
+            let out = DeviceBuffer::<u32>::zeroed(&t.context, 4)?;
+            let mut replay = Replay::builder(&t.context).program(|p| {
+                p.checkpoint(flow::Label(1), &flag, |p| p.run(Fill::new(&flag, 1)?))?;
+                p.run(Fill::new(&out, 7)?)
+            })?;
+            let gate = t.gate_on(&apart)?;
+            replay.launch(&apart)?;
+            refused(gate.open_during(|| read(t, &out)), ErrorKind::Yielded, &["label 1"]);
+            apart.synchronize()?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_read_waits_for_no_work_behind_an_event_that_covers_its_write() {
+    run(|t| {
+        let (word, event) = (t.word(0)?, Event::new(&t.context)?);
+        t.stream.submit(Fill::new(&word, 7)?)?;
+        t.stream.record(&event)?;
+        let gate = t.gate()?;
+        assert_eq!(word.to_vec()?, [7]);
+        gate.open();
+        Ok(())
+    });
+}
+
 #[test]
 fn a_failure_is_reported_long_after_its_work_and_its_stream_are_gone() {
     run(|t| {
@@ -157,7 +283,17 @@ fn a_read_follows_every_kind_of_write() {
     ) -> Result<()> {
         Graph::capture(&t.context, |capture| Ok(work(capture)?))?.0.instantiate()?.launch(stream)
     }
-    let writes: [Write; 12] = [
+    let writes: [Write; 13] = [
+        |t, to, stream| {
+            let seven = t.word(7)?;
+            let table =
+                DeviceBuffer::from_slice(&t.context, bytemuck::cast_slice(&[seven.address()]))?;
+            let follow = t.kernels.module.kernel::<(ConstPtr<u32>, DevicePtr<u32>)>("follow")?;
+            let (mut exec, node) = t.exec_of(t.kernels.append(&table, to).reads(&seven))?;
+            // SAFETY: the kernel copies the word that the table points to, which the node holds.
+            exec.change_node(&node, unsafe { Change::new().kernel(&follow) })?;
+            exec.launch(stream)
+        },
         |t, to, stream| stream.submit(t.kernels.fold(to, 7)),
         |_, to, stream| copy(&[7], to, Some(stream)),
         |_, to, stream| copy(hand_over(&mut vec![7])?, to, Some(stream)).map(drop),

@@ -95,6 +95,36 @@ fn a_recycled_executable_keeps_nothing_of_its_last_use_and_takes_every_update() 
 }
 
 #[test]
+fn a_child_whose_nodes_were_added_in_another_order_is_patched_at_the_right_node() {
+    run(|t| {
+        let (gate, words) = (keep_busy(t)?, DeviceBuffer::<u32>::zeroed(&t.context, 3)?);
+        let fold =
+            |index, value| Result::<_>::Ok(t.kernels.fold(&words.slice(index..=index)?, value));
+        let child = |order: [usize; 2]| {
+            let mut graph = Graph::new(&t.context)?;
+            let mut nodes =
+                order.map(|index| (index, graph.add(fold(index, 1).unwrap(), &[]).unwrap()));
+            nodes.sort_by_key(|(index, _)| *index);
+            graph.add(Operation::empty(), &[&nodes[0].1, &nodes[1].1])?;
+            Result::<_>::Ok((graph, nodes[0].1.clone()))
+        };
+        for order in [[0, 1], [1, 0], [1, 0], [0, 1]] {
+            let ((mut graph, _), (inner, first)) = (t.fan(8, Operation::empty())?, child(order)?);
+            let node = graph.embed(&inner, &[])?;
+            let mut exec = graph.instantiate()?;
+            exec.update_child(&node, &child(order)?.0)?;
+            exec.update_node(&graph.find_in(&node, &first)?, fold(2, 3)?)?;
+            t.stream.submit(Fill::new(&words, 0)?)?;
+            assert_eq!(t.after(&exec, &words)?, [0, 1, 3]);
+            drop(exec);
+            flush()?;
+        }
+        gate.open();
+        Ok(())
+    });
+}
+
+#[test]
 fn a_node_that_was_disabled_runs_for_the_next_graph() {
     run(|t| {
         let (gate, words) = (keep_busy(t)?, DeviceBuffer::<u32>::zeroed(&t.context, 1)?);
@@ -140,7 +170,7 @@ fn a_recycled_conditional_has_its_new_graphs_initial_value() {
 fn close_destroys_at_once_and_lets_queued_launches_finish() {
     run(|t| {
         let traces = Traces::watch();
-        for width in [1, 8] {
+        for width in [1, 16] {
             let ((probe, owner), state) = (Probe::new(), t.word(0)?);
             let (mut graph, nodes) = t.fan(width, t.kernels.fold(&t.word(0)?, 1))?;
             graph.add(t.kernels.fold(&state, 7).keep(owner), &[&nodes[0]])?;
@@ -152,7 +182,9 @@ fn close_destroys_at_once_and_lets_queued_launches_finish() {
                 probe.assert_held();
                 gate.open();
             } else {
-                gate.open_during(|| exec.close())?;
+                gate.open();
+                t.stream.synchronize()?;
+                t.gate()?.open_during(|| exec.close())?;
             }
             assert_eq!(traces.take(&["stalled", "closed"]), usize::from(width > 1));
             assert_eq!((state.to_vec()?, spare_bytes(t)?), (vec![7], 0));

@@ -19,7 +19,7 @@ fn an_allocation_waits_for_the_work_that_holds_dropped_memory() {
             let (fill, gate) = (Fill::new(&fifths(t, 3)?.slice(..1)?, 1)?, t.gate()?);
             match is_graph {
                 true => t.exec_of(fill)?.0.launch(&t.stream)?,
-                false => t.stream.submit(fill)?,
+                false => t.exec_of(&fill).and_then(|_| t.stream.submit(fill))?,
             }
             assert!(!gate.open_during(|| fifths(t, 3))?.is_empty());
         }

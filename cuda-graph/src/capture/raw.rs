@@ -7,6 +7,7 @@ use super::Foreign;
 use crate::{
     context::Context,
     graph::{Definition, Graph, Importer},
+    op::{Action, Parts},
 };
 
 impl Graph {
@@ -71,7 +72,10 @@ impl Graph {
             let graph = &self.definition;
             graph.expect_copyable()?;
             let mut slots = graph.topology.iter().map(|(slot, _)| slot);
-            if let Some(slot) = slots.find(|&slot| graph.version(slot).effects(&None).is_some()) {
+            let needs_guard = |parts: &Parts| {
+                matches!(parts.action, Action::Host(_)) || !parts.uses.accesses().is_empty()
+            };
+            if let Some(slot) = slots.find(|&slot| needs_guard(graph.version(slot))) {
                 let name = graph.name(slot);
                 let cause =
                     format!("{name} uses pinned memory or the host, and nothing would guard that");

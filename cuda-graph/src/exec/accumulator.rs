@@ -12,7 +12,7 @@
 
 use std::{
     collections::hash_map::Entry,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{Arc, Mutex, OnceLock, Weak},
 };
 
 use cuda_handles::{
@@ -36,31 +36,81 @@ struct Shared {
     launches: OnceLock<LaunchLog>,
 }
 
-impl Shared {
-    /// No lock may be held.
-    fn release(&self, context: &Context, is_unused: impl Fn(&Owner) -> bool) {
-        let Some(launches) = self.launches.get().filter(|log| log.is_complete()) else { return };
-        let mut list = lock(&self.list);
-        let unused = list.owners.extract_if(|_, owner| is_unused(owner));
+impl List {
+    fn extract(&mut self, is_unused: impl Fn(&Owner) -> bool) -> Vec<Owner> {
+        let unused = self.owners.extract_if(|_, owner| is_unused(owner));
         let unused = Vec::from_iter(unused.map(|(_, owner)| owner));
-        list.bytes -= unused.iter().map(|owner| owner.bytes() as u128).sum::<u128>();
-        drop(list);
-        if !unused.is_empty() {
-            launches.release_after(context, unused);
-        }
+        self.bytes -= unused.iter().map(|owner| owner.bytes() as u128).sum::<u128>();
+        unused
     }
 }
 
-impl Reclaim for Shared {
-    fn reclaim(&self, context: &Context) {
-        // What a node uses is also held by its operation.
-        self.release(context, |owner| owner.references() == 1);
+impl Shared {
+    fn known_launches(&self) -> Option<&LaunchLog> {
+        self.launches.get().filter(|log| log.is_complete())
     }
 }
 
 #[derive(Default)]
+struct Members {
+    all: Vec<Weak<Shared>>,
+    /// How many entries and bytes have been appended since the last sweep.
+    growth: (usize, usize),
+    /// How many entries that left.
+    kept: usize,
+}
+
+/// The accumulators of a context that have entries. What nothing but they hold is garbage.
+#[derive(Default)]
+pub(crate) struct Accumulators(Mutex<Members>);
+
+impl Accumulators {
+    fn admit(&self, member: &Arc<Shared>) {
+        let all = &mut lock(&self.0).all;
+        if all.len() == all.capacity() {
+            all.retain(|member| member.strong_count() > 0);
+            all.reserve(all.len());
+        }
+        all.push(Arc::downgrade(member));
+    }
+
+    /// No lock may be held.
+    fn note_growth(&self, context: &Context, entries: usize, bytes: usize) {
+        let mut members = lock(&self.0);
+        members.growth = (members.growth.0 + entries, members.growth.1.saturating_add(bytes));
+        // A sweep looks at every entry, so very many of those are not swept for each new one.
+        if members.growth.1 > context.superseded_limit() && members.growth.0 > members.kept / 256 {
+            drop(members);
+            self.reclaim(context);
+        }
+    }
+}
+
+impl Reclaim for Accumulators {
+    fn reclaim(&self, context: &Context) {
+        let mut members = lock(&self.0);
+        let all = Vec::from_iter(members.all.iter().filter_map(Weak::upgrade));
+        let known = Vec::from_iter(all.iter().filter_map(|it| Some((it, it.known_launches()?))));
+        // With all of them locked, none gains or loses a reference. Whatever a node uses has one more, in its
+        // operation.
+        let mut lists = Vec::from_iter(known.iter().map(|(shared, _)| lock(&shared.list)));
+        let mut counts = FxHashMap::<OwnerId, usize>::default();
+        let ids = lists.iter().flat_map(|list| list.owners.keys());
+        ids.for_each(|&id| *counts.entry(id).or_default() += 1);
+        let is_garbage = |owner: &Owner| owner.references() == counts[&owner.id()];
+        let garbage = Vec::from_iter(lists.iter_mut().map(|list| list.extract(is_garbage)));
+        (members.growth, members.kept) = ((0, 0), lists.iter().map(|it| it.owners.len()).sum());
+        drop((lists, members));
+        for ((_, launches), owners) in known.into_iter().zip(garbage) {
+            launches.release_after(context, owners);
+        }
+        context.drop_later(all);
+    }
+}
+
 pub(super) struct Accumulator {
     shared: Arc<Shared>,
+    peers: Arc<Accumulators>,
     /// How many entries and bytes were left the last time that it was [pruned](Self::prune).
     kept: (usize, u128),
     /// Whether it has grown by more than the budget since.
@@ -68,9 +118,18 @@ pub(super) struct Accumulator {
 }
 
 impl Accumulator {
+    pub(super) fn new(context: &crate::Context) -> Self {
+        let (shared, kept, is_due) = Default::default();
+        Self { shared, peers: context.accumulators().clone(), kept, is_due }
+    }
+
     /// Runs `call`, which instantiates `graph` or updates from it, with a new accumulator lent.
-    pub(super) fn lend<T>(graph: &GraphEditor<'_>, call: impl FnOnce() -> T) -> Result<(T, Self)> {
-        let accumulator = Self::default();
+    pub(super) fn lend<T>(
+        context: &crate::Context,
+        graph: &GraphEditor<'_>,
+        call: impl FnOnce() -> T,
+    ) -> Result<(T, Self)> {
+        let accumulator = Self::new(context);
         let loan = graph.attach(Owner::new(accumulator.shared.clone()))?;
         let outcome = call();
         // SAFETY: it was attached above, and no node of the graph uses it.
@@ -98,10 +157,11 @@ impl Accumulator {
         owners: impl Iterator<Item = &'a Owner>,
     ) -> Vec<OwnerId> {
         let launches = self.shared.launches.get_or_init(|| {
-            exec.context().add_reclaimer(Arc::downgrade(&self.shared) as _);
+            self.peers.admit(&self.shared);
             exec.launch_log()
         });
-        let (list, mut added) = (&mut *lock(&self.shared.list), Vec::new());
+        let (mut guard, mut added) = (lock(&self.shared.list), Vec::new());
+        let (before, list) = (guard.bytes, &mut *guard);
         for owner in owners {
             if let Entry::Vacant(entry) = list.owners.entry(owner.id()) {
                 list.bytes += entry.insert(owner.clone()).bytes() as u128;
@@ -114,6 +174,9 @@ impl Accumulator {
         let (Budget { owners, bytes }, kept) = (Budget::default(), self.kept);
         self.is_due = launches.is_complete()
             && (list.owners.len() > 2 * kept.0 + owners || list.bytes > kept.1 + bytes as u128);
+        let growth = (list.bytes - before).try_into().unwrap_or(usize::MAX);
+        drop(guard);
+        self.peers.note_growth(exec.context(), added.len(), growth);
         added
     }
 
@@ -130,7 +193,10 @@ impl Accumulator {
     #[cold]
     pub(super) fn prune<'a>(&mut self, context: &Context, used: impl Iterator<Item = &'a Owner>) {
         let used = FxHashSet::from_iter(used.map(Owner::id));
-        self.shared.release(context, |owner| !used.contains(&owner.id()));
+        if let Some(launches) = self.shared.known_launches() {
+            let unused = lock(&self.shared.list).extract(|owner| !used.contains(&owner.id()));
+            launches.release_after(context, unused);
+        }
         let list = lock(&self.shared.list);
         (self.kept, self.is_due) = ((list.owners.len(), list.bytes), false);
     }

@@ -114,7 +114,8 @@ impl Graph {
             };
         let (accumulator, exclusive, earlier) = handle.edit(&self.handle, |exec| {
             let earlier = graph.prepare_instance(exec.graph())?;
-            let (updated, accumulator) = Accumulator::lend(exec.graph(), || exec.update())?;
+            let (updated, accumulator) =
+                Accumulator::lend(self.context(), exec.graph(), || exec.update())?;
             Ok(updated.map(|()| (accumulator, graph.begin_turn(), earlier))?)
         })?;
         Ok(Instance { handle, accumulator, skeleton: Some(skeleton), exclusive, earlier })
@@ -128,7 +129,7 @@ impl Graph {
         let instantiate = || {
             self.handle.edit(|root| {
                 let earlier = graph.prepare_instance(root)?;
-                let (handle, accumulator) = Accumulator::lend(root, || {
+                let (handle, accumulator) = Accumulator::lend(self.context(), root, || {
                     handles::Executable::instantiate(root, flags, fate.teardown())
                 })?;
                 let handle = handle.map_err(|refusal| refusal::at_node(refusal, graph).0)?;

@@ -17,10 +17,12 @@ mod whole_update;
 
 use std::fmt;
 
-use cuda_handles::{self as handles, Launches, Remains, Result, Span, Spans, unwitnessed};
+use cuda_handles::{
+    self as handles, HostEffects, Launches, Remains, Result, Span, Spans, unwitnessed,
+};
 
-pub(crate) use self::spans::SpanCache;
 use self::{accumulator::Accumulator, nodes::Nodes, skeleton::Skeleton, teardown::Fate};
+pub(crate) use self::{accumulator::Accumulators, spans::SpanCache};
 pub use self::{
     applied::{Applied, Reason},
     options::InstantiateOptions,
@@ -64,23 +66,26 @@ impl Executable {
     /// the caller can give it the work in another way.
     #[inline]
     pub fn launch(&self, stream: &Stream) -> Result<()> {
-        self.launch_using(stream, self.nodes.spans(), true).map(drop)
+        self.launch_using(stream, self.nodes.spans(), None, true).map(drop)
     }
 
     /// As [`launch`](Self::launch), but gives `false` and queues nothing where that would wait for room.
     pub fn try_launch(&self, stream: &Stream) -> Result<bool> {
-        self.launch_using(stream, self.nodes.spans(), false)
+        self.launch_using(stream, self.nodes.spans(), None, false)
     }
 
-    /// `spans` are those of what the nodes do now.
+    /// `spans` are those of what the nodes do now, and `check` is an effect beyond theirs.
     #[inline]
     pub(crate) fn launch_using(
         &self,
         stream: &Stream,
         spans: &[Spans],
+        check: Option<HostEffects>,
         waits: bool,
     ) -> Result<bool> {
         let (context, effects) = (self.handle.context(), self.nodes.effects.all());
+        let extended = check.map(|check| [effects, &[check]].concat());
+        let effects = extended.as_deref().unwrap_or(effects);
         // SAFETY: each change of a node keeps its effects in step.
         let launch =
             || unsafe { self.handle.launch_declared(stream.handle(), effects, spans, waits) };

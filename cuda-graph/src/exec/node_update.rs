@@ -51,8 +51,8 @@ impl Executable {
     /// another. The operation must be of the node's type; `docs/updates.md` lists what else must stay.
     ///
     /// The executable holds what its node updates have used, once each. When that has grown by the default
-    /// [`Budget`](crate::Budget), or memory runs out, it lets go of what no node and no queued launch uses any
-    /// more.
+    /// [`Budget`](crate::Budget), it lets go of what no node and no queued launch uses any more. What the program
+    /// has dropped goes sooner, within the [context's budget](crate::Context::set_memory_budget).
     #[inline]
     pub fn update_node(&mut self, node: &Node, operation: impl Into<Operation>) -> Result<()> {
         let updated = self.patch(node, operation.into().0);

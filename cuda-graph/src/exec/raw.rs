@@ -26,7 +26,7 @@ impl Executable {
             // SAFETY: the caller's promise.
             handle: unsafe { handles::Executable::from_raw(context.handle(), raw, custody) }?,
             nodes: Nodes::default(),
-            accumulator: Accumulator::default(),
+            accumulator: Accumulator::new(context),
             options: InstantiateOptions::new(),
             fate: Fate::Kept(0),
             skeleton: None,

@@ -3,7 +3,7 @@
 //! Changes tend to come to the same few nodes. Those have a list of their own, so that a launch after a
 //! change does not look at all the others.
 
-use std::sync::OnceLock;
+use std::{mem, sync::OnceLock};
 
 use cuda_handles::{Span, Spans};
 
@@ -12,6 +12,10 @@ use cuda_handles::{Span, Spans};
 pub(crate) struct SpanCache {
     changing: Vec<usize>,
     is_changing: Vec<bool>,
+    /// How often the work has changed since the last launch.
+    touches: usize,
+    /// How much work was listed anew for launches though it had not changed.
+    waste: usize,
     steady: OnceLock<Spans>,
     both: OnceLock<[Spans; 2]>,
 }
@@ -27,12 +31,18 @@ impl SpanCache {
         if !self.is_changing[index] || self.both.get().is_some() {
             self.invalidate(index);
         }
+        self.touches += 1;
     }
 
     #[inline(never)]
     fn invalidate(&mut self, index: usize) {
-        self.both.take();
-        if !std::mem::replace(&mut self.is_changing[index], true) {
+        if self.both.take().is_some() {
+            self.waste += self.changing.len().saturating_sub(mem::take(&mut self.touches));
+            if self.waste > 4 * self.is_changing.len() {
+                *self = Self::new(self.is_changing.len());
+            }
+        }
+        if !mem::replace(&mut self.is_changing[index], true) {
             self.changing.push(index);
             self.steady.take();
         }

@@ -16,7 +16,7 @@ use super::{
     skeleton::{Skeleton, Unbound},
 };
 use crate::{
-    graph::Definition,
+    graph::{Definition, Link},
     id::Slot,
     op::{Action, Field, Pitched},
 };
@@ -58,11 +58,23 @@ impl Fate {
     }
 }
 
-/// Another library's nodes can have attributes that a skeleton lacks, and an update does not bring them.
+/// Whether a node lies in no child node, or in one that is a plain chain in the order of adding.
+fn is_in_line(table: &Table, slot: Slot) -> bool {
+    let entry = &table.topology[slot];
+    let Some(parent) = entry.parent else { return true };
+    let is_earlier = |link: &Link| table.topology[link.from].serial < entry.serial;
+    !matches!(table.at(parent).base.action, Action::Child)
+        || entry.after.len().max(entry.before.len()) <= 1 && entry.after.iter().all(is_earlier)
+}
+
+/// Another library's nodes can have attributes that a skeleton lacks, and an update does not bring them. The
+/// update of a child node compares more of the edges' order than a skeleton has.
 pub(super) fn can_be_recycled(table: &Table, options: &InstantiateOptions) -> bool {
     !options.is_for_device
-        && table.states().all(|(_, state)| {
-            state.is_enabled && state.current().uses.owners_for(Field::Foreign).next().is_none()
+        && table.states().all(|(slot, state)| {
+            state.is_enabled
+                && state.current().uses.owners_for(Field::Foreign).next().is_none()
+                && is_in_line(table, slot)
         })
 }
 
@@ -103,6 +115,10 @@ fn shape(table: &Table, options: &InstantiateOptions) -> Shape {
         describe(action, &mut shape);
         shape[start] = (shape.len() - start) as u64;
     }
+    // The update of a child node pairs its nodes in the order of their adding.
+    let mut inner = table.topology.descendants(None);
+    inner.retain(|&slot| table.topology[slot].parent.is_some());
+    shape.extend(inner.iter().map(|slot| positions[slot]));
     shape.into()
 }
 

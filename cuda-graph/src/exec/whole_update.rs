@@ -30,8 +30,8 @@ impl<'a> Pairs<'a> {
 }
 
 impl Executable {
-    /// Makes later launches do what `graph` describes now, which overrides all node updates. What
-    /// the executable held before is released once the launches that are queued have ended.
+    /// Makes later launches do what `graph` describes now, which overrides all node updates. The
+    /// memory that the executable held before is released once the launches that are queued have ended.
     ///
     /// `graph` is the one that was instantiated, or one with the same nodes and edges, added in the
     /// same order, as its conditions were made. The executable does not keep it alive.
@@ -62,9 +62,9 @@ impl Executable {
         let pairs =
             Pairs { ours: topology.pairing_order(), theirs: graph.topology.pairing_order(), graph };
         self.check(pairs)?;
-        let (updated, accumulator) = self
-            .handle
-            .edit(&source.handle, |exec| Accumulator::lend(exec.graph(), || exec.update()))?;
+        let (updated, accumulator) = self.handle.edit(&source.handle, |exec| {
+            Accumulator::lend(source.context(), exec.graph(), || exec.update())
+        })?;
         updated.map_err(|refusal| self.explain(refusal, pairs))?;
         mem::replace(&mut self.accumulator, accumulator).retire(self.handle.context());
         if let Fate::Kept(_) = self.fate {

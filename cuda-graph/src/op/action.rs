@@ -161,7 +161,8 @@ impl Action {
     pub(crate) fn succeed(&mut self, old: &Self, context: &Context) -> Result<()> {
         match (self, old) {
             (Self::Copy(new), Self::Copy(old)) => new.succeed(old, context),
-            (Self::Kernel(new), Self::Kernel(old)) => {
+            // One that has inherited already is a changed copy of the old one.
+            (Self::Kernel(new), Self::Kernel(old)) if new.inherited != old.inherited => {
                 new.inherit(old.inherited);
                 Ok(())
             }

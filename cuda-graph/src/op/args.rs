@@ -17,13 +17,15 @@ use crate::buffer::{Buffer, Memory, Requirement};
 pub struct Extent {
     pub(super) size: usize,
     pub(super) align: usize,
+    /// Whether it has a pointer that the kernel may write through.
+    pub(super) writes: bool,
 }
 
 impl Extent {
-    pub(super) const EMPTY: Self = Self { size: 0, align: 1 };
+    pub(super) const EMPTY: Self = Self { size: 0, align: 1, writes: false };
 
     const fn of<T>() -> Self {
-        Self { size: size_of::<T>(), align: align_of::<T>() }
+        Self { size: size_of::<T>(), align: align_of::<T>(), writes: false }
     }
 
     /// Of a signature's parameters in a row, with no padding after the last.
@@ -38,7 +40,8 @@ impl Extent {
     #[inline]
     pub(super) fn append(&mut self, field: Self) -> usize {
         let offset = self.size.next_multiple_of(field.align);
-        *self = Self { size: offset + field.size, align: self.align.max(field.align) };
+        let (align, writes) = (self.align.max(field.align), self.writes | field.writes);
+        *self = Self { size: offset + field.size, align, writes };
         offset
     }
 }
@@ -156,7 +159,7 @@ macro_rules! pointer {
     ($pointer:ident, $mode:expr) => {
         impl<T: Pod> ParamType for $pointer<T> {
             fn extent() -> Extent {
-                Extent::of::<u64>()
+                Extent { writes: $mode == AccessMode::Write, ..Extent::of::<u64>() }
             }
         }
 
@@ -171,7 +174,7 @@ macro_rules! pointer {
         impl<T: Pod, const ALIGN: usize> ParamType for TensorMap<$pointer<T>, ALIGN> {
             fn extent() -> Extent {
                 const { assert!(ALIGN == 64 || ALIGN == 128, "a tensor map is aligned to 64 or 128") };
-                Extent { size: size_of::<CUtensorMap>(), align: ALIGN }
+                Extent { size: size_of::<CUtensorMap>(), align: ALIGN, writes: $mode == AccessMode::Write }
             }
         }
 

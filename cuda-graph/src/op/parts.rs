@@ -13,7 +13,7 @@ use std::{
     sync::Arc,
 };
 
-use cuda_handles::{Attachable, Context, Error, HostEffects, Result};
+use cuda_handles::{Attachable, Context, Error, EventUse, HostEffects, Result};
 
 use super::{action::Action, condition::Condition, uses::Uses};
 use crate::id::GraphId;
@@ -75,6 +75,8 @@ impl Parts {
     pub(crate) fn effects(&self, label: &Label) -> Option<HostEffects> {
         match &self.action {
             Action::Host(callback) => Some(HostEffects::of_callback(callback, label.clone())),
+            Action::Record(event) => Some(HostEffects::of_event(EventUse::Record(event.0.addr()))),
+            Action::Wait(event) => Some(HostEffects::of_event(EventUse::Wait(event.0.addr()))),
             _ if self.uses.is_plain() => None,
             _ => Some(self.uses.accesses())
                 .filter(|accesses| !accesses.is_empty())

@@ -173,6 +173,17 @@ impl Uses {
         }
     }
 
+    pub(crate) fn assume_written(&mut self, is_meant: impl Fn(Field) -> bool) {
+        for hold in self.holds.iter_mut().filter(|hold| is_meant(hold.field)) {
+            hold.mode = AccessMode::Write;
+        }
+        for (field, requirement) in self.unusual.iter_mut().flat_map(|it| &mut it.requirements) {
+            if let (true, Requirement::Unguarded(access)) = (is_meant(*field), requirement) {
+                access.assume_written();
+            }
+        }
+    }
+
     /// Puts all owners behind one, which is cheap to hand to many of another library's nodes. It has no size
     /// of its own.
     pub(crate) fn bundle(&mut self) {

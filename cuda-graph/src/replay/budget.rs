@@ -10,7 +10,8 @@ use crate::op::Hold;
 ///
 /// By default it keeps up to 1,024 of them and 256 MiB. Launches in flight hold what they were
 /// queued with on top of that. Each counts in full even if the program holds it too, so buffers that
-/// take turns need a budget that fits them, or each swap is a whole update.
+/// take turns need a budget that fits them, or each swap is a whole update. An
+/// [`Executable`](crate::Executable) keeps to the default.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Budget {
     /// How many there are.

@@ -99,8 +99,8 @@ impl Tally {
 /// Whenever one is built, those used longest ago are dropped until the rest fit the [`CacheBudget`]. The
 /// new one always stays. Launches in flight and their outputs are not affected.
 ///
-/// The driver's part of a replay with branches or loops goes when the context falls idle. If it never
-/// does, one miss in 128 waits for the device, so that memory stays level even then.
+/// The executable of a dropped replay with many branches or with loops serves the next one of its shape. Those
+/// that nobody wants count against the [context's budget](crate::Context::set_memory_budget).
 ///
 /// ```
 /// # use cuda_graph::*;

@@ -213,13 +213,13 @@ impl Replay {
     /// # Errors
     /// [`Yielded`](crate::ErrorKind::Yielded) once such a yield is known, until [`Outputs::status`] has given
     /// it or the program is [resumed](Self::resume) or [restarted](Self::restart). If this launch yields or is
-    /// skipped, and no call on the replay has told so, the first wait on `stream` that covers it gives that
-    /// error too.
+    /// skipped, and no call on the replay has told so, the first wait that covers it, or read of what it
+    /// writes, gives that error too.
     ///
     /// [`Executable::launch`]: crate::Executable::launch
     pub fn launch(&mut self, stream: &Stream) -> Result<()> {
         match self.status_output() {
-            None => self.launch_from_top(stream),
+            None => self.launch_from_top(stream, None),
             Some(status) => unwitnessed(|| self.launch_watched(status, stream, true)).map(drop),
         }
     }
@@ -239,7 +239,7 @@ impl Replay {
         self.plan.program.as_ref()?.status
     }
 
-    fn launch_from_top(&mut self, stream: &Stream) -> Result<()> {
+    fn launch_from_top(&mut self, stream: &Stream, watch: Option<&Watch>) -> Result<()> {
         let mut prepare = || {
             self.free_outputs(|_, _, _| Ok(()))?;
             if self.running.is_due(&self.plan) {
@@ -250,10 +250,10 @@ impl Replay {
                 self.running.exec.follow(resumed)?;
                 self.followers.latest = None;
             }
-            Ok(())
+            self.check_for(watch)
         };
-        prepare().map_err(|error: Error| error.attempting("launch a replay"))?;
-        self.running.launch(stream)
+        let check = prepare().map_err(|error: Error| error.attempting("launch a replay"))?;
+        self.running.launch(stream, check)
     }
 
     /// As [`launch`](Self::launch), and returns the completion of that launch, with its outputs and
@@ -261,7 +261,7 @@ impl Replay {
     /// leaves the launch queued. A yield is no error of a wait here, since the status tells of it.
     pub fn launch_with_outputs(&mut self, stream: &Stream) -> Result<Completion<Outputs>> {
         let may_be_skipped = match self.status_output() {
-            None => self.launch_from_top(stream).map(|()| false),
+            None => self.launch_from_top(stream, None).map(|()| false),
             Some(status) => unwitnessed(|| self.launch_watched(status, stream, false)),
         };
         self.completion(stream, may_be_skipped?)

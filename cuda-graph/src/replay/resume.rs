@@ -2,7 +2,7 @@
 
 use cuda_handles::{Completion, Error, Result, unwitnessed};
 
-use super::{Replay, plan::Start, ring::Outputs, status::Label};
+use super::{Replay, plan::Start, ring::Outputs, status::Label, yields::Watch};
 use crate::stream::Stream;
 
 impl Replay {
@@ -20,19 +20,25 @@ impl Replay {
     pub fn resume(&mut self, label: Label, stream: &Stream) -> Result<Completion<Outputs>> {
         let blame =
             |error: Error| error.attempting(format_args!("resume a replay at label {label}"));
-        unwitnessed(|| self.launch_from(Start::At(label), stream).map_err(blame))?;
+        unwitnessed(|| self.launch_from(Start::At(label), stream, None).map_err(blame))?;
         self.watch_anew();
         self.completion(stream, false)
     }
 
-    pub(super) fn launch_from(&mut self, start: Start, stream: &Stream) -> Result<()> {
+    pub(super) fn launch_from(
+        &mut self,
+        start: Start,
+        stream: &Stream,
+        watch: Option<&Watch>,
+    ) -> Result<()> {
         // An unknown label fails before anything is queued.
         self.select_follower(start)?;
         self.plan.context.handle().expect_same(stream.handle().context().id(), "the stream")?;
         let earlier = self.followers.latest.clone().unwrap_or_else(|| self.running.exec.launches());
         stream.handle().follow(&earlier)?;
         let carried = self.free_outputs(|ring, old, new| stream.submit((ring.copy)(old, new)?));
-        let launched = carried.and_then(|()| self.selected()?.launch(stream));
+        let check = carried.and_then(|()| self.check_for(watch));
+        let launched = check.and_then(|check| self.selected()?.launch(stream, check));
         // Even a failure can leave a copy queued, which the next launch must follow.
         self.followers.latest = Some(stream.handle().launches());
         self.let_go();

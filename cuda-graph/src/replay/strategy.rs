@@ -7,7 +7,7 @@
 
 use std::mem;
 
-use cuda_handles::{ErrorKind, Owner, OwnerId, Result, unwitnessed};
+use cuda_handles::{ErrorKind, HostEffects, Owner, OwnerId, Result, unwitnessed};
 use scopeguard::{ScopeGuard, guard};
 
 use super::{
@@ -115,7 +115,7 @@ impl Running {
 
     /// The executable must not be behind.
     #[inline]
-    pub(super) fn launch(&self, stream: &Stream) -> Result<()> {
+    pub(super) fn launch(&self, stream: &Stream, check: Option<HostEffects>) -> Result<()> {
         let spans = self.spans.get(|step, spans| match &self.steps[step] {
             StepState { work: Work::Operation(operation), .. } => {
                 spans.extend(operation.0.uses.spans())
@@ -123,7 +123,7 @@ impl Running {
             StepState { work: Work::Conditional(..), .. } => {}
             StepState { node, .. } => self.exec.append_spans_within(node, spans),
         });
-        self.exec.launch_using(stream, spans, true).map(drop)
+        self.exec.launch_using(stream, spans, check, true).map(drop)
     }
 
     /// Whether the step does this already.

@@ -13,9 +13,7 @@ use std::{
     },
 };
 
-use cuda_handles::{
-    Check, Completion, Error, ErrorKind, Failure, HostEffects, Result, unwitnessed,
-};
+use cuda_handles::{Check, Completion, Error, ErrorKind, Failure, HostEffects, Result};
 
 use super::{
     Replay,
@@ -37,7 +35,7 @@ struct Yield {
 /// takes over the telling.
 type Alarm = Arc<OnceLock<Option<Failure>>>;
 
-#[derive(Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Watch {
     shared: Arc<Yield>,
     /// If the latest launches have no outputs.
@@ -56,8 +54,7 @@ impl Watch {
 #[derive(Debug)]
 struct StatusCheck {
     slot: PinnedBuffer<u64>,
-    shared: Arc<Yield>,
-    alarm: Option<Alarm>,
+    watch: Watch,
 }
 
 impl Check for StatusCheck {
@@ -67,8 +64,8 @@ impl Check for StatusCheck {
         // later launch stores the word whole.
         let word = unsafe { words.add(AT_END).read_volatile() };
         let Status::Yielded(label) = Status::decode(word) else { return None };
-        self.shared.label.get_or_init(|| label);
-        self.alarm.as_ref()?.get_or_init(|| Some(Failure::new(unseen(label)))).clone()
+        self.watch.shared.label.get_or_init(|| label);
+        self.watch.alarm.as_ref()?.get_or_init(|| Some(Failure::new(unseen(label)))).clone()
     }
 }
 
@@ -118,14 +115,11 @@ impl Replay {
     /// As [`launch_with_outputs`](Self::launch_with_outputs), for a launch that starts at the top whether or
     /// not an earlier one yields. It gives up what that has left undone.
     pub fn restart(&mut self, stream: &Stream) -> Result<Completion<Outputs>> {
-        self.start_over(stream)?;
-        self.completion(stream, false)
-    }
-
-    fn start_over(&mut self, stream: &Stream) -> Result<()> {
         // Even a failure can move the status to a slot that does not have it.
         self.watch.take().iter_mut().for_each(Watch::silence);
-        self.launch_from_top(stream).map(|()| self.watch_anew())
+        self.launch_from_top(stream, None)?;
+        self.watch_anew();
+        self.completion(stream, false)
     }
 
     /// For a launch that has been queued and surely runs.
@@ -148,26 +142,31 @@ impl Replay {
         fails_waits: bool,
     ) -> Result<bool> {
         let blame = |error: Error| error.attempting("launch a replay");
-        let may_be_skipped = match self.latest_status(status).map_err(blame)? {
-            Some(Status::Done) => self.start_over(stream).map(|()| false),
-            None => self.launch_from(Start::UnlessYielded, stream).map(|()| true).map_err(blame),
-            Some(Status::Yielded(label)) => {
-                self.watch.iter_mut().for_each(Watch::silence);
-                Err(blame(unseen(label)))
-            }
+        let latest = self.latest_status(status).map_err(blame)?;
+        if latest.is_some() {
+            self.watch.iter_mut().for_each(Watch::silence);
+        }
+        match latest {
+            Some(Status::Yielded(label)) => return Err(blame(unseen(label))),
+            Some(Status::Done) => self.watch = None,
+            None => {}
+        }
+        let mut watch = self.watch.clone().unwrap_or_default();
+        watch.alarm = fails_waits.then(|| watch.alarm.take().unwrap_or_default());
+        match latest {
+            Some(_) => self.launch_from_top(stream, fails_waits.then_some(&watch)),
+            None => self.launch_from(Start::UnlessYielded, stream, Some(&watch)).map_err(blame),
         }?;
-        let (slot, watch) = (self.get(status.0)?.clone(), self.watch.get_or_insert_default());
-        match fails_waits {
-            true => _ = watch.alarm.get_or_insert_default(),
-            false => watch.silence(),
-        }
-        if fails_waits || may_be_skipped {
-            let (shared, alarm) = (watch.shared.clone(), watch.alarm.clone());
-            let check = [HostEffects::of_check(StatusCheck { slot, shared, alarm })];
-            // The launch is queued whatever happens here, and the next one reads the status too.
-            let _ = unwitnessed(|| stream.handle().hold([], &check));
-        }
-        Ok(may_be_skipped)
+        self.watch.replace(watch).iter_mut().filter(|_| !fails_waits).for_each(Watch::silence);
+        Ok(latest.is_none())
+    }
+
+    /// The effect with which the next launch tells `watch` of a yield.
+    #[inline]
+    pub(super) fn check_for(&self, watch: Option<&Watch>) -> Result<Option<HostEffects>> {
+        let Some((watch, status)) = watch.zip(self.status_output()) else { return Ok(None) };
+        let check = StatusCheck { slot: self.get(status.0)?.clone(), watch: watch.clone() };
+        Ok(Some(HostEffects::of_check(check)))
     }
 
     /// Gives `None` if that is left for the device to find. A yield that the host has seen counts as done.

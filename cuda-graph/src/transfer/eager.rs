@@ -34,7 +34,7 @@ type Outcome<S, D> = <D as Place>::Outcome<<S as Place>::Outcome<()>>;
 ///   whichever stream, as [`to_vec`](DeviceBuffer::to_vec) does. It returns when the data has arrived.
 /// - **With a stream** it is ordered on that. Between buffers it returns at once. With borrowed memory
 ///   it returns when it is done with that, which for a download or a large upload means a wait for the
-///   stream. A download also follows the writes to its source on other streams.
+///   stream. A download also follows the writes to its source on every other [`Stream`].
 /// - **In a capture** it becomes a node. A borrowed source is then a [snapshot](Transfer::snapshot).
 ///
 /// It returns `()`, or a [`Completion`](crate::Completion) with the `Vec` if one is

@@ -87,9 +87,8 @@ macro_rules! as_slices {
 as_slices!([] Vec<T>, [const N: usize] [T; N]);
 
 /// A view of `vec` whose copy takes the elements, and gives them back with its completion. So with a
-/// stream that copy need not wait. If the call fails, `vec` keeps them. An error from the completion's
-/// [`wait`](crate::Completion::wait) drops them, so synchronize the stream first where a host callback on
-/// it can fail.
+/// stream that copy need not wait. If the call fails, `vec` keeps them. If the completion's
+/// [`wait`](crate::Completion::wait) fails, [`Error::take_vec`](crate::Error::take_vec) gives them back.
 ///
 /// ```
 /// # use cuda_graph::{*, transfer::*};

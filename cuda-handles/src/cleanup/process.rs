@@ -96,6 +96,7 @@ pub(crate) fn unless_exiting<T>(work: impl FnOnce() -> T) -> Option<T> {
 extern "C" fn at_exit() {
     if !role::is_forked() {
         *IS_EXITING.write().unwrap_or_else(PoisonError::into_inner) = true;
+        crate::stream::unblock_relayed_streams();
     }
     let workers = [&WAKE, &CLEANUP, &RELEASE].into_iter();
     workers.filter_map(running).for_each(|worker| worker.stop(EXIT_PATIENCE));

@@ -21,7 +21,7 @@ use crate::{
     cleanup::{self, Watch, Watching},
     error::{ErrorKind, Result},
     stream::Position,
-    sync::{lock, try_lock},
+    sync::lock,
     trace,
 };
 
@@ -31,6 +31,9 @@ const LEAST_PATIENCE: Duration = Duration::from_millis(50);
 /// How long after the pile has passed its limit those who would add to it stop waiting. The work that
 /// keeps it from being released may be waiting for them.
 const BACK_PRESSURE: Duration = Duration::from_secs(2);
+
+/// Each leftover counts as at least this much, which limits how many one pause has to release.
+const LEAST_BYTES: usize = 256 << 10;
 
 /// An object that nothing uses any more.
 pub(crate) trait Release: Any + Send {
@@ -60,6 +63,8 @@ struct Pile {
     size: Size,
     /// Since when it has been past its limit.
     full_since: Option<Instant>,
+    /// Whether an allocation that has failed is waiting for them.
+    is_wanted: bool,
     is_watched: bool,
 }
 
@@ -128,8 +133,9 @@ pub(super) enum Occasion {
     /// It ends as soon as a stream has work.
     Idle,
     OverBudget,
-    /// A caller wants the memory.
-    Asked,
+    Shortage,
+    /// On the caller's thread.
+    Trim,
 }
 
 impl Context {
@@ -138,7 +144,7 @@ impl Context {
     pub(crate) fn put_off(&self, object: impl Release, estimate: Size, held: Size) {
         // No side has more, and so the sums cannot overflow.
         let (most, size) = (1 << 40, estimate.plus(held));
-        let size = Size { device: size.device.min(most), host: size.host.min(most) };
+        let size = Size { device: size.device.min(most), host: size.host.clamp(LEAST_BYTES, most) };
         self.pile_up(Leftover {
             object: Box::new(object),
             size,
@@ -185,23 +191,25 @@ impl Context {
         }
     }
 
-    pub(super) fn has_leftovers(&self) -> bool {
-        !lock(&self.0.leftovers.pile).leftovers.is_empty()
+    /// Has the release thread release them now, and waits for that until `deadline`. The driver may wait for
+    /// another library's work, and that for the caller.
+    pub(super) fn hasten_leftovers(&self, deadline: Instant) {
+        let Leftovers { pile, shrunk, .. } = &self.0.leftovers;
+        let (mut pile, left) = (lock(pile), deadline.saturating_duration_since(Instant::now()));
+        pile.is_wanted = pile.is_watched;
+        let waited = shrunk.wait_timeout_while(pile, left, |pile| pile.is_wanted);
+        drop(waited.unwrap_or_else(PoisonError::into_inner));
     }
 
-    /// Releases all leftovers, unless the work in flight outlasts `deadline`. Returns the first error.
-    pub(super) fn release_leftovers(&self, deadline: Option<Instant>) -> Result<()> {
+    /// Releases all leftovers, and returns the first error.
+    pub(super) fn release_leftovers(&self) -> Result<()> {
         // This waits for a release that is under way.
-        if poll_until(deadline, || try_lock(&self.0.leftovers.pausing).map(drop)).is_none() {
-            return Ok(());
-        }
-        while self.has_leftovers() {
+        drop(lock(&self.0.leftovers.pausing));
+        while !lock(&self.0.leftovers.pile).leftovers.is_empty() {
             // Work that goes on for long must not keep the pause waiting, and others with it.
-            let Some(mut drain) = poll_until(deadline, || Drain::of(self)) else { break };
-            if poll_until(deadline, || drain.is_over().then_some(())).is_none() {
-                break;
-            }
-            if let Some(outcome) = self.release_paused(Occasion::Asked, drain.patience()) {
+            let Some(mut drain) = poll_until(None, || Drain::of(self)) else { break };
+            poll_until(None, || drain.is_over().then_some(()));
+            if let Some(outcome) = self.release_paused(Occasion::Trim, drain.patience()) {
                 return outcome;
             }
         }
@@ -211,7 +219,7 @@ impl Context {
     /// Pauses new work, and releases the leftovers once none is in flight. Gives `None` if that takes
     /// longer than `patience`.
     fn release_paused(&self, occasion: Occasion, patience: Duration) -> Option<Result<()>> {
-        let Leftovers { pile, shrunk, pausing } = &self.0.leftovers;
+        let Leftovers { pile, pausing, .. } = &self.0.leftovers;
         let (pausing, start) = (lock(pausing), Instant::now());
         let mut pause = Some(self.streams().pause());
         let is_quiet = || Drain::of(self)?.is_over().then_some(());
@@ -221,11 +229,12 @@ impl Context {
         let count = if is_quiet { lock(pile).leftovers.len() } else { 0 };
         for _ in (0..count).take_while(|_| occasion != Occasion::Idle || self.streams().are_idle())
         {
-            // Those that stall go first. The others may wait for another library's work, and so end the pause.
+            // Those that stall go first. In an idle context the others could wait only for another library's
+            // work, which ours must not wait for too.
             let has_turn = |it: &Leftover| it.object.stalls_launches() == pause.is_some();
             let mut taken = lock(pile).take_first(has_turn);
             if taken.is_none() {
-                pause = pause.filter(|_| occasion == Occasion::Asked);
+                pause = pause.filter(|_| occasion != Occasion::Idle);
                 taken = lock(pile).take_first(|it| !it.object.stalls_launches());
             }
             let Some(mut leftover) = taken else { break };
@@ -235,7 +244,7 @@ impl Context {
                 continue;
             };
             // Only a caller can try again. After a fault, nothing says whether the call had its effect.
-            let is_kept = occasion == Occasion::Asked && error.kind() != ErrorKind::DeviceFault;
+            let is_kept = occasion == Occasion::Trim && error.kind() != ErrorKind::DeviceFault;
             failures.push((leftover.object.name(), error));
             if is_kept { self.pile_up(leftover) } else { released.push(leftover) }
         }
@@ -243,17 +252,13 @@ impl Context {
 
         let (objects, took) = (released.len(), start.elapsed());
         drop(released);
-        {
-            let pile = &mut *lock(pile);
-            pile.full_since = pile.full_since.filter(|_| self.is_past_limit(pile));
-        }
-        shrunk.notify_all();
         match occasion {
             Occasion::Idle => {}
             Occasion::OverBudget => trace::stalled("over budget", objects, bytes, took),
-            Occasion::Asked => trace::stalled("memory is wanted", objects, bytes, took),
+            Occasion::Shortage => trace::stalled("out of memory", objects, bytes, took),
+            Occasion::Trim => trace::stalled("trimmed", objects, bytes, took),
         }
-        if occasion != Occasion::Asked {
+        if occasion != Occasion::Trim {
             failures.drain(..).for_each(|(what, error)| trace::released(what, Err(error)));
         }
         is_quiet.then(|| failures.into_iter().next().map_or(Ok(()), |(_, error)| Err(error)))
@@ -270,18 +275,29 @@ struct Releaser {
 impl Watch for Releaser {
     fn poll(&mut self, _: bool) -> Watching {
         let Self { context, drain } = self;
+        let Leftovers { pile, shrunk, .. } = &context.0.leftovers;
+        let due = match &*lock(pile) {
+            pile if pile.is_wanted => Some(Occasion::Shortage),
+            pile => context.is_past_limit(pile).then_some(Occasion::OverBudget),
+        };
+        let mut has_served = false;
+        // Some tools wait for the whole context when a module is unloaded, which invalidates a capture.
         if context.streams().are_idle() && !context.has_captures() {
             context.release_paused(Occasion::Idle, Duration::ZERO);
-        } else if context.is_past_limit(&lock(&context.0.leftovers.pile)) {
+        } else if let Some(occasion) = due {
             *drain = drain.take().or_else(|| Drain::of(context));
             if let Some(over) = drain.take_if(Drain::is_over) {
-                context.release_paused(Occasion::OverBudget, over.patience());
+                let is_released = context.release_paused(occasion, over.patience()).is_some();
+                has_served = is_released && occasion == Occasion::Shortage;
             }
         } else {
             *drain = None;
         }
-        let pile = &mut *lock(&context.0.leftovers.pile);
+        let pile = &mut *lock(pile);
         pile.is_watched = !pile.leftovers.is_empty();
+        pile.is_wanted &= pile.is_watched && !has_served;
+        pile.full_since = pile.full_since.filter(|_| context.is_past_limit(pile));
+        shrunk.notify_all();
         if pile.is_watched { Watching::Continue } else { Watching::Done }
     }
 }

@@ -137,7 +137,9 @@ impl PinnedCache {
     }
 
     pub(super) fn free_bytes(&self) -> usize {
-        lock(&self.shelves).unused_bytes
+        let Shelves { slabs, with_room, unused_bytes, .. } = &*lock(&self.shelves);
+        let in_slab = |(capacity, address): &(usize, usize)| capacity * slabs[address].free.len();
+        unused_bytes + with_room.iter().map(in_slab).sum::<usize>()
     }
 
     /// Frees unused mappings until `limit` bytes are left. One whose release would stall is put off.

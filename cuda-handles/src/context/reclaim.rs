@@ -53,10 +53,16 @@ impl Context {
     }
 
     /// Sets how many bytes, on each of the host and the device, may be held for what has been dropped: 512
-    /// MiB by default. Half of it is for memory that is kept for reuse. Most of the rest is for objects
+    /// MiB by default. Half of it is for memory that is kept for reuse. A quarter is for objects
     /// whose release stalls other threads, so with a larger budget that happens less often.
     pub fn set_memory_budget(&self, bytes: usize) {
         self.usage().budget.store(bytes, Relaxed);
+    }
+
+    /// How much of that budget executables may hold for node updates that have been superseded.
+    #[doc(hidden)]
+    pub fn superseded_limit(&self) -> usize {
+        self.usage().superseded_limit()
     }
 
     /// Gives back to the driver all that is unused. If that includes modules, pinned `Vec`s or executables
@@ -69,7 +75,7 @@ impl Context {
             // Executables among the leftovers can hold modules, and the cache can leave some too.
             for _ in 0..2 {
                 released = released.and(self.0.pinned.shrink(self, 0));
-                released = released.and(self.release_leftovers(None));
+                released = released.and(self.release_leftovers());
                 cleanup::flush()?;
             }
             released.and(self.trim_caches()).and(self.destroy_spares())
@@ -90,10 +96,7 @@ impl Context {
     #[doc(hidden)]
     pub fn add_reclaimer(&self, reclaimer: Weak<dyn Reclaim>) {
         let all = &mut *lock(&self.0.reclaimers);
-        if all.len() == all.capacity() {
-            all.retain(|reclaimer| reclaimer.strong_count() > 0);
-            all.reserve(all.len());
-        }
+        all.retain(|reclaimer| reclaimer.strong_count() > 0);
         all.push(reclaimer);
     }
 
@@ -144,7 +147,8 @@ impl Context {
         if self.ask_reclaimers().is_err() {
             return outcome;
         }
-        let deadline = Some(Instant::now() + PATIENCE);
+        let give_up = Instant::now() + PATIENCE;
+        let deadline = Some(give_up);
         // Returns whether there is no more to try.
         let mut again = || {
             cleanup::try_flush();
@@ -157,6 +161,8 @@ impl Context {
         if again() {
             return outcome;
         }
+        // Cleanup may have left some of them to the streams alone.
+        let may_release = may_release || self.streams().may_release();
         if let Some(mut drain) = poll_until(deadline, || Drain::of(self)).filter(|_| may_release) {
             let step = || {
                 poll_until(Some(Instant::now() + RETRY_INTERVAL), || drain.is_over().then_some(()));
@@ -170,7 +176,7 @@ impl Context {
         }
         thread::sleep(DESTRUCTOR_LAG);
         cleanup::try_flush();
-        let _ = unwitnessed(|| self.release_leftovers(deadline));
+        self.hasten_leftovers(give_up);
         cleanup::try_flush();
         let _ = unwitnessed(|| self.trim_caches());
         attempt()

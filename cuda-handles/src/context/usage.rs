@@ -84,7 +84,12 @@ impl Usage {
 
     /// The part for objects whose release would stall other threads.
     pub(super) fn leftover_limit(&self) -> usize {
-        self.budget.load(Relaxed) / 8 * 3
+        self.budget.load(Relaxed) / 4
+    }
+
+    /// The part for what executables hold for node updates that have been superseded.
+    pub(super) fn superseded_limit(&self) -> usize {
+        self.budget.load(Relaxed) / 8
     }
 
     /// The part for what the cleanup thread has yet to get to.

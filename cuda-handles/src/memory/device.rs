@@ -84,7 +84,7 @@ impl Resource for Inner {
         if self.context.pool().exists() || !self.tenure.is_ours {
             return trace::released(Self::NAME, self.destroy());
         }
-        let held = Size { device: self.len.max(super::ALIGNMENT), host: 0 };
+        let held = Size { device: self.len, host: 0 };
         self.context.clone().put_off(self, Size::default(), held);
     }
 }

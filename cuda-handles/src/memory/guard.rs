@@ -14,6 +14,7 @@ use super::PinnedMemory;
 use crate::{
     access::{Access, AccessMode, Patience},
     error::{Error, ErrorKind, Result},
+    failure::Failure,
     footprint::Footprint,
     role,
     span::{Demand, Span},
@@ -125,7 +126,7 @@ impl PinnedMemory {
             let bytes = reservation.0.span();
             let read =
                 Span::new(self.address() + bytes.start as u64, bytes.len(), AccessMode::Read);
-            streams.report_failures(&Demand::new(&[read], false))?;
+            Failure::report(streams.failures_before(&Demand::new(&[read], false))?.into_iter())?;
         }
         Ok(Some(reservation))
     }

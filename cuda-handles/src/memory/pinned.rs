@@ -67,16 +67,13 @@ impl Resource for Inner {
                 context.usage().pinned.fetch_sub(len, Relaxed);
             }
             Backing::Vec(vec) => {
-                let held = Size { device: 0, host: vec.capacity.max(PAGE_BYTES) };
+                let held = Size { device: 0, host: vec.capacity };
                 let dropped = DroppedVec { vec: Some(vec), len, context: context.clone() };
                 context.put_off(dropped, Size::default(), held);
             }
         }
     }
 }
-
-/// The least that a pinned `Vec` keeps from other uses.
-const PAGE_BYTES: usize = 4096;
 
 /// A `Vec` that nothing uses, and that counts as in use until it is unregistered.
 struct DroppedVec {

@@ -180,6 +180,11 @@ impl Stream {
                 .advising("give the library a stream of its own, or the per-thread stream"));
             }
             self.context().keep_pace();
+            if self.is_lent() && !self.is_capturing()? {
+                // Reads cannot ask a capturing stream for what others have queued on it.
+                // SAFETY: it queues nothing.
+                unsafe { self.submit([], &[], |_, _| Ok(())) }?;
+            }
             captures.begin();
             let counted = guard((), |()| self.context().capture_ended());
             // No submission or fence is half way while this is held.

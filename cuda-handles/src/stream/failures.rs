@@ -5,22 +5,21 @@
 //! wrote behind an unreported failure are listed here.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
     sync::{Arc, Mutex},
 };
 
-use cuda_sys::CUevent;
-
-use super::registry::Streams;
+use super::{in_flight::Open, queue::Queue, registry::Streams};
 use crate::{
     access::{AccessMode, Seq},
+    effects::EventUse,
     error::Result,
     failure::{Failure, QueuedRun, Token},
     span::{Demand, Span, Spans},
     sync::lock,
 };
 
-/// Past this many entries, a failure counts as having spoiled all memory.
+/// Past this many entries, each failure counts as having spoiled all memory.
 const MAX_SPOILED: usize = 4096;
 
 const EVERYTHING: Span = Span { start: 1, end: u64::MAX, mode: AccessMode::Write };
@@ -44,52 +43,66 @@ impl Failures {
         if spoiled.len() == MAX_SPOILED {
             spoiled.retain(|(_, failure)| !failure.is_reported());
             if spoiled.len() > MAX_SPOILED / 2 {
-                spoiled.truncate(1);
-                spoiled[0].0 = Spans::One(EVERYTHING);
+                let mut seen = HashSet::new();
+                spoiled.retain(|(_, failure)| seen.insert(failure.id()));
+                spoiled.truncate(MAX_SPOILED / 4);
+                spoiled.iter_mut().for_each(|(spans, _)| *spans = Spans::One(EVERYTHING));
             }
         }
         spoiled.push((spans, failure));
     }
 
-    pub(super) fn record(&self, event: CUevent, runs: Vec<Arc<QueuedRun>>) {
+    fn record(&self, event: usize, runs: Vec<Arc<QueuedRun>>) {
         let events = &mut *lock(&self.events);
         if runs.is_empty() {
-            events.remove(&event.addr());
+            events.remove(&event);
         } else {
-            events.insert(event.addr(), runs);
+            events.insert(event, runs);
         }
     }
 
     /// The runs that are over once `event` is done.
-    pub(crate) fn before(&self, event: CUevent) -> Vec<Arc<QueuedRun>> {
+    pub(crate) fn before(&self, event: usize) -> Vec<Arc<QueuedRun>> {
         if !self.are_possible() {
             return Vec::new();
         }
-        lock(&self.events).get(&event.addr()).cloned().unwrap_or_default()
+        lock(&self.events).get(&event).cloned().unwrap_or_default()
     }
 
-    pub(crate) fn forget(&self, event: CUevent) {
+    pub(crate) fn forget(&self, event: usize) {
         self.record(event, Vec::new());
     }
 }
 
-impl Streams {
-    /// Reports a failure that came before any write to what `demand` reads. Those writes have finished.
-    pub(crate) fn report_failures(&self, demand: &Demand) -> Result<()> {
-        if !self.failures.are_possible() {
-            return Ok(());
+/// Passes failures on through an event that the stream's latest submission uses, as a node or by itself.
+pub(super) fn pass_on(queue: &Queue, open: &mut Open, event: EventUse, is_node: bool) {
+    let (failures, in_flight) = (&queue.context.streams().failures, &queue.in_flight);
+    match event {
+        _ if !failures.are_possible() => {}
+        EventUse::Record(event) => {
+            let mut runs = in_flight.open_runs(open, in_flight.submitted());
+            runs.retain(|run| !(is_node && run.is_pending_check()));
+            failures.record(event, runs);
         }
-        let is_read = |spans: &Spans| demand.reads_result_of(spans);
+        EventUse::Wait(event) => in_flight.inherit(open, failures.before(event)),
+    }
+}
+
+impl Streams {
+    /// The unreported failures that are known to have come before a write to what `demand` reads.
+    pub(crate) fn failures_before(&self, demand: &Demand) -> Result<Vec<Failure>> {
+        let (is_read, mut found) = (|spans: &Spans| demand.reads_result_of(spans), Vec::new());
+        if !self.failures.are_possible() {
+            return Ok(found);
+        }
         // Entries move from a log to the list, so the logs come first.
-        for queue in
-            self.busy.list().iter().filter(|queue| queue.in_flight.first_failure().is_some())
-        {
+        for queue in self.busy.list().iter().filter(|queue| queue.in_flight.has_failure()) {
             let written = queue.lock()?.spans.latest(Seq::default(), is_read);
-            written.map_or(Ok(()), |seq| queue.in_flight.report(seq))?;
+            found.extend(written.into_iter().flat_map(|seq| queue.in_flight.failures(seq)));
         }
         let spoiled = &mut *lock(&self.failures.spoiled);
-        let due =
-            spoiled.extract_if(.., |(spans, failure)| failure.is_reported() || is_read(spans));
-        Failure::report(due.map(|(_, failure)| failure))
+        spoiled.retain(|(_, failure)| !failure.is_reported());
+        found.extend(spoiled.iter().filter(|(spans, _)| is_read(spans)).map(|(_, it)| it.clone()));
+        Ok(found)
     }
 }

@@ -5,7 +5,7 @@ use std::{mem, ptr, sync::Arc};
 
 use crate::{
     effects::HostEffects,
-    failure::{Failure, QueuedRun, Token},
+    failure::{Failure, QueuedRun, StreamId, Token},
     owner::Owner,
 };
 
@@ -56,8 +56,8 @@ impl Held {
         self.owners.iter().map(|hoard| (&hoard.owner, hoard.clones + 1))
     }
 
-    /// For a submission that has just been queued on the stream at this address.
-    pub(super) fn expect_runs(&mut self, effects: &[HostEffects], token: &Token, stream: usize) {
+    /// For a submission that has just been queued on that stream.
+    pub(super) fn expect_runs(&mut self, effects: &[HostEffects], token: &Token, stream: StreamId) {
         self.own_runs.extend(effects.iter().filter_map(|effects| {
             let run = QueuedRun::new(effects.clone(), effects.expect_run()?, token.clone(), stream);
             Some((run, effects.clone()))

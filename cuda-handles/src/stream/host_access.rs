@@ -15,9 +15,10 @@ use crate::{
     access::Patience,
     context::{Context, is_capturing},
     error::{Error, ErrorKind, Result},
+    failure::{Failure, QueuedRun},
     memory::DeviceMemory,
     role,
-    span::{Demand, Span},
+    span::{Demand, Span, Spans},
 };
 
 /// Device memory that the host is about to read or write, as through a copy that it waits for.
@@ -52,14 +53,16 @@ impl HostAccess {
         self.is_lent |= memory.is_lent();
     }
 
-    /// The ends of the work that comes first, on the streams that are `is_wanted`.
+    /// The ends of the work that comes first, for the host or else a `follower` on which it is not.
     fn predecessors(
         context: &Context,
         demand: &Demand,
-        is_wanted: impl Fn(&Stream) -> bool,
+        follower: Option<&Stream>,
     ) -> Result<Vec<Position>> {
+        let is_other =
+            |stream: &Stream| follower.is_none_or(|it| it.0.address() != stream.0.address());
         let (streams, mut positions) = (context.streams(), Vec::new());
-        for Stream(queue) in streams.busy.list().into_iter().map(Stream).filter(&is_wanted) {
+        for Stream(queue) in streams.busy.list().into_iter().map(Stream).filter(is_other) {
             let done = queue.in_flight.done();
             if done < queue.in_flight.submitted() {
                 let last = queue.lock()?.spans.latest(done, |spans| demand.conflicts_with(spans));
@@ -67,9 +70,13 @@ impl HostAccess {
             }
         }
         let shared = if demand.is_lent { streams.shared.list() } else { Vec::new() };
-        for stream in shared.into_iter().map(Stream).filter(is_wanted) {
-            if stream.0.kind.expect_reachable().is_ok() {
-                let mark = Submission::of_nothing(InCapture::Refuse("its work does not run now"));
+        for stream in shared.into_iter().map(Stream).filter(is_other) {
+            // The host waits for the default stream in a way that holds up no other.
+            let kind = stream.0.kind;
+            if kind == Kind::Explicit || follower.is_some() && kind.expect_reachable().is_ok() {
+                let nothing =
+                    Submission::of_nothing(InCapture::Refuse("its work does not run now"));
+                let mark = Submission { spans: &[Spans::One(Span::UNKNOWN)], ..nothing };
                 // SAFETY: it queues nothing, and stands for whatever others have queued.
                 match unsafe { stream.submit_as(mark, [], |_, _| Ok(())) } {
                     Err(error) if error.kind() == ErrorKind::Capturing => {}
@@ -89,14 +96,13 @@ impl HostAccess {
     pub fn wait(&self, context: &Context) -> Result<()> {
         role::may_await_results()?;
         let demand = Demand::new(&self.spans, self.is_lent);
-        let is_explicit = |stream: &Stream| !self.is_lent || stream.0.kind == Kind::Explicit;
-        let positions = Self::predecessors(context, &demand, is_explicit)?;
+        let positions = Self::predecessors(context, &demand, None)?;
         if self.is_lent {
             context.enter_relaxed(await_blocking_streams).inspect_err(|e| context.note_fault(e))?;
         }
         positions.iter().try_for_each(|position| position.reach(Patience::Wait).map(drop))?;
         context.health()?;
-        context.streams().report_failures(&demand)
+        Failure::report(context.streams().failures_before(&demand)?.into_iter())
     }
 
     /// Makes later work on `stream` follow the conflicting work on the other streams that the library
@@ -107,8 +113,14 @@ impl HostAccess {
         }
         role::may_call_driver()?;
         let demand = Demand::new(&self.spans, self.is_lent);
-        let is_other = |other: &Stream| other.0.address() != stream.0.address();
-        let positions = Self::predecessors(stream.context(), &demand, is_other)?;
-        positions.iter().try_for_each(|position| stream.follow_position(position))
+        let positions = Self::predecessors(stream.context(), &demand, Some(stream))?;
+        for position in positions {
+            stream.follow_runs(position.open_runs()?, position.fence()?)?;
+        }
+        let failures = stream.context().streams().failures_before(&demand)?;
+        if failures.is_empty() {
+            return Ok(());
+        }
+        stream.follow_runs(failures.into_iter().map(QueuedRun::failed).collect(), None)
     }
 }

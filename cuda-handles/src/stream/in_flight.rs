@@ -22,7 +22,7 @@ use crate::{
     context::Context,
     error::Result,
     event,
-    failure::{Failure, QueuedRun},
+    failure::{Failure, QueuedRun, StreamId},
     handle::Raw,
     owner::Owner,
     span::{Span, Spans},
@@ -102,6 +102,7 @@ impl Sealed {
 
 #[derive(Default)]
 pub(super) struct InFlight {
+    pub(super) id: StreamId,
     pub(super) open: Mutex<Open>,
     /// Never held across a driver call, so a wait does not queue behind a submission.
     sealed: Mutex<Sealed>,
@@ -188,11 +189,16 @@ impl InFlight {
         Failure::report(failures.drain(..due).map(|(.., failure)| failure))
     }
 
-    /// The first failure that nobody has heard of, with the submission that it belongs to.
-    pub(super) fn first_failure(&self) -> Option<(Seq, Failure)> {
+    /// The failures up to `seq` that nobody has heard of.
+    pub(super) fn failures(&self, seq: Seq) -> Vec<Failure> {
         let failures = &lock(&self.sealed).failures;
-        let (seq, _, failure) = failures.iter().find(|(.., failure)| !failure.is_reported())?;
-        Some((*seq, failure.clone()))
+        let due = failures.iter().filter(|(at, _, failure)| *at <= seq && !failure.is_reported());
+        due.map(|(.., failure)| failure.clone()).collect()
+    }
+
+    /// Whether it has any such failure.
+    pub(super) fn has_failure(&self) -> bool {
+        lock(&self.sealed).failures.iter().any(|(.., failure)| !failure.is_reported())
     }
 
     /// The runs of callbacks up to `seq` that have failed unreported, or may yet.
@@ -206,9 +212,9 @@ impl InFlight {
         runs.filter(|(end, run)| *end <= seq && run.is_open()).map(|(_, run)| run.clone()).collect()
     }
 
-    /// Makes the failures of `runs` those of the latest submission to the stream at this address.
-    pub(super) fn inherit(&self, open: &mut Open, mut runs: Vec<Arc<QueuedRun>>, stream: usize) {
-        runs.retain(|run| run.is_open() && run.give_to(stream));
+    /// Makes the failures of `runs` those of the latest submission to the stream.
+    pub(super) fn inherit(&self, open: &mut Open, mut runs: Vec<Arc<QueuedRun>>) {
+        runs.retain(|run| run.is_open() && run.give_to(self.id));
         if !runs.is_empty() {
             open.held.followed_runs.append(&mut runs);
             self.seal(open, None);

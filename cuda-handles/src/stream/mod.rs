@@ -21,6 +21,7 @@ mod wakers;
 mod watch;
 
 use std::ptr;
+use std::sync::Arc;
 
 use cuda_sys::{CUevent, CUstream, CUstream_flags, Driver};
 
@@ -29,19 +30,22 @@ pub use self::{
     completion::Completion,
     host_access::HostAccess,
 };
+use self::{failures::pass_on, in_flight::Open, kind::Kind, queue::Queue};
 pub(crate) use self::{
     in_flight::Fence,
     position::Position,
     registry::Streams,
+    relay::unblock_relayed_streams,
     room::Load,
     submit::{InCapture, Submission},
 };
-use self::{in_flight::Open, kind::Kind, queue::Queue};
 use crate::{
     access::Patience,
     context::Context,
+    effects::EventUse,
     error::{Error, Result},
     event::Event,
+    failure::QueuedRun,
     handle::{Closed, Handle, Raw},
     tenure::Tenure,
 };
@@ -111,12 +115,12 @@ impl Stream {
     /// `event` is of this context, and is alive until this returns.
     #[doc(hidden)]
     pub unsafe fn record_raw(&self, event: CUevent) -> Result<()> {
-        let failures = &self.context().streams().failures;
         let note = |open: &mut Open| {
-            if failures.are_possible() {
-                let in_flight = &self.0.in_flight;
-                failures.record(event, in_flight.open_runs(open, in_flight.submitted()));
+            // Once the event is done, a read of what came before it must not wait for what comes after.
+            if self.0.in_flight.unfenced(open) > 1 {
+                let _ = self.0.fence(self.context().driver(), open);
             }
+            pass_on(&self.0, open, EventUse::Record(event.addr()), false);
         };
         // SAFETY: the caller's promise. The driver keeps a destroyed event for queued work.
         unsafe {
@@ -149,25 +153,21 @@ impl Stream {
             }
             Ok(())
         };
-        let inherit = |open: &mut Open| {
-            let runs = self.context().streams().failures.before(event);
-            self.0.in_flight.inherit(open, runs, self.0.address().get());
-        };
+        let inherit = |open: &mut Open| pass_on(&self.0, open, EventUse::Wait(event.addr()), false);
         // SAFETY: the driver keeps a destroyed event for queued work.
         unsafe { self.submit_then(Submission::of_nothing(InCapture::Record), [], wait, inherit) }
             .map(drop)
     }
 
-    /// Makes later work on this stream wait for the work before `position`. A capturing stream refuses.
-    pub(crate) fn follow_position(&self, position: &Position) -> Result<()> {
-        let (runs, fence) = (position.open_runs()?, position.fence()?);
+    /// Makes later work on this stream wait for `fence`, and share the failures of `runs`. A capturing stream
+    /// refuses.
+    fn follow_runs(&self, runs: Vec<Arc<QueuedRun>>, fence: Option<Arc<Fence>>) -> Result<()> {
         let wait = |driver: &Driver, raw| match &fence {
             // SAFETY: the event is alive during the call.
             Some(fence) => Ok(unsafe { driver.cuStreamWaitEvent(raw, fence.as_raw(), 0) }?),
             None => Ok(()),
         };
-        let inherit =
-            |open: &mut Open| self.0.in_flight.inherit(open, runs, self.0.address().get());
+        let inherit = |open: &mut Open| self.0.in_flight.inherit(open, runs);
         let submission = Submission::of_nothing(InCapture::Refuse("that work is not part of it"));
         // SAFETY: a wait uses nothing afterwards.
         unsafe { self.submit_then(submission, [], wait, inherit) }.map(drop)

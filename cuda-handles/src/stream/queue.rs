@@ -62,10 +62,11 @@ impl Queue {
     #[inline(never)]
     pub(super) fn sweep_spans(&self, open: &mut Open) {
         // Failures are collected before the work counts as done.
-        let (done, failure) = (self.in_flight.done(), self.in_flight.first_failure());
+        let (done, has_failed) = (self.in_flight.done(), self.in_flight.has_failure());
         open.spans.sweep(done, |spans, seq| {
-            if let Some((_, failure)) = failure.as_ref().filter(|(failed, _)| *failed <= seq) {
-                self.context.streams().failures.spoil(spans, failure.clone());
+            let failures = if has_failed { self.in_flight.failures(seq) } else { Vec::new() };
+            for failure in failures {
+                self.context.streams().failures.spoil(spans.clone(), failure);
             }
         });
     }

@@ -36,6 +36,16 @@ use crate::{
 /// How long the thread spins for a ticket before it begins to sleep. A round of copies takes less.
 const SPIN: Duration = Duration::from_millis(1);
 
+/// Those that have a thread.
+static SERVED: Mutex<Vec<Arc<Relay>>> = Mutex::new(Vec::new());
+
+/// For the exit of the process, which stops the threads. Later exit handlers may wait for the streams.
+pub(crate) fn unblock_relayed_streams() {
+    for relay in &*lock(&SERVED) {
+        relay.words()[1].store(lock(&relay.jobs).last_ticket, Ordering::Release);
+    }
+}
+
 #[derive(Default)]
 struct Jobs {
     waiting: VecDeque<(u32, Callback)>,
@@ -88,7 +98,7 @@ impl Relay {
         Some(true)
     }
 
-    fn serve(&self) {
+    fn serve(self: Arc<Self>) {
         let mut since = Instant::now();
         while let Some(has_run) = cleanup::unless_exiting(|| self.step()).flatten() {
             match since.elapsed() {
@@ -97,6 +107,28 @@ impl Relay {
                 waited => thread::sleep(cleanup::pause_after(waited)),
             }
         }
+        cleanup::unless_exiting(|| {
+            let served = &mut *lock(&SERVED);
+            served.iter().position(|it| Arc::ptr_eq(it, &self)).map(|it| served.swap_remove(it))
+        });
+    }
+
+    /// Returns the job's ticket.
+    fn list(self: &Arc<Self>, callback: &Callback) -> Result<u32> {
+        let mut jobs = lock(&self.jobs);
+        if !jobs.has_thread {
+            let relay = self.clone();
+            let spawned = thread::Builder::new().name("cuda-relay".into());
+            spawned.spawn(move || relay.serve()).map_err(|error| {
+                Error::new(ErrorKind::System, "the system refused a thread").explained(error)
+            })?;
+            lock(&SERVED).push(self.clone());
+            jobs.has_thread = true;
+        }
+        let ticket = jobs.last_ticket.wrapping_add(1);
+        jobs.last_ticket = ticket;
+        jobs.waiting.push_back((ticket, callback.clone()));
+        Ok(ticket)
     }
 
     /// # Safety
@@ -107,20 +139,9 @@ impl Relay {
         stream: CUstream,
         callback: &Callback,
     ) -> Result<()> {
-        let mut jobs = lock(&self.jobs);
-        if !jobs.has_thread {
-            let relay = self.clone();
-            let spawned = thread::Builder::new().name("cuda-relay".into());
-            spawned.spawn(move || relay.serve()).map_err(|error| {
-                Error::new(ErrorKind::System, "the system refused a thread").explained(error)
-            })?;
-            jobs.has_thread = true;
-        }
-        let ticket = jobs.last_ticket.wrapping_add(1);
-        jobs.last_ticket = ticket;
-        // The job is listed first, because a debugging tool may make these calls wait.
-        jobs.waiting.push_back((ticket, callback.clone()));
-        drop(jobs);
+        // The job is listed first, because a debugging tool may make the calls below wait.
+        let ticket = cleanup::unless_exiting(|| self.list(callback))
+            .unwrap_or_else(|| Err(Error::new(ErrorKind::System, "the process is exiting")))?;
         let [reached, finished] = self.words().each_ref().map(|word| word.as_ptr().addr() as u64);
         let at_least = CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ.0;
         // SAFETY: the caller's promise, and the stream's queue holds the words until it is destroyed.

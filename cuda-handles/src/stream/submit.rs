@@ -8,13 +8,14 @@ use scopeguard::{ScopeGuard, guard};
 
 use super::{
     Stream,
+    failures::pass_on,
     in_flight::Open,
     room::{Load, Shortfall},
     watch::StreamWatch,
 };
 use crate::{
     access::{Patience, Progress, Seq},
-    effects::HostEffects,
+    effects::{EventUse, HostEffects},
     error::{Error, ErrorKind, Result},
     owner::Owner,
     role,
@@ -207,7 +208,7 @@ impl Stream {
                 enqueue(driver, queue.raw.0)?;
                 ScopeGuard::into_inner(claims);
                 let token = &queue.context.streams().failures.token;
-                open.held.expect_runs(effects, token, queue.address().get());
+                open.held.expect_runs(effects, token, in_flight.id);
             } else {
                 enqueue(driver, queue.raw.0)?;
             }
@@ -216,6 +217,12 @@ impl Stream {
             open.room.take(load, seq);
             if open.spans.needs_sweep() {
                 queue.sweep_spans(open);
+            }
+            if has_effects && queue.context.streams().failures.are_possible() {
+                // A record may come after a wait, so those go first.
+                let mut events = Vec::from_iter(effects.iter().filter_map(HostEffects::event));
+                events.sort_by_key(|event| matches!(event, EventUse::Record(_)));
+                events.into_iter().for_each(|event| pass_on(queue, open, event, true));
             }
             then(open);
 

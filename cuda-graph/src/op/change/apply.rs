@@ -184,6 +184,12 @@ impl Change {
             kernel.function = RawFunction::of(function);
             uses.forget(|field| field == Field::Function);
             uses.keep(Field::Function, function.module().owner());
+            for (param, _) in params.iter().zip(&self.writes).filter(|(_, writes)| **writes) {
+                let place = param.offset..param.offset + param.size;
+                uses.assume_written(
+                    |field| matches!(field, Field::Arg(at) if place.contains(&at.into())),
+                );
+            }
         }
         for arg in &self.args {
             let (index, given) = (arg.index, arg.bytes.len());

@@ -9,6 +9,7 @@ use bytemuck::Pod;
 use cuda_handles::{AccessMode, Function, Owner, Result, Span, sys::CUdeviceptr};
 
 use super::{
+    Signature,
     args::{Arg, Packer, ParamType},
     kernel::Kernel,
     kernel_action::Priority,
@@ -55,6 +56,8 @@ pub struct Change {
     layers: Option<usize>,
     value: Option<Result<Pattern>>,
     function: Option<Function>,
+    /// Whether that may write through each of its parameters.
+    writes: Vec<bool>,
     grid: Option<Grid>,
     priority: Option<Priority>,
     args: Vec<NewArg>,
@@ -196,8 +199,10 @@ impl Change {
     ///
     /// # Safety
     /// As for [`Kernel::launch`], of each node that this is applied to.
-    pub unsafe fn kernel<S>(self, kernel: &Kernel<S>) -> Self {
-        Self { function: Some(kernel.handle().clone()), ..self }
+    pub unsafe fn kernel<S: Signature>(self, kernel: &Kernel<S>) -> Self {
+        let mut writes = Vec::new();
+        S::extents(|param| writes.push(param.writes));
+        Self { function: Some(kernel.handle().clone()), writes, ..self }
     }
 
     /// Sets the argument at `index`, whose parameter has the type `P`:

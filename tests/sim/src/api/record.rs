@@ -295,6 +295,9 @@ pub(super) unsafe fn new_node(
     // SAFETY: the caller's promise, and the type says which member is set.
     unsafe {
         match params.type_ {
+            CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEM_ALLOC if !call.shared.options.memory_pools => {
+                Err(super::NOT_SUPPORTED)
+            }
             CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEM_ALLOC => {
                 let allocation = allocate(call, fields.alloc.bytesize)?;
                 fields.alloc.dptr = allocation.address();
