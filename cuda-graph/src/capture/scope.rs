@@ -94,7 +94,8 @@ impl Graph {
     ///
     /// However `record` ends, by a panic too, every stream leaves the capture and nothing leaks.
     /// Meanwhile this thread can allocate and drop anything, but not wait for the device or read
-    /// from it: that is refused with [`Capturing`](ErrorKind::Capturing).
+    /// from it: that is refused with [`Capturing`](ErrorKind::Capturing). In a relaxed capture it can wait for
+    /// work that is not captured.
     ///
     /// # Errors
     /// The first error that any call into this library gave this thread inside `record`, even one

@@ -75,9 +75,15 @@ fn check_operands(old: &CopyAction, new: &CopyAction) -> Result<()> {
     let is_apart =
         |operand: &Operand| matches!(operand.memory, MemoryKind::Pageable | MemoryKind::Managed);
     let change = operand_change(old, new, |old, new| {
-        old.kind == OperandKind::Unified
-            && old.memory != new.memory
-            && (is_apart(old) || is_apart(new))
+        // The driver refuses this one itself, but compute-sanitizer would report the call.
+        let crosses_link = matches!(
+            [old.memory, new.memory],
+            [MemoryKind::Pool, MemoryKind::Pinned] | [MemoryKind::Pinned, MemoryKind::Pool]
+        );
+        crosses_link
+            || old.kind == OperandKind::Unified
+                && old.memory != new.memory
+                && (is_apart(old) || is_apart(new))
     });
     change.map_or(Ok(()), |change| Err(refuse(change)))
 }

@@ -62,8 +62,8 @@ pub enum ErrorKind {
     Yielded,
     /// A host callback panicked or returned an error.
     CallbackFailed,
-    /// The call is not allowed in a host callback, would block one of the library's threads, or is on
-    /// another thread's per-thread stream.
+    /// The call is not allowed in a host callback, would block one of the library's threads, would
+    /// wait for a lock that its own closure holds, or is on another thread's per-thread stream.
     WrongThread,
     /// The process is a forked child, in which the driver does not work.
     Forked,
