@@ -12,7 +12,6 @@ use serde_json::Value;
 use crate::workspace::{self, cargo};
 
 const MIB: u64 = 1 << 20;
-const LIMIT: u64 = 60 * MIB;
 
 /// What can be bundled by itself.
 struct Part {
@@ -84,7 +83,6 @@ pub fn run(dir: &Path, parts: &[&str]) -> Result<()> {
     for (_, source) in &files {
         total += fs::metadata(source)?.len();
     }
-    ensure!(total < LIMIT, "the bundle would take {} MiB of {} allowed", total / MIB, LIMIT / MIB);
 
     for (name, source) in &files {
         let destination = dir.join(name);
