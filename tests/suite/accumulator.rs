@@ -1,11 +1,14 @@
 //! What an executable owns. The paths that need an injected failure are in `faults`.
 
-use std::{sync::Barrier, thread};
+use std::{
+    sync::{Arc, Barrier},
+    thread,
+};
 
 use cuda_graph::{
     DeviceBuffer, ErrorKind, Fill, Graph, HostCall, Operation, PinnedBuffer, Transfer,
 };
-use cuda_suite::{Probe, folded, refused, run};
+use cuda_suite::{Probe, RawMemory, eventually, folded, refused, run};
 
 #[test]
 fn two_executables_of_one_graph_share_nothing() {
@@ -213,8 +216,10 @@ fn a_node_update_that_the_driver_refuses_restores_the_old_length() {
         let (source, out, (probe, owner)) = (t.word(1)?, t.word(0)?, Probe::new());
         let (mut exec, node) = t.exec_of(Transfer::new(&source, &out)?)?;
         exec.update_node(&node, Transfer::new(&source, &out)?)?;
-        let pinned = PinnedBuffer::from_slice(&t.context, &[2])?;
-        let upload = Transfer::new(&pinned, &out)?.keep(owner.clone());
+        let theirs = RawMemory::new(t, &[2; 4])?;
+        // SAFETY: it has one word.
+        let unpooled = unsafe { theirs.borrow::<u32>(t, 0, 1) }?;
+        let upload = Transfer::new(&unpooled, &out)?.keep(owner.clone());
         let error = refused(exec.update_node(&node, upload), ErrorKind::UpdateRefused, &[]);
         assert!(error.code().is_some(), "the driver was asked");
         assert_eq!((exec.accumulated_owners(), exec.accumulated_bytes()), (2, 8));
@@ -224,9 +229,8 @@ fn a_node_update_that_the_driver_refuses_restores_the_old_length() {
         // What was taken out again does not pass for held.
         exec.update_node(&node, Transfer::new(&source, &out)?.keep(owner))?;
         probe.assert_held();
-        drop(pinned);
-        cuda_graph::flush()?;
-        assert_eq!(t.context.memory_in_use().pinned, 0);
+        drop(unpooled);
+        eventually("the refused operand is released", || Arc::strong_count(&theirs) == 1);
         Ok(())
     });
 }
