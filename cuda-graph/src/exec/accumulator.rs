@@ -12,15 +12,21 @@
 
 use std::{
     collections::hash_map::Entry,
-    sync::{Arc, Mutex, OnceLock, Weak},
+    sync::{
+        Arc, Mutex, OnceLock, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use cuda_handles::{
     self as handles, Context, GraphEditor, LaunchLog, Owner, OwnerId, Reclaim, Result,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
 
 use crate::{replay::Budget, sync::lock};
+
+const RECENT: usize = 16;
 
 #[derive(Default)]
 struct List {
@@ -32,6 +38,9 @@ struct List {
 #[derive(Default)]
 struct Shared {
     list: Mutex<List>,
+    /// Whether a sweep has taken entries out. It is set before they are dropped, and so before any owner can
+    /// have the id of one.
+    was_swept: AtomicBool,
     /// From the first entry on.
     launches: OnceLock<LaunchLog>,
 }
@@ -99,6 +108,9 @@ impl Reclaim for Accumulators {
         ids.for_each(|&id| *counts.entry(id).or_default() += 1);
         let is_garbage = |owner: &Owner| owner.references() == counts[&owner.id()];
         let garbage = Vec::from_iter(lists.iter_mut().map(|list| list.extract(is_garbage)));
+        for ((shared, _), owners) in known.iter().zip(&garbage) {
+            shared.was_swept.fetch_or(!owners.is_empty(), Relaxed);
+        }
         (members.growth, members.kept) = ((0, 0), lists.iter().map(|it| it.owners.len()).sum());
         drop((lists, members));
         for ((_, launches), owners) in known.into_iter().zip(garbage) {
@@ -111,6 +123,8 @@ impl Reclaim for Accumulators {
 pub(super) struct Accumulator {
     shared: Arc<Shared>,
     peers: Arc<Accumulators>,
+    /// A few entries that were asked for lately, which it takes no lock to find.
+    recent: SmallVec<[OwnerId; RECENT]>,
     /// How many entries and bytes were left the last time that it was [pruned](Self::prune).
     kept: (usize, u128),
     /// Whether it has grown by more than the budget since.
@@ -119,8 +133,8 @@ pub(super) struct Accumulator {
 
 impl Accumulator {
     pub(super) fn new(context: &crate::Context) -> Self {
-        let (shared, kept, is_due) = Default::default();
-        Self { shared, peers: context.accumulators().clone(), kept, is_due }
+        let (shared, recent, kept, is_due) = Default::default();
+        Self { shared, peers: context.accumulators().clone(), recent, kept, is_due }
     }
 
     /// Runs `call`, which instantiates `graph` or updates from it, with a new accumulator lent.
@@ -144,9 +158,8 @@ impl Accumulator {
         exec: &handles::Executable,
         owners: impl Iterator<Item = &'a Owner> + Clone,
     ) -> Vec<OwnerId> {
-        let list = lock(&self.shared.list);
-        let has_all = owners.clone().all(|owner| list.owners.contains_key(&owner.id()));
-        drop(list);
+        let has_all = !self.shared.was_swept.load(Relaxed)
+            && owners.clone().all(|owner| self.recent.contains(&owner.id()));
         if has_all { Vec::new() } else { self.append(exec, owners) }
     }
 
@@ -162,7 +175,14 @@ impl Accumulator {
         });
         let (mut guard, mut added) = (lock(&self.shared.list), Vec::new());
         let (before, list) = (guard.bytes, &mut *guard);
+        if self.shared.was_swept.load(Relaxed) || self.recent.len() > RECENT / 2 {
+            self.shared.was_swept.store(false, Relaxed);
+            self.recent.clear();
+        }
         for owner in owners {
+            if self.recent.len() < RECENT && !self.recent.contains(&owner.id()) {
+                self.recent.push(owner.id());
+            }
             if let Entry::Vacant(entry) = list.owners.entry(owner.id()) {
                 list.bytes += entry.insert(owner.clone()).bytes() as u128;
                 added.push(owner.id());
@@ -176,13 +196,16 @@ impl Accumulator {
             && (list.owners.len() > 2 * kept.0 + owners || list.bytes > kept.1 + bytes as u128);
         let growth = (list.bytes - before).try_into().unwrap_or(usize::MAX);
         drop(guard);
-        self.peers.note_growth(exec.context(), added.len(), growth);
+        if !added.is_empty() {
+            self.peers.note_growth(exec.context(), added.len(), growth);
+        }
         added
     }
 
     /// For an update that has failed. Its caller still has the owners, so no user code runs here.
     #[cold]
     pub(super) fn undo(&mut self, added: &[OwnerId]) {
+        self.recent.clear();
         let list = &mut *lock(&self.shared.list);
         for owner in added.iter().filter_map(|id| list.owners.remove(id)) {
             list.bytes -= owner.bytes() as u128;
@@ -192,6 +215,7 @@ impl Accumulator {
     /// Lets go of all but the owners that nodes use now, once the launches so far have ended.
     #[cold]
     pub(super) fn prune<'a>(&mut self, context: &Context, used: impl Iterator<Item = &'a Owner>) {
+        self.recent.clear();
         let used = FxHashSet::from_iter(used.map(Owner::id));
         if let Some(launches) = self.shared.known_launches() {
             let unused = lock(&self.shared.list).extract(|owner| !used.contains(&owner.id()));

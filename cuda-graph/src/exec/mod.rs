@@ -22,7 +22,10 @@ use cuda_handles::{
 };
 
 use self::{accumulator::Accumulator, nodes::Nodes, skeleton::Skeleton, teardown::Fate};
-pub(crate) use self::{accumulator::Accumulators, spans::SpanCache};
+pub(crate) use self::{
+    accumulator::Accumulators,
+    spans::{SpanCache, SpanVec},
+};
 pub use self::{
     applied::{Applied, Reason},
     options::InstantiateOptions,
@@ -66,12 +69,14 @@ impl Executable {
     /// the caller can give it the work in another way.
     #[inline]
     pub fn launch(&self, stream: &Stream) -> Result<()> {
-        self.launch_using(stream, self.nodes.spans(), None, true).map(drop)
+        let loose = &mut SpanVec::new();
+        self.launch_using(stream, (self.nodes.spans(loose), loose), None, true).map(drop)
     }
 
     /// As [`launch`](Self::launch), but gives `false` and queues nothing where that would wait for room.
     pub fn try_launch(&self, stream: &Stream) -> Result<bool> {
-        self.launch_using(stream, self.nodes.spans(), None, false)
+        let loose = &mut SpanVec::new();
+        self.launch_using(stream, (self.nodes.spans(loose), loose), None, false)
     }
 
     /// `spans` are those of what the nodes do now, and `check` is an effect beyond theirs.
@@ -79,7 +84,7 @@ impl Executable {
     pub(crate) fn launch_using(
         &self,
         stream: &Stream,
-        spans: &[Spans],
+        spans: (&[Spans], &[Span]),
         check: Option<HostEffects>,
         waits: bool,
     ) -> Result<bool> {
@@ -99,7 +104,7 @@ impl Executable {
     }
 
     /// Adds the spans of the nodes within a child node.
-    pub(crate) fn append_spans_within(&self, child: &Node, spans: &mut Vec<Span>) {
+    pub(crate) fn append_spans_within(&self, child: &Node, spans: &mut SpanVec) {
         let table = &self.nodes.table;
         for slot in table.topology.descendants(Some(child.slot)) {
             table.append_spans(slot.index(), spans);

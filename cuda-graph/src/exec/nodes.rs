@@ -5,7 +5,10 @@ use std::{mem, sync::Arc};
 use cuda_handles::{Context, Error, ErrorKind, HostEffects, Owner, Result, Span, Spans};
 use rustc_hash::FxHashSet;
 
-use super::{effects::NodeEffects, spans::SpanCache};
+use super::{
+    effects::NodeEffects,
+    spans::{SpanCache, SpanVec},
+};
 use crate::{
     graph::{Conditions, Definition, Node, NodeName, Topology, check_in_body, starts_early},
     id::{GraphId, Slot},
@@ -73,7 +76,7 @@ impl Table {
     }
 
     /// Adds the spans of a node, unless it is disabled or the slot is vacant.
-    pub(super) fn append_spans(&self, slot: usize, spans: &mut Vec<Span>) {
+    pub(super) fn append_spans(&self, slot: usize, spans: &mut SpanVec) {
         let state = self.states[slot].iter().filter(|state| state.is_enabled);
         spans.extend(state.flat_map(|state| state.current().uses.spans()));
     }
@@ -116,12 +119,12 @@ impl Nodes {
         self.source.is_none()
     }
 
-    #[inline]
-    pub(super) fn spans(&self) -> &[Spans] {
+    #[inline(always)]
+    pub(super) fn spans(&self, loose: &mut SpanVec) -> &[Spans] {
         if self.are_unknown() {
             return &[Spans::One(Span::UNKNOWN)];
         }
-        self.spans.get(|slot, spans| self.table.append_spans(slot, spans))
+        self.spans.get(loose, |slot, spans| self.table.append_spans(slot, spans))
     }
 
     #[inline(always)]

@@ -3,9 +3,21 @@
 //! Changes tend to come to the same few nodes. Those have a list of their own, so that a launch after a
 //! change does not look at all the others.
 
-use std::{mem, sync::OnceLock};
+use std::{
+    mem,
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use cuda_handles::{Span, Spans};
+use smallvec::SmallVec;
+
+/// Up to this many spans of the work that changes go to a launch as they are, with no list made of them.
+const FEW: usize = 8;
+
+pub(crate) type SpanVec = SmallVec<[Span; FEW]>;
 
 /// Of the work at each index: an executable's nodes, or a replay's steps.
 #[derive(Default)]
@@ -16,6 +28,8 @@ pub(crate) struct SpanCache {
     touches: usize,
     /// How much work was listed anew for launches though it had not changed.
     waste: usize,
+    /// Whether any has. A list for one launch alone would not pay.
+    is_fresh: AtomicBool,
     steady: OnceLock<Spans>,
     both: OnceLock<[Spans; 2]>,
 }
@@ -32,6 +46,7 @@ impl SpanCache {
             self.invalidate(index);
         }
         self.touches += 1;
+        *self.is_fresh.get_mut() = true;
     }
 
     #[inline(never)]
@@ -54,21 +69,42 @@ impl SpanCache {
         self.steady.take();
     }
 
-    /// `append` adds the spans of the work at an index.
-    #[inline]
-    pub(crate) fn get(&self, append: impl Fn(usize, &mut Vec<Span>)) -> &[Spans] {
+    /// Gives lists, and puts the spans that are in none of them in `loose`. `append` adds those of the work
+    /// at an index.
+    #[inline(always)]
+    pub(crate) fn get(
+        &self,
+        loose: &mut SpanVec,
+        append: impl Fn(usize, &mut SpanVec),
+    ) -> &[Spans] {
+        if self.is_fresh.load(Relaxed) {
+            self.is_fresh.store(false, Relaxed);
+            if let Some(steady) = self.steady.get().filter(|_| self.changing.len() <= FEW) {
+                self.changing.iter().for_each(|&index| append(index, loose));
+                loose.dedup();
+                if loose.len() <= FEW {
+                    return std::slice::from_ref(steady);
+                }
+                loose.clear();
+            }
+        }
+        let both = self.both.get().unwrap_or_else(|| self.list_both(&append));
+        if self.changing.is_empty() { &both[..1] } else { both }
+    }
+
+    #[inline(never)]
+    fn list_both(&self, append: &dyn Fn(usize, &mut SpanVec)) -> &[Spans; 2] {
         let list = |indices: &mut dyn Iterator<Item = usize>| {
-            let mut spans = Vec::new();
+            let mut spans = SpanVec::new();
             indices.for_each(|index| append(index, &mut spans));
             spans.sort_unstable_by_key(|span| (span.start, span.end, span.mode));
             spans.dedup();
-            Spans::Many(spans.into())
+            Spans::Many(spans[..].into())
         };
-        let both = self.both.get_or_init(|| {
+        self.both.get_or_init(|| {
             let steady = &mut (0..self.is_changing.len()).filter(|&index| !self.is_changing[index]);
             let steady = self.steady.get_or_init(|| list(steady)).clone();
             [steady, list(&mut self.changing.iter().copied())]
-        });
-        if self.changing.is_empty() { &both[..1] } else { both }
+        })
     }
 }

@@ -17,7 +17,7 @@ use super::{
     ring::Ring,
 };
 use crate::{
-    exec::{Applied, Executable, Reason, SpanCache},
+    exec::{Applied, Executable, Reason, SpanCache, SpanVec},
     graph::Node,
     op::Hold,
     stream::Stream,
@@ -116,14 +116,15 @@ impl Running {
     /// The executable must not be behind.
     #[inline]
     pub(super) fn launch(&self, stream: &Stream, check: Option<HostEffects>) -> Result<()> {
-        let spans = self.spans.get(|step, spans| match &self.steps[step] {
+        let loose = &mut SpanVec::new();
+        let lists = self.spans.get(loose, |step, spans| match &self.steps[step] {
             StepState { work: Work::Operation(operation), .. } => {
-                spans.extend(operation.0.uses.spans())
+                operation.0.uses.spans().for_each(|span| spans.push(span))
             }
             StepState { work: Work::Conditional(..), .. } => {}
             StepState { node, .. } => self.exec.append_spans_within(node, spans),
         });
-        self.exec.launch_using(stream, spans, check, true).map(drop)
+        self.exec.launch_using(stream, (lists, loose), check, true).map(drop)
     }
 
     /// Whether the step does this already.

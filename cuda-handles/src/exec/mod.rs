@@ -138,11 +138,10 @@ impl Executable {
     #[inline]
     pub unsafe fn launch(&self, stream: &Stream, effects: &[HostEffects]) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.launch_declared(stream, effects, &[Spans::One(Span::UNKNOWN)], true) }
-            .map(drop)
+        unsafe { self.launch_declared(stream, effects, (&[], &[Span::UNKNOWN]), true) }.map(drop)
     }
 
-    /// As [`launch`](Self::launch), with the memory that the nodes use. Returns whether the stream had
+    /// As [`launch`](Self::launch), with the memory that the nodes use, in lists and loose. Returns whether the stream had
     /// room, which it has if this `waits`.
     ///
     /// # Safety
@@ -153,7 +152,7 @@ impl Executable {
         &self,
         stream: &Stream,
         effects: &[HostEffects],
-        spans: &[Spans],
+        spans: (&[Spans], &[Span]),
         waits: bool,
     ) -> Result<bool> {
         self.context().expect_same(stream.context().id(), "the stream")?;

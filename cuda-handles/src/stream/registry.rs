@@ -75,7 +75,7 @@ impl Streams {
         let mut missing = HashMap::new();
         for queue in self.busy.list() {
             let Some(open) = try_lock(&queue.in_flight.open) else { return true };
-            if open.room.last_launch() > queue.in_flight.done() {
+            if open.room.last_launch > queue.in_flight.done() {
                 return true;
             }
             queue.in_flight.visit_owners(&open, |owner, count| {

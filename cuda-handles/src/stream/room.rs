@@ -35,12 +35,20 @@ impl Load {
     }
 }
 
-/// The submissions that are not known to have finished, in order.
+/// One of a stream's two limits.
+#[derive(Default)]
+struct Tally {
+    /// The submissions that are not known to have finished, in order, with what each takes.
+    list: VecDeque<(Seq, usize)>,
+    taken: usize,
+}
+
 #[derive(Default)]
 pub(super) struct Room {
-    /// Each as often as it takes entries.
-    entries: VecDeque<Seq>,
-    launches: VecDeque<Seq>,
+    entries: Tally,
+    launches: Tally,
+    /// The latest launch of a graph with user objects.
+    pub(super) last_launch: Seq,
 }
 
 /// Why a stream has no room.
@@ -52,39 +60,58 @@ pub(super) struct Shortfall {
     pub(super) ample: Seq,
 }
 
-#[cold]
-fn shortfall(list: &mut VecDeque<Seq>, most: usize, done: Seq) -> Option<Shortfall> {
-    list.drain(..list.partition_point(|&seq| seq <= done));
-    let excess = list.len().checked_sub(most + 1)?;
-    Some(Shortfall { needed: list[excess], ample: list[list.len() / 2] })
+impl Tally {
+    #[inline]
+    fn take(&mut self, seq: Seq, count: usize) {
+        self.list.push_back((seq, count));
+        self.taken += count;
+    }
+
+    #[cold]
+    fn shortfall(&mut self, most: usize, done: Seq) -> Option<Shortfall> {
+        let finished = self.list.drain(..self.list.partition_point(|&(seq, _)| seq <= done));
+        self.taken -= finished.map(|(_, count)| count).sum::<usize>();
+        let mut excess = self.taken.checked_sub(most).filter(|&excess| excess > 0)?;
+        let &(needed, _) = self.list.iter().find(|(_, count)| {
+            excess = excess.saturating_sub(*count);
+            excess == 0
+        })?;
+        Some(Shortfall { needed, ample: self.list[self.list.len() / 2].0 })
+    }
 }
 
 impl Room {
-    #[inline]
+    #[inline(always)]
     pub(super) fn shortfall(&mut self, load: Load, done: impl Fn() -> Seq) -> Option<Shortfall> {
         let most = ENTRIES - load.entries();
-        if self.entries.len() > most
-            && let Some(shortfall) = shortfall(&mut self.entries, most, done())
+        if self.entries.taken > most
+            && let Some(shortfall) = self.entries.shortfall(most, done())
         {
             return Some(shortfall);
         }
-        if load == Load::Launch && self.launches.len() >= LAUNCHES {
-            return shortfall(&mut self.launches, LAUNCHES - 1, done());
+        if load == Load::Launch && self.launches.taken >= LAUNCHES {
+            return self.launches.shortfall(LAUNCHES - 1, done());
         }
         None
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&mut self, load: Load, seq: Seq) {
-        (0..load.entries()).for_each(|_| self.entries.push_back(seq));
+        if load != Load::None {
+            self.entries.take(seq, load.entries());
+        }
         if load == Load::Launch {
-            self.launches.push_back(seq);
+            self.launches.take(seq, 1);
+            self.last_launch = seq;
         }
     }
 
-    /// The latest launch of a graph with user objects.
+    /// Forgets all submissions, which have finished.
     #[inline]
-    pub(super) fn last_launch(&self) -> Seq {
-        self.launches.back().copied().unwrap_or_default()
+    pub(super) fn clear(&mut self) {
+        for tally in [&mut self.entries, &mut self.launches] {
+            tally.list.clear();
+            tally.taken = 0;
+        }
     }
 }

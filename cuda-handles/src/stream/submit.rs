@@ -50,15 +50,21 @@ pub(crate) struct Submission<'a> {
     /// Whether to wait if the stream has no room.
     pub(crate) patience: Patience,
     pub(crate) effects: &'a [HostEffects],
-    /// Beyond those that come with the owners.
-    pub(crate) spans: &'a [Spans],
+    /// Beyond those that come with the owners, in lists and loose.
+    pub(crate) spans: (&'a [Spans], &'a [Span]),
 }
 
 impl Submission<'_> {
     /// What uses no memory and takes no room.
     #[inline]
     pub(crate) fn of_nothing(capture: InCapture) -> Self {
-        Self { capture, load: Load::None, patience: Patience::Wait, effects: &[], spans: &[] }
+        Self {
+            capture,
+            load: Load::None,
+            patience: Patience::Wait,
+            effects: &[],
+            spans: (&[], &[]),
+        }
     }
 }
 
@@ -90,7 +96,7 @@ impl Stream {
         let submission = Submission {
             load: Load::Entries(1),
             effects,
-            spans: &[Spans::One(Span::UNKNOWN)],
+            spans: (&[], &[Span::UNKNOWN]),
             ..Submission::of_nothing(InCapture::for_effects(effects))
         };
         let owners = owners.into_iter().map(|owner| (owner, None));
@@ -187,6 +193,9 @@ impl Stream {
                 if !open.watched {
                     StreamWatch::start(queue, &mut open);
                 }
+                if in_flight.done() == in_flight.submitted() {
+                    open.room.clear();
+                }
                 let shortfall = open.room.shortfall(load, || in_flight.done());
                 if shortfall.is_none() && !queue.context.streams().is_paused() {
                     break open;
@@ -198,7 +207,7 @@ impl Stream {
             let open = &mut *open;
             // Each launch that other work follows has a fence, so its end is known as exactly as the driver
             // knows it. One that is waited for needs none.
-            if !in_flight.is_fenced(open, open.room.last_launch()) {
+            if !in_flight.is_fenced(open, open.room.last_launch) {
                 let _ = queue.fence(driver, open);
             }
 
@@ -213,7 +222,8 @@ impl Stream {
                 enqueue(driver, queue.raw.0)?;
             }
             in_flight.commit(open, seq, operands.into_iter());
-            spans.iter().for_each(|spans| open.spans.note(spans, seq));
+            spans.0.iter().for_each(|list| open.spans.note(list, seq));
+            spans.1.iter().for_each(|&span| open.spans.note(&Spans::One(span), seq));
             open.room.take(load, seq);
             if open.spans.needs_sweep() {
                 queue.sweep_spans(open);

@@ -1,6 +1,6 @@
 //! How many of a graph's nodes can run side by side.
 
-use super::Topology;
+use super::{Entry, Topology};
 use crate::id::Slot;
 
 #[derive(Clone, Copy, Default)]
@@ -15,6 +15,10 @@ struct Visit {
 impl Topology {
     /// The number of lines along the edges that it takes to cover every node, or a few more.
     pub(crate) fn width(&self) -> usize {
+        let is_line = |entry: &Entry| entry.after.len() <= 1 && entry.before.len() <= 1;
+        if self.interiors.is_empty() && self.iter().all(|(_, entry)| is_line(entry)) {
+            return self.iter().filter(|(_, entry)| entry.after.is_empty()).count();
+        }
         self.width_within(None, &mut vec![Visit::default(); self.entries.len()])
     }
 
