@@ -25,7 +25,7 @@ fn no_executable_that_is_destroyed_at_once_waits_for_the_device() {
         let mut random = || {
             let (mut graph, mut nodes) = (Graph::new(&t.context)?, Vec::<Node>::new());
             let (reach, most) = (rng.usize(2..8), rng.usize(1..4));
-            for _ in 0..rng.usize(2..40) {
+            for _ in 0..rng.usize(2..16) {
                 let recent = &nodes[nodes.len().saturating_sub(reach)..];
                 let count = rng.usize(1..=most);
                 let after = rng.choose_multiple(recent, count);
@@ -39,15 +39,12 @@ fn no_executable_that_is_destroyed_at_once_waits_for_the_device() {
             let exec = graph.instantiate()?;
             exec.launch(&t.stream).map(|()| exec)
         };
-        for _ in 0..3 {
-            let all = (0..100).map(|_| random()).collect::<Result<Vec<_>>>()?;
+        for _ in 0..300 {
+            let exec = random()?;
             t.stream.synchronize()?;
             let gate = t.gate()?;
-            for exec in all {
-                let before = spare_bytes(t)?;
-                drop(exec);
-                destroyed += usize::from(spare_bytes(t)? == before);
-            }
+            drop(exec);
+            destroyed += usize::from(spare_bytes(t)? == 0);
             gate.open();
             t.context.trim()?;
         }

@@ -152,8 +152,8 @@ impl Executable {
     /// Destroys the executable now, and reports the driver's error. Launches in flight go on, and what they
     /// use is released after them.
     ///
-    /// If it has conditional nodes or more than six branches side by side, or is for device launch, the
-    /// driver waits for all running work and stops other threads' launches meanwhile. A drop never does.
+    /// If it has conditional nodes or more than six branches, or is for device launch, the
+    /// driver can wait for all running work and stop other threads' launches meanwhile. A drop never does.
     pub fn close(mut self) -> Result<()> {
         // Its graph goes after it, as in a drop.
         let (handle, _skeleton) = (self.handle.clone(), self.skeleton.take());

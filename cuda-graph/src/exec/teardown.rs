@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// The driver destroys an executable with up to this many branches without waiting.
-const MAX_QUICK_WIDTH: usize = 6;
+const MAX_QUICK_BRANCHES: usize = 6;
 
 #[derive(Clone, Copy)]
 pub(super) enum Fate {
@@ -39,7 +39,7 @@ impl Fate {
         let is_quick = graph.conditions.is_empty()
             && !options.is_for_device
             && !actions().any(|action| matches!(action, Action::Other(_)))
-            && graph.width() <= MAX_QUICK_WIDTH;
+            && graph.branches() <= MAX_QUICK_BRANCHES;
         if is_quick {
             Self::Destroyed
         } else if actions().all(Skeleton::can_copy) {

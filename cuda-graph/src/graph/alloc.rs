@@ -209,10 +209,10 @@ impl Definition {
     }
 
     /// The [width](super::Topology::width) of the driver's graph, whose frees run beside later nodes.
-    pub(crate) fn width(&self) -> usize {
+    pub(crate) fn branches(&self) -> usize {
         let sealed_at = self.allocations.sealed_at.get();
         let has_grown = sealed_at.is_some_and(|&at| at != self.topology.next_serial());
-        self.topology.width() + usize::from(has_grown)
+        self.topology.branches() + usize::from(has_grown)
     }
 }
 

@@ -111,8 +111,14 @@ impl Context {
     /// For a thread that is about to allocate: if cleanup has fallen behind, waits for it to catch up.
     #[inline]
     pub(crate) fn keep_pace(&self) {
-        if self.usage().backlog.load(Relaxed) > self.usage().backlog_limit() {
+        let (usage, held) = (self.usage(), self.usage().buffers());
+        // Finished work holds its owners until cleanup has looked at its stream, so any growth may be garbage.
+        let growth = held.saturating_sub(usage.low_water.fetch_min(held, Relaxed));
+        if usage.backlog.load(Relaxed) > usage.backlog_limit()
+            || growth > usage.backlog_limit() && !self.streams().are_idle()
+        {
             cleanup::try_flush();
+            usage.low_water.store(usage.buffers(), Relaxed);
         }
     }
 

@@ -50,24 +50,32 @@ pub(crate) struct Usage {
     dropped_host: AtomicUsize,
     /// All that is dropped and waits for the cleanup thread.
     pub(super) backlog: AtomicUsize,
+    /// The least memory that was seen in use since cleanup last caught up.
+    pub(super) low_water: AtomicUsize,
     pub(super) budget: AtomicUsize,
 }
 
 impl Default for Usage {
     fn default() -> Self {
-        let (device, pinned, dropped_device, dropped_host, backlog) = Default::default();
+        let (device, pinned, dropped_device, dropped_host, backlog, low_water) = Default::default();
         Self {
             device,
             pinned,
             dropped_device,
             dropped_host,
             backlog,
+            low_water,
             budget: DEFAULT_BUDGET.into(),
         }
     }
 }
 
 impl Usage {
+    /// The bytes of all buffers.
+    pub(super) fn buffers(&self) -> usize {
+        self.device.load(Relaxed) + self.pinned.load(Relaxed)
+    }
+
     pub(super) fn read(&self) -> MemoryUse {
         MemoryUse {
             device: self.device.load(Relaxed),

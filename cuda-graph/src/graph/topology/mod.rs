@@ -6,7 +6,6 @@
 
 mod cycles;
 mod order;
-mod width;
 
 use std::{
     collections::BTreeMap,
@@ -197,6 +196,17 @@ impl Topology {
     /// Every node at every depth, in no useful order.
     pub(crate) fn iter(&self) -> impl Iterator<Item = (Slot, &Entry)> {
         (0..).map(Slot).zip(&self.entries).filter_map(|(slot, entry)| Some((slot, entry.as_ref()?)))
+    }
+
+    /// One, and one more for each further start of a graph and each further way out of a node. The driver can
+    /// need a stream for each, and says nothing of how it reuses them.
+    pub(crate) fn branches(&self) -> usize {
+        let (mut started, mut branches) = (rustc_hash::FxHashSet::default(), 1);
+        for (_, entry) in self.iter() {
+            branches += entry.before.len().saturating_sub(1);
+            branches += usize::from(entry.after.is_empty() && !started.insert(entry.parent));
+        }
+        branches
     }
 
     pub(crate) fn interior(&self, child: Slot) -> Option<&Interior> {
