@@ -208,7 +208,7 @@ impl Definition {
         Dependencies::on(ends.into_iter().map(|slot| topology[slot].raw))
     }
 
-    /// The [width](super::Topology::width) of the driver's graph, whose frees run beside later nodes.
+    /// The [branches](super::Topology::branches) of the driver's graph, whose frees run beside later nodes.
     pub(crate) fn branches(&self) -> usize {
         let sealed_at = self.allocations.sealed_at.get();
         let has_grown = sealed_at.is_some_and(|&at| at != self.topology.next_serial());
