@@ -149,10 +149,10 @@ impl PinnedCache {
             if mapping.stalls {
                 let size = Size { device: 0, host: mapping.len };
                 context.put_off(mapping, size, Size::default());
+                continue;
+            }
             // SAFETY: none of its blocks is out, and it is shelved again only if this fails.
-            } else if let Err(error) =
-                context.enter_relaxed(|driver| unsafe { mapping.free(driver) })
-            {
+            if let Err(error) = context.enter_relaxed(|driver| unsafe { mapping.free(driver) }) {
                 lock(&self.shelves).shelve(mapping);
                 return Err(error);
             }

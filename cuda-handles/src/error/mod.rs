@@ -22,6 +22,9 @@ pub(crate) use self::witness::{Witness, is_capturing, is_capturing_strictly};
 /// The result of a call into this library.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// A value that the first clone of an error to ask takes out.
+type Parcel = Mutex<Option<Box<dyn Any + Send>>>;
+
 /// What went wrong, for callers to match on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -92,7 +95,7 @@ struct Details {
     remedy: Option<&'static str>,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
     /// What a failed wait would have given.
-    value: Option<Arc<Mutex<Option<Box<dyn Any + Send>>>>>,
+    value: Option<Arc<Parcel>>,
     /// The same in every wording of one error.
     serial: u64,
     /// Whether it says what was attempted, as every error does that reaches a caller.
