@@ -74,6 +74,10 @@ fn making_and_reading_objects() {
         t.context.trim();
         Stream::new(&t.context);
         Stream::non_blocking(&t.context);
+        Stream::with_priority(&t.context, Priority(1));
+        t.context.memory_cached();
+        s.other.peek();
+        t.fan(8, Operation::empty()).and_then(|(graph, _)| graph.instantiate());
         Event::new(&t.context);
         Event::timed(&t.context);
         Graph::new(&t.context);

@@ -172,3 +172,25 @@ fn unloading_a_module_and_unpinning_a_vec_wait_for_running_work() {
         Ok(())
     });
 }
+
+#[test]
+fn a_stream_takes_1021_kernels_and_soon_blocks() {
+    run(|t| {
+        let kernel = t.kernels.module.kernel::<()>("nothing")?;
+        let (function, stream) = (kernel.handle().as_raw(), t.stream.handle().as_raw());
+        let none = ptr::null_mut();
+        // SAFETY: the kernel has no parameters and does nothing.
+        let launch = |_| {
+            t.raw(|d| unsafe {
+                d.cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, stream, none, none)
+            })
+        };
+        let gate = t.gate()?;
+        // The gate is one of them.
+        (1..1021).try_for_each(launch)?;
+        gate.open();
+        t.stream.synchronize()?;
+        t.gate()?.open_during(|| (0..1100).try_for_each(launch))?;
+        Ok(t.stream.synchronize()?)
+    });
+}
