@@ -33,7 +33,8 @@ fn stays_level(
     let steps = || {
         (0..steps).try_for_each(|number| {
             step(number)?;
-            let (held, cached) = (t.context.memory_in_use(), t.context.memory_cached()?);
+            // In this order, memory that is on its way to the cache does not count twice.
+            let (cached, held) = (t.context.memory_cached()?, t.context.memory_in_use());
             let sides = [
                 held.pinned + held.dropped_host + cached.pinned,
                 held.device + held.dropped_device,
@@ -78,7 +79,7 @@ fn pinned_buffers_of_growing_sizes_come_and_go_while_a_stream_is_held() {
         // The first use of the traffic's kernel loads it, which waits for the device.
         stays_level(t, 0, 0, |_| Ok(()))?;
         let gate = t.gate()?;
-        stays_level(t, 40, 40 * MIB, |number| {
+        stays_level(t, 40, 2 * 40 * MIB, |number| {
             Ok(PinnedBuffer::<u8>::zeroed(&t.context, (number + 1) * MIB).map(drop)?)
         })?;
         gate.open();

@@ -63,8 +63,8 @@ impl Resource for Inner {
         let Self { backing, len, context, .. } = self;
         match backing {
             Backing::Block(block) => {
-                trace::released(Self::NAME, context.give_back_block(block));
                 context.usage().pinned.fetch_sub(len, Relaxed);
+                trace::released(Self::NAME, context.give_back_block(block));
             }
             Backing::Vec(vec) => {
                 let held = Size { device: 0, host: vec.capacity };
