@@ -179,8 +179,8 @@ fn a_stream_takes_1021_kernels_and_soon_blocks() {
         let kernel = t.kernels.module.kernel::<()>("nothing")?;
         let (function, stream) = (kernel.handle().as_raw(), t.stream.handle().as_raw());
         let none = ptr::null_mut();
-        // SAFETY: the kernel has no parameters and does nothing.
         let launch = |_| {
+            // SAFETY: the kernel has no parameters and does nothing.
             t.raw(|d| unsafe {
                 d.cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, stream, none, none)
             })
