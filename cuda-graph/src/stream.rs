@@ -126,7 +126,7 @@ impl Stream {
             };
             let queued = operation.check(self.handle.context()).and_then(queue);
             let owners = operation.uses.owners().cloned();
-            let held = queued.and_then(|()| self.handle.hold(owners, &[]));
+            let held = queued.and_then(|()| self.handle.hold(owners));
             return held.map_err(|error| operation.blame(error, "submit"));
         }
         if let Action::Host(callback) = &mut operation.action {

@@ -28,7 +28,7 @@ pub(crate) struct SpanCache {
     touches: usize,
     /// How much work was listed anew for launches though it had not changed.
     waste: usize,
-    /// Whether any has. A list for one launch alone would not pay.
+    /// Whether any work has changed since the last launch. A list for one launch alone would not pay.
     is_fresh: AtomicBool,
     steady: OnceLock<Spans>,
     both: OnceLock<[Spans; 2]>,

@@ -68,7 +68,7 @@ fn is_in_line(table: &Table, slot: Slot) -> bool {
 }
 
 /// Another library's nodes can have attributes that a skeleton lacks, and an update does not bring them. The
-/// update of a child node compares more of the edges' order than a skeleton has.
+/// driver can refuse to update a child node that came from a skeleton, probably for the order of its edges.
 pub(super) fn can_be_recycled(table: &Table, options: &InstantiateOptions) -> bool {
     !options.is_for_device
         && table.states().all(|(slot, state)| {

@@ -9,9 +9,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Pod;
-use cuda_handles::{
-    Error, ErrorKind, GraphEditor, Result, sys::CUdevice_attribute, sys::CUdeviceptr,
-};
+use cuda_handles::{Error, ErrorKind, GraphEditor, Result, sys::CUdeviceptr};
 use rustc_hash::FxHashSet;
 
 use super::{
@@ -270,8 +268,7 @@ impl Graph {
         let buffer = GraphBuffer::allocate(&context, len, |bytes| {
             let allocate = |graph: &mut Definition, root: &GraphEditor<'_>| {
                 let total = root.context().total_memory();
-                let pools = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
-                if root.context().attribute(pools)? == 0 {
+                if !root.context().has_pools() {
                     let cause = "the device has no memory pools; use a `DeviceBuffer`";
                     return Err(Error::new(ErrorKind::Unsupported, cause));
                 }

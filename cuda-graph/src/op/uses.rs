@@ -34,6 +34,11 @@ impl Field {
     pub(crate) fn arg(offset: usize) -> Self {
         u16::try_from(offset).map_or(Self::Whole, Self::Arg)
     }
+
+    /// Whether it lies within these bytes of a kernel's arguments.
+    pub(crate) fn is_within(self, bytes: &Range<usize>) -> bool {
+        matches!(self, Self::Arg(at) if bytes.contains(&at.into()))
+    }
 }
 
 /// An owner, and the bytes that the operation uses through it.

@@ -235,6 +235,12 @@ impl Context {
         edit()
     }
 
+    /// Whether the device has memory pools.
+    #[doc(hidden)]
+    pub fn has_pools(&self) -> bool {
+        self.pool().exists()
+    }
+
     /// Makes one call that destroys an object of this context.
     pub(crate) fn destroy_child(
         &self,

@@ -141,8 +141,8 @@ impl Executable {
         unsafe { self.launch_declared(stream, effects, (&[], &[Span::UNKNOWN]), true) }.map(drop)
     }
 
-    /// As [`launch`](Self::launch), with the memory that the nodes use, in lists and loose. Returns whether the stream had
-    /// room, which it has if this `waits`.
+    /// As [`launch`](Self::launch), with the memory that the nodes use, in lists and loose. Returns whether the
+    /// stream had room, which it has if this `waits`.
     ///
     /// # Safety
     /// As for that.
@@ -196,7 +196,7 @@ impl Executable {
     /// that one counts as queued, and the stream holds the executable in case the driver does not.
     #[cold]
     fn hold_in_doubt(&self, stream: &Stream, error: cuda_sys::Error) -> Error {
-        let _ = stream.hold([self.0.owner(0)], &[]);
+        let _ = stream.hold([self.0.owner(0)]);
         Error::from(error)
             .explained("it may run all the same, if another thread was in `cuStreamSynchronize` on that stream")
             .advising("have such threads use `Stream::synchronize`")

@@ -20,8 +20,7 @@ mod submit;
 mod wakers;
 mod watch;
 
-use std::ptr;
-use std::sync::Arc;
+use std::{ptr, sync::Arc};
 
 use cuda_sys::{CUevent, CUstream, CUstream_flags, Driver};
 

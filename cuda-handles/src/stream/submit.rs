@@ -126,15 +126,10 @@ impl Stream {
 
     /// As [`submit`](Self::submit), with no work, and so with no need of room.
     #[doc(hidden)]
-    pub fn hold(
-        &self,
-        owners: impl IntoIterator<Item = Owner>,
-        effects: &[HostEffects],
-    ) -> Result<()> {
-        let nothing = Submission::of_nothing(InCapture::for_effects(effects));
+    pub fn hold(&self, owners: impl IntoIterator<Item = Owner>) -> Result<()> {
         let owners = owners.into_iter().map(|owner| (owner, None));
         // SAFETY: it queues nothing.
-        unsafe { self.submit_as(Submission { effects, ..nothing }, owners, |_, _| Ok(())) }
+        unsafe { self.submit_as(Submission::of_nothing(InCapture::Record), owners, |_, _| Ok(())) }
             .map(drop)
     }
 

@@ -186,9 +186,7 @@ impl Change {
             uses.keep(Field::Function, function.module().owner());
             for (param, _) in params.iter().zip(&self.writes).filter(|(_, writes)| **writes) {
                 let place = param.offset..param.offset + param.size;
-                uses.assume_written(
-                    |field| matches!(field, Field::Arg(at) if place.contains(&at.into())),
-                );
+                uses.assume_written(|field| field.is_within(&place));
             }
         }
         for arg in &self.args {
@@ -204,7 +202,7 @@ impl Change {
             }
             let place = param.offset..param.offset + param.size;
             kernel.args[place.clone()].copy_from_slice(&arg.bytes);
-            uses.forget(|field| matches!(field, Field::Arg(at) if place.contains(&at.into())));
+            uses.forget(|field| field.is_within(&place));
             uses.merge(&arg.uses, |field| match field {
                 Field::Arg(at) => Field::arg(place.start + usize::from(at)),
                 other => other,
