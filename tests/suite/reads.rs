@@ -274,6 +274,29 @@ fn a_vec_that_was_handed_over_comes_back_with_the_error() {
 }
 
 #[test]
+fn a_vec_whose_wait_was_refused_comes_back_once_its_copy_has_ended() {
+    run(|t| {
+        let apart = Stream::non_blocking(&t.context)?;
+        for len in LENGTHS {
+            let device = DeviceBuffer::from_slice(&t.context, &vec![5u32; len])?;
+            let gate = t.gate_on(&apart)?;
+            let download = copy(&device, hand_over(&mut vec![0u32; len])?, Some(&apart))?;
+            let mut refusal = None;
+            let captured = Graph::capture(&t.context, |_| {
+                let error = refused(download.wait(), ErrorKind::Capturing, &["is capturing"]);
+                assert_eq!(refusal.insert(error).take_vec::<u32>(), None);
+                Ok(())
+            });
+            refused(captured, ErrorKind::Capturing, &["is capturing"]);
+            let refusal = refusal.unwrap();
+            assert!(gate.open_during(|| refusal.take_vec::<u32>()) == Some(vec![5; len]));
+            assert_eq!(refusal.take_vec::<u32>(), None);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_read_follows_every_kind_of_write() {
     type Write = fn(&Rig, &DeviceBuffer<u32>, &Stream) -> Result<()>;
     fn captured(

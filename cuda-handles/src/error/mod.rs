@@ -14,8 +14,6 @@ use std::{
 
 use cuda_sys::CUresult;
 
-use crate::sync::lock;
-
 pub use self::witness::unwitnessed;
 pub(crate) use self::witness::{Witness, is_capturing, is_capturing_strictly};
 
@@ -23,7 +21,7 @@ pub(crate) use self::witness::{Witness, is_capturing, is_capturing_strictly};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A value that the first clone of an error to ask takes out.
-type Parcel = Mutex<Option<Box<dyn Any + Send>>>;
+pub(crate) type Parcel = Mutex<Option<Box<dyn Any + Send>>>;
 
 /// What went wrong, for callers to match on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -142,11 +140,8 @@ impl Error {
         self.0.label.as_deref()
     }
 
-    /// Takes the `Vec` that a copy was handed, out of the error of its [`Completion`](crate::Completion). If
-    /// it was the destination, its elements can be anything.
-    pub fn take_vec<T: 'static>(&self) -> Option<Vec<T>> {
-        let value = lock(self.0.value.as_ref()?).take_if(|value| value.is::<Vec<T>>())?;
-        value.downcast().ok().map(|vec| *vec)
+    pub(crate) fn parcel(&self) -> Option<&Parcel> {
+        self.0.value.as_deref()
     }
 
     pub(crate) fn carrying(mut self, value: Box<dyn Any + Send>) -> Self {

@@ -16,6 +16,7 @@ use crate::{
     error::{Error, ErrorKind, Result},
     handle::Handle,
     role,
+    sync::lock,
 };
 
 /// The end of the work that a stream had when [`completion`](crate::Stream::completion) was called,
@@ -38,8 +39,8 @@ pub struct Completion<T = ()> {
 
 enum Value<T> {
     Ready(T),
-    /// With the way to put it in an error.
-    Later(Box<dyn FnOnce() -> T + Send + Sync>, fn(T) -> Box<dyn Any + Send>),
+    /// With the way to put its completion in an error.
+    Later(Box<dyn FnOnce() -> T + Send + Sync>, fn(Completion<T>) -> Box<dyn Any + Send>),
 }
 
 fn blame(error: Error) -> Error {
@@ -63,14 +64,14 @@ impl Completion {
         Completion::of(self.end, Value::Ready(value))
     }
 
-    /// Makes [`wait`](Self::wait) call `make` once the work has ended, and return its result or put that in
-    /// its error.
+    /// Makes [`wait`](Self::wait) call `make` once the work has ended, and return its result. If the wait
+    /// fails, [`Error::take_vec`] does that.
     #[doc(hidden)]
     pub fn giving_back<T: Send + 'static>(
         self,
         make: impl FnOnce() -> Vec<T> + Send + Sync + 'static,
     ) -> Completion<Vec<T>> {
-        Completion::of(self.end, Value::Later(Box::new(make), |vec| Box::new(vec)))
+        Completion::of(self.end, Value::Later(Box::new(make), |it| Box::new(it)))
     }
 }
 
@@ -125,13 +126,21 @@ impl<T> Completion<T> {
 
     #[cold]
     fn give_back(&mut self, error: Error) -> Error {
-        let is_done = |(queue, end): &(Handle<Queue>, Seq)| *end <= queue.in_flight.done();
-        let has_ended =
-            error.kind() == ErrorKind::DeviceFault || self.end.as_ref().is_some_and(is_done);
-        match self.value.take_if(|value| has_ended && matches!(value, Value::Later(..))) {
-            Some(Value::Later(make, erase)) => error.carrying(erase(make())),
-            _ => error,
-        }
+        let Some(Value::Later(_, erase)) = self.value else { return error };
+        error.carrying(erase(Self {
+            end: self.end.clone(),
+            value: self.value.take(),
+            sleeper: None,
+        }))
+    }
+
+    /// Waits for the work to finish or fault, and reports nothing. Returns whether this thread could.
+    fn await_end(&self) -> bool {
+        self.end.as_ref().is_none_or(|(queue, end)| {
+            let wait = || role::may_await_work().and_then(|()| queue.reach(*end, Patience::Wait));
+            *end <= queue.in_flight.done()
+                || wait().unwrap_or_else(|error| error.kind() == ErrorKind::DeviceFault)
+        })
     }
 
     fn take(&mut self) -> Result<T> {
@@ -142,6 +151,21 @@ impl<T> Completion<T> {
                 Err(blame(Error::new(ErrorKind::InvalidArgument, "it has been awaited already")))
             }
         }
+    }
+}
+
+impl Error {
+    /// Takes the `Vec` that a copy was handed, out of the error of its [`Completion`]. If it was the
+    /// destination, its elements can be anything.
+    ///
+    /// If the error is a refusal to wait, as in a capture, this waits for the copy. On a thread that still
+    /// cannot wait it gives `None`, and the error keeps the `Vec`.
+    pub fn take_vec<T: 'static>(&self) -> Option<Vec<T>> {
+        let has_ended = |parcel: &mut Box<dyn Any + Send>| {
+            parcel.downcast_ref().is_some_and(Completion::<Vec<T>>::await_end)
+        };
+        let parcel = lock(self.parcel()?).take_if(has_ended)?;
+        parcel.downcast::<Completion<Vec<T>>>().ok()?.take().ok()
     }
 }
 
