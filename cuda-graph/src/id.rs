@@ -1,4 +1,4 @@
-//! What tells graphs, streams, nodes, allocations and conditions apart. The driver reuses its
+//! What tells graphs, nodes, allocations and conditions apart. The driver reuses its
 //! addresses and handles.
 
 use std::sync::{
@@ -14,16 +14,6 @@ impl GraphId {
     pub(crate) fn new() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))
-    }
-}
-
-/// It is never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct StreamId(u64);
-
-impl StreamId {
-    pub(crate) fn new() -> Self {
-        Self(GraphId::new().0)
     }
 }
 

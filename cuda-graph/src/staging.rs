@@ -14,10 +14,9 @@ use std::{
     },
 };
 
-use cuda_handles::{Context, ErrorKind, PinnedMemory, Result, Stream};
+use cuda_handles::{Context, ErrorKind, PinnedMemory, Result, Stream, StreamId};
 
 use crate::{
-    id::StreamId,
     plan::{SLOT_BYTES, Side},
     sync::{get_or_make, lock},
 };

@@ -9,7 +9,6 @@ use crate::{
     context::Context,
     error::outside_its_graph,
     event::Event,
-    id::StreamId,
     op::{Action, BoxedParts, EventRecord, EventWait, Hold, Operation, Parts, Priority},
     plan::Side,
     recording,
@@ -21,7 +20,6 @@ use crate::{
 pub struct Stream {
     handle: handles::Stream,
     context: Context,
-    id: StreamId,
 }
 
 impl Stream {
@@ -61,11 +59,7 @@ impl Stream {
     }
 
     fn of(context: &Context, handle: handles::Stream) -> Self {
-        Self { handle, context: context.clone(), id: StreamId::new() }
-    }
-
-    pub(crate) fn id(&self) -> StreamId {
-        self.id
+        Self { handle, context: context.clone() }
     }
 
     /// The priority that the device has given the stream.

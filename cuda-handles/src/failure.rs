@@ -1,11 +1,8 @@
 //! A host callback's failure, on its way to the first wait that covers it.
 
-use std::sync::{
-    Arc, Mutex, OnceLock,
-    atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use crate::{callback::Run, effects::HostEffects, error::Error, sync::lock};
+use crate::{callback::Run, effects::HostEffects, error::Error, stream_id::StreamId, sync::lock};
 
 /// Each queued callback and each unreported failure of a context has a clone of the context's token.
 /// So waits and events can tell at a glance that there are none to look for.
@@ -55,17 +52,6 @@ impl Failure {
     pub(crate) fn report(failures: impl Iterator<Item = Self>) -> Result<(), Error> {
         let errors = failures.filter_map(|failure| Some(lock(&failure.0).take()?.0));
         errors.reduce(|first, _| first).map_or(Ok(()), Err)
-    }
-}
-
-/// Unlike its address, a stream's id never goes to another.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct StreamId(u64);
-
-impl Default for StreamId {
-    fn default() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self(NEXT.fetch_add(1, Relaxed))
     }
 }
 

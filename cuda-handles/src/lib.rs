@@ -40,6 +40,7 @@ mod owner;
 mod role;
 mod span;
 mod stream;
+mod stream_id;
 mod sync;
 mod tenure;
 mod trace;
@@ -68,7 +69,8 @@ pub use crate::{
     memory::{ALIGNMENT, DeviceMemory, PinnedMemory, ReadGuard, Reservation, WriteGuard},
     module::{Function, Module, ParamInfo},
     owner::{Owner, OwnerId},
-    span::{Span, Spans},
+    span::{Reach, Span, Spans},
     stream::{ActiveCapture, CaptureId, CaptureMode, CapturePoint, Completion, HostAccess, Stream},
+    stream_id::StreamId,
     user_object::UserObject,
 };

@@ -57,6 +57,20 @@ impl Spans {
     }
 }
 
+/// All the spans of one submission.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reach<'a> {
+    /// Those that it shares with other submissions.
+    pub lists: &'a [Spans],
+    /// Those that are not worth a list.
+    pub loose: &'a [Span],
+}
+
+impl Reach<'_> {
+    pub(crate) const UNKNOWN: Self = Self { lists: &[], loose: &[Span::UNKNOWN] };
+}
+
 /// Sorted ranges with gaps between them.
 struct Ranges(Vec<Range<u64>>);
 

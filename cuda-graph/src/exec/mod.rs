@@ -17,9 +17,7 @@ mod whole_update;
 
 use std::fmt;
 
-use cuda_handles::{
-    self as handles, HostEffects, Launches, Remains, Result, Span, Spans, unwitnessed,
-};
+use cuda_handles::{self as handles, HostEffects, Launches, Reach, Remains, Result, unwitnessed};
 
 use self::{accumulator::Accumulator, nodes::Nodes, skeleton::Skeleton, teardown::Fate};
 pub(crate) use self::{
@@ -70,21 +68,22 @@ impl Executable {
     #[inline]
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         let loose = &mut SpanVec::new();
-        self.launch_using(stream, (self.nodes.spans(loose), loose), None, true).map(drop)
+        self.launch_using(stream, Reach { lists: self.nodes.spans(loose), loose }, None, true)
+            .map(drop)
     }
 
     /// As [`launch`](Self::launch), but gives `false` and queues nothing where that would wait for room.
     pub fn try_launch(&self, stream: &Stream) -> Result<bool> {
         let loose = &mut SpanVec::new();
-        self.launch_using(stream, (self.nodes.spans(loose), loose), None, false)
+        self.launch_using(stream, Reach { lists: self.nodes.spans(loose), loose }, None, false)
     }
 
-    /// `spans` are those of what the nodes do now, and `check` is an effect beyond theirs.
+    /// `reach` is that of what the nodes do now, and `check` is an effect beyond theirs.
     #[inline]
     pub(crate) fn launch_using(
         &self,
         stream: &Stream,
-        spans: (&[Spans], &[Span]),
+        reach: Reach<'_>,
         check: Option<HostEffects>,
         waits: bool,
     ) -> Result<bool> {
@@ -93,7 +92,7 @@ impl Executable {
         let effects = extended.as_deref().unwrap_or(effects);
         // SAFETY: each change of a node keeps its effects in step.
         let launch =
-            || unsafe { self.handle.launch_declared(stream.handle(), effects, spans, waits) };
+            || unsafe { self.handle.launch_declared(stream.handle(), effects, reach, waits) };
         unwitnessed(|| {
             let launched = match self.allocates {
                 false => launch(),

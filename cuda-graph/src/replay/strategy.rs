@@ -7,7 +7,7 @@
 
 use std::mem;
 
-use cuda_handles::{ErrorKind, HostEffects, Owner, OwnerId, Result, unwitnessed};
+use cuda_handles::{ErrorKind, HostEffects, Owner, OwnerId, Reach, Result, unwitnessed};
 use scopeguard::{ScopeGuard, guard};
 
 use super::{
@@ -124,7 +124,7 @@ impl Running {
             StepState { work: Work::Conditional(..), .. } => {}
             StepState { node, .. } => self.exec.append_spans_within(node, spans),
         });
-        self.exec.launch_using(stream, (lists, loose), check, true).map(drop)
+        self.exec.launch_using(stream, Reach { lists, loose }, check, true).map(drop)
     }
 
     /// Whether the step does this already.

@@ -84,8 +84,12 @@ pub(super) unsafe fn run(
     handover: &mut Handover,
 ) -> Result<bool> {
     let (task, context) = (Task::new(pair, Some(host), 1), stream.context());
-    let slots =
-        context.ring().take_ahead(context.handle(), stream.id(), [1, task.chunks.len()], true)?;
+    let slots = context.ring().take_ahead(
+        context.handle(),
+        stream.handle().id(),
+        [1, task.chunks.len()],
+        true,
+    )?;
     if slots.is_empty() {
         return Ok(false);
     }

@@ -286,7 +286,7 @@ pub(super) unsafe fn run_ahead(task: &Task<'_>, stream: &Stream) -> Result<bool>
         return Ok(false);
     }
     let (context, count) = (stream.context(), [task.chunks.len(); 2]);
-    let slots = context.ring().take_ahead(context.handle(), stream.id(), count, false)?;
+    let slots = context.ring().take_ahead(context.handle(), stream.handle().id(), count, false)?;
     if slots.is_empty() {
         return Ok(false);
     }

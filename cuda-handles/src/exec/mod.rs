@@ -33,7 +33,7 @@ use crate::{
     launches::{LaunchLog, Launches},
     owner::Owner,
     role,
-    span::{Span, Spans},
+    span::{Reach, Span},
     stream::{InCapture, Load, Stream, Submission},
     sync::lock,
     tenure::Tenure,
@@ -138,11 +138,11 @@ impl Executable {
     #[inline]
     pub unsafe fn launch(&self, stream: &Stream, effects: &[HostEffects]) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.launch_declared(stream, effects, (&[], &[Span::UNKNOWN]), true) }.map(drop)
+        unsafe { self.launch_declared(stream, effects, Reach::UNKNOWN, true) }.map(drop)
     }
 
-    /// As [`launch`](Self::launch), with the memory that the nodes use, in lists and loose. Returns whether the
-    /// stream had room, which it has if this `waits`.
+    /// As [`launch`](Self::launch), with the memory that the nodes use. Returns whether the stream had
+    /// room, which it has if this `waits`.
     ///
     /// # Safety
     /// As for that.
@@ -152,7 +152,7 @@ impl Executable {
         &self,
         stream: &Stream,
         effects: &[HostEffects],
-        spans: (&[Spans], &[Span]),
+        reach: Reach<'_>,
         waits: bool,
     ) -> Result<bool> {
         self.context().expect_same(stream.context().id(), "the stream")?;
@@ -181,7 +181,7 @@ impl Executable {
         // Another library's executable is taken to have no user objects.
         let load = if self.0.tenure.owner.is_some() { Load::Entries(1) } else { Load::Launch };
         let patience = if waits { Patience::Wait } else { Patience::Poll };
-        let submission = Submission { capture: UNCAPTURABLE, load, patience, effects, spans };
+        let submission = Submission { capture: UNCAPTURABLE, load, patience, effects, reach };
         // SAFETY: as above.
         let has_room = unsafe { stream.submit_as(submission, self.foreign_owner(), enqueue) }?;
         doubt.map_or(Ok(has_room), |error| Err(self.hold_in_doubt(stream, error)))

@@ -5,8 +5,9 @@ use std::{mem, ptr, sync::Arc};
 
 use crate::{
     effects::HostEffects,
-    failure::{Failure, QueuedRun, StreamId, Token},
+    failure::{Failure, QueuedRun, Token},
     owner::Owner,
+    stream_id::StreamId,
 };
 
 /// How many of the latest owners a new one is compared with.

@@ -18,7 +18,7 @@ use crate::{
     failure::{Failure, QueuedRun},
     memory::DeviceMemory,
     role,
-    span::{Demand, Span},
+    span::{Demand, Reach, Span},
 };
 
 /// Device memory that the host is about to read or write, as through a copy that it waits for.
@@ -76,7 +76,7 @@ impl HostAccess {
             if kind == Kind::Explicit || follower.is_some() && kind.expect_reachable().is_ok() {
                 let nothing =
                     Submission::of_nothing(InCapture::Refuse("its work does not run now"));
-                let mark = Submission { spans: (&[], &[Span::UNKNOWN]), ..nothing };
+                let mark = Submission { reach: Reach::UNKNOWN, ..nothing };
                 // SAFETY: it queues nothing, and stands for whatever others have queued.
                 match unsafe { stream.submit_as(mark, [], |_, _| Ok(())) } {
                     Err(error) if error.kind() == ErrorKind::Capturing => {}

@@ -22,10 +22,11 @@ use crate::{
     context::Context,
     error::Result,
     event,
-    failure::{Failure, QueuedRun, StreamId},
+    failure::{Failure, QueuedRun},
     handle::Raw,
     owner::Owner,
     span::{Span, Spans},
+    stream_id::StreamId,
     sync::lock,
 };
 

@@ -46,6 +46,7 @@ use crate::{
     event::Event,
     failure::QueuedRun,
     handle::{Closed, Handle, Raw},
+    stream_id::StreamId,
     tenure::Tenure,
 };
 
@@ -98,6 +99,12 @@ impl Stream {
     /// The stream's priority, in levels above the default.
     pub fn priority(&self) -> u8 {
         u8::try_from(-self.0.priority).unwrap_or(0)
+    }
+
+    /// The same for its clones, and for no other stream.
+    #[doc(hidden)]
+    pub fn id(&self) -> StreamId {
+        self.0.in_flight.id
     }
 
     /// Makes `event` stand for the work queued so far.

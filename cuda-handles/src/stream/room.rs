@@ -26,27 +26,44 @@ pub(crate) enum Load {
 
 impl Load {
     #[inline]
-    fn entries(self) -> usize {
+    fn amount(self) -> Amount {
         match self {
-            Self::None => 0,
-            Self::Entries(count) => count,
-            Self::Launch => 3,
+            Self::None => Amount::default(),
+            Self::Entries(entries) => Amount { entries, launches: 0 },
+            Self::Launch => Amount { entries: 3, launches: 1 },
         }
     }
 }
 
-/// One of a stream's two limits.
-#[derive(Default)]
-struct Tally {
-    /// The submissions that are not known to have finished, in order, with what each takes.
-    list: VecDeque<(Seq, usize)>,
-    taken: usize,
+/// A count against each of a stream's two limits.
+#[derive(Clone, Copy, Default)]
+struct Amount {
+    entries: usize,
+    launches: usize,
+}
+
+impl Amount {
+    #[inline]
+    fn plus(self, other: Self) -> Self {
+        Self { entries: self.entries + other.entries, launches: self.launches + other.launches }
+    }
+
+    fn minus(self, other: Self) -> Self {
+        Self { entries: self.entries - other.entries, launches: self.launches - other.launches }
+    }
+
+    #[inline]
+    fn fits(self) -> bool {
+        self.entries <= ENTRIES && self.launches <= LAUNCHES
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Room {
-    entries: Tally,
-    launches: Tally,
+    /// The submissions that are not known to have finished, in order.
+    queued: VecDeque<(Seq, Amount)>,
+    /// Their sum.
+    taken: Amount,
     /// The latest launch of a graph with user objects.
     pub(super) last_launch: Seq,
 }
@@ -60,48 +77,32 @@ pub(super) struct Shortfall {
     pub(super) ample: Seq,
 }
 
-impl Tally {
-    #[inline]
-    fn take(&mut self, seq: Seq, count: usize) {
-        self.list.push_back((seq, count));
-        self.taken += count;
+impl Room {
+    #[inline(always)]
+    pub(super) fn shortfall(&mut self, load: Load, done: Seq) -> Option<Shortfall> {
+        let wanted = load.amount();
+        if self.taken.plus(wanted).fits() { None } else { self.shortfall_of(wanted, done) }
     }
 
     #[cold]
-    fn shortfall(&mut self, most: usize, done: Seq) -> Option<Shortfall> {
-        let finished = self.list.drain(..self.list.partition_point(|&(seq, _)| seq <= done));
-        self.taken -= finished.map(|(_, count)| count).sum::<usize>();
-        let mut excess = self.taken.checked_sub(most).filter(|&excess| excess > 0)?;
-        let &(needed, _) = self.list.iter().find(|(_, count)| {
-            excess = excess.saturating_sub(*count);
-            excess == 0
+    fn shortfall_of(&mut self, wanted: Amount, done: Seq) -> Option<Shortfall> {
+        let finished = self.queued.drain(..self.queued.partition_point(|&(seq, _)| seq <= done));
+        self.taken = finished.fold(self.taken, |taken, (_, amount)| taken.minus(amount));
+        let mut left = Some(self.taken.plus(wanted)).filter(|left| !left.fits())?;
+        let &(needed, _) = self.queued.iter().find(|&&(_, amount)| {
+            left = left.minus(amount);
+            left.fits()
         })?;
-        Some(Shortfall { needed, ample: self.list[self.list.len() / 2].0 })
-    }
-}
-
-impl Room {
-    #[inline(always)]
-    pub(super) fn shortfall(&mut self, load: Load, done: impl Fn() -> Seq) -> Option<Shortfall> {
-        let most = ENTRIES - load.entries();
-        if self.entries.taken > most
-            && let Some(shortfall) = self.entries.shortfall(most, done())
-        {
-            return Some(shortfall);
-        }
-        if load == Load::Launch && self.launches.taken >= LAUNCHES {
-            return self.launches.shortfall(LAUNCHES - 1, done());
-        }
-        None
+        Some(Shortfall { needed, ample: needed.max(self.queued[self.queued.len() / 2].0) })
     }
 
     #[inline(always)]
     pub(super) fn take(&mut self, load: Load, seq: Seq) {
         if load != Load::None {
-            self.entries.take(seq, load.entries());
+            self.queued.push_back((seq, load.amount()));
+            self.taken = self.taken.plus(load.amount());
         }
         if load == Load::Launch {
-            self.launches.take(seq, 1);
             self.last_launch = seq;
         }
     }
@@ -109,9 +110,7 @@ impl Room {
     /// Forgets all submissions, which have finished.
     #[inline]
     pub(super) fn clear(&mut self) {
-        for tally in [&mut self.entries, &mut self.launches] {
-            tally.list.clear();
-            tally.taken = 0;
-        }
+        self.queued.clear();
+        self.taken = Amount::default();
     }
 }

@@ -19,7 +19,7 @@ use crate::{
     error::{Error, ErrorKind, Result},
     owner::Owner,
     role,
-    span::{Span, Spans},
+    span::{Reach, Span, Spans},
 };
 
 /// Work gets a fence at least this often, however fast it is submitted.
@@ -50,8 +50,8 @@ pub(crate) struct Submission<'a> {
     /// Whether to wait if the stream has no room.
     pub(crate) patience: Patience,
     pub(crate) effects: &'a [HostEffects],
-    /// Beyond those that come with the owners, in lists and loose.
-    pub(crate) spans: (&'a [Spans], &'a [Span]),
+    /// Beyond the spans that come with the owners.
+    pub(crate) reach: Reach<'a>,
 }
 
 impl Submission<'_> {
@@ -63,7 +63,7 @@ impl Submission<'_> {
             load: Load::None,
             patience: Patience::Wait,
             effects: &[],
-            spans: (&[], &[]),
+            reach: Reach::default(),
         }
     }
 }
@@ -96,7 +96,7 @@ impl Stream {
         let submission = Submission {
             load: Load::Entries(1),
             effects,
-            spans: (&[], &[Span::UNKNOWN]),
+            reach: Reach::UNKNOWN,
             ..Submission::of_nothing(InCapture::for_effects(effects))
         };
         let owners = owners.into_iter().map(|owner| (owner, None));
@@ -138,7 +138,7 @@ impl Stream {
         self.context().enter(|_| {
             loop {
                 let mut open = self.0.lock()?;
-                let shortfall = open.room.shortfall(Load::Launch, || self.0.in_flight.done());
+                let shortfall = open.room.shortfall(Load::Launch, self.0.in_flight.done());
                 if shortfall.is_none() && !self.context().streams().is_paused() {
                     return Ok(true);
                 }
@@ -165,7 +165,7 @@ impl Stream {
     #[inline(always)]
     pub(super) unsafe fn submit_then(
         &self,
-        Submission { capture, load, patience, effects, spans }: Submission<'_>,
+        Submission { capture, load, patience, effects, reach }: Submission<'_>,
         operands: impl IntoIterator<Item = (Owner, Option<Span>)>,
         enqueue: impl FnOnce(&Driver, CUstream) -> Result<()>,
         then: impl FnOnce(&mut Open),
@@ -188,10 +188,11 @@ impl Stream {
                 if !open.watched {
                     StreamWatch::start(queue, &mut open);
                 }
-                if in_flight.done() == in_flight.submitted() {
+                let done = in_flight.done();
+                if done == in_flight.submitted() {
                     open.room.clear();
                 }
-                let shortfall = open.room.shortfall(load, || in_flight.done());
+                let shortfall = open.room.shortfall(load, done);
                 if shortfall.is_none() && !queue.context.streams().is_paused() {
                     break open;
                 }
@@ -217,8 +218,8 @@ impl Stream {
                 enqueue(driver, queue.raw.0)?;
             }
             in_flight.commit(open, seq, operands.into_iter());
-            spans.0.iter().for_each(|list| open.spans.note(list, seq));
-            spans.1.iter().for_each(|&span| open.spans.note(&Spans::One(span), seq));
+            reach.lists.iter().for_each(|list| open.spans.note(list, seq));
+            reach.loose.iter().for_each(|&span| open.spans.note(&Spans::One(span), seq));
             open.room.take(load, seq);
             if open.spans.needs_sweep() {
                 queue.sweep_spans(open);
