@@ -188,8 +188,8 @@ impl Executable {
     }
 
     #[inline]
-    fn foreign_owner(&self) -> Option<(Owner, Option<Span>)> {
-        self.0.tenure.owner.clone().map(|owner| (owner, None))
+    fn foreign_owner(&self) -> impl Iterator<Item = (Owner, Option<Span>)> {
+        self.0.tenure.owner.iter().map(|owner| (owner.clone(), None))
     }
 
     /// The driver can fail a launch and yet run it, if another library synchronizes the stream just then. So

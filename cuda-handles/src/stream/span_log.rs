@@ -16,7 +16,7 @@ pub(super) struct SpanLog {
 }
 
 impl SpanLog {
-    #[inline]
+    #[inline(always)]
     pub(super) fn note(&mut self, spans: &Spans, seq: Seq) {
         let mut latest = self.entries.iter_mut().rev().take(LOOK_BACK);
         match latest.find(|(known, _)| known.is_same(spans)) {

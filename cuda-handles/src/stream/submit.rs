@@ -171,7 +171,6 @@ impl Stream {
         then: impl FnOnce(&mut Open),
     ) -> Result<bool> {
         let (queue, in_flight) = (&self.0, &self.0.in_flight);
-        let enqueue = |driver: &Driver, raw| role::locked(|| enqueue(driver, raw));
         queue.context.enter(|driver| {
             let mut open = loop {
                 let mut open = queue.lock()?;
@@ -180,6 +179,8 @@ impl Stream {
                         InCapture::Record => {
                             let owners = operands.into_iter().map(|(owner, _)| owner);
                             let owners = owners.inspect(Owner::lend).collect();
+                            let enqueue =
+                                |driver: &Driver, raw| role::locked(|| enqueue(driver, raw));
                             queue.capture_work(driver, owners, enqueue).map(|()| true)
                         }
                         InCapture::Refuse(reason) => Err(refuse_to_capture(reason)),
@@ -208,14 +209,12 @@ impl Stream {
             }
 
             let (seq, has_effects) = (in_flight.submitted().next(), !effects.is_empty());
-            if has_effects {
-                let claims = self.claim(effects, seq)?;
-                enqueue(driver, queue.raw.0)?;
+            let claims = has_effects.then(|| self.claim(effects, seq)).transpose()?;
+            role::locked(|| enqueue(driver, queue.raw.0))?;
+            if let Some(claims) = claims {
                 ScopeGuard::into_inner(claims);
                 let token = &queue.context.streams().failures.token;
                 open.held.expect_runs(effects, token, in_flight.id);
-            } else {
-                enqueue(driver, queue.raw.0)?;
             }
             in_flight.commit(open, seq, operands.into_iter());
             reach.lists.iter().for_each(|list| open.spans.note(list, seq));
