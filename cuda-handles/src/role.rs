@@ -15,8 +15,8 @@ pub(crate) enum Role {
     Callback,
     /// The cleanup thread, which must not wait for work that may be waiting for it.
     Cleanup,
-    /// The thread for releases that can wait for the device. It runs no user code.
-    Release,
+    /// The thread for releases that can wait for the device with this number. It runs no user code.
+    Release(usize),
     /// The thread that wakes futures, all of which would be late if it waited.
     Wake,
 }

@@ -228,3 +228,21 @@ fn an_allocation_gives_up_on_a_release_that_waits_for_another_librarys_work() {
         Ok(())
     });
 }
+
+#[test]
+fn a_release_that_waits_on_one_device_holds_up_none_on_another() {
+    let mut options = Options::default();
+    options.devices = 2;
+    on_sim(options, |first, sim| {
+        let second = Context::with_driver(sim.driver(), 1)?;
+        let (kernels, foreign) =
+            (Kernels::load(&first.context)?, Stream::non_blocking(&first.context)?);
+        let hold = sim.hold(foreign.handle().as_raw());
+        drop(kernels);
+        eventually("the first device's release waits", || sim.stalls() == ["cuModuleUnload"]);
+        drop(PinnedBuffer::pin(&second, &mut vec![0u8; 100])?);
+        eventually("the second has released", || second.memory_in_use().pinned == 0);
+        drop(hold);
+        Ok(())
+    });
+}

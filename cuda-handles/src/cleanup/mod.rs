@@ -9,8 +9,7 @@ mod thread;
 pub use self::process::flush;
 pub(crate) use self::{
     process::{
-        defer, defer_waiting, flush_waiting, push, retry, start, try_flush, unless_exiting, watch,
-        watch_closely, watch_waiting,
+        ReleaseThread, defer, push, retry, start, try_flush, unless_exiting, watch, watch_closely,
     },
     thread::{Job, Room, Watch, Watching, pause_after},
 };

@@ -1,13 +1,14 @@
 //! The process's cleanup thread: its start, and what becomes of it at exit and in a fork.
 //!
-//! A second thread runs the same loop for the releases that wait for the device. On the cleanup thread
-//! they would hold up every other release, and every flush.
+//! Each device has a thread that runs the same loop for the releases that wait for it. On the cleanup
+//! thread they would hold up every other release, and every flush.
 //!
-//! A third wakes futures, and starts with the first that is pending. It asks the driver and sleeps in
+//! One more wakes futures, and starts with the first that is pending. It asks the driver and sleeps in
 //! turn: a host function never runs after a fault, and an event that the driver sleeps on wakes later.
 #![allow(unsafe_code)]
 
 use std::{
+    collections::{BTreeMap, btree_map::Entry},
     hint, mem,
     sync::{Arc, Mutex, OnceLock, PoisonError, RwLock},
     thread,
@@ -30,7 +31,8 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 type Worker = OnceLock<Arc<Cleanup>>;
 
 static CLEANUP: Worker = OnceLock::new();
-static RELEASE: Worker = OnceLock::new();
+/// By the ordinal of the device.
+static RELEASE: Mutex<BTreeMap<usize, Arc<Cleanup>>> = Mutex::new(BTreeMap::new());
 static WAKE: Worker = OnceLock::new();
 static IS_EXITING: RwLock<bool> = RwLock::new(false);
 static STARTING: Mutex<()> = Mutex::new(());
@@ -47,21 +49,27 @@ fn keep_until_exit(state: State) {
     }
 }
 
-fn spawn(worker: &Worker, role: Role, name: &str) -> Result<()> {
+fn spawn(role: Role, name: &str) -> Result<Arc<Cleanup>> {
+    let cleanup = Arc::new(Cleanup::new(role));
+    let shared = cleanup.clone();
+    let thread = thread::Builder::new()
+        .name(name.into())
+        .spawn(move || keep_until_exit(shared.run()))
+        .map_err(|error| refused("a thread").explained(error))?;
+    cleanup.parker.bind(thread.thread().clone());
+    Ok(cleanup)
+}
+
+/// The caller holds [`STARTING`].
+fn spawn_once(worker: &Worker, role: Role, name: &str) -> Result<()> {
     if worker.get().is_none() {
-        let cleanup = Arc::new(Cleanup::new(role));
-        let shared = cleanup.clone();
-        let thread = thread::Builder::new()
-            .name(name.into())
-            .spawn(move || keep_until_exit(shared.run()))
-            .map_err(|error| refused("a thread").explained(error))?;
-        cleanup.parker.bind(thread.thread().clone());
+        let cleanup = spawn(role, name)?;
         worker.get_or_init(|| cleanup);
     }
     Ok(())
 }
 
-/// Makes sure that the threads run. Every new context calls this before it makes anything.
+/// Makes sure that the cleanup thread runs. Every new context calls this before it makes anything.
 pub(crate) fn start() -> Result<()> {
     let _starting = lock(&STARTING);
     #[cfg(unix)]
@@ -71,8 +79,7 @@ pub(crate) fn start() -> Result<()> {
             return Err(refused("a fork handler"));
         }
     }
-    spawn(&CLEANUP, Role::Cleanup, "cuda-cleanup")?;
-    spawn(&RELEASE, Role::Release, "cuda-release")?;
+    spawn_once(&CLEANUP, Role::Cleanup, "cuda-cleanup")?;
     // Exit handlers run last to first, and ours must run before that of this context's driver,
     // which may have been loaded since the last call.
     // SAFETY: the handler is a plain function that does not unwind.
@@ -94,21 +101,19 @@ pub(crate) fn unless_exiting<T>(work: impl FnOnce() -> T) -> Option<T> {
 }
 
 extern "C" fn at_exit() {
-    if !role::is_forked() {
-        *IS_EXITING.write().unwrap_or_else(PoisonError::into_inner) = true;
-        crate::stream::unblock_relayed_streams();
+    if role::is_forked() {
+        return;
     }
-    let workers = [&WAKE, &CLEANUP, &RELEASE].into_iter();
-    workers.filter_map(running).for_each(|worker| worker.stop(EXIT_PATIENCE));
-}
-
-fn running(worker: &Worker) -> Option<&Arc<Cleanup>> {
-    worker.get().filter(|_| !role::is_forked())
+    *IS_EXITING.write().unwrap_or_else(PoisonError::into_inner) = true;
+    crate::stream::unblock_relayed_streams();
+    let release = Vec::from_iter(lock(&RELEASE).values().cloned());
+    let workers = [&WAKE, &CLEANUP].into_iter().filter_map(Worker::get).chain(&release);
+    workers.for_each(|worker| worker.stop(EXIT_PATIENCE));
 }
 
 /// In a forked child the job is leaked.
-fn push_to(worker: &Worker, job: Job) {
-    match running(worker) {
+fn push_to(worker: Option<&Arc<Cleanup>>, job: Job) {
+    match worker.filter(|_| !role::is_forked()) {
         Some(cleanup) => cleanup.push(job),
         None => mem::forget(job),
     }
@@ -116,31 +121,43 @@ fn push_to(worker: &Worker, job: Job) {
 
 /// Queues a job without allocating or locking.
 pub(crate) fn push(job: Job) {
-    push_to(&CLEANUP, job);
+    push_to(CLEANUP.get(), job);
 }
 
-/// Queues a release that may wait for the device.
-pub(crate) fn defer_waiting(release: impl FnOnce() + Send + 'static) {
-    push_to(&RELEASE, Job::new(|_: &mut State| release()));
-}
+/// The thread for the releases that may wait for one device.
+#[derive(Clone)]
+pub(crate) struct ReleaseThread(Arc<Cleanup>);
 
-/// Has the thread for such releases poll `watch`.
-pub(crate) fn watch_waiting(watch: impl Watch + 'static) {
-    push_to(&RELEASE, Job::new(|state: &mut State| state.watches.push(Box::new(watch))));
+impl ReleaseThread {
+    /// That of the device with this number. The first call starts it.
+    pub(crate) fn of(ordinal: usize) -> Result<Self> {
+        Ok(Self(match lock(&RELEASE).entry(ordinal) {
+            Entry::Occupied(entry) => entry.get().clone(),
+            Entry::Vacant(entry) => {
+                entry.insert(spawn(Role::Release(ordinal), "cuda-release")?).clone()
+            }
+        }))
+    }
+
+    pub(crate) fn defer(&self, release: impl FnOnce() + Send + 'static) {
+        push_to(Some(&self.0), Job::new(|_: &mut State| release()));
+    }
+
+    pub(crate) fn watch(&self, watch: impl Watch + 'static) {
+        push_to(Some(&self.0), Job::new(|state: &mut State| state.watches.push(Box::new(watch))));
+    }
+
+    /// As [`flush`], and then waits for this thread too.
+    pub(crate) fn flush(&self) -> Result<()> {
+        flush().map(|()| self.0.flush())
+    }
 }
 
 /// As [`flush`], but it gives up after a while, or where the thread must not wait. Returns whether it
 /// got through.
 pub(crate) fn try_flush() -> bool {
     role::may_block().is_ok()
-        && running(&CLEANUP).is_none_or(|cleanup| cleanup.flush_within(FLUSH_PATIENCE))
-}
-
-/// As [`flush`], and also waits for the releases that may wait for the device.
-pub(crate) fn flush_waiting() -> Result<()> {
-    flush()?;
-    running(&RELEASE).inspect(|release| release.flush());
-    Ok(())
+        && CLEANUP.get().is_none_or(|cleanup| cleanup.flush_within(FLUSH_PATIENCE))
 }
 
 pub(crate) fn defer(work: impl FnOnce() + Send + 'static) {
@@ -155,13 +172,13 @@ pub(crate) fn watch(watch: impl Watch + 'static) {
 pub(crate) fn watch_closely(watch: Option<impl Watch + 'static>) -> Result<()> {
     if WAKE.get().is_none() {
         let _starting = lock(&STARTING);
-        spawn(&WAKE, Role::Wake, "cuda-wake")?;
+        spawn_once(&WAKE, Role::Wake, "cuda-wake")?;
     }
     let start = |state: &mut State| {
         state.watches.extend(watch.map(|watch| Box::new(watch) as Box<dyn Watch>));
         state.awaited_since = Some(Instant::now());
     };
-    push_to(&WAKE, Job::new(start));
+    push_to(WAKE.get(), Job::new(start));
     Ok(())
 }
 
@@ -197,7 +214,7 @@ pub(crate) fn retry<T: Send + 'static>(
 /// [`ErrorKind::WrongThread`] in a host callback, in an owner's drop, or in a closure that holds a lock.
 pub fn flush() -> Result<()> {
     role::may_block().map_err(|error| error.attempting("flush the cleanup queue"))?;
-    if let Some(cleanup) = running(&CLEANUP) {
+    if let Some(cleanup) = CLEANUP.get() {
         cleanup.flush();
     }
     Ok(())

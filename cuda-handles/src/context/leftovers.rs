@@ -160,7 +160,7 @@ impl Context {
             pile.full_since.get_or_insert_with(Instant::now);
         }
         if !mem::replace(&mut pile.is_watched, true) {
-            cleanup::watch_waiting(Releaser { context: self.clone(), drain: None });
+            self.0.release_thread.watch(Releaser { context: self.clone(), drain: None });
         }
     }
 

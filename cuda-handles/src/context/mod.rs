@@ -74,6 +74,7 @@ struct Inner {
     side_streams: Mutex<Vec<Raw<CUstream_st>>>,
     streams: Streams,
     leftovers: Leftovers,
+    release_thread: cleanup::ReleaseThread,
     reclaimers: Mutex<Vec<Weak<dyn Reclaim>>>,
     captures: Captures,
     lineage: Lineage,
@@ -208,7 +209,7 @@ impl Context {
     /// waits for the device.
     pub fn close(self) -> Result<Closed> {
         // Releasing an executable can leave a module to release.
-        cleanup::flush_waiting().and_then(|()| cleanup::flush_waiting())?;
+        self.0.release_thread.flush().and_then(|()| self.0.release_thread.flush())?;
         self.0.close()
     }
 

@@ -79,6 +79,7 @@ impl Inner {
     unsafe fn new(driver: &Driver, ordinal: usize, foreign: Option<CUcontext>) -> Result<Self> {
         let (device, is_primary) = (device_at(driver, ordinal)?, foreign.is_none());
         let (mut total_memory, mut raw) = (0, foreign.unwrap_or(ptr::null_mut()));
+        let release_thread = cleanup::ReleaseThread::of(ordinal)?;
         let pinned = PinnedCache::new(mapping::host_node(driver, device)?);
         // SAFETY: all places are valid. A primary context is live from its retain to the rollback.
         let pool = unsafe {
@@ -110,6 +111,7 @@ impl Inner {
             side_streams,
             streams,
             leftovers,
+            release_thread,
             reclaimers,
             captures,
             lineage,
@@ -147,7 +149,7 @@ impl Resource for Inner {
     }
 
     fn retire(self) {
-        cleanup::defer_waiting(|| trace::released(Self::NAME, self.destroy()));
+        self.release_thread.clone().defer(|| trace::released(Self::NAME, self.destroy()));
     }
 }
 
