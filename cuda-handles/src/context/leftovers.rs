@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     cleanup::{self, Watch, Watching},
-    error::{ErrorKind, Result},
+    error::{Error, ErrorKind, Result},
     stream::Position,
     sync::lock,
     trace,
@@ -138,6 +138,28 @@ pub(super) enum Occasion {
     Trim,
 }
 
+impl Occasion {
+    /// For the trace, unless it holds up nobody.
+    fn reason(self) -> Option<&'static str> {
+        match self {
+            Self::Idle => None,
+            Self::OverBudget => Some("over budget"),
+            Self::Shortage => Some("out of memory"),
+            Self::Trim => Some("trimmed"),
+        }
+    }
+}
+
+/// What one pause got through.
+#[derive(Default)]
+struct Batch {
+    /// To drop once the pause is over.
+    released: Vec<Leftover>,
+    bytes: usize,
+    /// Each with the name of its object.
+    failures: Vec<(&'static str, Error)>,
+}
+
 impl Context {
     /// Leaves `object` to be released later. `estimate` is what the driver holds for it, and `held` the
     /// memory that it keeps in use.
@@ -219,16 +241,31 @@ impl Context {
     /// Pauses new work, and releases the leftovers once none is in flight. Gives `None` if that takes
     /// longer than `patience`.
     fn release_paused(&self, occasion: Occasion, patience: Duration) -> Option<Result<()>> {
-        let Leftovers { pile, pausing, .. } = &self.0.leftovers;
-        let (pausing, start) = (lock(pausing), Instant::now());
-        let mut pause = Some(self.streams().pause());
-        let is_quiet = || Drain::of(self)?.is_over().then_some(());
-        let is_quiet = poll_until(Some(start + patience), is_quiet).is_some();
+        let (pausing, start) = (lock(&self.0.leftovers.pausing), Instant::now());
+        let pause = self.streams().pause();
+        let is_quiet =
+            poll_until(Some(start + patience), || Drain::of(self)?.is_over().then_some(()));
+        let batch = is_quiet.map(move |()| self.release_pile(occasion, pause));
+        drop(pausing);
 
-        let (mut released, mut bytes, mut failures) = (Vec::new(), 0, Vec::new());
-        let count = if is_quiet { lock(pile).leftovers.len() } else { 0 };
-        for _ in (0..count).take_while(|_| occasion != Occasion::Idle || self.streams().are_idle())
-        {
+        let Batch { released, mut failures, bytes } = batch.unwrap_or_default();
+        let (objects, took) = (released.len(), start.elapsed());
+        drop(released);
+        if let Some(reason) = occasion.reason() {
+            trace::stalled(reason, objects, bytes, took);
+        }
+        if occasion != Occasion::Trim {
+            failures.drain(..).for_each(|(what, error)| trace::released(what, Err(error)));
+        }
+        is_quiet.map(|()| failures.into_iter().next().map_or(Ok(()), |(_, error)| Err(error)))
+    }
+
+    /// Releases as many leftovers as there are now, and ends the `pause`. No work is in flight.
+    fn release_pile(&self, occasion: Occasion, pause: impl Drop) -> Batch {
+        let (pile, mut pause, mut batch) = (&self.0.leftovers.pile, Some(pause), Batch::default());
+        let may_go_on = || occasion != Occasion::Idle || self.streams().are_idle();
+        let count = lock(pile).leftovers.len();
+        for _ in (0..count).take_while(|_| may_go_on()) {
             // Those that stall go first. In an idle context the others could wait only for another library's
             // work, which ours must not wait for too.
             let has_turn = |it: &Leftover| it.object.stalls_launches() == pause.is_some();
@@ -239,29 +276,16 @@ impl Context {
             }
             let Some(mut leftover) = taken else { break };
             let Err(error) = leftover.object.release(self) else {
-                bytes += leftover.size.most();
-                released.push(leftover);
+                batch.bytes += leftover.size.most();
+                batch.released.push(leftover);
                 continue;
             };
             // Only a caller can try again. After a fault, nothing says whether the call had its effect.
             let is_kept = occasion == Occasion::Trim && error.kind() != ErrorKind::DeviceFault;
-            failures.push((leftover.object.name(), error));
-            if is_kept { self.pile_up(leftover) } else { released.push(leftover) }
+            batch.failures.push((leftover.object.name(), error));
+            if is_kept { self.pile_up(leftover) } else { batch.released.push(leftover) }
         }
-        drop((pause, pausing));
-
-        let (objects, took) = (released.len(), start.elapsed());
-        drop(released);
-        match occasion {
-            Occasion::Idle => {}
-            Occasion::OverBudget => trace::stalled("over budget", objects, bytes, took),
-            Occasion::Shortage => trace::stalled("out of memory", objects, bytes, took),
-            Occasion::Trim => trace::stalled("trimmed", objects, bytes, took),
-        }
-        if occasion != Occasion::Trim {
-            failures.drain(..).for_each(|(what, error)| trace::released(what, Err(error)));
-        }
-        is_quiet.then(|| failures.into_iter().next().map_or(Ok(()), |(_, error)| Err(error)))
+        batch
     }
 }
 
