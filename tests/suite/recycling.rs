@@ -24,12 +24,12 @@ fn no_executable_that_is_destroyed_at_once_waits_for_the_device() {
         let (mut rng, state, mut destroyed) = (Rng::with_seed(1), t.word(0)?, 0);
         let mut random = || {
             let (mut graph, mut nodes) = (Graph::new(&t.context)?, Vec::<Node>::new());
-            let (reach, most) = (rng.usize(2..8), rng.usize(1..4));
+            let (reach, most, kinds) = (rng.usize(2..8), rng.usize(1..4), rng.u8(..4)..12);
             for _ in 0..rng.usize(2..16) {
                 let recent = &nodes[nodes.len().saturating_sub(reach)..];
                 let count = rng.usize(1..=most);
                 let after = rng.choose_multiple(recent, count);
-                nodes.push(match rng.u8(..12) {
+                nodes.push(match rng.u8(kinds.clone()) {
                     0 => graph.add(Fill::new(&state, 1)?, &after),
                     1 => graph.add(Operation::empty(), &after),
                     2 => graph.embed(&t.fan(2, t.kernels.fold(&state, 1))?.0, &after),
@@ -49,6 +49,33 @@ fn no_executable_that_is_destroyed_at_once_waits_for_the_device() {
             t.context.trim()?;
         }
         assert!((100..290).contains(&destroyed), "{destroyed}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_join_is_destroyed_at_once_only_among_kernels_behind_one_start() {
+    run(|t| {
+        let state = t.word(0)?;
+        let kernel = || Operation::from(t.kernels.fold(&state, 1));
+        let fill = Operation::from(Fill::new(&state, 1)?);
+        for (start, is_kept) in [
+            (Some(kernel()), false),
+            (Some(fill), true),
+            (Some(Operation::empty()), true),
+            (None, true),
+        ] {
+            let mut graph = Graph::new(&t.context)?;
+            let start = start.map(|start| graph.add(start, &[])).transpose()?;
+            let after = Vec::from_iter(&start);
+            let sides = [graph.add(kernel(), &after)?, graph.add(kernel(), &after)?];
+            graph.add(kernel(), &sides.each_ref())?;
+            let (exec, gate) = (graph.instantiate()?, t.gate()?);
+            drop(exec);
+            assert_eq!(spare_bytes(t)? > 0, is_kept);
+            gate.open();
+            t.context.trim()?;
+        }
         Ok(())
     });
 }
@@ -170,7 +197,7 @@ fn close_destroys_at_once_and_lets_queued_launches_finish() {
         for width in [1, 16] {
             let ((probe, owner), state) = (Probe::new(), t.word(0)?);
             let (mut graph, nodes) = t.fan(width, t.kernels.fold(&t.word(0)?, 1))?;
-            graph.add(t.kernels.fold(&state, 7).keep(owner), &[&nodes[0]])?;
+            graph.add(t.kernels.fold(&state, 7).keep(owner), &Vec::from_iter(&nodes))?;
             let (exec, gate) = (graph.instantiate()?, t.gate()?);
             drop((graph, nodes));
             exec.launch(&t.stream)?;

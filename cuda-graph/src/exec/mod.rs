@@ -151,7 +151,7 @@ impl Executable {
     /// Destroys the executable now, and reports the driver's error. Launches in flight go on, and what they
     /// use is released after them.
     ///
-    /// If it has conditional nodes or more than six branches, or is for device launch, the
+    /// If it has conditional nodes or branches that meet again, or is for device launch, the
     /// driver can wait for all running work and stop other threads' launches meanwhile. A drop never does.
     pub fn close(mut self) -> Result<()> {
         // Its graph goes after it, as in a drop.

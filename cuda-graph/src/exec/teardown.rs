@@ -1,13 +1,15 @@
 //! What becomes of a dropped executable.
 //!
-//! To destroy a wide one, or one with conditional nodes, the driver waits for all running work and stops
+//! To destroy some with branches, and any with conditional nodes, the driver waits for all running work and stops
 //! every thread's launches meanwhile. So such an executable gives up its owners, and waits to be recycled for
 //! a graph of its shape. Those that nobody wants are destroyed together, when that costs the least.
 #![allow(unsafe_code)]
 
 use std::mem;
 
-use cuda_handles::{self as handles, Context, Owner, Remains, Shape, Spare, Teardown};
+use cuda_handles::{
+    self as handles, Context, Owner, Remains, Shape, Spare, Teardown, sys::CUgraphNodeType,
+};
 use rustc_hash::FxHashMap;
 
 use super::{
@@ -16,13 +18,43 @@ use super::{
     skeleton::{Skeleton, Unbound},
 };
 use crate::{
-    graph::{Definition, Link},
+    graph::{Definition, EdgeKind, Link},
     id::Slot,
     op::{Action, Field, Pitched},
 };
 
-/// The driver destroys an executable with up to this many branches without waiting.
+/// With more branches than this, the driver can wait to destroy an executable of any kind.
 const MAX_QUICK_BRANCHES: usize = 6;
+
+fn actions(graph: &Definition) -> impl Iterator<Item = &Action> {
+    graph.versions().flatten().map(|version| &version.action)
+}
+
+/// Whether branches can meet again. They do at the end of a child graph, and at the free of an allocation.
+fn can_join(graph: &Definition) -> bool {
+    graph.topology.iter().any(|(_, entry)| entry.after.len() > 1)
+        || actions(graph).any(|action| matches!(action, Action::Child | Action::Allocation { .. }))
+}
+
+/// Whether it has one start, and only kernels with no attributes that wait for each other in full.
+fn is_plain(graph: &Definition) -> bool {
+    let after = || graph.topology.iter().map(|(_, entry)| &entry.after);
+    after().filter(|links| links.is_empty()).count() == 1
+        && after().flatten().all(|link| link.kind() == EdgeKind::Completion)
+        && actions(graph).all(|action| {
+            action.node_type() == CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL
+                && action.attributes() == Action::NO_ATTRIBUTES
+        })
+}
+
+/// The driver's rule is not known. These are the shapes for which it has never been seen to wait.
+fn has_quick_shape(graph: &Definition) -> bool {
+    match graph.branches() {
+        1 => true,
+        ..=MAX_QUICK_BRANCHES => !can_join(graph) || is_plain(graph),
+        _ => false,
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(super) enum Fate {
@@ -35,14 +67,13 @@ pub(super) enum Fate {
 
 impl Fate {
     pub(super) fn of(graph: &Definition, options: &InstantiateOptions) -> Self {
-        let actions = || graph.versions().flatten().map(|version| &version.action);
         let is_quick = graph.conditions.is_empty()
             && !options.is_for_device
-            && !actions().any(|action| matches!(action, Action::Other(_)))
-            && graph.branches() <= MAX_QUICK_BRANCHES;
+            && !actions(graph).any(|action| matches!(action, Action::Other(_)))
+            && has_quick_shape(graph);
         if is_quick {
             Self::Destroyed
-        } else if actions().all(Skeleton::can_copy) {
+        } else if actions(graph).all(Skeleton::can_copy) {
             Self::Emptied
         } else {
             Self::keeping(graph)

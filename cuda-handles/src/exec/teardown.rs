@@ -30,8 +30,9 @@ const OVERHEAD: Size = Size { device: 1 << 20, host: 64 << 10 };
 
 /// What happens to an executable after its last handle is dropped.
 ///
-/// To destroy one with more than six branches, with conditional nodes or for device launch,
-/// the driver can wait for all running work, and stop every thread's launches meanwhile.
+/// To destroy one with branches that meet again, with conditional nodes or for device launch, the driver
+/// can wait for all running work, and stop every thread's launches meanwhile. It does not for
+/// up to six such branches, if the graph has one start and only kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Teardown {

@@ -58,7 +58,7 @@ pub(crate) fn cuGraphInstantiateWithParams(
     out.set(exec.handle())
 }
 
-/// The driver waits for the device to destroy an executable with more branches than this.
+/// The driver can wait for the device to destroy an executable with more branches than this.
 const MAX_QUICK_WIDTH: usize = 6;
 
 /// The most nodes that lie equally deep in `graph`.
@@ -77,11 +77,22 @@ fn width(graph: &Frozen) -> usize {
     width
 }
 
+/// Whether branches meet again in a graph that has more than kernels, or more than one start. The driver waits
+/// to destroy only some of those, by a rule that is not known.
+fn has_mixed_join(graph: &Frozen) -> bool {
+    let graphs = graph.graphs();
+    let joins = graphs.iter().flat_map(|graph| &graph.nodes).any(|node| node.after.len() > 1)
+        || graphs[1..].iter().any(|inner| inner.sinks().len() > 1);
+    let starts = graph.nodes.iter().filter(|node| node.after.is_empty()).count();
+    joins && (starts > 1 || graph.nodes.iter().any(|node| !matches!(node.op, Op::Kernel(_))))
+}
+
 pub(crate) fn cuGraphExecDestroy(call: &mut Call<'_>, exec: CUgraphExec) -> Outcome {
     let doomed = call.state().execs.get(exec)?;
     if doomed.has(Flags::CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH)
         || !doomed.graph.conditions.is_empty()
         || doomed.graph.graphs().into_iter().any(|graph| width(graph) > MAX_QUICK_WIDTH)
+        || has_mixed_join(&doomed.graph)
     {
         call.wait_for_device()?;
     }
