@@ -295,6 +295,30 @@ fn a_thread_that_waits_for_room_holds_up_no_other() {
 }
 
 #[test]
+fn finished_launches_give_back_all_their_room_however_they_were_awaited() {
+    run(|t| {
+        let state = t.word(0)?;
+        let (exec, _) = t.exec_of(t.kernels.fold(&state, 1))?;
+        for round in 0..6 {
+            for _ in 0..5 * round {
+                exec.launch(&t.stream)?;
+                match round % 3 {
+                    0 => t.stream.synchronize()?,
+                    1 => t.stream.completion()?.wait()?,
+                    _ => drop(state.to_vec()?),
+                }
+            }
+            let gate = t.gate()?;
+            let launched = (0..30).map(|_| exec.try_launch(&t.stream).map(usize::from));
+            assert_eq!(launched.sum::<Result<usize>>()?, 28, "round {round}");
+            gate.open();
+            t.stream.synchronize()?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_launch_can_return_instead_of_waiting_for_room() {
     run(|t| {
         let (state, mut plan) = (t.word(0)?, Replay::builder(&t.context));

@@ -16,7 +16,11 @@ use std::{
 
 use cuda_sys::{CUevent, CUevent_st, CUstream, Driver};
 
-use super::{held::Held, room::Room, span_log::SpanLog};
+use super::{
+    held::Held,
+    room::{Load, Room, Shortfall},
+    span_log::SpanLog,
+};
 use crate::{
     access::{Patience, Seq},
     context::Context,
@@ -25,7 +29,7 @@ use crate::{
     failure::{Failure, QueuedRun},
     handle::Raw,
     owner::Owner,
-    span::{Span, Spans},
+    span::Span,
     stream_id::StreamId,
     sync::lock,
 };
@@ -131,9 +135,15 @@ impl InFlight {
         for (owner, span) in operands {
             open.held.keep(owner);
             if let Some(span) = span {
-                open.spans.note(&Spans::One(span), seq);
+                open.spans.note_one(span, seq);
             }
         }
+    }
+
+    /// Why the stream has no room for `load`, if it has none.
+    #[inline(always)]
+    pub(super) fn shortfall(&self, open: &mut Open, load: Load) -> Option<Shortfall> {
+        open.room.shortfall(load, || (self.done(), self.submitted()))
     }
 
     /// Whether `seq` has a fence behind it or has finished.
@@ -157,6 +167,7 @@ impl InFlight {
         if fence.is_some() {
             open.fenced = self.submitted();
         }
+        open.room.mark(self.submitted());
         let batch = Batch { end: self.submitted(), fence, held: mem::take(&mut open.held) };
         lock(&self.sealed).batches.push_back(batch);
     }

@@ -149,7 +149,9 @@ impl Queue {
             if !open.held.is_empty() {
                 self.in_flight.seal(&mut open, None);
             }
-            Ok((self.in_flight.submitted(), self.record(driver)?))
+            let end = self.in_flight.submitted();
+            open.room.mark(end);
+            Ok((end, self.record(driver)?))
         })?;
         fence.reach(Patience::Wait)?;
         self.in_flight.advance(end);

@@ -8,46 +8,37 @@ use std::collections::VecDeque;
 use crate::access::Seq;
 
 /// How many entries a stream holds.
-const ENTRIES: usize = 1021;
+const ENTRIES: u64 = 1021;
 
 /// How many launches of graphs with user objects it holds.
-const LAUNCHES: usize = 28;
+const LAUNCHES: u64 = 28;
 
-/// What a submission takes of a stream's room.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Load {
-    /// An event's record, a wait for one, or no work at all.
-    None,
-    /// This many kernels, copies or other calls.
-    Entries(usize),
-    /// The launch of a graph with user objects.
-    Launch,
+/// What submissions take of a stream's room: a count against each of its two limits.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Load {
+    entries: u64,
+    launches: u64,
 }
 
 impl Load {
+    /// An event's record, a wait for one, or no work at all.
+    pub(crate) const NONE: Self = Self::calls(0);
+
+    /// The launch of a graph with user objects.
+    pub(crate) const LAUNCH: Self = Self { entries: 3, launches: 1 };
+
+    /// This many kernels, copies or other calls.
     #[inline]
-    fn amount(self) -> Amount {
-        match self {
-            Self::None => Amount::default(),
-            Self::Entries(entries) => Amount { entries, launches: 0 },
-            Self::Launch => Amount { entries: 3, launches: 1 },
-        }
+    pub(crate) const fn calls(entries: u64) -> Self {
+        Self { entries, launches: 0 }
     }
-}
 
-/// A count against each of a stream's two limits.
-#[derive(Clone, Copy, Default)]
-struct Amount {
-    entries: usize,
-    launches: usize,
-}
-
-impl Amount {
     #[inline]
     fn plus(self, other: Self) -> Self {
         Self { entries: self.entries + other.entries, launches: self.launches + other.launches }
     }
 
+    #[inline]
     fn minus(self, other: Self) -> Self {
         Self { entries: self.entries - other.entries, launches: self.launches - other.launches }
     }
@@ -58,12 +49,15 @@ impl Amount {
     }
 }
 
+/// The host learns of progress only at fences and waits, so a submission just counts, and those mark the count.
 #[derive(Default)]
 pub(super) struct Room {
-    /// The submissions that are not known to have finished, in order.
-    queued: VecDeque<(Seq, Amount)>,
-    /// Their sum.
-    taken: Amount,
+    /// What all submissions so far have taken.
+    taken: Load,
+    /// What those that are known to have finished have given back.
+    freed: Load,
+    /// What was taken up to later submissions, in order.
+    marks: VecDeque<(Seq, Load)>,
     /// The latest launch of a graph with user objects.
     pub(super) last_launch: Seq,
 }
@@ -78,39 +72,41 @@ pub(super) struct Shortfall {
 }
 
 impl Room {
+    /// `progress` gives the last submission that has finished, and the last of all.
     #[inline(always)]
-    pub(super) fn shortfall(&mut self, load: Load, done: Seq) -> Option<Shortfall> {
-        let wanted = load.amount();
-        if self.taken.plus(wanted).fits() { None } else { self.shortfall_of(wanted, done) }
+    pub(super) fn shortfall(
+        &mut self,
+        load: Load,
+        progress: impl FnOnce() -> (Seq, Seq),
+    ) -> Option<Shortfall> {
+        let wanted = self.taken.plus(load);
+        if wanted.minus(self.freed).fits() { None } else { self.shortfall_of(wanted, progress()) }
     }
 
     #[cold]
-    fn shortfall_of(&mut self, wanted: Amount, done: Seq) -> Option<Shortfall> {
-        let finished = self.queued.drain(..self.queued.partition_point(|&(seq, _)| seq <= done));
-        self.taken = finished.fold(self.taken, |taken, (_, amount)| taken.minus(amount));
-        let mut left = Some(self.taken.plus(wanted)).filter(|left| !left.fits())?;
-        let &(needed, _) = self.queued.iter().find(|&&(_, amount)| {
-            left = left.minus(amount);
-            left.fits()
-        })?;
-        Some(Shortfall { needed, ample: needed.max(self.queued[self.queued.len() / 2].0) })
+    fn shortfall_of(&mut self, wanted: Load, (done, last): (Seq, Seq)) -> Option<Shortfall> {
+        let finished = self.marks.partition_point(|&(seq, _)| seq <= done);
+        self.freed = self.marks.drain(..finished).next_back().map_or(self.freed, |(_, sum)| sum);
+        if wanted.minus(self.freed).fits() {
+            return None;
+        }
+        let at = |index| self.marks.get(index).map_or(last, |&(seq, _)| seq);
+        let needed = self.marks.partition_point(|&(_, sum)| !wanted.minus(sum).fits());
+        Some(Shortfall { needed: at(needed), ample: at(needed.max(self.marks.len() / 2)) })
     }
 
     #[inline(always)]
     pub(super) fn take(&mut self, load: Load, seq: Seq) {
-        if load != Load::None {
-            self.queued.push_back((seq, load.amount()));
-            self.taken = self.taken.plus(load.amount());
-        }
-        if load == Load::Launch {
+        self.taken = self.taken.plus(load);
+        if load.launches > 0 {
             self.last_launch = seq;
         }
     }
 
-    /// Forgets all submissions, which have finished.
-    #[inline]
-    pub(super) fn clear(&mut self) {
-        self.queued.clear();
-        self.taken = Amount::default();
+    /// Notes that the host may learn of the end of `last`, which is the latest submission.
+    pub(super) fn mark(&mut self, last: Seq) {
+        if self.taken != self.marks.back().map_or(self.freed, |&(_, sum)| sum) {
+            self.marks.push_back((last, self.taken));
+        }
     }
 }

@@ -2,7 +2,10 @@
 //!
 //! A submission only appends to this. The host does the searching, when it wants to use some memory.
 
-use crate::{access::Seq, span::Spans};
+use crate::{
+    access::Seq,
+    span::{Span, Spans},
+};
 
 /// How many of the latest entries a new one is compared with.
 const LOOK_BACK: usize = 8;
@@ -18,11 +21,29 @@ pub(super) struct SpanLog {
 impl SpanLog {
     #[inline(always)]
     pub(super) fn note(&mut self, spans: &Spans, seq: Seq) {
-        let mut latest = self.entries.iter_mut().rev().take(LOOK_BACK);
-        match latest.find(|(known, _)| known.is_same(spans)) {
-            Some((_, last)) => *last = seq,
-            None => self.entries.push((spans.clone(), seq)),
+        if !self.renew(|known| known.is_same(spans), seq) {
+            self.entries.push((spans.clone(), seq));
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn note_one(&mut self, span: Span, seq: Seq) {
+        if !self.renew(|known| matches!(known, Spans::One(known) if *known == span), seq) {
+            self.entries.push((Spans::One(span), seq));
+        }
+    }
+
+    /// Gives `seq` to one of the latest entries, if there is a match among them.
+    #[inline(always)]
+    fn renew(&mut self, is_match: impl Fn(&Spans) -> bool, seq: Seq) -> bool {
+        let first = self.entries.len().saturating_sub(LOOK_BACK);
+        for (known, last) in self.entries[first..].iter_mut().rev() {
+            if is_match(known) {
+                *last = seq;
+                return true;
+            }
+        }
+        false
     }
 
     #[inline]

@@ -19,7 +19,7 @@ use crate::{
     error::{Error, ErrorKind, Result},
     owner::Owner,
     role,
-    span::{Reach, Span, Spans},
+    span::{Reach, Span},
 };
 
 /// Work gets a fence at least this often, however fast it is submitted.
@@ -60,7 +60,7 @@ impl Submission<'_> {
     pub(crate) fn of_nothing(capture: InCapture) -> Self {
         Self {
             capture,
-            load: Load::None,
+            load: Load::NONE,
             patience: Patience::Wait,
             effects: &[],
             reach: Reach::default(),
@@ -94,7 +94,7 @@ impl Stream {
         enqueue: impl FnOnce(&Driver, CUstream) -> Result<(), cuda_sys::Error>,
     ) -> Result<()> {
         let submission = Submission {
-            load: Load::Entries(1),
+            load: Load::calls(1),
             effects,
             reach: Reach::UNKNOWN,
             ..Submission::of_nothing(InCapture::for_effects(effects))
@@ -118,7 +118,7 @@ impl Stream {
         enqueue: impl FnOnce(&Driver, CUstream) -> Result<(), cuda_sys::Error>,
     ) -> Result<()> {
         let nothing = Submission::of_nothing(InCapture::for_effects(effects));
-        let submission = Submission { load: Load::Entries(1), effects, ..nothing };
+        let submission = Submission { load: Load::calls(1), effects, ..nothing };
         // SAFETY: the caller's promise.
         unsafe { self.submit_as(submission, operands, |driver, raw| Ok(enqueue(driver, raw)?)) }
             .map(drop)
@@ -138,7 +138,7 @@ impl Stream {
         self.context().enter(|_| {
             loop {
                 let mut open = self.0.lock()?;
-                let shortfall = open.room.shortfall(Load::Launch, self.0.in_flight.done());
+                let shortfall = self.0.in_flight.shortfall(&mut open, Load::LAUNCH);
                 if shortfall.is_none() && !self.context().streams().is_paused() {
                     return Ok(true);
                 }
@@ -189,11 +189,7 @@ impl Stream {
                 if !open.watched {
                     StreamWatch::start(queue, &mut open);
                 }
-                let done = in_flight.done();
-                if done == in_flight.submitted() {
-                    open.room.clear();
-                }
-                let shortfall = open.room.shortfall(load, done);
+                let shortfall = in_flight.shortfall(&mut open, load);
                 if shortfall.is_none() && !queue.context.streams().is_paused() {
                     break open;
                 }
@@ -218,7 +214,7 @@ impl Stream {
             }
             in_flight.commit(open, seq, operands.into_iter());
             reach.lists.iter().for_each(|list| open.spans.note(list, seq));
-            reach.loose.iter().for_each(|&span| open.spans.note(&Spans::One(span), seq));
+            reach.loose.iter().for_each(|&span| open.spans.note_one(span, seq));
             open.room.take(load, seq);
             if open.spans.needs_sweep() {
                 queue.sweep_spans(open);
