@@ -32,7 +32,7 @@ fn no_executable_that_is_destroyed_at_once_waits_for_the_device() {
                 nodes.push(match rng.u8(kinds.clone()) {
                     0 => graph.add(Fill::new(&state, 1)?, &after),
                     1 => graph.add(Operation::empty(), &after),
-                    2 => graph.embed(&t.fan(2, t.kernels.fold(&state, 1))?.0, &after),
+                    2 => graph.embed(&t.fan(rng.usize(1..3), t.kernels.fold(&state, 1))?.0, &after),
                     _ => graph.add(t.kernels.fold(&state, 1), &after),
                 }?);
             }
@@ -94,7 +94,7 @@ fn a_recycled_executable_keeps_nothing_of_its_last_use_and_takes_every_update() 
             let lanes = lanes.collect::<Result<Vec<_>>>()?;
             let fill = graph.add(Fill::new(&word(8)?, 3 + round)?, &[&root])?;
             graph.add(Transfer::new(&word(8)?, &word(9)?)?, &[&fill])?;
-            let child = graph.embed(&t.graph_of(fold(10, 4)?)?.0, &[&root])?;
+            let last = graph.add(fold(10, 4)?, &[&root])?;
             let mut exec = graph.instantiate()?;
             assert_eq!(spare_bytes(t)?, 0);
             let mut expected =
@@ -104,11 +104,11 @@ fn a_recycled_executable_keeps_nothing_of_its_last_use_and_takes_every_update() 
 
             t.stream.submit(Fill::new(&words, 0)?)?;
             exec.update_node(&lanes[round as usize], fold(11, 5)?.keep(b))?;
-            exec.update_child(&child, &t.graph_of(fold(10, 6)?)?.0)?;
+            exec.update_node(&last, fold(10, 6)?)?;
             (expected[1 + round as usize], expected[10], expected[11]) = (0, 6 + round, 5 + round);
             assert_eq!(t.after(&exec, &words)?, expected);
             t.stream.synchronize()?;
-            drop((exec, graph, root, lanes, fill, child));
+            drop((exec, graph, root, lanes, fill, last));
             defined.assert_cleaned_up();
             patched.assert_cleaned_up();
             assert_eq!(*spares.get_or_insert(spare_bytes(t)?), spare_bytes(t)?.max(1));
@@ -119,29 +119,27 @@ fn a_recycled_executable_keeps_nothing_of_its_last_use_and_takes_every_update() 
 }
 
 #[test]
-fn a_child_whose_nodes_were_added_in_another_order_is_patched_at_the_right_node() {
+fn an_executable_with_a_child_is_not_reused_and_takes_its_update() {
     run(|t| {
-        let (gate, words) = (keep_busy(t)?, DeviceBuffer::<u32>::zeroed(&t.context, 3)?);
-        let fold =
-            |index, value| Result::<_>::Ok(t.kernels.fold(&words.slice(index..=index)?, value));
-        let child = |order: [usize; 2]| {
+        let (gate, words) = (keep_busy(t)?, DeviceBuffer::<u32>::zeroed(&t.context, 2)?);
+        let chains = |value| {
             let mut graph = Graph::new(&t.context)?;
-            let mut nodes =
-                order.map(|index| (index, graph.add(fold(index, 1).unwrap(), &[]).unwrap()));
-            nodes.sort_by_key(|(index, _)| *index);
-            graph.add(Operation::empty(), &[&nodes[0].1, &nodes[1].1])?;
-            Result::<_>::Ok((graph, nodes[0].1.clone()))
+            for index in 0..2 {
+                let fold = t.kernels.fold(&words.slice(index..=index)?, value);
+                let first = graph.add(&fold, &[])?;
+                graph.add(fold, &[&first])?;
+            }
+            Result::<_>::Ok(graph)
         };
-        for order in [[0, 1], [1, 0], [1, 0], [0, 1]] {
-            let ((mut graph, _), (inner, first)) = (t.fan(8, Operation::empty())?, child(order)?);
-            let node = graph.embed(&inner, &[])?;
+        for value in 1..4 {
+            let (mut graph, kept) = (Graph::new(&t.context)?, spare_bytes(t)?);
+            let node = graph.embed(&chains(0)?, &[])?;
             let mut exec = graph.instantiate()?;
-            exec.update_child(&node, &child(order)?.0)?;
-            exec.update_node(&graph.find_in(&node, &first)?, fold(2, 3)?)?;
+            exec.update_child(&node, &chains(value)?)?;
             t.stream.submit(Fill::new(&words, 0)?)?;
-            assert_eq!(t.after(&exec, &words)?, [0, 1, 3]);
+            assert_eq!(t.after(&exec, &words)?, [folded(0, [value; 2]); 2]);
             drop(exec);
-            flush()?;
+            assert!(spare_bytes(t)? > kept);
         }
         gate.open();
         Ok(())

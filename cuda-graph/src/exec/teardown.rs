@@ -10,7 +10,7 @@ use std::mem;
 use cuda_handles::{
     self as handles, Context, Owner, Remains, Shape, Spare, Teardown, sys::CUgraphNodeType,
 };
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
     Executable, InstantiateOptions,
@@ -18,7 +18,7 @@ use super::{
     skeleton::{Skeleton, Unbound},
 };
 use crate::{
-    graph::{Definition, EdgeKind, Link},
+    graph::{Definition, EdgeKind},
     id::Slot,
     op::{Action, Field, Pitched},
 };
@@ -30,10 +30,14 @@ fn actions(graph: &Definition) -> impl Iterator<Item = &Action> {
     graph.versions().flatten().map(|version| &version.action)
 }
 
-/// Whether branches can meet again. They do at the end of a child graph, and at the free of an allocation.
+/// Whether branches can meet again, as they also do at the end of a child graph and at the free of an allocation.
 fn can_join(graph: &Definition) -> bool {
-    graph.topology.iter().any(|(_, entry)| entry.after.len() > 1)
-        || actions(graph).any(|action| matches!(action, Action::Child | Action::Allocation { .. }))
+    let mut ended = FxHashSet::default();
+    !graph.allocations.is_empty()
+        || graph.topology.iter().any(|(_, entry)| {
+            entry.after.len() > 1
+                || entry.before.is_empty() && entry.parent.is_some_and(|child| !ended.insert(child))
+        })
 }
 
 /// Whether it has one start, and only kernels with no attributes that wait for each other in full.
@@ -89,23 +93,14 @@ impl Fate {
     }
 }
 
-/// Whether a node lies in no child node, or in one that is a plain chain in the order of adding.
-fn is_in_line(table: &Table, slot: Slot) -> bool {
-    let entry = &table.topology[slot];
-    let Some(parent) = entry.parent else { return true };
-    let is_earlier = |link: &Link| table.topology[link.from].serial < entry.serial;
-    !matches!(table.at(parent).base.action, Action::Child)
-        || entry.after.len().max(entry.before.len()) <= 1 && entry.after.iter().all(is_earlier)
-}
-
 /// Another library's nodes can have attributes that a skeleton lacks, and an update does not bring them. The
-/// driver can refuse to update a child node that came from a skeleton, probably for the order of its edges.
+/// driver can refuse to update a child node that came from a skeleton.
 pub(super) fn can_be_recycled(table: &Table, options: &InstantiateOptions) -> bool {
     !options.is_for_device
-        && table.states().all(|(slot, state)| {
+        && table.states().all(|(_, state)| {
             state.is_enabled
                 && state.current().uses.owners_for(Field::Foreign).next().is_none()
-                && is_in_line(table, slot)
+                && !matches!(state.current().action, Action::Child)
         })
 }
 
@@ -146,10 +141,6 @@ fn shape(table: &Table, options: &InstantiateOptions) -> Shape {
         describe(action, &mut shape);
         shape[start] = (shape.len() - start) as u64;
     }
-    // The update of a child node pairs its nodes in the order of their adding.
-    let mut inner = table.topology.descendants(None);
-    inner.retain(|&slot| table.topology[slot].parent.is_some());
-    shape.extend(inner.iter().map(|slot| positions[slot]));
     shape.into()
 }
 
