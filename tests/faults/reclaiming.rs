@@ -191,6 +191,32 @@ fn the_library_never_makes_the_call_that_a_full_stream_would_block() {
     });
 }
 
+/// The driver stalls all launches to make room for more executables than it has ever had.
+#[test]
+fn dropped_executables_do_not_pile_up_behind_a_cleanup_that_lags() {
+    struct Slow;
+    impl Drop for Slow {
+        fn drop(&mut self) {
+            std::thread::sleep(std::time::Duration::from_millis(100));
+        }
+    }
+    on_sim(Options::default(), |t, sim| {
+        let (state, gate) = (t.word(0)?, t.gate()?);
+        for (width, most) in [(2, 4), (16, 1)] {
+            let graph = t.fan(width, t.kernels.fold(&state, 1))?.0;
+            flush()?;
+            t.context.handle().drop_later(Slow);
+            for _ in 0..40 {
+                let _exec = graph.instantiate()?;
+                let alive = sim.live_objects().into_iter().filter(|&kind| kind == "executable");
+                assert!(alive.count() <= most, "width {width}");
+            }
+        }
+        gate.open();
+        Ok(())
+    });
+}
+
 #[test]
 fn an_update_that_waits_on_one_device_holds_up_none_on_another() {
     let mut options = Options::default();

@@ -123,6 +123,7 @@ impl Graph {
 
     fn directly(&self, flags: Flags, fate: Fate) -> Result<Instance> {
         let (context, graph) = (self.handle.context(), &self.definition);
+        context.keep_pace_with_executables();
         if !matches!(fate, Fate::Destroyed) {
             context.keep_pace_with_leftovers();
         }

@@ -29,6 +29,9 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// How often it tries again meanwhile.
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
+/// An instantiation waits for cleanup from this much on: one executable that could be recycled, or four others.
+const EXECUTABLE_BACKLOG: usize = 1 << 20;
+
 /// Something that holds dropped memory for speed, and lets go of it when memory runs out.
 #[doc(hidden)]
 pub trait Reclaim: Send + Sync {
@@ -128,6 +131,15 @@ impl Context {
         self.keep_pace();
         if role::may_block().is_ok() {
             self.await_room_for_leftovers();
+        }
+    }
+
+    /// For a thread that is about to instantiate: lets cleanup destroy or empty the dropped executables first. The
+    /// driver stalls all launches to make room for more of them than it has ever had.
+    #[doc(hidden)]
+    pub fn keep_pace_with_executables(&self) {
+        if self.usage().executable_backlog.load(Relaxed) >= EXECUTABLE_BACKLOG {
+            cleanup::try_flush();
         }
     }
 

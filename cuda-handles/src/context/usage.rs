@@ -50,6 +50,8 @@ pub(crate) struct Usage {
     dropped_host: AtomicUsize,
     /// All that is dropped and waits for the cleanup thread.
     pub(super) backlog: AtomicUsize,
+    /// What the driver holds on the device for the executables among that.
+    pub(super) executable_backlog: AtomicUsize,
     /// The least memory that was seen in use since cleanup last caught up.
     pub(super) low_water: AtomicUsize,
     pub(super) budget: AtomicUsize,
@@ -57,13 +59,15 @@ pub(crate) struct Usage {
 
 impl Default for Usage {
     fn default() -> Self {
-        let (device, pinned, dropped_device, dropped_host, backlog, low_water) = Default::default();
+        let (device, pinned, dropped_device, dropped_host, backlog, executable_backlog, low_water) =
+            Default::default();
         Self {
             device,
             pinned,
             dropped_device,
             dropped_host,
             backlog,
+            executable_backlog,
             low_water,
             budget: DEFAULT_BUDGET.into(),
         }
@@ -140,14 +144,18 @@ impl Backlog {
         Self { bytes, charge: Charge::new(context, Size::default()) }
     }
 
+    /// For a graph, which has nothing on the device, or an executable.
     pub(crate) fn of_object(context: &Context, size: Size) -> Self {
         context.usage().backlog.fetch_add(size.most(), Relaxed);
+        context.usage().executable_backlog.fetch_add(size.device, Relaxed);
         Self { bytes: size.most(), charge: Charge::new(context, size) }
     }
 }
 
 impl Drop for Backlog {
     fn drop(&mut self) {
-        self.charge.context.usage().backlog.fetch_sub(self.bytes, Relaxed);
+        let usage = self.charge.context.usage();
+        usage.backlog.fetch_sub(self.bytes, Relaxed);
+        usage.executable_backlog.fetch_sub(self.charge.size.device, Relaxed);
     }
 }

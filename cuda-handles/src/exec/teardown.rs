@@ -28,6 +28,9 @@ const NODE: Size = Size { device: 2560, host: 5632 };
 /// And for an executable as such. One with 16 branches takes this much of the device.
 const OVERHEAD: Size = Size { device: 1 << 20, host: 64 << 10 };
 
+/// For one that is destroyed at once, which has a few branches at most.
+const QUICK_OVERHEAD: Size = Size { device: 256 << 10, host: 0 };
+
 /// What happens to an executable after its last handle is dropped.
 ///
 /// To destroy one with branches that meet again, with conditional nodes or for device launch, the driver
@@ -80,7 +83,7 @@ impl fmt::Debug for Remains {
 impl Inner {
     fn estimate(&self) -> Size {
         let nodes = lock(&self.remains).nodes;
-        let overhead = if self.teardown == Teardown::AtOnce { Size::default() } else { OVERHEAD };
+        let overhead = if self.teardown == Teardown::AtOnce { QUICK_OVERHEAD } else { OVERHEAD };
         overhead.plus(Size { device: nodes * NODE.device, host: nodes * NODE.host })
     }
 
@@ -178,10 +181,16 @@ impl Executable {
     #[doc(hidden)]
     pub unsafe fn recycle(context: &Context, shape: &Shape) -> Option<(Self, Spare)> {
         role::may_call_driver().ok()?;
-        let Dropped { exec, spare, .. } = *context.take_leftover(|dropped: &Dropped| {
-            dropped.can_serve
-                && dropped.spare.as_ref().is_some_and(|spare| spare.shape == *shape)
-                && dropped.last_launch.as_ref().is_none_or(Position::is_over)
+        let take = || {
+            context.take_leftover(|dropped: &Dropped| {
+                dropped.can_serve
+                    && dropped.spare.as_ref().is_some_and(|spare| spare.shape == *shape)
+                    && dropped.last_launch.as_ref().is_none_or(Position::is_over)
+            })
+        };
+        let Dropped { exec, spare, .. } = *take().or_else(|| {
+            context.keep_pace_with_executables();
+            take()
         })?;
         lock(&exec.in_use).inherited.clear();
         Some((Self(Handle::new(Inner { remains: Mutex::default(), ..exec })), spare?))
