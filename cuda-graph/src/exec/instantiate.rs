@@ -59,7 +59,7 @@ impl Graph {
         context.enter(|_| graph.expect_sound().and_then(|()| graph.expect_complete()))?;
         let (nodes, fate) = (Nodes::of(graph), Fate::of(graph, options));
         let (mut has_priorities, mut inherits_priorities) = (false, false);
-        for kernel in graph.versions().flatten().filter_map(|version| version.action.as_kernel()) {
+        for kernel in graph.actions().filter_map(Action::as_kernel) {
             has_priorities |= kernel.attributes.priority > Priority(0);
             inherits_priorities |= kernel.inherited > Priority(0);
         }
@@ -146,10 +146,8 @@ impl Graph {
         // The executable before may have been dropped and not yet destroyed. Another library's nodes of an
         // unknown type can be conditional.
         let is_taken = |error: &Error| {
-            let mut actions = graph.versions().flatten().map(|version| &version.action);
             error.code() == Some(CUresult::CUDA_ERROR_NOT_SUPPORTED)
-                && (graph.is_exclusive()
-                    || actions.any(|action| matches!(action, Action::Other(_))))
+                && (graph.is_exclusive() || graph.has_unknown_node())
         };
         let mut outcome = context.reclaiming(instantiate);
         for hasten in [&flush as &dyn Fn() -> Result<()>, &|| context.trim()] {

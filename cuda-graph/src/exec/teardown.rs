@@ -26,10 +26,6 @@ use crate::{
 /// With more branches than this, the driver can wait to destroy an executable of any kind.
 const MAX_QUICK_BRANCHES: usize = 6;
 
-fn actions(graph: &Definition) -> impl Iterator<Item = &Action> {
-    graph.versions().flatten().map(|version| &version.action)
-}
-
 /// Whether branches can meet again, as they also do at the end of a child graph and at the free of an allocation.
 fn can_join(graph: &Definition) -> bool {
     let mut ended = FxHashSet::default();
@@ -45,7 +41,7 @@ fn is_plain(graph: &Definition) -> bool {
     let after = || graph.topology.iter().map(|(_, entry)| &entry.after);
     after().filter(|links| links.is_empty()).count() == 1
         && after().flatten().all(|link| link.kind() == EdgeKind::Completion)
-        && actions(graph).all(|action| {
+        && graph.actions().all(|action| {
             action.node_type() == CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL
                 && action.attributes() == Action::NO_ATTRIBUTES
         })
@@ -73,11 +69,11 @@ impl Fate {
     pub(super) fn of(graph: &Definition, options: &InstantiateOptions) -> Self {
         let is_quick = graph.conditions.is_empty()
             && !options.is_for_device
-            && !actions(graph).any(|action| matches!(action, Action::Other(_)))
+            && !graph.has_unknown_node()
             && has_quick_shape(graph);
         if is_quick {
             Self::Destroyed
-        } else if actions(graph).all(Skeleton::can_copy) {
+        } else if graph.actions().all(Skeleton::can_copy) {
             Self::Emptied
         } else {
             Self::keeping(graph)

@@ -28,7 +28,7 @@ use super::{
 use crate::{
     error::invalid,
     id::{GraphId, Serial, Slot},
-    op::Version,
+    op::{Action, Version},
 };
 
 #[derive(Clone)]
@@ -105,6 +105,16 @@ impl Definition {
     /// By slot.
     pub(crate) fn versions(&self) -> impl Iterator<Item = Option<&Version>> {
         self.contents.iter().map(|content| Some(&content.as_ref()?.version))
+    }
+
+    /// Of every node, at every depth.
+    pub(crate) fn actions(&self) -> impl Iterator<Item = &Action> {
+        self.versions().flatten().map(|version| &version.action)
+    }
+
+    /// Whether another library has given it a node of a type that this one does not read.
+    pub(crate) fn has_unknown_node(&self) -> bool {
+        self.actions().any(|action| matches!(action, Action::Other(_)))
     }
 
     /// Each owner with its size, some of them several times.

@@ -106,9 +106,7 @@ impl Work {
     pub(super) fn fits_in_body(&self) -> bool {
         match self {
             Self::Operation(operation) => fits_in_body(&operation.0.action),
-            Self::Block(block) => {
-                block.definition.versions().flatten().all(|version| fits_in_body(&version.action))
-            }
+            Self::Block(block) => block.definition.actions().all(fits_in_body),
             Self::Allocating(_) => false,
             Self::Conditional(..) => true,
         }
