@@ -119,6 +119,36 @@ fn a_recycled_executable_keeps_nothing_of_its_last_use_and_takes_every_update() 
 }
 
 #[test]
+fn a_child_whose_nodes_were_added_in_another_order_is_patched_at_the_right_node() {
+    run(|t| {
+        let (gate, words) = (keep_busy(t)?, DeviceBuffer::<u32>::zeroed(&t.context, 3)?);
+        let fold =
+            |index, value| Result::<_>::Ok(t.kernels.fold(&words.slice(index..=index)?, value));
+        let child = |order: [usize; 2]| {
+            let mut graph = Graph::new(&t.context)?;
+            let mut nodes =
+                order.map(|index| (index, graph.add(fold(index, 1).unwrap(), &[]).unwrap()));
+            nodes.sort_by_key(|(index, _)| *index);
+            graph.add(Operation::empty(), &[&nodes[0].1, &nodes[1].1])?;
+            Result::<_>::Ok((graph, nodes[0].1.clone()))
+        };
+        for order in [[0, 1], [1, 0], [1, 0], [0, 1]] {
+            let ((mut graph, _), (inner, first)) = (t.fan(8, Operation::empty())?, child(order)?);
+            let node = graph.embed(&inner, &[])?;
+            let mut exec = graph.instantiate()?;
+            exec.update_child(&node, &child(order)?.0)?;
+            exec.update_node(&graph.find_in(&node, &first)?, fold(2, 3)?)?;
+            t.stream.submit(Fill::new(&words, 0)?)?;
+            assert_eq!(t.after(&exec, &words)?, [0, 1, 3]);
+            drop(exec);
+            flush()?;
+        }
+        gate.open();
+        Ok(())
+    });
+}
+
+#[test]
 fn an_executable_with_a_child_is_not_reused_and_takes_its_update() {
     run(|t| {
         let (gate, words) = (keep_busy(t)?, DeviceBuffer::<u32>::zeroed(&t.context, 2)?);
