@@ -7,7 +7,7 @@ use std::{
     ffi::c_void,
     fmt,
     panic::{self, AssertUnwindSafe},
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, Weak},
 };
 
 use cuda_sys::{CUDA_HOST_NODE_PARAMS, CUgraphNodeParams, CUgraphNodeType};
@@ -36,12 +36,26 @@ pub struct Callback(Arc<Inner>);
 
 struct Inner {
     body: Arc<Body>,
-    outcomes: Mutex<Outcomes>,
+    tally: Arc<Tally>,
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        lock(&self.body.spare).push(self.tally.clone());
+    }
 }
 
 struct Body {
     closure: Contained<Box<Closure>>,
     scope: CallbackScope,
+    /// The tallies that no callback has now. So each lives as long as the body.
+    spare: Mutex<Vec<Arc<Tally>>>,
+}
+
+/// What the driver has a pointer to.
+struct Tally {
+    body: Weak<Body>,
+    outcomes: Mutex<Outcomes>,
 }
 
 /// Counts a callback's runs, from 1.
@@ -72,15 +86,16 @@ fn describe(panic: &(dyn Any + Send)) -> String {
     format!("panicked: {}", text.unwrap_or("(no message)"))
 }
 
-unsafe extern "C" fn trampoline(inner: *mut c_void) {
-    // SAFETY: whoever queued `Callback::params` keeps the callback alive until it has run.
-    unsafe { &*inner.cast::<Inner>() }.run();
+unsafe extern "C" fn trampoline(tally: *mut c_void) {
+    // SAFETY: whoever queued `Callback::params` keeps the body alive until it has run, and so the tally.
+    unsafe { &*tally.cast::<Tally>() }.run();
 }
 
-impl Inner {
+impl Tally {
     fn run(&self) {
+        let Some(body) = self.body.upgrade() else { return };
         let role = role::assume(Role::Callback);
-        let Body { closure, scope } = &*self.body;
+        let Body { closure, scope, .. } = &*body;
         let run = || closure(scope).err().map(|error| format!("failed: {error}"));
         let failure = panic::catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
             let description = describe(&*panic);
@@ -102,23 +117,31 @@ impl Callback {
     ) -> Self {
         let scope = CallbackScope { declared };
         let closure = Contained::new(Box::new(closure) as Box<Closure>);
-        let body = Arc::new(Body { closure, scope });
-        Self(Arc::new(Inner { body, outcomes: Mutex::default() }))
+        Self::of(Arc::new(Body { closure, scope, spare: Mutex::default() }))
     }
 
-    /// The same closure, with failures of its own. Where the runs of a callback and its clones
-    /// overtake each other on several streams, a failure can be reported on the wrong one of them.
+    fn of(body: Arc<Body>) -> Self {
+        let spare = lock(&body.spare).pop();
+        let tally = spare.unwrap_or_else(|| {
+            Arc::new(Tally { body: Arc::downgrade(&body), outcomes: Mutex::default() })
+        });
+        *lock(&tally.outcomes) = Outcomes::default();
+        Self(Arc::new(Inner { body, tally }))
+    }
+
+    /// The same closure with a count of its own, for runs that can overtake this one's. The
+    /// [`owner`](Self::owner) of either keeps the [`params`](Self::params) of both valid.
     #[doc(hidden)]
     #[must_use]
     pub fn separate(&self) -> Self {
-        Self(Arc::new(Inner { body: self.0.body.clone(), outcomes: Mutex::default() }))
+        Self::of(self.0.body.clone())
     }
 
     /// The function and its argument, for the driver. Each submission that runs them names one
     /// [`HostEffects::of_callback`](crate::HostEffects::of_callback) for each run, and a graph
     /// that has them holds this callback's [`owner`](Self::owner).
     pub fn params(&self) -> CUDA_HOST_NODE_PARAMS {
-        let data = Arc::as_ptr(&self.0).cast_mut().cast();
+        let data = Arc::as_ptr(&self.0.tally).cast_mut().cast();
         CUDA_HOST_NODE_PARAMS { fn_: Some(trampoline), userData: data }
     }
 
@@ -142,25 +165,25 @@ impl Callback {
 
     /// Runs it on this thread, as the driver would on its own.
     pub(crate) fn run(&self) {
-        self.0.run();
+        self.0.tally.run();
     }
 
     pub(crate) fn has_run(&self, run: Run) -> bool {
-        lock(&self.0.outcomes).ran >= run
+        lock(&self.0.tally.outcomes).ran >= run
     }
 
     /// For a submission that has just been queued.
     pub(crate) fn expect_run(&self) -> Run {
-        let submitted = &mut lock(&self.0.outcomes).submitted;
+        let submitted = &mut lock(&self.0.tally.outcomes).submitted;
         submitted.0 += 1;
         *submitted
     }
 
     /// For a submission that has finished: how its run failed, if it did.
     pub(crate) fn collect(&self, run: Run) -> Option<String> {
-        let outcomes = &mut *lock(&self.0.outcomes);
+        let outcomes = &mut *lock(&self.0.tally.outcomes);
         outcomes.collected.0 += 1;
-        // If runs have overtaken each other, a failure is better misplaced than lost.
+        // Another library's launches are not counted. A failure is better misplaced than lost.
         let takes_any = outcomes.ran < run || outcomes.collected == outcomes.submitted;
         let exact = outcomes.failures.iter().position(|&(failed, _)| failed == run);
         outcomes.failures.remove(exact.or(takes_any.then_some(0))?).map(|(_, failure)| failure)

@@ -6,8 +6,11 @@ use std::sync::{
     mpsc,
 };
 
-use cuda_graph::{ErrorKind, Event, HostCall, PinnedBuffer, Stream, Transfer, flush};
-use cuda_suite::{Probe, refused, run};
+use cuda_graph::{
+    ErrorKind, Event, Executable, Fill, Graph, HostCall, PinnedBuffer, Result, Stream, Transfer,
+    flush,
+};
+use cuda_suite::{Probe, Rig, refused, run};
 
 const FAILED: ErrorKind = ErrorKind::CallbackFailed;
 
@@ -204,6 +207,65 @@ fn one_executable_launched_on_two_streams_fails_on_the_right_one() {
         exec.launch(&other)?;
         refused(other.synchronize(), FAILED, &["run 1"]);
         Ok(t.stream.synchronize()?)
+    });
+}
+
+#[test]
+fn executables_that_share_a_callback_each_report_their_own_run() {
+    type Share = fn(&Rig, &HostCall) -> Result<[Executable; 2]>;
+    fn twice(make: impl Fn() -> Result<Executable>) -> Result<[Executable; 2]> {
+        Ok([make()?, make()?])
+    }
+    let ways: [Share; 6] = [
+        |t, call| twice(|| Ok(t.exec_of(call)?.0)),
+        |t, call| {
+            let (graph, _) = t.graph_of(call)?;
+            twice(|| graph.instantiate())
+        },
+        |t, call| {
+            // Its join makes it one that is recycled.
+            let (mut graph, fills) = t.fan(2, Fill::new(&t.word(0)?, 1)?)?;
+            graph.add(call, &[&fills[0], &fills[1]])?;
+            twice(|| graph.instantiate())
+        },
+        |t, call| {
+            let (graph, _) = t.graph_of(call)?;
+            twice(|| {
+                let (mut exec, _) = t.exec_of(failing_in(&[]))?;
+                exec.update(&graph).map(|()| exec)
+            })
+        },
+        |t, call| {
+            let (graph, node) = t.graph_of(failing_in(&[]))?;
+            twice(|| {
+                let mut exec = graph.instantiate()?;
+                exec.update_node(&node, call).map(|()| exec)
+            })
+        },
+        |t, call| {
+            let (mut graph, (child, _)) = (Graph::new(&t.context)?, t.graph_of(call)?);
+            let node = graph.embed(&t.graph_of(failing_in(&[]))?.0, &[])?;
+            twice(|| {
+                let mut exec = graph.instantiate()?;
+                exec.update_child(&node, &child).map(|()| exec)
+            })
+        },
+    ];
+    run(|t| {
+        let other = Stream::new(&t.context)?;
+        for share in ways {
+            let ([late, early], gate) = (share(t, &failing_in(&[1]))?, t.gate()?);
+            late.launch(&t.stream)?;
+            early.launch(&other)?;
+            other.synchronize()?;
+            let other_gate = t.gate_on(&other)?;
+            early.launch(&other)?;
+            gate.open();
+            refused(t.stream.synchronize(), FAILED, &["run 1"]);
+            other_gate.open();
+            other.synchronize()?;
+        }
+        Ok(())
     });
 }
 

@@ -12,6 +12,7 @@ use cuda_handles::{
 use super::{
     Executable, InstantiateOptions,
     accumulator::Accumulator,
+    callbacks::OwnCallbacks,
     nodes::Nodes,
     refusal,
     skeleton::Skeleton,
@@ -57,7 +58,8 @@ impl Graph {
         let (context, graph) = (self.handle.context(), &self.definition);
         // A forked child must not touch the locks.
         context.enter(|_| graph.expect_sound().and_then(|()| graph.expect_complete()))?;
-        let (nodes, fate) = (Nodes::of(graph), Fate::of(graph, options));
+        let (mut nodes, fate) = (Nodes::of(graph), Fate::of(graph, options));
+        let callbacks = OwnCallbacks::of(graph);
         let (mut has_priorities, mut inherits_priorities) = (false, false);
         for kernel in graph.actions().filter_map(Action::as_kernel) {
             has_priorities |= kernel.attributes.priority > Priority(0);
@@ -68,10 +70,12 @@ impl Graph {
         // Whatever goes wrong with a skeleton, the graph itself works or gives the better error.
         let is_recyclable =
             matches!(fate, Fate::Emptied) && teardown::can_be_recycled(&nodes.table, options);
-        let recycled =
-            is_recyclable.then(|| unwitnessed(|| self.by_skeleton(&nodes, options, flags)));
-        let Instance { handle, accumulator, skeleton, exclusive, earlier } =
-            recycled.and_then(Result::ok).map_or_else(|| self.directly(flags, fate), Ok)?;
+        let recycled = is_recyclable
+            .then(|| unwitnessed(|| self.by_skeleton(&nodes, &callbacks, options, flags)));
+        let Instance { handle, accumulator, skeleton, exclusive, earlier } = recycled
+            .and_then(Result::ok)
+            .map_or_else(|| self.directly(&callbacks, flags, fate), Ok)?;
+        callbacks.commit(&mut nodes, graph.topology.iter().map(|(slot, _)| (slot, slot)));
         let exec = Executable {
             nodes,
             accumulator,
@@ -93,6 +97,7 @@ impl Graph {
     fn by_skeleton(
         &self,
         nodes: &Nodes,
+        callbacks: &OwnCallbacks<'_>,
         options: &InstantiateOptions,
         flags: Flags,
     ) -> Result<Instance> {
@@ -114,6 +119,7 @@ impl Graph {
             };
         let (accumulator, exclusive, earlier) = handle.edit(&self.handle, |exec| {
             let earlier = graph.prepare_instance(exec.graph())?;
+            callbacks.offer(exec.graph())?;
             let (updated, accumulator) =
                 Accumulator::lend(self.context(), exec.graph(), || exec.update())?;
             Ok(updated.map(|()| (accumulator, graph.begin_turn(), earlier))?)
@@ -121,7 +127,7 @@ impl Graph {
         Ok(Instance { handle, accumulator, skeleton: Some(skeleton), exclusive, earlier })
     }
 
-    fn directly(&self, flags: Flags, fate: Fate) -> Result<Instance> {
+    fn directly(&self, callbacks: &OwnCallbacks<'_>, flags: Flags, fate: Fate) -> Result<Instance> {
         let (context, graph) = (self.handle.context(), &self.definition);
         context.keep_pace_with_executables();
         if !matches!(fate, Fate::Destroyed) {
@@ -130,6 +136,7 @@ impl Graph {
         let instantiate = || {
             self.handle.edit(|root| {
                 let earlier = graph.prepare_instance(root)?;
+                callbacks.offer(root)?;
                 let (handle, accumulator) = Accumulator::lend(self.context(), root, || {
                     handles::Executable::instantiate(root, flags, fate.teardown())
                 })?;

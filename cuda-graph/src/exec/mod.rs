@@ -3,6 +3,7 @@
 
 mod accumulator;
 mod applied;
+mod callbacks;
 mod effects;
 mod instantiate;
 mod node_update;

@@ -3,7 +3,7 @@
 
 use std::iter;
 
-use cuda_handles::{self as handles, Error, ExecutableEditor, Owner, Result, sys};
+use cuda_handles::{self as handles, Callback, Error, ExecutableEditor, Owner, Result, sys};
 
 use super::{Executable, nodes::State, refusal, skeleton::Skeleton};
 use crate::{
@@ -126,6 +126,25 @@ impl Executable {
     }
 
     fn set_params(&mut self, node: &Node, new: &Parts) -> Result<&mut State> {
+        match &new.action {
+            Action::Host(callback) => self.set_callback(node, new, callback),
+            _ => self.set_params_as_given(node, new),
+        }
+    }
+
+    /// Gives it a count of its own. The owner of `callback` covers that too.
+    #[cold]
+    fn set_callback(
+        &mut self,
+        node: &Node,
+        new: &Parts,
+        callback: &Callback,
+    ) -> Result<&mut State> {
+        let own = Parts { action: Action::Host(callback.separate()), ..new.clone() };
+        self.set_params_as_given(node, &own)
+    }
+
+    fn set_params_as_given(&mut self, node: &Node, new: &Parts) -> Result<&mut State> {
         let (state, context) = (self.nodes.state(node)?, self.handle.context());
         let old = &state.current().action;
         new.check(context)?;

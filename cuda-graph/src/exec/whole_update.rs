@@ -6,8 +6,8 @@ use std::{mem, sync::Arc};
 use cuda_handles::{Error, ErrorKind, Refusal, Result, unwitnessed};
 
 use super::{
-    Applied, Executable, Reason, accumulator::Accumulator, node_update::source_of, refusal,
-    teardown::Fate,
+    Applied, Executable, Reason, accumulator::Accumulator, callbacks::OwnCallbacks,
+    node_update::source_of, refusal, teardown::Fate,
 };
 use crate::{
     error::invalid,
@@ -62,7 +62,9 @@ impl Executable {
         let pairs =
             Pairs { ours: topology.pairing_order(), theirs: graph.topology.pairing_order(), graph };
         self.check(pairs)?;
+        let callbacks = OwnCallbacks::of(graph);
         let (updated, accumulator) = self.handle.edit(&source.handle, |exec| {
+            callbacks.offer(exec.graph())?;
             Accumulator::lend(source.context(), exec.graph(), || exec.update())
         })?;
         updated.map_err(|refusal| self.explain(refusal, pairs))?;
@@ -70,7 +72,7 @@ impl Executable {
         if let Fate::Kept(_) = self.fate {
             self.fate = Fate::keeping(graph);
         }
-        self.commit(pairs);
+        self.commit(pairs, callbacks);
         Ok(())
     }
 
@@ -95,12 +97,13 @@ impl Executable {
         })
     }
 
-    fn commit(&mut self, pairs: Pairs<'_>) {
+    fn commit(&mut self, pairs: Pairs<'_>, callbacks: OwnCallbacks<'_>) {
         let versions = pairs.iter().map(|(ours, theirs)| (ours, pairs.graph.version(theirs)));
         if self.handle.is_lent() {
             versions.clone().for_each(|(_, version)| version.uses.lend());
         }
         self.nodes.rebase(self.handle.context(), versions);
+        callbacks.commit(&mut self.nodes, pairs.iter());
     }
 
     fn difference(&self, pairs: Pairs<'_>, (ours, theirs): (Slot, Slot)) -> Option<String> {
@@ -138,6 +141,7 @@ impl Executable {
             (table.topology.descendants(Some(node.slot)), graph.topology.descendants(None));
         let pairs = Pairs { ours: &ours, theirs: &theirs, graph };
         self.check(pairs)?;
+        let callbacks = OwnCallbacks::of(graph);
         let (source, raw) = source_of(&self.skeleton, node);
         let updated = context.enter(|driver| {
             context.locking_two_graphs(|| {
@@ -146,6 +150,7 @@ impl Executable {
                     // SAFETY: the node is one that was instantiated and is still there, all three
                     // objects are locked, and the driver swaps that node's user objects for the child's.
                     child.handle.edit(|child| unsafe {
+                        callbacks.offer(child)?;
                         let (exec, child) = (exec.as_raw(), child.as_raw());
                         let set = || driver.cuGraphExecChildGraphNodeSetParams(exec, raw.0, child);
                         Ok(context.changing_lineage(set)?)
@@ -159,7 +164,7 @@ impl Executable {
             });
             refusal::of_node_update(error, difference)
         })?;
-        self.commit(pairs);
+        self.commit(pairs, callbacks);
         Ok(())
     }
 
