@@ -46,6 +46,18 @@ impl Spans {
         }
     }
 
+    /// These without the bytes of `hole`. What is unknown stays so.
+    pub(crate) fn without(&self, hole: Span) -> Self {
+        let around = |&span: &Span| match span {
+            Span::UNKNOWN => [span, Span { end: 0, ..span }],
+            _ => [
+                Span { end: span.end.min(hole.start), ..span },
+                Span { start: span.start.max(hole.end), ..span },
+            ],
+        };
+        Self::Many(self.as_slice().iter().flat_map(around).filter(|it| it.start < it.end).collect())
+    }
+
     /// Lists are compared by identity.
     #[inline]
     pub(crate) fn is_same(&self, other: &Self) -> bool {

@@ -233,6 +233,33 @@ fn a_failure_is_reported_long_after_its_work_and_its_stream_are_gone() {
 }
 
 #[test]
+fn new_memory_does_not_report_the_failure_of_what_lay_there_before() {
+    run(|t| {
+        let pair =
+            || -> Result<_> { Ok((t.word(0)?, PinnedBuffer::<u32>::zeroed(&t.context, 1)?)) };
+        let (kept, (device, pinned)) = (t.word(0)?, pair()?);
+        let (mut graph, call) = t.graph_of(HostCall::new(|_| Err("no more input".into())))?;
+        let fill = graph.add(Fill::new(&device, 1)?, &[&call])?;
+        graph.add(Transfer::new(&device, &pinned)?, &[&fill])?;
+        graph.add(Fill::new(&kept, 1)?, &[&call])?;
+        graph.instantiate()?.launch(&t.stream)?;
+        let (old, held) = (pinned.address(), t.device_bytes());
+        drop((graph, call, fill, device, pinned));
+        t.await_device_bytes(held - size_of::<u32>());
+        flush()?;
+
+        let new = (0..64).map(|_| pair()).collect::<Result<Vec<_>>>()?;
+        for (device, pinned) in &new {
+            assert_eq!((device.to_vec()?[0], pinned.read()?[0]), (0, 0));
+        }
+        // The simulator never gives out a device address twice.
+        assert!(new.iter().any(|(_, pinned)| pinned.address() == old));
+        refused(kept.to_vec(), FAILED, &["no more input"]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_failure_follows_an_event_to_whoever_waits_for_it() {
     type Wait = fn(&Rig, &Event) -> Result<()>;
     let waits: [Wait; 3] = [

@@ -171,6 +171,7 @@ impl DeviceMemory {
                 context.enter_relaxed(|driver| context.pool().allocate(driver, len.max(1)))
             })?;
             context.usage().device.fetch_add(len, Relaxed);
+            context.streams().forget_writes(address, len);
             let (is_lent, tenure, context) = (false.into(), Tenure::MADE, context.clone());
             let memory =
                 Self(Handle::new(Inner { address, len, is_pooled, is_lent, tenure, context }));

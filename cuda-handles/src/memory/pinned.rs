@@ -133,7 +133,10 @@ impl PinnedMemory {
 
     fn of(context: &Context, backing: Backing, len: usize) -> Self {
         context.usage().pinned.fetch_add(len, Relaxed);
-        Self(Handle::new(Inner { backing, len, ledger: Arc::default(), context: context.clone() }))
+        let inner = Inner { backing, len, ledger: Arc::default(), context: context.clone() };
+        let memory = Self(Handle::new(inner));
+        context.streams().forget_writes(memory.address(), len);
+        memory
     }
 
     /// Takes the elements of `vec`, and pins them where they lie. If this fails, `vec` keeps them.

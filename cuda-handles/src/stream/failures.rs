@@ -11,9 +11,9 @@ use std::{
 
 use super::{in_flight::Open, queue::Queue, registry::Streams};
 use crate::{
-    access::{AccessMode, Seq},
+    access::{AccessMode, Patience, Seq},
     effects::EventUse,
-    error::Result,
+    error::{Result, unwitnessed},
     failure::{Failure, QueuedRun, Token},
     span::{Demand, Span, Spans},
     sync::lock,
@@ -89,6 +89,39 @@ pub(super) fn pass_on(queue: &Queue, open: &mut Open, event: EventUse, is_node: 
 }
 
 impl Streams {
+    /// For memory that has just been allocated. A read of it must not take the failure of whoever had those
+    /// bytes before, whose own wait would then succeed.
+    #[inline]
+    pub(crate) fn forget_writes(&self, address: u64, len: usize) {
+        if self.failures.are_possible() {
+            self.forget_writes_to(Span::new(address, len, AccessMode::Read));
+        }
+    }
+
+    fn forget_writes_to(&self, bytes: Span) {
+        let demand = Demand::new(&[bytes], false);
+        let is_met = |spans: &Spans| demand.reads_result_of(spans);
+        for queue in self.busy.list() {
+            // That work has finished, but its stream may have yet to learn of it.
+            let sweep = || -> Result<()> {
+                let written = queue.lock()?.spans.latest(Seq::default(), is_met);
+                if let Some(seq) = written {
+                    Queue::reach(&queue, seq, Patience::Poll)?;
+                    queue.sweep_spans(&mut *queue.lock()?);
+                }
+                Ok(())
+            };
+            // It is refused only where the stream cannot be asked, as in a capture.
+            let _ = unwitnessed(sweep);
+        }
+        lock(&self.failures.spoiled).retain_mut(|(spans, _)| {
+            if is_met(spans) {
+                *spans = spans.without(bytes);
+            }
+            !spans.as_slice().is_empty()
+        });
+    }
+
     /// The unreported failures that are known to have come before a write to what `demand` reads.
     pub(crate) fn failures_before(&self, demand: &Demand) -> Result<Vec<Failure>> {
         let (is_read, mut found) = (|spans: &Spans| demand.reads_result_of(spans), Vec::new());
