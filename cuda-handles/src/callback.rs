@@ -209,7 +209,7 @@ impl CallbackScope {
         let _turn = access.lock_for_copy();
         // SAFETY: the range is in bounds. It was declared, so no guard writes it and `out` is not
         // part of it, and other callbacks wait their turn.
-        unsafe { memory.start().add(offset).copy_to_nonoverlapping(out.as_mut_ptr(), out.len()) };
+        unsafe { memory.as_ptr().add(offset).copy_to_nonoverlapping(out.as_mut_ptr(), out.len()) };
         Ok(())
     }
 
@@ -219,7 +219,9 @@ impl CallbackScope {
         let _turn = access.lock_for_copy();
         // SAFETY: the range is in bounds. It was declared, so no guard covers it and `bytes` is
         // not part of it, and other callbacks wait their turn.
-        unsafe { memory.start().add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        unsafe {
+            memory.as_ptr().add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+        };
         Ok(())
     }
 

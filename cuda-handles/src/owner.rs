@@ -10,7 +10,10 @@ use std::{
     sync::Arc,
 };
 
-use crate::{memory::DeviceMemory, unwind::contain};
+use crate::{
+    memory::{DeviceMemory, PinnedMemory},
+    unwind::contain,
+};
 
 type Value = Arc<dyn Any + Send + Sync>;
 
@@ -82,10 +85,11 @@ impl Owner {
         Arc::strong_count(&self.value)
     }
 
-    /// If the value is device memory, notes that another library can reach it.
+    /// If the value is device or pinned memory, notes that another library can reach it.
     #[doc(hidden)]
     pub fn lend(&self) {
         DeviceMemory::lend_owned(&**self.value);
+        PinnedMemory::lend_owned(&**self.value);
     }
 
     /// Tells this owner's value from others.

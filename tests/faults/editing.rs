@@ -154,9 +154,9 @@ fn a_unified_operand_is_managed_memory_only_with_concurrent_managed_access() {
 #[test]
 fn a_trim_that_waits_to_destroy_an_executable_holds_up_no_other_cleanup() {
     on_sim(Options::default(), |t, sim| {
-        let (wide, theirs) = (t.fan(7, Operation::empty())?.0, Stream::non_blocking(&t.context)?);
+        let (wide, _) = t.fan(7, Operation::empty())?;
         let (other, word) = (t.exec_of(t.kernels.fold(&t.word(0)?, 1))?, t.word(0)?);
-        let (exec, hold) = (wide.instantiate()?, sim.hold(theirs.handle().as_raw()));
+        let (exec, hold) = (wide.instantiate()?, crate::hold_unseen(t, sim)?);
         drop(exec);
         std::thread::scope(|scope| {
             let trim = scope.spawn(|| t.context.trim());

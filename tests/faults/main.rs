@@ -14,9 +14,9 @@ mod scene;
 mod simulator;
 mod sweep;
 
-use cuda_graph::sys::CUresult;
-use cuda_sim::Sim;
-use cuda_suite::Outcome;
+use cuda_graph::sys::{CUresult, CUstream_flags};
+use cuda_sim::{Hold, Sim};
+use cuda_suite::{Outcome, Rig};
 
 /// A code that the library has no handling of its own for.
 const FAILURE: CUresult = CUresult::CUDA_ERROR_OPERATING_SYSTEM;
@@ -34,4 +34,15 @@ fn fail_each_call(
         })?;
     }
     Ok(())
+}
+
+/// Another library's work, on a stream that this one was never given.
+fn hold_unseen(t: &Rig, sim: &Sim) -> cuda_graph::Result<Option<Hold>> {
+    let (mut stream, flags) = (std::ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING.0);
+    // SAFETY: the place is valid, and a stream's work goes on after it is destroyed.
+    t.raw(|driver| unsafe {
+        driver.cuStreamCreate(&mut stream, flags)?;
+        let hold = sim.hold(stream);
+        driver.cuStreamDestroy(stream).map(|()| hold)
+    })
 }

@@ -106,8 +106,7 @@ fn memory_that_a_finished_launch_has_yet_to_let_go_of_is_reclaimed() {
 #[test]
 fn an_unload_behind_another_librarys_work_holds_up_no_flush_no_launch_and_no_other_context() {
     on_sim(Options::default(), |t, sim| {
-        let (kernels, foreign) = (Kernels::load(&t.context)?, Stream::non_blocking(&t.context)?);
-        let hold = sim.hold(foreign.handle().as_raw());
+        let (kernels, hold) = (Kernels::load(&t.context)?, crate::hold_unseen(t, sim)?);
         drop(kernels);
         eventually("the unload has begun", || sim.calls("cuModuleUnload") == 1);
         let state = t.word(0)?;
@@ -261,9 +260,7 @@ fn a_release_that_waits_on_one_device_holds_up_none_on_another() {
     options.devices = 2;
     on_sim(options, |first, sim| {
         let second = Context::with_driver(sim.driver(), 1)?;
-        let (kernels, foreign) =
-            (Kernels::load(&first.context)?, Stream::non_blocking(&first.context)?);
-        let hold = sim.hold(foreign.handle().as_raw());
+        let (kernels, hold) = (Kernels::load(&first.context)?, crate::hold_unseen(first, sim)?);
         drop(kernels);
         eventually("the first device's release waits", || sim.stalls() == ["cuModuleUnload"]);
         drop(PinnedBuffer::pin(&second, &mut vec![0u8; 100])?);

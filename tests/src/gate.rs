@@ -7,9 +7,9 @@ use std::{
     time::Duration,
 };
 
-use cuda_graph::{Grid, PinnedBuffer, Result, Stream};
+use cuda_graph::{Grid, Owner, PinnedBuffer, Result, Stream};
 
-use crate::Kernels;
+use crate::{Kernels, Rig};
 
 /// Whatever is queued behind this waits until it is opened or dropped.
 pub struct Gate(PinnedBuffer<u32>);
@@ -21,6 +21,31 @@ impl Gate {
         let hold = unsafe { kernels.hold.launch(Grid::new(1, 1), (flags.address(),)) };
         stream.submit(hold.keep(flags.owner()))?;
         Ok(Self(flags))
+    }
+
+    /// As another library would, so this one does not know of the work.
+    pub(crate) fn close_raw(t: &Rig, stream: &Stream) -> Result<(Self, Owner)> {
+        let flags = PinnedBuffer::zeroed(&t.context, 2)?;
+        let (hold, mut address) = (t.kernels.hold.handle().as_raw(), flags.address());
+        let (raw, mut args) = (stream.handle().as_raw(), [(&raw mut address).cast()]);
+        // SAFETY: the kernel takes the address of two words, whose owner the caller keeps for as long.
+        t.raw(|driver| unsafe {
+            driver.cuLaunchKernel(
+                hold,
+                1,
+                1,
+                1,
+                1,
+                1,
+                1,
+                0,
+                raw,
+                args.as_mut_ptr(),
+                ptr::null_mut(),
+            )
+        })?;
+        let owner = flags.owner();
+        Ok((Self(flags), owner))
     }
 
     fn flags(&self) -> &[AtomicU32; 2] {

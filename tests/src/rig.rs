@@ -3,8 +3,8 @@
 use std::{env, sync::OnceLock};
 
 use cuda_graph::{
-    Context, DeviceBuffer, Executable, Graph, MemoryUse, Node, Operation, Pod, Result, Stream,
-    flush, handles,
+    Context, DeviceBuffer, Executable, Graph, MemoryUse, Node, Operation, Owner, Pod, Result,
+    Stream, flush, handles,
     sys::{CUgraphMem_attribute, Driver, Version},
 };
 use cuda_sim::{Options, Sim};
@@ -166,6 +166,12 @@ impl Rig {
     /// Holds another stream.
     pub fn gate_on(&self, stream: &Stream) -> Result<Gate> {
         Gate::close(&self.kernels, stream)
+    }
+
+    /// The same by a raw launch, which the library does not see. The caller keeps the second result until it has
+    /// waited for the stream.
+    pub fn foreign_gate_on(&self, stream: &Stream) -> Result<(Gate, Owner)> {
+        Gate::close_raw(self, stream)
     }
 
     /// One word on the device.

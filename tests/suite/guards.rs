@@ -1,8 +1,8 @@
 //! Pinned memory never races with the host.
 
-use std::{mem, thread};
+use std::{mem, ptr, thread};
 
-use cuda_graph::{DeviceBuffer, ErrorKind, Fill, PinnedBuffer, Stream, Transfer};
+use cuda_graph::{AnyBuffer, DeviceBuffer, ErrorKind, Fill, PinnedBuffer, Stream, Transfer};
 use cuda_suite::{eventually, refused, run};
 
 const GUARDED: ErrorKind = ErrorKind::Guarded;
@@ -181,6 +181,30 @@ fn a_waiting_guard_keeps_new_work_from_starving_it() {
             gate.open();
             assert_eq!(reader.join().unwrap(), 1);
         });
+        Ok(())
+    });
+}
+
+#[test]
+fn a_guard_on_lent_memory_follows_another_librarys_work() {
+    run(|t| {
+        let (shared, unlent) =
+            (Stream::non_blocking(&t.context)?, PinnedBuffer::<u32>::zeroed(&t.context, 1)?);
+        let streams = [(&shared, shared.handle().as_raw()), (&t.stream, ptr::null_mut())];
+        for (value, (stream, raw)) in (1..).zip(streams.into_iter().cycle().take(4)) {
+            let (source, pinned) = (t.word(value)?, PinnedBuffer::<u32>::zeroed(&t.context, 1)?);
+            let to = match value {
+                1 | 2 => pinned.address(),
+                _ => AnyBuffer::from(pinned.clone()).address(),
+            };
+            let gate = t.gate_on(stream)?;
+            // SAFETY: both have a word, and outlive the read that waits for this.
+            t.raw(|driver| unsafe { driver.cuMemcpyAsync(to, source.address(), 4, raw) })?;
+            assert!(pinned.try_read()?.is_none() && pinned.try_write()?.is_none());
+            assert_eq!(unlent.read()?[0], 0);
+            assert_eq!(gate.open_during(|| pinned.read().map(|guard| guard[0]))?, value);
+            eventually("a poll succeeds", || pinned.try_write().unwrap().is_some());
+        }
         Ok(())
     });
 }

@@ -5,6 +5,14 @@ use cuda_graph::*;
 use cuda_suite::{Rig, run};
 use fastrand::Rng;
 
+#[derive(Clone, Copy)]
+struct Shape {
+    depth: usize,
+    has_one_sink: bool,
+    /// Without that, an executable with a child is made from a skeleton.
+    loses_a_node: bool,
+}
+
 /// A random graph whose every kernel writes a cell of its own. The same seed gives the same nodes and
 /// edges, and `order` decides in which order the nodes are added.
 fn build(
@@ -12,35 +20,40 @@ fn build(
     seed: u64,
     order: &mut Option<Rng>,
     cells: &mut impl Iterator<Item = DeviceBuffer<u32>>,
-    (depth, has_one_sink): (usize, bool),
+    shape: Shape,
 ) -> Result<Graph> {
     let (mut rng, mut graph) = (Rng::with_seed(seed), Graph::new(&t.context)?);
     // Its removal changes the order of the edges that stay, and must not change that of the nodes.
-    let doomed = graph.add(Operation::empty(), &[])?;
+    let doomed = graph.add(t.kernels.fold(&cells.next().unwrap(), 1), &[])?;
     let count = rng.usize(3..7);
-    let children =
-        Vec::from_iter((0..count).map(|_| (depth > 0 && rng.u8(..4) == 0).then(|| rng.u64(..))));
+    let children = Vec::from_iter(
+        (0..count).map(|_| (shape.depth > 0 && rng.u8(..4) == 0).then(|| rng.u64(..))),
+    );
     let (mut indices, mut nodes) = (Vec::from_iter(0..count), vec![None; count]);
     order.iter_mut().for_each(|order| order.shuffle(&mut indices));
     for index in indices {
         nodes[index] = Some(match children[index] {
-            Some(seed) => {
-                graph.embed(&build(t, seed, order, cells, (depth - 1, has_one_sink))?, &[])?
-            }
+            Some(seed) => graph.embed(
+                &build(t, seed, order, cells, Shape { depth: shape.depth - 1, ..shape })?,
+                &[],
+            )?,
             None => graph.add(t.kernels.fold(&cells.next().unwrap(), 1), &[])?,
         });
     }
     let nodes = Vec::from_iter(nodes.into_iter().flatten());
     // With one sink, the order of adding does not decide whether the graphs match.
     let pairs = (0..count).flat_map(|to| (0..to).map(move |from| (from, to)));
-    let mut edges =
-        Vec::from_iter(pairs.filter(|&(_, to)| has_one_sink && to == count - 1 || rng.bool()));
+    let mut edges = Vec::from_iter(
+        pairs.filter(|&(_, to)| shape.has_one_sink && to == count - 1 || rng.bool()),
+    );
     rng.shuffle(&mut edges);
     graph.add_edge(&doomed, &nodes[count - 1], EdgeKind::Completion)?;
     for &(from, to) in &edges {
         graph.add_edge(&nodes[from], &nodes[to], EdgeKind::Completion)?;
     }
-    graph.remove(&doomed)?;
+    if shape.loses_a_node {
+        graph.remove(&doomed)?;
+    }
     for &(from, to) in edges.iter().filter(|_| rng.u8(..3) == 0) {
         graph.remove_edge(&nodes[from], &nodes[to])?;
         graph.add_edge(&nodes[from], &nodes[to], EdgeKind::Completion)?;
@@ -60,20 +73,16 @@ fn kernels(graph: &Graph, nodes: Vec<Node>) -> Vec<Node> {
 fn after_a_whole_or_a_child_update_each_node_writes_the_cell_that_its_params_name() {
     run(|t| {
         let memory = DeviceBuffer::<u32>::zeroed(&t.context, 1024)?;
-        for seed in 0..40 {
+        for seed in 0..80 {
             let (by_child, cells) =
                 (seed % 2 == 1, &mut (0..1024).map(|cell| memory.slice(cell..=cell).unwrap()));
             let (mut graph, mut twin) = (Graph::new(&t.context)?, Graph::new(&t.context)?);
             // A child update pairs by the order of adding, so that must be the same.
             let is_shuffled = seed % 4 == 0;
-            let node = graph.embed(&build(t, seed, &mut None, cells, (2, is_shuffled))?, &[])?;
-            let other = build(
-                t,
-                seed,
-                &mut is_shuffled.then(|| Rng::with_seed(seed)),
-                cells,
-                (2, is_shuffled),
-            )?;
+            let shape = Shape { depth: 2, has_one_sink: is_shuffled, loses_a_node: seed < 40 };
+            let node = graph.embed(&build(t, seed, &mut None, cells, shape)?, &[])?;
+            let other =
+                build(t, seed, &mut is_shuffled.then(|| Rng::with_seed(seed)), cells, shape)?;
             twin.embed(&other, &[])?;
             let mut exec = graph.instantiate()?;
             if by_child { exec.update_child(&node, &other) } else { exec.update(&twin) }?;

@@ -252,7 +252,7 @@ fn new_memory_does_not_report_the_failure_of_what_lay_there_before() {
         for (device, pinned) in &new {
             assert_eq!((device.to_vec()?[0], pinned.read()?[0]), (0, 0));
         }
-        // The simulator never gives out a device address twice.
+        // The simulator holds back freed device addresses.
         assert!(new.iter().any(|(_, pinned)| pinned.address() == old));
         refused(kept.to_vec(), FAILED, &["no more input"]);
         Ok(())

@@ -1,7 +1,12 @@
 //! Dropped executables: which are destroyed at once, and what the others carry into their next use.
 
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
 use cuda_graph::*;
-use cuda_suite::{Gate, Probe, Rig, Traces, folded, run};
+use cuda_suite::{Gate, Probe, Rig, Traces, eventually, folded, refused, run};
 use fastrand::Rng;
 
 /// Keeps the context from falling idle, so that dropped executables stay.
@@ -149,30 +154,110 @@ fn a_child_whose_nodes_were_added_in_another_order_is_patched_at_the_right_node(
 }
 
 #[test]
-fn an_executable_with_a_child_is_not_reused_and_takes_its_update() {
+fn an_executable_with_a_child_is_reused_unless_that_has_lost_a_node() {
     run(|t| {
         let (gate, words) = (keep_busy(t)?, DeviceBuffer::<u32>::zeroed(&t.context, 2)?);
-        let chains = |value| {
-            let mut graph = Graph::new(&t.context)?;
+        let chains = |value, has_gap| {
+            let (mut graph, first) = t.graph_of(Operation::empty())?;
             for index in 0..2 {
                 let fold = t.kernels.fold(&words.slice(index..=index)?, value);
-                let first = graph.add(&fold, &[])?;
-                graph.add(fold, &[&first])?;
+                let start = graph.add(&fold, &[])?;
+                graph.add(fold, &[&start])?;
             }
-            Result::<_>::Ok(graph)
+            if has_gap { graph.remove(&first) } else { Ok(()) }.map(|()| graph)
         };
-        for value in 1..4 {
+        for (value, has_gap) in (1..).zip([false, false, false, true, true]) {
             let (mut graph, kept) = (Graph::new(&t.context)?, spare_bytes(t)?);
-            let node = graph.embed(&chains(0)?, &[])?;
+            let node = graph.embed(&chains(0, has_gap)?, &[])?;
             let mut exec = graph.instantiate()?;
-            exec.update_child(&node, &chains(value)?)?;
+            assert_eq!(spare_bytes(t)?, if has_gap { kept } else { 0 });
+            exec.update_child(&node, &chains(value, has_gap)?)?;
             t.stream.submit(Fill::new(&words, 0)?)?;
             assert_eq!(t.after(&exec, &words)?, [folded(0, [value; 2]); 2]);
-            drop(exec);
-            assert!(spare_bytes(t)? > kept);
+            t.stream.synchronize()?;
         }
         gate.open();
         Ok(())
+    });
+}
+
+#[test]
+fn a_child_is_not_updated_from_one_that_has_lost_other_nodes() {
+    run(|t| {
+        let (state, mut graph) = (t.word(0)?, Graph::new(&t.context)?);
+        let node = graph.embed(&t.graph_of(t.kernels.fold(&state, 1))?.0, &[])?;
+        let (mut exec, (mut other, _)) =
+            (graph.instantiate()?, t.graph_of(t.kernels.fold(&state, 2))?);
+        let extra = other.add(Operation::empty(), &[])?;
+        other.remove(&extra)?;
+        refused(exec.update_child(&node, &other), ErrorKind::UpdateRefused, &["removed nodes"]);
+        assert_eq!(t.after(&exec, &state)?, [1]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_graph_with_a_condition_and_a_child_is_instantiated_again_while_a_stream_is_held() {
+    run(|t| {
+        let (state, mut graph) = (t.word(0)?, Graph::new(&t.context)?);
+        let condition = graph.condition("taken", 1)?;
+        let (_, body) = graph.add_if(&condition, &[])?;
+        graph.embed(&t.graph_of(t.kernels.fold(&state, 5))?.0, &[&body])?;
+        assert_eq!(t.after(&graph.instantiate()?, &state)?, [5]);
+        let gate = keep_busy(t)?;
+        for runs in 2..5 {
+            assert_eq!(t.after(&graph.instantiate()?, &state)?, [folded(0, vec![5; runs])]);
+        }
+        gate.open();
+        Ok(())
+    });
+}
+
+#[test]
+fn a_graph_whose_last_executable_cannot_be_destroyed_yet_waits_for_that_with_a_limit() {
+    run(|t| {
+        let (state, mut graph) = (t.word(0)?, Graph::new(&t.context)?);
+        let (_buffer, ready) = graph.allocate::<u32>(2, &[])?;
+        graph.add(t.kernels.fold(&state, 5), &[&ready])?;
+        graph.add(Operation::empty(), &[&ready])?;
+        let gate = keep_busy(t)?;
+        drop(graph.instantiate()?);
+        refused(graph.instantiate(), ErrorKind::Unsupported, &["work in flight"]);
+        assert_eq!(t.after(&gate.open_during(|| graph.instantiate())?, &state)?, [5]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_flush_between_launches_does_not_make_the_context_idle() {
+    run(|t| {
+        let exec = t.fan(8, t.kernels.fold(&t.word(0)?, 1))?.0.instantiate()?;
+        let start = Instant::now();
+        exec.launch(&t.stream)?;
+        t.stream.synchronize()?;
+        drop(exec);
+        eventually("it is destroyed", || spare_bytes(t).unwrap() == 0);
+        assert!(start.elapsed() >= Duration::from_millis(50));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_context_is_not_idle_while_another_library_has_work_on_a_shared_stream() {
+    run(|t| {
+        let (state, shared) = (t.word(0)?, Stream::non_blocking(&t.context)?);
+        let exec = t.fan(8, t.kernels.fold(&state, 0))?.0.instantiate()?;
+        assert_eq!(t.after(&exec, &state)?, [0]);
+        let (gate, _flags) = t.foreign_gate_on(&shared)?;
+        drop(exec);
+        // Time for a release to begin.
+        thread::sleep(Duration::from_millis(150));
+        t.stream.submit(t.kernels.fold(&state, 5))?;
+        assert_eq!(state.to_vec()?, [5]);
+        assert!(spare_bytes(t)? > 0);
+        gate.open();
+        eventually("it is destroyed", || spare_bytes(t).unwrap() == 0);
+        Ok(shared.synchronize()?)
     });
 }
 

@@ -37,6 +37,10 @@ impl Storage for AnyMemory {
         either!(self, address())
     }
 
+    fn lend(&self) {
+        either!(self, lend())
+    }
+
     fn owner(&self) -> Owner {
         either!(self, owner())
     }

@@ -69,10 +69,7 @@ pub trait Storage: Clone + Send + Sync + 'static {
     fn from_any(memory: &AnyMemory) -> Option<Self>;
 
     /// Notes that the address has been given out.
-    #[inline]
-    fn lend(&self) {
-        self.device().map(DeviceMemory::address);
-    }
+    fn lend(&self) {}
 
     #[inline]
     fn device(&self) -> Option<&DeviceMemory> {
@@ -86,7 +83,7 @@ pub trait Storage: Clone + Send + Sync + 'static {
 }
 
 macro_rules! allocatable {
-    ($memory:ident, $variant:ident, $address:ident, $kind:expr, $condition:expr) => {
+    ($memory:ident, $variant:ident, $kind:expr, $condition:expr) => {
         impl Memory for $memory {}
 
         impl Allocate for $memory {
@@ -106,7 +103,12 @@ macro_rules! allocatable {
 
             #[inline]
             fn address(&self) -> CUdeviceptr {
-                $memory::$address(self)
+                $memory::start(self)
+            }
+
+            #[inline]
+            fn lend(&self) {
+                $memory::address(self);
             }
 
             #[inline]
@@ -147,5 +149,5 @@ fn device_kind(memory: &DeviceMemory) -> MemoryKind {
     if memory.is_pooled() { MemoryKind::Pool } else { MemoryKind::Device }
 }
 
-allocatable!(DeviceMemory, Device, start, device_kind, |_, _, _| None);
-allocatable!(PinnedMemory, Pinned, address, |_| MemoryKind::Pinned, unguarded);
+allocatable!(DeviceMemory, Device, device_kind, |_, _, _| None);
+allocatable!(PinnedMemory, Pinned, |_| MemoryKind::Pinned, unguarded);

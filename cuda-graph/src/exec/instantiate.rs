@@ -4,7 +4,7 @@
 use std::time::Instant;
 
 use cuda_handles::{
-    self as handles, Error, ErrorKind, Launches, Result, flush,
+    self as handles, Error, ErrorKind, Launches, Result,
     sys::{CUgraphInstantiate_flags as Flags, CUresult},
     unwitnessed,
 };
@@ -38,8 +38,8 @@ impl Graph {
     /// can change.
     ///
     /// A graph with [conditions](Self::condition) or [allocations](Self::allocate) has one executable at a
-    /// time. If the one before has just been dropped, this can wait for the work in flight, but only if the
-    /// driver is slow to [destroy](Executable::close) that one and it has allocations or another library's nodes.
+    /// time. If the one before has just been dropped, this can wait up to 10 s for the work in flight. That happens
+    /// only if the driver is slow to [destroy](Executable::close) that one, and it cannot be reused.
     pub fn instantiate(&self) -> Result<Executable> {
         self.instantiate_with(InstantiateOptions::new())
     }
@@ -156,16 +156,11 @@ impl Graph {
             error.code() == Some(CUresult::CUDA_ERROR_NOT_SUPPORTED)
                 && (graph.is_exclusive() || graph.has_unknown_node())
         };
-        let mut outcome = context.reclaiming(instantiate);
-        for hasten in [&flush as &dyn Fn() -> Result<()>, &|| context.trim()] {
-            if outcome.as_ref().is_err_and(is_taken) && unwitnessed(hasten).is_ok() {
-                outcome = context.reclaiming(instantiate);
-            }
-        }
+        let outcome = context.after_releases(is_taken, || context.reclaiming(instantiate));
         outcome.map_err(|error| match is_taken(&error) {
             true => (error.classified(ErrorKind::Unsupported))
                 .explained("a graph with allocations or conditions has one executable at a time")
-                .advising("drop those that it has, also from before it had either"),
+                .advising("drop those that it has, also from before it had either, and let the work in flight end"),
             false => error,
         })
     }

@@ -40,9 +40,9 @@ impl Executable {
     /// [kernel](InstantiateOptions::device_launch) to launch. It must not be changed through that, nor used
     /// by two threads at once.
     ///
-    /// Another library's launch holds all that one of ours does. But guards do not wait for it, and the
-    /// failures of its host callbacks are not reported with it. Since its end is unknown, all that node updates
-    /// have used is held from here on until a whole [update](Self::update).
+    /// Another library's launch holds all that one of ours does. Reads and guards follow it as they do all work on
+    /// [lent](crate::Buffer::address) memory, but the failures of its host callbacks are not reported with it. Since its
+    /// end is unknown, all that node updates have used is held from here on until a whole [update](Self::update).
     pub fn as_raw(&self) -> CUgraphExec {
         if !self.handle.is_lent() {
             self.nodes.table.states().for_each(|(_, state)| state.current().uses.lend());

@@ -90,13 +90,13 @@ impl Fate {
 }
 
 /// Another library's nodes can have attributes that a skeleton lacks, and an update does not bring them. The
-/// driver can refuse to update a child node that came from a skeleton.
+/// update of a child node needs the same gaps in both graphs, and a skeleton has none.
 pub(super) fn can_be_recycled(table: &Table, options: &InstantiateOptions) -> bool {
     !options.is_for_device
         && table.states().all(|(_, state)| {
             state.is_enabled
                 && state.current().uses.owners_for(Field::Foreign).next().is_none()
-                && !matches!(state.current().action, Action::Child)
+                && !(table.topology.has_gaps && matches!(state.current().action, Action::Child))
         })
 }
 
@@ -137,6 +137,10 @@ fn shape(table: &Table, options: &InstantiateOptions) -> Shape {
         describe(action, &mut shape);
         shape[start] = (shape.len() - start) as u64;
     }
+    // The update of a child node pairs its nodes in the order of their adding.
+    let mut inner = table.topology.descendants(None);
+    inner.retain(|&slot| table.topology[slot].parent.is_some());
+    shape.extend(inner.iter().map(|slot| positions[slot]));
     shape.into()
 }
 

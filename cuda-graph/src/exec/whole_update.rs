@@ -121,7 +121,7 @@ impl Executable {
     }
 
     /// As [`update`](Self::update), for the nodes within one child node. They are paired with those
-    /// of `child` in the order of their adding.
+    /// of `child` in the order of their adding. Removed nodes count too, so both must have lost the same ones.
     pub fn update_child(&mut self, node: &Node, child: &Graph) -> Result<()> {
         self.try_update_child(node, child)
             .map_err(|error| node.name.blame(error, "update", "an executable"))
@@ -162,7 +162,10 @@ impl Executable {
             let difference = pairs.iter().find_map(|pair| {
                 Some(format!("at {}, {}", graph.name(pair.1), self.difference(pairs, pair)?))
             });
-            refusal::of_node_update(error, difference)
+            let gaps = (table.topology.has_gaps || graph.topology.has_gaps).then(|| {
+                "removed nodes count too, so both graphs must have lost the same ones".into()
+            });
+            refusal::of_node_update(error, difference.or(gaps))
         })?;
         self.commit(pairs, callbacks);
         Ok(())

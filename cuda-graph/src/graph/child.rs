@@ -82,6 +82,7 @@ impl Definition {
             slots.insert(theirs, ours);
         }
         let topology = Topology::edit(&mut self.topology);
+        topology.has_gaps |= original.topology.has_gaps;
         let mut nodes = FxHashMap::default();
         for (theirs, ..) in found {
             let (entry, ours) = (&original.topology[theirs], slots[&theirs]);

@@ -59,7 +59,7 @@ struct StatusCheck {
 
 impl Check for StatusCheck {
     fn failure(&self) -> Option<Failure> {
-        let words = ptr::with_exposed_provenance::<u64>(self.slot.address() as usize);
+        let words = ptr::with_exposed_provenance::<u64>(self.slot.start() as usize);
         // SAFETY: the slot is alive, and the host has the same address for it. No guard writes it, and a
         // later launch stores the word whole.
         let word = unsafe { words.add(AT_END).read_volatile() };

@@ -51,7 +51,7 @@ impl<'a> Task<'a> {
         host: Side,
         slot: &Slot<'_>,
     ) -> Result<(Walk, Operation)> {
-        let [ours, theirs] = self.chunks.staged(chunk, slot.memory.address());
+        let [ours, theirs] = self.chunks.staged(chunk, slot.memory.start());
         let device = self.pair.ends[1 - host].store.mapped();
         let device = device.ok_or_else(|| invalid("no operand is a buffer"))?;
         let (slot, mut memory) = (slot.memory.to_any(), [&device.memory; 2]);

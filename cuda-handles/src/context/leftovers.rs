@@ -9,7 +9,6 @@ use std::{
     collections::VecDeque,
     mem,
     sync::{Condvar, Mutex, PoisonError},
-    thread,
     time::{Duration, Instant},
 };
 
@@ -18,9 +17,9 @@ use super::{
     usage::{Charge, Size},
 };
 use crate::{
-    cleanup::{self, Watch, Watching},
+    cleanup::{Watch, Watching},
     error::{Error, ErrorKind, Result},
-    stream::Position,
+    stream::{Drain, GLANCE, poll_until},
     sync::lock,
     trace,
 };
@@ -63,7 +62,7 @@ struct Pile {
     size: Size,
     /// Since when it has been past its limit.
     full_since: Option<Instant>,
-    /// Whether an allocation that has failed is waiting for them.
+    /// Whether a call that has failed is waiting for them.
     is_wanted: bool,
     is_watched: bool,
 }
@@ -89,42 +88,14 @@ pub(super) struct Leftovers {
     pausing: Mutex<()>,
 }
 
-/// The work that a context's streams had at one moment.
-pub(super) struct Drain {
-    ends: Vec<Position>,
-    since: Instant,
+/// All the work that a release would wait for, as far as the library can see it.
+fn work_in_flight(context: &Context) -> Option<Drain> {
+    Some(Drain::of(context)?.with_shared(context))
 }
 
-impl Drain {
-    /// Gives `None` if a submission is under way.
-    pub(super) fn of(context: &Context) -> Option<Self> {
-        let ends = context.streams().ends().into_iter().collect::<Option<_>>()?;
-        Some(Self { ends, since: Instant::now() })
-    }
-
-    pub(super) fn is_over(&mut self) -> bool {
-        self.ends.retain(|end| !end.is_over());
-        self.ends.is_empty()
-    }
-
-    fn patience(&self) -> Duration {
-        2 * self.since.elapsed() + LEAST_PATIENCE
-    }
-}
-
-/// Sleeps until `poll` gives a value, or `deadline` has passed.
-pub(super) fn poll_until<T>(
-    deadline: Option<Instant>,
-    mut poll: impl FnMut() -> Option<T>,
-) -> Option<T> {
-    let start = Instant::now();
-    loop {
-        let value = poll();
-        if value.is_some() || deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-            return value;
-        }
-        thread::sleep(cleanup::pause_after(start.elapsed()));
-    }
+/// For a pause that follows the end of that work.
+fn patience_after(drain: &Drain) -> Duration {
+    2 * drain.since.elapsed() + LEAST_PATIENCE
 }
 
 /// What a pause is for.
@@ -133,7 +104,8 @@ pub(super) enum Occasion {
     /// It ends as soon as a stream has work.
     Idle,
     OverBudget,
-    Shortage,
+    /// A call has failed, and may succeed without them.
+    Wanted,
     /// On the caller's thread.
     Trim,
 }
@@ -144,7 +116,7 @@ impl Occasion {
         match self {
             Self::Idle => None,
             Self::OverBudget => Some("over budget"),
-            Self::Shortage => Some("out of memory"),
+            Self::Wanted => Some("wanted"),
             Self::Trim => Some("trimmed"),
         }
     }
@@ -229,9 +201,9 @@ impl Context {
         drop(lock(&self.0.leftovers.pausing));
         while !lock(&self.0.leftovers.pile).leftovers.is_empty() {
             // Work that goes on for long must not keep the pause waiting, and others with it.
-            let Some(mut drain) = poll_until(None, || Drain::of(self)) else { break };
+            let Some(mut drain) = poll_until(None, || work_in_flight(self)) else { break };
             poll_until(None, || drain.is_over().then_some(()));
-            if let Some(outcome) = self.release_paused(Occasion::Trim, drain.patience()) {
+            if let Some(outcome) = self.release_paused(Occasion::Trim, patience_after(&drain)) {
                 return outcome;
             }
         }
@@ -243,8 +215,9 @@ impl Context {
     fn release_paused(&self, occasion: Occasion, patience: Duration) -> Option<Result<()>> {
         let (pausing, start) = (lock(&self.0.leftovers.pausing), Instant::now());
         let pause = self.streams().pause();
-        let is_quiet =
-            poll_until(Some(start + patience), || Drain::of(self)?.is_over().then_some(()));
+        let deadline = Some(start + patience);
+        let is_quiet = poll_until(deadline, || work_in_flight(self))
+            .and_then(|mut drain| poll_until(deadline, || drain.is_over().then_some(())));
         let batch = is_quiet.map(move |()| self.release_pile(occasion, pause));
         drop(pausing);
 
@@ -292,7 +265,7 @@ impl Context {
 /// The release thread's hold on a context that has leftovers.
 struct Releaser {
     context: Context,
-    /// The work that was in flight when they were seen to be past their limit.
+    /// The work that was in flight when a release was seen to be due.
     drain: Option<Drain>,
 }
 
@@ -301,21 +274,20 @@ impl Watch for Releaser {
         let Self { context, drain } = self;
         let Leftovers { pile, shrunk, .. } = &context.0.leftovers;
         let due = match &*lock(pile) {
-            pile if pile.is_wanted => Some(Occasion::Shortage),
+            pile if pile.is_wanted => Some(Occasion::Wanted),
             pile => context.is_past_limit(pile).then_some(Occasion::OverBudget),
         };
         let mut has_served = false;
         // Some tools wait for the whole context when a module is unloaded, which invalidates a capture.
-        if context.streams().are_idle() && !context.has_captures() {
-            context.release_paused(Occasion::Idle, Duration::ZERO);
-        } else if let Some(occasion) = due {
-            *drain = drain.take().or_else(|| Drain::of(context));
-            if let Some(over) = drain.take_if(Drain::is_over) {
-                let is_released = context.release_paused(occasion, over.patience()).is_some();
-                has_served = is_released && occasion == Occasion::Shortage;
-            }
-        } else {
-            *drain = None;
+        let is_idle = context.streams().have_rested() && !context.has_captures();
+        *drain = (is_idle || due.is_some())
+            .then(|| drain.take().or_else(|| work_in_flight(context)))
+            .flatten();
+        if let Some(over) = drain.take_if(Drain::is_over) {
+            let release = |occasion, patience| context.release_paused(occasion, patience).is_some();
+            let is_released = is_idle && release(Occasion::Idle, GLANCE)
+                || due.is_some_and(|occasion| release(occasion, patience_after(&over)));
+            has_served = is_released && due == Some(Occasion::Wanted);
         }
         let pile = &mut *lock(pile);
         pile.is_watched = !pile.leftovers.is_empty();

@@ -9,21 +9,19 @@ use std::{
 
 use cuda_sys::Driver;
 
-use super::{
-    Context, MemoryUse,
-    leftovers::{Drain, poll_until},
-};
+use super::{Context, MemoryUse};
 use crate::{
     cleanup,
     error::{Error, ErrorKind, Result, unwitnessed},
     role,
+    stream::{Drain, poll_until},
     sync::lock,
 };
 
 /// The driver lets go of a launch's owners up to 0.3 ms after a wait for it has returned.
 const DESTRUCTOR_LAG: Duration = Duration::from_millis(5);
 
-/// How long a failed allocation waits for work in flight, which may be waiting for its thread.
+/// How long a call that has failed waits for work in flight, which may be waiting for its thread.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// How often it tries again meanwhile.
@@ -141,6 +139,24 @@ impl Context {
         if self.usage().executable_backlog.load(Relaxed) >= EXECUTABLE_BACKLOG {
             cleanup::try_flush();
         }
+    }
+
+    /// Runs `attempt`. If a dropped object may be in its way, has that released and runs it again.
+    #[doc(hidden)]
+    pub fn after_releases<T>(
+        &self,
+        is_in_the_way: impl Fn(&Error) -> bool,
+        mut attempt: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
+        let mut outcome = attempt();
+        if outcome.as_ref().is_err_and(&is_in_the_way) && cleanup::try_flush() {
+            outcome = attempt();
+            if outcome.as_ref().is_err_and(&is_in_the_way) {
+                self.hasten_leftovers(Instant::now() + PATIENCE);
+                outcome = attempt();
+            }
+        }
+        outcome
     }
 
     /// Runs `attempt`. While that runs out of memory, takes back more of what has been dropped and runs it

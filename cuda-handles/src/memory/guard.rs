@@ -18,6 +18,7 @@ use crate::{
     footprint::Footprint,
     role,
     span::{Demand, Span},
+    stream::HostAccess,
 };
 
 fn blame(error: Error, mode: AccessMode) -> Error {
@@ -66,6 +67,9 @@ pub struct WriteGuard<'a, T>(Granted<'a, T>);
 /// A guard waits for queued work, never for another guard: one that conflicts is an error of kind
 /// [`ErrorKind::Guarded`]. It counts as held from when it starts to wait. If a host callback failed
 /// that was to write these bytes, or came before work that did, and no wait has reported that, the guard does.
+///
+/// Once the [address](Self::address) has been given out, a guard also waits for all work that may have been
+/// given it, as a [read of device memory](crate::DeviceMemory::copy_to) does.
 impl PinnedMemory {
     /// Waits for the queued work that writes these bytes.
     pub fn read<T: Pod>(&self, bytes: Range<usize>) -> Result<ReadGuard<'_, T>> {
@@ -121,12 +125,14 @@ impl PinnedMemory {
 
     fn admit(&self, access: Access, patience: Patience) -> Result<Option<Reservation>> {
         let Some(reservation) = self.exclude(access, patience)? else { return Ok(None) };
-        let streams = self.context().streams();
+        let (streams, is_lent) = (self.context().streams(), self.is_lent());
+        if is_lent && !HostAccess::reach_undeclared(self.context(), patience)? {
+            return Ok(None);
+        }
         if streams.failures.are_possible() {
             let bytes = reservation.0.span();
-            let read =
-                Span::new(self.address() + bytes.start as u64, bytes.len(), AccessMode::Read);
-            Failure::report(streams.failures_before(&Demand::new(&[read], false))?.into_iter())?;
+            let read = Span::new(self.start() + bytes.start as u64, bytes.len(), AccessMode::Read);
+            Failure::report(streams.failures_before(&Demand::new(&[read], is_lent))?.into_iter())?;
         }
         Ok(Some(reservation))
     }
@@ -163,7 +169,7 @@ impl PinnedMemory {
 
     /// `bytes` is in bounds.
     fn elements<T>(&self, bytes: Range<usize>) -> Result<NonNull<[T]>> {
-        let first = NonNull::new(self.start().wrapping_add(bytes.start).cast::<T>());
+        let first = NonNull::new(self.as_ptr().wrapping_add(bytes.start).cast::<T>());
         match (first, bytes.len().checked_rem(size_of::<T>())) {
             (Some(first), Some(0)) if first.is_aligned() => {
                 Ok(NonNull::slice_from_raw_parts(first, bytes.len() / size_of::<T>()))

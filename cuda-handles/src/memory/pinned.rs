@@ -2,8 +2,12 @@
 #![allow(unsafe_code)]
 
 use std::{
+    any::Any,
     ops::Range,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use bytemuck::Pod;
@@ -16,7 +20,7 @@ use crate::{
     context::{Backlog, Block, Context, Registered, Release, Size},
     error::{Error, ErrorKind, Result},
     footprint::Footprint,
-    handle::{Closed, Handle, Resource},
+    handle::{Boxed, Closed, Handle, Resource},
     owner::Owner,
     trace,
 };
@@ -30,6 +34,8 @@ struct Inner {
     backing: Backing,
     len: usize,
     ledger: Arc<Ledger>,
+    /// Whether its address has been given out.
+    is_lent: AtomicBool,
     context: Context,
 }
 
@@ -112,7 +118,7 @@ impl PinnedMemory {
     pub fn zeroed(context: &Context, len: usize) -> Result<Self> {
         let memory = Self::allocate(context, len)?;
         // SAFETY: the block has at least `len` bytes, and nobody else has it.
-        unsafe { memory.start().write_bytes(0, len) };
+        unsafe { memory.as_ptr().write_bytes(0, len) };
         Ok(memory)
     }
 
@@ -120,7 +126,7 @@ impl PinnedMemory {
     pub fn from_bytes(context: &Context, bytes: &[u8]) -> Result<Self> {
         let memory = Self::allocate(context, bytes.len())?;
         // SAFETY: the block is at least as long as `bytes`, and nobody else has it.
-        unsafe { memory.start().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        unsafe { memory.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         Ok(memory)
     }
 
@@ -133,9 +139,10 @@ impl PinnedMemory {
 
     fn of(context: &Context, backing: Backing, len: usize) -> Self {
         context.usage().pinned.fetch_add(len, Relaxed);
-        let inner = Inner { backing, len, ledger: Arc::default(), context: context.clone() };
+        let (ledger, is_lent) = Default::default();
+        let inner = Inner { backing, len, ledger, is_lent, context: context.clone() };
         let memory = Self(Handle::new(inner));
-        context.streams().forget_writes(memory.address(), len);
+        context.streams().forget_writes(memory.start(), len);
         memory
     }
 
@@ -203,7 +210,7 @@ impl PinnedMemory {
         Ok(Access::new(&self.0.ledger, within(start, count, self.len())?.into(), mode))
     }
 
-    pub(crate) fn start(&self) -> *mut u8 {
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
         match &self.0.backing {
             Backing::Block(block) => block.start(),
             Backing::Vec(vec) => vec.start.0.cast(),
@@ -221,10 +228,27 @@ impl PinnedMemory {
     }
 
     /// The address, which is the same on the host and the device, and valid while this handle or
-    /// an owner of it exists.
+    /// an owner of it exists. From here on guards take it that any work may have been given it.
     #[inline]
     pub fn address(&self) -> CUdeviceptr {
-        self.start().expose_provenance() as CUdeviceptr
+        self.0.is_lent.store(true, Relaxed);
+        self.start()
+    }
+
+    /// The address, for work that declares its use of the memory.
+    #[doc(hidden)]
+    #[inline]
+    pub fn start(&self) -> CUdeviceptr {
+        self.as_ptr().expose_provenance() as CUdeviceptr
+    }
+
+    pub(super) fn is_lent(&self) -> bool {
+        self.0.is_lent.load(Relaxed)
+    }
+
+    /// Notes that the address has been given out, if `value` is what an [owner](Self::owner) holds.
+    pub(crate) fn lend_owned(value: &dyn Any) {
+        value.downcast_ref::<Boxed<Inner>>().inspect(|memory| memory.is_lent.store(true, Relaxed));
     }
 
     /// The context that the memory belongs to.

@@ -1,20 +1,21 @@
-//! Orders the host's use of device memory behind the queued work on those bytes.
+//! Orders the host's use of memory behind the queued work on those bytes.
 #![allow(unsafe_code)]
 
-use std::{ptr, thread};
+use std::{ptr, thread, time::Instant};
 
-use cuda_sys::Driver;
+use cuda_sys::{CUresult, Driver};
 
 use super::{
     Stream,
+    drain::{GLANCE, poll_until},
     kind::Kind,
     position::Position,
     submit::{InCapture, Submission},
 };
 use crate::{
-    access::Patience,
+    access::{AccessMode, Patience},
     context::{Context, is_capturing},
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorKind, Result, unwitnessed},
     failure::{Failure, QueuedRun},
     memory::DeviceMemory,
     role,
@@ -31,17 +32,24 @@ pub struct HostAccess {
 
 /// Waits for the default stream, and so for every stream that takes turns with it. An event on the
 /// default stream would do that too, and would make those streams wait for each other.
-fn await_blocking_streams(driver: &Driver) -> Result<()> {
+fn reach_blocking_streams(driver: &Driver, patience: Patience) -> Result<bool> {
     // This fails if a blocking stream is capturing, where the wait would invalidate that.
     // SAFETY: every context has a default stream.
     unsafe { is_capturing(driver, ptr::null_mut()) }
         .map_err(|error| Error::from(error).explained("a blocking stream is being captured"))?;
     loop {
         // SAFETY: as above.
-        match unsafe { driver.cuStreamSynchronize(ptr::null_mut()) }.map_err(Error::from) {
+        let outcome = unsafe {
+            match patience {
+                Patience::Wait => driver.cuStreamSynchronize(ptr::null_mut()),
+                Patience::Poll => driver.cuStreamQuery(ptr::null_mut()),
+            }
+        };
+        match outcome.map_err(Error::from) {
             // Another thread began a capture just now.
             Err(error) if error.kind() == ErrorKind::Capturing => thread::yield_now(),
-            outcome => return outcome,
+            Err(error) if error.code() == Some(CUresult::CUDA_ERROR_NOT_READY) => return Ok(false),
+            outcome => return outcome.map(|()| true),
         }
     }
 }
@@ -96,13 +104,35 @@ impl HostAccess {
     pub fn wait(&self, context: &Context) -> Result<()> {
         role::may_await_results()?;
         let demand = Demand::new(&self.spans, self.is_lent);
-        let positions = Self::predecessors(context, &demand, None)?;
-        if self.is_lent {
-            context.enter_relaxed(await_blocking_streams).inspect_err(|e| context.note_fault(e))?;
-        }
-        positions.iter().try_for_each(|position| position.reach(Patience::Wait).map(drop))?;
-        context.health()?;
+        Self::reach(context, &demand, Patience::Wait)?;
         Failure::report(context.streams().failures_before(&demand)?.into_iter())
+    }
+
+    /// Returns whether the work that conflicts has finished.
+    fn reach(context: &Context, demand: &Demand, patience: Patience) -> Result<bool> {
+        let positions = Self::predecessors(context, demand, None)?;
+        let blocking = |driver: &Driver| reach_blocking_streams(driver, patience);
+        if demand.is_lent
+            && !context.enter_relaxed(blocking).inspect_err(|e| context.note_fault(e))?
+        {
+            return Ok(false);
+        }
+        // The marks on shared streams are new, so even a poll must give them a moment.
+        let deadline = Some(Instant::now() + GLANCE);
+        for position in positions {
+            let outcome = || Some(position.reach(patience)).filter(|it| !matches!(it, Ok(false)));
+            if !poll_until(deadline, outcome).unwrap_or(Ok(false))? {
+                return Ok(false);
+            }
+        }
+        context.health().map(|()| true)
+    }
+
+    /// The same for lent pinned memory, whose ledger has the work that declares it.
+    pub(crate) fn reach_undeclared(context: &Context, patience: Patience) -> Result<bool> {
+        // No memory lies there, so only work that is unknown meets it.
+        let nowhere = Demand::new(&[Span::new(0, 1, AccessMode::Read)], true);
+        unwitnessed(|| Self::reach(context, &nowhere, patience))
     }
 
     /// Makes later work on `stream` follow the conflicting work on the other streams that the library

@@ -3,6 +3,7 @@
 
 mod capture;
 mod completion;
+mod drain;
 mod failures;
 mod held;
 mod host_access;
@@ -29,8 +30,8 @@ pub use self::{
     completion::Completion,
     host_access::HostAccess,
 };
-use self::{failures::pass_on, in_flight::Open, kind::Kind, queue::Queue};
 pub(crate) use self::{
+    drain::{Drain, GLANCE, poll_until},
     in_flight::Fence,
     position::Position,
     registry::Streams,
@@ -38,6 +39,7 @@ pub(crate) use self::{
     room::Load,
     submit::{InCapture, Submission},
 };
+use self::{failures::pass_on, in_flight::Open, kind::Kind, queue::Queue};
 use crate::{
     access::Patience,
     context::Context,

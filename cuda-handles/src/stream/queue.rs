@@ -78,7 +78,7 @@ impl Queue {
     }
 
     /// An event behind all that is on the stream. The context must be current.
-    fn record(&self, driver: &Driver) -> Result<Arc<Fence>> {
+    pub(super) fn record(&self, driver: &Driver) -> Result<Arc<Fence>> {
         let record = || {
             self.expect_not_capturing(driver)?;
             // SAFETY: the stream lives as long as `self`.

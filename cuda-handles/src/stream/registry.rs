@@ -13,11 +13,12 @@ use std::{
         Condvar, Mutex, PoisonError, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
+    time::Instant,
 };
 
 use cuda_sys::{CUresult, Driver};
 
-use super::{failures::Failures, kind::Kind, position::Position, queue::Queue};
+use super::{failures::Failures, kind::Kind, queue::Queue, watch::LINGER};
 use crate::{
     context::is_capturing,
     handle::{Boxed, Handle},
@@ -49,6 +50,8 @@ impl QueueSet {
 pub(crate) struct Streams {
     /// Those that have had work lately.
     pub(super) busy: QueueSet,
+    /// The latest of those that have left `busy`.
+    last_work: Mutex<Option<Instant>>,
     /// Those that another library may be using.
     pub(super) shared: QueueSet,
     pub(crate) failures: Failures,
@@ -64,9 +67,16 @@ impl Streams {
         lock(&self.busy.0).is_empty()
     }
 
-    /// The end of each one's work so far. One that is in the middle of a submission gives `None`.
-    pub(crate) fn ends(&self) -> Vec<Option<Position>> {
-        self.busy.list().iter().map(Position::at_end).collect()
+    /// Whether they are idle, and would be so without a flush, which ends a watch early.
+    pub(crate) fn have_rested(&self) -> bool {
+        self.are_idle() && lock(&self.last_work).is_none_or(|last| last.elapsed() >= LINGER)
+    }
+
+    /// Notes that a stream's work has finished, and when the last of that was first seen.
+    pub(super) fn retire(&self, queue: &Handle<Queue>, seen: Instant) {
+        let last = &mut *lock(&self.last_work);
+        *last = Some(seen).max(*last);
+        self.busy.remove(queue);
     }
 
     /// Whether the end of the work in flight may release anything: an owner that only streams hold, or

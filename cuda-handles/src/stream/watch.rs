@@ -13,7 +13,7 @@ use crate::{
 
 /// How long a stream stays watched after its last work. Starting a watch wakes the cleanup thread,
 /// which costs as much as a launch, so a loop of launches and waits must not pay it each time.
-const LINGER: Duration = Duration::from_millis(50);
+pub(super) const LINGER: Duration = Duration::from_millis(50);
 
 /// How often the driver is asked about a stream that keeps getting work and no wait. Each time can
 /// put the submitting thread to sleep on one of the driver's locks.
@@ -79,7 +79,7 @@ impl Watch for StreamWatch {
         open.watched = false;
         queue.in_flight.seal(&mut open, None);
         queue.sweep_spans(&mut open);
-        queue.context.streams().busy.remove(&self.queue);
+        queue.context.streams().retire(&self.queue, self.latest.1);
         drop(open);
 
         queue.in_flight.release_finished();

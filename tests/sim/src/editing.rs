@@ -19,7 +19,9 @@ impl State {
         let (device, owner) = (self.graphs.device_of(graph)?, self.graphs.get(graph)?);
         owner.has_allocations |= matches!(op, Op::Allocate(_) | Op::Free(_));
         let (attributes, before, lent_args) = Default::default();
-        let node = Node { graph, op, attributes, after: Vec::new(), before, lent_args };
+        let number = owner.added;
+        owner.added += 1;
+        let node = Node { graph, number, op, attributes, after: Vec::new(), before, lent_args };
         let id = self.nodes.insert(device, node);
         owner.nodes.insert(id);
         after.into_iter().try_for_each(|edge| self.link(edge, id)).map(|()| id)
@@ -45,30 +47,30 @@ impl State {
     pub(crate) fn freeze(&mut self, graph: Id) -> Outcome<Frozen> {
         let graph = self.graphs.get(graph)?;
         let (ids, conditions) = (graph.nodes.clone(), graph.conditions.clone());
-        let user_objects = graph.references();
+        let (user_objects, added) = (graph.references(), graph.added);
         let positions: HashMap<_, _> = ids.iter().copied().zip(0..).collect();
         let mut within = HashMap::new();
         let mut nodes = Vec::new();
         for id in ids {
-            let Node { op, attributes, after, .. } = self.nodes.get(id)?.clone();
+            let Node { number, op, attributes, after, .. } = self.nodes.get(id)?.clone();
             let after = after.into_iter().map(|(from, data)| (positions[&from], data)).collect();
             let bodies: Vec<_> =
                 op.graphs().iter().map(|&body| self.freeze(body)).collect::<Outcome<_>>()?;
             for (index, body) in bodies.iter().enumerate() {
                 within.extend(body.all_nodes().map(|node| (node.id, (nodes.len(), index))));
             }
-            nodes.push(FrozenNode { id, op, attributes, after, is_enabled: true, bodies });
+            nodes.push(FrozenNode { id, number, op, attributes, after, is_enabled: true, bodies });
         }
-        Ok(Frozen { nodes, within: Arc::new(within), conditions, user_objects })
+        Ok(Frozen { nodes, added, within: Arc::new(within), conditions, user_objects })
     }
 
     pub(crate) fn clone_graph(&mut self, graph: Id, is_borrowed: bool) -> Outcome<Id> {
         let (device, original) = (self.graphs.device_of(graph)?, self.graphs.get(graph)?.clone());
         self.retain(&original.references())?;
-        let user_objects = original.user_objects;
+        let (user_objects, added) = (original.user_objects, original.added);
         let clone = self.graphs.insert(
             device,
-            Graph { user_objects, is_borrowed, original: Some(graph), ..Graph::default() },
+            Graph { added, user_objects, is_borrowed, original: Some(graph), ..Graph::default() },
         );
         let mut copies = HashMap::new();
         for id in original.nodes {

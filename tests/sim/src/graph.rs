@@ -97,6 +97,8 @@ pub(crate) type EdgeData = [u8; 2];
 #[derive(Clone)]
 pub(crate) struct Node {
     pub(crate) graph: Id,
+    /// How many nodes its graph had before it, removed ones included.
+    pub(crate) number: usize,
     pub(crate) op: Op,
     pub(crate) attributes: Attributes,
     pub(crate) after: Vec<(Id, EdgeData)>,
@@ -110,6 +112,8 @@ pub(crate) struct Node {
 pub(crate) struct Graph {
     /// In the order of their adding.
     pub(crate) nodes: BTreeSet<Id>,
+    /// How many nodes it has ever had, counting those of its original.
+    pub(crate) added: usize,
     /// Of a clone: its node for each of the original's.
     pub(crate) copies: HashMap<Id, Id>,
     /// With the number of its references to each.
@@ -144,6 +148,7 @@ impl Graph {
 #[derive(Clone)]
 pub(crate) struct FrozenNode {
     pub(crate) id: Id,
+    pub(crate) number: usize,
     pub(crate) op: Op,
     pub(crate) attributes: Attributes,
     /// With positions of other nodes.
@@ -157,6 +162,7 @@ pub(crate) struct FrozenNode {
 #[derive(Clone)]
 pub(crate) struct Frozen {
     pub(crate) nodes: Vec<FrozenNode>,
+    pub(crate) added: usize,
     /// For each node within those: the position of the one that has it, and of that one's body.
     pub(crate) within: Arc<HashMap<Id, (usize, usize)>>,
     pub(crate) conditions: Vec<u32>,

@@ -147,6 +147,9 @@ pub(crate) struct Topology {
     order: Option<Box<Order>>,
     interiors: FxHashMap<Slot, Interior>,
     pairing_order: OnceLock<Vec<Slot>>,
+    /// Whether a node was ever removed from it, or from a graph that it has a copy of. The driver's numbers
+    /// for the nodes then have gaps.
+    pub(crate) has_gaps: bool,
 }
 
 impl std::ops::Index<Slot> for Topology {
@@ -357,6 +360,7 @@ impl Topology {
         while let Some(&Dependent { to, mirror }) = self[slot].before.last() {
             self.unlink_at(to, mirror as usize);
         }
+        self.has_gaps = true;
         let Entry { parent, serial, .. } = self[slot];
         if let Some(interior) = parent.and_then(|child| self.interiors.get_mut(&child)) {
             interior.members.remove(&serial);

@@ -96,15 +96,28 @@ pub(crate) fn cuStreamDestroy(call: &mut Call<'_>, stream: CUstream) -> Outcome 
     call.state().streams.remove(stream).map(drop)
 }
 
-pub(crate) fn cuStreamSynchronize(call: &mut Call<'_>, stream: CUstream) -> Outcome {
-    // That of the default stream waits for all that are blocking, and does not hold them up.
+/// The end of a stream's work. The default stream's includes that of all blocking streams.
+fn ends_of(call: &mut Call<'_>, stream: CUstream) -> Outcome<Vec<Mark>> {
     call.expect_default_usable(stream)?;
     let mut marks =
         if call.state().is_default_stream(stream) { call.ends(true) } else { Vec::new() };
     call.state().expect_not_capturing(stream)?;
-    let awaited = call.state().streams.get(stream)?;
-    awaited.waiters += 1;
-    marks.push(Mark { stream: stream.into(), count: awaited.submitted });
+    marks.push(Mark { stream: stream.into(), count: call.state().streams.get(stream)?.submitted });
+    Ok(marks)
+}
+
+pub(crate) fn cuStreamQuery(call: &mut Call<'_>, stream: CUstream) -> Outcome {
+    let marks = ends_of(call, stream)?;
+    if marks.into_iter().all(|mark| call.state().has_reached(mark)) {
+        Ok(())
+    } else {
+        Err(NOT_READY)
+    }
+}
+
+pub(crate) fn cuStreamSynchronize(call: &mut Call<'_>, stream: CUstream) -> Outcome {
+    let marks = ends_of(call, stream)?;
+    call.state().streams.get(stream)?.waiters += 1;
     let waited = call.wait(&marks);
     call.state().streams.get(stream)?.waiters -= 1;
     waited

@@ -204,9 +204,15 @@ fn pair_by_edges(ours: &Frozen, theirs: &Frozen) -> Result<Vec<usize>, Refusal> 
     Ok(partner.into_iter().flatten().collect())
 }
 
+/// Nodes that have been removed count too.
 fn pair_by_position(ours: &Frozen, theirs: &Frozen) -> Result<Vec<usize>, Refusal> {
+    if ours.added != theirs.added {
+        return Err(topology(None));
+    }
     for (old, new) in ours.nodes.iter().zip(&theirs.nodes) {
-        if HashSet::<&_>::from_iter(&old.after) != HashSet::from_iter(&new.after) {
+        if old.number != new.number
+            || HashSet::<&_>::from_iter(&old.after) != HashSet::from_iter(&new.after)
+        {
             return Err(topology(Some(new.id)));
         }
     }

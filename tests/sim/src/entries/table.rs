@@ -264,6 +264,7 @@ entries! {
     NoCapture {
         cuStreamDestroy as PFN_cuStreamDestroy_v4000(a: CUstream);
         cuStreamSynchronize as PFN_cuStreamSynchronize_v2000(a: CUstream);
+        cuStreamQuery as PFN_cuStreamQuery_v2000(a: CUstream);
         cuEventDestroy as PFN_cuEventDestroy_v4000(a: CUevent);
         cuEventQuery as PFN_cuEventQuery_v2000(a: CUevent);
         cuEventSynchronize as PFN_cuEventSynchronize_v2000(a: CUevent);

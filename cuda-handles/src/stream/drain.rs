@@ -1,0 +1,60 @@
+//! Waiting, with a limit, for the work that a context's streams have.
+
+use std::{
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use super::{in_flight::Fence, position::Position};
+use crate::{access::Patience, cleanup, context::Context};
+
+/// Time enough for a stream with no work to pass a new event.
+pub(crate) const GLANCE: Duration = Duration::from_micros(200);
+
+/// Sleeps until `poll` gives a value, or `deadline` has passed.
+pub(crate) fn poll_until<T>(
+    deadline: Option<Instant>,
+    mut poll: impl FnMut() -> Option<T>,
+) -> Option<T> {
+    let start = Instant::now();
+    loop {
+        let value = poll();
+        if value.is_some() || deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+            return value;
+        }
+        thread::sleep(cleanup::pause_after(start.elapsed()));
+    }
+}
+
+/// The work that some streams had at one moment.
+pub(crate) struct Drain {
+    ours: Vec<Position>,
+    shared: Vec<Arc<Fence>>,
+    pub(crate) since: Instant,
+}
+
+impl Drain {
+    /// This library's work. Gives `None` if a submission is under way.
+    pub(crate) fn of(context: &Context) -> Option<Self> {
+        let busy = context.streams().busy.list();
+        let ours = busy.iter().map(Position::at_end).collect::<Option<_>>()?;
+        Some(Self { ours, shared: Vec::new(), since: Instant::now() })
+    }
+
+    /// Adds other libraries' work, on each shared stream that can take an event from any thread.
+    pub(crate) fn with_shared(mut self, context: &Context) -> Self {
+        let shared = context.streams().shared.list();
+        let reachable = shared.iter().filter(|queue| !queue.kind.is_implicit());
+        let fences = reachable.map(|queue| context.enter_relaxed(|driver| queue.record(driver)));
+        // One that is being captured takes none.
+        self.shared.extend(fences.flatten());
+        self
+    }
+
+    pub(crate) fn is_over(&mut self) -> bool {
+        self.ours.retain(|end| !end.is_over());
+        self.shared.retain(|fence| matches!(fence.reach(Patience::Poll), Ok(false)));
+        self.ours.is_empty() && self.shared.is_empty()
+    }
+}
