@@ -17,7 +17,7 @@ pub struct Span {
 }
 
 impl Span {
-    /// That of work which has not declared what it uses. Such work can reach only the device memory
+    /// That of work which has not declared what it uses. Such work can reach only the memory
     /// whose address has been given out.
     pub const UNKNOWN: Self = Self { start: 0, end: u64::MAX, mode: AccessMode::Write };
 

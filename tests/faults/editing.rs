@@ -170,3 +170,43 @@ fn a_trim_that_waits_to_destroy_an_executable_holds_up_no_other_cleanup() {
         Ok(())
     });
 }
+
+#[test]
+fn a_child_with_an_add_that_was_undone_takes_an_update_from_itself() {
+    on_sim(Options::default(), |t, sim| {
+        let (word, mut graph) = (t.word(0)?, Graph::new(&t.context)?);
+        let (mut child, _) = t.fan(8, t.kernels.fold(&t.word(0)?, 1))?;
+        sim.fail_next("cuGraphKernelNodeSetAttribute", crate::FAILURE);
+        child.add(t.kernels.fold(&word, 1).cooperative(), &[]).unwrap_err();
+        let last = child.add(t.kernels.fold(&word, 2), &[])?;
+        let node = graph.embed(&child, &[])?;
+        let mut exec = graph.instantiate()?;
+        child.update_node(&last, t.kernels.fold(&word, 3))?;
+        exec.update_child(&node, &child)?;
+        assert_eq!(t.after(&exec, &word)?, [3]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_graph_is_instantiated_again_while_other_executables_are_being_destroyed() {
+    on_sim(Options::default(), |t, sim| {
+        let (state, mut graph) = (t.word(0)?, Graph::new(&t.context)?);
+        let (_buffer, ready) = graph.allocate::<u32>(2, &[])?;
+        graph.add(t.kernels.fold(&state, 5), &[&ready])?;
+        graph.add(Operation::empty(), &[&ready])?;
+        let (exec, wide) = (graph.instantiate()?, t.fan(7, Operation::empty())?.0.instantiate()?);
+        let hold = crate::hold_unseen(t, sim)?;
+        drop(wide);
+        cuda_suite::eventually("a destroy waits", || sim.calls("cuGraphExecDestroy") == 1);
+        drop(exec);
+        flush()?;
+        let again = std::thread::scope(|scope| {
+            let again = scope.spawn(|| graph.instantiate());
+            drop(hold);
+            again.join().unwrap()
+        })?;
+        assert_eq!(t.after(&again, &state)?, [5]);
+        Ok(())
+    });
+}

@@ -1,8 +1,17 @@
 //! Pinned memory never races with the host.
 
-use std::{mem, ptr, thread};
+use std::{
+    mem, ptr,
+    sync::{
+        atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc,
+    },
+    thread,
+};
 
-use cuda_graph::{AnyBuffer, DeviceBuffer, ErrorKind, Fill, PinnedBuffer, Stream, Transfer};
+use cuda_graph::{
+    AnyBuffer, CaptureOptions, DeviceBuffer, ErrorKind, Fill, Graph, PinnedBuffer, Stream, Transfer,
+};
 use cuda_suite::{eventually, refused, run};
 
 const GUARDED: ErrorKind = ErrorKind::Guarded;
@@ -205,6 +214,64 @@ fn a_guard_on_lent_memory_follows_another_librarys_work() {
             assert_eq!(gate.open_during(|| pinned.read().map(|guard| guard[0]))?, value);
             eventually("a poll succeeds", || pinned.try_write().unwrap().is_some());
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_poll_of_lent_memory_that_fails_gets_no_work_refused() {
+    run(|t| {
+        let (word, pinned) = (t.word(7)?, PinnedBuffer::<u32>::zeroed(&t.context, 1)?);
+        let (shared, is_over) = (Stream::non_blocking(&t.context)?, AtomicBool::new(false));
+        let ((gate, _flags), _) = (t.foreign_gate_on(&shared)?, pinned.address());
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                while !is_over.load(Relaxed) {
+                    assert!(pinned.try_read().unwrap().is_none());
+                }
+            });
+            let submitted = (0..20).try_for_each(|_| {
+                t.stream.submit(Transfer::new(&word, &pinned)?)?;
+                t.stream.synchronize()
+            });
+            is_over.store(true, Relaxed);
+            submitted
+        })?;
+        assert_eq!(gate.open_during(|| pinned.read())?[0], 7);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_guard_on_lent_memory_is_refused_where_its_wait_is_not_possible() {
+    struct Reader(PinnedBuffer<u32>, mpsc::Sender<Option<ErrorKind>>);
+    impl Drop for Reader {
+        fn drop(&mut self) {
+            self.1.send(self.0.read().err().map(|error| error.kind())).unwrap();
+        }
+    }
+    run(|t| {
+        let (pinned, (sender, outcomes)) =
+            (PinnedBuffer::<u32>::zeroed(&t.context, 1)?, mpsc::channel());
+        pinned.address();
+        let read_in_a_drop = || {
+            t.context.handle().drop_later(Reader(pinned.clone(), sender.clone()));
+            outcomes.recv().unwrap()
+        };
+        let gate = t.gate()?;
+        assert_eq!(read_in_a_drop(), Some(ErrorKind::WrongThread));
+        gate.open();
+        t.stream.synchronize()?;
+        assert_eq!(read_in_a_drop(), None);
+
+        let elsewhere = || {
+            refused(pinned.read().map(drop), ErrorKind::Capturing, &["a blocking stream"]);
+            assert!(pinned.try_read().unwrap().is_none());
+        };
+        Graph::capture_with(&t.context, CaptureOptions::new().on(&t.stream).allow_empty(), |_| {
+            thread::scope(|scope| drop(scope.spawn(elsewhere)));
+            Ok(())
+        })?;
         Ok(())
     });
 }

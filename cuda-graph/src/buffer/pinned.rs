@@ -60,7 +60,8 @@ impl<T: Pod> PinnedBuffer<T> {
         }
     }
 
-    /// Waits for the queued work that writes these elements.
+    /// Waits for the queued work that writes these elements. Once the [address](Self::address) has been taken, every
+    /// guard also waits for the work that may have been given it.
     pub fn read(&self) -> Result<ReadGuard<'_, T>> {
         self.memory.read(self.bytes())
     }

@@ -66,7 +66,9 @@ impl Definition {
     ) -> bool {
         // SAFETY: the caller vouches that the node is of this graph.
         let is_undone = !self.is_being_captured && unsafe { calls::destroy(graph, raw) }.is_ok();
-        if !is_undone {
+        if is_undone {
+            Topology::edit(&mut self.topology).has_gaps = true;
+        } else {
             self.note_damage(cause);
         }
         is_undone

@@ -285,9 +285,12 @@ impl Watch for Releaser {
             .flatten();
         if let Some(over) = drain.take_if(Drain::is_over) {
             let release = |occasion, patience| context.release_paused(occasion, patience).is_some();
-            let is_released = is_idle && release(Occasion::Idle, GLANCE)
-                || due.is_some_and(|occasion| release(occasion, patience_after(&over)));
-            has_served = is_released && due == Some(Occasion::Wanted);
+            // One in an idle context can be cut short, and so does not count as serving anyone.
+            let is_released = is_idle && release(Occasion::Idle, GLANCE);
+            if let Some(occasion) = due.filter(|_| !is_released) {
+                has_served =
+                    release(occasion, patience_after(&over)) && occasion == Occasion::Wanted;
+            }
         }
         let pile = &mut *lock(pile);
         pile.is_watched = !pile.leftovers.is_empty();

@@ -152,7 +152,11 @@ impl Context {
         if outcome.as_ref().is_err_and(&is_in_the_way) && cleanup::try_flush() {
             outcome = attempt();
             if outcome.as_ref().is_err_and(&is_in_the_way) {
-                self.hasten_leftovers(Instant::now() + PATIENCE);
+                // Cleanup holds an executable back while others are destroyed, so it can take two turns.
+                let deadline = Instant::now() + PATIENCE;
+                self.hasten_leftovers(deadline);
+                cleanup::try_flush();
+                self.hasten_leftovers(deadline);
                 outcome = attempt();
             }
         }

@@ -130,7 +130,7 @@ impl Executable {
     }
 
     /// Queues a launch. If the stream has too many unfinished ones, this first waits for room. Reads by the
-    /// host take it to write all device memory whose address was given out.
+    /// host take it to write all memory whose address was given out.
     ///
     /// # Safety
     /// `effects` name all the pinned memory that the nodes use as they are now, and each

@@ -68,8 +68,9 @@ pub struct WriteGuard<'a, T>(Granted<'a, T>);
 /// [`ErrorKind::Guarded`]. It counts as held from when it starts to wait. If a host callback failed
 /// that was to write these bytes, or came before work that did, and no wait has reported that, the guard does.
 ///
-/// Once the [address](Self::address) has been given out, a guard also waits for all work that may have been
-/// given it, as a [read of device memory](crate::DeviceMemory::copy_to) does.
+/// Once the [address](Self::address) has been given out, a guard first waits for all work that may have been
+/// given it, as a [read of device memory](crate::DeviceMemory::copy_to) does. That gives [`ErrorKind::Capturing`]
+/// while a blocking stream is being captured.
 impl PinnedMemory {
     /// Waits for the queued work that writes these bytes.
     pub fn read<T: Pod>(&self, bytes: Range<usize>) -> Result<ReadGuard<'_, T>> {
@@ -126,9 +127,6 @@ impl PinnedMemory {
     fn admit(&self, access: Access, patience: Patience) -> Result<Option<Reservation>> {
         let Some(reservation) = self.exclude(access, patience)? else { return Ok(None) };
         let (streams, is_lent) = (self.context().streams(), self.is_lent());
-        if is_lent && !HostAccess::reach_undeclared(self.context(), patience)? {
-            return Ok(None);
-        }
         if streams.failures.are_possible() {
             let bytes = reservation.0.span();
             let read = Span::new(self.start() + bytes.start as u64, bytes.len(), AccessMode::Read);
@@ -140,7 +138,8 @@ impl PinnedMemory {
     fn exclude(&self, access: Access, patience: Patience) -> Result<Option<Reservation>> {
         role::may_call_driver()?;
         patience.expect_allowed(role::expect_not_capturing)?;
-        if !access.guard(patience)? {
+        let undeclared = || HostAccess::reach_undeclared(self.context(), patience);
+        if self.is_lent() && !undeclared()? || !access.guard(patience)? {
             return Ok(None);
         }
         let reservation = Reservation(access);

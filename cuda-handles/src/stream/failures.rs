@@ -11,9 +11,9 @@ use std::{
 
 use super::{in_flight::Open, queue::Queue, registry::Streams};
 use crate::{
-    access::{AccessMode, Patience, Seq},
+    access::{AccessMode, Seq},
     effects::EventUse,
-    error::{Result, unwitnessed},
+    error::Result,
     failure::{Failure, QueuedRun, Token},
     span::{Demand, Span, Spans},
     sync::lock,
@@ -100,24 +100,17 @@ impl Streams {
 
     fn forget_writes_to(&self, bytes: Span) {
         let demand = Demand::new(&[bytes], false);
-        let is_met = |spans: &Spans| demand.reads_result_of(spans);
-        for queue in self.busy.list() {
-            // That work has finished, but its stream may have yet to learn of it.
-            let sweep = || -> Result<()> {
-                let written = queue.lock()?.spans.latest(Seq::default(), is_met);
-                if let Some(seq) = written {
-                    Queue::reach(&queue, seq, Patience::Poll)?;
-                    queue.sweep_spans(&mut *queue.lock()?);
-                }
-                Ok(())
-            };
-            // It is refused only where the stream cannot be asked, as in a capture.
-            let _ = unwitnessed(sweep);
-        }
-        lock(&self.failures.spoiled).retain_mut(|(spans, _)| {
-            if is_met(spans) {
+        let forget = |spans: &mut Spans| {
+            if demand.reads_result_of(spans) {
                 *spans = spans.without(bytes);
             }
+        };
+        // Entries move from a log to the list, so the logs come first.
+        for queue in self.busy.list() {
+            queue.lock().iter_mut().flat_map(|open| open.spans.iter_mut()).for_each(forget);
+        }
+        lock(&self.failures.spoiled).retain_mut(|(spans, _)| {
+            forget(spans);
             !spans.as_slice().is_empty()
         });
     }

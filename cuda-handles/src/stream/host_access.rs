@@ -35,8 +35,12 @@ pub struct HostAccess {
 fn reach_blocking_streams(driver: &Driver, patience: Patience) -> Result<bool> {
     // This fails if a blocking stream is capturing, where the wait would invalidate that.
     // SAFETY: every context has a default stream.
-    unsafe { is_capturing(driver, ptr::null_mut()) }
-        .map_err(|error| Error::from(error).explained("a blocking stream is being captured"))?;
+    match unsafe { is_capturing(driver, ptr::null_mut()) }.map_err(Error::from) {
+        Err(error) if error.kind() == ErrorKind::Capturing && patience == Patience::Poll => {
+            return Ok(false);
+        }
+        asked => asked.map_err(|error| error.explained("a blocking stream is being captured"))?,
+    };
     loop {
         // SAFETY: as above.
         let outcome = unsafe {
@@ -61,12 +65,14 @@ impl HostAccess {
         self.is_lent |= memory.is_lent();
     }
 
-    /// The ends of the work that comes first, for the host or else a `follower` on which it is not.
+    /// The ends of the work that comes first, for the host or else a `follower` on which it is not. Gives `None`
+    /// if a poll meets a pause.
     fn predecessors(
         context: &Context,
         demand: &Demand,
         follower: Option<&Stream>,
-    ) -> Result<Vec<Position>> {
+        patience: Patience,
+    ) -> Result<Option<Vec<Position>>> {
         let is_other =
             |stream: &Stream| follower.is_none_or(|it| it.0.address() != stream.0.address());
         let (streams, mut positions) = (context.streams(), Vec::new());
@@ -84,15 +90,16 @@ impl HostAccess {
             if kind == Kind::Explicit || follower.is_some() && kind.expect_reachable().is_ok() {
                 let nothing =
                     Submission::of_nothing(InCapture::Refuse("its work does not run now"));
-                let mark = Submission { reach: Reach::UNKNOWN, ..nothing };
+                let mark = Submission { reach: Reach::UNKNOWN, patience, ..nothing };
                 // SAFETY: it queues nothing, and stands for whatever others have queued.
                 match unsafe { stream.submit_as(mark, [], |_, _| Ok(())) } {
                     Err(error) if error.kind() == ErrorKind::Capturing => {}
+                    Ok(false) => return Ok(None),
                     marked => positions.push(marked.map(|_| stream.position())?),
                 }
             }
         }
-        Ok(positions)
+        Ok(Some(positions))
     }
 
     /// Waits for the queued work that conflicts. If another library knows the memory, that includes all the
@@ -110,7 +117,9 @@ impl HostAccess {
 
     /// Returns whether the work that conflicts has finished.
     fn reach(context: &Context, demand: &Demand, patience: Patience) -> Result<bool> {
-        let positions = Self::predecessors(context, demand, None)?;
+        let Some(positions) = Self::predecessors(context, demand, None, patience)? else {
+            return Ok(false);
+        };
         let blocking = |driver: &Driver| reach_blocking_streams(driver, patience);
         if demand.is_lent
             && !context.enter_relaxed(blocking).inspect_err(|e| context.note_fault(e))?
@@ -132,7 +141,11 @@ impl HostAccess {
     pub(crate) fn reach_undeclared(context: &Context, patience: Patience) -> Result<bool> {
         // No memory lies there, so only work that is unknown meets it.
         let nowhere = Demand::new(&[Span::new(0, 1, AccessMode::Read)], true);
-        unwitnessed(|| Self::reach(context, &nowhere, patience))
+        let reach = |patience| unwitnessed(|| Self::reach(context, &nowhere, patience));
+        match patience.expect_allowed(role::may_block) {
+            Ok(()) => reach(patience),
+            Err(refusal) => reach(Patience::Poll)?.then_some(true).ok_or(refusal),
+        }
     }
 
     /// Makes later work on `stream` follow the conflicting work on the other streams that the library
@@ -143,7 +156,9 @@ impl HostAccess {
         }
         role::may_call_driver()?;
         let demand = Demand::new(&self.spans, self.is_lent);
-        let positions = Self::predecessors(stream.context(), &demand, Some(stream))?;
+        let positions =
+            Self::predecessors(stream.context(), &demand, Some(stream), Patience::Wait)?
+                .unwrap_or_default();
         for position in positions {
             stream.follow_runs(position.open_runs()?, position.fence()?)?;
         }

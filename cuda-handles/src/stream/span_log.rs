@@ -58,6 +58,10 @@ impl SpanLog {
         self.sweep_at = 2 * self.entries.len() + LOOK_BACK;
     }
 
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Spans> {
+        self.entries.iter_mut().map(|(spans, _)| spans)
+    }
+
     /// The latest submission after `since` whose spans are `is_wanted`.
     pub(super) fn latest(&self, since: Seq, is_wanted: impl Fn(&Spans) -> bool) -> Option<Seq> {
         let mut latest = since;

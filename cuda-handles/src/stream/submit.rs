@@ -79,7 +79,7 @@ impl Stream {
     ///
     /// `enqueue` runs with the context current and the stream locked. If the stream is being
     /// captured, by anyone, the captured graph holds the owners instead, and work with `effects` is
-    /// refused. Reads by the host take the work to write all device memory whose address was given out.
+    /// refused. Reads by the host take the work to write all memory whose address was given out.
     ///
     /// # Safety
     /// `enqueue` puts its work on the given stream, and queues nothing if it fails. `owners` keep alive
