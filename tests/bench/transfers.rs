@@ -201,9 +201,9 @@ pub fn load_safetensors(t: &Rig) -> Result<Medians> {
     let (file, baseline) =
         (TempFile::with_tensors(&Vec::from_iter(tensors)), Baseline::upload(t, 4 * data.len())?);
     let load = || TensorFile::open(&file)?.load(&t.context);
-    // The pool gives back some of what is dropped, which slows the next copy. So that one is off the clock.
-    let ours = || discard(timed(load)?).and_then(|time| baseline.run(t).map(|_| time));
-    let medians = compare(LINK_ROUNDS, ours, || baseline.run(t))?;
+    // The pool gives back some of what is dropped, which slows the next copy. So the baseline has a warm-up.
+    let warm_baseline = || baseline.run(t).and_then(|_| baseline.run(t));
+    let medians = compare(LINK_ROUNDS, || discard(timed(load)?), warm_baseline)?;
     for (tensor, part) in load()?.into_values().zip(data.chunks(1 << 21)) {
         expect(tensor.typed::<f32>()?.to_buffer()?.to_vec()? == part)?;
     }
