@@ -8,7 +8,11 @@ use cuda_handles::{Callback, GraphEditor, HostEffects, Result};
 use rustc_hash::FxHashMap;
 
 use super::nodes::Nodes;
-use crate::{graph::Definition, id::Slot, op::Action};
+use crate::{
+    graph::{Definition, calls},
+    id::Slot,
+    op::Action,
+};
 
 /// For one instantiation or update from a graph.
 pub(super) struct OwnCallbacks<'a> {
@@ -30,10 +34,10 @@ impl<'a> OwnCallbacks<'a> {
     /// They do what the graph's own do, so they can stay there.
     pub(super) fn offer(&self, editor: &GraphEditor<'_>) -> Result<()> {
         self.by_slot.iter().try_for_each(|(&slot, callback)| {
-            let (node, mut params) = (self.graph.topology[slot].raw.0, callback.node_params());
+            let (node, action) = (self.graph.topology[slot].raw, Action::Host(callback.clone()));
             // SAFETY: it is a host node of the graph, which is locked. The node holds the callback that this
             // was separated from, which keeps the parameters valid.
-            Ok(unsafe { editor.driver().cuGraphNodeSetParams(node, &mut params) }?)
+            unsafe { calls::set_params(editor, node, &action) }
         })
     }
 

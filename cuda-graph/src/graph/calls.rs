@@ -149,7 +149,7 @@ pub(super) unsafe fn set_child(child: &GraphEditor<'_>, node: RawNode) -> Result
     Ok(child.context().changing_lineage(set)?)
 }
 
-pub(super) unsafe fn set_params(
+pub(crate) unsafe fn set_params(
     graph: &GraphEditor<'_>,
     node: RawNode,
     action: &Action,

@@ -138,8 +138,10 @@ impl PinnedMemory {
     fn exclude(&self, access: Access, patience: Patience) -> Result<Option<Reservation>> {
         role::may_call_driver()?;
         patience.expect_allowed(role::expect_not_capturing)?;
-        let undeclared = || HostAccess::reach_undeclared(self.context(), patience);
-        if self.is_lent() && !undeclared()? || !access.guard(patience)? {
+        if self.is_lent() && !HostAccess::reach_undeclared(self.context(), patience)? {
+            return Ok(None);
+        }
+        if !access.guard(patience)? {
             return Ok(None);
         }
         let reservation = Reservation(access);

@@ -91,14 +91,11 @@ pub(super) fn pass_on(queue: &Queue, open: &mut Open, event: EventUse, is_node: 
 impl Streams {
     /// For memory that has just been allocated. A read of it must not take the failure of whoever had those
     /// bytes before, whose own wait would then succeed.
-    #[inline]
     pub(crate) fn forget_writes(&self, address: u64, len: usize) {
-        if self.failures.are_possible() {
-            self.forget_writes_to(Span::new(address, len, AccessMode::Read));
+        if !self.failures.are_possible() {
+            return;
         }
-    }
-
-    fn forget_writes_to(&self, bytes: Span) {
+        let bytes = Span::new(address, len, AccessMode::Read);
         let demand = Demand::new(&[bytes], false);
         let forget = |spans: &mut Spans| {
             if demand.reads_result_of(spans) {
