@@ -13,7 +13,7 @@ pub(crate) enum Role {
     Ordinary,
     /// Inside a host callback, where the driver must not be called.
     Callback,
-    /// The cleanup thread, which must not wait for work that may be waiting for it.
+    /// The cleanup thread or its helper, which must not wait for work that may be waiting for them.
     Cleanup,
     /// The thread for releases that can wait for the device with this number. It runs no user code.
     Release(usize),

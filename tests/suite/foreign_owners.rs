@@ -1,10 +1,11 @@
 //! Where and when other libraries' objects are dropped.
 
 use std::{
+    ffi::CString,
     ptr,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicUsize, Ordering::SeqCst},
+        atomic::{AtomicPtr, AtomicUsize, Ordering::SeqCst},
         mpsc,
     },
     thread,
@@ -12,7 +13,7 @@ use std::{
 };
 
 use cuda_graph::{sys::CUstreamCaptureMode, *};
-use cuda_suite::{OnDrop, Probe, eventually, run};
+use cuda_suite::{OnDrop, PTX, Probe, eventually, run};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -195,6 +196,91 @@ fn what_is_kept_outlasts_what_the_library_attaches_however_the_capture_ends() {
                 Err(mpsc::RecvTimeoutError::Disconnected)
             );
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_drop_that_waits_for_the_device_holds_up_no_other_cleanup() {
+    run(|t| {
+        let (driver, ptx) = (t.context.handle().driver().clone(), CString::new(PTX)?);
+        let (image, none) = (ptx.as_ptr().cast(), ptr::null_mut());
+        // SAFETY: the text is terminated, and there are no options.
+        let raw = t.raw_handle(|d, raw| unsafe {
+            d.cuModuleLoadDataEx(raw, image, 0, none, none.cast())
+        })?;
+        let raw = AtomicPtr::new(raw);
+        // SAFETY: nothing else has the module.
+        let module =
+            OnDrop::new(move || unsafe { driver.cuModuleUnload(raw.into_inner()) }.unwrap());
+        let (gate, held) = (t.gate()?, t.context.memory_in_use().device);
+        drop(t.context.foreign_owner(module));
+        for _ in 0..3 {
+            let ((ours, owner), (theirs, foreign)) = (Probe::new(), Probe::new());
+            t.context.handle().drop_later(owner);
+            drop((t.context.foreign_owner(foreign), t.word(0)?));
+            ours.assert_cleaned_up();
+            theirs.assert_cleaned_up();
+            eventually("the word is freed", || t.context.memory_in_use().device == held);
+        }
+        gate.open();
+        Ok(())
+    });
+}
+
+#[test]
+fn a_flush_covers_slow_drops_and_all_that_they_release_in_turn() {
+    run(|t| {
+        let (probe, mut owner) = Probe::new();
+        for is_slow in [false, true, false, false, true] {
+            owner = t.context.foreign_owner(OnDrop::new(move || {
+                thread::sleep(Duration::from_millis(if is_slow { 40 } else { 0 }));
+                drop(owner);
+            }));
+        }
+        drop(owner);
+        flush()?;
+        assert!(probe.is_released());
+        Ok(())
+    });
+}
+
+#[test]
+fn many_drops_that_wait_take_few_threads_and_hold_up_none_of_our_own() {
+    run(|t| {
+        let (model, begun) = (Arc::new(Mutex::new(())), Arc::new(AtomicUsize::new(0)));
+        let locked = model.lock().unwrap();
+        for (model, begun) in vec![(model.clone(), begun.clone()); 1000] {
+            drop(t.context.foreign_owner(OnDrop::new(move || {
+                begun.fetch_add(1, SeqCst);
+                drop(model.lock());
+            })));
+        }
+        eventually("the drops have begun", || begun.load(SeqCst) >= 16);
+        let (probe, owner) = Probe::new();
+        t.context.handle().drop_later(owner);
+        probe.assert_cleaned_up();
+        assert_eq!(begun.load(SeqCst), 16);
+        drop(locked);
+        flush()?;
+        assert_eq!(begun.load(SeqCst), 1000);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_slow_drop_of_a_contexts_owner_holds_up_no_other_cleanup() {
+    run(|t| {
+        let ((go_on, may_go_on), (probe, owner)) = (mpsc::channel::<()>(), Probe::new());
+        let slow = Custody::Borrowed(OnDrop::new(move || _ = may_go_on.recv()));
+        // SAFETY: a null handle is refused.
+        let null = unsafe {
+            handles::Context::from_raw(t.context.handle().driver(), ptr::null_mut(), slow)
+        };
+        assert_eq!(null.unwrap_err().kind(), ErrorKind::InvalidArgument);
+        drop(t.context.foreign_owner(owner));
+        probe.assert_cleaned_up();
+        drop(go_on);
         Ok(())
     });
 }

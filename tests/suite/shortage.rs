@@ -1,6 +1,10 @@
 //! A device that is full, or that has no memory pools.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    sync::{Arc, Mutex},
+    thread,
+    time::Duration,
+};
 
 use cuda_graph::{transfer::copy, *};
 use cuda_suite::{OnDrop, Rig, folded, refused, run, run_without_pools};
@@ -61,6 +65,19 @@ fn an_allocation_fails_and_does_not_hang_if_its_thread_blocks_an_owners_drop() {
         t.stream.synchronize()?;
         refused(fifths(t, 3), ErrorKind::OutOfMemory, &["MiB free", "release the lock"]);
         drop(guard);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_allocation_waits_for_a_slow_drop_that_holds_memory() {
+    run(|t| {
+        let held = fifths(t, 3)?;
+        drop(t.context.foreign_owner(OnDrop::new(move || {
+            thread::sleep(Duration::from_millis(200));
+            drop(held);
+        })));
+        assert!(!fifths(t, 3)?.is_empty());
         Ok(())
     });
 }

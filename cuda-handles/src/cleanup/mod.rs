@@ -1,5 +1,6 @@
 //! Deferred cleanup: owners and driver objects are released off the threads that drop them.
 
+mod helper;
 #[cfg(all(loom, test))]
 mod models;
 mod process;
@@ -8,6 +9,7 @@ mod thread;
 
 pub use self::process::flush;
 pub(crate) use self::{
+    helper::{await_slow_drops, delegate},
     process::{
         ReleaseThread, defer, push, retry, start, try_flush, unless_exiting, watch, watch_closely,
     },

@@ -15,7 +15,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::thread::{Cleanup, Job, State, Watch, Watching};
+use super::{
+    helper::{await_slow_drops, has_left_any_behind},
+    thread::{Cleanup, Job, State, Watch, Watching},
+};
 use crate::{
     error::{Error, ErrorKind, Result},
     role::{self, Role},
@@ -27,6 +30,9 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
 /// How long a caller waits for the cleanup thread unasked. An owner's drop may be waiting for that caller.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+
+/// A flush follows slow drops that release others this far, so that ever new ones cannot keep it waiting.
+const FLUSH_ROUNDS: usize = 8;
 
 type Worker = OnceLock<Arc<Cleanup>>;
 
@@ -109,6 +115,7 @@ extern "C" fn at_exit() {
     let release = Vec::from_iter(lock(&RELEASE).values().cloned());
     let workers = [&WAKE, &CLEANUP].into_iter().filter_map(Worker::get).chain(&release);
     workers.for_each(|worker| worker.stop(EXIT_PATIENCE));
+    await_slow_drops(EXIT_PATIENCE);
 }
 
 /// In a forked child the job is leaked.
@@ -153,8 +160,8 @@ impl ReleaseThread {
     }
 }
 
-/// As [`flush`], but it gives up after a while, or where the thread must not wait. Returns whether it
-/// got through.
+/// As [`flush`], but it leaves out slow drops, and gives up after a while or where the thread must not wait.
+/// Returns whether it got through.
 pub(crate) fn try_flush() -> bool {
     role::may_block().is_ok()
         && CLEANUP.get().is_none_or(|cleanup| cleanup.flush_within(FLUSH_PATIENCE))
@@ -204,8 +211,8 @@ pub(crate) fn retry<T: Send + 'static>(
 /// Waits until the cleanup thread has released what was dropped so far, the owners of stream
 /// work that has been waited for, and whatever those release in turn.
 ///
-/// It does not wait for the device, nor for the releases that would stall a busy context or,
-/// for [another library's objects](crate::Context::foreign_owner), until its captures have ended.
+/// It waits for the device only where an owner's own drop does. It leaves out the releases that would stall a busy
+/// context, and [another library's objects](crate::Context::foreign_owner) until the context's captures have ended.
 /// The driver lets go of a launched graph's owners on a thread of its own, a fraction of a
 /// millisecond after the launch ends, so a flush can come too early for those. So it can for a graph
 /// while another thread is inside a launch of it, or inside a trim that waits.
@@ -214,8 +221,14 @@ pub(crate) fn retry<T: Send + 'static>(
 /// [`ErrorKind::WrongThread`] in a host callback, in an owner's drop, or in a closure that holds a lock.
 pub fn flush() -> Result<()> {
     role::may_block().map_err(|error| error.attempting("flush the cleanup queue"))?;
-    if let Some(cleanup) = CLEANUP.get() {
+    let Some(cleanup) = CLEANUP.get() else { return Ok(()) };
+    for _ in 0..FLUSH_ROUNDS {
+        let start = Instant::now();
+        await_slow_drops(Duration::MAX);
         cleanup.flush();
+        if !has_left_any_behind(start) {
+            break;
+        }
     }
     Ok(())
 }

@@ -1,9 +1,9 @@
 //! The cleanup thread's loop, and how other threads wake it, wait for it and stop it.
 //!
-//! - Jobs that the thread pushes while it runs one go to a queue of their own, which it empties
+//! - Jobs that the thread or its helper pushes go to a queue of their own, which it empties
 //!   before it answers a flush. So a flush covers what its jobs release in turn, and other
 //!   producers cannot starve it.
-//! - The thread looks at its queue after the last user code and before it parks, since user code
+//! - The thread looks at its queues after the last user code and before it parks, since user code
 //!   may have used up the park token.
 
 use std::{
@@ -53,7 +53,7 @@ pub(crate) struct State {
 }
 
 pub(super) struct Cleanup {
-    /// That of the thread that runs the loop, and of no other.
+    /// That of the thread that runs the loop and of its helpers, and of no other.
     role: Role,
     from_others: Queue<State>,
     from_itself: Queue<State>,
@@ -82,9 +82,8 @@ impl Cleanup {
 
     /// Does not allocate, lock, call the driver or run user code.
     pub(super) fn push(&self, job: Job) {
-        if role::current() == self.role {
-            self.from_itself.push(job);
-        } else if self.from_others.push(job) {
+        let is_own = role::current() == self.role;
+        if (if is_own { &self.from_itself } else { &self.from_others }).push(job) {
             self.parker.wake();
         }
     }
@@ -161,7 +160,7 @@ impl Cleanup {
             if !state.flushes.is_empty() {
                 self.announce(|_| state.flushes.drain(..).for_each(|f| f.store(true, Relaxed)));
             }
-            if self.from_others.is_empty() && !self.is_stopping() {
+            if self.from_others.is_empty() && self.from_itself.is_empty() && !self.is_stopping() {
                 self.parker.park((!state.watches.is_empty()).then_some(tick));
             }
         }

@@ -3,7 +3,7 @@
 
 use std::{
     sync::{
-        Condvar, Mutex, PoisonError,
+        Arc, Condvar, Mutex, PoisonError,
         atomic::{AtomicUsize, Ordering},
     },
     time::{Duration, Instant},
@@ -41,10 +41,15 @@ pub(crate) unsafe fn is_capturing(
     Ok(status != Status::CU_STREAM_CAPTURE_STATUS_NONE)
 }
 
+/// New captures wait while one of these exists.
+#[derive(Clone, Default)]
+pub(super) struct DropTurn(Arc<()>);
+
 /// Captures and the drops of foreign owners take turns.
 #[derive(Default)]
 struct Turns {
-    is_dropping: bool,
+    /// Each drop that captures wait for has a clone.
+    dropping: DropTurn,
     /// From when on the owners that are waiting go first.
     due: Option<Instant>,
 }
@@ -71,12 +76,13 @@ impl Captures {
         // The owners could only be waiting for this thread's own capture.
         let is_nested = error::is_capturing();
         let must_wait = |turns: &mut Turns| {
-            turns.is_dropping || !is_nested && turns.due.is_some_and(|due| due <= Instant::now())
+            Arc::strong_count(&turns.dropping.0) > 1
+                || !is_nested && turns.due.is_some_and(|due| due <= Instant::now())
         };
         let waited = self.dropped.wait_timeout_while(lock(&self.turns), PATIENCE, must_wait);
         let (mut turns, waited) = waited.unwrap_or_else(PoisonError::into_inner);
         if waited.timed_out() {
-            *turns = Turns { is_dropping: false, due: Some(Instant::now() + RESPITE) };
+            *turns = Turns { dropping: DropTurn::default(), due: Some(Instant::now() + RESPITE) };
         }
         self.under_way.fetch_add(1, Ordering::Relaxed);
     }
@@ -87,20 +93,19 @@ impl Captures {
         self.under_way.fetch_sub(1, Ordering::Relaxed) == 1 && turns.due.is_some()
     }
 
-    /// Returns whether an owner can be dropped now. If so, new captures wait until [`dropped`](Self::dropped).
-    pub(super) fn may_drop(&self, has_foreign_capture: impl FnOnce() -> bool) -> bool {
+    /// Gives a turn if an owner can be dropped now. Either way, [`dropped`](Self::dropped) must follow.
+    pub(super) fn may_drop(&self, has_foreign_capture: impl FnOnce() -> bool) -> Option<DropTurn> {
         let was_free = !self.any();
         let is_foreign = was_free && has_foreign_capture();
         let turns = &mut *lock(&self.turns);
-        turns.is_dropping = was_free && !is_foreign && !self.any();
         // Holding our captures back would not end another library's.
         turns.due = turns.due.filter(|_| !is_foreign).or(Some(Instant::now() + GRACE));
-        turns.is_dropping
+        (was_free && !is_foreign && !self.any()).then(|| turns.dropping.clone())
     }
 
     pub(super) fn dropped(&self, is_any_left: bool) {
         let turns = &mut *lock(&self.turns);
-        *turns = Turns { is_dropping: false, due: turns.due.filter(|_| is_any_left) };
+        turns.due = turns.due.filter(|_| is_any_left);
         self.dropped.notify_all();
     }
 

@@ -10,7 +10,11 @@ use cuda_sys::{CUcontext, CUdevice, Driver};
 use scopeguard::{ScopeGuard, guard};
 
 use super::{
-    Context, Inner, current, foreign::Value, mapping, pinned_cache::PinnedCache, pool::Pool,
+    Context, Inner, current,
+    foreign::{Value, drop_without_context},
+    mapping,
+    pinned_cache::PinnedCache,
+    pool::Pool,
 };
 use crate::{
     cleanup,
@@ -144,7 +148,9 @@ impl Resource for Inner {
             };
             outcome = outcome.and(released.map_err(Error::from));
         }
-        cleanup::defer(|| drop(custodies));
+        if !custodies.is_empty() {
+            drop_without_context(&self.driver, custodies);
+        }
         outcome
     }
 
@@ -187,7 +193,7 @@ impl Context {
                 Ok(context)
             }
             Err(error) => {
-                cleanup::defer(|| drop(custody));
+                drop_without_context(driver, custody);
                 Err(error.attempting("take a raw context"))
             }
         }

@@ -141,6 +141,17 @@ impl Context {
         }
     }
 
+    /// Waits for the drops and releases that may themselves wait for the device.
+    fn await_slow_releases(&self, deadline: Instant) {
+        // Each kind can hold the other, and cleanup holds an executable back while others are destroyed.
+        for _ in 0..2 {
+            cleanup::await_slow_drops(deadline.saturating_duration_since(Instant::now()));
+            cleanup::try_flush();
+            self.hasten_leftovers(deadline);
+            cleanup::try_flush();
+        }
+    }
+
     /// Runs `attempt`. If a dropped object may be in its way, has that released and runs it again.
     #[doc(hidden)]
     pub fn after_releases<T>(
@@ -152,11 +163,7 @@ impl Context {
         if outcome.as_ref().is_err_and(&is_in_the_way) && cleanup::try_flush() {
             outcome = attempt();
             if outcome.as_ref().is_err_and(&is_in_the_way) {
-                // Cleanup holds an executable back while others are destroyed, so it can take two turns.
-                let deadline = Instant::now() + PATIENCE;
-                self.hasten_leftovers(deadline);
-                cleanup::try_flush();
-                self.hasten_leftovers(deadline);
+                self.await_slow_releases(Instant::now() + PATIENCE);
                 outcome = attempt();
             }
         }
@@ -214,8 +221,7 @@ impl Context {
         }
         thread::sleep(DESTRUCTOR_LAG);
         cleanup::try_flush();
-        self.hasten_leftovers(give_up);
-        cleanup::try_flush();
+        self.await_slow_releases(give_up);
         let _ = unwitnessed(|| self.trim_caches());
         attempt()
     }
@@ -244,7 +250,8 @@ impl Context {
             mib(held.pinned + held.dropped_host),
             mib(cached.pinned),
         ));
-        match role::may_block().is_ok() && !cleanup::try_flush() {
+        let has_caught_up = || cleanup::try_flush() && cleanup::await_slow_drops(Duration::ZERO);
+        match role::may_block().is_ok() && !has_caught_up() {
             true => error.advising(
                 "cleanup is stuck in an owner's drop; release the lock that it waits for",
             ),
