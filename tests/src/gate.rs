@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use cuda_graph::{Grid, Owner, PinnedBuffer, Result, Stream};
+use cuda_graph::{Grid, Owner, PinnedBuffer, Result, Stream, sys::CUstream};
 
 use crate::{Kernels, Rig};
 
@@ -24,10 +24,10 @@ impl Gate {
     }
 
     /// As another library would, so this one does not know of the work.
-    pub(crate) fn close_raw(t: &Rig, stream: &Stream) -> Result<(Self, Owner)> {
+    pub(crate) fn close_raw(t: &Rig, raw: CUstream) -> Result<(Self, Owner)> {
         let flags = PinnedBuffer::zeroed(&t.context, 2)?;
         let (hold, mut address) = (t.kernels.hold.handle().as_raw(), flags.address());
-        let (raw, mut args) = (stream.handle().as_raw(), [(&raw mut address).cast()]);
+        let mut args = [(&raw mut address).cast()];
         // SAFETY: the kernel takes the address of two words, whose owner the caller keeps for as long.
         t.raw(|driver| unsafe {
             driver.cuLaunchKernel(

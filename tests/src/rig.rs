@@ -171,7 +171,12 @@ impl Rig {
     /// The same by a raw launch, which the library does not see. The caller keeps the second result until it has
     /// waited for the stream.
     pub fn foreign_gate_on(&self, stream: &Stream) -> Result<(Gate, Owner)> {
-        Gate::close_raw(self, stream)
+        Gate::close_raw(self, stream.handle().as_raw())
+    }
+
+    /// The same on the default stream.
+    pub fn default_gate(&self) -> Result<(Gate, Owner)> {
+        Gate::close_raw(self, std::ptr::null_mut())
     }
 
     /// One word on the device.

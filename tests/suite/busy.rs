@@ -12,7 +12,7 @@ use cuda_graph::{
 };
 use cuda_suite::{
     Kernels, Lanes, Outcome, Probe, Rig, TOPOLOGIES, Topology, Traces, Traffic, eventually, folded,
-    run,
+    refused, run,
 };
 
 const MIB: usize = 1 << 20;
@@ -69,6 +69,32 @@ fn pinned_vecs_are_counted_until_they_are_released_and_each_stall_is_traced() {
         })?;
         assert_eq!(device.slice(..1)?.to_vec()?, [63]);
         assert!(traces.take(&["stalled", "over budget"]) > 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn beside_a_kernel_that_does_not_end_leftovers_are_refused_before_they_pass_the_budget() {
+    run(|t| {
+        let pin = |bytes| PinnedBuffer::pin(&t.context, &mut vec![0u8; bytes]).map(drop);
+        let (large, gate) = (PinnedBuffer::pin(&t.context, &mut vec![0u8; 2 * BUDGET])?, t.gate()?);
+        let (before, mut vec) = (t.context.memory_in_use().pinned, vec![7u8; MIB]);
+        t.context.set_memory_budget(BUDGET);
+        // What was in use may be larger than the budget, and its drop leaves room for more.
+        drop(large);
+        flush()?;
+        let made = (0..64).take_while(|_| pin(MIB).and_then(|()| flush()).is_ok()).count();
+        assert_eq!((made, t.context.memory_in_use().pinned), (9, before + 9 * MIB));
+        let remedy = ["73 MiB", "let that work end", "set_memory_budget"];
+        refused(PinnedBuffer::pin(&t.context, &mut vec), ErrorKind::OutOfMemory, &remedy);
+        assert_eq!(vec, [7; MIB]);
+        let (wide, fold) = (Fill::new(&t.word(0)?, 1)?, t.kernels.fold(&t.word(0)?, 1));
+        refused(t.fan(7, wide)?.0.instantiate(), ErrorKind::OutOfMemory, &remedy);
+        PinnedBuffer::<u8>::zeroed(&t.context, MIB)?;
+        t.exec_of(fold)?;
+        gate.open();
+        eventually("there is room again", || pin(MIB).is_ok());
+        t.context.set_memory_budget(512 * MIB);
         Ok(())
     });
 }

@@ -23,6 +23,7 @@ mod contexts;
 mod conversions;
 mod copies;
 mod copy_cases;
+mod default_stream;
 mod driver_facts;
 mod editing;
 mod foreign_owners;

@@ -108,7 +108,7 @@ impl Graph {
             match unsafe { teardown::recycle(context, &nodes.table, options) } {
                 Some(recycled) => recycled,
                 None => {
-                    context.keep_pace_with_leftovers();
+                    context.keep_pace_with_leftovers()?;
                     let skeleton = Skeleton::of(context, &nodes.table)?;
                     let teardown = Fate::Emptied.teardown();
                     let handle = skeleton.graph.edit(|root| {
@@ -131,7 +131,7 @@ impl Graph {
         let (context, graph) = (self.handle.context(), &self.definition);
         context.keep_pace_with_executables();
         if !matches!(fate, Fate::Destroyed) {
-            context.keep_pace_with_leftovers();
+            context.keep_pace_with_leftovers()?;
         }
         let instantiate = || {
             self.handle.edit(|root| {

@@ -6,7 +6,6 @@
 
 use std::{
     any::Any,
-    collections::VecDeque,
     mem,
     sync::{Condvar, Mutex, PoisonError},
     time::{Duration, Instant},
@@ -14,11 +13,13 @@ use std::{
 
 use super::{
     Context,
+    pile::{Admission, Leftover, Pile, Release},
     usage::{Charge, Size},
 };
 use crate::{
     cleanup::{Watch, Watching},
     error::{Error, ErrorKind, Result},
+    role,
     stream::{Drain, GLANCE, poll_until},
     sync::lock,
     trace,
@@ -27,58 +28,8 @@ use crate::{
 /// A pause waits this long for the work in flight, and twice as long as that work took the time before.
 const LEAST_PATIENCE: Duration = Duration::from_millis(50);
 
-/// How long after the pile has passed its limit those who would add to it stop waiting. The work that
-/// keeps it from being released may be waiting for them.
-const BACK_PRESSURE: Duration = Duration::from_secs(2);
-
 /// Each leftover counts as at least this much, which limits how many one pause has to release.
 const LEAST_BYTES: usize = 256 << 10;
-
-/// An object that nothing uses any more.
-pub(crate) trait Release: Any + Send {
-    /// For messages.
-    fn name(&self) -> &'static str;
-
-    /// Whether the driver stops other threads' launches while it waits.
-    fn stalls_launches(&self) -> bool {
-        true
-    }
-
-    /// After a success this is dropped. After a failure it may be tried again.
-    fn release(&mut self, context: &Context) -> Result<()>;
-}
-
-struct Leftover {
-    object: Box<dyn Release>,
-    /// All that it keeps from being released.
-    size: Size,
-    _charge: Charge,
-}
-
-#[derive(Default)]
-struct Pile {
-    /// The oldest first.
-    leftovers: VecDeque<Leftover>,
-    size: Size,
-    /// Since when it has been past its limit.
-    full_since: Option<Instant>,
-    /// Whether a call that has failed is waiting for them.
-    is_wanted: bool,
-    is_watched: bool,
-}
-
-impl Pile {
-    fn remove(&mut self, index: usize) -> Option<Leftover> {
-        let leftover = self.leftovers.remove(index)?;
-        self.size.device -= leftover.size.device;
-        self.size.host -= leftover.size.host;
-        Some(leftover)
-    }
-
-    fn take_first(&mut self, is_wanted: impl Fn(&Leftover) -> bool) -> Option<Leftover> {
-        self.remove(self.leftovers.iter().position(is_wanted)?)
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Leftovers {
@@ -96,6 +47,17 @@ fn work_in_flight(context: &Context) -> Option<Drain> {
 /// For a pause that follows the end of that work.
 fn patience_after(drain: &Drain) -> Duration {
     2 * drain.since.elapsed() + LEAST_PATIENCE
+}
+
+#[cold]
+fn overfull(bytes: usize) -> Error {
+    let cause = format!(
+        "{} MiB of dropped pinned memory, modules and executables are past their share of the budget, \
+         and the driver releases none of them while a kernel or a loop runs",
+        bytes.div_ceil(1 << 20),
+    );
+    Error::new(ErrorKind::OutOfMemory, cause)
+        .advising("let that work end, reuse such objects, or raise `set_memory_budget`")
 }
 
 /// What a pause is for.
@@ -148,18 +110,11 @@ impl Context {
 
     fn pile_up(&self, leftover: Leftover) {
         let pile = &mut *lock(&self.0.leftovers.pile);
-        pile.size = pile.size.plus(leftover.size);
-        pile.leftovers.push_back(leftover);
-        if self.is_past_limit(pile) {
-            pile.full_since.get_or_insert_with(Instant::now);
-        }
+        pile.push(leftover);
+        pile.measure(self.usage().leftover_limit());
         if !mem::replace(&mut pile.is_watched, true) {
             self.0.release_thread.watch(Releaser { context: self.clone(), drain: None });
         }
-    }
-
-    fn is_past_limit(&self, pile: &Pile) -> bool {
-        pile.size.most() > self.usage().leftover_limit()
     }
 
     /// Takes back the newest leftover of this type that `is_wanted`.
@@ -167,21 +122,27 @@ impl Context {
         &self,
         is_wanted: impl Fn(&T) -> bool,
     ) -> Option<Box<T>> {
-        let mut pile = lock(&self.0.leftovers.pile);
-        let index = pile.leftovers.iter().rposition(|leftover| {
+        let leftover = lock(&self.0.leftovers.pile).take_newest(|leftover| {
             (&*leftover.object as &dyn Any).downcast_ref().is_some_and(&is_wanted)
         })?;
-        (pile.remove(index)?.object as Box<dyn Any>).downcast().ok()
+        (leftover.object as Box<dyn Any>).downcast().ok()
     }
 
-    /// For a thread that is about to make what may become a leftover.
-    pub(super) fn await_room_for_leftovers(&self) {
+    /// For a thread that is about to make what may become a leftover. One that must not block goes on.
+    pub(super) fn await_room_for_leftovers(&self) -> Result<()> {
+        if role::may_block().is_err() {
+            return Ok(());
+        }
         let Leftovers { pile, shrunk, .. } = &self.0.leftovers;
-        let pile = lock(pile);
-        let left = pile.full_since.and_then(|since| BACK_PRESSURE.checked_sub(since.elapsed()));
-        if let Some(left) = left {
-            let waited = shrunk.wait_timeout_while(pile, left, |pile| pile.full_since.is_some());
-            drop(waited.unwrap_or_else(PoisonError::into_inner));
+        let mut pile = lock(pile);
+        loop {
+            pile = match pile.admission(self.usage().leftover_limit()) {
+                Admission::Go => return Ok(()),
+                Admission::Refuse => return Err(overfull(pile.bytes())),
+                Admission::Wait(left) => {
+                    shrunk.wait_timeout(pile, left).unwrap_or_else(PoisonError::into_inner).0
+                }
+            };
         }
     }
 
@@ -199,7 +160,7 @@ impl Context {
     pub(super) fn release_leftovers(&self) -> Result<()> {
         // This waits for a release that is under way.
         drop(lock(&self.0.leftovers.pausing));
-        while !lock(&self.0.leftovers.pile).leftovers.is_empty() {
+        while lock(&self.0.leftovers.pile).len() > 0 {
             // Work that goes on for long must not keep the pause waiting, and others with it.
             let Some(mut drain) = poll_until(None, || work_in_flight(self)) else { break };
             poll_until(None, || drain.is_over().then_some(()));
@@ -237,15 +198,15 @@ impl Context {
     fn release_pile(&self, occasion: Occasion, pause: impl Drop) -> Batch {
         let (pile, mut pause, mut batch) = (&self.0.leftovers.pile, Some(pause), Batch::default());
         let may_go_on = || occasion != Occasion::Idle || self.streams().are_idle();
-        let count = lock(pile).leftovers.len();
+        let count = lock(pile).len();
         for _ in (0..count).take_while(|_| may_go_on()) {
             // Those that stall go first. In an idle context the others could wait only for another library's
             // work, which ours must not wait for too.
             let has_turn = |it: &Leftover| it.object.stalls_launches() == pause.is_some();
-            let mut taken = lock(pile).take_first(has_turn);
+            let mut taken = lock(pile).take_oldest(has_turn);
             if taken.is_none() {
                 pause = pause.filter(|_| occasion != Occasion::Idle);
-                taken = lock(pile).take_first(|it| !it.object.stalls_launches());
+                taken = lock(pile).take_oldest(|it| !it.object.stalls_launches());
             }
             let Some(mut leftover) = taken else { break };
             let Err(error) = leftover.object.release(self) else {
@@ -257,6 +218,9 @@ impl Context {
             let is_kept = occasion == Occasion::Trim && error.kind() != ErrorKind::DeviceFault;
             batch.failures.push((leftover.object.name(), error));
             if is_kept { self.pile_up(leftover) } else { batch.released.push(leftover) }
+        }
+        if !batch.released.is_empty() {
+            lock(pile).note_release();
         }
         batch
     }
@@ -273,9 +237,10 @@ impl Watch for Releaser {
     fn poll(&mut self, _: bool) -> Watching {
         let Self { context, drain } = self;
         let Leftovers { pile, shrunk, .. } = &context.0.leftovers;
-        let due = match &*lock(pile) {
+        let limit = context.usage().leftover_limit();
+        let due = match &mut *lock(pile) {
             pile if pile.is_wanted => Some(Occasion::Wanted),
-            pile => context.is_past_limit(pile).then_some(Occasion::OverBudget),
+            pile => pile.measure(limit).then_some(Occasion::OverBudget),
         };
         let mut has_served = false;
         // Some tools wait for the whole context when a module is unloaded, which invalidates a capture.
@@ -293,9 +258,9 @@ impl Watch for Releaser {
             }
         }
         let pile = &mut *lock(pile);
-        pile.is_watched = !pile.leftovers.is_empty();
+        pile.is_watched = pile.len() > 0;
         pile.is_wanted &= pile.is_watched && !has_served;
-        pile.full_since = pile.full_since.filter(|_| context.is_past_limit(pile));
+        pile.measure(limit);
         shrunk.notify_all();
         if pile.is_watched { Watching::Continue } else { Watching::Done }
     }

@@ -13,7 +13,7 @@ use cuda_sys::{
 };
 use scopeguard::{ScopeGuard, guard};
 
-use super::{Context, leftovers::Release};
+use super::{Context, pile::Release};
 use crate::{error::Result, handle::Raw};
 
 /// A mapping's size is a multiple of this.

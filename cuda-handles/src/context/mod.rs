@@ -8,6 +8,7 @@ mod leftovers;
 mod lineage;
 mod mapping;
 mod open;
+mod pile;
 mod pinned_cache;
 mod pool;
 mod reclaim;
@@ -32,7 +33,7 @@ use self::{
 };
 pub(crate) use self::{
     captures::is_capturing,
-    leftovers::Release,
+    pile::Release,
     pinned_cache::Block,
     registered::Registered,
     side_stream::SMALL_BYTES,
@@ -72,6 +73,8 @@ struct Inner {
     events: Mutex<Vec<Raw<CUevent_st>>>,
     /// Those that no caller has.
     side_streams: Mutex<Vec<Raw<CUstream_st>>>,
+    /// At most one, which takes turns with the default stream and has nothing but events.
+    blocking_stream: Mutex<Vec<Raw<CUstream_st>>>,
     streams: Streams,
     leftovers: Leftovers,
     release_thread: cleanup::ReleaseThread,
@@ -110,8 +113,10 @@ impl Inner {
         }
         // SAFETY: nothing uses what is listed, and it leaves the list once it is destroyed.
         unsafe {
+            let destroy_stream = |stream| driver.cuStreamDestroy(stream);
             each(&self.events, |event| driver.cuEventDestroy(event))
-                .and(each(&self.side_streams, |stream| driver.cuStreamDestroy(stream)))
+                .and(each(&self.side_streams, destroy_stream))
+                .and(each(&self.blocking_stream, destroy_stream))
         }
     }
 }

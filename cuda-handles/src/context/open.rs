@@ -100,7 +100,8 @@ impl Inner {
             ScopeGuard::into_inner(retained);
             pool
         };
-        let (events, side_streams, streams, leftovers, reclaimers) = Default::default();
+        let (events, side_streams, blocking_stream, streams, leftovers, reclaimers) =
+            Default::default();
         let (captures, lineage, waiting, graph_pairs, usage, fault) = Default::default();
         Ok(Self {
             driver: driver.clone(),
@@ -113,6 +114,7 @@ impl Inner {
             pinned,
             events,
             side_streams,
+            blocking_stream,
             streams,
             leftovers,
             release_thread,

@@ -180,10 +180,13 @@ impl Context {
             return Err(Error::new(ErrorKind::OutOfMemory, format!("the limit is {MAX_LEN}")));
         }
         let (PinnedCache { node, shelves }, capacity) = (&self.0.pinned, capacity_for(len));
-        if node.is_some() {
-            self.keep_pace()
-        } else {
-            self.keep_pace_with_leftovers()
+        self.keep_pace();
+        if node.is_none() {
+            // A cached block adds nothing to the leftovers.
+            if let Some(block) = lock(shelves).take(capacity) {
+                return Ok(block);
+            }
+            self.await_room_for_leftovers()?;
         }
         self.reclaiming(|| {
             if let Some(block) = lock(shelves).take(capacity) {

@@ -125,11 +125,9 @@ impl Context {
 
     /// As [`keep_pace`](Self::keep_pace), for an object whose release will have to be put off.
     #[doc(hidden)]
-    pub fn keep_pace_with_leftovers(&self) {
+    pub fn keep_pace_with_leftovers(&self) -> Result<()> {
         self.keep_pace();
-        if role::may_block().is_ok() {
-            self.await_room_for_leftovers();
-        }
+        self.await_room_for_leftovers()
     }
 
     /// For a thread that is about to instantiate: lets cleanup destroy or empty the dropped executables first. The

@@ -1,10 +1,10 @@
-//! The library's own streams, for work that a caller waits for at once.
+//! The library's own streams.
 //!
-//! Each caller has one to itself, and none takes turns with the default stream. So that work waits for
-//! no other, and holds up none.
+//! Work that a caller waits for at once has one to itself, which does not take turns with the default stream. So
+//! that work waits for no other, and holds up none.
 #![allow(unsafe_code)]
 
-use std::ptr;
+use std::{ptr, sync::Arc};
 
 use cuda_sys::{CUDA_MEMCPY3D, CUdeviceptr, CUmemorytype, CUstream, CUstream_flags, Driver};
 
@@ -12,6 +12,7 @@ use super::Context;
 use crate::{
     error::{Error, ErrorKind, Result},
     handle::Raw,
+    stream::Fence,
     sync::lock,
 };
 
@@ -54,6 +55,23 @@ impl Context {
                 }
             }
         })
+    }
+
+    /// An event behind the default stream's work. It is recorded on a blocking stream, because on the default stream
+    /// itself it would make all blocking streams wait for each other, and spoil the capture of any.
+    pub(crate) fn fence_default_stream(&self) -> Result<Arc<Fence>> {
+        let record = |driver: &Driver| {
+            let kept = &mut *lock(&self.0.blocking_stream);
+            if kept.is_empty() {
+                let mut raw = ptr::null_mut();
+                // SAFETY: `raw` is a valid place.
+                unsafe { driver.cuStreamCreate(&mut raw, CUstream_flags::CU_STREAM_DEFAULT.0) }?;
+                kept.push(Raw(raw));
+            }
+            // SAFETY: the stream is not destroyed while its list is locked.
+            unsafe { Fence::record(driver, self, kept[0].0) }
+        };
+        self.enter_relaxed(record).inspect_err(|error| self.note_fault(error))
     }
 
     /// Gives `len` bytes of device memory these contents, or zeros.

@@ -36,6 +36,13 @@ impl Size {
         Self { device, host }
     }
 
+    /// By how much each side is larger, if it is.
+    pub(super) fn minus(self, other: Self) -> Self {
+        let (device, host) =
+            (self.device.saturating_sub(other.device), self.host.saturating_sub(other.host));
+        Self { device, host }
+    }
+
     /// That of the fuller side.
     pub(crate) fn most(self) -> usize {
         self.device.max(self.host)

@@ -165,7 +165,7 @@ impl DeviceMemory {
             if is_pooled {
                 context.keep_pace()
             } else {
-                context.keep_pace_with_leftovers()
+                context.keep_pace_with_leftovers()?
             }
             let address = context.reclaiming(|| {
                 context.enter_relaxed(|driver| context.pool().allocate(driver, len.max(1)))

@@ -149,8 +149,8 @@ impl PinnedMemory {
     /// Takes the elements of `vec`, and pins them where they lie. If this fails, `vec` keeps them.
     pub fn pin<T: Pod + Send + Sync>(context: &Context, vec: &mut Vec<T>) -> Result<Self> {
         let len = size_of_val(&vec[..]);
-        context.keep_pace_with_leftovers();
-        (context.reclaiming(|| context.enter_relaxed(|driver| Registered::new(driver, vec))))
+        let register = || context.enter_relaxed(|driver| Registered::new(driver, vec));
+        (context.keep_pace_with_leftovers().and_then(|()| context.reclaiming(register)))
             .map(|registered| Self::of(context, Backing::Vec(registered), len))
             .map_err(|error| error.attempting(format_args!("pin a `Vec` of {len} bytes")))
     }

@@ -130,7 +130,7 @@ impl Module {
         let load = || {
             let image = image.map_err(|cause| Error::new(ErrorKind::InvalidModule, cause))?;
             role::may_block()?;
-            context.keep_pace_with_leftovers();
+            context.keep_pace_with_leftovers()?;
             // Aligned for the binary formats, and terminated for text.
             let mut words = vec![0u64; image.len() / 8 + 1];
             bytemuck::cast_slice_mut(&mut words)[..image.len()].copy_from_slice(image);

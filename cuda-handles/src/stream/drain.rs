@@ -42,13 +42,13 @@ impl Drain {
         Some(Self { ours, shared: Vec::new(), since: Instant::now() })
     }
 
-    /// Adds other libraries' work, on each shared stream that can take an event from any thread.
+    /// Adds other libraries' work, on the default stream and on each shared one that any thread can reach.
     pub(crate) fn with_shared(mut self, context: &Context) -> Self {
         let shared = context.streams().shared.list();
         let reachable = shared.iter().filter(|queue| !queue.kind.is_implicit());
         let fences = reachable.map(|queue| context.enter_relaxed(|driver| queue.record(driver)));
         // One that is being captured takes none.
-        self.shared.extend(fences.flatten());
+        self.shared.extend(fences.chain([context.fence_default_stream()]).flatten());
         self
     }
 

@@ -85,9 +85,13 @@ impl HostAccess {
         }
         let shared = if demand.is_lent { streams.shared.list() } else { Vec::new() };
         for stream in shared.into_iter().map(Stream).filter(is_other) {
-            // The host waits for the default stream in a way that holds up no other.
-            let kind = stream.0.kind;
-            if kind == Kind::Explicit || follower.is_some() && kind.expect_reachable().is_ok() {
+            // The caller follows the default stream in a way that holds up no other.
+            let is_marked = match stream.0.kind {
+                Kind::Explicit => true,
+                Kind::Default => false,
+                per_thread => follower.is_some() && per_thread.expect_reachable().is_ok(),
+            };
+            if is_marked {
                 let nothing =
                     Submission::of_nothing(InCapture::Refuse("its work does not run now"));
                 let mark = Submission { reach: Reach::UNKNOWN, patience, ..nothing };
@@ -149,7 +153,7 @@ impl HostAccess {
     }
 
     /// Makes later work on `stream` follow the conflicting work on the other streams that the library
-    /// knows. The host does not wait.
+    /// knows, and on the default stream if the memory is lent. The host does not wait.
     pub fn precede(&self, stream: &Stream) -> Result<()> {
         if self.spans.is_empty() {
             return Ok(());
@@ -161,6 +165,9 @@ impl HostAccess {
                 .unwrap_or_default();
         for position in positions {
             stream.follow_runs(position.open_runs()?, position.fence()?)?;
+        }
+        if self.is_lent {
+            stream.follow_runs(Vec::new(), Some(stream.context().fence_default_stream()?))?;
         }
         let failures = stream.context().streams().failures_before(&demand)?;
         if failures.is_empty() {

@@ -46,7 +46,7 @@ pub(crate) struct Fence {
 impl Fence {
     /// # Safety
     /// `stream` is a live stream of `context`, which is current.
-    pub(super) unsafe fn record(
+    pub(crate) unsafe fn record(
         driver: &Driver,
         context: &Context,
         stream: CUstream,
