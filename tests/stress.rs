@@ -1,19 +1,25 @@
 //! The long stress run, on the driver that `CUDA_SUITE_BACKEND` names.
 
-use std::{env, error::Error, process::ExitCode, time::Duration};
+use std::{alloc::System, env, error::Error, process::ExitCode, time::Duration};
 
+use cap::Cap;
 use cuda_suite::{Length, Progress, Rig, resident_kib, stress, wants_gpu};
 
 const USAGE: &str = "usage: stress [LENGTH] [SEED]
 LENGTH is a number of operations, by default 1000000, or of seconds, as in 180s";
 
 const PRINT_EVERY: Duration = Duration::from_secs(5);
-const GAUGES: [&str; 4] = ["host resident", "device used", "in use: device", "in use: pinned"];
+const GAUGES: [&str; 5] =
+    ["host resident", "Rust heap", "device used", "in use: device", "in use: pinned"];
+
+/// Tells the program's and the library's host memory from the driver's.
+#[global_allocator]
+static HEAP: Cap<System> = Cap::new(System, usize::MAX);
 
 struct Sample {
     progress: Progress,
     /// Each of [`GAUGES`] in MiB. The simulator has no device whose memory could be measured.
-    mib: [Option<f64>; 4],
+    mib: [Option<f64>; 5],
 }
 
 impl Sample {
@@ -21,6 +27,7 @@ impl Sample {
         let (in_use, used) = (t.context.memory_in_use(), wants_gpu().then(|| t.device_used()));
         let bytes = [
             Some(resident_kib()? << 10),
+            Some(HEAP.allocated()),
             used.transpose()?,
             Some(in_use.device),
             Some(in_use.pinned),
