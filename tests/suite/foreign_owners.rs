@@ -269,6 +269,28 @@ fn many_drops_that_wait_take_few_threads_and_hold_up_none_of_our_own() {
 }
 
 #[test]
+fn a_long_list_of_slow_drops_holds_up_no_other_cleanup_and_a_flush_covers_it_all() {
+    run(|t| {
+        for (count, milliseconds) in [(200, 5), (200, 200)] {
+            let (dropped, (probe, owner)) = (Arc::new(AtomicUsize::new(0)), Probe::new());
+            for dropped in vec![dropped.clone(); count] {
+                drop(t.context.foreign_owner(OnDrop::new(move || {
+                    thread::sleep(Duration::from_millis(milliseconds));
+                    dropped.fetch_add(1, SeqCst);
+                })));
+            }
+            eventually("the drops have begun", || dropped.load(SeqCst) > 0);
+            t.context.handle().drop_later(owner);
+            probe.assert_cleaned_up();
+            assert!(dropped.load(SeqCst) < count);
+            flush()?;
+            assert_eq!(dropped.load(SeqCst), count);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn the_slow_drop_of_a_contexts_owner_holds_up_no_other_cleanup() {
     run(|t| {
         let ((go_on, may_go_on), (probe, owner)) = (mpsc::channel::<()>(), Probe::new());

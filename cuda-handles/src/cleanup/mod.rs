@@ -9,9 +9,10 @@ mod thread;
 
 pub use self::process::flush;
 pub(crate) use self::{
-    helper::{await_slow_drops, delegate},
+    helper::{SLOW_DROP, await_slow_drops, delegate},
     process::{
-        ReleaseThread, defer, push, retry, start, try_flush, unless_exiting, watch, watch_closely,
+        FLUSH_PATIENCE, ReleaseThread, defer, is_exiting, push, retry, start, try_flush,
+        unless_exiting, watch, watch_closely,
     },
     thread::{Job, Room, Watch, Watching, pause_after},
 };

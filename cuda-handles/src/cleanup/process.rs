@@ -29,7 +29,7 @@ use crate::{
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
 /// How long a caller waits for the cleanup thread unasked. An owner's drop may be waiting for that caller.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+pub(crate) const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A flush follows slow drops that release others this far, so that ever new ones cannot keep it waiting.
 const FLUSH_ROUNDS: usize = 8;
@@ -106,6 +106,10 @@ pub(crate) fn unless_exiting<T>(work: impl FnOnce() -> T) -> Option<T> {
     (!*is_exiting).then(work)
 }
 
+pub(crate) fn is_exiting() -> bool {
+    unless_exiting(|| ()).is_none()
+}
+
 extern "C" fn at_exit() {
     if role::is_forked() {
         return;
@@ -115,7 +119,7 @@ extern "C" fn at_exit() {
     let release = Vec::from_iter(lock(&RELEASE).values().cloned());
     let workers = [&WAKE, &CLEANUP].into_iter().filter_map(Worker::get).chain(&release);
     workers.for_each(|worker| worker.stop(EXIT_PATIENCE));
-    await_slow_drops(EXIT_PATIENCE);
+    await_slow_drops(Some(Instant::now() + EXIT_PATIENCE));
 }
 
 /// In a forked child the job is leaked.
@@ -224,11 +228,12 @@ pub fn flush() -> Result<()> {
     let Some(cleanup) = CLEANUP.get() else { return Ok(()) };
     for _ in 0..FLUSH_ROUNDS {
         let start = Instant::now();
-        await_slow_drops(Duration::MAX);
+        await_slow_drops(None);
         cleanup.flush();
         if !has_left_any_behind(start) {
-            break;
+            return Ok(());
         }
     }
+    await_slow_drops(None);
     Ok(())
 }

@@ -8,19 +8,19 @@ use std::{
     collections::VecDeque,
     mem,
     sync::{Arc, Mutex, PoisonError},
+    time::Instant,
 };
 
 use cuda_sys::Driver;
 
 use super::{Context, current};
-use crate::{cleanup, owner::Owner, sync::lock, unwind::contain};
+use crate::{cleanup, owner::Owner, stream::poll_until, sync::lock, unwind::contain};
 
 pub(super) type Value = Box<dyn Send>;
 
 /// With this many slow drops under way in a context, its other owners wait in the list.
 const MOST_SLOW_DROPS: usize = 16;
 
-/// Only the cleanup thread and its helpers use it.
 #[derive(Default)]
 pub(super) struct Waiting {
     values: VecDeque<Value>,
@@ -28,6 +28,24 @@ pub(super) struct Waiting {
     is_watched: bool,
     /// Each helper that is at work on them has a clone.
     helpers: Arc<()>,
+    /// When the latest drop began.
+    latest: Option<Instant>,
+}
+
+impl Waiting {
+    fn helpers(&self) -> usize {
+        Arc::strong_count(&self.helpers) - 1
+    }
+
+    /// Whether a helper is getting through the list.
+    fn is_moving(&self) -> bool {
+        self.helpers() > 0 && self.latest.is_some_and(|began| began.elapsed() < cleanup::SLOW_DROP)
+    }
+
+    fn take_next(&mut self) -> Option<Value> {
+        self.latest = Some(Instant::now());
+        self.values.pop_front()
+    }
 }
 
 struct Foreign {
@@ -90,24 +108,27 @@ impl Context {
         !lock(&self.0.waiting).values.is_empty()
     }
 
+    /// For a thread that is about to allocate: lets a helper catch up, unless that is stuck.
+    pub(super) fn keep_pace_with_owners(&self) {
+        let has_caught_up = || (!lock(&self.0.waiting).is_moving()).then_some(());
+        poll_until(Some(Instant::now() + cleanup::FLUSH_PATIENCE), has_caught_up);
+    }
+
     /// For the cleanup thread. Returns whether any is left.
     fn drop_waiting(&self) -> bool {
-        while self.has_waiting() {
-            let (context, helper) = (self.clone(), lock(&self.0.waiting).helpers.clone());
-            if Arc::strong_count(&helper) - 1 > MOST_SLOW_DROPS {
-                // Holding captures back would not end those drops.
-                self.captures().dropped(false);
-                return true;
-            }
-            let step = move || {
-                let _counted = &helper;
-                context.drop_next()
-            };
-            if cleanup::delegate(step) {
-                break;
-            }
+        let waiting = lock(&self.0.waiting);
+        let has_room = waiting.helpers() < MOST_SLOW_DROPS;
+        let needs_helper = has_room && !waiting.values.is_empty() && !waiting.is_moving();
+        let helper = needs_helper.then(|| (self.clone(), waiting.helpers.clone()));
+        drop(waiting);
+        if let Some((context, counted)) = helper {
+            cleanup::delegate(move || {
+                while !cleanup::is_exiting() && context.drop_next() {}
+                drop(counted);
+            });
         }
-        self.captures().dropped(self.has_waiting());
+        // Holding captures back would not end slow drops.
+        self.captures().dropped(has_room && self.has_waiting());
         self.has_waiting()
     }
 
@@ -116,7 +137,7 @@ impl Context {
         // A failure is tried again later.
         let was_free = self.enter_relaxed(|driver| {
             let turn = self.captures().may_drop(|| self.streams().has_foreign_capture(driver));
-            let value = turn.as_ref().and_then(|_| lock(&self.0.waiting).values.pop_front());
+            let value = turn.as_ref().and_then(|_| lock(&self.0.waiting).take_next());
             contain(|| drop(value));
             Ok(turn.is_some())
         });
@@ -127,12 +148,11 @@ impl Context {
 
 /// Drops the owners of a context that is gone, or that could not be opened.
 pub(super) fn drop_without_context(driver: &Driver, owners: impl Send + 'static) {
-    let (driver, mut owners) = (driver.clone(), Some(owners));
-    let step = move || {
+    let driver = driver.clone();
+    let task = move || {
         // Their drops may call the driver, which must not spoil a capture in another context.
         let _ = current::relax(&driver);
-        drop(owners.take());
-        false
+        drop(owners);
     };
-    cleanup::defer(|| _ = cleanup::delegate(step));
+    cleanup::defer(|| cleanup::delegate(task));
 }

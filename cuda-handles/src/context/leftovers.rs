@@ -40,8 +40,8 @@ pub(super) struct Leftovers {
 }
 
 /// All the work that a release would wait for, as far as the library can see it.
-fn work_in_flight(context: &Context) -> Option<Drain> {
-    Some(Drain::of(context)?.with_shared(context))
+fn work_in_flight(context: &Context) -> Drain {
+    Drain::of(context).with_shared(context)
 }
 
 /// For a pause that follows the end of that work.
@@ -162,7 +162,7 @@ impl Context {
         drop(lock(&self.0.leftovers.pausing));
         while lock(&self.0.leftovers.pile).len() > 0 {
             // Work that goes on for long must not keep the pause waiting, and others with it.
-            let Some(mut drain) = poll_until(None, || work_in_flight(self)) else { break };
+            let mut drain = work_in_flight(self);
             poll_until(None, || drain.is_over().then_some(()));
             if let Some(outcome) = self.release_paused(Occasion::Trim, patience_after(&drain)) {
                 return outcome;
@@ -177,7 +177,9 @@ impl Context {
         let (pausing, start) = (lock(&self.0.leftovers.pausing), Instant::now());
         let pause = self.streams().pause();
         let deadline = Some(start + patience);
-        let is_quiet = poll_until(deadline, || work_in_flight(self))
+        lock(&self.0.leftovers.pile).pause_ends = deadline;
+        let in_flight = || self.streams().have_stopped().then(|| work_in_flight(self));
+        let is_quiet = poll_until(deadline, in_flight)
             .and_then(|mut drain| poll_until(deadline, || drain.is_over().then_some(())));
         let batch = is_quiet.map(move |()| self.release_pile(occasion, pause));
         drop(pausing);
@@ -246,8 +248,7 @@ impl Watch for Releaser {
         // Some tools wait for the whole context when a module is unloaded, which invalidates a capture.
         let is_idle = context.streams().have_rested() && !context.has_captures();
         *drain = (is_idle || due.is_some())
-            .then(|| drain.take().or_else(|| work_in_flight(context)))
-            .flatten();
+            .then(|| drain.take().unwrap_or_else(|| work_in_flight(context)));
         if let Some(over) = drain.take_if(Drain::is_over) {
             let release = |occasion, patience| context.release_paused(occasion, patience).is_some();
             // One in an idle context can be cut short, and so does not count as serving anyone.

@@ -62,6 +62,8 @@ pub(super) struct Pile {
     /// Whether a call that has failed is waiting for them.
     pub(super) is_wanted: bool,
     pub(super) is_watched: bool,
+    /// When the latest pause is given up. Nobody is refused before that.
+    pub(super) pause_ends: Option<Instant>,
 }
 
 impl Pile {
@@ -121,9 +123,12 @@ impl Pile {
     pub(super) fn admission(&mut self, limit: usize) -> Admission {
         self.measure(limit);
         let Some(full) = &self.full else { return Admission::Go };
-        let (is_overfull, waited) =
-            (self.size.minus(full.size).most() > limit, full.since.elapsed());
-        match (if is_overfull { PATIENCE } else { BACK_PRESSURE }).checked_sub(waited) {
+        let is_overfull = self.size.minus(full.size).most() > limit;
+        let end = match is_overfull {
+            true => (full.since + PATIENCE).max(self.pause_ends.unwrap_or(full.since)),
+            false => full.since + BACK_PRESSURE,
+        };
+        match end.checked_duration_since(Instant::now()) {
             Some(left) => Admission::Wait(left),
             None if is_overfull => Admission::Refuse,
             None => Admission::Go,

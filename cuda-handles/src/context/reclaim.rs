@@ -118,7 +118,9 @@ impl Context {
         if usage.backlog.load(Relaxed) > usage.backlog_limit()
             || growth > usage.backlog_limit() && !self.streams().are_idle()
         {
-            cleanup::try_flush();
+            if cleanup::try_flush() {
+                self.keep_pace_with_owners();
+            }
             usage.low_water.store(usage.buffers(), Relaxed);
         }
     }
@@ -143,7 +145,7 @@ impl Context {
     fn await_slow_releases(&self, deadline: Instant) {
         // Each kind can hold the other, and cleanup holds an executable back while others are destroyed.
         for _ in 0..2 {
-            cleanup::await_slow_drops(deadline.saturating_duration_since(Instant::now()));
+            cleanup::await_slow_drops(Some(deadline));
             cleanup::try_flush();
             self.hasten_leftovers(deadline);
             cleanup::try_flush();
@@ -206,7 +208,8 @@ impl Context {
         }
         // Cleanup may have left some of them to the streams alone.
         let may_release = may_release || self.streams().may_release();
-        if let Some(mut drain) = poll_until(deadline, || Drain::of(self)).filter(|_| may_release) {
+        if may_release {
+            let mut drain = Drain::of(self);
             let step = || {
                 poll_until(Some(Instant::now() + RETRY_INTERVAL), || drain.is_over().then_some(()));
                 let is_over = drain.is_over();
@@ -248,7 +251,8 @@ impl Context {
             mib(held.pinned + held.dropped_host),
             mib(cached.pinned),
         ));
-        let has_caught_up = || cleanup::try_flush() && cleanup::await_slow_drops(Duration::ZERO);
+        let has_caught_up =
+            || cleanup::try_flush() && cleanup::await_slow_drops(Some(Instant::now()));
         match role::may_block().is_ok() && !has_caught_up() {
             true => error.advising(
                 "cleanup is stuck in an owner's drop; release the lock that it waits for",

@@ -35,11 +35,10 @@ pub(crate) struct Drain {
 }
 
 impl Drain {
-    /// This library's work. Gives `None` if a submission is under way.
-    pub(crate) fn of(context: &Context) -> Option<Self> {
-        let busy = context.streams().busy.list();
-        let ours = busy.iter().map(Position::at_end).collect::<Option<_>>()?;
-        Some(Self { ours, shared: Vec::new(), since: Instant::now() })
+    /// This library's work, but for a submission that is under way.
+    pub(crate) fn of(context: &Context) -> Self {
+        let ours = context.streams().busy.list().iter().map(Position::at_end).collect();
+        Self { ours, shared: Vec::new(), since: Instant::now() }
     }
 
     /// Adds other libraries' work, on the default stream and on each shared one that any thread can reach.

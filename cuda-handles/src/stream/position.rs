@@ -9,7 +9,7 @@ use crate::{
     failure::QueuedRun,
     handle::{Boxed, Handle},
     owner::Owner,
-    sync::{lock, try_lock},
+    sync::lock,
 };
 
 /// It costs no driver call to take one. A stream outlives its work, so this need not hold it.
@@ -22,7 +22,7 @@ pub(crate) struct Position {
 impl Stream {
     /// The end of the work queued so far.
     pub(crate) fn position(&self) -> Position {
-        Position::new(&self.0, self.0.in_flight.submitted())
+        Position::at_end(&self.0)
     }
 
     /// Moves `position` to the end of the submission that is under way on this thread.
@@ -41,9 +41,8 @@ impl Position {
         Self { queue: queue.downgrade(), seq }
     }
 
-    /// Gives `None` in the middle of a submission.
-    pub(super) fn at_end(queue: &Handle<Queue>) -> Option<Self> {
-        try_lock(&queue.in_flight.open).map(|_open| Self::new(queue, queue.in_flight.submitted()))
+    pub(super) fn at_end(queue: &Handle<Queue>) -> Self {
+        Self::new(queue, queue.in_flight.submitted())
     }
 
     /// Returns whether the work before it has finished.

@@ -111,6 +111,11 @@ impl Streams {
         })
     }
 
+    /// For whoever has paused: whether the submissions that began before that have ended.
+    pub(crate) fn have_stopped(&self) -> bool {
+        self.busy.list().iter().all(|queue| try_lock(&queue.in_flight.open).is_some())
+    }
+
     pub(super) fn await_resumption(&self) {
         let waited = self.resumed.wait_while(lock(&self.pause), |()| self.is_paused());
         drop(waited.unwrap_or_else(PoisonError::into_inner));
