@@ -350,3 +350,27 @@ fn the_kernel_before_a_helper_can_become_any_other_step() {
         Ok(())
     });
 }
+
+#[test]
+fn an_output_whose_step_is_skipped_is_as_the_launch_before_left_it() {
+    run(|t| {
+        let (mut plan, is_due, state) = (Replay::builder(&t.context), t.word(0)?, t.word(0)?);
+        let (out, from) = (plan.output::<u32>("out", 1), state.clone());
+        let mut replay = plan.program(|p| {
+            p.if_then(&is_due, |p| p.add(move |v| Transfer::new(&from, v.output(out)?)))
+        })?;
+        let (mut rng, mut held, mut last) = (fastrand::Rng::with_seed(1), Vec::new(), 0);
+        for value in 1..100 {
+            let is_taken = rng.bool();
+            last = if is_taken { value } else { last };
+            t.stream.submit(Fill::new(&is_due, u32::from(is_taken))?)?;
+            t.stream.submit(Fill::new(&state, value)?)?;
+            held.push((replay.launch_with_outputs(&t.stream)?, last));
+            while !held.is_empty() && rng.bool() {
+                let (launch, expected) = held.swap_remove(rng.usize(..held.len()));
+                assert_eq!(*launch.wait()?.read(out)?, [expected]);
+            }
+        }
+        Ok(())
+    });
+}

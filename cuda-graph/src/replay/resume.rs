@@ -33,13 +33,11 @@ impl Replay {
     ) -> Result<()> {
         // An unknown label fails before anything is queued.
         self.select_follower(start)?;
-        self.plan.context.handle().expect_same(stream.handle().context().id(), "the stream")?;
-        let earlier = self.followers.latest.clone().unwrap_or_else(|| self.running.exec.launches());
-        stream.handle().follow(&earlier)?;
-        let carried = self.free_outputs(|ring, old, new| stream.submit((ring.copy)(old, new)?));
+        self.follow_launches(stream)?;
+        let carried = self.free_outputs(stream, true);
         let check = carried.and_then(|()| self.check_for(watch));
         let launched = check.and_then(|check| self.selected()?.launch(stream, check));
-        // Even a failure can leave a copy queued, which the next launch must follow.
+        // Even a failure can leave work queued, which the next launch must follow.
         self.followers.latest = Some(stream.handle().launches());
         self.let_go();
         launched

@@ -167,8 +167,9 @@ impl Ring {
 }
 
 /// The replay's outputs after one launch, from [`Replay::launch_with_outputs`](crate::Replay::launch_with_outputs). No
-/// later launch touches them for as long as this exists. Elements that the launch did not write hold
-/// zeros or the results of an earlier one: after a [resume](crate::Replay::resume), those of the last.
+/// later launch touches them for as long as this exists. An output whose step was skipped, by a branch, a loop,
+/// a yield or a [resume](crate::Replay::resume), is as the launch before left it. Otherwise only the elements that the
+/// launch wrote have a meaning.
 pub struct Outputs {
     pub(super) replay: GraphId,
     pub(super) slots: Vec<(ParameterIndex, Slot)>,
