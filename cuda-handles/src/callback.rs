@@ -25,6 +25,9 @@ use crate::{
 /// What the closures that this library calls return, so that `?` takes any error in them.
 pub type CallbackResult<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
+/// How many failures a callback keeps from another library's launches, which nobody may ever collect.
+const MAX_STRAY_FAILURES: u64 = 64;
+
 type Closure = dyn Fn(&CallbackScope) -> CallbackResult + Send + Sync;
 
 /// A closure for a host node or `cuLaunchHostFunc`, with the pinned memory that it uses.
@@ -104,7 +107,10 @@ impl Tally {
         });
         let outcomes = &mut *lock(&self.outcomes);
         outcomes.ran.0 += 1;
-        outcomes.failures.extend(failure.map(|failure| (outcomes.ran, failure)));
+        let awaited = outcomes.submitted.0.saturating_sub(outcomes.collected.0);
+        if (outcomes.failures.len() as u64) < awaited + MAX_STRAY_FAILURES {
+            outcomes.failures.extend(failure.map(|failure| (outcomes.ran, failure)));
+        }
         role::assume(role);
     }
 }
@@ -252,5 +258,19 @@ impl CallbackScope {
         let verb = if access.mode() == AccessMode::Read { "reads" } else { "writes" };
         let cause = format!("the callback did not declare that it {verb} this pinned memory");
         Err(Error::new(ErrorKind::InvalidArgument, cause))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn failures_that_nobody_awaits_do_not_pile_up_and_no_other_is_lost() {
+        let callback = Callback::new(Vec::new(), |_| Err("always".into()));
+        let runs = Vec::from_iter((0..200).map(|_| callback.expect_run()));
+        (0..1000).for_each(|_| callback.run());
+        assert!(runs.into_iter().all(|run| callback.collect(run).is_some()));
+        assert_eq!(lock(&callback.0.tally.outcomes).failures.len() as u64, MAX_STRAY_FAILURES);
     }
 }

@@ -6,7 +6,8 @@ use std::{
 };
 
 use cuda_graph::{
-    DeviceBuffer, ErrorKind, Fill, Graph, HostCall, Operation, PinnedBuffer, Transfer,
+    DeviceBuffer, ErrorKind, Executable, Fill, Graph, HostCall, Operation, Owner, PinnedBuffer,
+    Transfer,
 };
 use cuda_suite::{Probe, RawMemory, eventually, folded, refused, run};
 
@@ -271,6 +272,32 @@ fn an_executable_with_branches_lets_go_of_its_owners_while_the_device_stays_busy
         assert_eq!(*output.read()?, [2]);
         t.stream.submit(t.kernels.fold(&output, 3))?;
         second.open();
+        Ok(())
+    });
+}
+
+#[test]
+fn a_lent_executable_refuses_to_hoard_what_is_dropped_until_a_whole_update() {
+    run(|t| {
+        let (state, large) = (t.word(0)?, || Owner::with_bytes(Arc::new(()), 100 << 20));
+        let (graph, node) = t.graph_of(t.kernels.fold(&state, 1))?;
+        let (mut exec, in_use) = (graph.instantiate()?, [(); 20].map(|()| large()));
+        exec.as_raw();
+        let patch = |exec: &mut Executable, value, owner| {
+            exec.update_node(&node, t.kernels.fold(&state, value).keep(owner))
+        };
+        in_use.iter().try_for_each(|owner| patch(&mut exec, 2, owner.clone()))?;
+        let taken = (0..20).take_while(|_| patch(&mut exec, 3, large()).is_ok()).count();
+        assert!((2..=4).contains(&taken), "{taken}");
+        refused(
+            patch(&mut exec, 4, large()),
+            ErrorKind::OutOfMemory,
+            &["as_raw", "whole `update`"],
+        );
+        assert_eq!(t.after(&exec, &state)?, [3]);
+        exec.update(&graph)?;
+        patch(&mut exec, 5, large())?;
+        assert_eq!(t.after(&exec, &state)?, [folded(3, [5])]);
         Ok(())
     });
 }

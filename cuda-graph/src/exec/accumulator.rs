@@ -19,7 +19,8 @@ use std::{
 };
 
 use cuda_handles::{
-    self as handles, Context, GraphEditor, LaunchLog, Owner, OwnerId, Reclaim, Result,
+    self as handles, Context, Error, ErrorKind, GraphEditor, LaunchLog, Owner, OwnerId, Reclaim,
+    Result,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
@@ -27,6 +28,9 @@ use smallvec::SmallVec;
 use crate::{replay::Budget, sync::lock};
 
 const RECENT: usize = 16;
+
+/// What an owner of unknown size counts as, in the list of an executable that has been lent.
+const LEAST_BYTES: usize = 1 << 10;
 
 #[derive(Default)]
 struct List {
@@ -46,6 +50,10 @@ struct Shared {
 }
 
 impl List {
+    fn count_into(&self, counts: &mut FxHashMap<OwnerId, usize>) {
+        self.owners.keys().for_each(|&id| *counts.entry(id).or_default() += 1);
+    }
+
     fn extract(&mut self, is_unused: impl Fn(&Owner) -> bool) -> Vec<Owner> {
         let unused = self.owners.extract_if(|_, owner| is_unused(owner));
         let unused = Vec::from_iter(unused.map(|(_, owner)| owner));
@@ -104,8 +112,7 @@ impl Reclaim for Accumulators {
         // operation.
         let mut lists = Vec::from_iter(known.iter().map(|(shared, _)| lock(&shared.list)));
         let mut counts = FxHashMap::<OwnerId, usize>::default();
-        let ids = lists.iter().flat_map(|list| list.owners.keys());
-        ids.for_each(|&id| *counts.entry(id).or_default() += 1);
+        lists.iter().for_each(|list| list.count_into(&mut counts));
         let is_garbage = |owner: &Owner| owner.references() == counts[&owner.id()];
         let garbage = Vec::from_iter(lists.iter_mut().map(|list| list.extract(is_garbage)));
         for ((shared, _), owners) in known.iter().zip(&garbage) {
@@ -192,8 +199,8 @@ impl Accumulator {
             }
         }
         let (Budget { owners, bytes }, kept) = (Budget::default(), self.kept);
-        self.is_due = launches.is_complete()
-            && (list.owners.len() > 2 * kept.0 + owners || list.bytes > kept.1 + bytes as u128);
+        self.is_due =
+            list.owners.len() > 2 * kept.0 + owners || list.bytes > kept.1 + bytes as u128;
         let growth = (list.bytes - before).try_into().unwrap_or(usize::MAX);
         drop(guard);
         if !added.is_empty() {
@@ -220,9 +227,37 @@ impl Accumulator {
         if let Some(launches) = self.shared.known_launches() {
             let unused = lock(&self.shared.list).extract(|owner| !used.contains(&owner.id()));
             launches.release_after(context, unused);
+        } else if self.expect_room(context).is_err() {
+            // It stays due, so the next update asks too.
+            return;
         }
         let list = lock(&self.shared.list);
         (self.kept, self.is_due) = ((list.owners.len(), list.bytes), false);
+    }
+
+    /// Refuses to go on with a list that only a whole update can release, and that has its share of garbage.
+    #[cold]
+    pub(super) fn expect_room(&self, context: &Context) -> Result<()> {
+        if self.shared.known_launches().is_some() {
+            return Ok(());
+        }
+        let all = Vec::from_iter(lock(&self.peers.0).all.iter().filter_map(Weak::upgrade));
+        let mut counts = FxHashMap::<OwnerId, usize>::default();
+        all.iter().for_each(|shared| lock(&shared.list).count_into(&mut counts));
+        context.drop_later(all);
+        let list = lock(&self.shared.list);
+        let garbage =
+            list.owners.values().filter(|it| Some(&it.references()) == counts.get(&it.id()));
+        let bytes = garbage.fold(0usize, |sum, it| sum.saturating_add(it.bytes().max(LEAST_BYTES)));
+        if bytes <= context.superseded_limit() {
+            return Ok(());
+        }
+        let cause = format!(
+            "it holds {} MiB that the program has dropped, which launches through `as_raw` may still use",
+            bytes >> 20
+        );
+        Err(Error::new(ErrorKind::OutOfMemory, cause)
+            .advising("release that with a whole `update`, or raise `set_memory_budget`"))
     }
 
     /// For an executable that another library can launch from here on.

@@ -69,6 +69,9 @@ impl Executable {
     }
 
     fn patch(&mut self, node: &Node, mut new: BoxedParts) -> Result<()> {
+        if self.accumulator.is_due {
+            self.accumulator.expect_room(self.handle.context())?;
+        }
         if self.inherits_priorities || matches!(new.action, Action::Copy(_) | Action::Fill(_)) {
             new.action.succeed(&self.nodes.state(node)?.current().action, self.handle.context())?;
         }

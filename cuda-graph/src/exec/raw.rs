@@ -43,6 +43,8 @@ impl Executable {
     /// Another library's launch holds all that one of ours does. Reads and guards follow it as they do all work on
     /// [lent](crate::Buffer::address) memory, but the failures of its host callbacks are not reported with it. Since its
     /// end is unknown, all that node updates have used is held from here on until a whole [update](Self::update).
+    /// Once the dropped part of that passes its share of the budget, node updates give
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory).
     pub fn as_raw(&self) -> CUgraphExec {
         if !self.handle.is_lent() {
             self.nodes.table.states().for_each(|(_, state)| state.current().uses.lend());
