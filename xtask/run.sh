@@ -50,6 +50,8 @@ sanitize_tests() {
 # After either of these groups memcheck itself is slow at every launch, so each gets a process of its own.
 conditional=(bodies:: conditional_facts:: conditionals:: foreign_steps:: program_model:: program_refusals:: programs:: resuming::)
 interop=(cache:: foreign_owners:: futures:: raw_graphs:: raw_handles:: traces::)
+# These hold the device while they fill a stream, unmap host memory or build a program, and memcheck makes those wait.
+waiting=(a_thread_that_waits_for_room a_stream_takes_1021_kernels pinned_buffers_of_growing_sizes the_first_program_is_built)
 # The examples that need no input file and no other library.
 examples=(quickstart capture replay raw_graph solver)
 
@@ -81,7 +83,7 @@ case $command in
       if [ $# -gt 0 ]; then
         sanitize_tests memcheck suite "$@"
       else
-        sanitize_tests memcheck suite --skip=the_first_program_is_built "${conditional[@]/#/--skip=}" "${interop[@]/#/--skip=}"
+        sanitize_tests memcheck suite "${waiting[@]/#/--skip=}" "${conditional[@]/#/--skip=}" "${interop[@]/#/--skip=}"
         sanitize_tests memcheck suite "${interop[@]}"
         sanitize_tests memcheck suite "${conditional[@]}"
       fi

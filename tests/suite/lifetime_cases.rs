@@ -176,6 +176,8 @@ fn a_completion_that_is_dropped_or_forgotten_frees_nothing_early() {
         Ok(())
     };
     test(drop).unwrap();
+    // Under compute-sanitizer, an unload that met the next gate would block everything.
+    context.trim().unwrap();
     test(mem::forget).unwrap();
 }
 
