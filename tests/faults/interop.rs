@@ -237,3 +237,23 @@ fn a_launch_beside_our_wait_succeeds_and_one_that_fails_beside_a_raw_wait_is_sti
         Ok(())
     });
 }
+
+#[test]
+fn a_read_of_lent_memory_fails_no_launch_on_the_borrowed_default_stream() {
+    on_sim(Options::default(), |t, sim| {
+        // SAFETY: the default stream needs no owner.
+        let default =
+            unsafe { Stream::from_raw(&t.context, std::ptr::null_mut(), Custody::Borrowed(())) }?;
+        let (lent, state) = (t.word(7)?, t.word(0)?);
+        let ((exec, _), _) = (t.exec_of(t.kernels.fold(&state, 1))?, lent.address());
+        let waits = || sim.calls("cuEventSynchronize") + sim.calls("cuStreamSynchronize");
+        let (hold, before) = (sim.hold(default.handle().as_raw()), waits());
+        thread::scope(|scope| {
+            scope.spawn(|| assert_eq!(lent.to_vec().unwrap(), [7]));
+            eventually("the read waits", || waits() > before);
+            exec.launch(&default).map(|()| drop(hold))
+        })?;
+        assert_eq!(state.to_vec()?, [1]);
+        Ok(())
+    });
+}

@@ -55,6 +55,7 @@ mod replay;
 mod replay_blocks;
 mod replay_cases;
 mod resuming;
+mod shared_streams;
 mod shortage;
 mod streams;
 mod stress;

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use cuda_graph::{ErrorKind, Event, PinnedBuffer, Stream, flush};
+use cuda_graph::{ErrorKind, Event, EventWait, Fill, PinnedBuffer, Stream, flush};
 use cuda_suite::{Probe, folded, refused, run};
 
 #[test]
@@ -122,5 +122,20 @@ fn an_owner_that_many_submissions_share_goes_once_after_the_last() {
         gate.open();
         probe.assert_cleaned_up();
         Ok(())
+    });
+}
+
+#[test]
+fn a_read_does_not_wait_for_a_launch_behind_its_write() {
+    run(|t| {
+        let (word, apart) = (t.word(0)?, Stream::non_blocking(&t.context)?);
+        let (opened, gate) = (Event::new(&t.context)?, t.gate_on(&apart)?);
+        apart.record(&opened)?;
+        let (endless, _) = t.exec_of(EventWait::new(&opened))?;
+        t.stream.submit(Fill::new(&word, 7)?)?;
+        endless.launch(&t.stream)?;
+        assert_eq!(word.to_vec()?, [7]);
+        gate.open();
+        Ok(apart.synchronize()?)
     });
 }

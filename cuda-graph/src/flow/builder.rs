@@ -218,9 +218,6 @@ impl Branches<'_> {
 impl ReplayBuilder {
     /// Builds the replay from a [program](crate::flow), which `write` gives to the sequence. The builder
     /// must have no steps of its own.
-    ///
-    /// A context's first program with a loop, a branch or a checkpoint loads the helper kernels, which
-    /// waits for the work that is running.
     pub fn program(
         mut self,
         write: impl FnOnce(&mut Sequence<'_>) -> Result<()>,

@@ -194,6 +194,7 @@ impl Stream {
             queue.fence(driver, open)?;
             // SAFETY: the stream is alive.
             unsafe { driver.cuStreamBeginCapture(queue.raw.0, mode) }?;
+            open.before_capture = Some(queue.in_flight.submitted());
             ScopeGuard::into_inner(counted);
             Ok(())
         };
@@ -284,6 +285,9 @@ impl ActiveCapture {
         // A stream that stayed in the capture would hold its owners, and those of other libraries, for good.
         if ended.is_err() && !matches!(self.stream.is_capturing(), Ok(false)) {
             let _ = self.end_in_driver();
+        }
+        if let Ok(mut open) = self.stream.0.lock() {
+            open.before_capture = None;
         }
         context.capture_ended();
         ended.map_err(|error| match error.code() {

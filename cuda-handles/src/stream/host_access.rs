@@ -1,7 +1,10 @@
 //! Orders the host's use of memory behind the queued work on those bytes.
 #![allow(unsafe_code)]
 
-use std::{ptr, thread, time::Instant};
+use std::{
+    ptr, thread,
+    time::{Duration, Instant},
+};
 
 use cuda_sys::{CUresult, Driver};
 
@@ -22,6 +25,9 @@ use crate::{
     span::{Demand, Reach, Span},
 };
 
+/// How long a read waits for the end of another library's capture, which its own thread may be making.
+const CAPTURE_PATIENCE: Duration = Duration::from_secs(2);
+
 /// Device memory that the host is about to read or write, as through a copy that it waits for.
 #[doc(hidden)]
 #[derive(Debug, Default)]
@@ -32,7 +38,7 @@ pub struct HostAccess {
 
 /// Waits for the default stream, and so for every stream that takes turns with it. An event on the
 /// default stream would do that too, and would make those streams wait for each other.
-fn reach_blocking_streams(driver: &Driver, patience: Patience) -> Result<bool> {
+fn reach_blocking_streams(context: &Context, driver: &Driver, patience: Patience) -> Result<bool> {
     // This fails if a blocking stream is capturing, where the wait would invalidate that.
     // SAFETY: every context has a default stream.
     match unsafe { is_capturing(driver, ptr::null_mut()) }.map_err(Error::from) {
@@ -41,6 +47,12 @@ fn reach_blocking_streams(driver: &Driver, patience: Patience) -> Result<bool> {
         }
         asked => asked.map_err(|error| error.explained("a blocking stream is being captured"))?,
     };
+    let shared = context.streams().shared.list();
+    let borrowed = shared.into_iter().find(|queue| queue.kind == Kind::Default);
+    if let Some(queue) = borrowed.filter(|_| patience == Patience::Wait) {
+        // Here `cuStreamSynchronize` could fail a launch of ours.
+        return queue.record(driver)?.reach(patience);
+    }
     loop {
         // SAFETY: as above.
         let outcome = unsafe {
@@ -58,6 +70,35 @@ fn reach_blocking_streams(driver: &Driver, patience: Patience) -> Result<bool> {
     }
 }
 
+impl Stream {
+    /// A position behind all that other libraries have queued. Gives `None` if a poll would have to wait for that.
+    fn mark_shared_work(&self, patience: Patience) -> Result<Option<Position>> {
+        let mark = || {
+            let nothing = Submission::of_nothing(InCapture::Refuse("its work does not run now"));
+            let mark = Submission { reach: Reach::UNKNOWN, patience, ..nothing };
+            // SAFETY: it queues nothing, and stands for whatever others have queued.
+            match unsafe {
+                self.submit_then(mark, [], |_, _| Ok(()), |open| open.before_capture = None)
+            } {
+                Err(error) if error.kind() == ErrorKind::Capturing => {
+                    let earlier = self.0.lock().ok()?.before_capture;
+                    let ours = earlier.filter(|_| self.context().has_captures());
+                    let position = ours.map(|seq| Position::new(&self.0, seq));
+                    (position.is_some() || patience == Patience::Poll).then_some(Ok(position))
+                }
+                marked => Some(marked.map(|is_marked| is_marked.then(|| self.position()))),
+            }
+        };
+        let refusal = || {
+            let cause = "another library is capturing a shared stream, and the driver cannot tell \
+                whether its earlier work has ended";
+            Error::new(ErrorKind::Capturing, cause)
+                .advising("use lent memory before or after that capture")
+        };
+        poll_until(Some(Instant::now() + CAPTURE_PATIENCE), mark).ok_or_else(refusal)?
+    }
+}
+
 impl HostAccess {
     /// Adds these bytes of `memory`.
     pub fn add(&mut self, memory: &DeviceMemory, span: Span) {
@@ -66,7 +107,7 @@ impl HostAccess {
     }
 
     /// The ends of the work that comes first, for the host or else a `follower` on which it is not. Gives `None`
-    /// if a poll meets a pause.
+    /// if a poll meets a pause, or another library's capture.
     fn predecessors(
         context: &Context,
         demand: &Demand,
@@ -92,15 +133,8 @@ impl HostAccess {
                 per_thread => follower.is_some() && per_thread.expect_reachable().is_ok(),
             };
             if is_marked {
-                let nothing =
-                    Submission::of_nothing(InCapture::Refuse("its work does not run now"));
-                let mark = Submission { reach: Reach::UNKNOWN, patience, ..nothing };
-                // SAFETY: it queues nothing, and stands for whatever others have queued.
-                match unsafe { stream.submit_as(mark, [], |_, _| Ok(())) } {
-                    Err(error) if error.kind() == ErrorKind::Capturing => {}
-                    Ok(false) => return Ok(None),
-                    marked => positions.push(marked.map(|_| stream.position())?),
-                }
+                let Some(position) = stream.mark_shared_work(patience)? else { return Ok(None) };
+                positions.push(position);
             }
         }
         Ok(Some(positions))
@@ -111,7 +145,7 @@ impl HostAccess {
     ///
     /// # Errors
     /// A device fault, a failure of a host callback that came before a write to what is read, and
-    /// [`Capturing`](ErrorKind::Capturing) on a thread that is capturing.
+    /// [`Capturing`](ErrorKind::Capturing) on a thread that is capturing, or if a capture hides such work.
     pub fn wait(&self, context: &Context) -> Result<()> {
         role::may_await_results()?;
         let demand = Demand::new(&self.spans, self.is_lent);
@@ -124,7 +158,7 @@ impl HostAccess {
         let Some(positions) = Self::predecessors(context, demand, None, patience)? else {
             return Ok(false);
         };
-        let blocking = |driver: &Driver| reach_blocking_streams(driver, patience);
+        let blocking = |driver: &Driver| reach_blocking_streams(context, driver, patience);
         if demand.is_lent
             && !context.enter_relaxed(blocking).inspect_err(|e| context.note_fault(e))?
         {

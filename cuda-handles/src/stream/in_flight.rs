@@ -84,6 +84,8 @@ pub(super) struct Open {
     pub(super) room: Room,
     /// Whether the cleanup thread holds the stream and polls it.
     pub(super) watched: bool,
+    /// If it has entered a capture through this library: the mark behind other libraries' earlier work.
+    pub(super) before_capture: Option<Seq>,
 }
 
 struct Batch {

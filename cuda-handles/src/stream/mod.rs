@@ -152,6 +152,7 @@ impl Stream {
     /// `event` is alive until this returns.
     #[doc(hidden)]
     pub unsafe fn wait_for_raw(&self, event: CUevent) -> Result<()> {
+        let was_lent = self.is_lent();
         let wait = |driver: &Driver, raw| {
             // SAFETY: the caller's promise.
             unsafe { driver.cuStreamWaitEvent(raw, event, 0) }?;
@@ -161,7 +162,11 @@ impl Stream {
             }
             Ok(())
         };
-        let inherit = |open: &mut Open| pass_on(&self.0, open, EventUse::Wait(event.addr()), false);
+        let inherit = |open: &mut Open| {
+            // No other library has queued anything on a stream that it never knew.
+            open.before_capture = (!was_lent && self.is_lent()).then(Default::default);
+            pass_on(&self.0, open, EventUse::Wait(event.addr()), false);
+        };
         // SAFETY: the driver keeps a destroyed event for queued work.
         unsafe { self.submit_then(Submission::of_nothing(InCapture::Record), [], wait, inherit) }
             .map(drop)

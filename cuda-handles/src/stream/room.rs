@@ -34,6 +34,11 @@ impl Load {
     }
 
     #[inline]
+    pub(super) fn is_launch(self) -> bool {
+        self.launches > 0
+    }
+
+    #[inline]
     fn plus(self, other: Self) -> Self {
         Self { entries: self.entries + other.entries, launches: self.launches + other.launches }
     }
@@ -98,7 +103,7 @@ impl Room {
     #[inline(always)]
     pub(super) fn take(&mut self, load: Load, seq: Seq) {
         self.taken = self.taken.plus(load);
-        if load.launches > 0 {
+        if load.is_launch() {
             self.last_launch = seq;
         }
     }

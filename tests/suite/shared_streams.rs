@@ -1,0 +1,86 @@
+//! Reads of lent memory while a stream that another library knows is being captured.
+
+use std::{ptr, sync::mpsc, thread, time::Duration};
+
+use cuda_graph::{
+    sys::{CUstream, CUstreamCaptureMode},
+    transfer::copy,
+    *,
+};
+use cuda_suite::{Outcome, Rig, refused, run};
+
+/// Runs `during` within another library's capture.
+fn in_raw_capture(t: &Rig, raw: CUstream, during: impl FnOnce() -> Outcome) -> Outcome {
+    let (mode, mut graph) =
+        (CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, ptr::null_mut());
+    // SAFETY: the caller holds the stream, and the graph is the test's.
+    unsafe {
+        t.raw(|driver| driver.cuStreamBeginCapture(raw, mode))?;
+        let outcome = during();
+        t.raw(|driver| {
+            driver.cuStreamEndCapture(raw, &mut graph).and_then(|()| driver.cuGraphDestroy(graph))
+        })?;
+        outcome
+    }
+}
+
+#[test]
+fn a_read_waits_for_the_end_of_another_librarys_capture_and_then_for_its_earlier_work() {
+    run(|t| {
+        let (word, shared) = (t.word(0)?, Stream::non_blocking(&t.context)?);
+        let (address, raw) = (word.address(), shared.handle().as_raw());
+        // A capture of ours must not be mistaken for the one that follows.
+        Graph::capture_with(&t.context, CaptureOptions::new().on(&shared).allow_empty(), |_| {
+            Ok(())
+        })?;
+        let ((gate, _flags), (sender, reads)) = (t.foreign_gate_on(&shared)?, mpsc::channel());
+        // SAFETY: it fills the word, which is read before it is dropped.
+        t.raw(|driver| unsafe { driver.cuMemsetD32Async(address, 7, 1, raw) })?;
+        thread::scope(|scope| {
+            in_raw_capture(t, raw, || {
+                scope.spawn(|| sender.send(word.to_vec()));
+                // Time for a read that does not wait to return.
+                assert!(reads.recv_timeout(Duration::from_millis(50)).is_err());
+                Ok(())
+            })?;
+            assert_eq!(gate.open_during(|| reads.recv())??, [7]);
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn a_read_within_that_capture_is_refused_and_leaves_it_whole() {
+    run(|t| {
+        let (lent, own, shared) = (t.word(1)?, t.word(2)?, Stream::non_blocking(&t.context)?);
+        let (pinned, lent_pinned) =
+            (PinnedBuffer::zeroed(&t.context, 1)?, PinnedBuffer::<u32>::zeroed(&t.context, 1)?);
+        let _ = (lent.address(), lent_pinned.address());
+        in_raw_capture(t, shared.handle().as_raw(), || {
+            let words = ["another library is capturing", "before or after"];
+            refused(lent.to_vec(), ErrorKind::Capturing, &words);
+            refused(copy(&lent, &pinned, Some(&t.stream)), ErrorKind::Capturing, &words);
+            assert!(lent_pinned.try_read()?.is_none());
+            assert_eq!((own.to_vec()?, lent.peek()?), (vec![2], vec![1]));
+            Ok(())
+        })?;
+        assert_eq!(lent.to_vec()?, [1]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_read_does_not_wait_for_our_capture_or_its_forks() {
+    run(|t| {
+        let (lent, state) = (t.word(7)?, t.word(0)?);
+        lent.address();
+        let (_, read) = Graph::capture(&t.context, |capture| {
+            let fork = capture.fork()?;
+            fork.submit(t.kernels.fold(&state, 1))?;
+            let read = thread::scope(|scope| scope.spawn(|| lent.to_vec()).join());
+            Ok(capture.join(&fork).map(|()| read)?)
+        })?;
+        assert_eq!(read.unwrap()?, [7]);
+        Ok(())
+    });
+}
