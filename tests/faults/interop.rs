@@ -246,6 +246,7 @@ fn a_read_of_lent_memory_fails_no_launch_on_the_borrowed_default_stream() {
             unsafe { Stream::from_raw(&t.context, std::ptr::null_mut(), Custody::Borrowed(())) }?;
         let (lent, state) = (t.word(7)?, t.word(0)?);
         let ((exec, _), _) = (t.exec_of(t.kernels.fold(&state, 1))?, lent.address());
+        exec.launch(&default)?;
         let waits = || sim.calls("cuEventSynchronize") + sim.calls("cuStreamSynchronize");
         let (hold, before) = (sim.hold(default.handle().as_raw()), waits());
         thread::scope(|scope| {
@@ -253,7 +254,7 @@ fn a_read_of_lent_memory_fails_no_launch_on_the_borrowed_default_stream() {
             eventually("the read waits", || waits() > before);
             exec.launch(&default).map(|()| drop(hold))
         })?;
-        assert_eq!(state.to_vec()?, [1]);
+        assert_eq!(state.to_vec()?, [cuda_suite::folded(0, [1, 1])]);
         Ok(())
     });
 }

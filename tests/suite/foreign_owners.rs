@@ -5,7 +5,7 @@ use std::{
     ptr,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicPtr, AtomicUsize, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::SeqCst},
         mpsc,
     },
     thread,
@@ -287,6 +287,31 @@ fn a_long_list_of_slow_drops_holds_up_no_other_cleanup_and_a_flush_covers_it_all
             assert_eq!(dropped.load(SeqCst), count);
         }
         Ok(())
+    });
+}
+
+#[test]
+fn a_flush_ends_while_slow_drops_keep_coming() {
+    run(|t| {
+        let (dropped, is_over) = (Arc::new(AtomicUsize::new(0)), AtomicBool::new(false));
+        let keep_the_list_filled = || {
+            for made in (0..5000).take_while(|_| !is_over.load(SeqCst)) {
+                eventually("there is room", || made < dropped.load(SeqCst) + 20);
+                let dropped = dropped.clone();
+                drop(t.context.foreign_owner(OnDrop::new(move || {
+                    thread::sleep(Duration::from_millis(3));
+                    dropped.fetch_add(1, SeqCst);
+                })));
+            }
+        };
+        thread::scope(|scope| {
+            let filler = scope.spawn(keep_the_list_filled);
+            eventually("the drops have begun", || dropped.load(SeqCst) > 10);
+            flush().unwrap();
+            assert!(!filler.is_finished(), "the flush waited for the very last drop");
+            is_over.store(true, SeqCst);
+        });
+        Ok(flush()?)
     });
 }
 

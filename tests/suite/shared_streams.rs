@@ -84,3 +84,39 @@ fn a_read_does_not_wait_for_our_capture_or_its_forks() {
         Ok(())
     });
 }
+
+#[test]
+fn a_shared_stream_that_joins_our_capture_is_followed_then_and_in_another_librarys_later() {
+    run(|t| {
+        let (word, state, side) = (t.word(0)?, t.word(0)?, Stream::non_blocking(&t.context)?);
+        let (address, raw) = (word.address(), side.handle().as_raw());
+        let (forked, joined) = (Event::new(&t.context)?, Event::new(&t.context)?);
+        for value in [1, 2] {
+            let (gate, _flags) = t.foreign_gate_on(&side)?;
+            // SAFETY: it fills the word, which is read before it is dropped.
+            t.raw(|driver| unsafe { driver.cuMemsetD32Async(address, value, 1, raw) })?;
+            let (_, read) = Graph::capture(&t.context, |capture| {
+                capture.stream().record(&forked).and_then(|()| side.wait_for(&forked))?;
+                side.submit(t.kernels.fold(&state, 1))?;
+                let read = thread::scope(|scope| {
+                    scope.spawn(|| gate.open_during(|| word.to_vec())).join()
+                });
+                Ok(side
+                    .record(&joined)
+                    .and_then(|()| capture.stream().wait_for(&joined))
+                    .map(|()| read)?)
+            })?;
+            assert_eq!(read.unwrap()?, [value]);
+        }
+        let read =
+            || refused(word.to_vec(), ErrorKind::Capturing, &["another library is capturing"]);
+        in_raw_capture(t, raw, || {
+            let options = CaptureOptions::new().allow_empty();
+            Graph::capture_with(&t.context, options, |_| {
+                thread::scope(|scope| drop(scope.spawn(read)));
+                Ok(())
+            })?;
+            Ok(())
+        })
+    });
+}

@@ -28,6 +28,8 @@ pub(super) struct Waiting {
     is_watched: bool,
     /// Each helper that is at work on them has a clone.
     helpers: Arc<()>,
+    /// How many values have left the list.
+    taken: usize,
     /// When the latest drop began.
     latest: Option<Instant>,
 }
@@ -44,7 +46,7 @@ impl Waiting {
 
     fn take_next(&mut self) -> Option<Value> {
         self.latest = Some(Instant::now());
-        self.values.pop_front()
+        self.values.pop_front().inspect(|_| self.taken += 1)
     }
 }
 
@@ -120,10 +122,13 @@ impl Context {
         let has_room = waiting.helpers() < MOST_SLOW_DROPS;
         let needs_helper = has_room && !waiting.values.is_empty() && !waiting.is_moving();
         let helper = needs_helper.then(|| (self.clone(), waiting.helpers.clone()));
+        // A helper that went on with later ones might never end, and a flush waits for it.
+        let end = waiting.taken + waiting.values.len();
         drop(waiting);
         if let Some((context, counted)) = helper {
             cleanup::delegate(move || {
-                while !cleanup::is_exiting() && context.drop_next() {}
+                let is_due = || lock(&context.0.waiting).taken < end && !cleanup::is_exiting();
+                while is_due() && context.drop_next() {}
                 drop(counted);
             });
         }
@@ -132,7 +137,7 @@ impl Context {
         self.has_waiting()
     }
 
-    /// For a helper. Returns whether it can go on with another.
+    /// For a helper. Returns whether the context had no capture under way.
     fn drop_next(&self) -> bool {
         // A failure is tried again later.
         let was_free = self.enter_relaxed(|driver| {
@@ -142,7 +147,7 @@ impl Context {
             Ok(turn.is_some())
         });
         self.captures().dropped(self.has_waiting());
-        was_free.unwrap_or(false) && self.has_waiting()
+        was_free.unwrap_or(false)
     }
 }
 

@@ -182,6 +182,7 @@ impl Context {
         let is_quiet = poll_until(deadline, in_flight)
             .and_then(|mut drain| poll_until(deadline, || drain.is_over().then_some(())));
         let batch = is_quiet.map(move |()| self.release_pile(occasion, pause));
+        lock(&self.0.leftovers.pile).pause_ends = None;
         drop(pausing);
 
         let Batch { released, mut failures, bytes } = batch.unwrap_or_default();

@@ -62,7 +62,7 @@ pub(super) struct Pile {
     /// Whether a call that has failed is waiting for them.
     pub(super) is_wanted: bool,
     pub(super) is_watched: bool,
-    /// When the latest pause is given up. Nobody is refused before that.
+    /// When the pause that is under way will be given up. Nobody is refused before that.
     pub(super) pause_ends: Option<Instant>,
 }
 

@@ -179,7 +179,7 @@ impl Executable {
             Ok(())
         };
         // Another library's executable is taken to have no user objects.
-        let load = if self.0.tenure.owner.is_some() { Load::calls(1) } else { Load::LAUNCH };
+        let load = if self.0.tenure.owner.is_some() { Load::BARE_LAUNCH } else { Load::LAUNCH };
         let patience = if waits { Patience::Wait } else { Patience::Poll };
         let submission = Submission { capture: UNCAPTURABLE, load, patience, effects, reach };
         // SAFETY: as above.

@@ -15,6 +15,7 @@ use scopeguard::{ScopeGuard, guard};
 
 use super::{Stream, kind::Kind, queue::Queue};
 use crate::{
+    access::Patience,
     context::is_capturing,
     error::{Error, ErrorKind, Result, Witness},
     graph::{Graph, GraphEditor},
@@ -180,11 +181,7 @@ impl Stream {
                 .advising("give the library a stream of its own, or the per-thread stream"));
             }
             self.context().keep_pace();
-            if self.is_lent() && !self.is_capturing()? {
-                // Reads cannot ask a capturing stream for what others have queued on it.
-                // SAFETY: it queues nothing.
-                unsafe { self.submit([], &[], |_, _| Ok(())) }?;
-            }
+            self.mark_before_capture()?;
             captures.begin();
             let counted = guard((), |()| self.context().capture_ended());
             // No submission or fence is half way while this is held.
@@ -201,6 +198,25 @@ impl Stream {
         self.context().enter(begin).map_err(|error| error.attempting("begin a capture"))?;
         let graph = Graph::pending(self.context());
         Ok(ActiveCapture { stream: self.clone(), graph, witness: Some(Witness::start(is_relaxed)) })
+    }
+
+    /// Reads cannot ask a capturing stream for what others have queued on it, so that is marked beforehand.
+    pub(super) fn mark_before_capture(&self) -> Result<()> {
+        if self.is_lent() && !self.is_capturing()? {
+            self.mark_unknown_work(Patience::Wait)?;
+        }
+        Ok(())
+    }
+
+    /// For a capture that has ended, whose streams another library may capture next.
+    fn forget_capture_marks(&self) {
+        for queue in self.context().streams().shared.list().iter().chain([&self.0]) {
+            let Ok(mut open) = queue.lock() else { continue };
+            let has_left = || {
+                self.context().enter(|driver| queue.ask_if_capturing(driver)).is_ok_and(|is| !is)
+            };
+            open.before_capture.take_if(|_| has_left());
+        }
     }
 
     /// Runs `visit` with the context current and the graph of the stream's capture locked, or gives
@@ -286,9 +302,7 @@ impl ActiveCapture {
         if ended.is_err() && !matches!(self.stream.is_capturing(), Ok(false)) {
             let _ = self.end_in_driver();
         }
-        if let Ok(mut open) = self.stream.0.lock() {
-            open.before_capture = None;
-        }
+        self.stream.forget_capture_marks();
         context.capture_ended();
         ended.map_err(|error| match error.code() {
             Some(CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED) => error.explained(INVALIDATED),

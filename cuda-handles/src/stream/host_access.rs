@@ -11,12 +11,13 @@ use cuda_sys::{CUresult, Driver};
 use super::{
     Stream,
     drain::{GLANCE, poll_until},
+    in_flight::Open,
     kind::Kind,
     position::Position,
     submit::{InCapture, Submission},
 };
 use crate::{
-    access::{AccessMode, Patience},
+    access::{AccessMode, Patience, Seq},
     context::{Context, is_capturing},
     error::{Error, ErrorKind, Result, unwitnessed},
     failure::{Failure, QueuedRun},
@@ -47,11 +48,13 @@ fn reach_blocking_streams(context: &Context, driver: &Driver, patience: Patience
         }
         asked => asked.map_err(|error| error.explained("a blocking stream is being captured"))?,
     };
-    let shared = context.streams().shared.list();
-    let borrowed = shared.into_iter().find(|queue| queue.kind == Kind::Default);
-    if let Some(queue) = borrowed.filter(|_| patience == Patience::Wait) {
-        // Here `cuStreamSynchronize` could fail a launch of ours.
-        return queue.record(driver)?.reach(patience);
+    for queue in context.streams().shared.list().iter().filter(|queue| queue.kind == Kind::Default)
+    {
+        // `cuStreamSynchronize` can fail a launch on its stream. A program that launches there makes the
+        // blocking streams wait for each other anyway.
+        if patience == Patience::Wait && queue.lock()?.room.last_launch != Seq::default() {
+            return queue.record(driver)?.reach(patience);
+        }
     }
     loop {
         // SAFETY: as above.
@@ -71,23 +74,26 @@ fn reach_blocking_streams(context: &Context, driver: &Driver, patience: Patience
 }
 
 impl Stream {
+    /// Stands for whatever others have queued, with a fence behind it. Returns false if a poll meets a pause.
+    pub(super) fn mark_unknown_work(&self, patience: Patience) -> Result<bool> {
+        let nothing = Submission::of_nothing(InCapture::Refuse("its work does not run now"));
+        let mark = Submission { reach: Reach::UNKNOWN, patience, ..nothing };
+        // Whoever needs the fence tries again after a failure.
+        let fence = |open: &mut Open| _ = self.0.fence(self.context().driver(), open);
+        // SAFETY: it queues nothing.
+        unsafe { self.submit_then(mark, [], |_, _| Ok(()), fence) }
+    }
+
     /// A position behind all that other libraries have queued. Gives `None` if a poll would have to wait for that.
-    fn mark_shared_work(&self, patience: Patience) -> Result<Option<Position>> {
-        let mark = || {
-            let nothing = Submission::of_nothing(InCapture::Refuse("its work does not run now"));
-            let mark = Submission { reach: Reach::UNKNOWN, patience, ..nothing };
-            // SAFETY: it queues nothing, and stands for whatever others have queued.
-            match unsafe {
-                self.submit_then(mark, [], |_, _| Ok(()), |open| open.before_capture = None)
-            } {
-                Err(error) if error.kind() == ErrorKind::Capturing => {
-                    let earlier = self.0.lock().ok()?.before_capture;
-                    let ours = earlier.filter(|_| self.context().has_captures());
-                    let position = ours.map(|seq| Position::new(&self.0, seq));
-                    (position.is_some() || patience == Patience::Poll).then_some(Ok(position))
-                }
-                marked => Some(marked.map(|is_marked| is_marked.then(|| self.position()))),
+    fn end_of_shared_work(&self, patience: Patience) -> Result<Option<Position>> {
+        let mark = || match self.mark_unknown_work(patience) {
+            Err(error) if error.kind() == ErrorKind::Capturing => {
+                let earlier = self.0.lock().ok()?.before_capture;
+                let ours = earlier.filter(|_| self.context().has_captures());
+                let position = ours.map(|seq| Position::new(&self.0, seq));
+                (position.is_some() || patience == Patience::Poll).then_some(Ok(position))
             }
+            marked => Some(marked.map(|is_marked| is_marked.then(|| self.position()))),
         };
         let refusal = || {
             let cause = "another library is capturing a shared stream, and the driver cannot tell \
@@ -133,7 +139,7 @@ impl HostAccess {
                 per_thread => follower.is_some() && per_thread.expect_reachable().is_ok(),
             };
             if is_marked {
-                let Some(position) = stream.mark_shared_work(patience)? else { return Ok(None) };
+                let Some(position) = stream.end_of_shared_work(patience)? else { return Ok(None) };
                 positions.push(position);
             }
         }
@@ -187,7 +193,8 @@ impl HostAccess {
     }
 
     /// Makes later work on `stream` follow the conflicting work on the other streams that the library
-    /// knows, and on the default stream if the memory is lent. The host does not wait.
+    /// knows, and on the default stream if the memory is lent. The host waits for no work,
+    /// only for the end of another library's capture of a shared stream.
     pub fn precede(&self, stream: &Stream) -> Result<()> {
         if self.spans.is_empty() {
             return Ok(());

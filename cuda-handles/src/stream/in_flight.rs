@@ -78,7 +78,7 @@ impl Drop for Fence {
 #[derive(Default)]
 pub(super) struct Open {
     /// The last submission with a fence behind it.
-    fenced: Seq,
+    pub(super) fenced: Seq,
     pub(super) held: Held,
     pub(super) spans: SpanLog,
     pub(super) room: Room,

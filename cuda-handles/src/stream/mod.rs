@@ -21,7 +21,7 @@ mod submit;
 mod wakers;
 mod watch;
 
-use std::{ptr, sync::Arc};
+use std::{cell::Cell, ptr, sync::Arc};
 
 use cuda_sys::{CUevent, CUstream, CUstream_flags, Driver};
 
@@ -152,19 +152,23 @@ impl Stream {
     /// `event` is alive until this returns.
     #[doc(hidden)]
     pub unsafe fn wait_for_raw(&self, event: CUevent) -> Result<()> {
-        let was_lent = self.is_lent();
+        let may_join = self.context().has_captures();
+        if may_join {
+            self.mark_before_capture()?;
+        }
+        let has_joined = Cell::new(false);
         let wait = |driver: &Driver, raw| {
             // SAFETY: the caller's promise.
             unsafe { driver.cuStreamWaitEvent(raw, event, 0) }?;
             // The capture that it may have joined need not be one of ours.
             if !matches!(self.0.ask_if_capturing(driver), Ok(false)) {
+                has_joined.set(true);
                 self.lend();
             }
             Ok(())
         };
         let inherit = |open: &mut Open| {
-            // No other library has queued anything on a stream that it never knew.
-            open.before_capture = (!was_lent && self.is_lent()).then(Default::default);
+            open.before_capture = (may_join && has_joined.get()).then_some(open.fenced);
             pass_on(&self.0, open, EventUse::Wait(event.addr()), false);
         };
         // SAFETY: the driver keeps a destroyed event for queued work.

@@ -27,6 +27,9 @@ impl Load {
     /// The launch of a graph with user objects.
     pub(crate) const LAUNCH: Self = Self { entries: 3, launches: 1 };
 
+    /// The launch of a graph without them.
+    pub(crate) const BARE_LAUNCH: Self = Self::calls(3);
+
     /// This many kernels, copies or other calls.
     #[inline]
     pub(crate) const fn calls(entries: u64) -> Self {
@@ -35,7 +38,7 @@ impl Load {
 
     #[inline]
     pub(super) fn is_launch(self) -> bool {
-        self.launches > 0
+        self == Self::LAUNCH || self == Self::BARE_LAUNCH
     }
 
     #[inline]
@@ -103,7 +106,7 @@ impl Room {
     #[inline(always)]
     pub(super) fn take(&mut self, load: Load, seq: Seq) {
         self.taken = self.taken.plus(load);
-        if load.is_launch() {
+        if load.launches > 0 {
             self.last_launch = seq;
         }
     }
