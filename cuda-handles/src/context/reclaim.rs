@@ -255,7 +255,7 @@ impl Context {
             || cleanup::try_flush() && cleanup::await_slow_drops(Some(Instant::now()));
         match role::may_block().is_ok() && !has_caught_up() {
             true => error.advising(
-                "cleanup is stuck in an owner's drop; release the lock that it waits for",
+                "cleanup is stuck in an owner's drop; release the lock or end the work that it waits for",
             ),
             false => error.advising("drop buffers, or the graphs and executables that hold them"),
         }
