@@ -1,8 +1,13 @@
 //! When releases happen, and what the hot paths cost in driver calls.
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
 use cuda_graph::{sys::CUresult, *};
 use cuda_sim::Options;
-use cuda_suite::{Kernels, Rig, eventually, on_sim, refused};
+use cuda_suite::{Kernels, OnDrop, Rig, eventually, on_sim, refused};
 
 #[test]
 fn releases_that_would_wait_are_put_off_until_the_context_is_idle() {
@@ -267,5 +272,32 @@ fn a_release_that_waits_on_one_device_holds_up_none_on_another() {
         eventually("the second has released", || second.memory_in_use().pinned == 0);
         drop(hold);
         Ok(())
+    });
+}
+
+/// On a GPU, such threads keep all others from pinning memory.
+#[test]
+fn leftovers_are_released_beside_many_threads_that_launch_without_a_break() {
+    on_sim(Options::default(), |t, sim| {
+        let is_over = Arc::new(AtomicBool::new(false));
+        let launch = || {
+            let (stream, fold) =
+                (Stream::non_blocking(&t.context)?, t.kernels.fold(&t.word(0)?, 1));
+            while !is_over.load(Relaxed) {
+                stream.submit(&fold)?;
+            }
+            stream.synchronize()
+        };
+        t.context.set_memory_budget(1 << 20);
+        std::thread::scope(|scope| {
+            let raised = is_over.clone();
+            let _stop = OnDrop::new(move || raised.store(true, Relaxed));
+            (0..8).for_each(|_| drop(scope.spawn(|| launch().unwrap())));
+            for count in 1..4 {
+                drop(PinnedBuffer::pin(&t.context, &mut vec![0u8; 1 << 20])?);
+                eventually("it is released", || sim.calls("cuMemHostUnregister") == count);
+            }
+            Ok(())
+        })
     });
 }

@@ -1,12 +1,7 @@
 //! A context that is never idle: what is dropped stays within its budget, and no thread holds up another.
 
 use std::{
-    iter,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, Ordering::Relaxed},
-        mpsc,
-    },
+    sync::{Arc, Mutex, mpsc},
     thread,
     time::Duration,
 };
@@ -138,31 +133,6 @@ fn buffers_do_not_pile_up_behind_foreign_owners_that_are_slow_to_drop() {
             let slow = OnDrop::new(|| thread::sleep(Duration::from_millis(3)));
             drop(t.context.foreign_owner((slow, buffer)));
             Ok(())
-        })
-    });
-}
-
-#[test]
-fn leftovers_are_released_beside_many_threads_that_launch_without_a_break() {
-    run(|t| {
-        let is_over = Arc::new(AtomicBool::new(false));
-        let launch = || {
-            let (stream, fold) =
-                (Stream::non_blocking(&t.context)?, t.kernels.fold(&t.word(0)?, 1));
-            iter::repeat(&fold)
-                .take_while(|_| !is_over.load(Relaxed))
-                .try_for_each(|it| stream.submit(it))?;
-            stream.synchronize()
-        };
-        // The first use of the traffic's kernel loads it, which waits for the device.
-        stays_level(t, 0, 0, |_| Ok(()))?;
-        thread::scope(|scope| {
-            let raised = is_over.clone();
-            let _stop = OnDrop::new(move || raised.store(true, Relaxed));
-            (0..8).for_each(|_| drop(scope.spawn(|| launch().unwrap())));
-            stays_level(t, 24, 2 * MIB, |_| {
-                Ok(PinnedBuffer::pin(&t.context, &mut vec![0u8; 2 * MIB]).map(drop)?)
-            })
         })
     });
 }
