@@ -201,7 +201,8 @@ impl Stream {
             // Each launch that other work follows has a fence, so its end is known as exactly as the driver
             // knows it. One that is waited for needs none. Work that a launch follows has one too, since a read of
             // that must not wait for a loop that goes on until the host acts.
-            if load.is_launch() || !in_flight.is_fenced(open, open.room.last_launch) {
+            let due = if load.is_launch() { in_flight.submitted() } else { open.room.last_launch };
+            if !in_flight.is_fenced(open, due) {
                 let _ = queue.fence(driver, open);
             }
 
