@@ -50,8 +50,9 @@ sanitize_tests() {
 # After either of these groups memcheck itself is slow at every launch, so each gets a process of its own.
 conditional=(bodies:: conditional_facts:: conditionals:: foreign_steps:: program_model:: program_refusals:: programs:: resuming::)
 interop=(cache:: foreign_owners:: futures:: raw_graphs:: raw_handles:: traces::)
-# These hold the device while they fill a stream, unmap host memory or build a program, and memcheck makes those wait.
-waiting=(a_thread_that_waits_for_room a_stream_takes_1021_kernels pinned_buffers_of_growing_sizes the_first_program_is_built)
+# These assert which calls wait for a held stream, and memcheck changes that.
+waiting=(a_read_follows_every_kind_of_write a_stream_takes_1021_kernels a_thread_that_waits_for_room close_destroys_at_once
+  no_executable_that_is_destroyed_at_once pinned_buffers_of_growing_sizes the_first_program_is_built)
 # The examples that need no input file and no other library.
 examples=(quickstart capture replay raw_graph solver)
 
