@@ -1,5 +1,7 @@
 //! Gives each launch slots for its outputs that no earlier launch's reader holds.
 
+use std::mem;
+
 use cuda_handles::Result;
 
 use super::Replay;
@@ -7,9 +9,11 @@ use crate::stream::Stream;
 
 impl Replay {
     /// Moves each output off a slot whose results have yet to be read. Its contents move too if the next launch
-    /// may leave it unwritten, as one that `is_partial` may leave any.
+    /// may leave it unwritten, as one that `is_partial` may leave any. For such a one, `stream` already
+    /// [follows](Self::follow_launches) the launches so far.
     #[inline]
     pub(super) fn free_outputs(&mut self, stream: &Stream, is_partial: bool) -> Result<()> {
+        let mut follows = is_partial;
         for index in 0..self.rings.len() {
             let Self { rings, plan, running, followers, .. } = self;
             let (ring, ring_plan) = (&mut rings[index], &plan.rings[index]);
@@ -25,6 +29,9 @@ impl Replay {
                 followers.ledgers(running).for_each(|ledger| ledger.hold(&ring.slots[free].owner));
             }
             if is_partial || self.may_skip(index) {
+                if !mem::replace(&mut follows, true) {
+                    self.follow_launches(stream)?;
+                }
                 self.carry(index, free, stream)?;
             }
             self.turn_to(index, free)?;
@@ -40,9 +47,8 @@ impl Replay {
             && self.users.of(parameter).iter().any(|step| steps[step.0].within.is_some())
     }
 
-    /// Copies a ring's bound slot to another, between the launches so far and the next.
+    /// Copies a ring's bound slot to another before the next launch, on a stream that follows the earlier ones.
     fn carry(&mut self, ring: usize, to: usize, stream: &Stream) -> Result<()> {
-        self.follow_launches(stream)?;
         let (copy, ring) = (self.plan.rings[ring].copy, &self.rings[ring]);
         stream.submit(copy(ring.bound(), &ring.slots[to])?)?;
         // The next launch must follow the copy, even if this one fails.

@@ -179,7 +179,7 @@ impl Executable {
             Ok(())
         };
         // Another library's executable is taken to have no user objects.
-        let load = if self.0.tenure.owner.is_some() { Load::BARE_LAUNCH } else { Load::LAUNCH };
+        let load = if self.0.tenure.owner.is_some() { Load::BareLaunch } else { Load::Launch };
         let patience = if waits { Patience::Wait } else { Patience::Poll };
         let submission = Submission { capture: UNCAPTURABLE, load, patience, effects, reach };
         // SAFETY: as above.
@@ -208,7 +208,7 @@ impl Executable {
         // An upload maps the memory of allocation nodes.
         self.context().enter_relaxed(|_| {
             let upload =
-                Submission { load: Load::calls(1), ..Submission::of_nothing(UNCAPTURABLE) };
+                Submission { load: Load::Calls(1), ..Submission::of_nothing(UNCAPTURABLE) };
             // SAFETY: the executable is alive and locked, and an upload runs none of its nodes.
             unsafe {
                 stream.submit_as(upload, self.foreign_owner(), |driver, raw| {

@@ -198,10 +198,8 @@ impl Stream {
     /// Marks the end of the work queued so far, other libraries' too, to be waited for later.
     pub fn completion(&self) -> Result<Completion> {
         let mark = || {
-            let mark = Submission::of_nothing(InCapture::Refuse("its work does not run now"));
             match self.is_lent() {
-                // SAFETY: it queues nothing, and stands for whatever others have queued.
-                true => unsafe { self.submit_as(mark, [], |_, _| Ok(())) }.map(drop),
+                true => self.mark_unknown_work(Patience::Wait).map(drop),
                 false => self.context().enter(|driver| self.0.expect_not_capturing(driver)),
             }?;
             let end = self.0.in_flight.submitted();

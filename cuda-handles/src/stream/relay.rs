@@ -166,7 +166,7 @@ impl Stream {
         };
         let effects = HostEffects::of_callback(callback, None);
         let submission = Submission {
-            load: Load::calls(2),
+            load: Load::Calls(2),
             effects: slice::from_ref(&effects),
             ..Submission::of_nothing(InCapture::Refuse("its graph would not run the callback"))
         };

@@ -13,34 +13,41 @@ const ENTRIES: u64 = 1021;
 /// How many launches of graphs with user objects it holds.
 const LAUNCHES: u64 = 28;
 
-/// What submissions take of a stream's room: a count against each of its two limits.
+/// What a submission takes of a stream's room.
+#[derive(Clone, Copy)]
+pub(crate) enum Load {
+    /// This many kernels, copies or other calls. An event's record and a wait for one count as none.
+    Calls(u64),
+    /// The launch of a graph with user objects.
+    Launch,
+    /// The launch of a graph without them.
+    BareLaunch,
+}
+
+impl Load {
+    #[inline]
+    pub(super) fn is_launch(self) -> bool {
+        matches!(self, Self::Launch | Self::BareLaunch)
+    }
+
+    #[inline]
+    fn tally(self) -> Tally {
+        match self {
+            Self::Calls(entries) => Tally { entries, launches: 0 },
+            Self::Launch => Tally { entries: 3, launches: 1 },
+            Self::BareLaunch => Tally { entries: 3, launches: 0 },
+        }
+    }
+}
+
+/// A count against each of a stream's two limits.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Load {
+struct Tally {
     entries: u64,
     launches: u64,
 }
 
-impl Load {
-    /// An event's record, a wait for one, or no work at all.
-    pub(crate) const NONE: Self = Self::calls(0);
-
-    /// The launch of a graph with user objects.
-    pub(crate) const LAUNCH: Self = Self { entries: 3, launches: 1 };
-
-    /// The launch of a graph without them.
-    pub(crate) const BARE_LAUNCH: Self = Self::calls(3);
-
-    /// This many kernels, copies or other calls.
-    #[inline]
-    pub(crate) const fn calls(entries: u64) -> Self {
-        Self { entries, launches: 0 }
-    }
-
-    #[inline]
-    pub(super) fn is_launch(self) -> bool {
-        self == Self::LAUNCH || self == Self::BARE_LAUNCH
-    }
-
+impl Tally {
     #[inline]
     fn plus(self, other: Self) -> Self {
         Self { entries: self.entries + other.entries, launches: self.launches + other.launches }
@@ -61,11 +68,11 @@ impl Load {
 #[derive(Default)]
 pub(super) struct Room {
     /// What all submissions so far have taken.
-    taken: Load,
+    taken: Tally,
     /// What those that are known to have finished have given back.
-    freed: Load,
+    freed: Tally,
     /// What was taken up to later submissions, in order.
-    marks: VecDeque<(Seq, Load)>,
+    marks: VecDeque<(Seq, Tally)>,
     /// The latest launch of a graph with user objects.
     pub(super) last_launch: Seq,
 }
@@ -87,12 +94,12 @@ impl Room {
         load: Load,
         progress: impl FnOnce() -> (Seq, Seq),
     ) -> Option<Shortfall> {
-        let wanted = self.taken.plus(load);
+        let wanted = self.taken.plus(load.tally());
         if wanted.minus(self.freed).fits() { None } else { self.shortfall_of(wanted, progress()) }
     }
 
     #[cold]
-    fn shortfall_of(&mut self, wanted: Load, (done, last): (Seq, Seq)) -> Option<Shortfall> {
+    fn shortfall_of(&mut self, wanted: Tally, (done, last): (Seq, Seq)) -> Option<Shortfall> {
         let finished = self.marks.partition_point(|&(seq, _)| seq <= done);
         self.freed = self.marks.drain(..finished).next_back().map_or(self.freed, |(_, sum)| sum);
         if wanted.minus(self.freed).fits() {
@@ -105,8 +112,8 @@ impl Room {
 
     #[inline(always)]
     pub(super) fn take(&mut self, load: Load, seq: Seq) {
-        self.taken = self.taken.plus(load);
-        if load.launches > 0 {
+        self.taken = self.taken.plus(load.tally());
+        if matches!(load, Load::Launch) {
             self.last_launch = seq;
         }
     }

@@ -60,7 +60,7 @@ impl Submission<'_> {
     pub(crate) fn of_nothing(capture: InCapture) -> Self {
         Self {
             capture,
-            load: Load::NONE,
+            load: Load::Calls(0),
             patience: Patience::Wait,
             effects: &[],
             reach: Reach::default(),
@@ -94,7 +94,7 @@ impl Stream {
         enqueue: impl FnOnce(&Driver, CUstream) -> Result<(), cuda_sys::Error>,
     ) -> Result<()> {
         let submission = Submission {
-            load: Load::calls(1),
+            load: Load::Calls(1),
             effects,
             reach: Reach::UNKNOWN,
             ..Submission::of_nothing(InCapture::for_effects(effects))
@@ -118,7 +118,7 @@ impl Stream {
         enqueue: impl FnOnce(&Driver, CUstream) -> Result<(), cuda_sys::Error>,
     ) -> Result<()> {
         let nothing = Submission::of_nothing(InCapture::for_effects(effects));
-        let submission = Submission { load: Load::calls(1), effects, ..nothing };
+        let submission = Submission { load: Load::Calls(1), effects, ..nothing };
         // SAFETY: the caller's promise.
         unsafe { self.submit_as(submission, operands, |driver, raw| Ok(enqueue(driver, raw)?)) }
             .map(drop)
@@ -138,7 +138,7 @@ impl Stream {
         self.context().enter(|_| {
             loop {
                 let mut open = self.0.lock()?;
-                let shortfall = self.0.in_flight.shortfall(&mut open, Load::LAUNCH);
+                let shortfall = self.0.in_flight.shortfall(&mut open, Load::Launch);
                 if shortfall.is_none() && !self.context().streams().is_paused() {
                     return Ok(true);
                 }
