@@ -76,9 +76,11 @@ pub(crate) fn thread_key() -> usize {
 /// Runs a caller's closure while one of the library's locks is held.
 #[inline(always)]
 pub(crate) fn locked<T>(closure: impl FnOnce() -> T) -> T {
-    let before = LOCKS.replace(LOCKS.get() + 1);
-    scopeguard::defer!(LOCKS.set(before));
-    closure()
+    LOCKS.with(|locks| {
+        locks.set(locks.get() + 1);
+        scopeguard::defer!(locks.set(locks.get() - 1));
+        closure()
+    })
 }
 
 /// Refuses a call that could wait for the very closure that makes it.

@@ -5,6 +5,12 @@ use std::ffi::*;
 
 use crate::{Driver, Error, Version, types::*};
 
+/// Being cold, this keeps each caller's code for a failure out of the way of that for a success.
+#[cold]
+fn failed(function: &'static str, code: CUresult) -> Error {
+    Error::Call { function, code }
+}
+
 macro_rules! entries {
     ($($entry:ident = $function:ident @ $version:literal as $typedef:ident($($arg:ident: $type:ty),*);)*) => {
         impl Driver {
@@ -23,7 +29,7 @@ macro_rules! entries {
                     // SAFETY: the caller upholds the function's contract.
                     match unsafe { entry($($arg),*) } {
                         CUresult::CUDA_SUCCESS => Ok(()),
-                        code => Err(Error::Call { function, code }),
+                        code => Err(failed(function, code)),
                     }
                 }
             )*

@@ -88,18 +88,41 @@ impl Executable {
         check: Option<HostEffects>,
         waits: bool,
     ) -> Result<bool> {
-        let (context, effects) = (self.handle.context(), self.nodes.effects.all());
+        let effects = self.nodes.effects.all();
         let extended = check.map(|check| [effects, &[check]].concat());
         let effects = extended.as_deref().unwrap_or(effects);
-        // SAFETY: each change of a node keeps its effects in step.
-        let launch =
-            || unsafe { self.handle.launch_declared(stream.handle(), effects, reach, waits) };
-        unwitnessed(|| {
+        unwitnessed(move || {
             let launched = match self.allocates {
-                false => launch(),
-                true => context.reclaiming(|| context.enter_relaxed(|_| launch())),
+                false => self.launch_with(stream, effects, reach, waits),
+                true => self.launch_allocating(stream, effects, reach, waits),
             };
             launched.map_err(|error| error.attempting("launch an executable"))
+        })
+    }
+
+    #[inline(always)]
+    fn launch_with(
+        &self,
+        stream: &Stream,
+        effects: &[HostEffects],
+        reach: Reach<'_>,
+        waits: bool,
+    ) -> Result<bool> {
+        // SAFETY: `launch_using` passes the nodes' effects, which each change of a node keeps in step.
+        unsafe { self.handle.launch_declared(stream.handle(), effects, reach, waits) }
+    }
+
+    #[cold]
+    fn launch_allocating(
+        &self,
+        stream: &Stream,
+        effects: &[HostEffects],
+        reach: Reach<'_>,
+        waits: bool,
+    ) -> Result<bool> {
+        let context = self.handle.context();
+        context.reclaiming(|| {
+            context.enter_relaxed(|_| self.launch_with(stream, effects, reach, waits))
         })
     }
 

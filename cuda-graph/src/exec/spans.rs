@@ -92,7 +92,7 @@ impl SpanCache {
         if self.changing.is_empty() { &both[..1] } else { both }
     }
 
-    #[inline(never)]
+    #[cold]
     fn list_both(&self, append: &dyn Fn(usize, &mut SpanVec)) -> &[Spans; 2] {
         let list = |indices: &mut dyn Iterator<Item = usize>| {
             let mut spans = SpanVec::new();

@@ -90,7 +90,7 @@ struct Inner {
 }
 
 impl Inner {
-    #[inline]
+    #[inline(always)]
     fn enter<T>(&self, call: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
         // SAFETY: the context stays retained until `destroy` consumes `self`.
         unsafe { current::with_context(&self.driver, self.raw.0, call) }
@@ -180,7 +180,7 @@ impl Context {
     ///
     /// # Errors
     /// Those of `call`, and [`ErrorKind::WrongThread`] in a host callback.
-    #[inline]
+    #[inline(always)]
     pub fn enter<T>(&self, call: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
         self.0.enter(call)
     }

@@ -23,6 +23,7 @@ thread_local!(static WITNESSES: RefCell<Vec<First>> = const { RefCell::new(Vec::
 pub(crate) struct Witness(First);
 
 impl Witness {
+    #[cold]
     pub(crate) fn start(is_relaxed: bool) -> Self {
         let first = Rc::new(Watched { first: RefCell::default(), is_relaxed });
         let _ = WITNESSES.try_with(|all| all.borrow_mut().push(first.clone()));
@@ -35,6 +36,7 @@ impl Witness {
 }
 
 impl Drop for Witness {
+    #[cold]
     fn drop(&mut self) {
         let _ = WITNESSES.try_with(|all| all.borrow_mut().retain(|w| !Rc::ptr_eq(w, &self.0)));
     }

@@ -78,8 +78,7 @@ impl Stream {
     pub(super) fn mark_unknown_work(&self, patience: Patience) -> Result<bool> {
         let nothing = Submission::of_nothing(InCapture::Refuse("its work does not run now"));
         let mark = Submission { reach: Reach::UNKNOWN, patience, ..nothing };
-        // Whoever needs the fence tries again after a failure.
-        let fence = |open: &mut Open| _ = self.0.fence(self.context().driver(), open);
+        let fence = |open: &mut Open| self.offer_fence(self.context().driver(), open);
         // SAFETY: it queues nothing.
         unsafe { self.submit_then(mark, [], |_, _| Ok(()), fence) }
     }

@@ -31,8 +31,13 @@ impl Stream {
         let seq = self.0.in_flight.submitted().next();
         match position {
             Some(same) if same.queue.as_ptr().addr() == self.0.address().get() => same.seq = seq,
-            _ => *position = Some(Position::new(&self.0, seq)),
+            _ => self.mark_anew(position, seq),
         }
+    }
+
+    #[cold]
+    fn mark_anew(&self, position: &mut Option<Position>, seq: Seq) {
+        *position = Some(Position::new(&self.0, seq));
     }
 }
 

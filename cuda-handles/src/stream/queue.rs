@@ -59,7 +59,7 @@ impl Queue {
     }
 
     /// Takes finished work out of the log. What it wrote behind an unreported failure is remembered.
-    #[inline(never)]
+    #[cold]
     pub(super) fn sweep_spans(&self, open: &mut Open) {
         // Failures are collected before the work counts as done.
         let (done, has_failed) = (self.in_flight.done(), self.in_flight.has_failure());

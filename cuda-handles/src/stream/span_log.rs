@@ -21,6 +21,14 @@ pub(super) struct SpanLog {
 impl SpanLog {
     #[inline(always)]
     pub(super) fn note(&mut self, spans: &Spans, seq: Seq) {
+        match self.entries.last_mut() {
+            Some((known, last)) if known.is_same(spans) => *last = seq,
+            _ => self.note_other(spans, seq),
+        }
+    }
+
+    #[cold]
+    fn note_other(&mut self, spans: &Spans, seq: Seq) {
         if !self.renew(|known| known.is_same(spans), seq) {
             self.entries.push((spans.clone(), seq));
         }

@@ -162,6 +162,9 @@ impl Stream {
     }
 
     /// As [`submit_as`](Self::submit_as). Unless the work is captured, `then` follows under the same lock.
+    ///
+    /// A launch often follows a wait, and finds none of this code in the core's cache. So all that a plain one does
+    /// not need is in cold functions, however common it is in other work.
     #[inline(always)]
     pub(super) unsafe fn submit_then(
         &self,
@@ -171,7 +174,7 @@ impl Stream {
         then: impl FnOnce(&mut Open),
     ) -> Result<bool> {
         let (queue, in_flight) = (&self.0, &self.0.in_flight);
-        queue.context.enter(|driver| {
+        queue.context.enter(move |driver| {
             let mut open = loop {
                 let mut open = queue.lock()?;
                 if queue.is_capturing(driver)? {
@@ -203,16 +206,22 @@ impl Stream {
             // that must not wait for a loop that goes on until the host acts.
             let due = if load.is_launch() { in_flight.submitted() } else { open.room.last_launch };
             if !in_flight.is_fenced(open, due) {
-                let _ = queue.fence(driver, open);
+                self.offer_fence(driver, open);
             }
 
             let (seq, has_effects) = (in_flight.submitted().next(), !effects.is_empty());
-            let claims = has_effects.then(|| self.claim(effects, seq)).transpose()?;
+            let claims = guard((), |()| {
+                if has_effects {
+                    self.unclaim(effects, seq)
+                }
+            });
+            if has_effects {
+                self.claim(effects, seq)?;
+            }
             role::locked(|| enqueue(driver, queue.raw.0))?;
-            if let Some(claims) = claims {
-                ScopeGuard::into_inner(claims);
-                let token = &queue.context.streams().failures.token;
-                open.held.expect_runs(effects, token, in_flight.id);
+            ScopeGuard::into_inner(claims);
+            if has_effects {
+                self.expect_runs(open, effects);
             }
             in_flight.commit(open, seq, operands.into_iter());
             reach.lists.iter().for_each(|list| open.spans.note(list, seq));
@@ -221,11 +230,8 @@ impl Stream {
             if open.spans.needs_sweep() {
                 queue.sweep_spans(open);
             }
-            if has_effects && queue.context.streams().failures.are_possible() {
-                // A record may come after a wait, so those go first.
-                let mut events = Vec::from_iter(effects.iter().filter_map(HostEffects::event));
-                events.sort_by_key(|event| matches!(event, EventUse::Record(_)));
-                events.into_iter().for_each(|event| pass_on(queue, open, event, true));
+            if has_effects {
+                self.pass_on_failures(open, effects);
             }
             then(open);
 
@@ -234,8 +240,7 @@ impl Stream {
                 || queue.kind.is_implicit()
                 || in_flight.unfenced(open) >= SUBMISSIONS_PER_FENCE
             {
-                // The work is queued whatever happens here, and whoever needs a fence tries again.
-                let _ = queue.fence(driver, open);
+                self.offer_fence(driver, open);
             }
             Ok(true)
         })
@@ -259,12 +264,39 @@ impl Stream {
         Ok(self.0.reach(ample, Patience::Poll)? || self.0.reach(needed, patience)?)
     }
 
-    /// Enters `effects` in their ledgers as `seq`. Dropping the result takes that back.
-    #[inline(never)]
-    fn claim(&self, effects: &[HostEffects], seq: Seq) -> Result<ScopeGuard<(), impl FnOnce(())>> {
+    /// A submission does not depend on its fences, since whoever needs one tries again.
+    #[cold]
+    pub(super) fn offer_fence(&self, driver: &Driver, open: &mut Open) {
+        let _ = self.0.fence(driver, open);
+    }
+
+    /// Enters `effects` in their ledgers as `seq`, up to the first that is refused.
+    #[cold]
+    fn claim(&self, effects: &[HostEffects], seq: Seq) -> Result<()> {
         let stream: Weak<dyn Progress> = self.0.downgrade();
-        let claimed = effects.iter().try_for_each(|effects| effects.claim(&stream, seq));
-        let claims = guard((), move |()| effects.iter().for_each(|e| e.unclaim(&stream, seq)));
-        claimed.map(|()| claims)
+        effects.iter().try_for_each(|effects| effects.claim(&stream, seq))
+    }
+
+    #[cold]
+    fn unclaim(&self, effects: &[HostEffects], seq: Seq) {
+        let stream: Weak<dyn Progress> = self.0.downgrade();
+        effects.iter().for_each(|effects| effects.unclaim(&stream, seq));
+    }
+
+    #[cold]
+    fn expect_runs(&self, open: &mut Open, effects: &[HostEffects]) {
+        let token = &self.context().streams().failures.token;
+        open.held.expect_runs(effects, token, self.0.in_flight.id);
+    }
+
+    /// Hands failures from and to the events among the latest submission's `effects`.
+    #[cold]
+    fn pass_on_failures(&self, open: &mut Open, effects: &[HostEffects]) {
+        if self.context().streams().failures.are_possible() {
+            // A record may come after a wait, so those go first.
+            let mut events = Vec::from_iter(effects.iter().filter_map(HostEffects::event));
+            events.sort_by_key(|event| matches!(event, EventUse::Record(_)));
+            events.into_iter().for_each(|event| pass_on(&self.0, open, event, true));
+        }
     }
 }
