@@ -203,3 +203,28 @@ fn a_foreign_graph_with_a_conditional_node_is_instantiated_again_at_once() {
         Ok(())
     });
 }
+
+#[test]
+fn a_read_of_what_a_borrowed_executable_wrote_does_not_wait_for_a_kernel_behind_it() {
+    run(|t| {
+        let (word, stream) = (t.word(0)?, Stream::non_blocking(&t.context)?);
+        // SAFETY: the fill fits the word, which the executable holds, and nothing else has either handle.
+        let exec = unsafe {
+            let graph =
+                t.raw_graph(|driver, raw| driver.cuMemsetD32Async(word.address(), 7, 1, raw))?;
+            let raw = raw_exec(t, graph)?;
+            t.raw(|driver| driver.cuGraphDestroy(graph))?;
+            Executable::from_raw(&t.context, raw, Adopted(word.clone()))?
+        };
+        let (flags, other) =
+            (DeviceBuffer::zeroed(&t.context, 2)?, Stream::non_blocking(&t.context)?);
+        let hold = t.kernels.module.kernel::<(DevicePtr<u32>,)>("hold")?;
+        exec.launch(&stream)?;
+        // SAFETY: the kernel uses two words.
+        stream.submit(unsafe { hold.launch(Grid::new(1, 1), (&flags,)) })?;
+        assert_eq!(word.to_vec()?, [7]);
+        other.submit(Fill::new(&flags.slice(..1)?, 1)?)?;
+        assert_eq!(flags.to_vec()?, [1, 0], "the kernel gave up waiting");
+        Ok(())
+    });
+}

@@ -120,3 +120,48 @@ fn a_shared_stream_that_joins_our_capture_is_followed_then_and_in_another_librar
         })
     });
 }
+
+#[test]
+fn a_mark_from_before_one_capture_does_not_count_in_the_next() {
+    run(|t| {
+        let (word, forked, joined) = (t.word(0)?, Event::new(&t.context)?, Event::new(&t.context)?);
+        let [origin, side] = [(); 2].map(|()| Stream::non_blocking(&t.context).unwrap());
+        let empty = || CaptureOptions::new().allow_empty();
+        word.address();
+        // It joins another library's capture while one of ours is under way, and stays in it for longer.
+        in_raw_capture(t, origin.handle().as_raw(), || {
+            origin.handle().record(forked.handle())?;
+            Graph::capture_with(&t.context, empty(), |_| {
+                Ok(side.handle().wait_for(forked.handle())?)
+            })?;
+            side.handle().record(joined.handle())?;
+            Ok(origin.handle().wait_for(joined.handle())?)
+        })?;
+        let read = || refused(word.to_vec(), ErrorKind::Capturing, &["another library"]);
+        in_raw_capture(t, side.handle().as_raw(), || {
+            let (_, read) = Graph::capture_with(&t.context, empty(), |_| {
+                Ok(thread::scope(|scope| scope.spawn(read).join()))
+            })?;
+            assert!(read.is_ok());
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn what_a_private_stream_wrote_before_it_joined_a_capture_can_be_read_meanwhile() {
+    run(|t| {
+        let (word, state, side) = (t.word(1)?, t.word(0)?, Stream::non_blocking(&t.context)?);
+        let (forked, joined) = (Event::new(&t.context)?, Event::new(&t.context)?);
+        let (_, read) = Graph::capture(&t.context, |capture| {
+            capture.stream().record(&forked)?;
+            side.submit(t.kernels.fold(&word, 2)).and_then(|()| side.wait_for(&forked))?;
+            side.submit(t.kernels.fold(&state, 1))?;
+            let read = thread::scope(|scope| scope.spawn(|| word.to_vec()).join());
+            side.record(&joined).and_then(|()| capture.stream().wait_for(&joined))?;
+            Ok(read)
+        })?;
+        assert_eq!(read.unwrap()?, [5]);
+        Ok(())
+    });
+}

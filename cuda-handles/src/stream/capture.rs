@@ -77,6 +77,27 @@ impl Queue {
         Ok(unsafe { is_capturing(driver, self.raw.0) }?)
     }
 
+    /// The capture that the stream is part of, unless that has been invalidated. The context must be current.
+    pub(super) fn capture_id(&self, driver: &Driver) -> Option<CaptureId> {
+        self.kind.expect_reachable().ok()?;
+        let (mut status, mut id) = (Status::CU_STREAM_CAPTURE_STATUS_NONE, 0);
+        let (graph, nodes, data, count) = Default::default();
+        // SAFETY: the stream lives as long as `self`, and each place is valid or may be null.
+        unsafe {
+            driver.cuStreamGetCaptureInfo(
+                self.raw.0,
+                &mut status,
+                &mut id,
+                graph,
+                nodes,
+                data,
+                count,
+            )
+        }
+        .ok()?;
+        (status == Status::CU_STREAM_CAPTURE_STATUS_ACTIVE).then_some(CaptureId(id))
+    }
+
     pub(super) fn expect_not_capturing(&self, driver: &Driver) -> Result<()> {
         if self.is_capturing(driver)? {
             let cause = "the stream is being captured, so its work does not run now";
@@ -191,7 +212,8 @@ impl Stream {
             queue.fence(driver, open)?;
             // SAFETY: the stream is alive.
             unsafe { driver.cuStreamBeginCapture(queue.raw.0, mode) }?;
-            open.before_capture = Some(queue.in_flight.submitted());
+            open.before_capture =
+                queue.capture_id(driver).map(|id| (id, queue.in_flight.submitted()));
             ScopeGuard::into_inner(counted);
             Ok(())
         };
@@ -200,22 +222,12 @@ impl Stream {
         Ok(ActiveCapture { stream: self.clone(), graph, witness: Some(Witness::start(is_relaxed)) })
     }
 
-    /// Reads cannot ask a capturing stream for what others have queued on it, so that is marked beforehand.
+    /// Reads cannot ask a capturing stream for what is queued on it, so that is marked beforehand.
     pub(super) fn mark_before_capture(&self) -> Result<()> {
-        if self.is_lent() && !self.is_capturing()? {
-            self.mark_unknown_work(Patience::Wait)?;
-        }
-        Ok(())
-    }
-
-    /// For a capture that has ended, whose streams another library may capture next.
-    fn forget_capture_marks(&self) {
-        for queue in self.context().streams().shared.list().iter().chain([&self.0]) {
-            let Ok(mut open) = queue.lock() else { continue };
-            let has_left = || {
-                self.context().enter(|driver| queue.ask_if_capturing(driver)).is_ok_and(|is| !is)
-            };
-            open.before_capture.take_if(|_| has_left());
+        match (self.is_capturing()?, self.is_lent()) {
+            (true, _) => Ok(()),
+            (false, true) => self.mark_unknown_work(Patience::Wait).map(drop),
+            (false, false) => self.0.fence_now(Patience::Wait).map(drop),
         }
     }
 
@@ -302,7 +314,6 @@ impl ActiveCapture {
         if ended.is_err() && !matches!(self.stream.is_capturing(), Ok(false)) {
             let _ = self.end_in_driver();
         }
-        self.stream.forget_capture_marks();
         context.capture_ended();
         ended.map_err(|error| match error.code() {
             Some(CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED) => error.explained(INVALIDATED),

@@ -2,7 +2,9 @@
 #![allow(unsafe_code)]
 
 use std::{
-    ptr, thread,
+    ptr,
+    sync::atomic::Ordering::Relaxed,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -11,13 +13,13 @@ use cuda_sys::{CUresult, Driver};
 use super::{
     Stream,
     drain::{GLANCE, poll_until},
-    in_flight::Open,
+    in_flight::{Fence, Open},
     kind::Kind,
     position::Position,
     submit::{InCapture, Submission},
 };
 use crate::{
-    access::{AccessMode, Patience, Seq},
+    access::{AccessMode, Patience},
     context::{Context, is_capturing},
     error::{Error, ErrorKind, Result, unwitnessed},
     failure::{Failure, QueuedRun},
@@ -48,13 +50,11 @@ fn reach_blocking_streams(context: &Context, driver: &Driver, patience: Patience
         }
         asked => asked.map_err(|error| error.explained("a blocking stream is being captured"))?,
     };
-    for queue in context.streams().shared.list().iter().filter(|queue| queue.kind == Kind::Default)
-    {
-        // `cuStreamSynchronize` can fail a launch on its stream. A program that launches there makes the
-        // blocking streams wait for each other anyway.
-        if patience == Patience::Wait && queue.lock()?.room.last_launch != Seq::default() {
-            return queue.record(driver)?.reach(patience);
-        }
+    // `cuStreamSynchronize` can fail a launch on its stream. A program that launches there makes the
+    // blocking streams wait for each other anyway.
+    if patience == Patience::Wait && context.streams().has_default_launches.load(Relaxed) {
+        // SAFETY: as above, and the context is current.
+        return unsafe { Fence::record(driver, context, ptr::null_mut()) }?.reach(patience);
     }
     loop {
         // SAFETY: as above.
@@ -88,8 +88,9 @@ impl Stream {
         let mark = || match self.mark_unknown_work(patience) {
             Err(error) if error.kind() == ErrorKind::Capturing => {
                 let earlier = self.0.lock().ok()?.before_capture;
-                let ours = earlier.filter(|_| self.context().has_captures());
-                let position = ours.map(|seq| Position::new(&self.0, seq));
+                let now = self.context().enter(|driver| Ok(self.0.capture_id(driver))).ok()?;
+                let ours = earlier.filter(|&(id, _)| Some(id) == now);
+                let position = ours.map(|(_, seq)| Position::new(&self.0, seq));
                 (position.is_some() || patience == Patience::Poll).then_some(Ok(position))
             }
             marked => Some(marked.map(|is_marked| is_marked.then(|| self.position()))),

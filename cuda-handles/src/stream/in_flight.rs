@@ -17,6 +17,7 @@ use std::{
 use cuda_sys::{CUevent, CUevent_st, CUstream, Driver};
 
 use super::{
+    capture::CaptureId,
     held::Held,
     room::{Load, Room, Shortfall},
     span_log::SpanLog,
@@ -84,8 +85,8 @@ pub(super) struct Open {
     pub(super) room: Room,
     /// Whether the cleanup thread holds the stream and polls it.
     pub(super) watched: bool,
-    /// If it has entered a capture through this library: the mark behind other libraries' earlier work.
-    pub(super) before_capture: Option<Seq>,
+    /// The last capture that it entered through this library, and the mark behind other libraries' earlier work.
+    pub(super) before_capture: Option<(CaptureId, Seq)>,
 }
 
 struct Batch {

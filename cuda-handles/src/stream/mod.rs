@@ -168,7 +168,10 @@ impl Stream {
             Ok(())
         };
         let inherit = |open: &mut Open| {
-            open.before_capture = (may_join && has_joined.get()).then_some(open.fenced);
+            if may_join && has_joined.get() {
+                let joined = self.0.capture_id(self.context().driver());
+                open.before_capture = joined.map(|id| (id, open.fenced));
+            }
             pass_on(&self.0, open, EventUse::Wait(event.addr()), false);
         };
         // SAFETY: the driver keeps a destroyed event for queued work.

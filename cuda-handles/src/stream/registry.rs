@@ -55,6 +55,8 @@ pub(crate) struct Streams {
     /// Those that another library may be using.
     pub(super) shared: QueueSet,
     pub(crate) failures: Failures,
+    /// Whether a graph with user objects has ever been launched on the default stream.
+    pub(super) has_default_launches: AtomicBool,
     is_paused: AtomicBool,
     /// Only orders the end of a pause with those who wait for it.
     pause: Mutex<()>,
@@ -85,7 +87,7 @@ impl Streams {
         let mut missing = HashMap::new();
         for queue in self.busy.list() {
             let Some(open) = try_lock(&queue.in_flight.open) else { return true };
-            if open.room.last_launch > queue.in_flight.done() {
+            if open.room.last_retaining > queue.in_flight.done() {
                 return true;
             }
             queue.in_flight.visit_owners(&open, |owner, count| {

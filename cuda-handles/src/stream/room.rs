@@ -73,8 +73,10 @@ pub(super) struct Room {
     freed: Tally,
     /// What was taken up to later submissions, in order.
     marks: VecDeque<(Seq, Tally)>,
-    /// The latest launch of a graph with user objects.
+    /// The latest launch of a graph.
     pub(super) last_launch: Seq,
+    /// The latest of one with user objects.
+    pub(super) last_retaining: Seq,
 }
 
 /// Why a stream has no room.
@@ -113,8 +115,10 @@ impl Room {
     #[inline(always)]
     pub(super) fn take(&mut self, load: Load, seq: Seq) {
         self.taken = self.taken.plus(load.tally());
-        if matches!(load, Load::Launch) {
-            self.last_launch = seq;
+        match load {
+            Load::Launch => (self.last_launch, self.last_retaining) = (seq, seq),
+            Load::BareLaunch => self.last_launch = seq,
+            Load::Calls(_) => {}
         }
     }
 
