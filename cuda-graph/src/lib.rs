@@ -38,32 +38,17 @@
 //! This crate stands on [`handles`], which owns the driver's objects, and on [`sys`], which calls
 //! the driver. Changing a graph or an executable takes `&mut self`, and the rest takes `&self`.
 
-mod buffer;
-mod builtin;
-mod capture;
-mod context;
-mod element;
-mod error;
-mod event;
+mod base;
+mod device;
 mod exec;
 pub mod flow;
 mod graph;
-mod grid;
-mod host;
-mod id;
-mod layout;
-mod module;
+mod memory;
 mod op;
-mod plan;
-mod prefetch;
-mod recording;
 mod replay;
-mod staging;
 mod stream;
-mod sync;
-mod trace;
+mod strided;
 pub mod transfer;
-mod view;
 
 pub use bytemuck::{self, Pod};
 pub use cuda_handles::{
@@ -73,26 +58,32 @@ pub use cuda_handles::{
 pub use half;
 
 pub use crate::{
-    buffer::{
+    base::{
+        budget::Budget,
+        grid::{Dim3, Grid},
+    },
+    device::{
+        context::Context,
+        event::{Event, EventId},
+    },
+    exec::{Applied, Executable, InstantiateOptions, Reason},
+    graph::{Edge, EdgeKind, Graph, Node},
+    memory::buffer::{
         Allocate, AnyBuffer, AnyMemory, Buffer, DeviceBuffer, GraphBuffer, GraphMemory, Memory,
         MemoryKind, PinnedBuffer,
     },
-    capture::{Capture, CaptureOptions, Foreign},
-    context::Context,
-    event::{Event, EventId},
-    exec::{Applied, Executable, InstantiateOptions, Reason},
-    graph::{Edge, EdgeKind, Graph, Node},
-    grid::{Dim3, Grid},
-    module::Module,
     op::{
         Arg, Args, Change, Condition, ConditionalKind, ConstPtr, CopyOperand, CopyParams,
         DevicePtr, EventRecord, EventWait, Fill, FillParams, HostCall, HostScope, Kernel,
         KernelParams, Launch, NodeParams, OperandKind, Operation, ParamType, Priority, Rows,
-        Signature, Struct, TensorMap, Transfer,
+        Signature, Struct, TensorMap, Transfer, module::Module,
     },
     replay::{
-        Budget, CacheBudget, CacheStats, Input, Output, Outputs, Parameter, Rebind, Replay,
-        ReplayBuilder, ReplayCache, Step, Swappable, Value, Values,
+        CacheBudget, CacheStats, Input, Output, Outputs, Parameter, Rebind, Replay, ReplayBuilder,
+        ReplayCache, Step, Swappable, Value, Values,
     },
-    stream::Stream,
+    stream::{
+        Stream,
+        capture::{Capture, CaptureOptions, Foreign},
+    },
 };

@@ -6,15 +6,17 @@ use std::{ptr, time::Duration};
 use cuda_sys::{CUevent, CUevent_flags, CUevent_st, CUresult, Driver};
 
 use crate::{
-    access::Patience,
-    context::Context,
-    custody::{Custody, expect_handle},
-    error::{Error, ErrorKind, Result},
-    failure::Failure,
-    handle::{Closed, Handle, Raw, Resource},
-    owner::Owner,
-    role,
-    tenure::Tenure,
+    base::{
+        custody::{Custody, expect_handle},
+        error::{Error, ErrorKind, Result},
+        role,
+    },
+    context::{Context, tenure::Tenure},
+    effects::{access::Patience, failure::Failure},
+    ownership::{
+        handle::{Closed, Handle, Raw, Resource},
+        owner::Owner,
+    },
 };
 
 /// A point in a stream that the host and other streams can wait for. Until it is first recorded

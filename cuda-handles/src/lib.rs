@@ -18,59 +18,51 @@
 //! `docs/ownership.md` in the repository has the whole model. Items that these pages do not show serve
 //! `cuda-graph` alone, and can change in any release.
 
-mod access;
-mod attachable;
-mod callback;
+mod base;
+mod bytes;
 mod cleanup;
 mod context;
-mod custody;
 mod effects;
-mod error;
 mod event;
 mod exec;
-mod failure;
-mod footprint;
-mod footprint_set;
 mod graph;
-mod handle;
-mod launches;
 mod memory;
 mod module;
-mod owner;
-mod role;
-mod span;
+mod ownership;
 mod stream;
-mod stream_id;
-mod sync;
-mod tenure;
-mod trace;
-mod unwind;
-mod user_object;
 
 pub use cuda_sys as sys;
 
 pub use crate::{
-    access::{Access, AccessMode},
-    attachable::Attachable,
-    callback::{Callback, CallbackResult, CallbackScope},
-    cleanup::flush,
-    context::{Context, ContextId, MemoryUse, Reclaim},
-    custody::Custody,
-    effects::{Check, EventUse, HostEffects},
-    error::{Error, ErrorKind, Result, unwitnessed},
+    base::{
+        custody::Custody,
+        error::{Error, ErrorKind, Result, unwitnessed},
+        stream_id::StreamId,
+    },
+    bytes::{
+        footprint::{Footprint, Repeat},
+        footprint_set::FootprintSet,
+        span::{AccessMode, Reach, Span, Spans},
+    },
+    cleanup::{attachable::Attachable, flush},
+    context::{ALIGNMENT, Context, ContextId, MemoryUse, Reclaim},
+    effects::{
+        Check, EventUse, HostEffects,
+        access::Access,
+        callback::{Callback, CallbackResult, CallbackScope},
+        failure::Failure,
+    },
     event::Event,
-    exec::{Executable, ExecutableEditor, Refusal, Remains, Shape, Spare, Teardown},
-    failure::Failure,
-    footprint::{Footprint, Repeat},
-    footprint_set::FootprintSet,
-    graph::{Attachment, Graph, GraphEditor},
-    handle::Closed,
-    launches::{LaunchLog, Launches},
-    memory::{ALIGNMENT, DeviceMemory, PinnedMemory, ReadGuard, Reservation, WriteGuard},
+    exec::{
+        Executable, ExecutableEditor, Refusal, Remains, Shape, Spare, Teardown,
+        launches::{LaunchLog, Launches},
+    },
+    graph::{Attachment, Graph, GraphEditor, user_object::UserObject},
+    memory::{DeviceMemory, PinnedMemory, ReadGuard, Reservation, WriteGuard},
     module::{Function, Module, ParamInfo},
-    owner::{Owner, OwnerId},
-    span::{Reach, Span, Spans},
+    ownership::{
+        handle::Closed,
+        owner::{Owner, OwnerId},
+    },
     stream::{ActiveCapture, CaptureId, CaptureMode, CapturePoint, Completion, HostAccess, Stream},
-    stream_id::StreamId,
-    user_object::UserObject,
 };

@@ -4,7 +4,7 @@ use std::fmt;
 
 use cuda_handles::{Error, ErrorKind, Result};
 
-use crate::trace;
+use crate::base::trace;
 
 /// Which way a change took. They are listed from the cheapest to the dearest.
 #[derive(Clone, Debug)]

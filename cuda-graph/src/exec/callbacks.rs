@@ -9,8 +9,8 @@ use rustc_hash::FxHashMap;
 
 use super::nodes::Nodes;
 use crate::{
+    base::id::Slot,
     graph::{Definition, calls},
-    id::Slot,
     op::Action,
 };
 

@@ -3,7 +3,7 @@
 use cuda_handles::HostEffects;
 use rustc_hash::FxHashMap;
 
-use crate::id::Slot;
+use crate::base::id::Slot;
 
 /// Only nodes that have effects are listed, so a launch of a graph with none does nothing here.
 #[derive(Default)]

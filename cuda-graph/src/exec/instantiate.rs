@@ -11,7 +11,6 @@ use cuda_handles::{
 
 use super::{
     Executable, InstantiateOptions,
-    accumulator::Accumulator,
     callbacks::OwnCallbacks,
     nodes::Nodes,
     refusal,
@@ -19,9 +18,10 @@ use super::{
     teardown::{self, Fate},
 };
 use crate::{
+    base::trace,
+    device::accumulator::Accumulator,
     graph::{Graph, Turn},
     op::{Action, Priority},
-    trace,
 };
 
 /// The driver's executable, with the launches that it must follow.

@@ -1,7 +1,6 @@
 //! Executables.
 #![allow(unsafe_code)]
 
-mod accumulator;
 mod applied;
 mod callbacks;
 mod effects;
@@ -20,16 +19,14 @@ use std::fmt;
 
 use cuda_handles::{self as handles, HostEffects, Launches, Reach, Remains, Result, unwitnessed};
 
-use self::{accumulator::Accumulator, nodes::Nodes, skeleton::Skeleton, teardown::Fate};
-pub(crate) use self::{
-    accumulator::Accumulators,
-    spans::{SpanCache, SpanVec},
-};
+pub(crate) use self::spans::{SpanCache, SpanVec};
 pub use self::{
     applied::{Applied, Reason},
     options::InstantiateOptions,
 };
+use self::{nodes::Nodes, skeleton::Skeleton, teardown::Fate};
 use crate::{
+    device::accumulator::Accumulator,
     graph::{Node, Turn},
     op::NodeParams,
     stream::Stream,

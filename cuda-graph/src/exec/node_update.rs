@@ -7,7 +7,7 @@ use cuda_handles::{self as handles, Callback, Error, ExecutableEditor, Owner, Re
 
 use super::{Executable, nodes::State, refusal, skeleton::Skeleton};
 use crate::{
-    error::invalid,
+    base::error::invalid,
     graph::{Graph, Node, RawNode},
     op::{Action, BoxedParts, Change, KernelAction, NodeType, Operation, Parts},
 };

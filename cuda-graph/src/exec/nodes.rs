@@ -10,8 +10,8 @@ use super::{
     spans::{SpanCache, SpanVec},
 };
 use crate::{
+    base::id::{GraphId, Slot},
     graph::{Conditions, Definition, Node, NodeName, Topology, check_in_body, starts_early},
-    id::{GraphId, Slot},
     op::{Action, BoxedParts, Field, Parts, Version},
 };
 

@@ -3,10 +3,8 @@
 
 use cuda_handles::{self as handles, Custody, Result, sys::CUgraphExec};
 
-use super::{
-    Executable, InstantiateOptions, accumulator::Accumulator, nodes::Nodes, teardown::Fate,
-};
-use crate::context::Context;
+use super::{Executable, InstantiateOptions, nodes::Nodes, teardown::Fate};
+use crate::device::{accumulator::Accumulator, context::Context};
 
 impl Executable {
     /// Another library's executable. Each launch through the result holds the owner, so that can be

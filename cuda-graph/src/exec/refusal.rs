@@ -7,10 +7,9 @@ use cuda_handles::{
 
 use super::{InstantiateOptions, nodes::State};
 use crate::{
-    buffer::MemoryKind,
+    base::{grid::Dim3, id::Slot},
     graph::Definition,
-    grid::Dim3,
-    id::Slot,
+    memory::buffer::MemoryKind,
     op::{Action, CopyAction, Operand, OperandKind, Parts},
 };
 

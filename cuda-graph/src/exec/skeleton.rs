@@ -12,11 +12,11 @@ use rustc_hash::FxHashMap;
 
 use super::nodes::Table;
 use crate::{
+    base::id::Slot,
     graph::{
         EdgeKind, Link, RawNode,
         calls::{self, Dependencies},
     },
-    id::Slot,
     op::Action,
 };
 

@@ -18,8 +18,8 @@ use super::{
     skeleton::{Skeleton, Unbound},
 };
 use crate::{
+    base::id::Slot,
     graph::{Definition, EdgeKind},
-    id::Slot,
     op::{Action, Field, Pitched},
 };
 

@@ -6,13 +6,13 @@ use std::{mem, sync::Arc};
 use cuda_handles::{Error, ErrorKind, Refusal, Result, unwitnessed};
 
 use super::{
-    Applied, Executable, Reason, accumulator::Accumulator, callbacks::OwnCallbacks,
-    node_update::source_of, refusal, teardown::Fate,
+    Applied, Executable, Reason, callbacks::OwnCallbacks, node_update::source_of, refusal,
+    teardown::Fate,
 };
 use crate::{
-    error::invalid,
+    base::{error::invalid, id::Slot},
+    device::accumulator::Accumulator,
     graph::{Definition, Graph, Node, check_all_in_body, starts_early},
-    id::Slot,
 };
 
 /// Our nodes, and at the same positions those of a graph that an update gives them.

@@ -12,11 +12,11 @@ use super::{
     word::Word,
 };
 use crate::{
-    capture::{Capture, CaptureOptions},
-    error::invalid,
+    base::error::invalid,
     graph::MAX_CASES,
     op::Operation,
     replay::{Label, Program, Replay, ReplayBuilder, Source, Start, Values},
+    stream::capture::{Capture, CaptureOptions},
 };
 
 /// Statements that run one after another: a whole [program](crate::flow), or a body within one.

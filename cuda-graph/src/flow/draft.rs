@@ -8,8 +8,8 @@ use super::{
     word::Word,
 };
 use crate::{
-    context::Context,
-    error::invalid,
+    base::error::invalid,
+    device::context::Context,
     graph::check_within,
     op::Operation,
     replay::{Label, Source},

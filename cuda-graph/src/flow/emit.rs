@@ -11,10 +11,10 @@ use super::{
     tree::Statement,
 };
 use crate::{
+    base::sync::get_or_make,
     graph::FIRST_WITH_SWITCH,
     op::{Operation, Transfer},
     replay::{AT_END, AT_START, Source, StepIndex, StepPlan, Values, Wiring, Within},
-    sync::get_or_make,
 };
 
 /// What the numbers in a program's tree stand for.

@@ -11,11 +11,9 @@ use super::{
     word::Word,
 };
 use crate::{
-    buffer::DeviceBuffer,
-    builtin::Flow,
-    context::Context,
-    grid::Grid,
-    id::GraphId,
+    base::{grid::Grid, id::GraphId},
+    device::{builtin::Flow, context::Context},
+    memory::buffer::DeviceBuffer,
     op::{Arg, Condition, ConstPtr, DevicePtr, Kernel, Launch, Packer, Struct},
     replay::{Output, Parameter, Status, Values},
 };

@@ -14,7 +14,7 @@ use super::{
     lowered::{Helper, Item, Lowered, MAX_SETTERS, MAX_TESTS, Rule, Setter},
     tree::{Checkpoint, Statement, Tree, WordId},
 };
-use crate::{id::ConditionIndex, op::ConditionalKind};
+use crate::{base::id::ConditionIndex, op::ConditionalKind};
 
 #[derive(Clone, Copy)]
 pub(super) struct Target {

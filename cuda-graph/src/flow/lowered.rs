@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::tree::{Checkpoint, StepId, WordId};
-use crate::{id::ConditionIndex, op::ConditionalKind};
+use crate::{base::id::ConditionIndex, op::ConditionalKind};
 
 /// What the larger helper kernel has room for.
 pub(super) const MAX_TESTS: usize = 8;

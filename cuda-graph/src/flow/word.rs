@@ -5,9 +5,9 @@ use std::{fmt, sync::Arc};
 use cuda_handles::Result;
 
 use crate::{
-    buffer::DeviceBuffer,
-    context::Context,
-    error::invalid,
+    base::error::invalid,
+    device::context::Context,
+    memory::buffer::DeviceBuffer,
     replay::{Parameter, Values},
 };
 

@@ -22,12 +22,14 @@ use super::{
     topology::{EdgeKind, Link, Links},
 };
 use crate::{
-    buffer::{GraphBuffer, GraphMemory},
-    context::Context,
-    error::invalid,
-    id::{AllocationId, Slot},
+    base::{
+        error::invalid,
+        id::{AllocationId, Slot},
+        sync::lock,
+    },
+    device::context::Context,
+    memory::buffer::{GraphBuffer, GraphMemory},
     op::{Action, Fill, Operation, Parts, Uses},
-    sync::lock,
 };
 
 fn freed() -> Error {

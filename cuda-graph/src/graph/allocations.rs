@@ -13,7 +13,7 @@ use rustc_hash::FxHashSet;
 
 use super::ancestry::Ancestry;
 use crate::{
-    id::{Serial, Slot},
+    base::id::{Serial, Slot},
     op::Action,
 };
 

@@ -11,7 +11,7 @@ use super::{
     slot_set::SlotSet,
     topology::{EdgeKind, Link, Topology},
 };
-use crate::id::Slot;
+use crate::base::id::Slot;
 
 #[derive(Default)]
 pub(super) struct Ancestry(FxHashMap<Slot, SlotSet>);

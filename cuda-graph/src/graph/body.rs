@@ -4,7 +4,7 @@
 use cuda_handles::{Error, ErrorKind, Result};
 
 use super::{definition::Definition, node::NodeName, topology::Topology};
-use crate::{buffer::MemoryKind, id::Slot, op::Action};
+use crate::{base::id::Slot, memory::buffer::MemoryKind, op::Action};
 
 /// If no body can hold `action`: what it is, and what to do.
 fn forbidden_in_body(action: &Action) -> Option<(String, &'static str)> {

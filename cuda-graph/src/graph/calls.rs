@@ -19,7 +19,7 @@ use smallvec::SmallVec;
 
 use super::topology::{Link, RawNode, Topology, starts_early};
 use crate::{
-    grid::Dim3,
+    base::grid::Dim3,
     op::{Action, Attributes, ConditionalKind, Ptr, attribute_values},
 };
 

@@ -19,8 +19,7 @@ use super::{
     topology::{Copies, Link, RawNode, Topology},
 };
 use crate::{
-    error::invalid,
-    id::Slot,
+    base::{error::invalid, id::Slot},
     op::{Action, Parts, Ptr},
 };
 

@@ -15,8 +15,10 @@ use super::{
     topology::{RawNode, Topology},
 };
 use crate::{
-    error::invalid,
-    id::{ConditionId, ConditionIndex, Slot},
+    base::{
+        error::invalid,
+        id::{ConditionId, ConditionIndex, Slot},
+    },
     op::{Action, Condition, ConditionalKind, Parts, Ptr},
 };
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use cuda_handles::{Error, ErrorKind, Result};
 
 use crate::{
-    id::{ConditionId, GraphId, Serial, Slot},
+    base::id::{ConditionId, GraphId, Serial, Slot},
     op::Uses,
 };
 

@@ -26,8 +26,10 @@ use super::{
     topology::{EdgeKind, Link, Links, RawNode, Topology},
 };
 use crate::{
-    error::invalid,
-    id::{GraphId, Serial, Slot},
+    base::{
+        error::invalid,
+        id::{GraphId, Serial, Slot},
+    },
     op::{Action, Version},
 };
 

@@ -3,7 +3,7 @@
 use cuda_handles::Result;
 
 use super::{Graph, topology::EdgeKind};
-use crate::{id::Slot, op::Action};
+use crate::{base::id::Slot, op::Action};
 
 fn quoted(text: &str) -> String {
     format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))

@@ -9,7 +9,7 @@ use super::{
     node::Node,
     topology::{EdgeKind, Link, Topology},
 };
-use crate::{error::invalid, id::Slot, sync::lock};
+use crate::base::{error::invalid, id::Slot, sync::lock};
 
 /// `to` runs after `from`.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -13,7 +13,7 @@ use super::{
     topology::{Link, RawNode, Topology},
     transaction::attach,
 };
-use crate::{id::Slot, op::Action};
+use crate::{base::id::Slot, op::Action};
 
 /// About how many nodes the driver lists in the time that it takes to ask for one's dependencies.
 const LISTED_PER_VISIT: usize = 64;

@@ -36,8 +36,8 @@ pub(crate) use self::{
 };
 pub use self::{edges::Edge, node::Node, topology::EdgeKind};
 use crate::{
-    context::Context,
-    id::Slot,
+    base::id::Slot,
+    device::context::Context,
     op::{BoxedParts, Change, Label, NodeParams, Operation},
 };
 

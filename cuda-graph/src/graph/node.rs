@@ -13,9 +13,11 @@ use cuda_handles::{self as handles, Error, ErrorKind, Result};
 
 use super::topology::RawNode;
 use crate::{
-    id::{GraphId, Serial, Slot},
+    base::{
+        id::{GraphId, Serial, Slot},
+        sync::lock,
+    },
     op::Label,
-    sync::lock,
 };
 
 /// What the handles to a graph's nodes share with the graph.

@@ -19,10 +19,9 @@ use cuda_handles::{
 
 use super::{definition::Definition, node::NodeName};
 use crate::{
-    buffer::{Buffer, Memory, MemoryKind},
-    id::Serial,
+    base::{id::Serial, sync::lock},
+    memory::buffer::{Buffer, Memory, MemoryKind},
     op::{Action, Field, Label, Operand, OperandKind, Parts, Uses},
-    sync::lock,
 };
 
 /// Addresses, each range with what holds and guards it.

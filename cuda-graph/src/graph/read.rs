@@ -8,8 +8,8 @@ use rustc_hash::FxHashMap;
 
 use super::{allocations::Allocations, topology::RawNode};
 use crate::{
-    buffer::MemoryKind,
-    grid::{Dim3, Grid},
+    base::grid::{Dim3, Grid},
+    memory::buffer::MemoryKind,
     op::{
         Action, Attributes, CopyAction, FillAction, ForeignHost, KernelAction, NodeType, Operand,
         OperandKind, Pattern, Pitched, Priority, Ptr, RawFunction, Steps, memory_kind,

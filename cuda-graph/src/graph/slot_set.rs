@@ -2,7 +2,7 @@
 
 use std::{array, sync::Arc};
 
-use crate::id::Slot;
+use crate::base::id::Slot;
 
 const BRANCHES: usize = 4;
 

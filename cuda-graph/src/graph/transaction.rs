@@ -12,8 +12,10 @@ use super::{
     topology::{RawNode, Topology, starts_early},
 };
 use crate::{
-    error::invalid,
-    id::{Serial, Slot},
+    base::{
+        error::invalid,
+        id::{Serial, Slot},
+    },
     op::{Action, BoxedParts, Version},
 };
 

@@ -3,7 +3,7 @@
 use cuda_handles::{Error, ErrorKind, GraphEditor, Launches, Result};
 
 use super::definition::{Definition, Turn};
-use crate::sync::lock;
+use crate::base::sync::lock;
 
 impl Definition {
     pub(crate) fn is_exclusive(&self) -> bool {

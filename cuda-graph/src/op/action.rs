@@ -15,7 +15,7 @@ use super::{
     kernel_action::{Attributes, KernelAction, Priority},
     pattern::FillAction,
 };
-use crate::{error::invalid, grid::Dim3, id::ConditionIndex};
+use crate::base::{error::invalid, grid::Dim3, id::ConditionIndex};
 
 pub(crate) type NodeType = CUgraphNodeType;
 

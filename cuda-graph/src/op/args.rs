@@ -10,7 +10,7 @@ use super::{
     condition::Condition,
     uses::{Field, Uses},
 };
-use crate::buffer::{Buffer, Memory, Requirement};
+use crate::memory::buffer::{Buffer, Memory, Requirement};
 
 /// A size and an alignment in bytes. Outside this crate it has no name, which seals the traits.
 #[derive(Clone, Copy, Debug)]

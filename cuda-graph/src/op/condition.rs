@@ -4,7 +4,7 @@ use std::fmt;
 
 use cuda_handles::sys::{CUgraphConditionalHandle, CUgraphConditionalNodeType as RawKind};
 
-use crate::id::{ConditionId, ConditionIndex, GraphId};
+use crate::base::id::{ConditionId, ConditionIndex, GraphId};
 
 /// The number by which one conditional node decides, from
 /// [`Graph::condition`](crate::Graph::condition). It keeps nothing alive.

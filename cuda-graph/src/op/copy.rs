@@ -11,9 +11,8 @@ use cuda_handles::{
 
 use super::{function::RawFunction, kernel_action::KernelAction};
 use crate::{
-    buffer::{Buffer, Memory, MemoryKind},
-    error::overlapping,
-    grid::Grid,
+    base::{error::overlapping, grid::Grid},
+    memory::buffer::{Buffer, Memory, MemoryKind},
 };
 
 /// The bytes that a thread of the copy kernel moves at a time.

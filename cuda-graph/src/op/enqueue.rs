@@ -11,7 +11,7 @@ use super::{
     node_params::{attribute_values, with_extra},
     pattern::FillAction,
 };
-use crate::grid::Grid;
+use crate::base::grid::Grid;
 
 type Outcome = Result<(), sys::Error>;
 

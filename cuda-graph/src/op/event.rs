@@ -5,7 +5,7 @@ use super::{
     operation::{Operation, operation_type},
     uses::Field,
 };
-use crate::event::Event;
+use crate::device::event::Event;
 
 macro_rules! event_operation {
     ($(#[$doc:meta])* $type:ident, $action:ident) => {

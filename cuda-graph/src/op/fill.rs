@@ -11,7 +11,7 @@ use super::{
     pattern::{FillAction, Pattern},
     uses::Field,
 };
-use crate::buffer::{AnyBuffer, Buffer, Memory};
+use crate::memory::buffer::{AnyBuffer, Buffer, Memory};
 
 /// The first driver whose executables take a change of a fill of several rows.
 const UPDATES_ROWS: Version = Version::new(12, 6);

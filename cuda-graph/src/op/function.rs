@@ -8,7 +8,7 @@ use cuda_handles::{
     sys::{CUdevice_attribute, CUfunction, CUfunction_attribute as Attribute, Driver},
 };
 
-use crate::grid::{BlockLimits, Dim3};
+use crate::base::grid::{BlockLimits, Dim3};
 
 /// It keeps nothing alive. Each `unsafe` method asks that the kernel is alive and of `context`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

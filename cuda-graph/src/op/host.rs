@@ -11,7 +11,7 @@ use super::{
     parts::Parts,
     uses::Field,
 };
-use crate::buffer::{PinnedBuffer, check_lengths};
+use crate::memory::buffer::{PinnedBuffer, check_lengths};
 
 type Closure = Arc<dyn Fn(&HostScope<'_>) -> CallbackResult + Send + Sync>;
 

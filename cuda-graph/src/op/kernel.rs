@@ -22,11 +22,13 @@ use super::{
     uses::Field,
 };
 use crate::{
-    buffer::{Buffer, Memory},
-    context::Context,
-    error::invalid,
-    grid::{BlockLimits, Dim3, Grid},
-    sync::get_or_make,
+    base::{
+        error::invalid,
+        grid::{BlockLimits, Dim3, Grid},
+        sync::get_or_make,
+    },
+    device::context::Context,
+    memory::buffer::{Buffer, Memory},
 };
 
 /// A kernel whose parameters have the types `S`, from [`Module::kernel`](crate::Module::kernel).

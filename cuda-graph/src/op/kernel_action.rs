@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::function::RawFunction;
-use crate::grid::{Dim3, Grid};
+use crate::base::grid::{Dim3, Grid};
 
 /// Arguments of up to this many bytes take no allocation of their own.
 pub(crate) const INLINE_ARGS: usize = 48;

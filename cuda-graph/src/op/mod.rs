@@ -12,6 +12,7 @@ mod function;
 mod host;
 mod kernel;
 mod kernel_action;
+pub(crate) mod module;
 mod node_params;
 mod operation;
 mod params;

@@ -14,7 +14,7 @@ use super::{
     copy::{CopyAction, Pitched},
     kernel_action::{Attributes, KernelAction},
 };
-use crate::grid::{Dim3, Grid};
+use crate::base::grid::{Dim3, Grid};
 
 /// Runs `call` with the `extra` list of a launch, which points to the packed arguments.
 #[inline]

@@ -12,7 +12,7 @@ use super::{
     kernel_action::{KernelAction, Priority},
     parts::Parts,
 };
-use crate::{buffer::MemoryKind, event::EventId, grid::Grid};
+use crate::{base::grid::Grid, device::event::EventId, memory::buffer::MemoryKind};
 
 /// What a node does, from [`Graph::params`](crate::Graph::params) or
 /// [`Executable::params`](crate::Executable::params). Its addresses keep nothing alive.

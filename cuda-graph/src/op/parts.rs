@@ -16,7 +16,7 @@ use std::{
 use cuda_handles::{Attachable, Context, Error, EventUse, HostEffects, Result};
 
 use super::{action::Action, condition::Condition, uses::Uses};
-use crate::id::GraphId;
+use crate::base::id::GraphId;
 
 pub(crate) type Label = Option<Arc<str>>;
 

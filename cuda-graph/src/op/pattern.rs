@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use cuda_handles::Result;
 
 use super::{copy::Operand, function::RawFunction, kernel_action::KernelAction};
-use crate::{error::invalid, grid::Grid};
+use crate::base::{error::invalid, grid::Grid};
 
 /// The value of each element.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -11,13 +11,13 @@ use super::{
     uses::Field,
 };
 use crate::{
-    buffer::{AnyMemory, Memory, Storage},
-    context::Context,
-    error::invalid,
-    grid::Grid,
-    plan::{DESTINATION, KernelPlan, SOURCE, Walk, has_long_rows, stays_linear},
-    trace,
-    view::{IntoView, Pair, Source},
+    base::{error::invalid, grid::Grid},
+    device::context::Context,
+    memory::{
+        buffer::{AnyMemory, Memory, Storage},
+        view::{IntoView, Pair, Source, trace},
+    },
+    strided::plan::{DESTINATION, KernelPlan, SOURCE, Walk, has_long_rows, stays_linear},
 };
 
 /// A copy between views of buffers, in any direction and layout, as an operation for a stream, a graph

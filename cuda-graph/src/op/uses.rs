@@ -10,8 +10,8 @@ use cuda_handles::{
 use smallvec::SmallVec;
 
 use crate::{
-    buffer::{Buffer, Memory, Requirement},
-    id::{AllocationId, ConditionId},
+    base::id::{AllocationId, ConditionId},
+    memory::buffer::{Buffer, Memory, Requirement},
 };
 
 /// A partial update lets go of what was used for the fields that it replaces.
@@ -133,7 +133,7 @@ impl Uses {
     pub(crate) fn strided(
         &mut self,
         field: Field,
-        context: &crate::context::Context,
+        context: &crate::device::context::Context,
         memory: &impl Memory,
         bytes: impl FnOnce() -> Result<Footprint>,
         span: Span,

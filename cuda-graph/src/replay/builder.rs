@@ -7,19 +7,17 @@ use cuda_handles::{CallbackResult, DeviceMemory, Error, ErrorKind, PinnedMemory,
 
 use super::{
     Replay,
-    budget::Budget,
     parameter::{Bound, Parameter, ParameterIndex, Value, Values},
     plan::{Plan, Program, Source, StepIndex, StepPlan, Wiring},
     ring::{Input, Output, RingPlan, Role},
 };
 use crate::{
-    buffer::DeviceBuffer,
-    capture::{Capture, CaptureOptions},
-    context::Context,
-    error::invalid,
+    base::{budget::Budget, error::invalid, id::GraphId},
+    device::context::Context,
     exec::InstantiateOptions,
-    id::GraphId,
+    memory::buffer::DeviceBuffer,
     op::Operation,
+    stream::capture::{Capture, CaptureOptions},
 };
 
 /// How many launches ahead of the device the host can write an input by default.

@@ -15,10 +15,11 @@ use rustc_hash::FxHashMap;
 
 use super::{
     Replay,
-    budget::{Budget, Ledger},
+    budget::Ledger,
     plan::{Plan, Start, StepIndex, Work},
     strategy::{Changes, Running},
 };
+use crate::base::budget::Budget;
 
 /// The followers that were used longest ago go while there are more than this, with more steps in all.
 const KEPT: usize = 16;

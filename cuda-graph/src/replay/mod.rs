@@ -22,7 +22,6 @@ use bytemuck::Pod;
 use cuda_handles::{Completion, Error, Result, unwitnessed};
 
 pub use self::{
-    budget::Budget,
     builder::{ReplayBuilder, Step},
     cache::{CacheBudget, CacheStats, ReplayCache},
     parameter::{Parameter, Swappable, Value, Values},
@@ -43,7 +42,9 @@ pub(crate) use self::{
     plan::{Program, Source, Start, StepIndex, StepPlan, Wiring, Within},
     status::{AT_END, AT_START},
 };
-use crate::{buffer::check_lengths, context::Context, stream::Stream};
+use crate::{
+    base::budget::Budget, device::context::Context, memory::buffer::check_lengths, stream::Stream,
+};
 
 /// Work that is launched again and again, with parameters that change in between.
 ///

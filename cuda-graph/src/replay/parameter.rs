@@ -7,11 +7,11 @@ use cuda_handles::{Error, ErrorKind, Result};
 use smallvec::SmallVec;
 
 use crate::{
-    buffer::{Buffer, Memory},
-    error::invalid,
-    grid::Grid,
-    id::GraphId,
-    view::View,
+    base::{error::invalid, grid::Grid, id::GraphId},
+    memory::{
+        buffer::{Buffer, Memory},
+        view::View,
+    },
 };
 
 /// What a [`Parameter`] can be: a [`Buffer`], a [`View`] of one, a [`Grid`], or any [`Pod`] scalar or struct.

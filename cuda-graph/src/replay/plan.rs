@@ -8,19 +8,21 @@ use std::{
 use cuda_handles::{CallbackResult, Error, Result};
 
 use super::{
-    budget::Budget,
     parameter::{Bound, Reads, Unasked, Values},
     ring::{Output, RingPlan},
     status::Label,
 };
 use crate::{
-    capture::{Capture, CaptureOptions},
-    context::Context,
+    base::{
+        budget::Budget,
+        id::{ConditionIndex, GraphId},
+        sync::lock,
+    },
+    device::context::Context,
     exec::InstantiateOptions,
     graph::{Graph, fits_in_body},
-    id::{ConditionIndex, GraphId},
     op::{ConditionalKind, Operation, Parts},
-    sync::lock,
+    stream::capture::{Capture, CaptureOptions},
 };
 
 /// How many steps were added before this one.

@@ -10,7 +10,7 @@ use super::{
     parameter::{Bound, Parameter, ParameterIndex, Swappable, Value, Values},
     strategy::Changes,
 };
-use crate::{error::invalid, exec::Applied};
+use crate::{base::error::invalid, exec::Applied};
 
 type Binding = (ParameterIndex, Bound);
 

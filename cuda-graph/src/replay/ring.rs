@@ -11,10 +11,9 @@ use super::{
     yields::Report,
 };
 use crate::{
-    buffer::{Allocate, Buffer, PinnedBuffer},
-    context::Context,
-    error::invalid,
-    id::GraphId,
+    base::{error::invalid, id::GraphId},
+    device::context::Context,
+    memory::buffer::{Allocate, Buffer, PinnedBuffer},
     op::Transfer,
 };
 

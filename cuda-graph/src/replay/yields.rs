@@ -21,7 +21,7 @@ use super::{
     ring::{Output, Outputs},
     status::{AT_END, AT_START, Label, Status},
 };
-use crate::{buffer::PinnedBuffer, stream::Stream};
+use crate::{memory::buffer::PinnedBuffer, stream::Stream};
 
 /// The one yield that can happen from a launch that surely runs up to the next such launch.
 #[derive(Debug, Default)]

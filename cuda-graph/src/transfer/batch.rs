@@ -12,12 +12,11 @@ use super::{
     task::Task,
 };
 use crate::{
-    error::invalid,
+    base::error::invalid,
+    memory::view::{IntoView, Pair, Source, Writable, trace},
     op::{Target, Transfer},
-    plan::{DESTINATION, Route, SLOT_BYTES, SOURCE, Site},
     stream::Stream,
-    trace,
-    view::{IntoView, Pair, Source, Writable},
+    strided::plan::{DESTINATION, Route, SLOT_BYTES, SOURCE, Site},
 };
 
 /// Copies that run together, so that the link stays busy from one to the next. They are in no order,

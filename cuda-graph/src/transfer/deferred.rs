@@ -14,11 +14,13 @@ use cuda_handles::{Access, AccessMode, Callback, Owner, Result};
 
 use super::task::Task;
 use crate::{
-    host::{self, Stores},
-    plan::{DESTINATION, SLOT_BYTES, SOURCE, Side, Walk},
-    staging::Slot,
+    device::staging::Slot,
+    memory::view::{Handover, Loan, Pair},
     stream::Stream,
-    view::{Handover, Loan, Pair},
+    strided::{
+        host::{self, Stores},
+        plan::{DESTINATION, SLOT_BYTES, SOURCE, Side, Walk},
+    },
 };
 
 /// What keeps the host's side valid, and others away from it.

@@ -12,16 +12,19 @@ use super::{
     task::Task,
 };
 use crate::{
-    buffer::{DeviceBuffer, MemoryKind, Storage},
-    context::Context,
-    error::{invalid, outside_its_graph},
-    host::pointer,
-    layout::Layout,
+    base::error::{invalid, outside_its_graph},
+    device::context::Context,
+    memory::{
+        buffer::{DeviceBuffer, MemoryKind, Storage},
+        view::{End, Handover, IntoView, Pair, Place, Source, Store, Writable, trace},
+    },
     op::{Operation, Target, Transfer},
-    plan::{DESTINATION, Route, SOURCE, Site},
     stream::Stream,
-    trace,
-    view::{End, Handover, IntoView, Pair, Place, Source, Store, Writable},
+    strided::{
+        host::pointer,
+        layout::Layout,
+        plan::{DESTINATION, Route, SOURCE, Site},
+    },
 };
 
 type Outcome<S, D> = <D as Place>::Outcome<<S as Place>::Outcome<()>>;

@@ -36,13 +36,15 @@ pub use self::{
     batch::{Batch, Progress},
     eager::copy,
 };
-use crate::context::Context;
+use crate::device::context::Context;
 pub use crate::{
-    element::{Dynamic, Element, ElementType, F8E4M3, F8E5M2, F8Overflow},
-    layout::{MAX_RANK, Order},
-    view::{
+    memory::view::{
         Converted, DeviceView, Host, HostMut, InFile, IntoView, PinnedView, Place, Source, Taken,
         View, ViewGuard, ViewGuardMut, Writable, convert, hand_over, view,
+    },
+    strided::{
+        element::{Dynamic, Element, ElementType, F8E4M3, F8E5M2, F8Overflow},
+        layout::{MAX_RANK, Order},
     },
 };
 

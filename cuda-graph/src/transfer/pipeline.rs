@@ -19,13 +19,14 @@ use cuda_handles::{Error, HostAccess, Result};
 
 use super::task::Task;
 use crate::{
-    context::Context,
-    host,
-    plan::{DESTINATION, SOURCE, Side, Walk},
-    staging::Slot,
+    base::sync::lock,
+    device::{context::Context, staging::Slot},
+    memory::view::Pair,
     stream::Stream,
-    sync::lock,
-    view::Pair,
+    strided::{
+        host,
+        plan::{DESTINATION, SOURCE, Side, Walk},
+    },
 };
 
 /// How long a thread spins for its turn. A turn takes microseconds, and waking up up to hundreds.

@@ -19,12 +19,16 @@ use serde_json::{Map, Value};
 
 use super::Batch;
 use crate::{
-    buffer::DeviceBuffer,
-    context::Context,
-    element::{Dynamic, ElementType, Item},
-    host::SourceFile,
-    layout::Layout,
-    view::{DeviceView, End, InFile, Store, View, view},
+    device::context::Context,
+    memory::{
+        buffer::DeviceBuffer,
+        view::{DeviceView, End, InFile, Store, View, view},
+    },
+    strided::{
+        element::{Dynamic, ElementType, Item},
+        host::SourceFile,
+        layout::Layout,
+    },
 };
 
 /// The format's own limit.

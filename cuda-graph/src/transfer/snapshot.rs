@@ -5,12 +5,13 @@ use cuda_handles::{AccessMode, Result};
 
 use super::{pipeline, task::Task};
 use crate::{
-    buffer::{Memory, PinnedBuffer},
-    error::invalid,
-    layout::Layout,
+    base::error::invalid,
+    memory::{
+        buffer::{Memory, PinnedBuffer},
+        view::{End, IntoView, Pair, Source},
+    },
     op::{Target, Transfer},
-    plan::Site,
-    view::{End, IntoView, Pair, Source},
+    strided::{layout::Layout, plan::Site},
 };
 
 /// # Safety

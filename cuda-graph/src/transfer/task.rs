@@ -4,13 +4,14 @@
 use cuda_handles::{AccessMode, Reservation, Result};
 
 use crate::{
-    buffer::Storage,
-    error::invalid,
-    host::{self, Stores},
+    base::error::invalid,
+    device::staging::Slot,
+    memory::{buffer::Storage, view::Pair},
     op::{self, Operation, Target},
-    plan::{Chunks, DESTINATION, SOURCE, Side, Walk},
-    staging::Slot,
-    view::Pair,
+    strided::{
+        host::{self, Stores},
+        plan::{Chunks, DESTINATION, SOURCE, Side, Walk},
+    },
 };
 
 /// A pair that is not empty, in chunks.

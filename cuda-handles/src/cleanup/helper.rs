@@ -13,9 +13,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{
+use crate::base::{
+    poll::poll_until,
     role::{self, Role},
-    stream::poll_until,
     sync::lock,
     unwind::contain,
 };

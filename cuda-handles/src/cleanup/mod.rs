@@ -1,5 +1,6 @@
 //! Deferred cleanup: owners and driver objects are released off the threads that drop them.
 
+pub(crate) mod attachable;
 mod helper;
 #[cfg(all(loom, test))]
 mod models;
@@ -11,8 +12,8 @@ pub use self::process::flush;
 pub(crate) use self::{
     helper::{SLOW_DROP, await_slow_drops, delegate},
     process::{
-        FLUSH_PATIENCE, ReleaseThread, defer, is_exiting, push, retry, start, try_flush,
+        FLUSH_PATIENCE, ReleaseThread, defer, is_exiting, on_exit, push, retry, start, try_flush,
         unless_exiting, watch, watch_closely,
     },
-    thread::{Job, Room, Watch, Watching, pause_after},
+    thread::{Job, Room, Watch, Watching},
 };

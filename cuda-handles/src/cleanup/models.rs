@@ -62,7 +62,8 @@ fn with_cleanup(scenario: fn(&Arc<Cleanup>, &Log), expected: &'static [u8]) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound.get_or_insert(2);
     model.check(move || {
-        let (cleanup, log) = (Arc::new(Cleanup::new(crate::role::Role::Cleanup)), Log::default());
+        let (cleanup, log) =
+            (Arc::new(Cleanup::new(crate::base::role::Role::Cleanup)), Log::default());
         let shared = cleanup.clone();
         let worker = thread::spawn(move || drop(shared.run()));
         scenario(&cleanup, &log);

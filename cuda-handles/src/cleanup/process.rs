@@ -19,7 +19,7 @@ use super::{
     helper::{await_slow_drops, has_left_any_behind},
     thread::{Cleanup, Job, State, Watch, Watching},
 };
-use crate::{
+use crate::base::{
     error::{Error, ErrorKind, Result},
     role::{self, Role},
     sync::lock,
@@ -110,12 +110,19 @@ pub(crate) fn is_exiting() -> bool {
     unless_exiting(|| ()).is_none()
 }
 
+static ON_EXIT: OnceLock<fn()> = OnceLock::new();
+
+/// Has the exit of the process call `hook` before it stops the threads. There is room for one.
+pub(crate) fn on_exit(hook: fn()) {
+    ON_EXIT.get_or_init(|| hook);
+}
+
 extern "C" fn at_exit() {
     if role::is_forked() {
         return;
     }
     *IS_EXITING.write().unwrap_or_else(PoisonError::into_inner) = true;
-    crate::stream::unblock_relayed_streams();
+    ON_EXIT.get().inspect(|hook| hook());
     let release = Vec::from_iter(lock(&RELEASE).values().cloned());
     let workers = [&WAKE, &CLEANUP].into_iter().filter_map(Worker::get).chain(&release);
     workers.for_each(|worker| worker.stop(EXIT_PATIENCE));

@@ -18,7 +18,7 @@ use std::{
     },
 };
 
-use crate::sync::AtomicPtr;
+use crate::base::sync::AtomicPtr;
 
 struct Header<S> {
     next: AtomicPtr<Header<S>>,

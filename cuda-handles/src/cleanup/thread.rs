@@ -12,7 +12,8 @@ use std::{
 };
 
 use super::queue::{self, Queue};
-use crate::{
+use crate::base::{
+    poll::pause_after,
     role::{self, Role},
     sync::{Arc, AtomicBool, Condvar, Mutex, Parker},
     unwind::contain,
@@ -20,12 +21,6 @@ use crate::{
 
 /// How often the cleanup thread polls a [`Watch`].
 const TICK: Duration = Duration::from_millis(2);
-
-/// How long to sleep before asking again about work that has been awaited for this long. That makes a
-/// long wait 3% longer, and takes next to no processor time.
-pub(crate) fn pause_after(awaited: Duration) -> Duration {
-    (awaited / 32).clamp(Duration::from_micros(10), Duration::from_millis(1))
-}
 
 pub(crate) type Job = queue::Job<State>;
 pub(crate) type Room = queue::Room<State>;

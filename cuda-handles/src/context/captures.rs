@@ -11,7 +11,7 @@ use std::{
 
 use cuda_sys::{CUstream, CUstreamCaptureStatus as Status, Driver};
 
-use crate::{
+use crate::base::{
     error, role,
     sync::{CheckedGuard, CheckedMutex, lock},
 };

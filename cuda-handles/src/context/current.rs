@@ -5,7 +5,7 @@ use std::ptr;
 
 use cuda_sys::{CUcontext, CUstreamCaptureMode, Driver};
 
-use crate::{error::Result, role};
+use crate::base::{error::Result, role};
 
 /// Runs `call` with `context` current.
 ///

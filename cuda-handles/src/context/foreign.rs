@@ -14,7 +14,11 @@ use std::{
 use cuda_sys::Driver;
 
 use super::{Context, current};
-use crate::{cleanup, owner::Owner, stream::poll_until, sync::lock, unwind::contain};
+use crate::{
+    base::{poll::poll_until, sync::lock, unwind::contain},
+    cleanup,
+    ownership::owner::Owner,
+};
 
 pub(super) type Value = Box<dyn Send>;
 

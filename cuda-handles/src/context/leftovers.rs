@@ -17,12 +17,15 @@ use super::{
     usage::{Charge, Size},
 };
 use crate::{
+    base::{
+        error::{Error, ErrorKind, Result},
+        poll::poll_until,
+        role,
+        sync::lock,
+        trace,
+    },
     cleanup::{Watch, Watching},
-    error::{Error, ErrorKind, Result},
-    role,
-    stream::{Drain, GLANCE, poll_until},
-    sync::lock,
-    trace,
+    stream::{Drain, GLANCE},
 };
 
 /// A pause waits this long for the work in flight, and twice as long as that work took the time before.

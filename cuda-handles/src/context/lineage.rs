@@ -6,7 +6,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::{role, sync::CheckedMutex};
+use crate::base::{role, sync::CheckedMutex};
 
 #[derive(Default)]
 pub(crate) struct Lineage {

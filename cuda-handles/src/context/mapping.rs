@@ -14,7 +14,7 @@ use cuda_sys::{
 use scopeguard::{ScopeGuard, guard};
 
 use super::{Context, pile::Release};
-use crate::{error::Result, handle::Raw};
+use crate::{base::error::Result, ownership::handle::Raw};
 
 /// A mapping's size is a multiple of this.
 pub(super) const GRANULE: usize = 2 << 20;

@@ -14,6 +14,7 @@ mod pool;
 mod reclaim;
 mod registered;
 mod side_stream;
+pub(crate) mod tenure;
 mod usage;
 
 use std::{
@@ -41,12 +42,18 @@ pub(crate) use self::{
 };
 pub use self::{reclaim::Reclaim, usage::MemoryUse};
 use crate::{
+    base::{
+        error::{Error, ErrorKind, Result},
+        sync::lock,
+    },
     cleanup,
-    error::{Error, ErrorKind, Result},
-    handle::{Closed, Handle, Raw},
+    ownership::handle::{Closed, Handle, Raw},
     stream::Streams,
-    sync::lock,
 };
+
+/// Every allocation starts at a multiple of this many bytes, except a `Vec` that is pinned in place and
+/// another library's memory.
+pub const ALIGNMENT: usize = 256;
 
 /// A device's primary context, or [another library's](Self::from_raw). Every other handle holds its
 /// context, which so outlives it.

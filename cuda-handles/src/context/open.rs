@@ -17,14 +17,16 @@ use super::{
     pool::Pool,
 };
 use crate::{
+    base::{
+        custody::{Custody, expect_handle},
+        error::{Error, ErrorKind, Result},
+        role,
+        sync::lock,
+        trace,
+        unwind::Contained,
+    },
     cleanup,
-    custody::{Custody, expect_handle},
-    error::{Error, ErrorKind, Result},
-    handle::{Boxed, Handle, Raw, Resource},
-    role,
-    sync::lock,
-    trace,
-    unwind::Contained,
+    ownership::handle::{Boxed, Handle, Raw, Resource},
 };
 
 static CONTEXTS: Mutex<Vec<Weak<Boxed<Inner>>>> = Mutex::new(Vec::new());

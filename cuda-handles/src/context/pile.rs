@@ -10,7 +10,7 @@ use super::{
     Context,
     usage::{Charge, Size},
 };
-use crate::error::Result;
+use crate::base::error::Result;
 
 /// How long after the pile has passed its limit those who would add to it stop waiting. The work that
 /// keeps it from being released may be waiting for them.

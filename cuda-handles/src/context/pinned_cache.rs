@@ -18,11 +18,13 @@ use super::{
     usage::Size,
 };
 use crate::{
-    error::{Error, ErrorKind, Result},
-    handle::Raw,
-    memory::ALIGNMENT,
-    role,
-    sync::lock,
+    base::{
+        error::{Error, ErrorKind, Result},
+        role,
+        sync::lock,
+    },
+    context::ALIGNMENT,
+    ownership::handle::Raw,
 };
 
 /// More than any host has, and little enough that rounding up cannot overflow.

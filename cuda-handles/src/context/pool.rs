@@ -13,7 +13,7 @@ use cuda_sys::{
 };
 use scopeguard::{ScopeGuard, guard};
 
-use crate::{error::Result, handle::Raw};
+use crate::{base::error::Result, ownership::handle::Raw};
 
 /// Its methods need the context to be current.
 #[derive(Default)]

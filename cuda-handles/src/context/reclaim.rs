@@ -11,11 +11,14 @@ use cuda_sys::Driver;
 
 use super::{Context, MemoryUse};
 use crate::{
+    base::{
+        error::{Error, ErrorKind, Result, unwitnessed},
+        poll::poll_until,
+        role,
+        sync::lock,
+    },
     cleanup,
-    error::{Error, ErrorKind, Result, unwitnessed},
-    role,
-    stream::{Drain, poll_until},
-    sync::lock,
+    stream::Drain,
 };
 
 /// The driver lets go of a launch's owners up to 0.3 ms after a wait for it has returned.

@@ -8,8 +8,8 @@ use cuda_sys::{CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, Driver
 use scopeguard::{ScopeGuard, guard};
 
 use crate::{
-    error::{Error, ErrorKind, Result},
-    handle::Raw,
+    base::error::{Error, ErrorKind, Result},
+    ownership::handle::Raw,
 };
 
 /// Its methods need the context to be current. If it is dropped, the `Vec` is leaked, because the

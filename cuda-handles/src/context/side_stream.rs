@@ -10,10 +10,12 @@ use cuda_sys::{CUDA_MEMCPY3D, CUdeviceptr, CUmemorytype, CUstream, CUstream_flag
 
 use super::Context;
 use crate::{
-    error::{Error, ErrorKind, Result},
-    handle::Raw,
+    base::{
+        error::{Error, ErrorKind, Result},
+        sync::lock,
+    },
+    ownership::handle::Raw,
     stream::Fence,
-    sync::lock,
 };
 
 /// A driver that fails a wait this often has shut down.

@@ -1,6 +1,7 @@
 //! Executable graphs.
 #![allow(unsafe_code)]
 
+pub(crate) mod launches;
 mod refusal;
 mod teardown;
 
@@ -23,20 +24,22 @@ pub use self::{
     teardown::{Remains, Shape, Spare, Teardown},
 };
 use crate::{
-    access::Patience,
-    context::Context,
-    custody::{Custody, expect_handle},
-    effects::HostEffects,
-    error::{Error, ErrorKind, Result},
+    base::{
+        custody::{Custody, expect_handle},
+        error::{Error, ErrorKind, Result},
+        role,
+        sync::lock,
+    },
+    bytes::span::{Reach, Span},
+    context::{Context, tenure::Tenure},
+    effects::{HostEffects, access::Patience},
+    exec::launches::{LaunchLog, Launches},
     graph::{Graph, GraphEditor},
-    handle::{Closed, Handle, Raw},
-    launches::{LaunchLog, Launches},
-    owner::Owner,
-    role,
-    span::{Reach, Span},
+    ownership::{
+        handle::{Closed, Handle, Raw},
+        owner::Owner,
+    },
     stream::{InCapture, Load, Stream, Submission},
-    sync::lock,
-    tenure::Tenure,
 };
 
 /// An executable graph. It holds what was attached to its source, and not the source itself.

@@ -6,7 +6,7 @@ use cuda_sys::{
     CUgraphExecUpdateResult as Update, CUgraphInstantiateResult as Instantiate, CUgraphNode,
 };
 
-use crate::error::Error;
+use crate::base::error::Error;
 
 /// Why the driver did not take a graph, and at which node.
 #[derive(Debug)]

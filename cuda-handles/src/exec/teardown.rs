@@ -10,16 +10,12 @@ use std::{
 
 use super::{Executable, ExecutableEditor, Inner};
 use crate::{
+    base::{error::Result, role, sync::lock, trace, unwind::contain},
     cleanup,
     context::{Backlog, Context, Release, Size},
-    error::Result,
     graph::{Graph, GraphEditor},
-    handle::{Handle, Resource},
-    role,
+    ownership::handle::{Handle, Resource},
     stream::Position,
-    sync::lock,
-    trace,
-    unwind::contain,
 };
 
 /// What the driver was measured to hold for each node.
@@ -139,7 +135,7 @@ impl Resource for Inner {
         destroyed
     }
 
-    fn backlog(&self) -> Option<Backlog> {
+    fn backlog(&self) -> impl Send + use<> {
         (!role::is_forked()).then(|| Backlog::of_object(&self.context, self.estimate()))
     }
 

@@ -10,17 +10,18 @@ use cuda_sys::CUdeviceptr;
 
 use super::{foreign, within};
 use crate::{
-    access::AccessMode,
-    context::{Backlog, Context, Release, SMALL_BYTES, Size},
-    custody::Custody,
-    error::{Error, ErrorKind, Result},
-    handle::{Boxed, Closed, Handle, Resource},
-    owner::Owner,
-    role,
-    span::Span,
+    base::{
+        custody::Custody,
+        error::{Error, ErrorKind, Result},
+        role, trace,
+    },
+    bytes::span::{AccessMode, Span},
+    context::{Backlog, Context, Release, SMALL_BYTES, Size, tenure::Tenure},
+    ownership::{
+        handle::{Boxed, Closed, Handle, Resource},
+        owner::Owner,
+    },
     stream::HostAccess,
-    tenure::Tenure,
-    trace,
 };
 
 /// An allocation on the device. It is valid on every stream as soon as it is returned.
@@ -76,7 +77,7 @@ impl Resource for Inner {
         if self.tenure.is_ours { self.free() } else { Ok(()) }
     }
 
-    fn backlog(&self) -> Option<Backlog> {
+    fn backlog(&self) -> impl Send + use<> {
         Some(Backlog::of_memory(&self.context, self.counted()))
     }
 
@@ -211,7 +212,10 @@ impl DeviceMemory {
         let mut copy = || {
             let mut access = HostAccess::default();
             within(offset, out.len(), self.len())?;
-            access.add(self, Span::new(self.start() + offset as u64, out.len(), AccessMode::Read));
+            self.declare(
+                &mut access,
+                Span::new(self.start() + offset as u64, out.len(), AccessMode::Read),
+            );
             access.wait(self.context()).and_then(|()| self.download(offset, out))
         };
         copy().map_err(|error| error.attempting("read device memory"))
@@ -270,6 +274,12 @@ impl DeviceMemory {
 
     pub(crate) fn is_lent(&self) -> bool {
         self.0.is_lent.load(Relaxed)
+    }
+
+    /// Adds these of its bytes to `access`.
+    #[doc(hidden)]
+    pub fn declare(&self, access: &mut HostAccess, span: Span) {
+        access.add(span, self.is_lent());
     }
 
     /// Notes that the address has been given out, if `value` is what an [owner](Self::owner) holds.

@@ -6,8 +6,8 @@ use std::ptr;
 use cuda_sys::{CUcontext, CUdeviceptr, CUmemorytype, CUpointer_attribute as Attribute, Driver};
 
 use crate::{
+    base::error::{Error, ErrorKind, Result},
     context::Context,
-    error::{Error, ErrorKind, Result},
 };
 
 /// All zeros for an address that the driver does not know.

@@ -12,12 +12,18 @@ use bytemuck::Pod;
 
 use super::PinnedMemory;
 use crate::{
-    access::{Access, AccessMode, Patience},
-    error::{Error, ErrorKind, Result},
-    failure::Failure,
-    footprint::Footprint,
-    role,
-    span::{Demand, Span},
+    base::{
+        error::{Error, ErrorKind, Result},
+        role,
+    },
+    bytes::{
+        footprint::Footprint,
+        span::{AccessMode, Demand, Span},
+    },
+    effects::{
+        access::{Access, Patience},
+        failure::Failure,
+    },
     stream::HostAccess,
 };
 

@@ -3,6 +3,7 @@
 mod device;
 mod foreign;
 mod guard;
+mod in_callback;
 mod pinned;
 
 use std::ops::Range;
@@ -12,11 +13,7 @@ pub use self::{
     guard::{ReadGuard, Reservation, WriteGuard},
     pinned::PinnedMemory,
 };
-use crate::error::{Error, ErrorKind, Result};
-
-/// Every allocation starts at a multiple of this many bytes, except a `Vec` that is pinned in place and
-/// another library's memory.
-pub const ALIGNMENT: usize = 256;
+use crate::base::error::{Error, ErrorKind, Result};
 
 /// The range of `count` bytes at `start`, if it lies within an allocation of `len` bytes.
 fn within(start: usize, count: usize, len: usize) -> Result<Range<usize>> {
@@ -24,4 +21,13 @@ fn within(start: usize, count: usize, len: usize) -> Result<Range<usize>> {
         let cause = format!("{count} bytes at offset {start} lie outside the memory's {len}");
         Error::new(ErrorKind::InvalidArgument, cause)
     })
+}
+
+impl crate::ownership::owner::Owner {
+    /// If the value is device or pinned memory, notes that another library can reach it.
+    #[doc(hidden)]
+    pub fn lend(&self) {
+        DeviceMemory::lend_owned(self.value());
+        PinnedMemory::lend_owned(self.value());
+    }
 }

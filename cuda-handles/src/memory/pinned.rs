@@ -15,14 +15,18 @@ use cuda_sys::CUdeviceptr;
 
 use super::within;
 use crate::{
-    access::{Access, AccessMode, Ledger},
+    base::{
+        error::{Error, ErrorKind, Result},
+        trace,
+    },
+    bytes::{footprint::Footprint, span::AccessMode},
     cleanup,
     context::{Backlog, Block, Context, Registered, Release, Size},
-    error::{Error, ErrorKind, Result},
-    footprint::Footprint,
-    handle::{Boxed, Closed, Handle, Resource},
-    owner::Owner,
-    trace,
+    effects::access::{Access, Ledger},
+    ownership::{
+        handle::{Boxed, Closed, Handle, Resource},
+        owner::Owner,
+    },
 };
 
 /// Host memory that the device can read and write. The host reaches it only through guards, which
@@ -61,7 +65,7 @@ impl Resource for Inner {
         }
     }
 
-    fn backlog(&self) -> Option<Backlog> {
+    fn backlog(&self) -> impl Send + use<> {
         Some(Backlog::of_memory(&self.context, self.len))
     }
 

@@ -11,11 +11,12 @@ use cuda_sys::{CUfunc_st, CUfunction, CUfunction_attribute, Driver};
 
 use super::{Module, ParamInfo, declared};
 use crate::{
-    context::Context,
-    custody::{Custody, expect_handle},
-    error::{Error, ErrorKind, Result},
-    handle::Raw,
-    tenure::Tenure,
+    base::{
+        custody::{Custody, expect_handle},
+        error::{Error, ErrorKind, Result},
+    },
+    context::{Context, tenure::Tenure},
+    ownership::handle::Raw,
 };
 
 /// A kernel. It holds its module.

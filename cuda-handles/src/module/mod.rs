@@ -15,12 +15,15 @@ use cuda_sys::{CUjit_option, CUmod_st, CUmodule, Driver};
 
 pub use self::{function::Function, params::ParamInfo};
 use crate::{
-    context::{Context, Release, Size},
-    error::{Error, ErrorKind, Result},
-    handle::{Closed, Handle, Raw, Resource},
-    owner::Owner,
-    role,
-    tenure::Tenure,
+    base::{
+        error::{Error, ErrorKind, Result},
+        role,
+    },
+    context::{Context, Release, Size, tenure::Tenure},
+    ownership::{
+        handle::{Closed, Handle, Raw, Resource},
+        owner::Owner,
+    },
 };
 
 const LOG_BYTES: usize = 16 << 10;

@@ -12,7 +12,7 @@ use cuda_sys::{
     CUgraphNodeType, CUresult, Driver,
 };
 
-use crate::error::Result;
+use crate::base::error::Result;
 
 /// The most that a kernel's parameters can take, and so the most that there can be.
 const MAX_BYTES: usize = 32_764;

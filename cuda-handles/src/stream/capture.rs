@@ -15,12 +15,14 @@ use scopeguard::{ScopeGuard, guard};
 
 use super::{Stream, kind::Kind, queue::Queue};
 use crate::{
-    access::Patience,
+    base::{
+        error::{Error, ErrorKind, Result, Witness},
+        role,
+    },
     context::is_capturing,
-    error::{Error, ErrorKind, Result, Witness},
+    effects::access::Patience,
     graph::{Graph, GraphEditor},
-    owner::Owner,
-    role,
+    ownership::owner::Owner,
 };
 
 /// Which threads the driver forbids its calls that are unsafe during a capture, such as a

@@ -11,12 +11,14 @@ use std::{
 
 use super::{queue::Queue, sleepers::Sleeper};
 use crate::{
-    access::{Patience, Seq},
-    cleanup,
-    error::{Error, ErrorKind, Result},
-    handle::Handle,
-    role,
-    sync::lock,
+    base::{
+        error::{Error, ErrorKind, Result},
+        poll::pause_after,
+        role,
+        sync::lock,
+    },
+    effects::access::{Patience, Seq},
+    ownership::handle::Handle,
 };
 
 /// The end of the work that a stream had when [`completion`](crate::Stream::completion) was called,
@@ -102,7 +104,7 @@ impl<T> Completion<T> {
             if is_done || waited >= timeout {
                 return Ok(is_done);
             }
-            thread::sleep(cleanup::pause_after(waited).min(timeout - waited));
+            thread::sleep(pause_after(waited).min(timeout - waited));
         }
     }
 

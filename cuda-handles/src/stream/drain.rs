@@ -2,30 +2,14 @@
 
 use std::{
     sync::Arc,
-    thread,
     time::{Duration, Instant},
 };
 
 use super::{in_flight::Fence, position::Position};
-use crate::{access::Patience, cleanup, context::Context};
+use crate::{context::Context, effects::access::Patience};
 
 /// Time enough for a stream with no work to pass a new event.
 pub(crate) const GLANCE: Duration = Duration::from_micros(200);
-
-/// Sleeps until `poll` gives a value, or `deadline` has passed.
-pub(crate) fn poll_until<T>(
-    deadline: Option<Instant>,
-    mut poll: impl FnMut() -> Option<T>,
-) -> Option<T> {
-    let start = Instant::now();
-    loop {
-        let value = poll();
-        if value.is_some() || deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-            return value;
-        }
-        thread::sleep(cleanup::pause_after(start.elapsed()));
-    }
-}
 
 /// The work that some streams had at one moment.
 pub(crate) struct Drain {

@@ -11,12 +11,13 @@ use std::{
 
 use super::{in_flight::Open, queue::Queue, registry::Streams};
 use crate::{
-    access::{AccessMode, Seq},
-    effects::EventUse,
-    error::Result,
-    failure::{Failure, QueuedRun, Token},
-    span::{Demand, Span, Spans},
-    sync::lock,
+    base::{error::Result, sync::lock},
+    bytes::span::{AccessMode, Demand, Span, Spans},
+    effects::{
+        EventUse,
+        access::Seq,
+        failure::{Failure, QueuedRun, Token},
+    },
 };
 
 /// Past this many entries, each failure counts as having spoiled all memory.

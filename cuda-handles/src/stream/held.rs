@@ -4,10 +4,12 @@
 use std::{mem, ptr, sync::Arc};
 
 use crate::{
-    effects::HostEffects,
-    failure::{Failure, QueuedRun, Token},
-    owner::Owner,
-    stream_id::StreamId,
+    base::stream_id::StreamId,
+    effects::{
+        HostEffects,
+        failure::{Failure, QueuedRun, Token},
+    },
+    ownership::owner::Owner,
 };
 
 /// How many of the latest owners a new one is compared with.

@@ -12,20 +12,24 @@ use cuda_sys::{CUresult, Driver};
 
 use super::{
     Stream,
-    drain::{GLANCE, poll_until},
+    drain::GLANCE,
     in_flight::{Fence, Open},
     kind::Kind,
     position::Position,
     submit::{InCapture, Submission},
 };
 use crate::{
-    access::{AccessMode, Patience},
+    base::{
+        error::{Error, ErrorKind, Result, unwitnessed},
+        poll::poll_until,
+        role,
+    },
+    bytes::span::{AccessMode, Demand, Reach, Span},
     context::{Context, is_capturing},
-    error::{Error, ErrorKind, Result, unwitnessed},
-    failure::{Failure, QueuedRun},
-    memory::DeviceMemory,
-    role,
-    span::{Demand, Reach, Span},
+    effects::{
+        access::Patience,
+        failure::{Failure, QueuedRun},
+    },
 };
 
 /// How long a read waits for the end of another library's capture, which its own thread may be making.
@@ -106,10 +110,9 @@ impl Stream {
 }
 
 impl HostAccess {
-    /// Adds these bytes of `memory`.
-    pub fn add(&mut self, memory: &DeviceMemory, span: Span) {
+    pub(crate) fn add(&mut self, span: Span, is_lent: bool) {
         self.spans.push(span);
-        self.is_lent |= memory.is_lent();
+        self.is_lent |= is_lent;
     }
 
     /// The ends of the work that comes first, for the host or else a `follower` on which it is not. Gives `None`

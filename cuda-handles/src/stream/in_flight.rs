@@ -23,16 +23,15 @@ use super::{
     span_log::SpanLog,
 };
 use crate::{
-    access::{Patience, Seq},
+    base::{error::Result, stream_id::StreamId, sync::lock},
+    bytes::span::Span,
     context::Context,
-    error::Result,
+    effects::{
+        access::{Patience, Seq},
+        failure::{Failure, QueuedRun},
+    },
     event,
-    failure::{Failure, QueuedRun},
-    handle::Raw,
-    owner::Owner,
-    span::Span,
-    stream_id::StreamId,
-    sync::lock,
+    ownership::{handle::Raw, owner::Owner},
 };
 
 /// A stream that nobody waits on forgets callback failures beyond this many.

@@ -6,7 +6,7 @@
 
 use std::thread::{self, ThreadId};
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {

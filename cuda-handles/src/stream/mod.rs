@@ -31,25 +31,23 @@ pub use self::{
     host_access::HostAccess,
 };
 pub(crate) use self::{
-    drain::{Drain, GLANCE, poll_until},
+    drain::{Drain, GLANCE},
     in_flight::Fence,
     position::Position,
     registry::Streams,
-    relay::unblock_relayed_streams,
     room::Load,
     submit::{InCapture, Submission},
 };
 use self::{failures::pass_on, in_flight::Open, kind::Kind, queue::Queue};
 use crate::{
-    access::Patience,
-    context::Context,
-    effects::EventUse,
-    error::{Error, Result},
+    base::{
+        error::{Error, Result},
+        stream_id::StreamId,
+    },
+    context::{Context, tenure::Tenure},
+    effects::{EventUse, access::Patience, failure::QueuedRun},
     event::Event,
-    failure::QueuedRun,
-    handle::{Closed, Handle, Raw},
-    stream_id::StreamId,
-    tenure::Tenure,
+    ownership::handle::{Closed, Handle, Raw},
 };
 
 /// A queue of work on the device, which holds that work's owners until it has finished.

@@ -4,12 +4,15 @@ use std::sync::{Arc, Weak};
 
 use super::{Stream, in_flight::Fence, queue::Queue};
 use crate::{
-    access::{Patience, Seq},
-    error::Result,
-    failure::QueuedRun,
-    handle::{Boxed, Handle},
-    owner::Owner,
-    sync::lock,
+    base::{error::Result, sync::lock},
+    effects::{
+        access::{Patience, Seq},
+        failure::QueuedRun,
+    },
+    ownership::{
+        handle::{Boxed, Handle},
+        owner::Owner,
+    },
 };
 
 /// It costs no driver call to take one. A stream outlives its work, so this need not hold it.

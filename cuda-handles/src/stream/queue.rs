@@ -15,13 +15,14 @@ use super::{
     wakers::Wakers,
 };
 use crate::{
-    access::{Patience, Progress, Seq},
-    context::Context,
-    error::Result,
-    handle::{Boxed, Raw, Resource},
-    role,
-    sync::{lock, try_lock},
-    tenure::Tenure,
+    base::{
+        error::Result,
+        role,
+        sync::{lock, try_lock},
+    },
+    context::{Context, tenure::Tenure},
+    effects::access::{Patience, Progress, Seq},
+    ownership::handle::{Boxed, Raw, Resource},
 };
 
 pub(super) struct Queue {

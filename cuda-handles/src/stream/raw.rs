@@ -7,11 +7,12 @@ use cuda_sys::{CU_STREAM_LEGACY, CU_STREAM_PER_THREAD, CUstream};
 
 use super::{Stream, kind::Kind};
 use crate::{
-    context::Context,
-    custody::Custody,
-    error::{Error, ErrorKind, Result},
-    role,
-    tenure::Tenure,
+    base::{
+        custody::Custody,
+        error::{Error, ErrorKind, Result},
+        role,
+    },
+    context::{Context, tenure::Tenure},
 };
 
 impl Stream {

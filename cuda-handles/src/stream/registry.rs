@@ -20,9 +20,9 @@ use cuda_sys::{CUresult, Driver};
 
 use super::{failures::Failures, kind::Kind, queue::Queue, watch::LINGER};
 use crate::{
+    base::sync::{lock, try_lock},
     context::is_capturing,
-    handle::{Boxed, Handle},
-    sync::{lock, try_lock},
+    ownership::handle::{Boxed, Handle},
 };
 
 #[derive(Default)]

@@ -24,13 +24,15 @@ use super::{
     submit::{InCapture, Submission},
 };
 use crate::{
-    callback::Callback,
+    base::{
+        error::{Error, ErrorKind, Result},
+        poll::pause_after,
+        sync::lock,
+        trace,
+    },
     cleanup,
     context::{Block, Context},
-    effects::HostEffects,
-    error::{Error, ErrorKind, Result},
-    sync::lock,
-    trace,
+    effects::{HostEffects, callback::Callback},
 };
 
 /// How long the thread spins for a ticket before it begins to sleep. A round of copies takes less.
@@ -40,7 +42,7 @@ const SPIN: Duration = Duration::from_millis(1);
 static SERVED: Mutex<Vec<Arc<Relay>>> = Mutex::new(Vec::new());
 
 /// For the exit of the process, which stops the threads. Later exit handlers may wait for the streams.
-pub(crate) fn unblock_relayed_streams() {
+fn unblock_relayed_streams() {
     for relay in &*lock(&SERVED) {
         relay.words()[1].store(lock(&relay.jobs).last_ticket, Ordering::Release);
     }
@@ -104,7 +106,7 @@ impl Relay {
             match since.elapsed() {
                 _ if has_run => since = Instant::now(),
                 waited if waited < SPIN => hint::spin_loop(),
-                waited => thread::sleep(cleanup::pause_after(waited)),
+                waited => thread::sleep(pause_after(waited)),
             }
         }
         cleanup::unless_exiting(|| {
@@ -122,6 +124,7 @@ impl Relay {
             spawned.spawn(move || relay.serve()).map_err(|error| {
                 Error::new(ErrorKind::System, "the system refused a thread").explained(error)
             })?;
+            cleanup::on_exit(unblock_relayed_streams);
             lock(&SERVED).push(self.clone());
             jobs.has_thread = true;
         }

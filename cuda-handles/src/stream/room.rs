@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use crate::access::Seq;
+use crate::effects::access::Seq;
 
 /// How many entries a stream holds.
 const ENTRIES: u64 = 1021;

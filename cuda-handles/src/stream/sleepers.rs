@@ -6,13 +6,10 @@ use std::{collections::BTreeMap, mem, task::Waker};
 
 use super::{queue::Queue, wakers::Place};
 use crate::{
-    access::{Patience, Seq},
+    base::{error::Result, role, sync::lock, unwind::contain},
     cleanup::{self, Watch, Watching},
-    error::Result,
-    handle::Handle,
-    role,
-    sync::lock,
-    unwind::contain,
+    effects::access::{Patience, Seq},
+    ownership::handle::Handle,
 };
 
 /// One future's entry, which goes when this is dropped.

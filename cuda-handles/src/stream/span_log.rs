@@ -3,8 +3,8 @@
 //! A submission only appends to this. The host does the searching, when it wants to use some memory.
 
 use crate::{
-    access::Seq,
-    span::{Span, Spans},
+    bytes::span::{Span, Spans},
+    effects::access::Seq,
 };
 
 /// How many of the latest entries a new one is compared with.

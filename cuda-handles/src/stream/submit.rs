@@ -15,12 +15,16 @@ use super::{
     watch::StreamWatch,
 };
 use crate::{
-    access::{Patience, Progress, Seq},
-    effects::{EventUse, HostEffects},
-    error::{Error, ErrorKind, Result},
-    owner::Owner,
-    role,
-    span::{Reach, Span},
+    base::{
+        error::{Error, ErrorKind, Result},
+        role,
+    },
+    bytes::span::{Reach, Span},
+    effects::{
+        EventUse, HostEffects,
+        access::{Patience, Progress, Seq},
+    },
+    ownership::owner::Owner,
 };
 
 /// Work gets a fence at least this often, however fast it is submitted.

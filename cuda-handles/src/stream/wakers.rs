@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Mutex, task::Waker};
 
-use crate::access::Seq;
+use crate::effects::access::Seq;
 
 /// The work that a future waits for, and how many began to wait on the stream before it.
 pub(super) type Place = (Seq, u64);

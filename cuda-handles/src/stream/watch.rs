@@ -4,11 +4,10 @@ use std::time::{Duration, Instant};
 
 use super::{in_flight::Open, queue::Queue};
 use crate::{
-    access::{Patience, Seq},
+    base::{error::Result, sync::try_lock},
     cleanup::{self, Watch, Watching},
-    error::Result,
-    handle::Handle,
-    sync::try_lock,
+    effects::access::{Patience, Seq},
+    ownership::handle::Handle,
 };
 
 /// How long a stream stays watched after its last work. Starting a watch wakes the cleanup thread,

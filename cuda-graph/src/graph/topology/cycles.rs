@@ -6,7 +6,7 @@
 use rustc_hash::FxHashSet;
 
 use super::{Topology, order::Order};
-use crate::id::Slot;
+use crate::base::id::Slot;
 
 /// What must move for a new edge to follow the order.
 enum Move {

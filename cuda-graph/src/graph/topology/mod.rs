@@ -21,7 +21,7 @@ use smallvec::SmallVec;
 
 use self::order::Order;
 use crate::{
-    id::{GraphId, Serial, Slot},
+    base::id::{GraphId, Serial, Slot},
     op::Ptr,
 };
 

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::id::Slot;
+use crate::base::id::Slot;
 
 /// Ranks lie between 0 and this, without either.
 const END: u64 = 1 << 63;

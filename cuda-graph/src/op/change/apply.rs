@@ -5,8 +5,8 @@ use cuda_handles::{Context, Error, ErrorKind, Result};
 
 use super::{Change, DESTINATION, SOURCE};
 use crate::{
-    buffer::MemoryKind,
-    error::invalid,
+    base::error::invalid,
+    memory::buffer::MemoryKind,
     op::{
         action::Action,
         copy::{CopyAction, Operand, Pitched, memory_kind},

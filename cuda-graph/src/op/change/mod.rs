@@ -17,8 +17,8 @@ use super::{
     uses::{Field, Uses},
 };
 use crate::{
-    buffer::{Buffer, Memory, MemoryKind},
-    grid::Grid,
+    base::grid::Grid,
+    memory::buffer::{Buffer, Memory, MemoryKind},
 };
 
 /// Some fields of a copy, a fill or a kernel, for [`Graph::change_node`] or

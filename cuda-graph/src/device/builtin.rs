@@ -1,0 +1,139 @@
+//! What the library keeps in each context for its own operations: the kernels of
+//! `kernels/`, and scratch memory.
+
+use std::sync::OnceLock;
+
+use cuda_handles::{
+    Context, DeviceMemory, Function, MemoryUse, Module, PinnedMemory, Result,
+    sys::{CUdevice_attribute as Attribute, Version},
+    unwitnessed,
+};
+
+use crate::{base::sync::get_or_make, strided::plan::Program};
+
+#[derive(Debug)]
+pub(crate) struct Kernels {
+    pub(crate) fill: Function,
+    pub(crate) copy: Function,
+}
+
+/// The helper kernels of programs.
+#[derive(Debug)]
+pub(crate) struct Flow {
+    pub(crate) module: Module,
+    /// Whether each can be started beside the kernel before it, and then waits for that itself.
+    pub(crate) can_overlap: bool,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Builtins {
+    prepared: OnceLock<()>,
+    kernels: OnceLock<Kernels>,
+    programs: [OnceLock<Function>; Program::ALL.len()],
+    flow: OnceLock<Flow>,
+    device_scratch: OnceLock<DeviceMemory>,
+    pinned_scratch: OnceLock<PinnedMemory>,
+}
+
+pub(crate) const SCRATCH_BYTES: usize = 8;
+
+/// A transfer kernel's name, and its PTX for every GPU and for those with conversion instructions.
+fn source(program: Program) -> (&'static str, [&'static str; 2]) {
+    macro_rules! source {
+        ($name:literal, $newer:literal) => {
+            (
+                concat!("cuda_graph_", $name),
+                [
+                    include_str!(concat!("../../kernels/", $name, ".ptx")),
+                    include_str!(concat!("../../kernels/", $name, $newer, ".ptx")),
+                ],
+            )
+        };
+    }
+    match program {
+        Program::Move => source!("move", ""),
+        Program::Transpose => source!("transpose", ""),
+        Program::TransposeWide => source!("transpose_wide", ""),
+        Program::ConvertGroups => source!("convert_groups", ".sm_89"),
+        Program::ConvertElements => source!("convert_elements", ".sm_89"),
+        Program::ConvertTiles => source!("convert_tiles", ".sm_89"),
+    }
+}
+
+fn capability(context: &Context) -> Result<(i32, i32)> {
+    Ok((
+        context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+        context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+    ))
+}
+
+impl Builtins {
+    /// Every way to load a kernel waits for the device's running work, which may be waiting for the
+    /// caller. So all are loaded before the program can have queued any, and a second thread that opens
+    /// the context waits for that. What fails here is tried again when it is needed.
+    pub(crate) fn prepare(&self, context: &Context) {
+        self.prepared.get_or_init(|| {
+            let _ = unwitnessed(|| {
+                let scratch = self.device_scratch(context).and(self.pinned_scratch(context));
+                self.load_all(context).and(scratch)
+            });
+        });
+    }
+
+    pub(crate) fn load_all(&self, context: &Context) -> Result<()> {
+        self.kernels(context)?;
+        Program::ALL
+            .into_iter()
+            .try_for_each(|program| self.program(context, program).map(drop))?;
+        self.flow(context).map(drop)
+    }
+
+    /// Takes the scratch memory out of `all`.
+    pub(crate) fn discount(&self, mut all: MemoryUse) -> MemoryUse {
+        all.device =
+            all.device.saturating_sub(self.device_scratch.get().map_or(0, DeviceMemory::len));
+        all.pinned =
+            all.pinned.saturating_sub(self.pinned_scratch.get().map_or(0, PinnedMemory::len));
+        all
+    }
+
+    pub(crate) fn device_scratch(&self, context: &Context) -> Result<&DeviceMemory> {
+        get_or_make(&self.device_scratch, || DeviceMemory::zeroed(context, SCRATCH_BYTES))
+    }
+
+    pub(crate) fn pinned_scratch(&self, context: &Context) -> Result<&PinnedMemory> {
+        get_or_make(&self.pinned_scratch, || PinnedMemory::zeroed(context, SCRATCH_BYTES))
+    }
+
+    pub(crate) fn program(&self, context: &Context, program: Program) -> Result<&Function> {
+        get_or_make(&self.programs[program as usize], || {
+            let (name, builds) = source(program);
+            Module::from_ptx(context, builds[usize::from(capability(context)? >= (8, 9))])?
+                .function(name)
+        })
+    }
+
+    pub(crate) fn flow(&self, context: &Context) -> Result<&Flow> {
+        get_or_make(&self.flow, || {
+            // Nothing says that an older driver takes programmatic edges in a body.
+            let can_overlap =
+                capability(context)? >= (9, 0) && context.driver().version() >= Version::new(13, 0);
+            let builds = [
+                include_str!("../../kernels/flow.ptx"),
+                include_str!("../../kernels/flow.sm_90.ptx"),
+            ];
+            Ok(Flow {
+                module: Module::from_ptx(context, builds[usize::from(can_overlap)])?,
+                can_overlap,
+            })
+        })
+    }
+
+    pub(crate) fn kernels(&self, context: &Context) -> Result<&Kernels> {
+        get_or_make(&self.kernels, || {
+            let module = Module::from_ptx(context, include_str!("../../kernels/builtin.ptx"))?;
+            let fill = module.function("cuda_graph_fill")?;
+            Ok(Kernels { fill, copy: module.function("cuda_graph_copy")? })
+        })
+    }
+}

@@ -1,0 +1,98 @@
+//! What only buffers on the device do.
+#![allow(unsafe_code)]
+
+use std::any::type_name;
+
+use bytemuck::Pod;
+use cuda_handles::{Custody, DeviceMemory, Error, ErrorKind, Result, sys::CUdeviceptr};
+
+use super::{Buffer, byte_len};
+use crate::{base::error::invalid, device::context::Context};
+
+/// A [`Buffer`] in the device's memory.
+///
+/// ```
+/// # let context = cuda_graph::Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+/// let buffer = cuda_graph::DeviceBuffer::from_slice(&context, &[1u32, 2, 3, 4])?;
+/// assert_eq!(buffer.slice(1..3)?.to_vec()?, [2, 3]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub type DeviceBuffer<T> = Buffer<T, DeviceMemory>;
+
+impl<T: Pod> DeviceBuffer<T> {
+    /// `len` elements of whatever was there before.
+    ///
+    /// # Safety
+    /// Each element is written before anything reads it.
+    pub unsafe fn uninit(context: &Context, len: usize) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        Self::allocate(context, len, |bytes| unsafe {
+            DeviceMemory::uninit(context.handle(), bytes)
+        })
+    }
+
+    /// `len` elements of another library's device memory. It is a buffer like any other, except that it
+    /// does not count as [in use](Context::memory_in_use).
+    ///
+    /// # Errors
+    /// If `address` is not aligned for `T`, and as for [`DeviceMemory::from_raw`].
+    ///
+    /// # Safety
+    /// The elements are initialized, and their allocation comes before the work that this library is given
+    /// for them, on whichever stream. If they are borrowed, they live as long as the owner. If they are
+    /// adopted, they come from `cuMemAlloc` or a pool, and nothing else frees them or uses them afterwards.
+    pub unsafe fn from_raw(
+        context: &Context,
+        address: CUdeviceptr,
+        len: usize,
+        custody: Custody<impl Send + 'static>,
+    ) -> Result<Self> {
+        let checked = byte_len::<T>(len).and_then(|bytes| {
+            if address.is_multiple_of(align_of::<T>() as u64) {
+                return Ok(bytes);
+            }
+            Err(invalid(format!("it is not a multiple of {}", align_of::<T>())).attempting(
+                format_args!("make a buffer of `{}` at {address:#x}", type_name::<T>()),
+            ))
+        });
+        match checked {
+            Ok(bytes) => {
+                // SAFETY: the caller's promise.
+                let memory =
+                    unsafe { DeviceMemory::from_raw(context.handle(), address, bytes, custody) }?;
+                Ok(Self::of(memory, 0..bytes, context))
+            }
+            Err(error) => {
+                drop(context.foreign_owner(custody));
+                Err(error)
+            }
+        }
+    }
+
+    /// Downloads the elements, once the queued work that writes them has finished, on whichever stream. If
+    /// the buffer is another library's, or its [address](Self::address) has been taken, that includes all the
+    /// work on the streams that another library can know.
+    ///
+    /// # Errors
+    /// A device fault, or a failure of a host callback before that work that no wait has reported yet.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        self.download(DeviceMemory::copy_to)
+    }
+
+    /// Downloads what the elements are now, and waits for no queued work. This is for watching a running
+    /// kernel or loop, so an element of more than one word can be torn.
+    pub fn peek(&self) -> Result<Vec<T>> {
+        self.download(DeviceMemory::peek)
+    }
+
+    fn download(&self, copy: fn(&DeviceMemory, usize, &mut [u8]) -> Result<()>) -> Result<Vec<T>> {
+        let mut elements = Vec::new();
+        elements.try_reserve_exact(self.len()).map_err(|error| {
+            Error::new(ErrorKind::OutOfMemory, error.to_string())
+                .attempting(format_args!("download {} bytes", self.bytes.len()))
+        })?;
+        elements.resize(self.len(), T::zeroed());
+        copy(&self.memory, self.bytes.start, bytemuck::cast_slice_mut(&mut elements))?;
+        Ok(elements)
+    }
+}

@@ -1,0 +1,191 @@
+//! Typed buffers, on the device or pinned.
+
+mod any;
+mod device;
+mod graph;
+mod kind;
+mod memory;
+mod pinned;
+
+use std::{
+    any::type_name,
+    fmt,
+    marker::PhantomData,
+    ops::{Range, RangeBounds},
+};
+
+use bytemuck::Pod;
+use cuda_handles::{ALIGNMENT, Error, ErrorKind, Owner, Result, sys::CUdeviceptr};
+
+pub(crate) use self::memory::{Requirement, Storage};
+pub use self::{
+    any::AnyBuffer,
+    device::DeviceBuffer,
+    graph::GraphBuffer,
+    kind::MemoryKind,
+    memory::{Allocate, AnyMemory, GraphMemory, Memory},
+    pinned::PinnedBuffer,
+};
+use crate::{device::context::Context, strided::layout::resolve};
+
+/// A run of elements in memory of kind `M`: see [`DeviceBuffer`], [`PinnedBuffer`],
+/// [`AnyBuffer`] and [`GraphBuffer`].
+///
+/// Clones and slices are cheap, and share the memory. It is released when all of them, and all
+/// graphs and queued work that use it, are gone.
+pub struct Buffer<T, M> {
+    memory: M,
+    /// Whole elements, within the memory.
+    bytes: Range<usize>,
+    context: Context,
+    element: PhantomData<fn() -> T>,
+}
+
+/// The size of `len` elements.
+fn byte_len<T>(len: usize) -> Result<usize> {
+    let invalid = |cause: &str| {
+        Error::new(ErrorKind::InvalidArgument, cause)
+            .attempting(format_args!("make a buffer of {len} `{}`", type_name::<T>()))
+    };
+    if size_of::<T>() == 0 {
+        return Err(invalid("the type has no size"));
+    }
+    if align_of::<T>() > ALIGNMENT {
+        return Err(invalid(&format!("the type's alignment is more than {ALIGNMENT} bytes")));
+    }
+    len.checked_mul(size_of::<T>()).ok_or_else(|| invalid("its size in bytes overflows"))
+}
+
+/// Refuses a copy between different numbers of elements.
+pub(crate) fn check_lengths(source: usize, destination: usize) -> Result<()> {
+    if source == destination {
+        return Ok(());
+    }
+    let cause = format!("the source has {source} elements and the destination {destination}");
+    Err(Error::new(ErrorKind::InvalidArgument, cause))
+}
+
+impl<T: Pod, M: Allocate> Buffer<T, M> {
+    /// `len` elements whose bytes are zero. The buffer is ready for any stream.
+    pub fn zeroed(context: &Context, len: usize) -> Result<Self> {
+        Self::allocate(context, len, |bytes| M::zeroed(context.handle(), bytes))
+    }
+
+    /// A copy of `elements`. The buffer is ready for any stream.
+    pub fn from_slice(context: &Context, elements: &[T]) -> Result<Self> {
+        Self::allocate(context, elements.len(), |_| {
+            M::from_bytes(context.handle(), bytemuck::cast_slice(elements))
+        })
+    }
+}
+
+impl<T: Pod, M: Memory> Buffer<T, M> {
+    pub(crate) fn allocate(
+        context: &Context,
+        len: usize,
+        allocate: impl FnOnce(usize) -> Result<M>,
+    ) -> Result<Self> {
+        let bytes = byte_len::<T>(len)?;
+        Ok(Self::of(allocate(bytes)?, 0..bytes, context))
+    }
+
+    /// `bytes` are whole, aligned elements of `memory`, which is of `context`.
+    pub(crate) fn of(memory: M, bytes: Range<usize>, context: &Context) -> Self {
+        Self { memory, bytes, context: context.clone(), element: PhantomData }
+    }
+
+    /// A buffer for some of these elements. Pinned slices that do not overlap are guarded apart.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let Range { start, end } = resolve((range.start_bound(), range.end_bound()), self.len())
+            .map_err(|error| error.attempting("slice a buffer"))?;
+        let byte = |index| self.bytes.start + index * size_of::<T>();
+        Ok(Self { bytes: byte(start)..byte(end), ..self.clone() })
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.bytes.len() / size_of::<T>()
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    /// The first element's address on the device. It keeps nothing alive: a launch that gets it by
+    /// other means than an argument declares the buffer with [`Launch::reads`] or
+    /// [`Launch::writes`]. From here on, reads by the host take it that another library knows the buffer,
+    /// and follow that library's work too.
+    ///
+    /// [`Launch::reads`]: crate::Launch::reads
+    /// [`Launch::writes`]: crate::Launch::writes
+    #[inline]
+    pub fn address(&self) -> CUdeviceptr {
+        self.memory.lend();
+        self.start()
+    }
+
+    /// The address, for work that declares its use of the buffer.
+    #[inline]
+    pub(crate) fn start(&self) -> CUdeviceptr {
+        self.memory.address() + self.bytes.start as u64
+    }
+
+    /// Keeps the whole allocation alive.
+    #[inline]
+    pub fn owner(&self) -> Owner {
+        self.memory.owner()
+    }
+
+    /// The context that the buffer belongs to.
+    #[inline]
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    pub(crate) fn as_bytes(&self) -> Buffer<u8, M> {
+        let Self { memory, bytes, context, .. } = self.clone();
+        Buffer { memory, bytes, context, element: PhantomData }
+    }
+
+    pub(crate) fn kind(&self) -> MemoryKind {
+        self.memory.kind()
+    }
+
+    pub(crate) fn memory(&self) -> &M {
+        &self.memory
+    }
+
+    pub(crate) fn bytes(&self) -> Range<usize> {
+        self.bytes.clone()
+    }
+}
+
+impl<T, M: Memory> Clone for Buffer<T, M> {
+    fn clone(&self) -> Self {
+        let (memory, context) = (self.memory.clone(), self.context.clone());
+        Self { memory, bytes: self.bytes.clone(), context, element: PhantomData }
+    }
+}
+
+/// Buffers are equal if they are the same elements of the same memory.
+impl<T: Pod, M: Memory> PartialEq for Buffer<T, M> {
+    fn eq(&self, other: &Self) -> bool {
+        self.bytes == other.bytes && self.memory.is_same(&other.memory)
+    }
+}
+
+impl<T: Pod, M: Memory> Eq for Buffer<T, M> {}
+
+impl<T: Pod, M: Memory> fmt::Debug for Buffer<T, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "[{}; {}] in {} at {:#x}",
+            type_name::<T>(),
+            self.len(),
+            self.kind(),
+            self.start()
+        )
+    }
+}

@@ -1,0 +1,112 @@
+//! A source and a destination that fit each other.
+
+use cuda_handles::{AccessMode, HostAccess, Result};
+
+use super::{End, IntoView, Source, Store};
+use crate::{
+    base::error::{invalid, overlapping},
+    device::context::Context,
+    memory::buffer::{Storage, check_lengths},
+    strided::{
+        element::{Conversion, ElementType, F8Overflow},
+        plan::{DESTINATION, SOURCE, Site, Walk},
+    },
+};
+
+/// Its ends have lost their lifetimes, so it must not outlast the operands that it was made of.
+pub(crate) struct Pair {
+    /// The destination does not overlap itself, and both are of one context, if of any.
+    pub(crate) ends: [End; 2],
+    pub(crate) overflow: Option<F8Overflow>,
+    pub(crate) walk: Walk,
+}
+
+fn conversion([from, to]: &[End; 2], overflow: Option<F8Overflow>) -> Result<Option<Conversion>> {
+    if from.item == to.item {
+        // Other memory's `bool`s can be any bytes.
+        let (from, overflow) = (ElementType::U8, F8Overflow::default());
+        let normal = Conversion { from, to: ElementType::Bool, overflow };
+        return Ok(matches!(to.store, Store::Host { is_bool: true, .. }).then_some(normal));
+    }
+    let Some(overflow) = overflow else {
+        let cause = format!("the source is {} and the destination {}", from.item, to.item);
+        return Err(invalid(cause).advising("wrap the source in `convert`"));
+    };
+    Ok(Some(Conversion { from: from.item.number()?, to: to.item.number()?, overflow }))
+}
+
+impl Pair {
+    #[inline]
+    pub(crate) fn of(source: impl Source, destination: impl IntoView) -> Result<Self> {
+        let source = source.into_reading()?;
+        Self::new([source.view.end, destination.into_view()?.end], source.overflow)
+    }
+
+    pub(crate) fn new(ends: [End; 2], overflow: Option<F8Overflow>) -> Result<Self> {
+        let [from, to] = &ends;
+        match (&from.layout.shape[..], &to.layout.shape[..]) {
+            (&[from], &[to]) => check_lengths(from, to)?,
+            (from, to) if from != to => {
+                return Err(invalid(format!(
+                    "the source has shape {from:?} and the destination {to:?}"
+                )));
+            }
+            _ => {}
+        }
+        if let Some((from, to)) = from.store.mapped().zip(to.store.mapped()) {
+            from.context.handle().expect_same(to.context.handle().id(), "the destination")?;
+        }
+        if to.layout.strides[..] != [1] {
+            to.layout.expect_distinct().map_err(|e| invalid(format!("the destination {e}")))?;
+        }
+        let bases = [from.store.base(), to.store.base()];
+        let walk = Walk::between(bases, [&from.layout, &to.layout], conversion(&ends, overflow)?);
+        Ok(Self { ends, overflow, walk })
+    }
+
+    #[inline]
+    pub(crate) fn context(&self) -> Option<&Context> {
+        self.ends.iter().find_map(|end| Some(&end.store.mapped()?.context))
+    }
+
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.ends[SOURCE].layout.len() == 0
+    }
+
+    #[inline]
+    pub(crate) fn sites(&self) -> [Site; 2] {
+        self.ends.each_ref().map(|end| end.store.site())
+    }
+
+    pub(crate) fn overlaps(&self) -> Result<bool> {
+        self.ends[SOURCE].overlaps(&self.ends[DESTINATION])
+    }
+
+    pub(crate) fn is_download(&self) -> bool {
+        matches!(self.sites(), [Site::Device, to] if to != Site::Device)
+    }
+
+    /// Adds the device memory for which the copy follows work on any stream. With a stream of its own, that is
+    /// only what it brings to the host.
+    pub(crate) fn declare(&self, access: &mut HostAccess, has_stream: bool) {
+        if has_stream && !self.is_download() {
+            return;
+        }
+        for (side, mode) in [(SOURCE, AccessMode::Read), (DESTINATION, AccessMode::Write)] {
+            let memory = self.ends[side].store.mapped().and_then(|mapped| mapped.memory.device());
+            memory.inspect(|memory| memory.declare(access, self.walk.span(side, mode)));
+        }
+    }
+
+    /// For a copy in several steps, each of which would be refused only for its own bytes.
+    pub(crate) fn expect_unguarded(&self) -> Result<()> {
+        self.ends[SOURCE].expect_unguarded(AccessMode::Read)?;
+        self.ends[DESTINATION].expect_unguarded(AccessMode::Write)
+    }
+
+    /// For a copy that has no temporary.
+    pub(crate) fn expect_apart(&self) -> Result<()> {
+        if self.overlaps()? { Err(overlapping()) } else { Ok(()) }
+    }
+}

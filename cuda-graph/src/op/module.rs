@@ -1,0 +1,72 @@
+//! Modules, which give typed kernels.
+#![allow(unsafe_code)]
+
+use cuda_handles::{self as handles, Result};
+
+use crate::{
+    device::context::Context,
+    op::{Kernel, Signature},
+};
+
+/// Loaded GPU code. Its kernels, and the work that runs them, keep it alive.
+///
+/// The driver waits for the device's running work before it loads a module, and holds up other
+/// threads' launches meanwhile, so load them early. Taking a kernel from one waits for nothing.
+///
+/// ```
+/// use cuda_graph::{DeviceBuffer, DevicePtr, Grid, Module};
+/// # let sim = cuda_sim::Sim::new()?;
+/// # let ptx = ".version 8.4 .entry scale(.param .u64 x, .param .f32 a, .param .u32 n) {}";
+/// # sim.define_kernel("scale", |call| {
+/// #     let x = call.read::<f32>(call.arg(0), call.arg::<u32>(2) as usize);
+/// #     call.write(call.arg(0), &x.iter().map(|x| x * call.arg::<f32>(1)).collect::<Vec<_>>());
+/// # });
+/// # let context = cuda_graph::Context::with_driver(sim.driver(), 0)?;
+/// # let stream = cuda_graph::Stream::new(&context)?;
+///
+/// // extern "C" __global__ void scale(float *x, float a, unsigned n)
+/// let module = Module::from_ptx(&context, ptx)?;
+/// let scale = module.kernel::<(DevicePtr<f32>, f32, u32)>("scale")?;
+///
+/// let x = DeviceBuffer::from_slice(&context, &[1.0, 2.0, 3.0])?;
+/// // SAFETY: the kernel touches the first `n` elements of `x`, which has three.
+/// stream.submit(unsafe { scale.launch(Grid::covering(3, 256), (&x, 2.0, 3)) })?;
+/// assert_eq!(x.to_vec()?, [2.0, 4.0, 6.0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Module(handles::Module);
+
+impl Module {
+    /// Compiles and loads PTX.
+    ///
+    /// # Errors
+    /// [`InvalidModule`](crate::ErrorKind::InvalidModule), with the JIT compiler's log.
+    pub fn from_ptx(context: &Context, ptx: &str) -> Result<Self> {
+        handles::Module::from_ptx(context.handle(), ptx).map(Self)
+    }
+
+    /// Loads a cubin or a fatbin. One that is cut short or in neither format is an error.
+    ///
+    /// # Safety
+    /// The image's contents are as NVIDIA's tools wrote them: the driver trusts its offsets.
+    pub unsafe fn from_binary(context: &Context, image: &[u8]) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { handles::Module::from_binary(context.handle(), image) }.map(Self)
+    }
+
+    /// The kernel of this name, with parameters of the types `S`.
+    ///
+    /// # Errors
+    /// If the number or the sizes of the parameters differ from the kernel's. The driver does not know
+    /// their types, so `f32` passes for `u32`. Each argument goes where the driver says, whatever its
+    /// type's alignment.
+    pub fn kernel<S: Signature>(&self, name: &str) -> Result<Kernel<S>> {
+        Kernel::new(self.0.function(name)?)
+    }
+
+    /// The module in the layer below.
+    pub fn handle(&self) -> &handles::Module {
+        &self.0
+    }
+}

@@ -1,0 +1,170 @@
+//! The beginning and the end of a capture, around the caller's closure.
+
+use cuda_handles::{self as handles, CallbackResult, CaptureMode, Error, ErrorKind, Result};
+use rustc_hash::FxHashSet;
+
+use super::Capture;
+use crate::{
+    device::context::Context,
+    graph::{Graph, RawNode},
+    op::Ptr,
+    stream::{
+        Stream,
+        recording::{self, Listing, Recording},
+    },
+};
+
+/// For [`Graph::capture_with`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct CaptureOptions {
+    mode: CaptureMode,
+    stream: Option<Stream>,
+    allows_empty: bool,
+}
+
+impl CaptureOptions {
+    /// Those of [`Graph::capture`].
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The default is [`CaptureMode::ThreadLocal`].
+    pub fn mode(self, mode: CaptureMode) -> Self {
+        Self { mode, ..self }
+    }
+
+    /// Captures `stream`, for code that is tied to one, and not a private stream. Work that it has
+    /// queued goes on. Unless it is [non-blocking](Stream::non_blocking), no thread can use the
+    /// default stream meanwhile.
+    pub fn on(self, stream: &Stream) -> Self {
+        Self { stream: Some(stream.clone()), ..self }
+    }
+
+    /// Gives an empty graph, and not an error, if nothing is captured.
+    pub fn allow_empty(self) -> Self {
+        Self { allows_empty: true, ..self }
+    }
+}
+
+fn failed(cause: impl Into<String>) -> Error {
+    Error::new(ErrorKind::CaptureFailed, cause)
+}
+
+impl Recording {
+    /// For a capture that the driver has ended well, with its first stream behind `ends`.
+    fn finish(
+        &mut self,
+        handle: &handles::Graph,
+        ends: &[RawNode],
+        allows_empty: bool,
+    ) -> Result<()> {
+        if self.is_lent {
+            return Err(failed("another library's work panicked or has not returned"));
+        }
+        handle.edit(|root| self.importer.expect_complete(root))?;
+        let graph = &mut self.graph;
+        graph.is_being_captured = false;
+        // The driver misses a fork whose nodes were all added directly. NCCL leaves such nodes on purpose.
+        let members = graph.topology.members(None).into_iter();
+        let mut members = members.filter(|&slot| !self.importer.has_imported(slot));
+        let ends = FxHashSet::from_iter(ends.iter().map(|raw| raw.0));
+        let is_loose = |&slot: &_| {
+            graph.topology[slot].before.is_empty() && !ends.contains(&graph.topology[slot].raw.0)
+        };
+        if let Some(name) = members.find(is_loose).map(|slot| graph.name(slot)) {
+            let error = failed(format!("the fork that ends in {name} was not joined"));
+            return Err(error.with_label(name.label.as_deref()));
+        }
+        if graph.topology.len() == 0 && !allows_empty {
+            return Err(failed(
+                "nothing was captured; if the work went to another stream, give it `Capture::stream`, \
+                 and if there is none, use `CaptureOptions::allow_empty`",
+            ));
+        }
+        graph.expect_no_escape(
+            "drop the result before the capture ends, allocate it before the capture, or have the \
+             library forget it and copy it out with `Foreign::returns`",
+        )?;
+        graph.expect_sound()
+    }
+}
+
+impl Graph {
+    /// Records the work that `record` gives its [`Capture`] as a new graph, and runs none of it.
+    /// Returns the graph and what `record` returned, such as nodes.
+    ///
+    /// However `record` ends, by a panic too, every stream leaves the capture and nothing leaks.
+    /// Meanwhile this thread can allocate and drop anything, but not wait for the device or read
+    /// from it: that is refused with [`Capturing`](ErrorKind::Capturing). In a relaxed capture it can wait for
+    /// work that is not captured.
+    ///
+    /// # Errors
+    /// The first error that any call into this library gave this thread inside `record`, even one
+    /// that was ignored, since the graph may lack that work. Otherwise
+    /// [`CaptureFailed`](ErrorKind::CaptureFailed), if `record` fails, leaves a fork unjoined or
+    /// captures nothing, or if another library's call invalidates the capture.
+    /// [`Unowned`](ErrorKind::Unowned) if what [another library](Capture::foreign) has allocated in the
+    /// capture is neither freed nor returned.
+    pub fn capture<T>(
+        context: &Context,
+        record: impl FnOnce(&Capture) -> CallbackResult<T>,
+    ) -> Result<(Graph, T)> {
+        Self::capture_with(context, CaptureOptions::new(), record)
+    }
+
+    /// As [`capture`](Self::capture), with options.
+    pub fn capture_with<T>(
+        context: &Context,
+        options: CaptureOptions,
+        record: impl FnOnce(&Capture) -> CallbackResult<T>,
+    ) -> Result<(Graph, T)> {
+        let blame = |error: Error| error.attempting("capture a graph");
+        let stream = options.stream.map_or_else(|| Stream::non_blocking(context), Ok)?;
+        context
+            .handle()
+            .expect_same(stream.handle().context().id(), "the stream")
+            .map_err(blame)?;
+
+        // Declared first, so that it stays listed until the capture has ended.
+        let listing;
+        let under_way = stream.handle().begin_capture(options.mode)?;
+        let id = stream.handle().at_capture_point(|point| Ok(point.id()));
+        listing = Listing::new(
+            id.and_then(|id| id.ok_or_else(recording::ended)).map_err(blame)?,
+            under_way.graph(),
+        );
+        let capture = Capture { stream, session: listing.0.clone() };
+        let recorded =
+            record(&capture).map_err(|error| Error::from_closure(ErrorKind::CaptureFailed, error));
+
+        let ends = listing.0.at(capture.stream.handle(), |_, point| {
+            Ok(Vec::from_iter(point.dependencies().iter().map(|&(raw, _)| Ptr(raw))))
+        });
+        let mut recording = listing.take().ok_or_else(recording::ended).map_err(blame)?;
+        let failure = under_way
+            .first_error()
+            .into_iter()
+            .chain(recording.failure.take())
+            .reduce(Error::or_earlier);
+        let outcome = match failure.map_or(recorded, Err) {
+            Ok(value) => under_way.end().and_then(|handle| {
+                let finished =
+                    ends.and_then(|ends| recording.finish(&handle, &ends, options.allows_empty));
+                finished.map(|()| value).map_err(blame)
+            }),
+            Err(error) => {
+                drop(under_way);
+                Err(blame(error))
+            }
+        };
+        match outcome {
+            Ok(value) => Ok((Graph::of(recording.graph, context), value)),
+            Err(error) => {
+                // The driver may have let go already.
+                context.handle().drop_later(recording);
+                Err(error)
+            }
+        }
+    }
+}

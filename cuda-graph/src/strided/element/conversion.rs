@@ -1,0 +1,80 @@
+//! Converts runs of elements on the calling thread, with the vectors that its processor has.
+#![allow(unsafe_code)]
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use super::{
+    ElementType, F8Overflow,
+    number::{BF16, E4M3, E5M2, F16, Stored},
+};
+use crate::strided::prefetch::{CACHE_LINE, DISTANCE, prefetch};
+
+/// Evaluates `$body` with `$stored` as the [`Stored`] of `$type`.
+macro_rules! with_stored {
+    ($type:expr, $stored:ident => $body:expr) => {
+        with_stored!($type, $stored, $body; Bool bool, I8 i8, I16 i16, I32 i32, I64 i64, U8 u8,
+            U16 u16, U32 u32, U64 u64, F8E4M3 E4M3, F8E5M2 E5M2, F16 F16, BF16 BF16, F32 f32, F64 f64)
+    };
+    ($type:expr, $stored:ident, $body:expr; $($variant:ident $as:ty),*) => {
+        match $type {$(
+            ElementType::$variant => {
+                type $stored = $as;
+                $body
+            }
+        )*}
+    };
+}
+
+/// A change of type.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Conversion {
+    pub(crate) from: ElementType,
+    pub(crate) to: ElementType,
+    pub(crate) overflow: F8Overflow,
+}
+
+impl Conversion {
+    /// Both hold the same whole number of elements, at any alignment.
+    pub(crate) fn apply(self, source: &[u8], destination: &mut [u8]) {
+        let Self { from, to, overflow } = self;
+        with_stored!(from, S => with_stored!(to, D => run::<S, D>(source, destination, overflow)));
+    }
+}
+
+fn run<S: Stored, D: Stored>(source: &[u8], destination: &mut [u8], overflow: F8Overflow) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        // SAFETY: the processor has the feature.
+        return unsafe { run_avx2::<S, D>(source, destination, overflow) };
+    }
+    run_plain::<S, D>(source, destination, overflow);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn run_avx2<S: Stored, D: Stored>(source: &[u8], destination: &mut [u8], overflow: F8Overflow) {
+    run_plain::<S, D>(source, destination, overflow);
+}
+
+#[inline(always)]
+fn run_plain<S: Stored, D: Stored>(source: &[u8], destination: &mut [u8], overflow: F8Overflow) {
+    /// Elements that fill whole cache lines, whatever their size.
+    const BLOCK: usize = CACHE_LINE;
+    let (sources, last_sources) = cast_slice::<_, S::Bytes>(source).as_chunks::<BLOCK>();
+    let (results, last_results) =
+        cast_slice_mut::<_, D::Bytes>(destination).as_chunks_mut::<BLOCK>();
+    let ahead = |start: *const u8, line| prefetch(start.wrapping_add(DISTANCE + line * CACHE_LINE));
+    for (from, to) in sources.iter().zip(results) {
+        (0..size_of::<S::Bytes>()).for_each(|line| ahead(from.as_ptr().cast(), line));
+        (0..size_of::<D::Bytes>()).for_each(|line| ahead(to.as_ptr().cast(), line));
+        run_block::<S, D>(from, to, overflow);
+    }
+    run_block::<S, D>(last_sources, last_results, overflow);
+}
+
+#[inline(always)]
+fn run_block<S: Stored, D: Stored>(from: &[S::Bytes], to: &mut [D::Bytes], overflow: F8Overflow) {
+    for (from, to) in from.iter().zip(to) {
+        *to = D::write(S::read(*from), overflow);
+    }
+}

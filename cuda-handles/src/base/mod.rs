@@ -1,0 +1,10 @@
+//! What needs no driver object: the error type, locks, polling, and what the calling thread may do.
+
+pub(crate) mod custody;
+pub(crate) mod error;
+pub(crate) mod poll;
+pub(crate) mod role;
+pub(crate) mod stream_id;
+pub(crate) mod sync;
+pub(crate) mod trace;
+pub(crate) mod unwind;
