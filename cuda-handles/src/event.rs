@@ -9,9 +9,9 @@ use crate::{
     base::{
         custody::{Custody, expect_handle},
         error::{Error, ErrorKind, Result},
-        role,
+        this_thread,
     },
-    context::{Context, tenure::Tenure},
+    context::{Context, ownership::Ownership},
     effects::{access::Patience, failure::Failure},
     ownership::{
         handle::{Closed, Handle, Raw, Resource},
@@ -28,7 +28,7 @@ struct Inner {
     raw: Raw<CUevent_st>,
     /// Or not known to be untimed.
     timed: bool,
-    tenure: Tenure,
+    ownership: Ownership,
     context: Context,
 }
 
@@ -38,7 +38,7 @@ impl Resource for Inner {
     fn destroy(self) -> Result<()> {
         self.context.streams().failures.forget(self.raw.0.addr());
         // SAFETY: this is the event's last owner. The driver keeps it for work that is queued.
-        self.tenure.end(&self.context, |driver| unsafe { driver.cuEventDestroy(self.raw.0) })
+        self.ownership.end(&self.context, |driver| unsafe { driver.cuEventDestroy(self.raw.0) })
     }
 }
 
@@ -64,7 +64,7 @@ pub(crate) unsafe fn reach(context: &Context, event: CUevent, patience: Patience
         .enter_relaxed(|driver| {
             let outcome = match patience {
                 Patience::Wait => {
-                    role::may_block()?;
+                    this_thread::may_block()?;
                     // SAFETY: the caller's promise.
                     unsafe { driver.cuEventSynchronize(event) }
                 }
@@ -93,8 +93,13 @@ impl Event {
     fn create(context: &Context, timed: bool) -> Result<Self> {
         let raw = context
             .enter(|driver| create(driver, timed))
-            .map_err(|error| error.attempting("create an event"))?;
-        Ok(Self(Handle::new(Inner { raw, timed, tenure: Tenure::MADE, context: context.clone() })))
+            .map_err(|error| error.reporting("create an event"))?;
+        Ok(Self(Handle::new(Inner {
+            raw,
+            timed,
+            ownership: Ownership::MADE,
+            context: context.clone(),
+        })))
     }
 
     /// Another library's event.
@@ -107,12 +112,12 @@ impl Event {
         raw: CUevent,
         custody: Custody<impl Send + 'static>,
     ) -> Result<Self> {
-        let tenure = Tenure::begin(custody, context);
-        expect_handle(raw).map_err(|error| error.attempting("take a raw event"))?;
+        let ownership = Ownership::begin(custody, context);
+        expect_handle(raw).map_err(|error| error.reporting("take a raw event"))?;
         Ok(Self(Handle::new(Inner {
             raw: Raw(raw),
             timed: true,
-            tenure,
+            ownership,
             context: context.clone(),
         })))
     }
@@ -132,8 +137,8 @@ impl Event {
 
     fn reach(&self, patience: Patience) -> Result<bool> {
         let reach = || {
-            role::may_call_driver()?;
-            patience.expect_allowed(role::expect_not_capturing_strictly)?;
+            this_thread::may_call_driver()?;
+            patience.expect_allowed(this_thread::expect_not_capturing_strictly)?;
             let runs = self.context().streams().failures.before(self.as_raw().addr());
             // SAFETY: `self` keeps the event alive.
             let is_done = unsafe { reach(self.context(), self.as_raw(), patience) }?;
@@ -142,7 +147,7 @@ impl Event {
             }
             Ok(is_done)
         };
-        reach().map_err(|error: Error| error.attempting("wait for an event"))
+        reach().map_err(|error: Error| error.reporting("wait for an event"))
     }
 
     /// The device's time from `earlier` to this event, or zero if that came later. Both must be
@@ -162,7 +167,7 @@ impl Event {
                 })?;
             Ok(Duration::try_from_secs_f64(f64::from(millis) / 1e3).unwrap_or_default())
         };
-        self.context().enter_relaxed(measure).map_err(|error| error.attempting("time two events"))
+        self.context().enter_relaxed(measure).map_err(|error| error.reporting("time two events"))
     }
 
     /// The context that the event belongs to.

@@ -36,7 +36,7 @@ pub use cuda_sys as sys;
 pub use crate::{
     base::{
         custody::Custody,
-        error::{Error, ErrorKind, Result, unwitnessed},
+        error::{Error, ErrorKind, Result, recoverably},
         stream_id::StreamId,
     },
     bytes::{

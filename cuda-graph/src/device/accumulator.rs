@@ -40,7 +40,7 @@ struct List {
 }
 
 #[derive(Default)]
-struct Shared {
+struct SharedList {
     list: Mutex<List>,
     /// Whether a sweep has taken entries out. It is set before they are dropped, and so before any owner can
     /// have the id of one.
@@ -62,7 +62,7 @@ impl List {
     }
 }
 
-impl Shared {
+impl SharedList {
     fn known_launches(&self) -> Option<&LaunchLog> {
         self.launches.get().filter(|log| log.is_complete())
     }
@@ -70,7 +70,7 @@ impl Shared {
 
 #[derive(Default)]
 struct Members {
-    all: Vec<Weak<Shared>>,
+    all: Vec<Weak<SharedList>>,
     /// How many entries and bytes have been appended since the last sweep.
     growth: (usize, usize),
     /// How many entries that left.
@@ -82,7 +82,7 @@ struct Members {
 pub(crate) struct Accumulators(Mutex<Members>);
 
 impl Accumulators {
-    fn admit(&self, member: &Arc<Shared>) {
+    fn admit(&self, member: &Arc<SharedList>) {
         let all = &mut lock(&self.0).all;
         if all.len() == all.capacity() {
             all.retain(|member| member.strong_count() > 0);
@@ -128,7 +128,7 @@ impl Reclaim for Accumulators {
 }
 
 pub(crate) struct Accumulator {
-    shared: Arc<Shared>,
+    shared: Arc<SharedList>,
     peers: Arc<Accumulators>,
     /// A few entries that were asked for lately, which it takes no lock to find.
     recent: SmallVec<[OwnerId; RECENT]>,

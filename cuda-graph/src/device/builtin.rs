@@ -4,12 +4,11 @@
 use std::sync::OnceLock;
 
 use cuda_handles::{
-    Context, DeviceMemory, Function, MemoryUse, Module, PinnedMemory, Result,
+    Context, DeviceMemory, Function, MemoryUse, Module, PinnedMemory, Result, recoverably,
     sys::{CUdevice_attribute as Attribute, Version},
-    unwitnessed,
 };
 
-use crate::{base::sync::get_or_make, strided::plan::Program};
+use crate::{base::sync::get_or_make, strided::plan::CopyKernel};
 
 #[derive(Debug)]
 pub(crate) struct Kernels {
@@ -29,7 +28,7 @@ pub(crate) struct Flow {
 pub(crate) struct Builtins {
     prepared: OnceLock<()>,
     kernels: OnceLock<Kernels>,
-    programs: [OnceLock<Function>; Program::ALL.len()],
+    programs: [OnceLock<Function>; CopyKernel::ALL.len()],
     flow: OnceLock<Flow>,
     device_scratch: OnceLock<DeviceMemory>,
     pinned_scratch: OnceLock<PinnedMemory>,
@@ -38,7 +37,7 @@ pub(crate) struct Builtins {
 pub(crate) const SCRATCH_BYTES: usize = 8;
 
 /// A transfer kernel's name, and its PTX for every GPU and for those with conversion instructions.
-fn source(program: Program) -> (&'static str, [&'static str; 2]) {
+fn source(program: CopyKernel) -> (&'static str, [&'static str; 2]) {
     macro_rules! source {
         ($name:literal, $newer:literal) => {
             (
@@ -51,12 +50,12 @@ fn source(program: Program) -> (&'static str, [&'static str; 2]) {
         };
     }
     match program {
-        Program::Move => source!("move", ""),
-        Program::Transpose => source!("transpose", ""),
-        Program::TransposeWide => source!("transpose_wide", ""),
-        Program::ConvertGroups => source!("convert_groups", ".sm_89"),
-        Program::ConvertElements => source!("convert_elements", ".sm_89"),
-        Program::ConvertTiles => source!("convert_tiles", ".sm_89"),
+        CopyKernel::Move => source!("move", ""),
+        CopyKernel::Transpose => source!("transpose", ""),
+        CopyKernel::TransposeWide => source!("transpose_wide", ""),
+        CopyKernel::ConvertGroups => source!("convert_groups", ".sm_89"),
+        CopyKernel::ConvertElements => source!("convert_elements", ".sm_89"),
+        CopyKernel::ConvertTiles => source!("convert_tiles", ".sm_89"),
     }
 }
 
@@ -73,7 +72,7 @@ impl Builtins {
     /// the context waits for that. What fails here is tried again when it is needed.
     pub(crate) fn prepare(&self, context: &Context) {
         self.prepared.get_or_init(|| {
-            let _ = unwitnessed(|| {
+            let _ = recoverably(|| {
                 let scratch = self.device_scratch(context).and(self.pinned_scratch(context));
                 self.load_all(context).and(scratch)
             });
@@ -82,7 +81,7 @@ impl Builtins {
 
     pub(crate) fn load_all(&self, context: &Context) -> Result<()> {
         self.kernels(context)?;
-        Program::ALL
+        CopyKernel::ALL
             .into_iter()
             .try_for_each(|program| self.program(context, program).map(drop))?;
         self.flow(context).map(drop)
@@ -105,7 +104,7 @@ impl Builtins {
         get_or_make(&self.pinned_scratch, || PinnedMemory::zeroed(context, SCRATCH_BYTES))
     }
 
-    pub(crate) fn program(&self, context: &Context, program: Program) -> Result<&Function> {
+    pub(crate) fn program(&self, context: &Context, program: CopyKernel) -> Result<&Function> {
         get_or_make(&self.programs[program as usize], || {
             let (name, builds) = source(program);
             Module::from_ptx(context, builds[usize::from(capability(context)? >= (8, 9))])?

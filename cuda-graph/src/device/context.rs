@@ -16,7 +16,7 @@ use crate::{
     device::{
         accumulator::Accumulators,
         builtin::{Builtins, Kernels},
-        staging::Ring,
+        staging::StagingRing,
     },
 };
 
@@ -31,7 +31,7 @@ pub struct Context(Arc<Inner>);
 struct Inner {
     handle: handles::Context,
     builtins: Builtins,
-    ring: Ring,
+    ring: StagingRing,
     accumulators: Arc<Accumulators>,
 }
 
@@ -152,7 +152,7 @@ impl Context {
         &self.0.accumulators
     }
 
-    pub(crate) fn ring(&self) -> &Ring {
+    pub(crate) fn ring(&self) -> &StagingRing {
         &self.0.ring
     }
 

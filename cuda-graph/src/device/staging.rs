@@ -40,7 +40,7 @@ struct Part {
 }
 
 #[derive(Default)]
-pub(crate) struct Ring {
+pub(crate) struct StagingRing {
     /// Its shelved slots are idle.
     held: Mutex<Part>,
     ahead: Mutex<Part>,
@@ -54,26 +54,26 @@ pub(crate) struct Ring {
 }
 
 /// A slot that one thread has. Dropping it gives it back.
-pub(crate) struct Slot<'a> {
-    ring: &'a Ring,
+pub(crate) struct StagingSlot<'a> {
+    ring: &'a StagingRing,
     pub(crate) memory: PinnedMemory,
     stream: Option<StreamId>,
 }
 
-impl Ring {
+impl StagingRing {
     fn part(&self, stream: Option<StreamId>) -> &Mutex<Part> {
         if stream.is_some() { &self.ahead } else { &self.held }
     }
 
     /// Makes a slot that has been counted already.
-    fn grow(&self, context: &Context, stream: Option<StreamId>) -> Result<Slot<'_>> {
+    fn grow(&self, context: &Context, stream: Option<StreamId>) -> Result<StagingSlot<'_>> {
         self.growing.fetch_add(1, Relaxed);
         scopeguard::defer!(self.growing.fetch_sub(1, Relaxed););
         let memory = PinnedMemory::zeroed(context, SLOT_BYTES).inspect_err(|_| {
             lock(self.part(stream)).count -= 1;
             self.returned.notify_all();
         })?;
-        Ok(Slot { ring: self, memory, stream })
+        Ok(StagingSlot { ring: self, memory, stream })
     }
 
     pub(crate) fn stream(&self, context: &Context, host: Side) -> Result<&Stream> {
@@ -81,7 +81,11 @@ impl Ring {
     }
 
     /// An idle slot. If it `is_needed`, this waits for one, so the thread must hold none.
-    pub(crate) fn take(&self, context: &Context, is_needed: bool) -> Result<Option<Slot<'_>>> {
+    pub(crate) fn take(
+        &self,
+        context: &Context,
+        is_needed: bool,
+    ) -> Result<Option<StagingSlot<'_>>> {
         let room = |part: &Part| SLOTS - AHEAD - part.count + part.shelved.len();
         let mut part = lock(&self.held);
         if is_needed {
@@ -93,7 +97,7 @@ impl Ring {
             return Ok(None);
         }
         if let Some((memory, stream)) = part.shelved.pop() {
-            return Ok(Some(Slot { ring: self, memory, stream }));
+            return Ok(Some(StagingSlot { ring: self, memory, stream }));
         }
         part.count += 1;
         drop(part);
@@ -105,7 +109,7 @@ impl Ring {
                 let part = self.returned.wait_while(lock(&self.held), others_have_all);
                 let shelved = part.unwrap_or_else(PoisonError::into_inner).shelved.pop();
                 shelved
-                    .map(|(memory, stream)| Some(Slot { ring: self, memory, stream }))
+                    .map(|(memory, stream)| Some(StagingSlot { ring: self, memory, stream }))
                     .ok_or(error)
             }
             made => made.map(Some),
@@ -120,7 +124,7 @@ impl Ring {
         stream: StreamId,
         [least, wanted]: [usize; 2],
         in_order: bool,
-    ) -> Result<Vec<Slot<'_>>> {
+    ) -> Result<Vec<StagingSlot<'_>>> {
         let (mut part, stream) = (lock(&self.ahead), Some(stream));
         let (mut usable, mut queued) = (Vec::new(), 0);
         for (index, (memory, last)) in part.shelved.iter().enumerate() {
@@ -140,7 +144,8 @@ impl Ring {
         usable.truncate(count);
         usable.sort_unstable();
         let taken = usable.iter().rev().map(|&index| part.shelved.remove(index).0);
-        let mut slots: Vec<_> = taken.map(|memory| Slot { ring: self, memory, stream }).collect();
+        let mut slots: Vec<_> =
+            taken.map(|memory| StagingSlot { ring: self, memory, stream }).collect();
         let missing = count - slots.len();
         part.count += missing;
         drop(part);
@@ -169,14 +174,14 @@ impl Ring {
     }
 }
 
-impl Slot<'_> {
+impl StagingSlot<'_> {
     /// Waits for the work that is queued on it.
     pub(crate) fn wait(&self) -> Result<()> {
         self.memory.is_unused(true).map(drop)
     }
 }
 
-impl Drop for Slot<'_> {
+impl Drop for StagingSlot<'_> {
     fn drop(&mut self) {
         // A copy that fails must not go on writing once it has returned. If even the wait fails, the work
         // keeps the slot.

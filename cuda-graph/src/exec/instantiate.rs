@@ -4,9 +4,8 @@
 use std::time::Instant;
 
 use cuda_handles::{
-    self as handles, Error, ErrorKind, Launches, Result,
+    self as handles, Error, ErrorKind, Launches, Result, recoverably,
     sys::{CUgraphInstantiate_flags as Flags, CUresult},
-    unwitnessed,
 };
 
 use super::{
@@ -48,8 +47,7 @@ impl Graph {
     /// cannot take, so does the error.
     pub fn instantiate_with(&self, options: InstantiateOptions) -> Result<Executable> {
         let start = Instant::now();
-        let exec =
-            self.new_executable(&options).map_err(|e| e.attempting("instantiate a graph"))?;
+        let exec = self.new_executable(&options).map_err(|e| e.reporting("instantiate a graph"))?;
         trace::instantiated(self.label.as_deref(), self.definition.topology.len(), start);
         options.upload.as_ref().map_or(Ok(()), |stream| exec.upload(stream)).map(|()| exec)
     }
@@ -71,7 +69,7 @@ impl Graph {
         let is_recyclable =
             matches!(fate, Fate::Emptied) && teardown::can_be_recycled(&nodes.table, options);
         let recycled = is_recyclable
-            .then(|| unwitnessed(|| self.by_skeleton(&nodes, &callbacks, options, flags)));
+            .then(|| recoverably(|| self.by_skeleton(&nodes, &callbacks, options, flags)));
         let Instance { handle, accumulator, skeleton, exclusive, earlier } = recycled
             .and_then(Result::ok)
             .map_or_else(|| self.directly(&callbacks, flags, fate), Ok)?;

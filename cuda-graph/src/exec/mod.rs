@@ -17,7 +17,7 @@ mod whole_update;
 
 use std::fmt;
 
-use cuda_handles::{self as handles, HostEffects, Launches, Reach, Remains, Result, unwitnessed};
+use cuda_handles::{self as handles, HostEffects, Launches, Reach, Remains, Result, recoverably};
 
 pub(crate) use self::spans::{SpanCache, SpanVec};
 pub use self::{
@@ -88,12 +88,12 @@ impl Executable {
         let effects = self.nodes.effects.all();
         let extended = check.map(|check| [effects, &[check]].concat());
         let effects = extended.as_deref().unwrap_or(effects);
-        unwitnessed(move || {
+        recoverably(move || {
             let launched = match self.allocates {
                 false => self.launch_with(stream, effects, reach, waits),
                 true => self.launch_allocating(stream, effects, reach, waits),
             };
-            launched.map_err(|error| error.attempting("launch an executable"))
+            launched.map_err(|error| error.reporting("launch an executable"))
         })
     }
 
@@ -142,9 +142,7 @@ impl Executable {
 
     /// Queues the transfer to the device that the first launch would otherwise make.
     pub fn upload(&self, stream: &Stream) -> Result<()> {
-        self.handle
-            .upload(stream.handle())
-            .map_err(|error| error.attempting("upload an executable"))
+        self.handle.upload(stream.handle()).map_err(|error| error.reporting("upload an executable"))
     }
 
     /// What `node` does in the next launch, whatever its graph says now.
@@ -179,7 +177,7 @@ impl Executable {
         let (handle, _skeleton) = (self.handle.clone(), self.skeleton.take());
         drop(self);
         handle.set_remains(Remains::default());
-        handle.close().map(drop).map_err(|error| error.attempting("close an executable"))
+        handle.close().map(drop).map_err(|error| error.reporting("close an executable"))
     }
 }
 

@@ -9,7 +9,7 @@ use super::{Executable, nodes::State, refusal, skeleton::Skeleton};
 use crate::{
     base::error::invalid,
     graph::{Graph, Node, RawNode},
-    op::{Action, BoxedParts, Change, KernelAction, NodeType, Operation, Parts},
+    op::{Action, Change, KernelAction, NodeType, Operation, OperationBox, OperationData},
 };
 
 /// The graph and the node by which the driver knows one of an executable's nodes.
@@ -68,7 +68,7 @@ impl Executable {
             .map_err(|error| node.name.blame(error, "update", "an executable"))
     }
 
-    fn patch(&mut self, node: &Node, mut new: BoxedParts) -> Result<()> {
+    fn patch(&mut self, node: &Node, mut new: OperationBox) -> Result<()> {
         if self.accumulator.is_due {
             self.accumulator.expect_room(self.handle.context())?;
         }
@@ -105,7 +105,7 @@ impl Executable {
     ///
     /// # Safety
     /// Each node is of `graph`, and was in it when this was instantiated from it. Each launch is that of
-    /// parts which [can simply follow](Parts::can_simply_follow) what its node does now, and whose owners
+    /// parts which [can simply follow](OperationData::can_simply_follow) what its node does now, and whose owners
     /// this holds. The caller is one for `update_node_from`.
     #[inline(always)]
     pub(crate) unsafe fn update_kernels<'a>(
@@ -128,7 +128,7 @@ impl Executable {
         done
     }
 
-    fn set_params(&mut self, node: &Node, new: &Parts) -> Result<&mut State> {
+    fn set_params(&mut self, node: &Node, new: &OperationData) -> Result<&mut State> {
         match &new.action {
             Action::Host(callback) => self.set_callback(node, new, callback),
             _ => self.set_params_as_given(node, new),
@@ -140,14 +140,14 @@ impl Executable {
     fn set_callback(
         &mut self,
         node: &Node,
-        new: &Parts,
+        new: &OperationData,
         callback: &Callback,
     ) -> Result<&mut State> {
-        let own = Parts { action: Action::Host(callback.separate()), ..new.clone() };
+        let own = OperationData { action: Action::Host(callback.separate()), ..new.clone() };
         self.set_params_as_given(node, &own)
     }
 
-    fn set_params_as_given(&mut self, node: &Node, new: &Parts) -> Result<&mut State> {
+    fn set_params_as_given(&mut self, node: &Node, new: &OperationData) -> Result<&mut State> {
         let (state, context) = (self.nodes.state(node)?, self.handle.context());
         let old = &state.current().action;
         new.check(context)?;

@@ -12,14 +12,14 @@ use super::{
 use crate::{
     base::id::{GraphId, Slot},
     graph::{Conditions, Definition, Node, NodeName, Topology, check_in_body, starts_early},
-    op::{Action, BoxedParts, Field, Parts, Version},
+    op::{Action, Field, OperationBox, OperationData, Version},
 };
 
 pub(super) struct State {
     /// From the instantiation, or the last whole update.
     pub(super) base: Version,
     /// From the last node update since. The accumulator has its owners.
-    pub(super) patch: Option<BoxedParts>,
+    pub(super) patch: Option<OperationBox>,
     /// Of what it does now, whether or not it is enabled.
     pub(super) effects: Option<HostEffects>,
     pub(super) is_enabled: bool,
@@ -27,7 +27,7 @@ pub(super) struct State {
 
 impl State {
     #[inline]
-    pub(super) fn current(&self) -> &Parts {
+    pub(super) fn current(&self) -> &OperationData {
         self.patch.as_deref().unwrap_or(&self.base)
     }
 
@@ -150,7 +150,7 @@ impl Nodes {
 
     /// Refuses what the graph would have refused in this place.
     #[inline(never)]
-    pub(super) fn check_place(&self, slot: Slot, new: &Parts) -> Result<()> {
+    pub(super) fn check_place(&self, slot: Slot, new: &OperationData) -> Result<()> {
         let Table { topology, conditions, .. } = &self.table;
         // After an update from a twin, the node has that graph's conditions.
         let had = &self.table.at(slot).current().uses;

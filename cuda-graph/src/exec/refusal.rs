@@ -10,7 +10,7 @@ use crate::{
     base::{grid::Dim3, id::Slot},
     graph::Definition,
     memory::buffer::MemoryKind,
-    op::{Action, CopyAction, Operand, OperandKind, Parts},
+    op::{Action, CopyAction, Operand, OperandKind, OperationData},
 };
 
 const REMEDY: &str = "instantiate the graph again";
@@ -91,7 +91,7 @@ fn check_operands(old: &CopyAction, new: &CopyAction) -> Result<()> {
 #[inline(never)]
 pub(super) fn check_node_change(
     state: &State,
-    new: &Parts,
+    new: &OperationData,
     options: &InstantiateOptions,
 ) -> Result<()> {
     let old = &state.current().action;

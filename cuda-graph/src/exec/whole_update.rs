@@ -3,7 +3,7 @@
 
 use std::{mem, sync::Arc};
 
-use cuda_handles::{Error, ErrorKind, Refusal, Result, unwitnessed};
+use cuda_handles::{Error, ErrorKind, Refusal, Result, recoverably};
 
 use super::{
     Applied, Executable, Reason, callbacks::OwnCallbacks, node_update::source_of, refusal,
@@ -40,8 +40,7 @@ impl Executable {
     /// [`UpdateRefused`](ErrorKind::UpdateRefused) if the graphs differ in more than an update can
     /// change. The executable is then as it was.
     pub fn update(&mut self, graph: &Graph) -> Result<()> {
-        self.try_update(graph)
-            .map_err(|error| error.attempting("update an executable from a graph"))
+        self.try_update(graph).map_err(|error| error.reporting("update an executable from a graph"))
     }
 
     fn try_update(&mut self, source: &Graph) -> Result<()> {
@@ -92,7 +91,7 @@ impl Executable {
             }
             checked.map_err(|error| {
                 let name = pairs.graph.name(theirs);
-                error.attempting(format_args!("change {name}")).with_label(name.label.as_deref())
+                error.reporting(format_args!("change {name}")).with_label(name.label.as_deref())
             })
         })
     }
@@ -185,8 +184,8 @@ impl Executable {
         let reason = if self.nodes.table.states().any(|(_, state)| !state.is_enabled) {
             Reason::DisabledNodes
         } else {
-            let refusal = unwitnessed(|| self.update(graph).err().map(Reason::of).transpose());
-            match refusal.map_err(|error| error.attempting("update or rebuild an executable"))? {
+            let refusal = recoverably(|| self.update(graph).err().map(Reason::of).transpose());
+            match refusal.map_err(|error| error.reporting("update or rebuild an executable"))? {
                 None => return Ok(Applied::Updated(Reason::NewGraph)).inspect(Applied::trace),
                 Some(reason) => reason,
             }
@@ -195,7 +194,7 @@ impl Executable {
     }
 
     pub(crate) fn rebuild(&mut self, graph: &Graph) -> Result<()> {
-        let blame = |error: Error| error.attempting("rebuild an executable");
+        let blame = |error: Error| error.reporting("rebuild an executable");
         self.handle
             .context()
             .expect_same(graph.handle.context().id(), "the graph")

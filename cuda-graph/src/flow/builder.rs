@@ -222,7 +222,7 @@ impl ReplayBuilder {
         mut self,
         write: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
     ) -> Result<Replay> {
-        let blame = |error: Error| error.attempting("build a program");
+        let blame = |error: Error| error.reporting("build a program");
         let mut draft = Draft::new(self.context());
         let tree = draft.body(write).map_err(blame)?;
 

@@ -113,7 +113,7 @@ impl Draft {
     pub(super) fn word(&mut self, word: Word) -> Result<WordId> {
         word.check_if_fixed(&self.context).map_err(|error| {
             let name = self.open.last().map(|construct| construct.name()).unwrap_or_default();
-            error.attempting(format_args!("add `{name}`"))
+            error.reporting(format_args!("add `{name}`"))
         })?;
         self.words.push(word);
         Ok(WordId(self.words.len() - 1))
@@ -129,6 +129,6 @@ impl Draft {
         } else {
             invalid("the program has that label already")
         };
-        Err(refusal.attempting(format_args!("add label {label}")))
+        Err(refusal.reporting(format_args!("add label {label}")))
     }
 }

@@ -16,7 +16,7 @@ use super::{
     Graph,
     allocations::Allocation,
     calls::{self, Dependencies},
-    definition::{Content, Definition, Place},
+    definition::{Content, Definition, NodePosition},
     node::Node,
     slot_set::SlotSet,
     topology::{EdgeKind, Link, Links},
@@ -29,7 +29,7 @@ use crate::{
     },
     device::context::Context,
     memory::buffer::{GraphBuffer, GraphMemory},
-    op::{Action, Fill, Operation, Parts, Uses},
+    op::{Action, Fill, Operation, OperationData, Uses},
 };
 
 fn freed() -> Error {
@@ -134,7 +134,7 @@ impl Definition {
     fn add_memory_node(
         &mut self,
         root: &GraphEditor<'_>,
-        place: Place,
+        place: NodePosition,
         mut action: Action,
     ) -> Result<Slot> {
         self.check_in_body(place.parent, &action)?;
@@ -157,13 +157,18 @@ impl Definition {
         if let Action::Allocation { address, .. } = &mut action {
             *address = given;
         }
-        let version = Parts::of(action).into_version();
+        let version = OperationData::of(action).into_version();
         let slot = self.commit(raw, place, Content { version: version.clone(), attachment: None });
         self.allocations.note(slot, &version.action);
         Ok(slot)
     }
 
-    fn free(&mut self, root: &GraphEditor<'_>, id: AllocationId, mut place: Place) -> Result<Slot> {
+    fn free(
+        &mut self,
+        root: &GraphEditor<'_>,
+        id: AllocationId,
+        mut place: NodePosition,
+    ) -> Result<Slot> {
         let Allocation { address, users, is_freed, .. } = self.allocation(id)?;
         if is_freed.load(Relaxed) {
             return Err(freed());
@@ -287,7 +292,7 @@ impl Graph {
                 Ok(GraphMemory::new(root.context(), id, graph.allocation(id)?.address))
             };
             self.edit(allocate)
-                .map_err(|e| e.attempting(format_args!("add an allocation of {bytes} bytes")))
+                .map_err(|e| e.reporting(format_args!("add an allocation of {bytes} bytes")))
         })?;
         Ok((buffer, self.definition.node(slot)))
     }
@@ -297,6 +302,6 @@ impl Graph {
     pub fn free<T: Pod>(&mut self, buffer: &GraphBuffer<T>, after: &[&Node]) -> Result<Node> {
         let freed = self
             .edit(|graph, root| graph.free(root, buffer.memory().id, graph.place_after(after)?));
-        freed.map(|slot| self.definition.node(slot)).map_err(|error| error.attempting("add a free"))
+        freed.map(|slot| self.definition.node(slot)).map_err(|error| error.reporting("add a free"))
     }
 }

@@ -70,7 +70,7 @@ pub(crate) fn check_all_in_body(
     child.topology.iter().try_for_each(|(slot, _)| {
         check_in_body(topology, parent, &child.version(slot).action, &name).map_err(|error| {
             let name = child.name(slot);
-            error.attempting(format_args!("take its {name}")).with_label(name.label.as_deref())
+            error.reporting(format_args!("take its {name}")).with_label(name.label.as_deref())
         })
     })
 }

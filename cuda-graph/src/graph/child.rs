@@ -14,13 +14,13 @@ use super::{
     Graph,
     body::check_all_in_body,
     calls::{self, Dependencies},
-    definition::{Content, Definition, Place},
+    definition::{Content, Definition, NodePosition},
     node::{Node, removed},
     topology::{Copies, Link, RawNode, Topology},
 };
 use crate::{
     base::{error::invalid, id::Slot},
-    op::{Action, Parts, Ptr},
+    op::{Action, OperationData, Ptr},
 };
 
 /// How deeply child nodes and conditional nodes can nest. The driver follows them by recursion.
@@ -75,7 +75,7 @@ impl Definition {
         let mut slots = FxHashMap::default();
         for &(theirs, raw, inner) in &found {
             let parent = original.topology[theirs].parent.map(|child| slots[&child]).or(parent);
-            let place = Place { parent, ..Place::default() };
+            let place = NodePosition { parent, ..NodePosition::default() };
             let ours = self.commit(raw, place, original.content(theirs).clone());
             inner.inspect(|&inner| Topology::edit(&mut self.topology).set_interior(ours, inner));
             slots.insert(theirs, ours);
@@ -142,7 +142,7 @@ impl Definition {
     pub(crate) fn embed(
         &mut self,
         root: &GraphEditor<'_>,
-        place: Place,
+        place: NodePosition,
         child: &Graph,
     ) -> Result<Slot> {
         self.check_child(place.parent, child)?;
@@ -160,19 +160,25 @@ impl Definition {
     fn commit_child(
         &mut self,
         raw: RawNode,
-        place: Place,
+        place: NodePosition,
         child: &Graph,
         found: (Ptr<CUgraph_st>, Found),
     ) -> Slot {
         let version =
-            Parts { label: child.label.clone(), ..Parts::of(Action::Child) }.into_version();
+            OperationData { label: child.label.clone(), ..OperationData::of(Action::Child) }
+                .into_version();
         let slot = self.commit(raw, place, Content { version, attachment: None });
         self.commit_interior(slot, &child.definition, found);
         slot
     }
 
     /// As [`embed`](Self::embed), for a capture that has allocations, which the driver cannot copy.
-    fn absorb(&mut self, root: &GraphEditor<'_>, place: Place, child: &Graph) -> Result<Slot> {
+    fn absorb(
+        &mut self,
+        root: &GraphEditor<'_>,
+        place: NodePosition,
+        child: &Graph,
+    ) -> Result<Slot> {
         self.check_place_of(place.parent, child)?;
         let (theirs, driver) = (&child.definition, root.driver().version());
         theirs.expect_sound()?;
@@ -257,7 +263,7 @@ impl Graph {
             clone.label = self.label.clone();
             Ok(clone)
         };
-        self.handle.edit(clone).map_err(|error| error.attempting("clone a graph"))
+        self.handle.edit(clone).map_err(|error| error.reporting("clone a graph"))
     }
 
     /// This clone's node for a node of the graph that it was [cloned](Self::try_clone) from.
@@ -288,7 +294,7 @@ impl Graph {
 
     pub(crate) fn blame_embedding(&self, error: Error) -> Error {
         let name = self.label.as_ref().map_or("a graph".into(), |label| format!("graph `{label}`"));
-        error.attempting(format_args!("embed {name}")).with_label(self.label.as_deref())
+        error.reporting(format_args!("embed {name}")).with_label(self.label.as_deref())
     }
 
     /// Gives a child node a copy of another graph, of any shape. The nodes that were within it are

@@ -10,7 +10,7 @@ use super::{
     calls::{self, Dependencies},
     child::{MAX_DEPTH, too_deep},
     conditions::Declared,
-    definition::{Content, Definition, Place},
+    definition::{Content, Definition, NodePosition},
     node::Node,
     topology::{RawNode, Topology},
 };
@@ -19,7 +19,7 @@ use crate::{
         error::invalid,
         id::{ConditionId, ConditionIndex, Slot},
     },
-    op::{Action, Condition, ConditionalKind, Parts, Ptr},
+    op::{Action, Condition, ConditionalKind, OperationData, Ptr},
 };
 
 pub(crate) const MAX_CASES: usize = 4096;
@@ -91,7 +91,7 @@ impl Definition {
     fn add_conditional(
         &mut self,
         root: &GraphEditor<'_>,
-        place: Place,
+        place: NodePosition,
         kind: ConditionalKind,
         Condition { id, raw }: &Condition,
     ) -> Result<Slot> {
@@ -113,7 +113,8 @@ impl Definition {
         let (node, bodies) = unsafe { calls::add_conditional(graph, after, kind, *raw) }?;
 
         let mut commit = |raw: RawNode, place, action, label: Arc<str>, inner| {
-            let version = Parts { label: Some(label), ..Parts::of(action) }.into_version();
+            let version =
+                OperationData { label: Some(label), ..OperationData::of(action) }.into_version();
             let slot = self.commit(raw, place, Content { version, attachment: None });
             Topology::edit(&mut self.topology).set_interior(slot, inner);
             slot
@@ -122,7 +123,7 @@ impl Definition {
         let slot = commit(node, place, action, id.label.clone(), Ptr(ptr::null_mut()));
         for (index, body) in bodies.into_iter().enumerate() {
             let (place, label) = (
-                Place { parent: Some(slot), ..Place::default() },
+                NodePosition { parent: Some(slot), ..NodePosition::default() },
                 body_label(&id.label, kind, index),
             );
             commit(Ptr(ptr::null_mut()), place, Action::Body, label.into(), body);
@@ -142,8 +143,7 @@ impl Graph {
     pub fn condition(&mut self, label: impl Into<Arc<str>>, initial: u32) -> Result<Condition> {
         let label = label.into();
         let raw = self.edit(|_, root| calls::create_condition(root, initial));
-        let raw =
-            raw.map_err(|error| error.attempting(format_args!("make condition `{label}`")))?;
+        let raw = raw.map_err(|error| error.reporting(format_args!("make condition `{label}`")))?;
         let Definition { conditions, shared, .. } = &mut self.definition;
         let index = ConditionIndex(conditions.len());
         conditions.0.push(Declared { label: label.clone(), node: None });
@@ -162,7 +162,7 @@ impl Graph {
         });
         let slot = added.map_err(|error| {
             let label = &*condition.id.label;
-            error.attempting(format_args!("add {kind} `{label}`")).with_label(Some(label))
+            error.reporting(format_args!("add {kind} `{label}`")).with_label(Some(label))
         })?;
         Ok((self.definition.node(slot), self.handles(self.definition.topology.members(Some(slot)))))
     }

@@ -42,7 +42,7 @@ pub(super) struct Content {
 
 /// Where a new node goes.
 #[derive(Default)]
-pub(crate) struct Place {
+pub(crate) struct NodePosition {
     pub(crate) parent: Option<Slot>,
     pub(crate) after: Links,
 }
@@ -165,8 +165,8 @@ impl Definition {
 
     /// The place behind `after`, in the graph that those nodes are in. A body stands for its start.
     #[inline]
-    pub(super) fn place_after(&self, after: &[&Node]) -> Result<Place> {
-        let mut place = Place::default();
+    pub(super) fn place_after(&self, after: &[&Node]) -> Result<NodePosition> {
+        let mut place = NodePosition::default();
         for (index, node) in after.iter().enumerate() {
             let subject = || format!("its dependency, {},", node.name);
             let slot = self.find(node, subject)?;
@@ -225,7 +225,7 @@ impl Definition {
 
     /// Enters a node that the driver has.
     #[inline]
-    pub(super) fn commit(&mut self, raw: RawNode, place: Place, content: Content) -> Slot {
+    pub(super) fn commit(&mut self, raw: RawNode, place: NodePosition, content: Content) -> Slot {
         self.lend_if_shared(&content.version);
         let slot = Topology::edit(&mut self.topology).insert(raw, place.parent, place.after);
         match self.contents.get_mut(slot.index()) {

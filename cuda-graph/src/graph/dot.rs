@@ -16,7 +16,7 @@ impl Graph {
         let name = quoted(self.label.as_deref().unwrap_or("graph"));
         let mut lines = vec![format!("digraph {name} {{"), "  node [shape=box];".into()];
         self.write_members(None, "  ", &mut lines)
-            .map_err(|error| error.attempting("print a graph"))?;
+            .map_err(|error| error.reporting("print a graph"))?;
         Ok(lines.join("\n") + "\n}\n")
     }
 

@@ -81,7 +81,7 @@ impl Graph {
     /// Makes `to` run after `from`. An edge that would close a cycle is refused.
     pub fn add_edge(&mut self, from: &Node, to: &Node, kind: EdgeKind) -> Result<()> {
         self.edit(|graph, root| graph.add_edge(root, graph.ends(from, to)?, kind))
-            .map_err(|error| error.attempting(format_args!("add an edge from {from:?} to {to:?}")))
+            .map_err(|error| error.reporting(format_args!("add an edge from {from:?} to {to:?}")))
     }
 
     /// Removes the edge between two nodes, of whichever kind.
@@ -90,7 +90,7 @@ impl Graph {
     /// [`Unsupported`](ErrorKind::Unsupported) if the graph has allocations.
     pub fn remove_edge(&mut self, from: &Node, to: &Node) -> Result<()> {
         self.edit(|graph, root| graph.remove_edge(root, graph.ends(from, to)?)).map_err(|error| {
-            error.attempting(format_args!("remove the edge from {from:?} to {to:?}"))
+            error.reporting(format_args!("remove the edge from {from:?} to {to:?}"))
         })
     }
 

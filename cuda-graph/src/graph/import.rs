@@ -7,8 +7,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::{
     calls,
     child::{MAX_DEPTH, too_deep},
-    definition::{Content, Definition, Place},
-    provider::Provider,
+    definition::{Content, Definition, NodePosition},
+    foreign_uses::ForeignUses,
     read::Reader,
     topology::{Link, RawNode, Topology},
     transaction::attach,
@@ -55,22 +55,22 @@ impl Importer {
     ///
     /// # Safety
     /// `root` is the editor of `graph`, and `end` one of its nodes. What the new nodes use is alive, and
-    /// stays so for as long as the provider's owners.
+    /// stays so for as long as the declared owners.
     pub(crate) unsafe fn import(
         &mut self,
         graph: &mut Definition,
         root: &GraphEditor<'_>,
-        provider: &mut Provider,
+        declared: &mut ForeignUses,
         end: Option<RawNode>,
     ) -> Result<Vec<Slot>> {
-        provider.seal(graph, root.context())?;
+        declared.seal(graph, root.context())?;
         // SAFETY: the caller's promise.
         unsafe {
             let new = match self.short_chain(root, end)? {
                 Some(chain) => chain,
                 None => calls::nodes(root)?.into_iter().skip(self.outermost).collect(),
             };
-            self.import_within(graph, root, (None, new), provider, &mut Reader::new(root))
+            self.import_within(graph, root, (None, new), declared, &mut Reader::new(root))
         }
     }
 
@@ -104,7 +104,7 @@ impl Importer {
         graph: &mut Definition,
         root: &GraphEditor<'_>,
         (parent, nodes): (Option<Slot>, Vec<RawNode>),
-        provider: &Provider,
+        declared: &ForeignUses,
         reader: &mut Reader<'_>,
     ) -> Result<Vec<Slot>> {
         if graph.topology.depth_of(parent) > MAX_DEPTH {
@@ -114,10 +114,11 @@ impl Importer {
         for raw in nodes {
             // SAFETY: the node is of that graph, and the caller vouches for what it uses.
             let action = unsafe { reader.action(raw, &graph.allocations) }?;
-            let version = provider.parts(action, graph.topology.next_serial())?.into_version();
+            let version = declared.parts(action, graph.topology.next_serial())?.into_version();
             let content =
                 Content { attachment: attach(editor, &version)?, version: version.clone() };
-            let slot = graph.commit(raw, Place { parent, ..Place::default() }, content);
+            let slot =
+                graph.commit(raw, NodePosition { parent, ..NodePosition::default() }, content);
             graph.allocations.note(slot, &version.action);
             self.note(graph, slot);
             self.imported.insert(slot);
@@ -128,7 +129,7 @@ impl Importer {
                     Topology::edit(&mut graph.topology)
                         .set_interior(slot, calls::child_graph(editor, raw)?);
                     let members = calls::nodes(&graph.editor(root, Some(slot)))?;
-                    self.import_within(graph, root, (Some(slot), members), provider, reader)?;
+                    self.import_within(graph, root, (Some(slot), members), declared, reader)?;
                 }
             }
         }

@@ -11,9 +11,9 @@ mod conditions;
 mod definition;
 mod dot;
 mod edges;
+mod foreign_uses;
 mod import;
 mod node;
-mod provider;
 mod read;
 mod slot_set;
 mod topology;
@@ -28,17 +28,17 @@ pub(crate) use self::{
     body::{check_all_in_body, check_in_body, check_within, fits_in_body},
     conditional::{FIRST_WITH_SWITCH, MAX_CASES},
     conditions::Conditions,
-    definition::{Definition, Place, Turn},
+    definition::{Definition, NodePosition, Turn},
+    foreign_uses::ForeignUses,
     import::Importer,
     node::NodeName,
-    provider::Provider,
     topology::{Link, RawNode, Topology, starts_early},
 };
 pub use self::{edges::Edge, node::Node, topology::EdgeKind};
 use crate::{
     base::id::Slot,
     device::context::Context,
-    op::{BoxedParts, Change, Label, NodeParams, Operation},
+    op::{Change, NodeLabel, NodeParams, Operation, OperationBox},
 };
 
 /// A definition: operations and their order, to be [instantiated](Self::instantiate).
@@ -49,7 +49,7 @@ pub struct Graph {
     // Before the handle, so that the cleanup thread has the last reference to every owner.
     pub(crate) definition: Definition,
     pub(crate) handle: handles::Graph,
-    pub(crate) label: Label,
+    pub(crate) label: NodeLabel,
     /// Of a clone.
     copies: Option<topology::Copies>,
     context: Context,
@@ -88,7 +88,7 @@ impl Graph {
         self.add_lowered(operation.into().0, after)
     }
 
-    fn add_lowered(&mut self, operation: BoxedParts, after: &[&Node]) -> Result<Node> {
+    fn add_lowered(&mut self, operation: OperationBox, after: &[&Node]) -> Result<Node> {
         let mut version = Some(operation.into_version());
         let added = self.edit(|graph, root| {
             let place = graph.place_after(after)?;
@@ -123,7 +123,7 @@ impl Graph {
     fn replace(
         &mut self,
         node: &Node,
-        new: impl FnOnce(&Self, Slot) -> Result<BoxedParts>,
+        new: impl FnOnce(&Self, Slot) -> Result<OperationBox>,
     ) -> Result<()> {
         let replace = || {
             let slot = self.definition.slot_of(node)?;

@@ -17,7 +17,7 @@ use crate::{
         id::{GraphId, Serial, Slot},
         sync::lock,
     },
-    op::Label,
+    op::NodeLabel,
 };
 
 /// What the handles to a graph's nodes share with the graph.
@@ -45,16 +45,14 @@ impl Shared {
 #[derive(Clone, Debug)]
 pub(crate) struct NodeName {
     pub(crate) serial: Serial,
-    pub(crate) label: Label,
+    pub(crate) label: NodeLabel,
 }
 
 impl NodeName {
     /// Makes `error` say that this node could not undergo `verb` in `target`.
     #[cold]
     pub(crate) fn blame(&self, error: Error, verb: &str, target: &str) -> Error {
-        error
-            .attempting(format_args!("{verb} {self} in {target}"))
-            .with_label(self.label.as_deref())
+        error.reporting(format_args!("{verb} {self} in {target}")).with_label(self.label.as_deref())
     }
 }
 

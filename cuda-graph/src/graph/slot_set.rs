@@ -9,10 +9,10 @@ const BRANCHES: usize = 4;
 /// A tree of words with a bit for each slot. Adding a slot copies one path, and a union skips the subtrees
 /// that both sets share.
 #[derive(Clone, Default)]
-pub(super) struct SlotSet(Option<Arc<Tree>>);
+pub(super) struct SlotSet(Option<Arc<Trie>>);
 
 #[derive(Clone, Default)]
-struct Tree {
+struct Trie {
     word: u64,
     branches: [SlotSet; BRANCHES],
 }
@@ -40,11 +40,11 @@ impl SlotSet {
         path.fold(self.tree_mut(), |tree, branch| tree.branches[branch].tree_mut()).word |= bit;
     }
 
-    fn tree_mut(&mut self) -> &mut Tree {
+    fn tree_mut(&mut self) -> &mut Trie {
         Arc::make_mut(self.0.get_or_insert_default())
     }
 
-    fn address(&self) -> Option<*const Tree> {
+    fn address(&self) -> Option<*const Trie> {
         self.0.as_ref().map(Arc::as_ptr)
     }
 
@@ -56,11 +56,11 @@ impl SlotSet {
         let word = ours.word | theirs.word;
         let branches = array::from_fn(|nth| ours.branches[nth].union(&theirs.branches[nth]));
         let addresses = |branches: &[Self; BRANCHES]| branches.each_ref().map(Self::address);
-        let is_union = |tree: &&Arc<Tree>| {
+        let is_union = |tree: &&Arc<Trie>| {
             tree.word == word && addresses(&tree.branches) == addresses(&branches)
         };
         // Of two equal trees the same one always wins, so that later unions can skip it.
         let known = [ours, theirs].into_iter().filter(is_union).min_by_key(|t| Arc::as_ptr(t));
-        Self(Some(known.cloned().unwrap_or_else(|| Arc::new(Tree { word, branches }))))
+        Self(Some(known.cloned().unwrap_or_else(|| Arc::new(Trie { word, branches }))))
     }
 }

@@ -8,7 +8,7 @@ use cuda_handles::{self as handles, Attachment, Error, ErrorKind, GraphEditor, R
 
 use super::{
     calls::{self, Dependencies},
-    definition::{Content, Definition, Place},
+    definition::{Content, Definition, NodePosition},
     topology::{RawNode, Topology, starts_early},
 };
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
         error::invalid,
         id::{Serial, Slot},
     },
-    op::{Action, BoxedParts, Version},
+    op::{Action, OperationBox, Version},
 };
 
 /// The edges of a node with more than this are not read back after a removal, or else taking a fan apart
@@ -81,7 +81,7 @@ impl Definition {
     pub(crate) fn add(
         &mut self,
         root: &GraphEditor<'_>,
-        place: Place,
+        place: NodePosition,
         version: Version,
     ) -> Result<Slot, (Error, Version)> {
         match self.create(root, &place, &version) {
@@ -103,7 +103,7 @@ impl Definition {
     fn create(
         &mut self,
         root: &GraphEditor<'_>,
-        place: &Place,
+        place: &NodePosition,
         version: &Version,
     ) -> Result<(RawNode, Option<Attachment>)> {
         version.check(root.context())?;
@@ -148,7 +148,7 @@ impl Definition {
     }
 
     /// Makes the next version of a node from an operation.
-    pub(super) fn successor(&self, slot: Slot, mut new: BoxedParts) -> Result<Version> {
+    pub(super) fn successor(&self, slot: Slot, mut new: OperationBox) -> Result<Version> {
         let (old, entry) = (self.version(slot), &self.topology[slot]);
         let context = self.shared.handle.context();
         new.check(context)?;

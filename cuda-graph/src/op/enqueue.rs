@@ -13,13 +13,13 @@ use super::{
 };
 use crate::base::grid::Grid;
 
-type Outcome = Result<(), sys::Error>;
+type Enqueued = Result<(), sys::Error>;
 
 // Each function here has the contract of `Action::enqueue`.
 
 impl KernelAction {
     #[inline(always)]
-    unsafe fn enqueue(&self, driver: &Driver, stream: CUstream) -> Outcome {
+    unsafe fn enqueue(&self, driver: &Driver, stream: CUstream) -> Enqueued {
         let Grid { blocks: b, threads: t, shared_bytes, cluster } = self.grid;
         let (function, unpacked) = (self.function.0, ptr::null_mut());
         // SAFETY: the caller's promise, and whoever made the launch vouched for it.
@@ -49,7 +49,7 @@ impl KernelAction {
         driver: &Driver,
         stream: CUstream,
         extra: *mut *mut std::ffi::c_void,
-    ) -> Outcome {
+    ) -> Enqueued {
         let Grid { blocks, threads, shared_bytes, cluster } = self.grid;
         let mut attributes = attribute_values(Action::NO_ATTRIBUTES, (cluster, self.attributes));
         let config = CUlaunchConfig {
@@ -70,7 +70,7 @@ impl KernelAction {
 }
 
 impl FillAction {
-    unsafe fn enqueue(&self, driver: &Driver, stream: CUstream) -> Outcome {
+    unsafe fn enqueue(&self, driver: &Driver, stream: CUstream) -> Enqueued {
         let (to, bits, width) = (self.to.address, self.pattern.bits, self.width());
         let Self { rows, pitch, .. } = *self;
         // SAFETY: the caller's promise, and the rows were checked when the fill was made.
@@ -92,7 +92,7 @@ impl Action {
     /// This is the action of an [`Operation`](crate::Operation) whose context is current, `stream`
     /// is a live stream of that, and the operation's owners and effects are submitted with this.
     #[inline]
-    pub(crate) unsafe fn enqueue(&self, driver: &Driver, stream: CUstream) -> Outcome {
+    pub(crate) unsafe fn enqueue(&self, driver: &Driver, stream: CUstream) -> Enqueued {
         // SAFETY: the caller's promise.
         unsafe {
             match self {
@@ -103,7 +103,7 @@ impl Action {
     }
 
     #[inline(never)]
-    unsafe fn enqueue_other(&self, driver: &Driver, stream: CUstream) -> Outcome {
+    unsafe fn enqueue_other(&self, driver: &Driver, stream: CUstream) -> Enqueued {
         // SAFETY: the caller keeps the operands alive, and their bounds were checked when the
         // operation was made.
         unsafe {

@@ -78,6 +78,6 @@ impl Fill {
     /// Fills `rows`, and leaves the elements between them.
     pub fn rows<T: Pod>(buffer: &Buffer<T, impl Memory>, value: T, rows: Rows) -> Result<Self> {
         let operation = lower(buffer, value, rows);
-        Ok(Self { operation: operation.map_err(|error| error.attempting("describe a fill"))? })
+        Ok(Self { operation: operation.map_err(|error| error.reporting("describe a fill"))? })
     }
 }

@@ -7,8 +7,8 @@ use cuda_handles::{Access, AccessMode, Callback, CallbackResult, CallbackScope, 
 
 use super::{
     action::Action,
+    data::OperationData,
     operation::{Operation, operation_type},
-    parts::Parts,
     uses::Field,
 };
 use crate::memory::buffer::{PinnedBuffer, check_lengths};
@@ -72,7 +72,7 @@ impl HostCall {
     }
 
     fn declare<T: Pod>(mut self, buffer: &PinnedBuffer<T>, mode: AccessMode) -> Self {
-        let Parts { action, uses, .. } = &mut *self.operation.0;
+        let OperationData { action, uses, .. } = &mut *self.operation.0;
         uses.buffer(Field::Whole, buffer, mode);
         // Clones of this value keep the callback that they have, with what it declared.
         let callback = bind(&self.closure, uses.accesses());

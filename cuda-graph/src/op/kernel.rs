@@ -15,10 +15,10 @@ use smallvec::smallvec;
 use super::{
     action::Action,
     args::{Args, Extent, Packer, Signature},
+    data::OperationData,
     function::RawFunction,
     kernel_action::{ArgBytes, Attributes, INLINE_ARGS, KernelAction, Priority},
     operation::{Operation, operation_type},
-    parts::Parts,
     uses::Field,
 };
 use crate::{
@@ -84,7 +84,7 @@ fn check_signature(given: &[ParamInfo], params: &[ParamInfo]) -> Result<(), Stri
 }
 
 /// Moves each argument, with what it uses, from where it was packed to where the kernel reads it.
-fn displace(parts: &mut Parts, from: &[ParamInfo], to: &[ParamInfo]) {
+fn displace(parts: &mut OperationData, from: &[ParamInfo], to: &[ParamInfo]) {
     let Action::Kernel(kernel) = &mut parts.action else { return };
     let mut args: ArgBytes = smallvec![0; to.last().map_or(0, |last| last.offset + last.size)];
     for (from, to) in from.iter().zip(to) {
@@ -121,7 +121,7 @@ fn lower<S: Signature>(function: &Function, grid: Grid, args: impl Args<S>) -> O
             },
         })
     });
-    if let Parts { action: Action::Kernel(kernel), uses, .. } = &mut *operation.0 {
+    if let OperationData { action: Action::Kernel(kernel), uses, .. } = &mut *operation.0 {
         uses.operand(Field::Function, module.context().id(), module.owner());
         args.pack_all(&mut Packer::new(&mut kernel.args, uses));
     }
@@ -131,7 +131,7 @@ fn lower<S: Signature>(function: &Function, grid: Grid, args: impl Args<S>) -> O
 impl<S: Signature> Kernel<S> {
     pub(crate) fn new(function: Function) -> Result<Self> {
         let blame =
-            |error: Error| error.attempting(format_args!("use kernel `{}`", function.name()));
+            |error: Error| error.reporting(format_args!("use kernel `{}`", function.name()));
         let packed = c_layout::<S>();
         check_signature(&packed, function.params()).map_err(|cause| blame(invalid(cause)))?;
         // SAFETY: the handle keeps the function alive.
@@ -176,7 +176,7 @@ impl<S: Signature> Kernel<S> {
     }
 
     #[inline(never)]
-    fn finish_unusual(&self, grid: &Grid, parts: &mut Parts) {
+    fn finish_unusual(&self, grid: &Grid, parts: &mut OperationData) {
         if let Some(packed) = &self.displaced_from {
             displace(parts, packed, self.function.params());
         }

@@ -5,6 +5,7 @@ mod args;
 mod change;
 mod condition;
 mod copy;
+mod data;
 mod enqueue;
 mod event;
 mod fill;
@@ -16,7 +17,6 @@ pub(crate) mod module;
 mod node_params;
 mod operation;
 mod params;
-mod parts;
 mod pattern;
 mod transfer;
 mod uses;
@@ -25,12 +25,12 @@ pub(crate) use self::{
     action::{Action, ForeignHost, NodeType, Ptr},
     args::Packer,
     copy::{CopyAction, Operand, Pitched, Steps, memory_kind},
+    data::{NodeLabel, OperationBox, OperationData, Version},
     function::RawFunction,
     kernel_action::{Attributes, KernelAction},
     node_params::attribute_values,
-    parts::{BoxedParts, Label, Parts, Version},
     pattern::{FillAction, Pattern},
-    transfer::{Target, lower},
+    transfer::{CopyUse, lower},
     uses::{Field, Hold, Uses},
 };
 pub use self::{

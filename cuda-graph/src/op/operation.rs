@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cuda_handles::{Callback, Owner, Span};
 
-use super::{action::Action, parts::BoxedParts, uses::Field};
+use super::{action::Action, data::OperationBox, uses::Field};
 
 /// A [`Launch`], [`Transfer`], [`Fill`], [`HostCall`], [`EventRecord`] or [`EventWait`], with all
 /// that it uses.
@@ -19,12 +19,12 @@ use super::{action::Action, parts::BoxedParts, uses::Field};
 /// [`EventWait`]: crate::EventWait
 #[derive(Clone, Debug)]
 #[must_use = "an operation does nothing until it is submitted or put in a graph"]
-pub struct Operation(pub(crate) BoxedParts);
+pub struct Operation(pub(crate) OperationBox);
 
 impl Operation {
     #[inline]
     pub(crate) fn new(action: impl FnOnce() -> Action) -> Self {
-        Self(BoxedParts::new(action))
+        Self(OperationBox::new(action))
     }
 
     pub(crate) fn of_callback(callback: Callback) -> Self {

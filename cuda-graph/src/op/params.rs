@@ -9,8 +9,8 @@ use super::{
     action::Action,
     condition::ConditionalKind,
     copy::{CopyAction, OperandKind, Pitched},
+    data::OperationData,
     kernel_action::{KernelAction, Priority},
-    parts::Parts,
 };
 use crate::{base::grid::Grid, device::event::EventId, memory::buffer::MemoryKind};
 
@@ -158,7 +158,7 @@ impl CopyAction {
     }
 }
 
-impl Parts {
+impl OperationData {
     /// These are the parts of a node in `context`.
     pub(crate) fn describe(&self, context: &Context) -> Result<NodeParams> {
         Ok(match self.action {

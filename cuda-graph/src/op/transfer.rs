@@ -52,7 +52,7 @@ operation_type!(Transfer);
 
 /// Where an operation goes, which decides whether it can be one of the driver's copies.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Target {
+pub(crate) enum CopyUse {
     /// It may become a node, and no executable can update a pitched copy.
     Any,
     /// As `Any`, and it is a kernel even if it is one run of bytes.
@@ -93,11 +93,11 @@ pub(crate) fn lower(
     context: &Context,
     walk: &Walk,
     memory: [&AnyMemory; 2],
-    target: Target,
+    target: CopyUse,
 ) -> Result<Operation> {
     let on_host = memory.map(|memory| memory.kind().is_on_host());
-    let is_pitched = target == Target::Stream && on_host[0] != on_host[1] && has_long_rows(walk);
-    let mut operation = if walk.is_linear() && target != Target::KernelNode || is_pitched {
+    let is_pitched = target == CopyUse::Stream && on_host[0] != on_host[1] && has_long_rows(walk);
+    let mut operation = if walk.is_linear() && target != CopyUse::KernelNode || is_pitched {
         copy_action(context, walk, memory)
     } else {
         kernel_action(context, walk, on_host.contains(&true))
@@ -122,7 +122,7 @@ fn lower_empty(context: &Context, memory: [&AnyMemory; 2]) -> Result<Operation> 
         dims: Default::default(),
         conversion: None,
     };
-    let mut operation = lower(context, &byte, [&from, &to], Target::Any)?;
+    let mut operation = lower(context, &byte, [&from, &to], CopyUse::Any)?;
     if let Action::Copy(copy) = &mut operation.0.action {
         (copy.bytes, copy.operands[SOURCE].room, copy.operands[DESTINATION].room) = (0, 0, 0);
     }
@@ -137,11 +137,11 @@ impl Transfer {
         S: Source<Place: Memory>,
         D: IntoView<Element = S::Element, Place: Memory>,
     {
-        let transfer = Pair::of(source, destination).and_then(|pair| Self::of(&pair, Target::Any));
-        transfer.map_err(|error| error.attempting("describe a transfer"))
+        let transfer = Pair::of(source, destination).and_then(|pair| Self::of(&pair, CopyUse::Any));
+        transfer.map_err(|error| error.reporting("describe a transfer"))
     }
 
-    pub(crate) fn of(pair: &Pair, target: Target) -> Result<Self> {
+    pub(crate) fn of(pair: &Pair, target: CopyUse) -> Result<Self> {
         let [Some(from), Some(to)] = pair.ends.each_ref().map(|end| end.store.mapped()) else {
             return Err(invalid("an operand is not a buffer"));
         };
@@ -149,8 +149,8 @@ impl Transfer {
         pair.expect_apart()?;
         let layouts = pair.ends.each_ref().map(|end| &end.layout);
         let operation = match pair.walk.conversion {
-            None if target == Target::Any && !stays_linear(layouts) => {
-                lower(context, &pair.walk, memory, Target::KernelNode)
+            None if target == CopyUse::Any && !stays_linear(layouts) => {
+                lower(context, &pair.walk, memory, CopyUse::KernelNode)
             }
             None if pair.is_empty() => lower_empty(context, memory),
             _ => lower(context, &pair.walk, memory, target),

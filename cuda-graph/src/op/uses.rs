@@ -70,12 +70,12 @@ pub(crate) struct Uses {
     pub(crate) holds: SmallVec<[Hold; 3]>,
     /// That of all operands. The owners keep it alive.
     context: Option<ContextId>,
-    unusual: Option<Box<Unusual>>,
+    constraints: Option<Box<Constraints>>,
 }
 
 /// What a kernel on device buffers does not have.
 #[derive(Clone, Debug, Default)]
-struct Unusual {
+struct Constraints {
     requirements: Vec<(Field, Requirement)>,
     /// The first thing wrong with the description. Every target refuses the operation with it.
     defect: Option<Error>,
@@ -148,7 +148,7 @@ impl Uses {
     }
 
     pub(super) fn require(&mut self, field: Field, requirement: Requirement) {
-        self.unusual.get_or_insert_default().requirements.push((field, requirement));
+        self.constraints.get_or_insert_default().requirements.push((field, requirement));
     }
 
     #[cold]
@@ -159,7 +159,7 @@ impl Uses {
 
     #[cold]
     pub(crate) fn reject(&mut self, error: Error) {
-        self.unusual.get_or_insert_default().defect.get_or_insert(error);
+        self.constraints.get_or_insert_default().defect.get_or_insert(error);
     }
 
     /// Adds all that `other` uses, for the fields that `rename` makes of its own.
@@ -173,8 +173,8 @@ impl Uses {
 
     pub(crate) fn forget(&mut self, is_replaced: impl Fn(Field) -> bool) {
         self.holds.retain(|hold| !is_replaced(hold.field));
-        if let Some(unusual) = &mut self.unusual {
-            unusual.requirements.retain(|&(field, _)| !is_replaced(field));
+        if let Some(constraints) = &mut self.constraints {
+            constraints.requirements.retain(|&(field, _)| !is_replaced(field));
         }
     }
 
@@ -182,7 +182,8 @@ impl Uses {
         for hold in self.holds.iter_mut().filter(|hold| is_meant(hold.field)) {
             hold.mode = AccessMode::Write;
         }
-        for (field, requirement) in self.unusual.iter_mut().flat_map(|it| &mut it.requirements) {
+        for (field, requirement) in self.constraints.iter_mut().flat_map(|it| &mut it.requirements)
+        {
             if let (true, Requirement::Unguarded(access)) = (is_meant(*field), requirement) {
                 access.assume_written();
             }
@@ -223,16 +224,16 @@ impl Uses {
     /// If so, it has no defect, and uses no pinned memory, graph allocation or condition.
     #[inline]
     pub(crate) fn is_plain(&self) -> bool {
-        self.unusual.is_none()
+        self.constraints.is_none()
     }
 
     #[inline]
     fn defect(&self) -> Option<&Error> {
-        self.unusual.as_ref()?.defect.as_ref()
+        self.constraints.as_ref()?.defect.as_ref()
     }
 
     fn requirements(&self) -> impl Iterator<Item = &(Field, Requirement)> {
-        self.unusual.iter().flat_map(|unusual| &unusual.requirements)
+        self.constraints.iter().flat_map(|constraints| &constraints.requirements)
     }
 
     #[inline]
@@ -265,7 +266,8 @@ impl Uses {
 
     /// Each condition among a kernel's arguments, with its offset.
     pub(super) fn condition_args(&mut self) -> impl Iterator<Item = (usize, &mut ConditionId)> {
-        let requirements = self.unusual.iter_mut().flat_map(|unusual| &mut unusual.requirements);
+        let requirements =
+            self.constraints.iter_mut().flat_map(|constraints| &mut constraints.requirements);
         requirements.filter_map(|requirement| match requirement {
             (Field::Arg(offset), Requirement::Declared(id)) => Some((usize::from(*offset), id)),
             _ => None,

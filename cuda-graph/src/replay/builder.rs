@@ -188,7 +188,7 @@ impl ReplayBuilder {
             self.defect.get_or_insert(invalid(cause));
         }
         let built = self.defect.map_or_else(|| Replay::of(Arc::new(self.plan), self.values), Err);
-        built.map_err(|error| error.attempting("build a replay"))
+        built.map_err(|error| error.reporting("build a replay"))
     }
 
     /// As [`build`](Self::build), with the steps of a program.

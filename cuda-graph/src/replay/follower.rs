@@ -10,7 +10,7 @@
 
 use std::{borrow::Cow, iter};
 
-use cuda_handles::{Error, ErrorKind, Launches, Result, unwitnessed};
+use cuda_handles::{Error, ErrorKind, Launches, Result, recoverably};
 use rustc_hash::FxHashMap;
 
 use super::{
@@ -164,7 +164,7 @@ impl Replay {
     #[cold]
     fn bring_up_all(&mut self) {
         let mut all = std::mem::take(&mut self.followers.all);
-        all.retain_mut(|follower| unwitnessed(|| self.bring_up(follower)).is_ok());
+        all.retain_mut(|follower| recoverably(|| self.bring_up(follower)).is_ok());
         self.followers.all = all;
     }
 }

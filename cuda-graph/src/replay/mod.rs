@@ -19,7 +19,7 @@ mod yields;
 use std::{fmt, sync::Arc};
 
 use bytemuck::Pod;
-use cuda_handles::{Completion, Error, Result, unwitnessed};
+use cuda_handles::{Completion, Error, Result, recoverably};
 
 pub use self::{
     builder::{ReplayBuilder, Step},
@@ -104,7 +104,7 @@ impl Replay {
             let name = plan.names[ring_plan.parameter.0];
             let ring = ring_plan
                 .first_slots(&plan.context, plan.slots)
-                .map_err(|e| e.attempting(format_args!("make the slots of `{name}`")))?;
+                .map_err(|e| e.reporting(format_args!("make the slots of `{name}`")))?;
             values[ring_plan.parameter.0] = ring.bound().buffer.clone();
             rings.push(ring);
         }
@@ -126,7 +126,7 @@ impl Replay {
     /// inputs and outputs are its own.
     pub fn instance(&self) -> Result<Self> {
         let mut instance = Self::of(self.plan.clone(), self.values.clone())
-            .map_err(|error| error.attempting("make an instance of a replay"))?;
+            .map_err(|error| error.reporting("make an instance of a replay"))?;
         instance.allow_rebuilds(self.running.may_rebuild);
         Ok(instance)
     }
@@ -167,7 +167,7 @@ impl Replay {
             drop(slot);
             self.turn_to(ring, next)
         };
-        write().map_err(|error: Error| error.attempting(format_args!("write {input:?}")))
+        write().map_err(|error: Error| error.reporting(format_args!("write {input:?}")))
     }
 
     fn turn_to(&mut self, ring: usize, slot: usize) -> Result<()> {
@@ -195,7 +195,7 @@ impl Replay {
     pub fn launch(&mut self, stream: &Stream) -> Result<()> {
         match self.status_output() {
             None => self.launch_from_top(stream, None),
-            Some(status) => unwitnessed(|| self.launch_watched(status, stream, true)).map(drop),
+            Some(status) => recoverably(|| self.launch_watched(status, stream, true)).map(drop),
         }
     }
 
@@ -203,7 +203,7 @@ impl Replay {
     /// [room](Stream::has_room) or for the launch before. No other thread may be filling the stream.
     pub fn try_launch(&mut self, stream: &Stream) -> Result<bool> {
         let is_ready = || Ok(stream.has_room()? && !self.must_await_status()?);
-        match is_ready().map_err(|error: Error| error.attempting("launch a replay"))? {
+        match is_ready().map_err(|error: Error| error.reporting("launch a replay"))? {
             true => self.launch(stream).map(|()| true),
             false => Ok(false),
         }
@@ -218,7 +218,7 @@ impl Replay {
         let mut prepare = || {
             self.free_outputs(stream, false)?;
             if self.running.is_due(&self.plan) {
-                unwitnessed(|| self.running.catch_up(&self.plan))?;
+                recoverably(|| self.running.catch_up(&self.plan))?;
             }
             self.let_go();
             if let Some(resumed) = &self.followers.latest {
@@ -227,7 +227,7 @@ impl Replay {
             }
             self.check_for(watch)
         };
-        let check = prepare().map_err(|error: Error| error.attempting("launch a replay"))?;
+        let check = prepare().map_err(|error: Error| error.reporting("launch a replay"))?;
         self.running.launch(stream, check)
     }
 
@@ -237,7 +237,7 @@ impl Replay {
     pub fn launch_with_outputs(&mut self, stream: &Stream) -> Result<Completion<Outputs>> {
         let may_be_skipped = match self.status_output() {
             None => self.launch_from_top(stream, None).map(|()| false),
-            Some(status) => unwitnessed(|| self.launch_watched(status, stream, false)),
+            Some(status) => recoverably(|| self.launch_watched(status, stream, false)),
         };
         self.completion(stream, may_be_skipped?)
     }

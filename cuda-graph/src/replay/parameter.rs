@@ -116,7 +116,7 @@ impl<V: Value> Parameter<V> {
         let value = (self.replay == replay).then(|| find(self.index)?.downcast_ref()).flatten();
         value.ok_or_else(|| {
             Error::new(ErrorKind::WrongGraph, "it belongs to another replay")
-                .attempting(format_args!("use parameter `{}`", self.name))
+                .reporting(format_args!("use parameter `{}`", self.name))
                 .with_label(Some(self.name))
         })
     }
@@ -174,7 +174,7 @@ impl<'a> Values<'a> {
         if value.is_some_and(|value| value.is::<Unasked>()) {
             let cause = "the block allocates, and did not ask for it when it was first recorded";
             return Err(invalid(cause)
-                .attempting(format_args!("use {parameter:?}"))
+                .reporting(format_args!("use {parameter:?}"))
                 .advising("ask for it each time"));
         }
         Ok(())

@@ -21,7 +21,7 @@ use crate::{
     device::context::Context,
     exec::InstantiateOptions,
     graph::{Graph, fits_in_body},
-    op::{ConditionalKind, Operation, Parts},
+    op::{ConditionalKind, Operation, OperationData},
     stream::capture::{Capture, CaptureOptions},
 };
 
@@ -100,7 +100,7 @@ pub(super) enum Work {
 
 impl Work {
     #[inline(always)]
-    pub(super) fn parts(&self) -> Option<&Parts> {
+    pub(super) fn parts(&self) -> Option<&OperationData> {
         if let Self::Operation(operation) = self { Some(&operation.0) } else { None }
     }
 
@@ -117,7 +117,7 @@ impl Work {
     /// Whether both do the same. A block does so only if it is the very same recording.
     #[inline(always)]
     pub(super) fn is_same(&self, other: &Self) -> bool {
-        let has_other_owner = |(old, new): (&Parts, &Parts)| {
+        let has_other_owner = |(old, new): (&OperationData, &OperationData)| {
             old.uses.owners().zip(new.uses.owners()).any(|(old, new)| old != new)
         };
         !self.parts().zip(other.parts()).is_some_and(has_other_owner) && self.is_same_in_full(other)
@@ -200,7 +200,7 @@ impl Plan {
 
     #[cold]
     pub(super) fn blame(&self, error: Error, verb: &str, step: StepIndex) -> Error {
-        error.attempting(format_args!("{verb} step {}", self.wiring.steps[step.0].number))
+        error.reporting(format_args!("{verb} step {}", self.wiring.steps[step.0].number))
     }
 
     #[inline]
@@ -217,7 +217,7 @@ impl Plan {
         let values = Values { is_block: true, ..self.values(all) };
         let (graph, ()) =
             Graph::capture_with(&self.context, options.clone(), |c| record(c, &values)).map_err(
-                |e| e.attempting(format_args!("record `{label}`")).with_label(Some(label)),
+                |e| e.reporting(format_args!("record `{label}`")).with_label(Some(label)),
             )?;
         Ok((graph.label(label.clone()), values.reads.into_inner()))
     }

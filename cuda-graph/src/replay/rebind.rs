@@ -143,7 +143,7 @@ impl Replay {
     #[cold]
     fn blame(&self, error: Error, bindings: &[Binding]) -> Error {
         let names = bindings.iter().map(|(index, _)| format!(" `{}`", self.plan.names[index.0]));
-        error.attempting(format_args!("set a replay's parameters{}", String::from_iter(names)))
+        error.reporting(format_args!("set a replay's parameters{}", String::from_iter(names)))
     }
 
     /// No parameter is listed twice. Unless this fails, `bindings` is left with the old values.

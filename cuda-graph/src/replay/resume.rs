@@ -1,6 +1,6 @@
 //! Launches that start at a label.
 
-use cuda_handles::{Completion, Error, Result, unwitnessed};
+use cuda_handles::{Completion, Error, Result, recoverably};
 
 use super::{Replay, plan::Start, ring::Outputs, status::Label, yields::Watch};
 use crate::stream::Stream;
@@ -19,8 +19,8 @@ impl Replay {
     /// [`NotFound`](crate::ErrorKind::NotFound) if the program has no such label.
     pub fn resume(&mut self, label: Label, stream: &Stream) -> Result<Completion<Outputs>> {
         let blame =
-            |error: Error| error.attempting(format_args!("resume a replay at label {label}"));
-        unwitnessed(|| self.launch_from(Start::At(label), stream, None).map_err(blame))?;
+            |error: Error| error.reporting(format_args!("resume a replay at label {label}"));
+        recoverably(|| self.launch_from(Start::At(label), stream, None).map_err(blame))?;
         self.watch_anew();
         self.completion(stream, false)
     }
@@ -51,6 +51,6 @@ impl Replay {
     pub fn prepare_resume(&mut self, label: Label) -> Result<()> {
         self.select_follower(Start::At(label))
             .and_then(|()| self.selected().map(drop))
-            .map_err(|error| error.attempting(format_args!("prepare a resume at label {label}")))
+            .map_err(|error| error.reporting(format_args!("prepare a resume at label {label}")))
     }
 }

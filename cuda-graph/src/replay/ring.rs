@@ -43,7 +43,7 @@ macro_rules! key {
                     let cause = "it moves at each launch, so the block would be recorded again each \
                         time; copy it in a step of its own";
                     return Err(invalid(cause)
-                        .attempting(format_args!("use {:?} in a captured block", $getter)));
+                        .reporting(format_args!("use {:?} in a captured block", $getter)));
                 }
                 self.get($getter.0)
             }
@@ -62,14 +62,14 @@ key! {
 }
 
 #[derive(Clone)]
-pub(super) struct Slot {
+pub(super) struct RingSlot {
     pub(super) buffer: Bound,
     pub(super) owner: Owner,
     /// Shared with the [`Outputs`] that have yet to be read from it.
     lease: Arc<()>,
 }
 
-impl Slot {
+impl RingSlot {
     pub(super) fn is_leased(&self) -> bool {
         Arc::strong_count(&self.lease) > 1
     }
@@ -87,17 +87,17 @@ pub(super) struct RingPlan {
     pub(super) parameter: ParameterIndex,
     len: usize,
     pub(super) role: Role,
-    allocate: fn(&Context, usize) -> Result<Slot>,
+    allocate: fn(&Context, usize) -> Result<RingSlot>,
     /// From one slot to another.
-    pub(super) copy: fn(&Slot, &Slot) -> Result<Transfer>,
+    pub(super) copy: fn(&RingSlot, &RingSlot) -> Result<Transfer>,
 }
 
-fn allocate<T: Pod, M: Allocate>(context: &Context, len: usize) -> Result<Slot> {
+fn allocate<T: Pod, M: Allocate>(context: &Context, len: usize) -> Result<RingSlot> {
     let buffer = Buffer::<T, M>::zeroed(context, len)?;
-    Ok(Slot { owner: buffer.owner(), buffer: Arc::new(buffer), lease: Arc::default() })
+    Ok(RingSlot { owner: buffer.owner(), buffer: Arc::new(buffer), lease: Arc::default() })
 }
 
-fn copy<T: Pod, M: Allocate>(from: &Slot, to: &Slot) -> Result<Transfer> {
+fn copy<T: Pod, M: Allocate>(from: &RingSlot, to: &RingSlot) -> Result<Transfer> {
     let [from, to] = [from, to].map(|slot| slot.buffer.downcast_ref::<Buffer<T, M>>());
     let (from, to) = from.zip(to).expect("a ring's slots are of its type");
     Transfer::new(&from.as_bytes(), &to.as_bytes())
@@ -112,7 +112,7 @@ impl RingPlan {
         Self { parameter, len, role, allocate: allocate::<T, M>, copy: copy::<T, M> }
     }
 
-    pub(super) fn new_slot(&self, context: &Context) -> Result<Slot> {
+    pub(super) fn new_slot(&self, context: &Context) -> Result<RingSlot> {
         (self.allocate)(context, self.len)
     }
 
@@ -125,7 +125,7 @@ impl RingPlan {
 }
 
 pub(super) struct Ring {
-    pub(super) slots: Vec<Slot>,
+    pub(super) slots: Vec<RingSlot>,
     /// The one that the parameter is bound to.
     pub(super) current: usize,
     /// How many launches go by until the slots are searched for free ones again.
@@ -133,14 +133,14 @@ pub(super) struct Ring {
 }
 
 impl Ring {
-    pub(super) fn bound(&self) -> &Slot {
+    pub(super) fn bound(&self) -> &RingSlot {
         &self.slots[self.current]
     }
 
     /// Gives up free slots for as long as there are more than `count` in all, and returns a free one, the
     /// bound one if it can. The more are held beyond `count`, the less often this looks at them.
     #[inline]
-    pub(super) fn sweep(&mut self, count: usize, on_drop: impl FnMut(&Slot)) -> Option<usize> {
+    pub(super) fn sweep(&mut self, count: usize, on_drop: impl FnMut(&RingSlot)) -> Option<usize> {
         let is_free = !self.bound().is_leased();
         let burst_has_ended = is_free && self.current > 0 && !self.slots[0].is_leased();
         if let Some(later) = self.searches_in.checked_sub(1).filter(|_| !burst_has_ended) {
@@ -153,7 +153,7 @@ impl Ring {
     }
 
     #[inline]
-    fn shrink_to(&mut self, count: usize, mut on_drop: impl FnMut(&Slot)) {
+    fn shrink_to(&mut self, count: usize, mut on_drop: impl FnMut(&RingSlot)) {
         let mut index = self.slots.len();
         while self.slots.len() > count && index > 0 {
             index -= 1;
@@ -171,7 +171,7 @@ impl Ring {
 /// launch wrote have a meaning.
 pub struct Outputs {
     pub(super) replay: GraphId,
-    pub(super) slots: Vec<(ParameterIndex, Slot)>,
+    pub(super) slots: Vec<(ParameterIndex, RingSlot)>,
     /// Of a program with checkpoints.
     pub(super) report: Option<Report>,
 }
@@ -182,7 +182,7 @@ impl Outputs {
     /// # Errors
     /// [`Yielded`](crate::ErrorKind::Yielded) if the launch ran nothing, because an earlier one yielded.
     pub fn read<T: Pod>(&self, output: Output<T>) -> Result<ReadGuard<'_, T>> {
-        self.expect_run().map_err(|error| error.attempting(format_args!("read {output:?}")))?;
+        self.expect_run().map_err(|error| error.reporting(format_args!("read {output:?}")))?;
         self.slot_of(output)
     }
 

@@ -7,7 +7,7 @@
 
 use std::mem;
 
-use cuda_handles::{ErrorKind, HostEffects, Owner, OwnerId, Reach, Result, unwitnessed};
+use cuda_handles::{ErrorKind, HostEffects, Owner, OwnerId, Reach, Result, recoverably};
 use scopeguard::{ScopeGuard, guard};
 
 use super::{
@@ -161,7 +161,7 @@ impl Running {
     fn apply_rest(&mut self, plan: &Plan, changes: &mut Changes, done: usize) -> Result<Applied> {
         let was_behind = self.behind.clone();
         self.behind.extend(changes[done..].iter().rev().map(|&(step, _)| step));
-        let outcome = unwitnessed(|| {
+        let outcome = recoverably(|| {
             // A rebuild can record blocks again, so this can unwind too.
             let mut trial = guard((&mut *self, &mut *changes), |(this, changes)| {
                 this.roll_back(plan, changes, was_behind);
@@ -198,7 +198,7 @@ impl Running {
     }
 
     /// Swaps the steps' work with `changes`, and accounts for the owners. Returns whether each new work
-    /// [can simply follow](crate::op::Parts::can_simply_follow) the old. The executable then holds its owners.
+    /// [can simply follow](crate::op::OperationData::can_simply_follow) the old. The executable then holds its owners.
     #[inline(always)]
     fn exchange(&mut self, changes: &mut Changes) -> bool {
         let Self { steps, spans, ledger, exec, .. } = self;

@@ -92,7 +92,7 @@ impl Outputs {
     /// [`Yielded`](ErrorKind::Yielded) if the launch ran nothing, because an earlier one yielded.
     pub fn status(&self) -> Result<Status> {
         let Some(report) = &self.report else { return Ok(Status::Done) };
-        self.expect_run().map_err(|error| error.attempting("give a launch's status"))?;
+        self.expect_run().map_err(|error| error.reporting("give a launch's status"))?;
         let status = Status::decode(self.slot_of(report.status)?[AT_END]);
         report.shared.is_seen.fetch_or(status != Status::Done, Relaxed);
         Ok(status)
@@ -141,7 +141,7 @@ impl Replay {
         stream: &Stream,
         fails_waits: bool,
     ) -> Result<bool> {
-        let blame = |error: Error| error.attempting("launch a replay");
+        let blame = |error: Error| error.reporting("launch a replay");
         let latest = self.latest_status(status).map_err(blame)?;
         if latest.is_some() {
             self.watch.iter_mut().for_each(Watch::silence);

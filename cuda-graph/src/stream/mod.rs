@@ -12,7 +12,7 @@ use cuda_handles::{self as handles, Completion, Custody, HostEffects, Result, sy
 use crate::{
     base::error::outside_its_graph,
     device::{context::Context, event::Event},
-    op::{Action, BoxedParts, EventRecord, EventWait, Hold, Operation, Parts, Priority},
+    op::{Action, EventRecord, EventWait, Hold, Operation, OperationBox, OperationData, Priority},
     strided::plan::Side,
 };
 
@@ -82,7 +82,7 @@ impl Stream {
         self.submit_lowered(operation.into().0)
     }
 
-    fn submit_lowered(&self, mut operation: BoxedParts) -> Result<()> {
+    fn submit_lowered(&self, mut operation: OperationBox) -> Result<()> {
         // Eager launches are bound by the host, and every instruction here shows in their rate. So
         // the common case is kept short and in one piece.
         if operation.is_unusual() || self.handle.context().has_captures() {
@@ -94,7 +94,7 @@ impl Stream {
     }
 
     #[inline(never)]
-    fn submit_unusual(&self, operation: BoxedParts) -> Result<()> {
+    fn submit_unusual(&self, operation: OperationBox) -> Result<()> {
         if self.handle.context().has_captures()
             && let Some(session) = recording::session_for(&self.handle, &operation)?
         {
@@ -141,7 +141,7 @@ impl Stream {
     #[inline(always)]
     unsafe fn enqueue(
         &self,
-        operation: &mut Parts,
+        operation: &mut OperationData,
         effects: impl AsRef<[HostEffects]>,
     ) -> Result<()> {
         operation.check(self.handle.context())?;

@@ -20,8 +20,8 @@ use rustc_hash::FxHashMap;
 use crate::{
     base::{id::Slot, sync::lock},
     device::event::EventId,
-    graph::{Definition, Importer, Link, Node, Place},
-    op::{Action, BoxedParts, Parts, Priority, Ptr},
+    graph::{Definition, Importer, Link, Node, NodePosition},
+    op::{Action, OperationBox, OperationData, Priority, Ptr},
 };
 
 pub(crate) struct Recording {
@@ -93,9 +93,9 @@ impl Recording {
     }
 
     /// The place of the stream's next work.
-    fn place(&self, point: &CapturePoint<'_>) -> Result<Place> {
+    fn place(&self, point: &CapturePoint<'_>) -> Result<NodePosition> {
         let link = |&(raw, data): &_| Ok(Link::from_raw(self.importer.slot_of(Ptr(raw))?, data));
-        Ok(Place {
+        Ok(NodePosition {
             parent: None,
             after: point.dependencies().iter().map(link).collect::<Result<_>>()?,
         })
@@ -105,7 +105,7 @@ impl Recording {
     pub(crate) fn append(
         &mut self,
         point: &CapturePoint<'_>,
-        add: impl FnOnce(&mut Definition, &GraphEditor<'_>, Place) -> Result<Slot>,
+        add: impl FnOnce(&mut Definition, &GraphEditor<'_>, NodePosition) -> Result<Slot>,
     ) -> Result<Node> {
         self.expect_not_lent()?;
         let place = self.place(point)?;
@@ -144,7 +144,7 @@ impl Session {
     }
 
     /// Fails the capture with this outcome if it is an error.
-    pub(crate) fn witness<T>(&self, outcome: Result<T>) -> Result<T> {
+    pub(crate) fn failing_on<T>(&self, outcome: Result<T>) -> Result<T> {
         if let Err(error) = &outcome
             && error.kind() != ErrorKind::Forked
         {
@@ -171,7 +171,7 @@ impl Session {
     pub(crate) fn submit(
         &self,
         stream: &handles::Stream,
-        mut operation: BoxedParts,
+        mut operation: OperationBox,
     ) -> Result<Node> {
         if let Action::Kernel(kernel) = &mut operation.action {
             kernel.inherit(Priority(stream.priority()));
@@ -191,7 +191,7 @@ impl Session {
             }
             Ok(node)
         };
-        self.witness(submit().map_err(|error| version.blame(error, "capture")))
+        self.failing_on(submit().map_err(|error| version.blame(error, "capture")))
     }
 }
 
@@ -203,12 +203,12 @@ fn sessions(context: &handles::Context) -> Result<Vec<Arc<Session>>> {
 
 /// If a capture has recorded `event`, makes `stream` go on from there and returns true.
 pub(crate) fn follow(stream: &handles::Stream, event: EventId) -> Result<bool> {
-    let blame = |error: Error| error.attempting("wait for an event");
+    let blame = |error: Error| error.reporting("wait for an event");
     for session in sessions(stream.context()).map_err(blame)?.iter().rev() {
         let latest = |r: &mut Recording| r.stand_ins.get(&event).cloned();
         if let Ok(Some(stand_in)) = session.with(latest) {
             return session
-                .witness(session.follow(stream, &stand_in).map_err(blame))
+                .failing_on(session.follow(stream, &stand_in).map_err(blame))
                 .map(|()| true);
         }
     }
@@ -227,14 +227,14 @@ pub(crate) fn expect_not_captured(event: &handles::Event) -> Result<()> {
     if ours.iter().any(|session| session.with(has_it).unwrap_or(false)) {
         let cause =
             "it is recorded in a capture, whose work does not run; wait for it after a launch";
-        return Err(Error::new(ErrorKind::Capturing, cause).attempting("wait for an event"));
+        return Err(Error::new(ErrorKind::Capturing, cause).reporting("wait for an event"));
     }
     Ok(())
 }
 
 /// Makes `stream` [follow] the event if `operation` is a wait, whose node alone would not wait for a
 /// record in the same launch.
-pub(crate) fn follow_if_wait(stream: &handles::Stream, operation: &Parts) -> Result<()> {
+pub(crate) fn follow_if_wait(stream: &handles::Stream, operation: &OperationData) -> Result<()> {
     if let Action::Wait(event) = operation.action {
         follow(stream, EventId::of(event.0))?;
     }
@@ -245,7 +245,7 @@ pub(crate) fn follow_if_wait(stream: &handles::Stream, operation: &Parts) -> Res
 /// stream into it.
 pub(crate) fn session_for(
     stream: &handles::Stream,
-    operation: &Parts,
+    operation: &OperationData,
 ) -> Result<Option<Arc<Session>>> {
     follow_if_wait(stream, operation)?;
     let find = || {

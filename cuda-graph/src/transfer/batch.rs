@@ -14,7 +14,7 @@ use super::{
 use crate::{
     base::error::invalid,
     memory::view::{IntoView, Pair, Source, Writable, trace},
-    op::{Target, Transfer},
+    op::{CopyUse, Transfer},
     stream::Stream,
     strided::plan::{DESTINATION, Route, SLOT_BYTES, SOURCE, Site},
 };
@@ -105,7 +105,7 @@ impl<'a> Batch<'a> {
         let number = self.pairs.len();
         let pair = Pair::of(source, destination);
         self.pairs
-            .push(pair.map_err(|e| e.attempting(format_args!("add copy {number} to a batch")))?);
+            .push(pair.map_err(|e| e.reporting(format_args!("add copy {number} to a batch")))?);
         Ok(())
     }
 
@@ -157,7 +157,7 @@ impl<'a> Batch<'a> {
                 trace::routed(pair, route);
                 let host = match route {
                     Route::Direct => {
-                        direct.push((pair, Transfer::of(pair, Target::Stream)?));
+                        direct.push((pair, Transfer::of(pair, CopyUse::Stream)?));
                         continue;
                     }
                     Route::Host => None,
@@ -188,7 +188,7 @@ impl<'a> Batch<'a> {
             ScopeGuard::into_inner(queue);
             Ok(())
         };
-        run().map_err(|error: Error| error.attempting("run a batch of copies"))
+        run().map_err(|error: Error| error.reporting("run a batch of copies"))
     }
 }
 

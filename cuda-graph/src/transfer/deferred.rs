@@ -14,7 +14,7 @@ use cuda_handles::{Access, AccessMode, Callback, Owner, Result};
 
 use super::task::Task;
 use crate::{
-    device::staging::Slot,
+    device::staging::StagingSlot,
     memory::view::{Handover, Loan, Pair},
     stream::Stream,
     strided::{
@@ -49,10 +49,10 @@ unsafe fn relay(
     stream: &Stream,
     walks: Vec<Walk>,
     stores: Stores,
-    slots: &[Slot<'_>],
+    slots: &[StagingSlot<'_>],
     claim: Claim,
 ) -> Result<()> {
-    let access = |slot: &Slot<'_>| slot.memory.access(0..SLOT_BYTES, AccessMode::Write);
+    let access = |slot: &StagingSlot<'_>| slot.memory.access(0..SLOT_BYTES, AccessMode::Write);
     let mut declared = slots.iter().map(access).collect::<Result<Vec<_>>>()?;
     let mut owners: Vec<_> = slots.iter().map(|slot| slot.memory.owner()).collect();
     if let Claim::Pinned(access, owner) = &claim {

@@ -18,7 +18,7 @@ use crate::{
         buffer::{DeviceBuffer, MemoryKind, Storage},
         view::{End, Handover, IntoView, Pair, Place, Source, Store, Writable, trace},
     },
-    op::{Operation, Target, Transfer},
+    op::{CopyUse, Operation, Transfer},
     stream::Stream,
     strided::{
         host::pointer,
@@ -72,7 +72,7 @@ where
             }))
         }
     };
-    copy().map_err(|error: Error| error.attempting("copy"))
+    copy().map_err(|error: Error| error.reporting("copy"))
 }
 
 /// Refuses a pair that cannot run now in `context`.
@@ -119,7 +119,7 @@ unsafe fn run(pair: &Pair, stream: Option<&Stream>, handover: &mut Handover) -> 
 unsafe fn recorded(pair: &Pair, sites: [Site; 2]) -> Result<Transfer> {
     match sites {
         [Site::Device | Site::Pinned, Site::Device | Site::Pinned] => {
-            Transfer::of(pair, Target::Any)
+            Transfer::of(pair, CopyUse::Any)
         }
         // SAFETY: the caller's promise.
         [Site::Borrowed | Site::File, Site::Device | Site::Pinned] => unsafe { snapshot(pair) },
@@ -199,7 +199,7 @@ unsafe fn take_route(
 }
 
 fn direct(pair: &Pair, stream: Option<&Stream>) -> Result<()> {
-    let operation = Operation::from(Transfer::of(pair, Target::Stream)?);
+    let operation = Operation::from(Transfer::of(pair, CopyUse::Stream)?);
     let (None, Some(context)) = (stream, pair.context()) else {
         return stream.map_or(Ok(()), |stream| stream.submit(operation));
     };

@@ -20,7 +20,7 @@ use cuda_handles::{Error, HostAccess, Result};
 use super::task::Task;
 use crate::{
     base::sync::lock,
-    device::{context::Context, staging::Slot},
+    device::{context::Context, staging::StagingSlot},
     memory::view::Pair,
     stream::Stream,
     strided::{
@@ -56,7 +56,7 @@ impl Lane<'_> {
 
 /// A chunk whose device's leg has been queued.
 struct Flight<'a> {
-    slot: Slot<'a>,
+    slot: StagingSlot<'a>,
     /// The host's leg, if that comes second.
     unpacking: Option<(&'a Task<'a>, Walk)>,
 }
@@ -66,7 +66,7 @@ impl<'a> Flight<'a> {
     ///
     /// # Safety
     /// As for [`run`].
-    unsafe fn land(self) -> Result<Slot<'a>> {
+    unsafe fn land(self) -> Result<StagingSlot<'a>> {
         self.slot.wait()?;
         // SAFETY: the caller's promise, and the slot is this thread's and has no work queued.
         self.unpacking.map_or(Ok(()), |(task, walk)| unsafe { task.on_host(&walk) })?;
@@ -90,7 +90,7 @@ impl<'a> Flights<'a> {
         &mut self,
         context: &'a Context,
         is_helper: bool,
-    ) -> Result<Option<Slot<'a>>> {
+    ) -> Result<Option<StagingSlot<'a>>> {
         if self.all.len() < self.wanted {
             let is_needed = self.all.is_empty() && !is_helper;
             if let Some(slot) = context.ring().take(context.handle(), is_needed)? {
@@ -105,7 +105,7 @@ impl<'a> Flights<'a> {
 }
 
 /// Chunks that threads take in turn.
-struct Queue<'a> {
+struct ChunkQueue<'a> {
     tasks: &'a [Task<'a>],
     /// For each task, how many chunks it and those before have.
     ends: Vec<usize>,
@@ -114,7 +114,7 @@ struct Queue<'a> {
     failure: Mutex<Option<Error>>,
 }
 
-impl<'a> Queue<'a> {
+impl<'a> ChunkQueue<'a> {
     fn new(tasks: &'a [Task<'a>]) -> Self {
         let mut sum = 0;
         let ends = tasks.iter().map(|task| {
@@ -167,7 +167,7 @@ impl<'a> Queue<'a> {
         &self,
         (task, chunk): (&Task<'_>, usize),
         host: Side,
-        slot: &Slot<'_>,
+        slot: &StagingSlot<'_>,
         lane: Lane<'_>,
     ) -> Result<Option<Walk>> {
         let (walk, operation) = self.in_turn(|| task.legs(chunk, host, slot))?;
@@ -254,7 +254,7 @@ pub(super) unsafe fn run(
     // Helpers cannot reach a per-thread stream. It has caught up, so the ring's does as well.
     let is_shared = |stream: &&Stream| !stream.handle().is_per_thread();
     let lane = lane.map(|lane| Lane { stream: lane.stream.filter(is_shared), ..lane });
-    let (queue, done) = (Queue::new(tasks), AtomicUsize::new(0));
+    let (queue, done) = (ChunkQueue::new(tasks), AtomicUsize::new(0));
     let count = |bytes, stops| {
         done.fetch_add(bytes, Relaxed);
         stops
@@ -291,7 +291,8 @@ pub(super) unsafe fn run_ahead(task: &Task<'_>, stream: &Stream) -> Result<bool>
     if slots.is_empty() {
         return Ok(false);
     }
-    let (queue, lane) = (Queue::new(slice::from_ref(task)), Lane { context, stream: Some(stream) });
+    let (queue, lane) =
+        (ChunkQueue::new(slice::from_ref(task)), Lane { context, stream: Some(stream) });
     let work = || {
         while let Some(chunk) = queue.pop() {
             // SAFETY: the caller's promise, the source of an upload is not pinned, and each chunk has an

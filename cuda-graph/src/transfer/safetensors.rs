@@ -121,7 +121,7 @@ impl TensorFile {
     /// [`ErrorKind::File`] if the file cannot be read, or is truncated or malformed.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Self::read(path).map_err(|error| error.attempting(format_args!("open {}", path.display())))
+        Self::read(path).map_err(|error| error.reporting(format_args!("open {}", path.display())))
     }
 
     fn read(path: &Path) -> Result<Self> {
@@ -165,7 +165,7 @@ impl TensorFile {
                 ErrorKind::NotFound,
                 format!("it is none of the file's {}", self.tensors.len()),
             )
-            .attempting(format_args!("find tensor `{name}`"))
+            .reporting(format_args!("find tensor `{name}`"))
         })
     }
 
@@ -236,7 +236,7 @@ impl Tensor {
         };
         (self.element_type().ok_or_else(unsupported))
             .and_then(|element| self.bytes().reinterpret(element, self.shape()))
-            .map_err(|error| error.attempting(format_args!("view tensor `{}`", self.name)))
+            .map_err(|error| error.reporting(format_args!("view tensor `{}`", self.name)))
     }
 
     /// Its bytes, whatever its type.

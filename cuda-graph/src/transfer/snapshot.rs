@@ -10,7 +10,7 @@ use crate::{
         buffer::{Memory, PinnedBuffer},
         view::{End, IntoView, Pair, Source},
     },
-    op::{Target, Transfer},
+    op::{CopyUse, Transfer},
     strided::{layout::Layout, plan::Site},
 };
 
@@ -33,7 +33,7 @@ pub(super) unsafe fn snapshot(pair: &Pair) -> Result<Transfer> {
         // SAFETY: the caller's promise, and nobody else has the new memory.
         unsafe { pipeline::run(&[Task::new(&packing, None, 1)], None, None) }?;
     }
-    Transfer::of(&Pair::new([End { store, layout, item }, to], None)?, Target::Any)
+    Transfer::of(&Pair::new([End { store, layout, item }, to], None)?, CopyUse::Any)
 }
 
 impl Transfer {
@@ -46,6 +46,6 @@ impl Transfer {
     {
         // SAFETY: the operands are borrowed until this returns.
         let transfer = Pair::of(source, destination).and_then(|pair| unsafe { snapshot(&pair) });
-        transfer.map_err(|error| error.attempting("describe a transfer"))
+        transfer.map_err(|error| error.reporting("describe a transfer"))
     }
 }

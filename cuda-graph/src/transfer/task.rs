@@ -5,9 +5,9 @@ use cuda_handles::{AccessMode, Reservation, Result};
 
 use crate::{
     base::error::invalid,
-    device::staging::Slot,
+    device::staging::StagingSlot,
     memory::{buffer::Storage, view::Pair},
-    op::{self, Operation, Target},
+    op::{self, CopyUse, Operation},
     strided::{
         host::{self, Stores},
         plan::{Chunks, DESTINATION, SOURCE, Side, Walk},
@@ -50,14 +50,14 @@ impl<'a> Task<'a> {
         &self,
         chunk: usize,
         host: Side,
-        slot: &Slot<'_>,
+        slot: &StagingSlot<'_>,
     ) -> Result<(Walk, Operation)> {
         let [ours, theirs] = self.chunks.staged(chunk, slot.memory.start());
         let device = self.pair.ends[1 - host].store.mapped();
         let device = device.ok_or_else(|| invalid("no operand is a buffer"))?;
         let (slot, mut memory) = (slot.memory.to_any(), [&device.memory; 2]);
         memory[host] = &slot;
-        Ok((ours, op::lower(&device.context, &theirs, memory, Target::Stream)?))
+        Ok((ours, op::lower(&device.context, &theirs, memory, CopyUse::Stream)?))
     }
 
     /// # Safety

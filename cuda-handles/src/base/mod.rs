@@ -3,8 +3,8 @@
 pub(crate) mod custody;
 pub(crate) mod error;
 pub(crate) mod poll;
-pub(crate) mod role;
 pub(crate) mod stream_id;
 pub(crate) mod sync;
+pub(crate) mod this_thread;
 pub(crate) mod trace;
 pub(crate) mod unwind;

@@ -7,7 +7,7 @@ use std::sync::{
 };
 
 pub(crate) use self::imp::*;
-use crate::base::role;
+use crate::base::this_thread;
 
 /// Locks a mutex of the standard library. Every change under our locks is a transaction, so a
 /// panic leaves nothing half done and poison means nothing.
@@ -48,7 +48,7 @@ impl<T> CheckedMutex<T> {
     /// Gives `None` if this thread has it already.
     #[inline]
     pub(crate) fn lock(&self) -> Option<CheckedGuard<'_, T>> {
-        let thread = role::thread_key();
+        let thread = this_thread::thread_key();
         if self.holder.load(Relaxed) == thread {
             return None;
         }

@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
-use crate::cleanup::Room;
+use crate::cleanup::JobSpace;
 
 /// A value with room for its place in the cleanup queue: see
 /// [`GraphEditor::attach_once`](crate::GraphEditor::attach_once). Beside the value it has only
@@ -12,7 +12,7 @@ use crate::cleanup::Room;
 #[repr(C)]
 pub struct Attachable<T> {
     /// First, so that it has the address of the whole.
-    _room: Room,
+    _room: JobSpace,
     value: T,
 }
 
@@ -20,7 +20,7 @@ impl<T> Attachable<T> {
     /// Wraps `value`.
     #[inline]
     pub fn new(value: T) -> Self {
-        Self { _room: Room::new(), value }
+        Self { _room: JobSpace::new(), value }
     }
 }
 

@@ -15,8 +15,8 @@ use std::{
 
 use crate::base::{
     poll::poll_until,
-    role::{self, Role},
     sync::lock,
+    this_thread::{self, ThreadKind},
     unwind::contain,
 };
 
@@ -33,7 +33,7 @@ impl Helper {
     fn start() -> io::Result<Self> {
         let (tasks, given) = mpsc::channel();
         let thread = thread::Builder::new().name("cuda-cleanup".into()).spawn(move || {
-            role::assume(Role::Cleanup);
+            this_thread::assume(ThreadKind::Cleanup);
             given.into_iter().for_each(contain);
         })?;
         Ok(Self { tasks, thread })

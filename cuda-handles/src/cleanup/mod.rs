@@ -15,5 +15,5 @@ pub(crate) use self::{
         FLUSH_PATIENCE, ReleaseThread, defer, is_exiting, on_exit, push, retry, start, try_flush,
         unless_exiting, watch, watch_closely,
     },
-    thread::{Job, Room, Watch, Watching},
+    thread::{Job, JobSpace, Watch, Watching},
 };

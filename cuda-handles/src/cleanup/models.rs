@@ -11,7 +11,7 @@ use std::{
 use loom::{cell::UnsafeCell, sync::mpsc, thread};
 
 use super::{
-    queue::{self, Queue},
+    queue::{self, JobQueue},
     thread::{Cleanup, Job, State},
 };
 
@@ -63,7 +63,7 @@ fn with_cleanup(scenario: fn(&Arc<Cleanup>, &Log), expected: &'static [u8]) {
     model.preemption_bound.get_or_insert(2);
     model.check(move || {
         let (cleanup, log) =
-            (Arc::new(Cleanup::new(crate::base::role::Role::Cleanup)), Log::default());
+            (Arc::new(Cleanup::new(crate::base::this_thread::ThreadKind::Cleanup)), Log::default());
         let shared = cleanup.clone();
         let worker = thread::spawn(move || drop(shared.run()));
         scenario(&cleanup, &log);
@@ -78,7 +78,7 @@ fn with_cleanup(scenario: fn(&Arc<Cleanup>, &Log), expected: &'static [u8]) {
 #[test]
 fn several_producers_against_the_drain() {
     loom::model(|| {
-        let (queue, log) = (Arc::new(Queue::new()), Log::default());
+        let (queue, log) = (Arc::new(JobQueue::new()), Log::default());
         let producers = [&[1, 2][..], &[3]].map(|names| {
             let (queue, log) = (queue.clone(), log.clone());
             thread::spawn(move || {

@@ -21,8 +21,8 @@ use super::{
 };
 use crate::base::{
     error::{Error, ErrorKind, Result},
-    role::{self, Role},
     sync::lock,
+    this_thread::{self, ThreadKind},
 };
 
 /// How long an exiting process waits for the job that a thread has in hand.
@@ -55,8 +55,8 @@ fn keep_until_exit(state: State) {
     }
 }
 
-fn spawn(role: Role, name: &str) -> Result<Arc<Cleanup>> {
-    let cleanup = Arc::new(Cleanup::new(role));
+fn spawn(this_thread: ThreadKind, name: &str) -> Result<Arc<Cleanup>> {
+    let cleanup = Arc::new(Cleanup::new(this_thread));
     let shared = cleanup.clone();
     let thread = thread::Builder::new()
         .name(name.into())
@@ -67,9 +67,9 @@ fn spawn(role: Role, name: &str) -> Result<Arc<Cleanup>> {
 }
 
 /// The caller holds [`STARTING`].
-fn spawn_once(worker: &Worker, role: Role, name: &str) -> Result<()> {
+fn spawn_once(worker: &Worker, this_thread: ThreadKind, name: &str) -> Result<()> {
     if worker.get().is_none() {
-        let cleanup = spawn(role, name)?;
+        let cleanup = spawn(this_thread, name)?;
         worker.get_or_init(|| cleanup);
     }
     Ok(())
@@ -85,7 +85,7 @@ pub(crate) fn start() -> Result<()> {
             return Err(refused("a fork handler"));
         }
     }
-    spawn_once(&CLEANUP, Role::Cleanup, "cuda-cleanup")?;
+    spawn_once(&CLEANUP, ThreadKind::Cleanup, "cuda-cleanup")?;
     // Exit handlers run last to first, and ours must run before that of this context's driver,
     // which may have been loaded since the last call.
     // SAFETY: the handler is a plain function that does not unwind.
@@ -97,7 +97,7 @@ pub(crate) fn start() -> Result<()> {
 
 #[cfg(unix)]
 extern "C" fn in_forked_child() {
-    role::mark_forked();
+    this_thread::mark_forked();
 }
 
 /// Runs `work` on a thread other than these, unless the process is exiting. The exit waits for it.
@@ -118,7 +118,7 @@ pub(crate) fn on_exit(hook: fn()) {
 }
 
 extern "C" fn at_exit() {
-    if role::is_forked() {
+    if this_thread::is_forked() {
         return;
     }
     *IS_EXITING.write().unwrap_or_else(PoisonError::into_inner) = true;
@@ -131,7 +131,7 @@ extern "C" fn at_exit() {
 
 /// In a forked child the job is leaked.
 fn push_to(worker: Option<&Arc<Cleanup>>, job: Job) {
-    match worker.filter(|_| !role::is_forked()) {
+    match worker.filter(|_| !this_thread::is_forked()) {
         Some(cleanup) => cleanup.push(job),
         None => mem::forget(job),
     }
@@ -152,7 +152,7 @@ impl ReleaseThread {
         Ok(Self(match lock(&RELEASE).entry(ordinal) {
             Entry::Occupied(entry) => entry.get().clone(),
             Entry::Vacant(entry) => {
-                entry.insert(spawn(Role::Release(ordinal), "cuda-release")?).clone()
+                entry.insert(spawn(ThreadKind::Release(ordinal), "cuda-release")?).clone()
             }
         }))
     }
@@ -174,7 +174,7 @@ impl ReleaseThread {
 /// As [`flush`], but it leaves out slow drops, and gives up after a while or where the thread must not wait.
 /// Returns whether it got through.
 pub(crate) fn try_flush() -> bool {
-    role::may_block().is_ok()
+    this_thread::may_block().is_ok()
         && CLEANUP.get().is_none_or(|cleanup| cleanup.flush_within(FLUSH_PATIENCE))
 }
 
@@ -190,7 +190,7 @@ pub(crate) fn watch(watch: impl Watch + 'static) {
 pub(crate) fn watch_closely(watch: Option<impl Watch + 'static>) -> Result<()> {
     if WAKE.get().is_none() {
         let _starting = lock(&STARTING);
-        spawn_once(&WAKE, Role::Wake, "cuda-wake")?;
+        spawn_once(&WAKE, ThreadKind::Wake, "cuda-wake")?;
     }
     let start = |state: &mut State| {
         state.watches.extend(watch.map(|watch| Box::new(watch) as Box<dyn Watch>));
@@ -231,7 +231,7 @@ pub(crate) fn retry<T: Send + 'static>(
 /// # Errors
 /// [`ErrorKind::WrongThread`] in a host callback, in an owner's drop, or in a closure that holds a lock.
 pub fn flush() -> Result<()> {
-    role::may_block().map_err(|error| error.attempting("flush the cleanup queue"))?;
+    this_thread::may_block().map_err(|error| error.reporting("flush the cleanup queue"))?;
     let Some(cleanup) = CLEANUP.get() else { return Ok(()) };
     for _ in 0..FLUSH_ROUNDS {
         let start = Instant::now();

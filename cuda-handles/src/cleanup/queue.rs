@@ -34,21 +34,21 @@ struct Node<S, F> {
 
 /// Room for a header at the start of a shared value, for [`Job::dropping`].
 #[repr(transparent)]
-pub(crate) struct Room<S>(UnsafeCell<MaybeUninit<Header<S>>>);
+pub(crate) struct JobSpace<S>(UnsafeCell<MaybeUninit<Header<S>>>);
 
 // SAFETY: only the value's one job touches it.
-unsafe impl<S> Sync for Room<S> {}
+unsafe impl<S> Sync for JobSpace<S> {}
 
-impl<S> Room<S> {
+impl<S> JobSpace<S> {
     #[inline]
     pub(crate) fn new() -> Self {
         Self(UnsafeCell::new(MaybeUninit::uninit()))
     }
 }
 
-impl<S> std::fmt::Debug for Room<S> {
+impl<S> std::fmt::Debug for JobSpace<S> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Room")
+        f.write_str("JobSpace")
     }
 }
 
@@ -122,11 +122,11 @@ impl<S> Drop for Job<S> {
     }
 }
 
-pub(crate) struct Queue<S> {
+pub(crate) struct JobQueue<S> {
     newest: AtomicPtr<Header<S>>,
 }
 
-impl<S> Queue<S> {
+impl<S> JobQueue<S> {
     pub(crate) fn new() -> Self {
         Self { newest: AtomicPtr::new(ptr::null_mut()) }
     }
@@ -149,26 +149,26 @@ impl<S> Queue<S> {
     }
 
     /// Takes every job pushed so far.
-    pub(crate) fn take(&self) -> Batch<S> {
+    pub(crate) fn take(&self) -> JobList<S> {
         let mut oldest = ptr::null_mut();
-        for job in Batch(self.newest.swap(ptr::null_mut(), Acquire)) {
+        for job in JobList(self.newest.swap(ptr::null_mut(), Acquire)) {
             job.next().store(oldest, Relaxed);
             oldest = job.into_raw().cast();
         }
-        Batch(oldest)
+        JobList(oldest)
     }
 }
 
-impl<S> Drop for Queue<S> {
+impl<S> Drop for JobQueue<S> {
     fn drop(&mut self) {
         drop(self.take());
     }
 }
 
 /// Owns a list of jobs that has left the queue.
-pub(crate) struct Batch<S>(*mut Header<S>);
+pub(crate) struct JobList<S>(*mut Header<S>);
 
-impl<S> Iterator for Batch<S> {
+impl<S> Iterator for JobList<S> {
     type Item = Job<S>;
 
     fn next(&mut self) -> Option<Job<S>> {
@@ -178,7 +178,7 @@ impl<S> Iterator for Batch<S> {
     }
 }
 
-impl<S> Drop for Batch<S> {
+impl<S> Drop for JobList<S> {
     fn drop(&mut self) {
         self.for_each(drop);
     }

@@ -11,11 +11,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::queue::{self, Queue};
+use super::queue::{self, JobQueue};
 use crate::base::{
     poll::pause_after,
-    role::{self, Role},
     sync::{Arc, AtomicBool, Condvar, Mutex, Parker},
+    this_thread::{self, ThreadKind},
     unwind::contain,
 };
 
@@ -23,7 +23,7 @@ use crate::base::{
 const TICK: Duration = Duration::from_millis(2);
 
 pub(crate) type Job = queue::Job<State>;
-pub(crate) type Room = queue::Room<State>;
+pub(crate) type JobSpace = queue::JobSpace<State>;
 
 /// Something that the cleanup thread polls, until it says that it is done.
 pub(crate) trait Watch: Send {
@@ -49,9 +49,9 @@ pub(crate) struct State {
 
 pub(super) struct Cleanup {
     /// That of the thread that runs the loop and of its helpers, and of no other.
-    role: Role,
-    from_others: Queue<State>,
-    from_itself: Queue<State>,
+    this_thread: ThreadKind,
+    from_others: JobQueue<State>,
+    from_itself: JobQueue<State>,
     pub(super) parker: Parker,
     stopping: AtomicBool,
     /// Whether the loop has ended. Its lock also orders the answers to flushes.
@@ -62,11 +62,11 @@ pub(super) struct Cleanup {
 }
 
 impl Cleanup {
-    pub(super) fn new(role: Role) -> Self {
+    pub(super) fn new(this_thread: ThreadKind) -> Self {
         Self {
-            role,
-            from_others: Queue::new(),
-            from_itself: Queue::new(),
+            this_thread,
+            from_others: JobQueue::new(),
+            from_itself: JobQueue::new(),
             parker: Parker::default(),
             stopping: AtomicBool::new(false),
             ended: Mutex::new(false),
@@ -77,7 +77,7 @@ impl Cleanup {
 
     /// Does not allocate, lock, call the driver or run user code.
     pub(super) fn push(&self, job: Job) {
-        let is_own = role::current() == self.role;
+        let is_own = this_thread::current() == self.this_thread;
         if (if is_own { &self.from_itself } else { &self.from_others }).push(job) {
             self.parker.wake();
         }
@@ -126,7 +126,7 @@ impl Cleanup {
             return;
         }
         self.parker.wake();
-        if role::current() == self.role {
+        if this_thread::current() == self.this_thread {
             return;
         }
         let start = Instant::now();
@@ -139,7 +139,7 @@ impl Cleanup {
 
     /// The cleanup thread's body. Returns its state, so that the caller decides what is leaked.
     pub(super) fn run(&self) -> State {
-        role::assume(self.role);
+        this_thread::assume(self.this_thread);
         let mut state = State::default();
         let mut last_tick = Instant::now();
         while !self.is_stopping() {
@@ -167,7 +167,7 @@ impl Cleanup {
         self.stopping.load(Relaxed)
     }
 
-    fn drain(&self, queue: &Queue<State>, state: &mut State) {
+    fn drain(&self, queue: &JobQueue<State>, state: &mut State) {
         for job in queue.take() {
             if self.is_stopping() {
                 self.from_itself.push(job);

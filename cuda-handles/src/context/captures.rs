@@ -12,8 +12,9 @@ use std::{
 use cuda_sys::{CUstream, CUstreamCaptureStatus as Status, Driver};
 
 use crate::base::{
-    error, role,
+    error,
     sync::{CheckedGuard, CheckedMutex, lock},
+    this_thread,
 };
 
 /// How long foreign owners wait for a gap between captures before new captures wait for them.
@@ -110,6 +111,6 @@ impl Captures {
     }
 
     pub(crate) fn lock(&self) -> error::Result<CheckedGuard<'_, ()>> {
-        self.graphs.lock().ok_or_else(role::reentered)
+        self.graphs.lock().ok_or_else(this_thread::reentered)
     }
 }

@@ -5,7 +5,7 @@ use std::ptr;
 
 use cuda_sys::{CUcontext, CUstreamCaptureMode, Driver};
 
-use crate::base::{error::Result, role};
+use crate::base::{error::Result, this_thread};
 
 /// Runs `call` with `context` current.
 ///
@@ -17,7 +17,7 @@ pub(super) unsafe fn with_context<T>(
     context: CUcontext,
     call: impl FnOnce(&Driver) -> Result<T>,
 ) -> Result<T> {
-    role::may_call_driver()?;
+    this_thread::may_call_driver()?;
     let mut current = ptr::null_mut();
     // SAFETY: `current` is a valid place, and the caller vouches for the context.
     unsafe {

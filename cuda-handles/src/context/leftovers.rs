@@ -20,9 +20,8 @@ use crate::{
     base::{
         error::{Error, ErrorKind, Result},
         poll::poll_until,
-        role,
         sync::lock,
-        trace,
+        this_thread, trace,
     },
     cleanup::{Watch, Watching},
     stream::{Drain, GLANCE},
@@ -89,7 +88,7 @@ impl Occasion {
 
 /// What one pause got through.
 #[derive(Default)]
-struct Batch {
+struct Releases {
     /// To drop once the pause is over.
     released: Vec<Leftover>,
     bytes: usize,
@@ -133,7 +132,7 @@ impl Context {
 
     /// For a thread that is about to make what may become a leftover. One that must not block goes on.
     pub(super) fn await_room_for_leftovers(&self) -> Result<()> {
-        if role::may_block().is_err() {
+        if this_thread::may_block().is_err() {
             return Ok(());
         }
         let Leftovers { pile, shrunk, .. } = &self.0.leftovers;
@@ -188,7 +187,7 @@ impl Context {
         lock(&self.0.leftovers.pile).pause_ends = None;
         drop(pausing);
 
-        let Batch { released, mut failures, bytes } = batch.unwrap_or_default();
+        let Releases { released, mut failures, bytes } = batch.unwrap_or_default();
         let (objects, took) = (released.len(), start.elapsed());
         drop(released);
         if let Some(reason) = occasion.reason() {
@@ -201,8 +200,9 @@ impl Context {
     }
 
     /// Releases as many leftovers as there are now, and ends the `pause`. No work is in flight.
-    fn release_pile(&self, occasion: Occasion, pause: impl Drop) -> Batch {
-        let (pile, mut pause, mut batch) = (&self.0.leftovers.pile, Some(pause), Batch::default());
+    fn release_pile(&self, occasion: Occasion, pause: impl Drop) -> Releases {
+        let (pile, mut pause, mut batch) =
+            (&self.0.leftovers.pile, Some(pause), Releases::default());
         let may_go_on = || occasion != Occasion::Idle || self.streams().are_idle();
         let count = lock(pile).len();
         for _ in (0..count).take_while(|_| may_go_on()) {

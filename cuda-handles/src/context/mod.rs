@@ -4,17 +4,17 @@
 mod captures;
 mod current;
 mod foreign;
+mod graph_copy_lock;
 mod leftovers;
-mod lineage;
 mod mapping;
 mod open;
+pub(crate) mod ownership;
 mod pile;
 mod pinned_cache;
 mod pool;
 mod reclaim;
 mod registered;
 mod side_stream;
-pub(crate) mod tenure;
 mod usage;
 
 use std::{
@@ -29,8 +29,8 @@ use cuda_sys::{
 };
 
 use self::{
-    captures::Captures, leftovers::Leftovers, lineage::Lineage, pinned_cache::PinnedCache,
-    pool::Pool, usage::Usage,
+    captures::Captures, graph_copy_lock::GraphCopyLock, leftovers::Leftovers,
+    pinned_cache::PinnedCache, pool::Pool, usage::Usage,
 };
 pub(crate) use self::{
     captures::is_capturing,
@@ -87,7 +87,7 @@ struct Inner {
     release_thread: cleanup::ReleaseThread,
     reclaimers: Mutex<Vec<Weak<dyn Reclaim>>>,
     captures: Captures,
-    lineage: Lineage,
+    graph_copy_lock: GraphCopyLock,
     waiting: Mutex<foreign::Waiting>,
     /// Held while a thread has two graphs locked that others can ask for in the other order.
     graph_pairs: Mutex<()>,
@@ -238,7 +238,7 @@ impl Context {
     /// This library's own calls do so already. Within `call`, one that uses a stream or waits gives
     /// [`ErrorKind::WrongThread`].
     pub fn changing_lineage<T>(&self, call: impl FnOnce() -> T) -> T {
-        self.0.lineage.changing(call)
+        self.0.graph_copy_lock.changing(call)
     }
 
     /// Runs `edit`, which locks two graphs that its thread has no exclusive borrow of.
@@ -286,8 +286,8 @@ impl Context {
         &self.0.captures
     }
 
-    pub(crate) fn lineage(&self) -> &Lineage {
-        &self.0.lineage
+    pub(crate) fn graph_copy_lock(&self) -> &GraphCopyLock {
+        &self.0.graph_copy_lock
     }
 
     pub(crate) fn pool(&self) -> &Pool {

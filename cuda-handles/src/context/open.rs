@@ -20,9 +20,8 @@ use crate::{
     base::{
         custody::{Custody, expect_handle},
         error::{Error, ErrorKind, Result},
-        role,
         sync::lock,
-        trace,
+        this_thread, trace,
         unwind::Contained,
     },
     cleanup,
@@ -104,7 +103,7 @@ impl Inner {
         };
         let (events, side_streams, blocking_stream, streams, leftovers, reclaimers) =
             Default::default();
-        let (captures, lineage, waiting, graph_pairs, usage, fault) = Default::default();
+        let (captures, graph_copy_lock, waiting, graph_pairs, usage, fault) = Default::default();
         Ok(Self {
             driver: driver.clone(),
             ordinal,
@@ -122,7 +121,7 @@ impl Inner {
             release_thread,
             reclaimers,
             captures,
-            lineage,
+            graph_copy_lock,
             waiting,
             graph_pairs,
             usage,
@@ -168,7 +167,7 @@ impl Context {
     pub fn new(driver: &Driver, ordinal: usize) -> Result<Self> {
         // SAFETY: there is no foreign context.
         unsafe { Self::open(driver, ordinal, None) }
-            .map_err(|error| error.attempting(format_args!("open device {ordinal}")))
+            .map_err(|error| error.reporting(format_args!("open device {ordinal}")))
     }
 
     /// Another library's context. A primary one gives what [`new`](Self::new) gives, and adopting that
@@ -186,7 +185,7 @@ impl Context {
         let custody = (is_adopted, Contained::new(Box::new(owner) as Value));
         // SAFETY: the caller's promise, and the context gets the owner below.
         let open = || unsafe {
-            role::may_call_driver()?;
+            this_thread::may_call_driver()?;
             cleanup::start()?;
             let (ordinal, is_primary) = expect_handle(raw).and_then(|()| identify(driver, raw))?;
             Self::open(driver, ordinal, (!is_primary).then_some(raw))
@@ -198,7 +197,7 @@ impl Context {
             }
             Err(error) => {
                 drop_without_context(driver, custody);
-                Err(error.attempting("take a raw context"))
+                Err(error.reporting("take a raw context"))
             }
         }
     }
@@ -206,7 +205,7 @@ impl Context {
     /// # Safety
     /// As for [`Inner::new`].
     unsafe fn open(driver: &Driver, ordinal: usize, foreign: Option<CUcontext>) -> Result<Self> {
-        role::may_call_driver()?;
+        this_thread::may_call_driver()?;
         let is_wanted = |open: &Handle<Inner>| {
             let its_foreign = (!open.origin.is_primary).then_some(open.raw.0);
             open.driver == *driver && open.ordinal == ordinal && its_foreign == foreign

@@ -20,8 +20,8 @@ use super::{
 use crate::{
     base::{
         error::{Error, ErrorKind, Result},
-        role,
         sync::lock,
+        this_thread,
     },
     context::ALIGNMENT,
     ownership::handle::Raw,
@@ -177,7 +177,7 @@ impl PinnedCache {
 impl Context {
     /// At least `len` bytes of whatever was there before.
     pub(crate) fn take_block(&self, len: usize) -> Result<Block> {
-        role::may_call_driver()?;
+        this_thread::may_call_driver()?;
         if len > MAX_LEN {
             return Err(Error::new(ErrorKind::OutOfMemory, format!("the limit is {MAX_LEN}")));
         }

@@ -12,10 +12,10 @@ use cuda_sys::Driver;
 use super::{Context, MemoryUse};
 use crate::{
     base::{
-        error::{Error, ErrorKind, Result, unwitnessed},
+        error::{Error, ErrorKind, Result, recoverably},
         poll::poll_until,
-        role,
         sync::lock,
+        this_thread,
     },
     cleanup,
     stream::Drain,
@@ -47,7 +47,7 @@ fn is_out_of_memory<T>(outcome: &Result<T>) -> bool {
 impl Context {
     /// The memory that this library's objects hold now.
     pub fn memory_in_use(&self) -> MemoryUse {
-        if role::is_forked() { MemoryUse::default() } else { self.usage().read() }
+        if this_thread::is_forked() { MemoryUse::default() } else { self.usage().read() }
     }
 
     /// The `device` and `pinned` memory that has been released and is kept for new allocations.
@@ -84,7 +84,7 @@ impl Context {
             }
             released.and(self.trim_caches()).and(self.destroy_spares())
         };
-        trim().map_err(|error| error.attempting("trim the context"))
+        trim().map_err(|error| error.reporting("trim the context"))
     }
 
     fn trim_caches(&self) -> Result<()> {
@@ -105,7 +105,7 @@ impl Context {
     }
 
     fn ask_reclaimers(&self) -> Result<()> {
-        role::may_block()?;
+        this_thread::may_block()?;
         let all = Vec::from_iter(lock(&self.0.reclaimers).iter().filter_map(Weak::upgrade));
         all.iter().for_each(|reclaimer| reclaimer.reclaim(self));
         self.drop_later(all);
@@ -200,7 +200,7 @@ impl Context {
         // Returns whether there is no more to try.
         let mut again = || {
             cleanup::try_flush();
-            let _ = unwitnessed(|| self.trim_caches());
+            let _ = recoverably(|| self.trim_caches());
             outcome = attempt();
             !is_out_of_memory(&outcome)
         };
@@ -226,7 +226,7 @@ impl Context {
         thread::sleep(DESTRUCTOR_LAG);
         cleanup::try_flush();
         self.await_slow_releases(give_up);
-        let _ = unwitnessed(|| self.trim_caches());
+        let _ = recoverably(|| self.trim_caches());
         attempt()
     }
 
@@ -256,7 +256,7 @@ impl Context {
         ));
         let has_caught_up =
             || cleanup::try_flush() && cleanup::await_slow_drops(Some(Instant::now()));
-        match role::may_block().is_ok() && !has_caught_up() {
+        match this_thread::may_block().is_ok() && !has_caught_up() {
             true => error.advising(
                 "cleanup is stuck in an owner's drop; release the lock or end the work that it waits for",
             ),

@@ -16,8 +16,8 @@ use scopeguard::{ScopeGuard, guard};
 use crate::{
     base::{
         error::{Error, ErrorKind, Result},
-        role,
         sync::lock,
+        this_thread,
     },
     bytes::{footprint::Footprint, footprint_set::FootprintSet, span::AccessMode},
     effects::failure::Failure,
@@ -177,7 +177,7 @@ impl Access {
     /// Refuses this if a guard conflicts with it now, as submitting it would.
     #[doc(hidden)]
     pub fn expect_unguarded(&self) -> Result<()> {
-        role::may_call_driver()?;
+        this_thread::may_call_driver()?;
         lock(&self.ledger.entries).expect_unguarded(&self.region)
     }
 

@@ -15,8 +15,8 @@ use cuda_sys::{CUDA_HOST_NODE_PARAMS, CUgraphNodeParams, CUgraphNodeType};
 use crate::{
     base::{
         error::{Error, ErrorKind, Result},
-        role::{self, Role},
         sync::lock,
+        this_thread::{self, ThreadKind},
         unwind::{Contained, contain},
     },
     bytes::span::AccessMode,
@@ -41,7 +41,7 @@ pub struct Callback(Arc<Inner>);
 
 struct Inner {
     body: Arc<Body>,
-    tally: Arc<Tally>,
+    tally: Arc<Runs>,
 }
 
 impl Drop for Inner {
@@ -54,11 +54,11 @@ struct Body {
     closure: Contained<Box<Closure>>,
     scope: CallbackScope,
     /// The tallies that no callback has now. So each lives as long as the body.
-    spare: Mutex<Vec<Arc<Tally>>>,
+    spare: Mutex<Vec<Arc<Runs>>>,
 }
 
 /// What the driver has a pointer to.
-struct Tally {
+struct Runs {
     body: Weak<Body>,
     outcomes: Mutex<Outcomes>,
 }
@@ -93,13 +93,13 @@ fn describe(panic: &(dyn Any + Send)) -> String {
 
 unsafe extern "C" fn trampoline(tally: *mut c_void) {
     // SAFETY: whoever queued `Callback::params` keeps the body alive until it has run, and so the tally.
-    unsafe { &*tally.cast::<Tally>() }.run();
+    unsafe { &*tally.cast::<Runs>() }.run();
 }
 
-impl Tally {
+impl Runs {
     fn run(&self) {
         let Some(body) = self.body.upgrade() else { return };
-        let role = role::assume(Role::Callback);
+        let this_thread = this_thread::assume(ThreadKind::Callback);
         let Body { closure, scope, .. } = &*body;
         let run = || closure(scope).err().map(|error| format!("failed: {error}"));
         let failure = panic::catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
@@ -113,7 +113,7 @@ impl Tally {
         if (outcomes.failures.len() as u64) < awaited + MAX_STRAY_FAILURES {
             outcomes.failures.extend(failure.map(|failure| (outcomes.ran, failure)));
         }
-        role::assume(role);
+        this_thread::assume(this_thread);
     }
 }
 
@@ -131,7 +131,7 @@ impl Callback {
     fn of(body: Arc<Body>) -> Self {
         let spare = lock(&body.spare).pop();
         let tally = spare.unwrap_or_else(|| {
-            Arc::new(Tally { body: Arc::downgrade(&body), outcomes: Mutex::default() })
+            Arc::new(Runs { body: Arc::downgrade(&body), outcomes: Mutex::default() })
         });
         *lock(&tally.outcomes) = Outcomes::default();
         Self(Arc::new(Inner { body, tally }))

@@ -10,7 +10,7 @@ use std::{
 };
 
 use crate::{
-    base::{error::Result, role, sync::lock},
+    base::{error::Result, sync::lock, this_thread},
     context::Context,
     ownership::owner::Owner,
     stream::{Fence, InCapture, Position, Stream, Submission},
@@ -63,7 +63,7 @@ impl fmt::Debug for LaunchLog {
 impl Launches {
     /// Events behind all of them that may not have finished.
     pub(crate) fn fences(&self, context: &Context) -> Result<Vec<Arc<Fence>>> {
-        role::may_call_driver()?;
+        this_thread::may_call_driver()?;
         let last = self.last.as_ref().map(Position::fence).transpose()?.flatten();
         let check =
             |fence: Arc<Fence>| context.expect_same(fence.context.id(), "a launch").map(|()| fence);

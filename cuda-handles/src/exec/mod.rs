@@ -27,11 +27,11 @@ use crate::{
     base::{
         custody::{Custody, expect_handle},
         error::{Error, ErrorKind, Result},
-        role,
         sync::lock,
+        this_thread,
     },
     bytes::span::{Reach, Span},
-    context::{Context, tenure::Tenure},
+    context::{Context, ownership::Ownership},
     effects::{HostEffects, access::Patience},
     exec::launches::{LaunchLog, Launches},
     graph::{Graph, GraphEditor},
@@ -55,7 +55,7 @@ struct Inner {
     is_lent: Arc<AtomicBool>,
     teardown: Teardown,
     remains: Mutex<Remains>,
-    tenure: Tenure,
+    ownership: Ownership,
     context: Context,
 }
 
@@ -89,7 +89,7 @@ impl Executable {
                 is_lent: Arc::default(),
                 teardown,
                 remains: Mutex::default(),
-                tenure: Tenure::MADE,
+                ownership: Ownership::MADE,
                 context: graph.context().clone(),
             }))
         });
@@ -118,8 +118,8 @@ impl Executable {
         raw: CUgraphExec,
         custody: Custody<impl Send + 'static>,
     ) -> Result<Self> {
-        let tenure = Tenure::begin(custody, context);
-        expect_handle(raw).map_err(|error| error.attempting("take a raw executable"))?;
+        let ownership = Ownership::begin(custody, context);
+        expect_handle(raw).map_err(|error| error.reporting("take a raw executable"))?;
         let (in_use, remains) = Default::default();
         Ok(Self(Handle::new(Inner {
             raw: Raw(raw),
@@ -127,7 +127,7 @@ impl Executable {
             is_lent: Arc::new(true.into()),
             teardown: Teardown::WhenIdle,
             remains,
-            tenure,
+            ownership,
             context: context.clone(),
         })))
     }
@@ -182,7 +182,7 @@ impl Executable {
             Ok(())
         };
         // Another library's executable is taken to have no user objects.
-        let load = if self.0.tenure.owner.is_some() { Load::BareLaunch } else { Load::Launch };
+        let load = if self.0.ownership.owner.is_some() { Load::BareLaunch } else { Load::Launch };
         let patience = if waits { Patience::Wait } else { Patience::Poll };
         let submission = Submission { capture: UNCAPTURABLE, load, patience, effects, reach };
         // SAFETY: as above.
@@ -192,7 +192,7 @@ impl Executable {
 
     #[inline]
     fn foreign_owner(&self) -> impl Iterator<Item = (Owner, Option<Span>)> {
-        self.0.tenure.owner.iter().map(|owner| (owner.clone(), None))
+        self.0.ownership.owner.iter().map(|owner| (owner.clone(), None))
     }
 
     /// The driver can fail a launch and yet run it, if another library synchronizes the stream just then. So
@@ -235,7 +235,7 @@ impl Executable {
     /// The launches that are queued so far. They outlast the executable.
     #[doc(hidden)]
     pub fn launches(&self) -> Launches {
-        if role::is_forked() { Launches::default() } else { lock(&self.0.in_use).clone() }
+        if this_thread::is_forked() { Launches::default() } else { lock(&self.0.in_use).clone() }
     }
 
     /// Makes the next launch follow those of another executable, on whichever stream.
@@ -249,7 +249,7 @@ impl Executable {
     /// Says what is left once the last handle is dropped.
     #[doc(hidden)]
     pub fn set_remains(&self, remains: Remains) {
-        if role::is_forked() {
+        if this_thread::is_forked() {
             return mem::forget(remains);
         }
         let old = mem::replace(&mut *lock(&self.0.remains), remains);
@@ -281,7 +281,7 @@ impl Executable {
         self.context().expect_same(graph.context().id(), "the graph")?;
         self.context().enter(|_| {
             // Without a clone, `&mut self` excludes other threads already.
-            let lock_shared = || role::expect_unlocked().map(|()| lock(&self.0.in_use));
+            let lock_shared = || this_thread::expect_unlocked().map(|()| lock(&self.0.in_use));
             let _in_use = self.0.is_shared().then(lock_shared).transpose()?;
             graph.edit_entered(|graph| edit(&ExecutableEditor { raw: self.0.raw.0, graph }))
         })

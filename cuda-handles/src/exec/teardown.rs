@@ -10,7 +10,7 @@ use std::{
 
 use super::{Executable, ExecutableEditor, Inner};
 use crate::{
-    base::{error::Result, role, sync::lock, trace, unwind::contain},
+    base::{error::Result, sync::lock, this_thread, trace, unwind::contain},
     cleanup,
     context::{Backlog, Context, Release, Size},
     graph::{Graph, GraphEditor},
@@ -88,14 +88,14 @@ impl Inner {
             // SAFETY: this is the last owner, and the driver lets launches in flight finish.
             let destroy = || unsafe { driver.cuGraphExecDestroy(self.raw.0) };
             match self.teardown {
-                Teardown::AtOnce => self.context.lineage().changing(destroy),
-                Teardown::WhenIdle => self.context.lineage().stalling(destroy),
+                Teardown::AtOnce => self.context.graph_copy_lock().changing(destroy),
+                Teardown::WhenIdle => self.context.graph_copy_lock().stalling(destroy),
             }
         })
     }
 
     fn tear_down(self) {
-        if self.teardown == Teardown::AtOnce || !self.tenure.is_ours {
+        if self.teardown == Teardown::AtOnce || !self.ownership.is_ours {
             return trace::released(Self::NAME, self.destroy());
         }
         let estimate = self.estimate();
@@ -124,7 +124,7 @@ impl Resource for Inner {
     const NAME: &'static str = "executable";
 
     fn destroy(self) -> Result<()> {
-        if !self.tenure.is_ours {
+        if !self.ownership.is_ours {
             return Ok(());
         }
         let stalls = self.teardown == Teardown::WhenIdle && !self.context.streams().are_idle();
@@ -136,12 +136,12 @@ impl Resource for Inner {
     }
 
     fn backlog(&self) -> impl Send + use<> {
-        (!role::is_forked()).then(|| Backlog::of_object(&self.context, self.estimate()))
+        (!this_thread::is_forked()).then(|| Backlog::of_object(&self.context, self.estimate()))
     }
 
     fn retire(self) {
         cleanup::retry(self, |exec| {
-            if exec.context.lineage().is_stalled() {
+            if exec.context.graph_copy_lock().is_stalled() {
                 return Some(exec);
             }
             exec.tear_down();
@@ -176,7 +176,7 @@ impl Executable {
     /// Its nodes name memory that nothing holds, so it is updated as a whole before it is launched.
     #[doc(hidden)]
     pub unsafe fn recycle(context: &Context, shape: &Shape) -> Option<(Self, Spare)> {
-        role::may_call_driver().ok()?;
+        this_thread::may_call_driver().ok()?;
         let take = || {
             context.take_leftover(|dropped: &Dropped| {
                 dropped.can_serve

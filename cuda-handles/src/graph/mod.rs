@@ -20,12 +20,11 @@ use crate::{
     base::{
         custody::{Custody, expect_handle},
         error::{Error, ErrorKind, Result},
-        role,
         sync::{CheckedMutex, lock, try_lock},
-        trace,
+        this_thread, trace,
     },
     cleanup::{self, Job, attachable::Attachable},
-    context::{Backlog, Context, Size, tenure::Tenure},
+    context::{Backlog, Context, Size, ownership::Ownership},
     ownership::handle::{Closed, Handle, Raw, Resource},
 };
 
@@ -92,7 +91,7 @@ impl Resource for Inner {
         cleanup::retry(self, |graph| {
             let execs = graph.execs();
             let locked: Option<Vec<_>> = execs.iter().map(|exec| try_lock(exec)).collect();
-            if locked.is_none() || graph.context.lineage().is_stalled() {
+            if locked.is_none() || graph.context.graph_copy_lock().is_stalled() {
                 return Some(graph);
             }
             let destroyed = graph.destroy_between_launches();
@@ -111,7 +110,7 @@ impl Graph {
         context
             // SAFETY: `raw` is a valid place.
             .enter(|driver| Ok(unsafe { driver.cuGraphCreate(&mut raw, 0) }?))
-            .map_err(|error| error.attempting("create a graph"))?;
+            .map_err(|error| error.reporting("create a graph"))?;
         Ok(Self::adopt(raw, context))
     }
 
@@ -132,12 +131,12 @@ impl Graph {
         raw: CUgraph,
         custody: Custody<impl Send + 'static>,
     ) -> Result<Self> {
-        let tenure = Tenure::begin(custody, context);
+        let ownership = Ownership::begin(custody, context);
         let take = |_: &Driver| {
             expect_handle(raw)?;
             let theirs = GraphEditor::new(raw, context);
-            if tenure.is_ours {
-                return theirs.attach(tenure.owner).map(|_| Self::adopt(raw, context));
+            if ownership.is_ours {
+                return theirs.attach(ownership.owner).map(|_| Self::adopt(raw, context));
             }
             let copy = theirs.try_clone().map_err(|error| match error.code() {
                 Some(CUresult::CUDA_ERROR_NOT_SUPPORTED) => (error
@@ -146,16 +145,16 @@ impl Graph {
                 .advising("adopt it, or borrow its executable"),
                 _ => error,
             })?;
-            match copy.edit(|copy| copy.attach(tenure.owner.clone())) {
+            match copy.edit(|copy| copy.attach(ownership.owner.clone())) {
                 Ok(_) => Ok(copy),
                 Err(error) => {
                     // The copy is listed with the original, and so must go before the owner.
-                    context.drop_later((copy, tenure.owner));
+                    context.drop_later((copy, ownership.owner));
                     Err(error)
                 }
             }
         };
-        context.enter(take).map_err(|error| error.attempting("take a raw graph"))
+        context.enter(take).map_err(|error| error.reporting("take a raw graph"))
     }
 
     /// Leaves the graph to whoever has its raw handle, such as a node that it was moved into. This handle
@@ -165,7 +164,7 @@ impl Graph {
     /// That one destroys it, and before its context.
     #[doc(hidden)]
     pub unsafe fn disown(&self) {
-        if !role::is_forked() {
+        if !this_thread::is_forked() {
             self.fulfil(ptr::null_mut());
         }
     }
@@ -209,7 +208,7 @@ impl Graph {
         &self,
         edit: impl FnOnce(&GraphEditor<'_>) -> Result<T>,
     ) -> Result<T> {
-        let locked = self.0.raw.lock().ok_or_else(role::reentered)?;
+        let locked = self.0.raw.lock().ok_or_else(this_thread::reentered)?;
         let raw = &*locked.value;
         if raw.0.is_null() {
             return Err(Error::new(
@@ -218,7 +217,7 @@ impl Graph {
             ));
         }
         let graph = GraphEditor::new(raw.0, self.context());
-        role::locked(|| edit(&GraphEditor { execs: Some(&self.0.execs), ..graph }))
+        this_thread::locked(|| edit(&GraphEditor { execs: Some(&self.0.execs), ..graph }))
     }
 
     /// The context that the graph belongs to.

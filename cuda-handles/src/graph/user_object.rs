@@ -65,7 +65,7 @@ impl UserObject {
     pub fn new(context: &Context, payload: impl Send + 'static) -> Result<Self> {
         let raw = context
             .enter(|driver| create(driver, payload))
-            .map_err(|error| error.attempting("create a user object"))?;
+            .map_err(|error| error.reporting("create a user object"))?;
         Ok(Self(Handle::new(Inner { raw: Raw(raw), context: context.clone() })))
     }
 

@@ -13,10 +13,10 @@ use crate::{
     base::{
         custody::Custody,
         error::{Error, ErrorKind, Result},
-        role, trace,
+        this_thread, trace,
     },
     bytes::span::{AccessMode, Span},
-    context::{Backlog, Context, Release, SMALL_BYTES, Size, tenure::Tenure},
+    context::{Backlog, Context, Release, SMALL_BYTES, Size, ownership::Ownership},
     ownership::{
         handle::{Boxed, Closed, Handle, Resource},
         owner::Owner,
@@ -35,14 +35,14 @@ struct Inner {
     /// Whether work that has not declared it can reach it: it is another library's, or its address has
     /// been given out.
     is_lent: AtomicBool,
-    tenure: Tenure,
+    ownership: Ownership,
     context: Context,
 }
 
 impl Inner {
     /// The bytes that count as in use.
     fn counted(&self) -> usize {
-        if self.tenure.owner.is_none() { self.len } else { 0 }
+        if self.ownership.owner.is_none() { self.len } else { 0 }
     }
 
     #[inline]
@@ -74,7 +74,7 @@ impl Resource for Inner {
     const NAME: &'static str = "device memory";
 
     fn destroy(self) -> Result<()> {
-        if self.tenure.is_ours { self.free() } else { Ok(()) }
+        if self.ownership.is_ours { self.free() } else { Ok(()) }
     }
 
     fn backlog(&self) -> impl Send + use<> {
@@ -82,7 +82,7 @@ impl Resource for Inner {
     }
 
     fn retire(self) {
-        if self.context.pool().exists() || !self.tenure.is_ours {
+        if self.context.pool().exists() || !self.ownership.is_ours {
             return trace::released(Self::NAME, self.destroy());
         }
         let held = Size { device: self.len, host: 0 };
@@ -144,14 +144,15 @@ impl DeviceMemory {
         len: usize,
         custody: Custody<impl Send + 'static>,
     ) -> Result<Self> {
-        let mut tenure = Tenure::begin(custody, context);
+        let mut ownership = Ownership::begin(custody, context);
         // An allocation of nothing can have no address.
-        tenure.is_ours &= (address, len) != (0, 0);
-        let is_pooled = foreign::check(context, address, len, tenure.is_ours).map_err(|error| {
-            error.attempting(format_args!("take {len} bytes of device memory at {address:#x}"))
-        })?;
+        ownership.is_ours &= (address, len) != (0, 0);
+        let is_pooled =
+            foreign::check(context, address, len, ownership.is_ours).map_err(|error| {
+                error.reporting(format_args!("take {len} bytes of device memory at {address:#x}"))
+            })?;
         let (is_lent, context) = (true.into(), context.clone());
-        Ok(Self(Handle::new(Inner { address, len, is_pooled, is_lent, tenure, context })))
+        Ok(Self(Handle::new(Inner { address, len, is_pooled, is_lent, ownership, context })))
     }
 
     fn allocate(context: &Context, len: usize, contents: Contents<'_>) -> Result<Self> {
@@ -173,12 +174,12 @@ impl DeviceMemory {
             })?;
             context.usage().device.fetch_add(len, Relaxed);
             context.streams().forget_writes(address, len);
-            let (is_lent, tenure, context) = (false.into(), Tenure::MADE, context.clone());
+            let (is_lent, ownership, context) = (false.into(), Ownership::MADE, context.clone());
             let memory =
-                Self(Handle::new(Inner { address, len, is_pooled, is_lent, tenure, context }));
+                Self(Handle::new(Inner { address, len, is_pooled, is_lent, ownership, context }));
             memory.initialize(contents).map(|()| memory)
         };
-        allocate().map_err(|e| e.attempting(format_args!("allocate {len} bytes of device memory")))
+        allocate().map_err(|e| e.reporting(format_args!("allocate {len} bytes of device memory")))
     }
 
     fn initialize(&self, contents: Contents<'_>) -> Result<()> {
@@ -218,15 +219,15 @@ impl DeviceMemory {
             );
             access.wait(self.context()).and_then(|()| self.download(offset, out))
         };
-        copy().map_err(|error| error.attempting("read device memory"))
+        copy().map_err(|error| error.reporting("read device memory"))
     }
 
     /// Copies what the bytes at `offset` hold now into `out`, and waits for no queued work. This is for
     /// watching a running kernel, so a value of more than one word can be torn.
     pub fn peek(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        (role::may_block().and_then(|()| within(offset, out.len(), self.len())))
+        (this_thread::may_block().and_then(|()| within(offset, out.len(), self.len())))
             .and_then(|_| self.download(offset, out))
-            .map_err(|error| error.attempting("peek at device memory"))
+            .map_err(|error| error.reporting("peek at device memory"))
     }
 
     /// `out` fits the memory at `offset`.

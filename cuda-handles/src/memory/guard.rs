@@ -14,7 +14,7 @@ use super::PinnedMemory;
 use crate::{
     base::{
         error::{Error, ErrorKind, Result},
-        role,
+        this_thread,
     },
     bytes::{
         footprint::Footprint,
@@ -29,7 +29,7 @@ use crate::{
 
 fn blame(error: Error, mode: AccessMode) -> Error {
     let verb = if mode == AccessMode::Read { "read" } else { "write" };
-    error.attempting(format_args!("{verb} pinned memory"))
+    error.reporting(format_args!("{verb} pinned memory"))
 }
 
 fn ended_early() -> Error {
@@ -44,7 +44,7 @@ pub struct Reservation(Access);
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        if !role::is_forked() {
+        if !this_thread::is_forked() {
             self.0.unguard();
         }
     }
@@ -142,8 +142,8 @@ impl PinnedMemory {
     }
 
     fn exclude(&self, access: Access, patience: Patience) -> Result<Option<Reservation>> {
-        role::may_call_driver()?;
-        patience.expect_allowed(role::expect_not_capturing)?;
+        this_thread::may_call_driver()?;
+        patience.expect_allowed(this_thread::expect_not_capturing)?;
         if self.is_lent() && !HostAccess::reach_undeclared(self.context(), patience)? {
             return Ok(None);
         }

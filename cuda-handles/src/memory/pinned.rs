@@ -137,7 +137,7 @@ impl PinnedMemory {
     /// The caller initializes all `len` bytes before anyone else sees them.
     fn allocate(context: &Context, len: usize) -> Result<Self> {
         let block = (context.take_block(len))
-            .map_err(|e| e.attempting(format_args!("allocate {len} bytes of pinned memory")))?;
+            .map_err(|e| e.reporting(format_args!("allocate {len} bytes of pinned memory")))?;
         Ok(Self::of(context, Backing::Block(block), len))
     }
 
@@ -156,7 +156,7 @@ impl PinnedMemory {
         let register = || context.enter_relaxed(|driver| Registered::new(driver, vec));
         (context.keep_pace_with_leftovers().and_then(|()| context.reclaiming(register)))
             .map(|registered| Self::of(context, Backing::Vec(registered), len))
-            .map_err(|error| error.attempting(format_args!("pin a `Vec` of {len} bytes")))
+            .map_err(|error| error.reporting(format_args!("pin a `Vec` of {len} bytes")))
     }
 
     /// Gives back the `Vec` of [`pin`](Self::pin). This waits for the device.
@@ -165,7 +165,7 @@ impl PinnedMemory {
     /// If it was no such `Vec`, or a clone or queued work still holds it. The memory comes back with
     /// the error.
     pub fn unpin<T: Pod>(self) -> Result<Vec<T>, (Self, Error)> {
-        let blame = |memory, error: Error| (memory, error.attempting("unpin memory"));
+        let blame = |memory, error: Error| (memory, error.reporting("unpin memory"));
         let invalid = |cause| Error::new(ErrorKind::InvalidArgument, cause);
         if !matches!(&self.0.backing, Backing::Vec(vec) if vec.is_of::<T>()) {
             return Err(blame(self, invalid("it was not pinned from a `Vec` of this type")));

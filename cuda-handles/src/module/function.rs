@@ -15,7 +15,7 @@ use crate::{
         custody::{Custody, expect_handle},
         error::{Error, ErrorKind, Result},
     },
-    context::{Context, tenure::Tenure},
+    context::{Context, ownership::Ownership},
     ownership::handle::Raw,
 };
 
@@ -59,7 +59,7 @@ impl Module {
         let context = self.context();
         let inner = context
             .reclaiming(|| context.enter_relaxed(find))
-            .map_err(|error| error.attempting(format_args!("find kernel `{name}`")))?;
+            .map_err(|error| error.reporting(format_args!("find kernel `{name}`")))?;
         Ok(Function(Arc::new(inner)))
     }
 }
@@ -75,7 +75,7 @@ impl Function {
         raw: CUfunction,
         custody: Custody<impl Send + 'static>,
     ) -> Result<Self> {
-        let tenure = Tenure::begin(custody, context);
+        let ownership = Ownership::begin(custody, context);
         // SAFETY: the caller's promise, both places are valid, and the name is a C string.
         let inspect = |driver: &Driver| unsafe {
             let (mut module, mut name) = (ptr::null_mut(), ptr::null());
@@ -84,10 +84,10 @@ impl Function {
             driver.cuFuncGetName(&mut name, raw)?;
             let (name, params) =
                 (CStr::from_ptr(name).to_string_lossy(), ParamInfo::of_unknown(driver, raw)?);
-            let module = Module::of(context, Raw(module), tenure, 0, declared::Kernels::new());
+            let module = Module::of(context, Raw(module), ownership, 0, declared::Kernels::new());
             Ok(Self(Arc::new(Inner { raw: Raw(raw), name: name.into(), params, module })))
         };
-        context.enter_relaxed(inspect).map_err(|error| error.attempting("take a raw kernel"))
+        context.enter_relaxed(inspect).map_err(|error| error.reporting("take a raw kernel"))
     }
 
     /// The kernel's name.

@@ -17,9 +17,9 @@ pub use self::{function::Function, params::ParamInfo};
 use crate::{
     base::{
         error::{Error, ErrorKind, Result},
-        role,
+        this_thread,
     },
-    context::{Context, Release, Size, tenure::Tenure},
+    context::{Context, Release, Size, ownership::Ownership},
     ownership::{
         handle::{Closed, Handle, Raw, Resource},
         owner::Owner,
@@ -42,7 +42,7 @@ struct Inner {
     raw: Raw<CUmod_st>,
     /// The size of what it was loaded from, or 0 if that is unknown.
     image_bytes: usize,
-    tenure: Tenure,
+    ownership: Ownership,
     context: Context,
     declared: declared::Kernels,
 }
@@ -51,11 +51,11 @@ impl Resource for Inner {
     const NAME: &'static str = "module";
 
     fn destroy(mut self) -> Result<()> {
-        if self.tenure.is_ours { self.release(&self.context.clone()) } else { Ok(()) }
+        if self.ownership.is_ours { self.release(&self.context.clone()) } else { Ok(()) }
     }
 
     fn retire(self) {
-        if self.tenure.is_ours {
+        if self.ownership.is_ours {
             let bytes = self.image_bytes + OVERHEAD_BYTES;
             let estimate = Size { device: bytes, host: bytes };
             self.context.clone().put_off(self, estimate, Size::default());
@@ -132,7 +132,7 @@ impl Module {
         let image_bytes = image.as_ref().map_or(0, |image| image.len());
         let load = || {
             let image = image.map_err(|cause| Error::new(ErrorKind::InvalidModule, cause))?;
-            role::may_block()?;
+            this_thread::may_block()?;
             context.keep_pace_with_leftovers()?;
             // Aligned for the binary formats, and terminated for text.
             let mut words = vec![0u64; image.len() / 8 + 1];
@@ -141,19 +141,19 @@ impl Module {
                 // SAFETY: the caller's promise.
                 context.enter_relaxed(|driver| unsafe { load(driver, words.as_ptr().cast()) })
             })?;
-            Ok(Self::of(context, raw, Tenure::MADE, image_bytes, declared::of(image)))
+            Ok(Self::of(context, raw, Ownership::MADE, image_bytes, declared::of(image)))
         };
-        load().map_err(|error: Error| error.attempting("load a module"))
+        load().map_err(|error: Error| error.reporting("load a module"))
     }
 
     fn of(
         context: &Context,
         raw: Raw<CUmod_st>,
-        tenure: Tenure,
+        ownership: Ownership,
         image_bytes: usize,
         declared: declared::Kernels,
     ) -> Self {
-        Self(Handle::new(Inner { raw, image_bytes, tenure, context: context.clone(), declared }))
+        Self(Handle::new(Inner { raw, image_bytes, ownership, context: context.clone(), declared }))
     }
 
     /// The context that the module belongs to.

@@ -18,7 +18,7 @@ use std::{
 };
 
 use crate::{
-    base::{error::Result, role, trace},
+    base::{error::Result, this_thread, trace},
     cleanup,
     ownership::owner::Owner,
 };
@@ -121,7 +121,7 @@ impl<R: Resource> Handle<R> {
 
     pub(crate) fn close(self) -> Result<Closed> {
         let close = || {
-            role::may_block()?;
+            this_thread::may_block()?;
             if self.is_shared() {
                 // The other references may be on their way out.
                 cleanup::flush()?;
@@ -131,7 +131,7 @@ impl<R: Resource> Handle<R> {
                 None => Ok(Closed::StillInUse),
             }
         };
-        close().map_err(|error| error.attempting(format_args!("close the {}", R::NAME)))
+        close().map_err(|error| error.reporting(format_args!("close the {}", R::NAME)))
     }
 }
 

@@ -16,8 +16,8 @@ use scopeguard::{ScopeGuard, guard};
 use super::{Stream, kind::Kind, queue::Queue};
 use crate::{
     base::{
-        error::{Error, ErrorKind, Result, Witness},
-        role,
+        error::{Error, ErrorKind, ErrorScope, Result},
+        this_thread,
     },
     context::is_capturing,
     effects::access::Patience,
@@ -53,7 +53,7 @@ pub struct ActiveCapture {
     stream: Stream,
     graph: Graph,
     /// `None` once the capture has ended.
-    witness: Option<Witness>,
+    scope: Option<ErrorScope>,
 }
 
 /// Where a capturing stream stands in its graph.
@@ -147,7 +147,7 @@ impl Queue {
         }
         let graph = GraphEditor::new(graph, &self.context);
         let point = CapturePoint { id: CaptureId(id), graph, stream, dependencies };
-        role::locked(|| visit(&point)).map(Some)
+        this_thread::locked(|| visit(&point)).map(Some)
     }
 
     /// Has `enqueue` add to the stream's capture, whose graph takes the owners.
@@ -195,7 +195,7 @@ impl Stream {
         };
         let (queue, captures) = (&self.0, self.context().captures());
         let begin = |driver: &Driver| {
-            role::may_block()?;
+            this_thread::may_block()?;
             if queue.kind == Kind::Default {
                 return Err(Error::new(
                     ErrorKind::Unsupported,
@@ -219,9 +219,13 @@ impl Stream {
             ScopeGuard::into_inner(counted);
             Ok(())
         };
-        self.context().enter(begin).map_err(|error| error.attempting("begin a capture"))?;
+        self.context().enter(begin).map_err(|error| error.reporting("begin a capture"))?;
         let graph = Graph::pending(self.context());
-        Ok(ActiveCapture { stream: self.clone(), graph, witness: Some(Witness::start(is_relaxed)) })
+        Ok(ActiveCapture {
+            stream: self.clone(),
+            graph,
+            scope: Some(ErrorScope::start(is_relaxed)),
+        })
     }
 
     /// Reads cannot ask a capturing stream for what is queued on it, so that is marked beforehand.
@@ -291,7 +295,7 @@ impl ActiveCapture {
     /// The first error that this library has given this thread since the capture began.
     #[doc(hidden)]
     pub fn first_error(&self) -> Option<Error> {
-        self.witness.as_ref()?.first_error()
+        self.scope.as_ref()?.first_error()
     }
 
     /// Takes every stream out of the capture, whatever the outcome.
@@ -303,14 +307,14 @@ impl ActiveCapture {
         let first = self.first_error();
         let ended = self.leave();
         let outcome = first.map_or(ended, Err).map(|()| self.graph.clone());
-        outcome.map_err(|error| error.attempting("capture a graph"))
+        outcome.map_err(|error| error.reporting("capture a graph"))
     }
 
     fn leave(&mut self) -> Result<()> {
-        if self.witness.take().is_none() {
+        if self.scope.take().is_none() {
             return Ok(());
         }
-        role::may_call_driver()?;
+        this_thread::may_call_driver()?;
         let (context, ended) = (self.stream.context(), self.end_in_driver());
         // A stream that stayed in the capture would hold its owners, and those of other libraries, for good.
         if ended.is_err() && !matches!(self.stream.is_capturing(), Ok(false)) {

@@ -14,8 +14,8 @@ use crate::{
     base::{
         error::{Error, ErrorKind, Result},
         poll::pause_after,
-        role,
         sync::lock,
+        this_thread,
     },
     effects::access::{Patience, Seq},
     ownership::handle::Handle,
@@ -46,7 +46,7 @@ enum Value<T> {
 }
 
 fn blame(error: Error) -> Error {
-    error.attempting("complete the queued work")
+    error.reporting("complete the queued work")
 }
 
 impl Completion {
@@ -96,7 +96,7 @@ impl<T> Completion<T> {
     /// [`wait`](Self::wait) then gives the value at once. Errors are those of that.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<bool> {
         if self.end.is_some() {
-            role::may_await_work().map_err(blame)?;
+            this_thread::may_await_work().map_err(blame)?;
         }
         let start = Instant::now();
         loop {
@@ -116,7 +116,7 @@ impl<T> Completion<T> {
     fn reach(&self, patience: Patience) -> Result<bool> {
         let Some((queue, end)) = &self.end else { return Ok(true) };
         let reach = || {
-            patience.expect_allowed(role::expect_not_capturing_strictly)?;
+            patience.expect_allowed(this_thread::expect_not_capturing_strictly)?;
             let is_done = queue.reach(*end, patience)?;
             if is_done {
                 queue.in_flight.report(*end)?;
@@ -139,7 +139,8 @@ impl<T> Completion<T> {
     /// Waits for the work to finish or fault, and reports nothing. Returns whether this thread could.
     fn await_end(&self) -> bool {
         self.end.as_ref().is_none_or(|(queue, end)| {
-            let wait = || role::may_await_work().and_then(|()| queue.reach(*end, Patience::Wait));
+            let wait =
+                || this_thread::may_await_work().and_then(|()| queue.reach(*end, Patience::Wait));
             *end <= queue.in_flight.done()
                 || wait().unwrap_or_else(|error| error.kind() == ErrorKind::DeviceFault)
         })

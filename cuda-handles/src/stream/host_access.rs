@@ -20,9 +20,9 @@ use super::{
 };
 use crate::{
     base::{
-        error::{Error, ErrorKind, Result, unwitnessed},
+        error::{Error, ErrorKind, Result, recoverably},
         poll::poll_until,
-        role,
+        this_thread,
     },
     bytes::span::{AccessMode, Demand, Reach, Span},
     context::{Context, is_capturing},
@@ -156,7 +156,7 @@ impl HostAccess {
     /// A device fault, a failure of a host callback that came before a write to what is read, and
     /// [`Capturing`](ErrorKind::Capturing) on a thread that is capturing, or if a capture hides such work.
     pub fn wait(&self, context: &Context) -> Result<()> {
-        role::may_await_results()?;
+        this_thread::may_await_results()?;
         let demand = Demand::new(&self.spans, self.is_lent);
         Self::reach(context, &demand, Patience::Wait)?;
         Failure::report(context.streams().failures_before(&demand)?.into_iter())
@@ -188,8 +188,8 @@ impl HostAccess {
     pub(crate) fn reach_undeclared(context: &Context, patience: Patience) -> Result<bool> {
         // No memory lies there, so only work that is unknown meets it.
         let nowhere = Demand::new(&[Span::new(0, 1, AccessMode::Read)], true);
-        let reach = |patience| unwitnessed(|| Self::reach(context, &nowhere, patience));
-        match patience.expect_allowed(role::may_block) {
+        let reach = |patience| recoverably(|| Self::reach(context, &nowhere, patience));
+        match patience.expect_allowed(this_thread::may_block) {
             Ok(()) => reach(patience),
             Err(refusal) => reach(Patience::Poll)?.then_some(true).ok_or(refusal),
         }
@@ -202,7 +202,7 @@ impl HostAccess {
         if self.spans.is_empty() {
             return Ok(());
         }
-        role::may_call_driver()?;
+        this_thread::may_call_driver()?;
         let demand = Demand::new(&self.spans, self.is_lent);
         let positions =
             Self::predecessors(stream.context(), &demand, Some(stream), Patience::Wait)?

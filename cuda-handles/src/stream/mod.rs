@@ -44,7 +44,7 @@ use crate::{
         error::{Error, Result},
         stream_id::StreamId,
     },
-    context::{Context, tenure::Tenure},
+    context::{Context, ownership::Ownership},
     effects::{EventUse, access::Patience, failure::QueuedRun},
     event::Event,
     ownership::handle::{Closed, Handle, Raw},
@@ -84,15 +84,21 @@ impl Stream {
             }
             Ok(())
         };
-        context.enter_relaxed(create).map_err(|error| error.attempting("create a stream"))?;
-        Ok(Self::of(context, raw, Kind::Explicit, priority, Tenure::MADE))
+        context.enter_relaxed(create).map_err(|error| error.reporting("create a stream"))?;
+        Ok(Self::of(context, raw, Kind::Explicit, priority, Ownership::MADE))
     }
 
-    fn of(context: &Context, raw: CUstream, kind: Kind, priority: i32, tenure: Tenure) -> Self {
+    fn of(
+        context: &Context,
+        raw: CUstream,
+        kind: Kind,
+        priority: i32,
+        ownership: Ownership,
+    ) -> Self {
         let (in_flight, is_lent, relay, wakers) = Default::default();
         let (raw, context) = (Raw(raw), context.clone());
         let queue =
-            Queue { raw, in_flight, is_lent, kind, priority, relay, wakers, tenure, context };
+            Queue { raw, in_flight, is_lent, kind, priority, relay, wakers, ownership, context };
         Self(Handle::new(queue))
     }
 
@@ -112,7 +118,7 @@ impl Stream {
         (self.context().expect_same(event.context().id(), "the event"))
             // SAFETY: the handle keeps the event alive.
             .and_then(|()| unsafe { self.record_raw(event.as_raw()) })
-            .map_err(|error| error.attempting("record an event"))
+            .map_err(|error| error.reporting("record an event"))
     }
 
     /// As [`record`](Self::record), for an event of any library.
@@ -141,7 +147,7 @@ impl Stream {
         (self.context().expect_same(event.context().id(), "the event"))
             // SAFETY: the handle keeps the event alive.
             .and_then(|()| unsafe { self.wait_for_raw(event.as_raw()) })
-            .map_err(|error| error.attempting("make a stream wait for an event"))
+            .map_err(|error| error.reporting("make a stream wait for an event"))
     }
 
     /// As [`wait_for`](Self::wait_for), for an event of any library.
@@ -206,7 +212,7 @@ impl Stream {
             let end = self.0.in_flight.submitted();
             self.0.fence_now(Patience::Wait).map(|_| Completion::at(self.0.clone(), end))
         };
-        mark().map_err(|error: Error| error.attempting("mark a completion"))
+        mark().map_err(|error: Error| error.reporting("mark a completion"))
     }
 
     /// Blocks until the work queued so far has finished.
@@ -214,7 +220,7 @@ impl Stream {
     /// # Errors
     /// A device fault, or a failure of a host callback in that work that no wait has reported yet.
     pub fn synchronize(&self) -> Result<()> {
-        self.0.synchronize().map_err(|error| error.attempting("complete the stream's work"))
+        self.0.synchronize().map_err(|error| error.reporting("complete the stream's work"))
     }
 
     /// The context that the stream belongs to.

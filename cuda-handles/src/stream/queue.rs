@@ -17,10 +17,10 @@ use super::{
 use crate::{
     base::{
         error::Result,
-        role,
         sync::{lock, try_lock},
+        this_thread,
     },
-    context::{Context, tenure::Tenure},
+    context::{Context, ownership::Ownership},
     effects::access::{Patience, Progress, Seq},
     ownership::handle::{Boxed, Raw, Resource},
 };
@@ -36,7 +36,7 @@ pub(super) struct Queue {
     pub(super) priority: i32,
     pub(super) relay: OnceLock<Arc<Relay>>,
     pub(super) wakers: Wakers,
-    pub(super) tenure: Tenure,
+    pub(super) ownership: Ownership,
     pub(super) context: Context,
 }
 
@@ -48,7 +48,7 @@ impl Resource for Queue {
             self.context.streams().shared.forget_dropped();
         }
         // SAFETY: this is the stream's last owner.
-        self.tenure.end(&self.context, |driver| unsafe { driver.cuStreamDestroy(self.raw.0) })
+        self.ownership.end(&self.context, |driver| unsafe { driver.cuStreamDestroy(self.raw.0) })
     }
 }
 
@@ -56,7 +56,7 @@ impl Queue {
     /// The closures that run under a lock must not use a stream, which could be to wait for themselves.
     #[inline]
     pub(super) fn lock(&self) -> Result<MutexGuard<'_, Open>> {
-        role::expect_unlocked().map(|()| lock(&self.in_flight.open))
+        this_thread::expect_unlocked().map(|()| lock(&self.in_flight.open))
     }
 
     /// Takes finished work out of the log. What it wrote behind an unreported failure is remembered.
@@ -116,12 +116,12 @@ impl Queue {
     /// Returns whether the work up to `seq` has finished. A `seq` that is only claimed so far
     /// stands for all the work before it.
     pub(super) fn reach(&self, seq: Seq, patience: Patience) -> Result<bool> {
-        role::may_call_driver()?;
+        this_thread::may_call_driver()?;
         if self.in_flight.done() < seq {
             let fence = match self.in_flight.fence_from(seq) {
                 None if self.in_flight.done() < seq => {
                     if patience == Patience::Wait {
-                        role::may_block()?;
+                        this_thread::may_block()?;
                     }
                     // Were `seq` submitted after the fence, that one would not cover it.
                     let seq = seq.min(self.in_flight.submitted());
@@ -144,7 +144,7 @@ impl Queue {
 
     /// It waits for an event, because `cuStreamSynchronize` can fail another thread's graph launch.
     pub(super) fn synchronize(&self) -> Result<()> {
-        role::may_await_work()?;
+        this_thread::may_await_work()?;
         let (end, fence) = self.context.enter(|driver| {
             let mut open = self.lock()?;
             if !open.held.is_empty() {

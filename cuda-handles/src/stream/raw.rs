@@ -10,9 +10,9 @@ use crate::{
     base::{
         custody::Custody,
         error::{Error, ErrorKind, Result},
-        role,
+        this_thread,
     },
-    context::{Context, tenure::Tenure},
+    context::{Context, ownership::Ownership},
 };
 
 impl Stream {
@@ -30,7 +30,7 @@ impl Stream {
         raw: CUstream,
         custody: Custody<impl Send + 'static>,
     ) -> Result<Self> {
-        let tenure = Tenure::begin(custody, context);
+        let ownership = Ownership::begin(custody, context);
         let kind = match raw {
             _ if raw.is_null() || raw == CU_STREAM_LEGACY => Kind::Default,
             _ if raw == CU_STREAM_PER_THREAD => Kind::PerThread(thread::current().id()),
@@ -45,20 +45,23 @@ impl Stream {
                     driver.cuStreamGetCtx(raw, &mut its_context)?;
                     driver.cuStreamGetPriority(raw, &mut priority)?;
                 }
-            } else if tenure.is_ours {
+            } else if ownership.is_ours {
                 let cause = "the default and the per-thread stream cannot be adopted; borrow them";
                 return Err(Error::new(ErrorKind::InvalidArgument, cause));
             }
             context.expect_raw(its_context)
         });
-        checked.map_err(|error| error.attempting("take a raw stream"))?;
-        let stream = Self::of(context, raw, kind, priority, tenure);
+        checked.map_err(|error| error.reporting("take a raw stream"))?;
+        let stream = Self::of(context, raw, kind, priority, ownership);
         stream.lend();
         Ok(stream)
     }
 
     pub(super) fn lend(&self) {
-        if !self.is_lent() && !self.0.is_lent.swap(true, Ordering::Relaxed) && !role::is_forked() {
+        if !self.is_lent()
+            && !self.0.is_lent.swap(true, Ordering::Relaxed)
+            && !this_thread::is_forked()
+        {
             self.context().streams().shared.insert(&self.0);
         }
     }

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, mem, task::Waker};
 
 use super::{queue::Queue, wakers::Place};
 use crate::{
-    base::{error::Result, role, sync::lock, unwind::contain},
+    base::{error::Result, sync::lock, this_thread, unwind::contain},
     cleanup::{self, Watch, Watching},
     effects::access::{Patience, Seq},
     ownership::handle::Handle,
@@ -39,7 +39,7 @@ impl Sleeper {
 
 impl Drop for Sleeper {
     fn drop(&mut self) {
-        if !role::is_forked() {
+        if !this_thread::is_forked() {
             let waker = lock(&self.queue.wakers).wakers.remove(&self.place);
             drop(waker);
         }

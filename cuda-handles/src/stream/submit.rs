@@ -17,7 +17,7 @@ use super::{
 use crate::{
     base::{
         error::{Error, ErrorKind, Result},
-        role,
+        this_thread,
     },
     bytes::span::{Reach, Span},
     effects::{
@@ -188,7 +188,7 @@ impl Stream {
                             let owners = operands.into_iter().map(|(owner, _)| owner);
                             let owners = owners.inspect(Owner::lend).collect();
                             let enqueue =
-                                |driver: &Driver, raw| role::locked(|| enqueue(driver, raw));
+                                |driver: &Driver, raw| this_thread::locked(|| enqueue(driver, raw));
                             queue.capture_work(driver, owners, enqueue).map(|()| true)
                         }
                         InCapture::Refuse(reason) => Err(refuse_to_capture(reason)),
@@ -223,7 +223,7 @@ impl Stream {
             if has_effects {
                 self.claim(effects, seq)?;
             }
-            role::locked(|| enqueue(driver, queue.raw.0))?;
+            this_thread::locked(|| enqueue(driver, queue.raw.0))?;
             ScopeGuard::into_inner(claims);
             if has_effects {
                 self.expect_runs(open, effects);

@@ -5,11 +5,11 @@
 
 use rustc_hash::FxHashSet;
 
-use super::{Topology, order::Order};
+use super::{Topology, order::NodeOrder};
 use crate::base::id::Slot;
 
 /// What must move for a new edge to follow the order.
-enum Move {
+enum Reordering {
     Nothing,
     /// Its source and what that depends on, to before its target.
     Earlier(FxHashSet<Slot>),
@@ -54,21 +54,21 @@ impl Topology {
     }
 
     /// Gives `None` if the edge closes a cycle.
-    fn move_for(&self, from: Slot, to: Slot) -> Option<Move> {
+    fn move_for(&self, from: Slot, to: Slot) -> Option<Reordering> {
         if self.rank(from) <= self.rank(to) {
-            return (from != to).then_some(Move::Nothing);
+            return (from != to).then_some(Reordering::Nothing);
         }
         let between = self.rank(to)..self.rank(from);
         let is_between = |slot| between.contains(&self.rank(slot));
         let (mut back, mut forth) = (Search::new(from), Search::new(to));
         loop {
             match back.step(|slot, nth| Some(self[slot].after.get(nth)?.from), is_between) {
-                None => return Some(Move::Earlier(back.found)),
+                None => return Some(Reordering::Earlier(back.found)),
                 Some(slot) if slot == to => return None,
                 Some(_) => {}
             }
             match forth.step(|slot, nth| Some(self[slot].before.get(nth)?.to), is_between) {
-                None => return Some(Move::Later(forth.found)),
+                None => return Some(Reordering::Later(forth.found)),
                 Some(slot) if slot == from => return None,
                 Some(_) => {}
             }
@@ -83,13 +83,13 @@ impl Topology {
     /// does not instantiate that.
     pub(super) fn order_for(&mut self, from: Slot, to: Slot) {
         let (nodes, is_earlier) = match self.move_for(from, to) {
-            None | Some(Move::Nothing) => return,
-            Some(Move::Earlier(nodes)) => (nodes, true),
-            Some(Move::Later(nodes)) => (nodes, false),
+            None | Some(Reordering::Nothing) => return,
+            Some(Reordering::Earlier(nodes)) => (nodes, true),
+            Some(Reordering::Later(nodes)) => (nodes, false),
         };
         let nodes = self.in_order(nodes);
         let mut order = self.order.take().unwrap_or_else(|| {
-            let mut order = Box::<Order>::default();
+            let mut order = Box::<NodeOrder>::default();
             let all = self.in_order(self.iter().map(|(slot, _)| slot));
             all.into_iter().for_each(|slot| order.push(slot));
             order

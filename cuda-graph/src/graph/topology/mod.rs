@@ -19,7 +19,7 @@ use cuda_handles::sys::{self, CUgraph_st, CUgraphEdgeData, CUgraphNode_st};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use self::order::Order;
+use self::order::NodeOrder;
 use crate::{
     base::id::{GraphId, Serial, Slot},
     op::Ptr,
@@ -144,7 +144,7 @@ pub(crate) struct Topology {
     vacant: Vec<Slot>,
     next_serial: Serial,
     /// One that all edges follow. Until an edge leads to an older node, the order of adding serves.
-    order: Option<Box<Order>>,
+    order: Option<Box<NodeOrder>>,
     interiors: FxHashMap<Slot, Interior>,
     pairing_order: OnceLock<Vec<Slot>>,
     /// Whether a node was ever removed from it, or from a graph that it has a copy of. The driver's numbers

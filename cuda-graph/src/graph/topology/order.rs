@@ -14,13 +14,13 @@ const END: u64 = 1 << 63;
 const SPACING: u64 = 1 << 30;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Order {
+pub(super) struct NodeOrder {
     /// By slot.
     ranks: Vec<u64>,
     slots: BTreeMap<u64, Slot>,
 }
 
-impl Order {
+impl NodeOrder {
     pub(super) fn rank(&self, slot: Slot) -> u64 {
         self.ranks[slot.index()]
     }
@@ -77,7 +77,7 @@ mod tests {
 
     #[test]
     fn nodes_keep_their_order_however_many_move_into_one_gap() {
-        let (mut order, mut list) = (Order::default(), Vec::from_iter((0..3000).map(Slot)));
+        let (mut order, mut list) = (NodeOrder::default(), Vec::from_iter((0..3000).map(Slot)));
         list.iter().for_each(|&slot| order.push(slot));
         for step in 0..9000 {
             let (slot, at) = (list.pop().unwrap(), [0, 7, step / 6][step % 3]);

@@ -51,9 +51,8 @@ impl<T: Pod> DeviceBuffer<T> {
             if address.is_multiple_of(align_of::<T>() as u64) {
                 return Ok(bytes);
             }
-            Err(invalid(format!("it is not a multiple of {}", align_of::<T>())).attempting(
-                format_args!("make a buffer of `{}` at {address:#x}", type_name::<T>()),
-            ))
+            Err(invalid(format!("it is not a multiple of {}", align_of::<T>()))
+                .reporting(format_args!("make a buffer of `{}` at {address:#x}", type_name::<T>())))
         });
         match checked {
             Ok(bytes) => {
@@ -89,7 +88,7 @@ impl<T: Pod> DeviceBuffer<T> {
         let mut elements = Vec::new();
         elements.try_reserve_exact(self.len()).map_err(|error| {
             Error::new(ErrorKind::OutOfMemory, error.to_string())
-                .attempting(format_args!("download {} bytes", self.bytes.len()))
+                .reporting(format_args!("download {} bytes", self.bytes.len()))
         })?;
         elements.resize(self.len(), T::zeroed());
         copy(&self.memory, self.bytes.start, bytemuck::cast_slice_mut(&mut elements))?;

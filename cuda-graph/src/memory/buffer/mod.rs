@@ -45,7 +45,7 @@ pub struct Buffer<T, M> {
 fn byte_len<T>(len: usize) -> Result<usize> {
     let invalid = |cause: &str| {
         Error::new(ErrorKind::InvalidArgument, cause)
-            .attempting(format_args!("make a buffer of {len} `{}`", type_name::<T>()))
+            .reporting(format_args!("make a buffer of {len} `{}`", type_name::<T>()))
     };
     if size_of::<T>() == 0 {
         return Err(invalid("the type has no size"));
@@ -97,7 +97,7 @@ impl<T: Pod, M: Memory> Buffer<T, M> {
     /// A buffer for some of these elements. Pinned slices that do not overlap are guarded apart.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let Range { start, end } = resolve((range.start_bound(), range.end_bound()), self.len())
-            .map_err(|error| error.attempting("slice a buffer"))?;
+            .map_err(|error| error.reporting("slice a buffer"))?;
         let byte = |index| self.bytes.start + index * size_of::<T>();
         Ok(Self { bytes: byte(start)..byte(end), ..self.clone() })
     }

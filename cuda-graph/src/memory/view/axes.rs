@@ -13,7 +13,7 @@ impl End {
         verb: &str,
         change: &mut dyn FnMut(&mut Layout) -> Result<()>,
     ) -> Result<()> {
-        change(&mut self.layout).map_err(|error| error.attempting(format_args!("{verb} a view")))
+        change(&mut self.layout).map_err(|error| error.reporting(format_args!("{verb} a view")))
     }
 }
 

@@ -37,7 +37,7 @@ impl<M: Allocate> View<Dynamic, M> {
     /// New row-major elements whose bytes are zero, on the device or pinned.
     pub fn zeroed(context: &Context, element: ElementType, shape: &[usize]) -> Result<Self> {
         let bytes =
-            byte_count(shape, element.size()).map_err(|e| e.attempting("allocate a view"))?;
+            byte_count(shape, element.size()).map_err(|e| e.reporting("allocate a view"))?;
         Buffer::<u8, M>::zeroed(context, bytes)?.into_view()?.reinterpret(element, shape)
     }
 }
@@ -65,6 +65,6 @@ impl<T: Pod, M: Memory> View<T, M> {
         let unaligned =
             || invalid(format!("{:#x} is not aligned for {}", self.start(), self.end.item));
         (self.end.layout.contiguous().and_then(|bytes| buffer(bytes).ok_or_else(unaligned)))
-            .map_err(|error: Error| error.attempting("make a buffer of a view"))
+            .map_err(|error: Error| error.reporting("make a buffer of a view"))
     }
 }

@@ -43,7 +43,7 @@ impl<T> PinnedView<T> {
     fn guard(&self, mode: AccessMode, waits: bool) -> Result<Option<ViewGuard<'_, T>>> {
         let End { store, layout, .. } = &self.end;
         if mode == AccessMode::Write {
-            layout.expect_distinct().map_err(|error| error.attempting("write pinned memory"))?;
+            layout.expect_distinct().map_err(|error| error.reporting("write pinned memory"))?;
         }
         let reservation = match store.pinned() {
             Some(memory) if !waits => memory.try_reserve(layout.footprint()?, mode)?,

@@ -29,7 +29,7 @@ impl End {
     }
 
     fn as_slice<T>(&self) -> Result<*mut [T]> {
-        let blame = |error: cuda_handles::Error| error.attempting("make a slice of a view");
+        let blame = |error: cuda_handles::Error| error.reporting("make a slice of a view");
         let address = self.store.base() as usize + self.layout.contiguous().map_err(blame)?.start;
         if !address.is_multiple_of(align_of::<T>()) {
             return Err(blame(invalid(format!("{address:#x} is not aligned for {}", self.item))));
@@ -102,7 +102,7 @@ as_slices!([] Vec<T>, [const N: usize] [T; N]);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub fn hand_over<T: Element + Send>(vec: &mut Vec<T>) -> Result<View<T, Taken<'_, T>>> {
-    let item = Item::of_writable::<T>().map_err(|error| error.attempting("make a view"))?;
+    let item = Item::of_writable::<T>().map_err(|error| error.reporting("make a view"))?;
     let (bytes, start) = (vec.len() * item.size(), vec.as_mut_ptr().cast());
     Ok(View::of(End::on_host(start, bytes, item, Some(ptr::from_mut(vec).expose_provenance()))))
 }

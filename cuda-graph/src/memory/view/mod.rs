@@ -93,7 +93,7 @@ impl<T: Element, P> View<T, P> {
     /// # Errors
     /// If `T` has no [`ElementType`].
     pub fn untyped(self) -> Result<View<Dynamic, P>> {
-        self.end.item.number().map_err(|error| error.attempting("drop a view's type"))?;
+        self.end.item.number().map_err(|error| error.reporting("drop a view's type"))?;
         Ok(View::of(self.end))
     }
 }
@@ -110,7 +110,7 @@ impl<P> View<Dynamic, P> {
         let (ours, theirs) = (self.end.item, Item::of::<T>()?);
         if ours != theirs {
             let cause = format!("its elements are {ours}");
-            return Err(invalid(cause).attempting(format_args!("view it as {theirs}")));
+            return Err(invalid(cause).reporting(format_args!("view it as {theirs}")));
         }
         Ok(View::of(self.end))
     }
@@ -124,7 +124,7 @@ impl<P> View<u8, P> {
     pub fn reinterpret(self, element: ElementType, shape: &[usize]) -> Result<View<Dynamic, P>> {
         let layout = (self.end.layout.contiguous())
             .and_then(|bytes| Layout::dense(bytes, element.size(), shape))
-            .map_err(|error: Error| error.attempting(format_args!("view bytes as {element}")))?;
+            .map_err(|error: Error| error.reporting(format_args!("view bytes as {element}")))?;
         Ok(View::of(End { layout, item: Item::Number(element), ..self.end }))
     }
 }

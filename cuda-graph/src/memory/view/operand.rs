@@ -26,7 +26,7 @@ pub trait IntoView {
 /// If the type has no size, or it is borrowed mutably and is neither `Pod` nor `bool`.
 #[inline]
 pub fn view<V: IntoView>(elements: V) -> Result<View<V::Element, V::Place>> {
-    elements.into_view().map_err(|error| error.attempting("make a view"))
+    elements.into_view().map_err(|error| error.reporting("make a view"))
 }
 
 impl<T, P: Place> IntoView for View<T, P> {

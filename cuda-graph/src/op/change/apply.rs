@@ -10,9 +10,9 @@ use crate::{
     op::{
         action::Action,
         copy::{CopyAction, Operand, Pitched, memory_kind},
+        data::{OperationBox, OperationData},
         function::RawFunction,
         kernel_action::KernelAction,
-        parts::{BoxedParts, Parts},
         pattern::FillAction,
         uses::{Field, Uses},
     },
@@ -29,7 +29,11 @@ fn expect_work(counts: &[usize]) -> Result<()> {
 
 impl Change {
     /// `old` are the parts of a node in `context`.
-    pub(crate) fn applied_to(&self, old: &Parts, context: &Context) -> Result<BoxedParts> {
+    pub(crate) fn applied_to(
+        &self,
+        old: &OperationData,
+        context: &Context,
+    ) -> Result<OperationBox> {
         let mut new = old.clone();
         let (is_kernel, is_copy, is_fill) = match &old.action {
             Action::Kernel(kernel) => (!kernel.is_builtin, false, false),

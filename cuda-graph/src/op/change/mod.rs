@@ -49,7 +49,7 @@ use crate::{
 #[must_use = "a change does nothing until it is applied to a node"]
 pub struct Change {
     /// Of the source and the destination.
-    operands: [Option<Target>; 2],
+    operands: [Option<NewOperand>; 2],
     pitches: [Option<usize>; 2],
     bytes: Option<usize>,
     rows: Option<usize>,
@@ -67,7 +67,7 @@ const SOURCE: usize = 0;
 const DESTINATION: usize = 1;
 
 #[derive(Clone, Debug)]
-struct Target {
+struct NewOperand {
     /// `None` if the driver must be asked.
     memory: Option<MemoryKind>,
     address: CUdeviceptr,
@@ -75,7 +75,7 @@ struct Target {
     uses: Uses,
 }
 
-impl Target {
+impl NewOperand {
     fn of<T: Pod>(buffer: &Buffer<T, impl Memory>, mode: AccessMode) -> Self {
         let mut uses = Uses::default();
         uses.buffer(Field::Whole, buffer, mode);
@@ -104,19 +104,19 @@ impl Change {
         Self::default()
     }
 
-    fn with_operand(mut self, side: usize, target: Target) -> Self {
+    fn with_operand(mut self, side: usize, target: NewOperand) -> Self {
         self.operands[side] = Some(target);
         self
     }
 
     /// Makes a copy read from the start of `buffer`, which must be long enough.
     pub fn source<T: Pod>(self, buffer: &Buffer<T, impl Memory>) -> Self {
-        self.with_operand(SOURCE, Target::of(buffer, AccessMode::Read))
+        self.with_operand(SOURCE, NewOperand::of(buffer, AccessMode::Read))
     }
 
     /// Makes a copy or a fill write from the start of `buffer`, which must be long enough.
     pub fn destination<T: Pod>(self, buffer: &Buffer<T, impl Memory>) -> Self {
-        self.with_operand(DESTINATION, Target::of(buffer, AccessMode::Write))
+        self.with_operand(DESTINATION, NewOperand::of(buffer, AccessMode::Write))
     }
 
     /// Makes a copy read ordinary host memory, which the node then owns, at each launch.
@@ -124,7 +124,7 @@ impl Change {
         let (uses, address, room) = Uses::of_pageable(elements.into());
         self.with_operand(
             SOURCE,
-            Target { memory: Some(MemoryKind::Pageable), address, room, uses },
+            NewOperand { memory: Some(MemoryKind::Pageable), address, room, uses },
         )
     }
 
@@ -134,7 +134,7 @@ impl Change {
     /// `owner` keeps the `bytes` at `address` valid, and the host does not write them while a launch
     /// reads them.
     pub unsafe fn raw_source(self, address: CUdeviceptr, bytes: usize, owner: Owner) -> Self {
-        self.with_operand(SOURCE, Target::raw(address, bytes, owner, AccessMode::Read))
+        self.with_operand(SOURCE, NewOperand::raw(address, bytes, owner, AccessMode::Read))
     }
 
     /// As [`raw_source`](Self::raw_source), for what a copy or a fill writes.
@@ -143,7 +143,7 @@ impl Change {
     /// `owner` keeps the `bytes` at `address` valid, and the host does not use them while a launch
     /// writes them.
     pub unsafe fn raw_destination(self, address: CUdeviceptr, bytes: usize, owner: Owner) -> Self {
-        self.with_operand(DESTINATION, Target::raw(address, bytes, owner, AccessMode::Write))
+        self.with_operand(DESTINATION, NewOperand::raw(address, bytes, owner, AccessMode::Write))
     }
 
     /// Sets the size of a copy or a fill, or of each of its rows.

@@ -11,7 +11,7 @@ use cuda_handles::{
 
 use super::Capture;
 use crate::{
-    graph::{Node, Provider},
+    graph::{ForeignUses, Node},
     memory::buffer::{AnyBuffer, Buffer, Memory},
     op::{Ptr, Transfer},
     stream::recording::Recording,
@@ -25,7 +25,7 @@ use crate::{
 #[derive(Debug)]
 pub struct Foreign<S = CUstream> {
     stream: S,
-    pub(super) provider: Provider,
+    pub(super) declared: ForeignUses,
     results: Vec<(CUdeviceptr, AnyBuffer<u8>)>,
 }
 
@@ -54,32 +54,32 @@ impl Foreign {
 
 impl<S> Foreign<S> {
     pub(super) fn new(stream: S) -> Self {
-        Self { stream, provider: Provider::default(), results: Vec::new() }
+        Self { stream, declared: ForeignUses::default(), results: Vec::new() }
     }
 
     /// Keeps one of the library's objects alive, such as a module, a handle or a communicator: for as long
     /// as the graph, and its copies, executables and launches. It is dropped as a
     /// [foreign owner](crate::Context::foreign_owner) is.
     pub fn keep(&mut self, owner: impl Into<Owner>) -> &mut Self {
-        self.provider.keep(owner.into());
+        self.declared.keep(owner.into());
         self
     }
 
     /// Declares a buffer that the work reads. It is held and guarded like an operand of ours.
     pub fn reads<T: Pod>(&mut self, buffer: &Buffer<T, impl Memory>) -> &mut Self {
-        self.provider.declare(buffer, AccessMode::Read);
+        self.declared.declare(buffer, AccessMode::Read);
         self
     }
 
     /// As [`reads`](Self::reads), for a buffer that the work also writes.
     pub fn writes<T: Pod>(&mut self, buffer: &Buffer<T, impl Memory>) -> &mut Self {
-        self.provider.declare(buffer, AccessMode::Write);
+        self.declared.declare(buffer, AccessMode::Write);
         self
     }
 
     /// Declares ordinary host memory that the work copies from, as it does anew at each launch.
     pub fn reads_pageable<T: Pod + Send + Sync>(&mut self, elements: &Arc<[T]>) -> &mut Self {
-        self.provider.declare_pageable(elements.clone());
+        self.declared.declare_pageable(elements.clone());
         self
     }
 
@@ -88,13 +88,13 @@ impl<S> Foreign<S> {
     /// launch, and each launch uses what it holds at that time. Otherwise such a copy or fill is refused,
     /// with [`Unowned`](ErrorKind::Unowned).
     pub fn trust_pageable(&mut self) -> &mut Self {
-        self.provider.trusts_host_memory = true;
+        self.declared.trusts_host_memory = true;
         self
     }
 
     /// Gives each of the nodes this label.
     pub fn label(&mut self, label: impl Into<Arc<str>>) -> &mut Self {
-        self.provider.label = Some(label.into());
+        self.declared.label = Some(label.into());
         self
     }
 }
@@ -155,7 +155,7 @@ impl Capture {
             // SAFETY: the graph is not copied or instantiated.
             let root = unsafe { point.graph() };
             recording.importer.expect_complete(root)?;
-            foreign.provider.attach_to(root)?;
+            foreign.declared.attach_to(root)?;
             recording.is_lent = true;
             Ok(())
         });
@@ -167,22 +167,22 @@ impl Capture {
                 let end = point.dependencies().last().map(|&(raw, _)| Ptr(raw));
                 // SAFETY: the caller's promise. The graph is not copied or instantiated.
                 let slots =
-                    unsafe { importer.import(graph, point.graph(), &mut foreign.provider, end) }?;
+                    unsafe { importer.import(graph, point.graph(), &mut foreign.declared, end) }?;
                 *is_lent = false;
                 Ok(slots.into_iter().map(|slot| graph.node(slot)).collect())
             })?;
             for (address, buffer) in &foreign.results {
                 let blame =
-                    |e: Error| e.attempting(format_args!("return the result at {address:#x}"));
+                    |e: Error| e.reporting(format_args!("return the result at {address:#x}"));
                 nodes.extend(self.copy_result(*address, buffer).map_err(blame)?);
             }
             Ok(nodes)
         });
-        let label = foreign.provider.label.clone();
+        let label = foreign.declared.label.clone();
         let name =
             label.as_ref().map_or("another library's work".into(), |label| format!("`{label}`"));
-        self.session.witness(captured.map_err(|error| {
-            error.attempting(format_args!("capture {name}")).with_label(label.as_deref())
+        self.session.failing_on(captured.map_err(|error| {
+            error.reporting(format_args!("capture {name}")).with_label(label.as_deref())
         }))
     }
 

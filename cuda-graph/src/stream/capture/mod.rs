@@ -65,7 +65,7 @@ impl Capture {
         let embedded = self.session.at(self.stream.handle(), |recording, point| {
             recording.append(point, |graph, root, place| graph.embed(root, place, child))
         });
-        self.session.witness(embedded.map_err(|error| child.blame_embedding(error)))
+        self.session.failing_on(embedded.map_err(|error| child.blame_embedding(error)))
     }
 
     /// Starts a branch behind this stream's work so far. It must be [joined](Self::join) before the
@@ -78,14 +78,14 @@ impl Capture {
             };
             side.follow(self).map(|()| side)
         };
-        self.session.witness(fork().map_err(|error: Error| error.attempting("fork a capture")))
+        self.session.failing_on(fork().map_err(|error: Error| error.reporting("fork a capture")))
     }
 
     /// Makes this stream's later work follow the work that `other` has so far.
     pub fn join(&self, other: &Capture) -> Result<()> {
         let joined =
             self.session.expect_member(self.stream.handle()).and_then(|()| self.follow(other));
-        self.session.witness(joined.map_err(|error| error.attempting("join a fork")))
+        self.session.failing_on(joined.map_err(|error| error.reporting("join a fork")))
     }
 
     fn follow(&self, other: &Capture) -> Result<()> {

@@ -7,7 +7,7 @@ use super::Foreign;
 use crate::{
     device::context::Context,
     graph::{Definition, Graph, Importer},
-    op::{Action, Parts},
+    op::{Action, OperationData},
 };
 
 impl Graph {
@@ -44,16 +44,16 @@ impl Graph {
             }
         });
         let mut graph = Definition::new(handle.clone());
-        let imported = handle.edit(|root| foreign.provider.attach_to(root)).and_then(|()| {
+        let imported = handle.edit(|root| foreign.declared.attach_to(root)).and_then(|()| {
             declare(&mut foreign);
             // SAFETY: the caller's promise.
             handle.edit(|root| unsafe {
-                Importer::default().import(&mut graph, root, &mut foreign.provider, None)
+                Importer::default().import(&mut graph, root, &mut foreign.declared, None)
             })?;
             graph.expect_no_escape("free it within the graph, or allocate it before the capture")
         });
-        let label = foreign.provider.label.as_deref();
-        imported.map_err(|error| error.attempting("take a raw graph").with_label(label))?;
+        let label = foreign.declared.label.as_deref();
+        imported.map_err(|error| error.reporting("take a raw graph").with_label(label))?;
         scopeguard::ScopeGuard::into_inner(give_back);
         Ok(Self::of(graph, context))
     }
@@ -72,7 +72,7 @@ impl Graph {
             let graph = &self.definition;
             graph.expect_copyable()?;
             let mut slots = graph.topology.iter().map(|(slot, _)| slot);
-            let needs_guard = |parts: &Parts| {
+            let needs_guard = |parts: &OperationData| {
                 matches!(parts.action, Action::Host(_)) || !parts.uses.accesses().is_empty()
             };
             if let Some(slot) = slots.find(|&slot| needs_guard(graph.version(slot))) {
@@ -86,6 +86,6 @@ impl Graph {
             graph.lend();
             Ok(root.as_raw())
         };
-        self.handle.edit(lend).map_err(|error| error.attempting("lend a graph"))
+        self.handle.edit(lend).map_err(|error| error.reporting("lend a graph"))
     }
 }

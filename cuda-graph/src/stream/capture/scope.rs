@@ -119,7 +119,7 @@ impl Graph {
         options: CaptureOptions,
         record: impl FnOnce(&Capture) -> CallbackResult<T>,
     ) -> Result<(Graph, T)> {
-        let blame = |error: Error| error.attempting("capture a graph");
+        let blame = |error: Error| error.reporting("capture a graph");
         let stream = options.stream.map_or_else(|| Stream::non_blocking(context), Ok)?;
         context
             .handle()

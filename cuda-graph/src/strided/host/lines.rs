@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::stores::Stores;
 use crate::strided::{
     element::Conversion,
-    plan::{DESTINATION, Dim, SOURCE, Walk},
+    plan::{Axis, DESTINATION, SOURCE, Walk},
     prefetch::{CACHE_LINE, DISTANCE, prefetch},
 };
 
@@ -30,7 +30,7 @@ pub(crate) fn pointer(address: u64) -> *mut u8 {
 }
 
 /// Visits each pair of addresses that `dims` reach from `starts`.
-fn for_each(dims: &[Dim], starts: [u64; 2], visit: &mut impl FnMut([u64; 2])) {
+fn for_each(dims: &[Axis], starts: [u64; 2], visit: &mut impl FnMut([u64; 2])) {
     match dims {
         [] => visit(starts),
         [last] => (0..last.len).for_each(|index| visit(last.advance(starts, index))),
@@ -45,13 +45,13 @@ fn for_each(dims: &[Dim], starts: [u64; 2], visit: &mut impl FnMut([u64; 2])) {
 /// Cuts `dims`, whose source has `size` bytes at each step, into lines. Where the sides run different
 /// ways or lines would be short, it takes the lines of a tile together.
 unsafe fn for_each_line(
-    dims: &[Dim],
+    dims: &[Axis],
     starts: [u64; 2],
     size: usize,
-    mut visit: impl FnMut([u64; 2], Dim),
+    mut visit: impl FnMut([u64; 2], Axis),
 ) {
-    let mut outer = SmallVec::<[Dim; 8]>::from_slice(dims);
-    let mut line = outer.pop().unwrap_or(Dim::ONE);
+    let mut outer = SmallVec::<[Axis; 8]>::from_slice(dims);
+    let mut line = outer.pop().unwrap_or(Axis::ONE);
     let before = outer.len().checked_sub(1).filter(|_| line.len < SHORT);
     let Some(axis) = Walk::crossing(dims).or(before).filter(|_| size <= CACHE_LINE) else {
         return for_each(&outer, starts, &mut |starts| visit(starts, line));
@@ -65,7 +65,7 @@ unsafe fn for_each_line(
     let mut gathered = vec![0u8; if gathers { TILE * TILE * size } else { 0 }];
     let spare = gathered.as_mut_ptr().expose_provenance() as u64;
 
-    let mut tile = |mut starts: [u64; 2], mut line: Dim, mut across: Dim| {
+    let mut tile = |mut starts: [u64; 2], mut line: Axis, mut across: Axis| {
         if gathers {
             // Each row is on another page, and a core would wait for them one by one.
             for (side, rows, row) in [(SOURCE, line, across), (DESTINATION, across, line)] {
@@ -76,8 +76,8 @@ unsafe fn for_each_line(
                         .for_each(|n| prefetch(pointer(row.advance(at, n)[side])));
                 });
             }
-            let row = Dim { strides: [across.strides[SOURCE], size as isize], ..across };
-            let rows = Dim { strides: [line.strides[SOURCE], (TILE * size) as isize], ..line };
+            let row = Axis { strides: [across.strides[SOURCE], size as isize], ..across };
+            let rows = Axis { strides: [line.strides[SOURCE], (TILE * size) as isize], ..line };
             // SAFETY: the caller's promise, and the buffer has room for a tile.
             for_each(&[rows], [starts[SOURCE], spare], &mut |at| unsafe {
                 move_line(at, row, size, Stores::Cached);
@@ -94,8 +94,8 @@ unsafe fn for_each_line(
             for first in (0..line.len).step_by(length) {
                 tile(
                     across.advance(line.advance(starts, first), band),
-                    Dim { len: length.min(line.len - first), ..line },
-                    Dim { len: TILE.min(across.len - band), ..across },
+                    Axis { len: length.min(line.len - first), ..line },
+                    Axis { len: TILE.min(across.len - band), ..across },
                 );
             }
         }
@@ -107,7 +107,7 @@ unsafe fn for_each_line(
 #[inline(always)]
 unsafe fn move_steps<const PART: usize, const STEPS: usize>(
     starts: [u64; 2],
-    line: Dim,
+    line: Axis,
     last: usize,
 ) {
     let at = |side: usize, step, offset| {
@@ -124,7 +124,7 @@ unsafe fn move_steps<const PART: usize, const STEPS: usize>(
 
 /// Copies `size` bytes at each step, which is between one and two `PART`s.
 #[inline(always)]
-unsafe fn move_as<const PART: usize>(mut starts: [u64; 2], line: Dim, size: usize) {
+unsafe fn move_as<const PART: usize>(mut starts: [u64; 2], line: Axis, size: usize) {
     const STEPS: usize = 8;
     let widest = line.strides[SOURCE].unsigned_abs().max(line.strides[DESTINATION].unsigned_abs());
     // A short line is part of a tile. In a long one, steps within a cache line share a request.
@@ -147,9 +147,9 @@ unsafe fn move_as<const PART: usize>(mut starts: [u64; 2], line: Dim, size: usiz
     }
 }
 
-unsafe fn move_line(starts: [u64; 2], mut line: Dim, mut size: usize, stores: Stores) {
+unsafe fn move_line(starts: [u64; 2], mut line: Axis, mut size: usize, stores: Stores) {
     if line.strides == [size as isize; 2] {
-        (size, line) = (size * line.len, Dim::ONE);
+        (size, line) = (size * line.len, Axis::ONE);
     }
     // SAFETY: the caller's promise.
     unsafe {
@@ -178,7 +178,7 @@ struct Buffers([[u8; 8 * BATCH]; 2]);
 
 unsafe fn convert_line(
     starts: [u64; 2],
-    line: Dim,
+    line: Axis,
     conversion: Conversion,
     stores: Stores,
     buffers: &mut Buffers,
@@ -202,7 +202,7 @@ unsafe fn convert_line(
         unsafe {
             if !is_direct[SOURCE] {
                 let strides = [line.strides[SOURCE], sizes[SOURCE] as isize];
-                move_line([ends[SOURCE], from], Dim { len, strides }, sizes[SOURCE], stores);
+                move_line([ends[SOURCE], from], Axis { len, strides }, sizes[SOURCE], stores);
             }
             conversion.apply(
                 slice::from_raw_parts(pointer(from), len * sizes[SOURCE]),
@@ -212,7 +212,7 @@ unsafe fn convert_line(
                 let strides = [sizes[DESTINATION] as isize, line.strides[DESTINATION]];
                 move_line(
                     [to, ends[DESTINATION]],
-                    Dim { len, strides },
+                    Axis { len, strides },
                     sizes[DESTINATION],
                     stores,
                 );

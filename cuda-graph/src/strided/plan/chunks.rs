@@ -1,6 +1,6 @@
 //! A copy in pieces that host threads share, each of which fits a slot of the staging ring.
 
-use super::walk::{DESTINATION, Dim, Dims, SOURCE, Side, Walk};
+use super::walk::{Axis, DESTINATION, Dims, SOURCE, Side, Walk};
 
 /// The link needs this much in one copy to reach its speed. More would fall out of the host's caches.
 pub(crate) const SLOT_BYTES: usize = 2 << 20;
@@ -29,7 +29,7 @@ impl Chunks {
         let mut walk = walk.clone().in_order_of(host);
         let repeats = walk.dims.iter().take_while(|dim| dim.strides[host] == 0).count();
         if repeats == walk.dims.len() {
-            walk.dims.push(Dim { len: 1, strides: [1; 2] });
+            walk.dims.push(Axis { len: 1, strides: [1; 2] });
         }
         let size = Self::slot_size(&walk);
         let all = walk.dims[repeats..].iter().map(|dim| dim.len).product::<usize>() * size;

@@ -1,6 +1,6 @@
 //! Chooses the kernel for a copy, and writes its argument: the `Walk` of `kernels/walk.cuh`.
 
-use super::walk::{DESTINATION, Dim, Dims, SOURCE, Walk};
+use super::walk::{Axis, DESTINATION, Dims, SOURCE, Walk};
 use crate::strided::{element::F8Overflow, layout::MAX_RANK};
 
 const THREADS: usize = 256;
@@ -24,7 +24,7 @@ const LEAST_TILED: usize = 1024;
 
 /// The transfer kernels. Each has the file of its name in `kernels/`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Program {
+pub(crate) enum CopyKernel {
     Move,
     Transpose,
     TransposeWide,
@@ -33,7 +33,7 @@ pub(crate) enum Program {
     ConvertTiles,
 }
 
-impl Program {
+impl CopyKernel {
     pub(crate) const ALL: [Self; 6] = [
         Self::Move,
         Self::Transpose,
@@ -45,24 +45,24 @@ impl Program {
 }
 
 pub(crate) struct KernelPlan {
-    pub(crate) program: Program,
+    pub(crate) program: CopyKernel,
     pub(crate) blocks: u32,
     pub(crate) argument: Vec<u64>,
 }
 
 /// What a kernel steps through.
 struct Items {
-    program: Program,
+    program: CopyKernel,
     /// The fastest first.
     axes: Dims,
     sizes: [usize; 2],
     /// The two axes that tiles cover, and the binary logarithm of a tile's length along the first.
-    tiling: Option<([Dim; 2], u32)>,
+    tiling: Option<([Axis; 2], u32)>,
     tail: usize,
 }
 
 /// The largest power of two that divides one side's address and its `dims`' strides.
-fn alignment(walk: &Walk, dims: &[Dim], side: usize) -> usize {
+fn alignment(walk: &Walk, dims: &[Axis], side: usize) -> usize {
     let bits = dims.iter().fold(walk.starts[side], |bits, dim| bits | dim.strides[side] as u64);
     1 << bits.trailing_zeros().min(16)
 }
@@ -75,26 +75,26 @@ fn reciprocal(len: usize) -> [u64; 2] {
 }
 
 impl Items {
-    fn plain(program: Program, dims: &[Dim], sizes: [usize; 2]) -> Self {
+    fn plain(program: CopyKernel, dims: &[Axis], sizes: [usize; 2]) -> Self {
         Self { program, axes: dims.iter().rev().copied().collect(), sizes, tiling: None, tail: 0 }
     }
 
     /// Tiles with the binary logarithms `bits` of their lengths along `edges`.
     fn tiled(
-        program: Program,
+        program: CopyKernel,
         mut rest: Dims,
-        edges: [Dim; 2],
+        edges: [Axis; 2],
         bits: [u32; 2],
         sizes: [usize; 2],
     ) -> Self {
         for axis in [1, 0] {
             let strides = edges[axis].strides.map(|stride| stride.wrapping_shl(bits[axis]));
-            rest.push(Dim { len: edges[axis].len.div_ceil(1 << bits[axis]), strides });
+            rest.push(Axis { len: edges[axis].len.div_ceil(1 << bits[axis]), strides });
         }
         Self { tiling: Some((edges, bits[0])), ..Self::plain(program, &rest, sizes) }
     }
 
-    fn transposed(program: Program, dims: &[Dim], sizes: [usize; 2]) -> Option<Self> {
+    fn transposed(program: CopyKernel, dims: &[Axis], sizes: [usize; 2]) -> Option<Self> {
         let mut rest = Dims::from_slice(dims);
         let edges = [rest.remove(Walk::crossing(dims)?), rest.pop()?];
         // Square, unless an axis is too short for that.
@@ -109,14 +109,14 @@ impl Items {
         let bytes = sizes.map(|size| GROUP * size);
         let fits = |side| bytes[side] <= WIDEST_UNIT && alignment(walk, outer, side) >= bytes[side];
         let mut rest = Dims::from_slice(outer);
-        let row = Dim { len: run / GROUP, strides: bytes.map(|bytes| bytes as isize) };
-        let edges = [row, rest.pop().unwrap_or(Dim::ONE)];
+        let row = Axis { len: run / GROUP, strides: bytes.map(|bytes| bytes as isize) };
+        let edges = [row, rest.pop().unwrap_or(Axis::ONE)];
         let is_whole = run % GROUP == 0 && (rest.is_empty() || run * edges[1].len >= LEAST_TILED);
         let bits = row.len.next_power_of_two().ilog2().min(GROUP_TILE_BITS);
         (fits(SOURCE) && fits(DESTINATION) && (is_whole || outer.is_empty())).then(|| Self {
             tail: run % GROUP,
             ..Self::tiled(
-                Program::ConvertGroups,
+                CopyKernel::ConvertGroups,
                 rest,
                 edges,
                 [bits, GROUP_TILE_BITS - bits],
@@ -129,21 +129,21 @@ impl Items {
         let (run, dims) = walk.runs();
         let aligned = alignment(walk, dims, SOURCE).min(alignment(walk, dims, DESTINATION));
         let unit = aligned.min(1 << (run | WIDEST_UNIT).trailing_zeros());
-        let program = if unit == 8 { Program::TransposeWide } else { Program::Transpose };
+        let program = if unit == 8 { CopyKernel::TransposeWide } else { CopyKernel::Transpose };
         let tiles = (run == unit && unit <= 8).then(|| Self::transposed(program, dims, [unit; 2]));
         tiles.flatten().unwrap_or_else(|| {
             let mut dims = Dims::from_slice(dims);
             dims.extend(
-                (run != unit).then_some(Dim { len: run / unit, strides: [unit as isize; 2] }),
+                (run != unit).then_some(Axis { len: run / unit, strides: [unit as isize; 2] }),
             );
-            Self::plain(Program::Move, &dims, [unit; 2])
+            Self::plain(CopyKernel::Move, &dims, [unit; 2])
         })
     }
 
     fn converting(walk: &Walk, is_aligned: bool) -> Self {
-        let transposed = || Self::transposed(Program::ConvertTiles, &walk.dims, walk.sizes());
+        let transposed = || Self::transposed(CopyKernel::ConvertTiles, &walk.dims, walk.sizes());
         (Self::grouped(walk).or_else(|| transposed().filter(|_| is_aligned)))
-            .unwrap_or_else(|| Self::plain(Program::ConvertElements, &walk.dims, walk.sizes()))
+            .unwrap_or_else(|| Self::plain(CopyKernel::ConvertElements, &walk.dims, walk.sizes()))
     }
 }
 
@@ -162,13 +162,13 @@ impl KernelPlan {
         let count: usize = axes.iter().map(|axis| axis.len).product();
         let blocks = match tiling {
             // A tile of groups is so little work that starting its block would show.
-            Some(_) if program == Program::ConvertGroups && count > FULL_BLOCKS => count / 2,
+            Some(_) if program == CopyKernel::ConvertGroups && count > FULL_BLOCKS => count / 2,
             Some(_) => count,
             None => count.div_ceil(THREADS * DEPTH),
         };
         let blocks = blocks.clamp(1, if crosses_link { LINK_BLOCKS } else { MOST_BLOCKS }) as u32;
 
-        let (edges, tile_bits) = tiling.unwrap_or(([Dim::ONE; 2], 0));
+        let (edges, tile_bits) = tiling.unwrap_or(([Axis::ONE; 2], 0));
         let [from, to, saturates] = walk.conversion.map_or([0; 3], |conversion| {
             let saturates = conversion.overflow == F8Overflow::Saturate;
             [conversion.from as u32, conversion.to as u32, saturates.into()]
@@ -183,7 +183,7 @@ impl KernelPlan {
         argument.extend([count, edges[0].len, edges[1].len].map(|len| len as u64));
         argument.extend(edges.iter().flat_map(|edge| edge.strides).map(|stride| stride as u64));
         argument.extend(bytemuck::cast::<_, [u64; 5]>(halves));
-        for axis in (0..=MAX_RANK).map(|number| axes.get(number).unwrap_or(&Dim::ONE)) {
+        for axis in (0..=MAX_RANK).map(|number| axes.get(number).unwrap_or(&Axis::ONE)) {
             argument.push(axis.len as u64);
             argument.extend(if axis.len > 1 { reciprocal(axis.len) } else { [0; 2] });
             argument.extend(axis.strides.map(|stride| stride as u64));

@@ -7,7 +7,7 @@ mod walk;
 
 pub(crate) use self::{
     chunks::{Chunks, SLOT_BYTES},
-    launch::{KernelPlan, Program},
+    launch::{CopyKernel, KernelPlan},
     route::{Route, Site, has_long_rows, stays_linear},
-    walk::{DESTINATION, Dim, SOURCE, Side, Walk},
+    walk::{Axis, DESTINATION, SOURCE, Side, Walk},
 };

@@ -13,13 +13,13 @@ pub(crate) const SOURCE: Side = 0;
 pub(crate) const DESTINATION: Side = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Dim {
+pub(crate) struct Axis {
     pub(crate) len: usize,
     /// In bytes.
     pub(crate) strides: [isize; 2],
 }
 
-impl Dim {
+impl Axis {
     pub(crate) const ONE: Self = Self { len: 1, strides: [0; 2] };
 
     /// `starts`, moved by `index` steps.
@@ -31,7 +31,7 @@ impl Dim {
     }
 }
 
-pub(super) type Dims = SmallVec<[Dim; 3]>;
+pub(super) type Dims = SmallVec<[Axis; 3]>;
 
 /// Without a conversion its elements are bytes, so an element, a row and a whole array are alike.
 #[derive(Clone, Debug, PartialEq)]
@@ -52,10 +52,10 @@ impl Walk {
     ) -> Self {
         let starts = [bases[SOURCE] + from.offset as u64, bases[DESTINATION] + to.offset as u64];
         if from.len() == 0 {
-            let dims = Dims::from_slice(&[Dim { len: 0, strides: [1; 2] }]);
+            let dims = Dims::from_slice(&[Axis { len: 0, strides: [1; 2] }]);
             return Self { starts, dims, conversion };
         }
-        let dims = from.axes().zip(to.axes()).map(|((len, a), (_, b))| Dim {
+        let dims = from.axes().zip(to.axes()).map(|((len, a), (_, b))| Axis {
             len,
             strides: [a * from.size as isize, b * to.size as isize],
         });
@@ -70,7 +70,7 @@ impl Walk {
         conversion: Option<Conversion>,
     ) -> Self {
         if conversion.is_none() {
-            dims.push(Dim { len: size, strides: [1; 2] });
+            dims.push(Axis { len: size, strides: [1; 2] });
         }
         Self { starts, dims, conversion }.in_order_of(DESTINATION)
     }
@@ -88,7 +88,7 @@ impl Walk {
             let spans = inner.strides.map(|stride| stride.checked_mul(inner.len as isize));
             let merges = spans == outer.strides.map(Some);
             if merges {
-                *outer = Dim { len: outer.len * inner.len, ..*inner };
+                *outer = Axis { len: outer.len * inner.len, ..*inner };
             }
             merges
         });
@@ -108,7 +108,7 @@ impl Walk {
 
     /// How many elements at a time are neighbours on both sides, and the axes along which those repeat.
     #[inline]
-    pub(crate) fn runs(&self) -> (usize, &[Dim]) {
+    pub(crate) fn runs(&self) -> (usize, &[Axis]) {
         match self.dims.split_last() {
             Some((inner, outer)) if inner.strides == self.sizes().map(|size| size as isize) => {
                 (inner.len, outer)
@@ -128,7 +128,7 @@ impl Walk {
         let backwards = self.dims.iter().filter(|dim| dim.strides[side] < 0);
         let first = backwards.fold(self.starts, |starts, dim| dim.advance(starts, dim.len - 1));
         let repeat =
-            |dim: &Dim| Repeat { count: dim.len, stride: dim.strides[side].unsigned_abs() };
+            |dim: &Axis| Repeat { count: dim.len, stride: dim.strides[side].unsigned_abs() };
         Footprint::new(
             (first[side] - base) as usize,
             self.sizes()[side],
@@ -156,9 +156,9 @@ impl Walk {
 
     /// Of `dims`, which are in the destination's order, the one that is the source's fastest if that
     /// is not the last.
-    pub(crate) fn crossing(dims: &[Dim]) -> Option<usize> {
+    pub(crate) fn crossing(dims: &[Axis]) -> Option<usize> {
         let (last, others) = dims.split_last()?;
-        let stride = |dim: &Dim| dim.strides[SOURCE].unsigned_abs();
+        let stride = |dim: &Axis| dim.strides[SOURCE].unsigned_abs();
         let is_faster = |&axis: &usize| (1..stride(last)).contains(&stride(&others[axis]));
         (0..others.len()).filter(is_faster).min_by_key(|&axis| stride(&others[axis]))
     }

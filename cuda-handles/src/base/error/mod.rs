@@ -1,7 +1,7 @@
 //! The one error type of this crate and of `cuda-graph`.
 
 mod codes;
-mod witness;
+mod scope;
 
 use std::{
     any::Any,
@@ -14,8 +14,8 @@ use std::{
 
 use cuda_sys::CUresult;
 
-pub use self::witness::unwitnessed;
-pub(crate) use self::witness::{Witness, is_capturing, is_capturing_strictly};
+pub use self::scope::recoverably;
+pub(crate) use self::scope::{ErrorScope, is_capturing, is_capturing_strictly};
 
 /// The result of a call into this library.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -180,16 +180,17 @@ impl Error {
 
     fn noted(self) -> Self {
         if self.0.is_worded {
-            witness::note(&self);
+            scope::note(&self);
         }
         self
     }
 
-    /// Puts "cannot `attempt`: " before the message.
+    /// Makes this the error that the caller gets for `attempt`. That puts "cannot `attempt`: " before the message, and
+    /// fails a capture that this thread is making.
     #[cold]
     #[doc(hidden)]
     #[must_use]
-    pub fn attempting(mut self, attempt: impl fmt::Display) -> Self {
+    pub fn reporting(mut self, attempt: impl fmt::Display) -> Self {
         self.0.message = format!("cannot {attempt}: {}", self.0.message);
         self.0.is_worded = true;
         self.noted()

@@ -58,7 +58,7 @@ impl SourceFile {
             Ok(false) => Err(changed("it has been changed since it was opened")),
             Err(error) => Err(unreadable(error)),
         };
-        checked.map_err(|error| error.attempting(format_args!("read {}", self.path.display())))
+        checked.map_err(|error| error.reporting(format_args!("read {}", self.path.display())))
     }
 }
 
@@ -88,7 +88,7 @@ fn read_exactly(file: &File, offset: u64, bytes: &mut [u8]) -> Result<()> {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
             Err(error) => unreadable(error),
         };
-        return Err(cause.attempting(format_args!("read {} bytes at offset {offset}", bytes.len())));
+        return Err(cause.reporting(format_args!("read {} bytes at offset {offset}", bytes.len())));
     }
     Ok(())
 }

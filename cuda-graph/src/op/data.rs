@@ -18,19 +18,19 @@ use cuda_handles::{Attachable, Context, Error, EventUse, HostEffects, Result};
 use super::{action::Action, condition::Condition, uses::Uses};
 use crate::base::id::GraphId;
 
-pub(crate) type Label = Option<Arc<str>>;
+pub(crate) type NodeLabel = Option<Arc<str>>;
 
 #[derive(Clone, Debug)]
-pub(crate) struct Parts {
+pub(crate) struct OperationData {
     pub(crate) action: Action,
     pub(crate) uses: Uses,
-    pub(crate) label: Label,
+    pub(crate) label: NodeLabel,
 }
 
 /// One immutable state of a node, which graphs, executables and its user object share.
-pub(crate) type Version = Arc<Attachable<Parts>>;
+pub(crate) type Version = Arc<Attachable<OperationData>>;
 
-impl Parts {
+impl OperationData {
     /// What uses nothing and has no label.
     #[inline]
     pub(crate) fn of(action: Action) -> Self {
@@ -72,7 +72,7 @@ impl Parts {
 
     /// What each run of this does that the host can see, if anything.
     #[inline]
-    pub(crate) fn effects(&self, label: &Label) -> Option<HostEffects> {
+    pub(crate) fn effects(&self, label: &NodeLabel) -> Option<HostEffects> {
         match &self.action {
             Action::Host(callback) => Some(HostEffects::of_callback(callback, label.clone())),
             Action::Record(event) => Some(HostEffects::of_event(EventUse::Record(event.0.addr()))),
@@ -99,15 +99,15 @@ impl Parts {
     pub(crate) fn blame(&self, error: Error, verb: &str) -> Error {
         let action = &self.action;
         match self.label.as_deref() {
-            Some(label) => error
-                .attempting(format_args!("{verb} `{label}` ({action})"))
-                .with_label(Some(label)),
-            None => error.attempting(format_args!("{verb} {action}")),
+            Some(label) => {
+                error.reporting(format_args!("{verb} `{label}` ({action})")).with_label(Some(label))
+            }
+            None => error.reporting(format_args!("{verb} {action}")),
         }
     }
 }
 
-type Empty = Arc<Attachable<MaybeUninit<Parts>>>;
+type Empty = Arc<Attachable<MaybeUninit<OperationData>>>;
 
 #[inline(never)]
 fn empty_box() -> Empty {
@@ -116,43 +116,43 @@ fn empty_box() -> Empty {
 }
 
 /// A power of two.
-const SPARES: usize = 8;
+const POOLED: usize = 8;
 
 /// A stack that wraps around, so neither end needs a check: it then frees a box, or lacks one.
-struct Spares {
+struct BoxPool {
     top: Cell<usize>,
-    boxes: [Cell<Option<Empty>>; SPARES],
+    boxes: [Cell<Option<Empty>>; POOLED],
 }
 
-impl Spares {
+impl BoxPool {
     #[inline]
     fn pop(&self) -> Option<Empty> {
-        self.boxes[self.top.replace(self.top.get().wrapping_sub(1)) % SPARES].take()
+        self.boxes[self.top.replace(self.top.get().wrapping_sub(1)) % POOLED].take()
     }
 
     #[inline]
     fn push(&self, empty: Empty) {
         self.top.set(self.top.get().wrapping_add(1));
-        self.boxes[self.top.get() % SPARES].set(Some(empty));
+        self.boxes[self.top.get() % POOLED].set(Some(empty));
     }
 }
 
 thread_local! {
-    static SPARE: Spares = const { Spares { top: Cell::new(0), boxes: [const { Cell::new(None) }; SPARES] } };
+    static POOL: BoxPool = const { BoxPool { top: Cell::new(0), boxes: [const { Cell::new(None) }; POOLED] } };
 }
 
 /// A version that nothing shares yet, and so can be changed.
-pub(crate) struct BoxedParts(ManuallyDrop<Version>);
+pub(crate) struct OperationBox(ManuallyDrop<Version>);
 
-impl BoxedParts {
+impl OperationBox {
     /// Parts that use nothing yet. The action is made after its box, and so in place.
     #[inline]
     pub(super) fn new(action: impl FnOnce() -> Action) -> Self {
-        let spare = SPARE.try_with(Spares::pop).ok().flatten();
+        let spare = POOL.try_with(BoxPool::pop).ok().flatten();
         let empty = Arc::into_raw(spare.unwrap_or_else(empty_box)).cast_mut();
         // SAFETY: nothing else has an empty box. This initializes it, which leaves its layout as it is.
         unsafe {
-            (*empty).write(Parts { action: action(), uses: Uses::default(), label: None });
+            (*empty).write(OperationData { action: action(), uses: Uses::default(), label: None });
             Self(ManuallyDrop::new(Arc::from_raw(empty.cast())))
         }
     }
@@ -164,19 +164,19 @@ impl BoxedParts {
     }
 }
 
-impl From<Parts> for BoxedParts {
-    fn from(parts: Parts) -> Self {
+impl From<OperationData> for OperationBox {
+    fn from(parts: OperationData) -> Self {
         Self(ManuallyDrop::new(parts.into_version()))
     }
 }
 
-impl Clone for BoxedParts {
+impl Clone for OperationBox {
     fn clone(&self) -> Self {
-        Parts::clone(self).into()
+        OperationData::clone(self).into()
     }
 }
 
-impl Drop for BoxedParts {
+impl Drop for OperationBox {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: the field is never used again, and nothing shares it. The box is re-typed as
@@ -187,29 +187,29 @@ impl Drop for BoxedParts {
             parts.drop_in_place();
             empty
         };
-        let _ = SPARE.try_with(|spare| spare.push(empty));
+        let _ = POOL.try_with(|spare| spare.push(empty));
     }
 }
 
-impl Deref for BoxedParts {
-    type Target = Parts;
+impl Deref for OperationBox {
+    type Target = OperationData;
 
     #[inline]
-    fn deref(&self) -> &Parts {
+    fn deref(&self) -> &OperationData {
         &self.0
     }
 }
 
-impl DerefMut for BoxedParts {
+impl DerefMut for OperationBox {
     #[inline]
-    fn deref_mut(&mut self) -> &mut Parts {
+    fn deref_mut(&mut self) -> &mut OperationData {
         // SAFETY: nothing shares it.
         unsafe { &mut *Arc::as_ptr(&self.0).cast_mut() }
     }
 }
 
-impl fmt::Debug for BoxedParts {
+impl fmt::Debug for OperationBox {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Parts::fmt(self, f)
+        OperationData::fmt(self, f)
     }
 }

@@ -6,21 +6,21 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::base::{role, sync::CheckedMutex};
+use crate::base::{sync::CheckedMutex, this_thread};
 
 #[derive(Default)]
-pub(crate) struct Lineage {
+pub(crate) struct GraphCopyLock {
     /// The innermost of all locks.
     turn: CheckedMutex<()>,
     /// How many calls hold or want it that can wait for the device.
     stalls: AtomicUsize,
 }
 
-impl Lineage {
+impl GraphCopyLock {
     pub(crate) fn changing<T>(&self, call: impl FnOnce() -> T) -> T {
         // A thread that has its turn already just goes on.
         let _turn = self.turn.lock();
-        role::locked(call)
+        this_thread::locked(call)
     }
 
     /// As [`changing`](Self::changing), for a call that can wait for the device.

@@ -8,14 +8,14 @@ use crate::{
     ownership::owner::Owner,
 };
 
-pub(crate) struct Tenure {
+pub(crate) struct Ownership {
     /// Whether this library destroys it.
     pub(crate) is_ours: bool,
     /// `None` for what this library has made.
     pub(crate) owner: Option<Owner>,
 }
 
-impl Tenure {
+impl Ownership {
     pub(crate) const MADE: Self = Self { is_ours: true, owner: None };
 
     pub(crate) fn begin(custody: Custody<impl Send + 'static>, context: &Context) -> Self {

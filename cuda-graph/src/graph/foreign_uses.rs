@@ -21,25 +21,25 @@ use super::{definition::Definition, node::NodeName};
 use crate::{
     base::{id::Serial, sync::lock},
     memory::buffer::{Buffer, Memory, MemoryKind},
-    op::{Action, Field, Label, Operand, OperandKind, Parts, Uses},
+    op::{Action, Field, NodeLabel, Operand, OperandKind, OperationData, Uses},
 };
 
 /// Addresses, each range with what holds and guards it.
-type Declared = Vec<(Range<CUdeviceptr>, Uses)>;
+type DeclaredRanges = Vec<(Range<CUdeviceptr>, Uses)>;
 
 #[derive(Debug, Default)]
-pub(crate) struct Provider {
+pub(crate) struct ForeignUses {
     all: Uses,
-    readable: Declared,
-    writable: Declared,
+    readable: DeclaredRanges,
+    writable: DeclaredRanges,
     kept: Arc<Mutex<Vec<Owner>>>,
     /// The graph's share of `kept`. It is dropped after that, and so has the last reference.
     holder: Option<Owner>,
     pub(crate) trusts_host_memory: bool,
-    pub(crate) label: Label,
+    pub(crate) label: NodeLabel,
 }
 
-impl Provider {
+impl ForeignUses {
     /// Has the graph hold all that is ever [kept](Self::keep), even if the library's work then fails.
     pub(crate) fn attach_to(&mut self, root: &GraphEditor<'_>) -> Result<()> {
         root.attach(self.holder.insert(root.context().foreign_owner(self.kept.clone())).clone())
@@ -106,7 +106,7 @@ impl Provider {
     }
 
     /// For the node that gets this number.
-    pub(super) fn parts(&self, mut action: Action, serial: Serial) -> Result<Parts> {
+    pub(super) fn parts(&self, mut action: Action, serial: Serial) -> Result<OperationData> {
         let (mut uses, name) = (Uses::default(), NodeName { serial, label: None });
         match &mut action {
             Action::Copy(copy) => {
@@ -126,13 +126,13 @@ impl Provider {
             Action::Empty | Action::Child => {}
             _ => uses.merge(&self.all, |field| field),
         }
-        Ok(Parts { action, uses, label: self.label.clone() })
+        Ok(OperationData { action, uses, label: self.label.clone() })
     }
 }
 
 /// Sorts by start, and keeps the ranges that end behind all earlier ones. The last one that starts at or
 /// before an address then reaches furthest from there.
-fn keep_furthest(declared: &mut Declared) {
+fn keep_furthest(declared: &mut DeclaredRanges) {
     declared.sort_by_key(|(bytes, _)| bytes.start);
     declared.dedup_by(|(later, _), (earlier, _)| later.end < earlier.end);
 }

@@ -17,16 +17,16 @@ struct Watched {
 type First = Rc<Watched>;
 
 // One for each of the thread's captures, the innermost last.
-thread_local!(static WITNESSES: RefCell<Vec<First>> = const { RefCell::new(Vec::new()) });
+thread_local!(static SCOPES: RefCell<Vec<First>> = const { RefCell::new(Vec::new()) });
 
 #[derive(Debug)]
-pub(crate) struct Witness(First);
+pub(crate) struct ErrorScope(First);
 
-impl Witness {
+impl ErrorScope {
     #[cold]
     pub(crate) fn start(is_relaxed: bool) -> Self {
         let first = Rc::new(Watched { first: RefCell::default(), is_relaxed });
-        let _ = WITNESSES.try_with(|all| all.borrow_mut().push(first.clone()));
+        let _ = SCOPES.try_with(|all| all.borrow_mut().push(first.clone()));
         Self(first)
     }
 
@@ -35,28 +35,26 @@ impl Witness {
     }
 }
 
-impl Drop for Witness {
+impl Drop for ErrorScope {
     #[cold]
     fn drop(&mut self) {
-        let _ = WITNESSES.try_with(|all| all.borrow_mut().retain(|w| !Rc::ptr_eq(w, &self.0)));
+        let _ = SCOPES.try_with(|all| all.borrow_mut().retain(|w| !Rc::ptr_eq(w, &self.0)));
     }
 }
 
 fn innermost() -> Option<First> {
-    WITNESSES.try_with(|all| all.borrow().last().cloned()).ok().flatten()
+    SCOPES.try_with(|all| all.borrow().last().cloned()).ok().flatten()
 }
 
 #[inline]
 pub(crate) fn is_capturing() -> bool {
-    WITNESSES.try_with(|all| !all.borrow().is_empty()).unwrap_or(false)
+    SCOPES.try_with(|all| !all.borrow().is_empty()).unwrap_or(false)
 }
 
 /// Whether one of the thread's captures is not relaxed.
 #[inline]
 pub(crate) fn is_capturing_strictly() -> bool {
-    WITNESSES
-        .try_with(|all| all.borrow().iter().any(|watched| !watched.is_relaxed))
-        .unwrap_or(false)
+    SCOPES.try_with(|all| all.borrow().iter().any(|watched| !watched.is_relaxed)).unwrap_or(false)
 }
 
 /// Keeps `error` if it is the first, or a fuller wording of the first.
@@ -71,7 +69,7 @@ pub(super) fn note(error: &Error) {
 /// Runs `calls`, whose errors the library handles itself, so that they fail no capture.
 #[doc(hidden)]
 #[inline]
-pub fn unwitnessed<T>(calls: impl FnOnce() -> Result<T>) -> Result<T> {
-    let _decoy = is_capturing().then(|| Witness::start(true));
+pub fn recoverably<T>(calls: impl FnOnce() -> Result<T>) -> Result<T> {
+    let _decoy = is_capturing().then(|| ErrorScope::start(true));
     calls()
 }

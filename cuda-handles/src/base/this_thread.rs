@@ -9,7 +9,7 @@ use std::{
 use crate::base::error::{self, Error, ErrorKind, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Role {
+pub(crate) enum ThreadKind {
     Ordinary,
     /// Inside a host callback, where the driver must not be called.
     Callback,
@@ -22,9 +22,9 @@ pub(crate) enum Role {
 }
 
 #[cfg(not(loom))]
-thread_local!(static ROLE: Cell<Role> = const { Cell::new(Role::Ordinary) });
+thread_local!(static KIND: Cell<ThreadKind> = const { Cell::new(ThreadKind::Ordinary) });
 #[cfg(loom)]
-loom::thread_local!(static ROLE: Cell<Role> = Cell::new(Role::Ordinary));
+loom::thread_local!(static KIND: Cell<ThreadKind> = Cell::new(ThreadKind::Ordinary));
 
 // How many of the library's locks are held around the closure that the thread is in.
 thread_local!(static LOCKS: Cell<usize> = const { Cell::new(0) });
@@ -32,13 +32,13 @@ thread_local!(static LOCKS: Cell<usize> = const { Cell::new(0) });
 static FORKED: AtomicBool = AtomicBool::new(false);
 
 #[inline]
-pub(crate) fn current() -> Role {
-    ROLE.with(Cell::get)
+pub(crate) fn current() -> ThreadKind {
+    KIND.with(Cell::get)
 }
 
-/// Gives the calling thread a role, and returns the one it had.
-pub(crate) fn assume(role: Role) -> Role {
-    ROLE.with(|cell| cell.replace(role))
+/// Gives the calling thread a kind, and returns the one it had.
+pub(crate) fn assume(kind: ThreadKind) -> ThreadKind {
+    KIND.with(|cell| cell.replace(kind))
 }
 
 #[cfg(unix)]
@@ -54,7 +54,11 @@ pub(crate) fn is_forked() -> bool {
 
 #[inline]
 pub(crate) fn may_call_driver() -> Result<()> {
-    if is_forked() || current() == Role::Callback { Err(why_no_driver_call()) } else { Ok(()) }
+    if is_forked() || current() == ThreadKind::Callback {
+        Err(why_no_driver_call())
+    } else {
+        Ok(())
+    }
 }
 
 #[cold]
@@ -101,8 +105,10 @@ pub(crate) fn may_block() -> Result<()> {
     may_call_driver()?;
     expect_unlocked()?;
     let cause = match current() {
-        Role::Cleanup => "an owner's drop runs on the cleanup thread, which must not wait",
-        Role::Wake => "a waker runs on the thread that wakes all futures, which must not wait",
+        ThreadKind::Cleanup => "an owner's drop runs on the cleanup thread, which must not wait",
+        ThreadKind::Wake => {
+            "a waker runs on the thread that wakes all futures, which must not wait"
+        }
         _ => return Ok(()),
     };
     Err(Error::new(ErrorKind::WrongThread, cause))
