@@ -39,12 +39,15 @@
 //! the driver. Changing a graph or an executable takes `&mut self`, and the rest takes `&self`.
 
 mod base;
+mod compile;
 mod device;
 mod exec;
 pub mod flow;
 mod graph;
 mod memory;
 mod op;
+mod passes;
+mod program;
 mod replay;
 mod stream;
 mod strided;
@@ -67,6 +70,13 @@ pub use crate::{
         event::{Event, EventId},
     },
     exec::{Applied, Executable, InstantiateOptions, Reason},
+    flow::{
+        builder::{ReplayBuilder, Step},
+        parameter::{BufferList, Parameter, Swappable, Value},
+        ring::{Input, Output},
+        scratch::{Length, Scratch},
+        values::Values,
+    },
     graph::{Edge, EdgeKind, Graph, Node},
     memory::buffer::{
         Allocate, AnyBuffer, AnyMemory, Buffer, DeviceBuffer, GraphBuffer, GraphMemory, Memory,
@@ -78,10 +88,7 @@ pub use crate::{
         KernelParams, Launch, NodeParams, OperandKind, Operation, ParamType, Priority, Rows,
         Signature, Struct, TensorMap, Transfer, module::Module,
     },
-    replay::{
-        CacheBudget, CacheStats, Input, Output, Outputs, Parameter, Rebind, Replay, ReplayBuilder,
-        ReplayCache, Step, Swappable, Value, Values,
-    },
+    replay::{CacheBudget, CacheStats, Outputs, Rebind, Replay, ReplayCache},
     stream::{
         Stream,
         capture::{Capture, CaptureOptions, Foreign},

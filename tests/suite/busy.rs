@@ -364,10 +364,9 @@ fn a_launch_can_return_instead_of_waiting_for_room() {
         let (exec, _) = t.exec_of(&step)?;
         plan.add(move |_| Ok(step.clone()), &[]);
         let (mut replay, gate) = (plan.build()?, t.gate()?);
-        let launched =
-            (0..20).flat_map(|_| [exec.try_launch(&t.stream), replay.try_launch(&t.stream)]);
-        let launched = launched.collect::<Result<Vec<_>>>()?;
-        assert_eq!(launched, [[true; 28].as_slice(), &[false; 12]].concat());
+        let launched = (0..30).map(|_| exec.try_launch(&t.stream)).collect::<Result<Vec<_>>>()?;
+        assert_eq!(launched, [[true; 28].as_slice(), &[false; 2]].concat());
+        assert!(!replay.try_launch(&t.stream)?);
         gate.open();
         assert_eq!(state.to_vec()?, [folded(0, [1; 28])]);
         assert!(t.stream.has_room()? && replay.try_launch(&t.stream)?);

@@ -7,6 +7,15 @@ fn room_for(replays: usize) -> CacheBudget {
     CacheBudget { replays, bytes: usize::MAX }
 }
 
+/// What this many replays from [`shape`] use, if their buffers have `bytes`. Each executable has three nodes.
+fn shapes(replays: usize, bytes: usize) -> CacheBudget {
+    CacheBudget { replays, bytes: bytes + replays * executable(3) }
+}
+
+fn executable(nodes: usize) -> usize {
+    (256 + 8 * nodes) << 10
+}
+
 /// Folds `key` into `state`, and holds `workspace` through a captured block.
 fn shape(
     t: &Rig,
@@ -41,9 +50,9 @@ fn the_replay_that_was_used_longest_ago_makes_room_even_in_flight() {
         let failed =
             cache.get_or_build(&9, || Err(Error::new(ErrorKind::NotFound, "no such model")));
         refused(failed, ErrorKind::NotFound, &["no such model"]);
-        assert_eq!(cache.used(), CacheBudget { replays: 2, bytes: 12 });
+        assert_eq!(cache.used(), shapes(2, 12));
         assert!(cache.remove(&1).is_none() && cache.remove(&2).is_some());
-        assert_eq!(cache.used(), CacheBudget { replays: 1, bytes: 8 });
+        assert_eq!(cache.used(), shapes(1, 8));
         cache.clear();
         assert_eq!((cache.used(), cache.stats().hits), (CacheBudget { replays: 0, bytes: 0 }, 2));
         t.await_device_bytes(4);
@@ -55,19 +64,16 @@ fn the_replay_that_was_used_longest_ago_makes_room_even_in_flight() {
 fn shared_memory_counts_once_and_the_newest_replay_stays_whatever_its_size() {
     run(|t| {
         let words = |len| DeviceBuffer::<u32>::zeroed(&t.context, len);
-        let (weights, mut cache) =
-            (words(250)?, ReplayCache::new(CacheBudget { replays: 9, bytes: 1300 }));
-        let expected = [
-            (25, 1, 1100),
-            (25, 2, 1200),
-            (25, 3, 1300),
-            (50, 2, 1300),
-            (500, 1, 3000),
-            (1, 1, 1004),
-        ];
-        for (key, (len, replays, bytes)) in (0..).zip(expected) {
-            cache.get_or_build(&key, || shape(t, &weights, key, words(len)?))?;
-            assert_eq!(cache.used(), CacheBudget { replays, bytes });
+        // An executable counts as 280 KiB, and the rest is in units of 16 KiB.
+        let (weights, mut cache) = (
+            words(250 << 12)?,
+            ReplayCache::new(CacheBudget { replays: 9, ..shapes(3, 325 << 14) }),
+        );
+        let expected =
+            [(25, 1, 275), (25, 2, 300), (25, 3, 325), (50, 2, 325), (500, 1, 750), (1, 1, 251)];
+        for (key, (len, replays, units)) in (0..).zip(expected) {
+            cache.get_or_build(&key, || shape(t, &weights, key, words(len << 12)?))?;
+            assert_eq!(cache.used(), shapes(replays, units << 14));
         }
         let mut none = ReplayCache::new(room_for(0));
         for key in 0..2 {
@@ -89,7 +95,8 @@ fn changes_are_counted_past_an_eviction_and_what_they_bind_counts_at_the_next_bu
             plan = plan.budget(Budget { owners: 1, bytes: usize::MAX });
             Ok((plan.build()?, (source, None)))
         };
-        let mut cache = ReplayCache::new(CacheBudget { replays: 9, bytes: 100 });
+        let mut cache =
+            ReplayCache::new(CacheBudget { replays: 9, bytes: 2 * executable(1) + 100 });
         cache.get_or_build(&"a", || {
             build().map(|(replay, (source, _))| (replay, (source, Some(owner))))
         })?;
@@ -127,7 +134,7 @@ fn a_block_that_is_recorded_again_counts_only_what_it_uses_now() {
         // SAFETY: the kernel touches the first element.
         unsafe { replay.rebind().set(x, t.word(0)?) }.apply()?;
         cache.get_or_build(&2, build)?;
-        assert_eq!((cache.used().bytes, t.device_bytes()), (404, 404));
+        assert_eq!((cache.used().bytes, t.device_bytes()), (404 + 2 * executable(2), 404));
         Ok(())
     });
 }
@@ -143,7 +150,7 @@ fn ten_thousand_shapes_leave_the_memory_in_use_level() {
             cache.get_or_build(&key, build)?.0.launch(&t.stream)?;
             if key % 1000 == 999 {
                 let cached = 4 + (93..=100).sum::<usize>() * 4;
-                assert_eq!(cache.used(), CacheBudget { replays: KEPT, bytes: cached });
+                assert_eq!(cache.used(), shapes(KEPT, cached));
                 eventually("only the cached replays hold memory", || t.device_bytes() == cached);
             }
         }

@@ -41,7 +41,7 @@ fn a_kernels_grid_scalar_and_function_change_one_at_a_time() {
             let outcomes = [
                 (Change::new().arg::<u64>(1, 0), "its parameter 1 has 4 bytes, not 8"),
                 (Change::new().arg::<u32>(3, 0), "has 3 parameters"),
-                (Change::new().grid(Grid::new(0, 1)), "(0, 1, 1) blocks"),
+                (Change::new().grid(Grid::new(1, 0)), "(0, 1, 1) threads"),
                 (Change::new().kernel(&other.fold), "`fold` are laid out differently"),
                 (Change::new().bytes(4), "it is a kernel, which has no size"),
             ];

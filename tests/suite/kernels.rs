@@ -122,7 +122,6 @@ fn a_grid_past_the_limits_is_refused_by_every_target() {
         let (mut graph, node): (Graph, _) = t.graph_of(t.kernels.fold(&state, 1))?;
         let mut exec = graph.instantiate()?;
         for (grid, cause) in [
-            (Grid::new(0, 1), "(0, 1, 1) blocks"),
             (Grid::new((1, 65_536), 1), "(1, 65536, 1) blocks"),
             (Grid::covering(usize::MAX, 1), "blocks are outside"),
             (Grid::covering(10, 0), "(0, 1, 1) threads"),

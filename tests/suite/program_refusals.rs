@@ -39,7 +39,7 @@ fn a_duplicate_label_or_one_in_a_parallel_branch_is_refused_and_leaves_the_progr
         assert_eq!(state.to_vec()?, [2]);
         assert!(probe.is_released());
         let plain = Replay::builder(&t.context).build()?.resume(Label(0), &t.stream);
-        refused(plain, ErrorKind::NotFound, &["no program"]);
+        refused(plain, ErrorKind::NotFound, &["no such label"]);
         Ok(())
     });
 }
@@ -166,20 +166,6 @@ fn a_callback_an_event_or_an_allocation_is_refused_wherever_it_could_be_skipped_
             looped,
             ErrorKind::Unsupported,
             &["`gemm`", "do_while/body", "an allocation", "memory that lasts"],
-        );
-        Ok(())
-    });
-}
-
-#[test]
-fn a_builder_with_steps_of_its_own_takes_no_program() {
-    run(|t| {
-        let mut plan = Replay::builder(&t.context);
-        plan.add(|_| Ok(Operation::empty()), &[]);
-        refused(
-            plan.program(|_| Ok(())),
-            ErrorKind::InvalidArgument,
-            &["steps beside its program"],
         );
         Ok(())
     });

@@ -302,11 +302,13 @@ fn helpers_see_what_a_slow_kernel_writes_last(t: &Rig, early_edges: usize) -> Ou
     // SAFETY: one thread touches the one element.
     let count_down = |word| unsafe { slow.launch(Grid::new(1, 1), (word,)) };
     let mut replay = Replay::builder(&t.context).program(|p| {
-        p.do_while(&count, |p| p.run(t.kernels.fold(&state, 1)).and(p.run(count_down(&count))))?;
-        p.run(count_down(&flag))?;
+        p.do_while(&count, |p| {
+            p.run(t.kernels.fold(&state, 1).reads(&count)).and(p.run(count_down(&count)))
+        })?;
+        p.run(count_down(&flag).reads(&count))?;
         p.checkpoint(CHECK, &flag, |_| Ok(()))
     })?;
-    assert_eq!(replay.to_dot()?.matches("label=started").count(), early_edges);
+    assert_eq!(replay.to_dot()?.matches("label=\"started").count(), early_edges);
     assert_eq!(replay.launch_with_outputs(&t.stream)?.wait()?.status()?, Status::Done);
     assert_eq!(state.to_vec()?, [folded(0, [1; 3])]);
     Ok(())

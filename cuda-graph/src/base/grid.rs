@@ -82,7 +82,7 @@ pub(crate) struct BlockLimits {
 }
 
 impl Grid {
-    /// This many blocks, each of this many threads.
+    /// This many blocks, each of this many threads. A launch of no blocks runs nothing.
     #[inline]
     pub fn new(blocks: impl Into<Dim3>, threads: impl Into<Dim3>) -> Self {
         Self {
@@ -134,6 +134,10 @@ impl Grid {
         Some(self.cluster).filter(|cluster| !cluster.is_none())
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        [self.blocks.x, self.blocks.y, self.blocks.z].contains(&0)
+    }
+
     /// Takes this size of cluster unless it has one.
     #[inline]
     pub(crate) fn or_cluster(self, cluster: Dim3) -> Self {
@@ -166,8 +170,8 @@ impl Grid {
     /// does not divide its grid.
     pub(crate) fn check(&self, limits: &BlockLimits) -> Result<(), String> {
         let Self { blocks, threads, shared_bytes, .. } = *self;
-        Err(if !blocks.fits(MAX_BLOCKS) {
-            format!("{blocks} blocks are outside the range from (1, 1, 1) to {MAX_BLOCKS}")
+        Err(if !blocks.fits(MAX_BLOCKS) && !self.is_empty() {
+            format!("{blocks} blocks are outside the range from (0, 0, 0) to {MAX_BLOCKS}")
         } else if !threads.fits(MAX_THREADS) {
             format!("{threads} threads are outside the range from (1, 1, 1) to {MAX_THREADS}")
         } else if threads.x * threads.y * threads.z > limits.threads {

@@ -7,7 +7,7 @@ use std::sync::{
 };
 
 /// Of a graph, or of the description of a replay. It is never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct GraphId(u64);
 
 impl GraphId {

@@ -12,6 +12,7 @@
 
 use std::{
     collections::hash_map::Entry,
+    mem,
     sync::{
         Arc, Mutex, OnceLock, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -144,18 +145,30 @@ impl Accumulator {
         Self { shared, peers: context.accumulators().clone(), recent, kept, is_due }
     }
 
-    /// Runs `call`, which instantiates `graph` or updates from it, with a new accumulator lent.
+    /// Runs `call`, which instantiates `graph` or updates from it, with a new accumulator lent. A graph that
+    /// `is_bare` gets none, and each launch must hold the [`owner`](Self::owner).
     pub(crate) fn lend<T>(
         context: &super::context::Context,
         graph: &GraphEditor<'_>,
+        is_bare: bool,
         call: impl FnOnce() -> T,
     ) -> Result<(T, Self)> {
         let accumulator = Self::new(context);
-        let loan = graph.attach(Owner::new(accumulator.shared.clone()))?;
+        let loan = (!is_bare).then(|| graph.attach(accumulator.owner())).transpose()?;
         let outcome = call();
         // SAFETY: it was attached above, and no node of the graph uses it.
-        let _ = unsafe { graph.detach(loan) };
+        let _ = loan.map(|loan| unsafe { graph.detach(loan) });
         Ok((outcome, accumulator))
+    }
+
+    /// Holds the list, with all that is ever appended.
+    pub(crate) fn owner(&self) -> Owner {
+        Owner::new(self.shared.clone())
+    }
+
+    /// As [`owner`](Self::owner), and leaves this with an empty list.
+    pub(crate) fn take_owner(&mut self) -> Owner {
+        Owner::new(mem::take(&mut self.shared))
     }
 
     /// Appends those of `owners` that are not held yet, and returns them for [`undo`](Self::undo).

@@ -74,7 +74,7 @@ impl Context {
         unsafe { handles::Context::from_raw(driver, raw, custody) }.map(Self::of)
     }
 
-    fn of(handle: handles::Context) -> Self {
+    pub(crate) fn of(handle: handles::Context) -> Self {
         let mut open = lock(&OPEN);
         open.retain(|context| context.strong_count() > 0);
         if let Some(same) = open.iter().filter_map(Weak::upgrade).find(|c| c.handle == handle) {

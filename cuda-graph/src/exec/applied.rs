@@ -30,6 +30,8 @@ pub enum Reason {
     OverBudget,
     /// Nodes were disabled, which an update would not undo.
     DisabledNodes,
+    /// Steps of a [program](crate::flow) that could run together now use the same memory, and need an edge.
+    NewEdges,
     /// The next cheaper way was refused.
     Refused(Error),
 }
@@ -73,6 +75,7 @@ impl fmt::Display for Reason {
             Self::NewGraph => f.write_str("the graph is new"),
             Self::OverBudget => f.write_str("the superseded owners passed their budget"),
             Self::DisabledNodes => f.write_str("nodes were disabled"),
+            Self::NewEdges => f.write_str("steps that could run together now use the same memory"),
             Self::Refused(error) => write!(f, "the cheaper way was refused ({error})"),
         }
     }

@@ -11,6 +11,7 @@ use cuda_handles::{
 use super::{
     Executable, InstantiateOptions,
     callbacks::OwnCallbacks,
+    holding::Holding,
     nodes::Nodes,
     refusal,
     skeleton::Skeleton,
@@ -82,6 +83,7 @@ impl Graph {
             skeleton,
             inherits_priorities,
             allocates: !graph.allocations.is_empty(),
+            holding: graph.is_bare.then(|| Holding::new(graph)),
             exclusive,
             handle,
         };
@@ -119,7 +121,7 @@ impl Graph {
             let earlier = graph.prepare_instance(exec.graph())?;
             callbacks.offer(exec.graph())?;
             let (updated, accumulator) =
-                Accumulator::lend(self.context(), exec.graph(), || exec.update())?;
+                Accumulator::lend(self.context(), exec.graph(), graph.is_bare, || exec.update())?;
             Ok(updated.map(|()| (accumulator, graph.begin_turn(), earlier))?)
         })?;
         Ok(Instance { handle, accumulator, skeleton: Some(skeleton), exclusive, earlier })
@@ -135,9 +137,10 @@ impl Graph {
             self.handle.edit(|root| {
                 let earlier = graph.prepare_instance(root)?;
                 callbacks.offer(root)?;
-                let (handle, accumulator) = Accumulator::lend(self.context(), root, || {
-                    handles::Executable::instantiate(root, flags, fate.teardown())
-                })?;
+                let (handle, accumulator) =
+                    Accumulator::lend(self.context(), root, graph.is_bare, || {
+                        handles::Executable::instantiate(root, flags, fate.teardown())
+                    })?;
                 let handle = handle.map_err(|refusal| refusal::at_node(refusal, graph).0)?;
                 Ok(Instance {
                     handle,

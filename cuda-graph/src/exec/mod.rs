@@ -4,6 +4,7 @@
 mod applied;
 mod callbacks;
 mod effects;
+mod holding;
 mod instantiate;
 mod node_update;
 mod nodes;
@@ -15,7 +16,7 @@ mod spans;
 mod teardown;
 mod whole_update;
 
-use std::fmt;
+use std::{fmt, mem};
 
 use cuda_handles::{self as handles, HostEffects, Launches, Reach, Remains, Result, recoverably};
 
@@ -24,7 +25,7 @@ pub use self::{
     applied::{Applied, Reason},
     options::InstantiateOptions,
 };
-use self::{nodes::Nodes, skeleton::Skeleton, teardown::Fate};
+use self::{holding::Holding, nodes::Nodes, skeleton::Skeleton, teardown::Fate};
 use crate::{
     device::accumulator::Accumulator,
     graph::{Node, Turn},
@@ -48,6 +49,8 @@ pub struct Executable {
     /// Whether a kernel has the priority of the stream that captured it.
     inherits_priorities: bool,
     allocates: bool,
+    /// If its graph is bare.
+    holding: Option<Holding>,
     /// If its graph allows no other executable meanwhile.
     exclusive: Option<Turn>,
     handle: handles::Executable,
@@ -65,33 +68,23 @@ impl Executable {
     /// the caller can give it the work in another way.
     #[inline]
     pub fn launch(&self, stream: &Stream) -> Result<()> {
-        let loose = &mut SpanVec::new();
-        self.launch_using(stream, Reach { lists: self.nodes.spans(loose), loose }, None, true)
-            .map(drop)
+        self.launch_waiting(stream, true).map(drop)
     }
 
     /// As [`launch`](Self::launch), but gives `false` and queues nothing where that would wait for room.
     pub fn try_launch(&self, stream: &Stream) -> Result<bool> {
-        let loose = &mut SpanVec::new();
-        self.launch_using(stream, Reach { lists: self.nodes.spans(loose), loose }, None, false)
+        self.launch_waiting(stream, false)
     }
 
-    /// `reach` is that of what the nodes do now, and `check` is an effect beyond theirs.
     #[inline]
-    pub(crate) fn launch_using(
-        &self,
-        stream: &Stream,
-        reach: Reach<'_>,
-        check: Option<HostEffects>,
-        waits: bool,
-    ) -> Result<bool> {
-        let effects = self.nodes.effects.all();
-        let extended = check.map(|check| [effects, &[check]].concat());
-        let effects = extended.as_deref().unwrap_or(effects);
+    fn launch_waiting(&self, stream: &Stream, waits: bool) -> Result<bool> {
+        let loose = &mut SpanVec::new();
+        let (reach, effects) =
+            (Reach { lists: self.nodes.spans(loose), loose }, self.nodes.effects.all());
         recoverably(move || {
             let launched = match self.allocates {
                 false => self.launch_with(stream, effects, reach, waits),
-                true => self.launch_allocating(stream, effects, reach, waits),
+                true => self.allocating(&|| self.launch_with(stream, effects, reach, waits)),
             };
             launched.map_err(|error| error.reporting("launch an executable"))
         })
@@ -105,22 +98,16 @@ impl Executable {
         reach: Reach<'_>,
         waits: bool,
     ) -> Result<bool> {
-        // SAFETY: `launch_using` passes the nodes' effects, which each change of a node keeps in step.
+        // SAFETY: these are the nodes' effects, which each change of a node keeps in step. No executable of a
+        // bare graph leaves the crate.
         unsafe { self.handle.launch_declared(stream.handle(), effects, reach, waits) }
     }
 
+    /// Makes a launch that allocates.
     #[cold]
-    fn launch_allocating(
-        &self,
-        stream: &Stream,
-        effects: &[HostEffects],
-        reach: Reach<'_>,
-        waits: bool,
-    ) -> Result<bool> {
+    fn allocating(&self, launch: &dyn Fn() -> Result<bool>) -> Result<bool> {
         let context = self.handle.context();
-        context.reclaiming(|| {
-            context.enter_relaxed(|_| self.launch_with(stream, effects, reach, waits))
-        })
+        context.reclaiming(|| context.enter_relaxed(|_| launch()))
     }
 
     /// Adds the spans of the nodes within a child node.
@@ -186,7 +173,11 @@ impl Drop for Executable {
         if let Some(turn) = &self.exclusive {
             turn.get_or_init(|| self.handle.launches());
         }
-        let remains = self.remains();
+        let mut remains = self.remains();
+        if let Some(holding) = self.holding.take() {
+            let named = (holding, mem::take(&mut self.nodes), self.accumulator.take_owner());
+            remains = Remains { held_bytes: 0, named: Some(Box::new(named)), ..remains };
+        }
         self.handle.set_remains(remains);
     }
 }

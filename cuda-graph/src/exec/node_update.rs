@@ -1,14 +1,12 @@
 //! Changes to one node of an executable.
 #![allow(unsafe_code)]
 
-use std::iter;
-
-use cuda_handles::{self as handles, Callback, Error, ExecutableEditor, Owner, Result, sys};
+use cuda_handles::{self as handles, Callback, Error, ExecutableEditor, Result, sys};
 
 use super::{Executable, nodes::State, refusal, skeleton::Skeleton};
 use crate::{
     base::error::invalid,
-    graph::{Graph, Node, RawNode},
+    graph::{Node, RawNode},
     op::{Action, Change, KernelAction, NodeType, Operation, OperationBox, OperationData},
 };
 
@@ -92,40 +90,6 @@ impl Executable {
         self.set_params(node, &new.0)
             .map(drop)
             .map_err(|error| node.name.blame(error, "update", "an executable"))
-    }
-
-    /// Holds `owner` as a node update would, for [`update_kernels`](Self::update_kernels).
-    #[inline(always)]
-    pub(crate) fn hold(&mut self, owner: &Owner) {
-        self.accumulator.hold(&self.handle, iter::once(owner));
-    }
-
-    /// Updates kernel nodes in one go, without looking them up. Returns how many it did before the
-    /// first that failed, for which [`update_node_from`](Self::update_node_from) has the words.
-    ///
-    /// # Safety
-    /// Each node is of `graph`, and was in it when this was instantiated from it. Each launch is that of
-    /// parts which [can simply follow](OperationData::can_simply_follow) what its node does now, and whose owners
-    /// this holds. The caller is one for `update_node_from`.
-    #[inline(always)]
-    pub(crate) unsafe fn update_kernels<'a>(
-        &mut self,
-        graph: &Graph,
-        changes: impl Iterator<Item = (&'a Node, &'a KernelAction)>,
-    ) -> usize {
-        let mut done = 0;
-        let source = self.skeleton.as_ref().map_or(&graph.handle, |skeleton| &skeleton.graph);
-        let _ = self.handle.edit(source, |exec| {
-            for (node, kernel) in changes {
-                // SAFETY: the caller's promise, and there are no effects before or after.
-                unsafe {
-                    set_kernel(exec, source_of(&self.skeleton, node).1, kernel, Error::from)
-                }?;
-                done += 1;
-            }
-            Ok(())
-        });
-        done
     }
 
     fn set_params(&mut self, node: &Node, new: &OperationData) -> Result<&mut State> {

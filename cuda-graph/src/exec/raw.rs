@@ -30,6 +30,7 @@ impl Executable {
             skeleton: None,
             inherits_priorities: false,
             allocates: false,
+            holding: None,
             exclusive: None,
         })
     }

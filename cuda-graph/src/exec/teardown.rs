@@ -183,7 +183,13 @@ impl Executable {
                     Spare { shape: shape(&table, &self.options), luggage: Box::new(luggage) }
                 });
                 let blank = move || Ok(Skeleton::of(&context, &table)?.graph);
-                Remains { nodes, held_bytes: accumulated, blank: Some(Box::new(blank)), spare }
+                Remains {
+                    nodes,
+                    held_bytes: accumulated,
+                    blank: Some(Box::new(blank)),
+                    spare,
+                    named: None,
+                }
             }
         }
     }

@@ -64,7 +64,7 @@ impl Executable {
         let callbacks = OwnCallbacks::of(graph);
         let (updated, accumulator) = self.handle.edit(&source.handle, |exec| {
             callbacks.offer(exec.graph())?;
-            Accumulator::lend(source.context(), exec.graph(), || exec.update())
+            Accumulator::lend(source.context(), exec.graph(), graph.is_bare, || exec.update())
         })?;
         updated.map_err(|refusal| self.explain(refusal, pairs))?;
         mem::replace(&mut self.accumulator, accumulator).retire(self.handle.context());
@@ -85,8 +85,7 @@ impl Executable {
         pairs.iter().try_for_each(|(ours, theirs)| {
             let (old, new) = (self.nodes.table.at(ours).current(), pairs.graph.version(theirs));
             let mut checked = refusal::check_change(&old.action, &new.action, &self.options);
-            if !new.action.is_users_kernel() && starts_early(&self.nodes.table.topology[ours].after)
-            {
+            if starts_early(&self.nodes.table.topology[ours].after) {
                 checked = checked.and(new.action.expect_able_to_wait(ErrorKind::UpdateRefused));
             }
             checked.map_err(|error| {
@@ -102,6 +101,9 @@ impl Executable {
             versions.clone().for_each(|(_, version)| version.uses.lend());
         }
         self.nodes.rebase(self.handle.context(), versions);
+        if let Some(holding) = &mut self.holding {
+            holding.renew(self.handle.context(), pairs.graph);
+        }
         callbacks.commit(&mut self.nodes, pairs.iter());
     }
 

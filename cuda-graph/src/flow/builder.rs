@@ -1,103 +1,119 @@
-//! Writing a program.
+//! Describing a replay.
 
 use std::{fmt, sync::Arc};
 
-use cuda_handles::{CallbackResult, Error, ErrorKind, Result};
+use bytemuck::Pod;
+use cuda_handles::{CallbackResult, DeviceMemory, Error, ErrorKind, Result};
+use smallvec::SmallVec;
 
 use super::{
-    draft::{Construct, Draft},
-    emit::Emitter,
-    helper::{Operands, Yielding},
-    tree::{self, Checkpoint, Statement, Tree},
-    word::Word,
+    Bound, Description, Input, Output, Parameter, RingKind, Scratch, Sequence, Value, Values,
+    description::{Recipe, Yielding},
+    draft::Draft,
+    scratch::Length,
 };
 use crate::{
-    base::error::invalid,
-    graph::MAX_CASES,
-    op::Operation,
-    replay::{Label, Program, Replay, ReplayBuilder, Source, Start, Values},
+    base::{budget::Budget, error::invalid, id::GraphId},
+    device::context::Context,
+    exec::InstantiateOptions,
+    graph::Graph,
+    op::{Operation, Transfer},
+    program::{AT_END, AT_START, Cause, Dependency, NodeId, Op, Region},
     stream::capture::{Capture, CaptureOptions},
 };
 
-/// Statements that run one after another: a whole [program](crate::flow), or a body within one.
-///
-/// Each closure that writes a body is called once, at once. A statement that fails is not added. Loops,
-/// branches, checkpoints and parallel parts nest up to 64 deep.
-pub struct Sequence<'a> {
-    draft: &'a mut Draft,
-    tree: Tree,
+/// Collects the parameters of a [`Replay`](crate::Replay), and its work. That is a [`program`](Self::program), whose
+/// edges are inferred, or [steps](Self::add) with edges of your own, or those and then a program. Mistakes are reported
+/// when it is built.
+pub struct ReplayBuilder {
+    draft: Draft,
+    /// The scratch buffers' declarations and fills.
+    start: Region,
+    /// The steps with edges of their own.
+    wired: Region,
+    defect: Option<Error>,
 }
 
-/// The branches of a [`parallel`](Sequence::parallel) or the cases of a [`switch`](Sequence::switch).
-pub struct Branches<'a> {
-    draft: &'a mut Draft,
-    /// How many there can be.
-    room: usize,
-    trees: Vec<Tree>,
+/// A step of a [`ReplayBuilder`], for later ones to follow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Step {
+    replay: GraphId,
+    number: usize,
+    node: NodeId,
 }
 
-impl Draft {
-    fn body(&mut self, write: impl FnOnce(&mut Sequence<'_>) -> Result<()>) -> Result<Tree> {
-        let mut sequence = Sequence { draft: self, tree: Vec::new() };
-        write(&mut sequence).map(|()| sequence.tree)
+impl ReplayBuilder {
+    pub(crate) fn new(context: &Context) -> Self {
+        Self {
+            draft: Draft::new(context),
+            start: Region::new(),
+            wired: Region::new(),
+            defect: None,
+        }
     }
 
-    fn branches(
+    /// Declares a parameter, with its first value. Errors give its name, which need not be unique.
+    pub fn parameter<V: Value>(&mut self, name: impl Into<Arc<str>>, value: V) -> Parameter<V> {
+        self.draft.parameter(name.into(), Arc::new(value)).0
+    }
+
+    /// Declares `len` elements that the host [writes](crate::Replay::write) before a launch. A step
+    /// [reads](Values::input) them from pinned memory. They are zero until the first write.
+    pub fn input<T: Pod>(&mut self, name: impl Into<Arc<str>>, len: usize) -> Input<T> {
+        Input(self.draft.ring(name.into(), len, RingKind::Input))
+    }
+
+    /// Declares `len` elements that a step [writes](Values::output) to pinned memory, and that come
+    /// with the completion of each [`Replay::launch_with_outputs`](crate::Replay::launch_with_outputs).
+    pub fn output<T: Pod>(&mut self, name: impl Into<Arc<str>>, len: usize) -> Output<T> {
+        Output(self.draft.ring(name.into(), len, RingKind::Output))
+    }
+
+    /// As [`Sequence::scratch`], for all the replay's work.
+    pub fn scratch<T: Pod>(
         &mut self,
-        room: usize,
-        write: impl FnOnce(&mut Branches<'_>) -> Result<()>,
-    ) -> Result<Vec<Tree>> {
-        let mut branches = Branches { draft: self, room, trees: Vec::new() };
-        write(&mut branches).map(|()| branches.trees)
-    }
-}
-
-impl Sequence<'_> {
-    fn step(&mut self, source: Source) -> Result<()> {
-        self.tree.push(Statement::Step(self.draft.step(source)));
-        Ok(())
+        name: impl Into<Arc<str>>,
+        len: impl Into<Length>,
+    ) -> Scratch<T> {
+        self.draft.scratch(&mut self.start, name.into(), len.into(), true)
     }
 
-    fn nest(
+    /// As [`Sequence::scratch_uninit`], for all the replay's work.
+    pub fn scratch_uninit<T: Pod>(
         &mut self,
-        construct: Construct,
-        write: impl FnOnce(&mut Draft) -> Result<Statement>,
-    ) -> Result<()> {
-        self.tree.push(self.draft.within(construct, write)?);
-        Ok(())
+        name: impl Into<Arc<str>>,
+        len: impl Into<Length>,
+    ) -> Scratch<T> {
+        self.draft.scratch(&mut self.start, name.into(), len.into(), false)
     }
 
-    /// Adds a step that runs `operation`, whatever the parameters are.
+    /// Adds a step that runs, after the steps in `after`, the operation that `describe` makes of the
+    /// parameters' values. It may derive anything from them, such as a length, a slice or a grid, and
+    /// fail with an error of [its own](Error::other).
     ///
-    /// Host callbacks, events and copies with other than device or pinned memory cannot be in a loop, in a
-    /// branch of an `if` or a `switch`, or in or after a checkpoint. They are refused here, and in the other
-    /// kinds of step when the program is built.
-    ///
-    /// Whoever vouches for a kernel in a program also vouches for the labels at which it is
-    /// [resumed](Replay::resume), and for what is rebound before that.
-    pub fn run(&mut self, operation: impl Into<Operation>) -> Result<()> {
-        let operation = operation.into();
-        self.draft.check(&operation)?;
-        self.add(move |_| Ok(operation.clone()))
-    }
-
-    /// As [`run`](Self::run), for an operation that is made from the parameters' values: see
-    /// [`ReplayBuilder::add`].
+    /// Whoever vouches for a kernel launch in `describe` vouches for it with the first values, and
+    /// with any buffer of the same length in the place of another.
     pub fn add<O: Into<Operation>>(
         &mut self,
         describe: impl Fn(&Values<'_>) -> Result<O> + Send + Sync + 'static,
-    ) -> Result<()> {
-        self.step(Source::operation(describe))
+        after: &[Step],
+    ) -> Step {
+        self.push(Recipe::operation(describe), after)
     }
 
-    /// As [`run`](Self::run), for a captured block, such as another library's calls: see
-    /// [`ReplayBuilder::capture`].
+    /// Adds a step that runs what `record` gives its [`Capture`], such as
+    /// [another library's calls](Capture::foreign). It is recorded again when a parameter that it has
+    /// asked for changes.
+    ///
+    /// A block that allocates on its stream needs CUDA 12.9. With one, a change to any block is a rebuild,
+    /// and it is recorded again for each rebuild, resumed label and [`to_dot`](crate::Replay::to_dot).
     pub fn capture(
         &mut self,
         label: impl Into<Arc<str>>,
         record: impl Fn(&Capture, &Values<'_>) -> CallbackResult + Send + Sync + 'static,
-    ) -> Result<()> {
-        self.capture_with(label, CaptureOptions::new(), record)
+        after: &[Step],
+    ) -> Step {
+        self.capture_with(label, CaptureOptions::new(), record, after)
     }
 
     /// As [`capture`](Self::capture), with options.
@@ -106,150 +122,109 @@ impl Sequence<'_> {
         label: impl Into<Arc<str>>,
         options: CaptureOptions,
         record: impl Fn(&Capture, &Values<'_>) -> CallbackResult + Send + Sync + 'static,
-    ) -> Result<()> {
-        self.step(Source::block(label.into(), options, record))
+        after: &[Step],
+    ) -> Step {
+        self.push(Recipe::block(label.into(), options, record), after)
     }
 
-    /// Runs branches that can overlap, and goes on when all have ended. They can hold no label, and their
-    /// loops test no flag.
-    pub fn parallel(
-        &mut self,
-        branches: impl FnOnce(&mut Branches<'_>) -> Result<()>,
-    ) -> Result<()> {
-        self.nest(Construct::Parallel, |draft| {
-            draft.branches(usize::MAX, branches).map(Statement::Parallel)
-        })
+    /// Adds a step that runs a copy of `graph` as it is now, which has no allocations or conditions.
+    pub fn graph(&mut self, graph: &Graph, after: &[Step]) -> Step {
+        let recipe = Recipe::graph(graph).unwrap_or_else(|error| {
+            self.defect.get_or_insert(error);
+            Recipe::operation(|_| Ok(Operation::empty()))
+        });
+        self.push(recipe, after)
     }
 
-    /// Runs `body` if `condition` is not zero.
-    pub fn if_then(
-        &mut self,
-        condition: impl Into<Word>,
-        body: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
-    ) -> Result<()> {
-        self.if_else(condition, body, |_| Ok(()))
-    }
-
-    /// Runs `then` if `condition` is not zero, and else `otherwise`. A change that `then` makes to the
-    /// condition does not run `otherwise`.
-    pub fn if_else(
-        &mut self,
-        condition: impl Into<Word>,
-        then: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
-        otherwise: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
-    ) -> Result<()> {
-        self.nest(Construct::Conditional("if"), |draft| {
-            let word = draft.word(condition.into())?;
-            Ok(Statement::IfElse(word, [draft.body(then)?, draft.body(otherwise)?]))
-        })
-    }
-
-    /// Runs the case with the number in `index`, counted from 0, or none if there is no such case. There
-    /// can be up to 4,096.
-    pub fn switch(
-        &mut self,
-        index: impl Into<Word>,
-        cases: impl FnOnce(&mut Branches<'_>) -> Result<()>,
-    ) -> Result<()> {
-        self.nest(Construct::Conditional("switch"), |draft| {
-            Ok(Statement::Switch(draft.word(index.into())?, draft.branches(MAX_CASES, cases)?))
-        })
-    }
-
-    /// Runs `body` for as long as `condition` is not zero, which is read before each pass.
-    pub fn while_loop(
-        &mut self,
-        condition: impl Into<Word>,
-        body: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
-    ) -> Result<()> {
-        self.nest(Construct::Conditional("while_loop"), |draft| {
-            Ok(Statement::While(draft.word(condition.into())?, draft.body(body)?))
-        })
-    }
-
-    /// Runs `body` once, and again for as long as `condition` is not zero at its end.
-    pub fn do_while(
-        &mut self,
-        condition: impl Into<Word>,
-        body: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
-    ) -> Result<()> {
-        self.nest(Construct::Conditional("do_while"), |draft| {
-            Ok(Statement::DoWhile(draft.word(condition.into())?, draft.body(body)?))
-        })
-    }
-
-    /// Runs `body`, and yields with `label` if `flag` is not zero at a test point: nothing else then runs
-    /// in that launch, nor in the [launches](Replay::launch) that are queued behind it. [`Replay::resume`] with this label starts at the entry test.
-    ///
-    /// The test points are the checkpoint's entry and end, those of the checkpoints within it, and, outside
-    /// parallel branches, the entry of each loop within it and the end of each pass. If several flags are
-    /// raised, the outermost checkpoint yields. Clearing the flag is the caller's part.
-    pub fn checkpoint(
-        &mut self,
-        label: Label,
-        flag: impl Into<Word>,
-        body: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
-    ) -> Result<()> {
-        self.nest(Construct::Checkpoint(label), |draft| {
-            let checkpoint = Checkpoint { label, flag: draft.word(flag.into())? };
-            Ok(Statement::Checkpoint(checkpoint, draft.body(body)?))
-        })
-    }
-
-    /// Marks a place for [`Replay::resume`] to start at. It tests nothing, and costs nothing.
-    pub fn resume_point(&mut self, label: Label) -> Result<()> {
-        self.draft.claim(label)?;
-        self.tree.push(Statement::ResumePoint(label));
-        Ok(())
-    }
-}
-
-impl Branches<'_> {
-    /// Adds the next branch or case.
-    pub fn branch(&mut self, body: impl FnOnce(&mut Sequence<'_>) -> Result<()>) -> Result<()> {
-        if self.trees.len() == self.room {
-            return Err(invalid(format!("a switch has up to {} cases", self.room)));
+    fn push(&mut self, recipe: Recipe, after: &[Step]) -> Step {
+        let (replay, number) =
+            (self.draft.description.parameters.id, self.draft.description.step_count());
+        if let Some(other) = after.iter().find(|step| step.replay != replay) {
+            let cause = format!("step {number} follows step {} of another replay", other.number);
+            self.defect.get_or_insert(Error::new(ErrorKind::WrongGraph, cause));
         }
-        self.trees.push(self.draft.attempt(|draft| draft.body(body))?);
-        Ok(())
+        let mut after = SmallVec::<[_; 1]>::from_iter(
+            after.iter().map(|step| Dependency { from: step.node, cause: Cause::Given }),
+        );
+        after.sort_unstable_by_key(|dependency| dependency.from);
+        after.dedup();
+        let node = self.draft.step(recipe);
+        self.draft.description.program[node].after = after;
+        self.wired.push(node);
+        Step { replay, number, node }
     }
-}
 
-impl ReplayBuilder {
-    /// Builds the replay from a [program](crate::flow), which `write` gives to the sequence. The builder
-    /// must have no steps of its own.
-    pub fn program(
-        mut self,
+    /// Turns every optimization on, as it is by default, or off. Without them each statement of a program waits for
+    /// the whole of the one before it, and no two scratch buffers have the same memory. If that changes a result, a
+    /// kernel touches memory that it has not declared.
+    #[must_use]
+    pub fn optimize(mut self, optimizes: bool) -> Self {
+        self.draft.description.optimizes = optimizes;
+        self
+    }
+
+    /// Sets how much the replay holds of what it is no longer bound to.
+    #[must_use]
+    pub fn budget(mut self, budget: Budget) -> Self {
+        self.draft.description.budget = budget;
+        self
+    }
+
+    /// Sets how many pinned slots each input has, which is how many launches the host can write
+    /// ahead: 16 by default, and from 1 to 1,024. An output has a slot for each result that is held,
+    /// and keeps up to this many.
+    #[must_use]
+    pub fn slots(mut self, slots: usize) -> Self {
+        self.draft.description.slots = slots;
+        self
+    }
+
+    /// Sets how the replay's graphs are instantiated. Only each one's first executable is
+    /// [uploaded](InstantiateOptions::upload), and not those of rebuilds.
+    #[must_use]
+    pub fn options(mut self, options: InstantiateOptions) -> Self {
+        self.draft.description.options = options;
+        self
+    }
+
+    /// Ends the description with the statements of `write`, and gives it with the parameters' first values.
+    pub(crate) fn finish(
+        self,
         write: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
-    ) -> Result<Replay> {
-        let blame = |error: Error| error.reporting("build a program");
-        let mut draft = Draft::new(self.context());
-        let tree = draft.body(write).map_err(blame)?;
-
-        let yielding = draft
-            .has_checkpoint()
-            .then(|| Yielding { stop: self.scratch("stop"), status: self.output("status", 2) });
-        let Draft { context, steps, words, .. } = draft;
-        let emitter = Emitter::new(steps, Operands { context, replay: self.id(), words, yielding });
-        let wiring = emitter.wire(&tree, false).map_err(blame)?;
-        let wire = move |start| {
-            let Start::At(label) = start else { return emitter.wire(&tree, true) };
-            let unknown = || Error::new(ErrorKind::NotFound, "its program has no such label");
-            emitter.wire(&tree::rest(&tree, label).ok_or_else(unknown)?, false)
-        };
-        let status = yielding.map(|yielding| yielding.status);
-        self.build_wired(wiring, Program { status, wire: Box::new(wire) })
+    ) -> Result<(Description, Vec<Bound>)> {
+        let Self { mut draft, start: mut root, wired, defect } = self;
+        let slots = draft.description.slots;
+        if !(1..=1024).contains(&slots) {
+            return Err(defect.unwrap_or_else(|| {
+                invalid(format!("inputs must have 1 to 1024 slots, not {slots}"))
+            }));
+        }
+        defect.map_or(Ok(()), Err)?;
+        root.extend((!wired.is_empty()).then(|| draft.node(Op::Wired, vec![wired])));
+        root.extend(draft.body(write)?);
+        draft.description.program.root = root;
+        if draft.has_checkpoint() {
+            // They are the last parameters, which an inclusion leaves out.
+            let stop = draft.ring::<u64, DeviceMemory>("stop".into(), 1, RingKind::Private);
+            let status = Output(draft.ring::<u64, _>("status".into(), 2, RingKind::Output));
+            let word = move |v: &Values<'_>, at| v.output(status)?.slice(at..=at);
+            let keep =
+                Recipe::operation(move |v| Transfer::new(&word(v, AT_END)?, &word(v, AT_START)?));
+            let load = Recipe::operation(move |v| Transfer::new(&word(v, AT_END)?, v.get(stop)?));
+            let prelude = [keep, load].map(|recipe| draft.recipe(recipe));
+            draft.description.yielding = Some(Yielding { stop, status, prelude });
+        }
+        Ok((draft.description, draft.values))
     }
 }
 
-impl fmt::Debug for Sequence<'_> {
+impl fmt::Debug for ReplayBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Sequence({} statements)", self.tree.len())
-    }
-}
-
-impl fmt::Debug for Branches<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Branches({})", self.trees.len())
+        write!(
+            f,
+            "ReplayBuilder({} parameters, {} steps)",
+            self.draft.values.len(),
+            self.wired.len()
+        )
     }
 }

@@ -1,18 +1,24 @@
 //! What a program has been given while it is being written, and what it refuses.
 
+use std::{marker::PhantomData, sync::Arc};
+
+use bytemuck::Pod;
 use cuda_handles::Result;
 use rustc_hash::FxHashSet;
 
 use super::{
-    tree::{StepId, WordId},
-    word::Word,
+    Bound, Description, Parameter, ParameterIndex, RingKind, Scratch, Word,
+    description::Recipe,
+    ring::RingPlan,
+    scratch::{Length, ScratchPlan},
 };
 use crate::{
     base::error::invalid,
     device::context::Context,
     graph::check_within,
-    op::Operation,
-    replay::{Label, Source},
+    memory::buffer::{Allocate, Buffer},
+    op::{Fill, Operation},
+    program::{Label, NodeId, Op, Region, ScratchId, StepId, WordId},
 };
 
 const MAX_DEPTH: usize = 64;
@@ -37,9 +43,9 @@ impl Construct {
 }
 
 pub(super) struct Draft {
-    pub(super) context: Context,
-    pub(super) steps: Vec<Source>,
-    pub(super) words: Vec<Word>,
+    pub(super) description: Description,
+    /// By parameter. Those of rings are placeholders.
+    pub(super) values: Vec<Bound>,
     labels: FxHashSet<Label>,
     /// The same, in the order of their adding.
     label_order: Vec<Label>,
@@ -50,21 +56,82 @@ pub(super) struct Draft {
 
 impl Draft {
     pub(super) fn new(context: &Context) -> Self {
-        let (steps, words, labels, label_order, open, last_checkpoint) = Default::default();
-        Self { context: context.clone(), steps, words, labels, label_order, open, last_checkpoint }
+        let (values, labels, label_order, open, last_checkpoint) = Default::default();
+        Self {
+            description: Description::new(context),
+            values,
+            labels,
+            label_order,
+            open,
+            last_checkpoint,
+        }
+    }
+
+    pub(super) fn parameter<V>(
+        &mut self,
+        name: Arc<str>,
+        value: Bound,
+    ) -> (Parameter<V>, ParameterIndex) {
+        self.values.push(value);
+        (
+            Arc::make_mut(&mut self.description.parameters).declare(name),
+            ParameterIndex(self.values.len() - 1),
+        )
+    }
+
+    pub(super) fn ring<T: Pod, M: Allocate>(
+        &mut self,
+        name: Arc<str>,
+        len: usize,
+        kind: RingKind,
+    ) -> Parameter<Buffer<T, M>> {
+        let (parameter, index) = self.parameter(name, Arc::new(()));
+        self.description.rings.push(RingPlan::new::<T, M>(index, len, kind));
+        parameter
+    }
+
+    /// Adds its declaration to `region`, and a step that fills it if it `is_zeroed`.
+    pub(super) fn scratch<T: Pod>(
+        &mut self,
+        region: &mut Region,
+        name: Arc<str>,
+        len: Length,
+        is_zeroed: bool,
+    ) -> Scratch<T> {
+        let id = ScratchId(self.description.scratch.len());
+        let (parameter, index) = self.parameter(name.clone(), Arc::new(id));
+        self.description.scratch.push(ScratchPlan::new::<T>(index, len, is_zeroed));
+        region.push(self.node(Op::Declare(id), Vec::new()));
+        let (bytes, label) =
+            (Scratch::<u8>(parameter, PhantomData), Arc::<str>::from(format!("zero {name}")));
+        let zero =
+            Recipe::operation(move |v| Ok(Fill::new(&v.scratch(bytes)?, 0)?.label(label.clone())));
+        region.extend(is_zeroed.then(|| self.step(zero)));
+        Scratch(parameter, PhantomData)
+    }
+
+    pub(super) fn node(&mut self, op: Op, bodies: Vec<Region>) -> NodeId {
+        self.description.program.add(op, bodies)
+    }
+
+    pub(super) fn is_in_parallel(&self) -> bool {
+        self.open.contains(&Construct::Parallel)
     }
 
     pub(super) fn has_checkpoint(&self) -> bool {
         self.last_checkpoint.is_some()
     }
 
-    /// If `write` fails, nothing of it stays.
+    /// If `write` fails, none of its statements stays.
     pub(super) fn attempt<T>(&mut self, write: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let (steps, words, labels) = (self.steps.len(), self.words.len(), self.label_order.len());
+        let Description { steps, words, program, .. } = &self.description;
+        let (steps, words, nodes, labels) =
+            (steps.len(), words.len(), program.nodes.len(), self.label_order.len());
         let last_checkpoint = self.last_checkpoint;
         write(self).inspect_err(|_| {
-            self.steps.truncate(steps);
-            self.words.truncate(words);
+            self.description.steps.truncate(steps);
+            self.description.words.truncate(words);
+            self.description.program.nodes.truncate(nodes);
             self.label_order.drain(labels..).for_each(|label| _ = self.labels.remove(&label));
             self.last_checkpoint = last_checkpoint;
         })
@@ -92,9 +159,15 @@ impl Draft {
         written
     }
 
-    pub(super) fn step(&mut self, source: Source) -> StepId {
-        self.steps.push(source);
-        StepId(self.steps.len() - 1)
+    /// A step that is in no region.
+    pub(super) fn recipe(&mut self, recipe: Recipe) -> StepId {
+        self.description.steps.push(recipe);
+        StepId(self.description.steps.len() - 1)
+    }
+
+    pub(super) fn step(&mut self, recipe: Recipe) -> NodeId {
+        let step = self.recipe(recipe);
+        self.node(Op::Step(step), Vec::new())
     }
 
     /// Refuses an operation that cannot be the next step.
@@ -105,22 +178,24 @@ impl Draft {
             let after = self.last_checkpoint.filter(|_| path.is_empty());
             after.map_or(path, |label| vec![format!("after checkpoint {label}")])
         };
-        (parts.check(self.context.handle()).and_then(|()| check_within(&parts.action, path)))
-            .map_err(|error| parts.blame(error, "add"))
+        (parts
+            .check(self.description.context.handle())
+            .and_then(|()| check_within(&parts.action, path)))
+        .map_err(|error| parts.blame(error, "add"))
     }
 
     /// For the innermost construct.
     pub(super) fn word(&mut self, word: Word) -> Result<WordId> {
-        word.check_if_fixed(&self.context).map_err(|error| {
+        word.check_if_fixed(&self.description.context).map_err(|error| {
             let name = self.open.last().map(|construct| construct.name()).unwrap_or_default();
             error.reporting(format_args!("add `{name}`"))
         })?;
-        self.words.push(word);
-        Ok(WordId(self.words.len() - 1))
+        self.description.words.push(word);
+        Ok(WordId(self.description.words.len() - 1))
     }
 
     pub(super) fn claim(&mut self, label: Label) -> Result<()> {
-        let refusal = if self.open.contains(&Construct::Parallel) {
+        let refusal = if self.is_in_parallel() {
             invalid("it is within a parallel branch, where a launch can neither yield nor resume")
                 .advising("put it before, after or around the `parallel`")
         } else if self.labels.insert(label) {

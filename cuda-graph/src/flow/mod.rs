@@ -2,6 +2,7 @@
 //!
 //! [`ReplayBuilder::program`](crate::ReplayBuilder::program) takes one as nested closures, and gives a
 //! [`Replay`](crate::Replay). Each launch is one graph launch, in which the host decides nothing.
+//! Statements have the result of running in order, and those that touch different memory overlap.
 //! Conditions and flags are 32-bit integers in device memory that the program's own steps write. The
 //! library only reads them.
 //!
@@ -39,17 +40,28 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod builder;
+pub(crate) mod builder;
+mod describe;
+mod description;
 mod draft;
-mod emit;
-mod helper;
-mod lower;
-mod lowered;
-mod tree;
+mod include;
+pub(crate) mod parameter;
+pub(crate) mod ring;
+pub(crate) mod scratch;
+mod sequence;
+pub(crate) mod values;
 mod word;
 
+pub(crate) use self::{
+    builder::ReplayBuilder,
+    description::{Description, Start},
+    parameter::{Bound, Parameter, ParameterIndex, Parameters, Swappable, Value},
+    ring::{Input, Output, RingKind, RingSlot},
+    scratch::{Drafts, Scratch, ScratchView},
+    values::Values,
+};
 pub use self::{
-    builder::{Branches, Sequence},
+    sequence::{Branches, Sequence},
     word::Word,
 };
-pub use crate::replay::{Label, Status};
+pub use crate::program::{Label, Status};

@@ -4,18 +4,14 @@ use std::{fmt, sync::Arc};
 
 use cuda_handles::Result;
 
-use crate::{
-    base::error::invalid,
-    device::context::Context,
-    memory::buffer::DeviceBuffer,
-    replay::{Parameter, Values},
-};
+use super::{Parameter, Scratch, Values};
+use crate::{base::error::invalid, device::context::Context, memory::buffer::DeviceBuffer};
 
 type Bytes = DeviceBuffer<u8>;
 type Lookup = dyn Fn(&Values<'_>) -> Result<Word> + Send + Sync;
 
 /// A condition or a flag: a [`DeviceBuffer`] of exactly one `u32` or `i32`, which can be a
-/// [slice](crate::Buffer::slice) of a larger one. It is made from that, from a [`Parameter`] that is one,
+/// [slice](crate::Buffer::slice) of a larger one. It is made from that, from a [`Parameter`] or a [`Scratch`] that is one,
 /// or [derived](Self::derived) from any parameters.
 #[derive(Clone)]
 pub struct Word(Origin);
@@ -74,6 +70,12 @@ macro_rules! words {
         impl From<Parameter<DeviceBuffer<$type>>> for Word {
             fn from(parameter: Parameter<DeviceBuffer<$type>>) -> Self {
                 Self::derived(move |values| values.get(parameter).map(Self::from))
+            }
+        }
+
+        impl From<Scratch<$type>> for Word {
+            fn from(scratch: Scratch<$type>) -> Self {
+                Self::derived(move |values| values.scratch(scratch))
             }
         }
     )*};

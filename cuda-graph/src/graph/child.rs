@@ -72,6 +72,7 @@ impl Definition {
     ) -> Copies {
         self.foreign_sizes
             .insert(parent, original.foreign_sizes.values().flatten().copied().collect());
+        self.has_foreign_objects |= original.has_foreign_objects;
         let mut slots = FxHashMap::default();
         for &(theirs, raw, inner) in &found {
             let parent = original.topology[theirs].parent.map(|child| slots[&child]).or(parent);
@@ -172,8 +173,9 @@ impl Definition {
         slot
     }
 
-    /// As [`embed`](Self::embed), for a capture that has allocations, which the driver cannot copy.
-    fn absorb(
+    /// As [`embed`](Self::embed), for a capture that has allocations, which the driver cannot copy. It has no
+    /// conditions and no executable, and is not used again.
+    pub(crate) fn absorb(
         &mut self,
         root: &GraphEditor<'_>,
         place: NodePosition,
@@ -284,12 +286,6 @@ impl Graph {
         embedded
             .map(|slot| self.definition.node(slot))
             .map_err(|error| child.blame_embedding(error))
-    }
-
-    /// As [`embed`](Self::embed), for a capture that has allocations, no conditions and no executable.
-    pub(crate) fn absorb(&mut self, child: Graph, after: &[&Node]) -> Result<Node> {
-        let moved = self.edit(|graph, root| graph.absorb(root, graph.place_after(after)?, &child));
-        moved.map(|slot| self.definition.node(slot)).map_err(|error| child.blame_embedding(error))
     }
 
     pub(crate) fn blame_embedding(&self, error: Error) -> Error {

@@ -88,7 +88,19 @@ impl Definition {
             .advising("add `Operation::empty()` to it"))
     }
 
-    fn add_conditional(
+    pub(crate) fn add_condition(
+        &mut self,
+        root: &GraphEditor<'_>,
+        label: Arc<str>,
+        initial: u32,
+    ) -> Result<Condition> {
+        let (raw, index) =
+            (calls::create_condition(root, initial)?, ConditionIndex(self.conditions.len()));
+        self.conditions.0.push(Declared { label: label.clone(), node: None });
+        Ok(Condition { id: ConditionId { graph: self.shared.id, index, label }, raw })
+    }
+
+    pub(crate) fn add_conditional(
         &mut self,
         root: &GraphEditor<'_>,
         place: NodePosition,
@@ -142,16 +154,12 @@ impl Graph {
     /// A graph with conditions has one executable at a time, and cannot be cloned or embedded.
     pub fn condition(&mut self, label: impl Into<Arc<str>>, initial: u32) -> Result<Condition> {
         let label = label.into();
-        let raw = self.edit(|_, root| calls::create_condition(root, initial));
-        let raw = raw.map_err(|error| error.reporting(format_args!("make condition `{label}`")))?;
-        let Definition { conditions, shared, .. } = &mut self.definition;
-        let index = ConditionIndex(conditions.len());
-        conditions.0.push(Declared { label: label.clone(), node: None });
-        Ok(Condition { id: ConditionId { graph: shared.id, index, label }, raw })
+        self.edit(|graph, root| graph.add_condition(root, label.clone(), initial))
+            .map_err(|error| error.reporting(format_args!("make condition `{label}`")))
     }
 
     /// Returns the node and its bodies.
-    pub(crate) fn add_conditional(
+    fn add_conditional(
         &mut self,
         kind: ConditionalKind,
         condition: &Condition,

@@ -30,7 +30,7 @@ use crate::{
         error::invalid,
         id::{GraphId, Serial, Slot},
     },
-    op::{Action, Version},
+    op::{Action, OperationData, Version},
 };
 
 #[derive(Clone)]
@@ -63,6 +63,10 @@ pub(crate) struct Definition {
     pub(super) foreign_sizes: FxHashMap<Option<Slot>, Vec<(OwnerId, usize)>>,
     /// Why the driver's graph may differ from this. It can then no longer run.
     pub(super) damage: Option<Error>,
+    /// If so, its own nodes have [no user objects](super::bare).
+    pub(crate) is_bare: bool,
+    /// Whether it may have user objects that belong to no node, as another library's work brings.
+    pub(crate) has_foreign_objects: bool,
     /// If so, no node can be taken back.
     pub(crate) is_being_captured: bool,
     /// Whether another library has the raw handle, and so can run whatever the nodes use.
@@ -73,6 +77,9 @@ pub(crate) struct Definition {
 impl Drop for Definition {
     fn drop(&mut self) {
         self.shared.handle.set_node_count(self.topology.len());
+        if self.is_bare {
+            self.shared.handle.context().drop_later(mem::take(&mut self.contents));
+        }
     }
 }
 
@@ -87,6 +94,8 @@ impl Definition {
             turn: Mutex::default(),
             foreign_sizes: FxHashMap::default(),
             damage,
+            is_bare: false,
+            has_foreign_objects: false,
             is_being_captured,
             is_lent: AtomicBool::new(false),
             shared: Shared::new(GraphId::new(), handle),
@@ -221,6 +230,12 @@ impl Definition {
 
     pub(crate) fn expect_sound(&self) -> Result<()> {
         self.damage.clone().map_or(Ok(()), Err)
+    }
+
+    /// Enters an empty node that the driver has, behind nodes that this does not know.
+    pub(crate) fn adopt_empty(&mut self, raw: RawNode) -> Slot {
+        let version = OperationData::of(Action::Empty).into_version();
+        self.commit(raw, NodePosition::default(), Content { version, attachment: None })
     }
 
     /// Enters a node that the driver has.

@@ -1,9 +1,13 @@
 //! A graph in Graphviz's DOT language.
 
 use cuda_handles::Result;
+use rustc_hash::FxHashMap;
 
 use super::{Graph, topology::EdgeKind};
 use crate::{base::id::Slot, op::Action};
+
+/// Why each edge is there, by its ends.
+type Reasons = FxHashMap<[Slot; 2], String>;
 
 fn quoted(text: &str) -> String {
     format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
@@ -13,9 +17,13 @@ impl Graph {
     /// The graph for Graphviz: each node with its label and [parameters](Self::params), and each
     /// child node's graph and each body in a box beside its node.
     pub fn to_dot(&self) -> Result<String> {
+        self.to_dot_with(&Reasons::default())
+    }
+
+    pub(crate) fn to_dot_with(&self, reasons: &Reasons) -> Result<String> {
         let name = quoted(self.label.as_deref().unwrap_or("graph"));
         let mut lines = vec![format!("digraph {name} {{"), "  node [shape=box];".into()];
-        self.write_members(None, "  ", &mut lines)
+        self.write_members(None, "  ", reasons, &mut lines)
             .map_err(|error| error.reporting("print a graph"))?;
         Ok(lines.join("\n") + "\n}\n")
     }
@@ -25,6 +33,7 @@ impl Graph {
         &self,
         parent: Option<Slot>,
         indent: &str,
+        reasons: &Reasons,
         lines: &mut Vec<String>,
     ) -> Result<()> {
         let topology = &self.definition.topology;
@@ -33,7 +42,7 @@ impl Graph {
             let name = version.label.as_ref().map_or(format!("node {number}"), |l| l.to_string());
             if let Some(conditional) = parent.filter(|_| topology[slot].is_body()) {
                 let from = topology[conditional].serial.0;
-                self.write_cluster(slot, &name, indent, lines)?;
+                self.write_cluster(slot, &name, indent, reasons, lines)?;
                 let starts = topology.members(Some(slot)).into_iter().map(|slot| &topology[slot]);
                 for to in starts.filter(|entry| entry.after.is_empty()) {
                     lines.push(format!("{indent}n{from} -> n{} [style=dotted];", to.serial.0));
@@ -43,10 +52,19 @@ impl Graph {
             let text = quoted(&format!("{name}\n{}", version.describe(self.handle.context())?));
             lines.push(format!("{indent}n{number} [label={text}];"));
             for link in &topology[slot].after {
+                let reason = reasons.get(&[link.from, slot]);
+                let dashed = |kind: &str| match reason {
+                    Some(reason) => {
+                        format!(" [style=dashed, label={}]", quoted(&format!("{kind}, {reason}")))
+                    }
+                    None => format!(" [style=dashed, label={kind}]"),
+                };
                 let style = match link.kind() {
-                    EdgeKind::Completion => "",
-                    EdgeKind::Programmatic => " [style=dashed, label=programmatic]",
-                    EdgeKind::Started => " [style=dashed, label=started]",
+                    EdgeKind::Completion => {
+                        reason.map(|it| format!(" [label={}]", quoted(it))).unwrap_or_default()
+                    }
+                    EdgeKind::Programmatic => dashed("programmatic"),
+                    EdgeKind::Started => dashed("started"),
                 };
                 lines.push(format!(
                     "{indent}n{} -> n{number}{style};",
@@ -54,8 +72,10 @@ impl Graph {
                 ));
             }
             match version.action {
-                Action::Child => self.write_cluster(slot, &name, indent, lines)?,
-                Action::Conditional(..) => self.write_members(Some(slot), indent, lines)?,
+                Action::Child => self.write_cluster(slot, &name, indent, reasons, lines)?,
+                Action::Conditional(..) => {
+                    self.write_members(Some(slot), indent, reasons, lines)?
+                }
                 _ => {}
             }
         }
@@ -67,12 +87,13 @@ impl Graph {
         slot: Slot,
         name: &str,
         indent: &str,
+        reasons: &Reasons,
         lines: &mut Vec<String>,
     ) -> Result<()> {
         let number = self.definition.topology[slot].serial.0;
         lines.push(format!("{indent}subgraph cluster_{number} {{"));
         lines.push(format!("{indent}  label={};", quoted(name)));
-        self.write_members(Some(slot), &format!("{indent}  "), lines)?;
+        self.write_members(Some(slot), &format!("{indent}  "), reasons, lines)?;
         lines.push(format!("{indent}}}"));
         Ok(())
     }

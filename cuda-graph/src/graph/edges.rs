@@ -29,7 +29,12 @@ impl Definition {
         Ok([find(from)?, find(to)?])
     }
 
-    fn add_edge(&mut self, root: &GraphEditor<'_>, ends: [Slot; 2], kind: EdgeKind) -> Result<()> {
+    pub(crate) fn add_edge(
+        &mut self,
+        root: &GraphEditor<'_>,
+        ends: [Slot; 2],
+        kind: EdgeKind,
+    ) -> Result<()> {
         let ([from, to], topology) = (ends, &self.topology);
         if topology[from].is_body() || topology[to].is_body() {
             return Err(invalid("a body has no edges; its conditional node has"));

@@ -78,6 +78,7 @@ impl ForeignUses {
             .entry(None)
             .or_default()
             .extend(self.all.owners().chain(&*lock(&self.kept)).map(size));
+        graph.has_foreign_objects = true;
         self.all.bundle();
         keep_furthest(&mut self.readable);
         keep_furthest(&mut self.writable);

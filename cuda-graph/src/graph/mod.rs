@@ -3,6 +3,7 @@
 mod alloc;
 mod allocations;
 mod ancestry;
+mod bare;
 mod body;
 pub(crate) mod calls;
 mod child;
@@ -74,7 +75,7 @@ impl Graph {
     }
 
     #[inline]
-    fn edit<T>(
+    pub(crate) fn edit<T>(
         &mut self,
         edit: impl FnOnce(&mut Definition, &GraphEditor<'_>) -> Result<T>,
     ) -> Result<T> {

@@ -160,7 +160,15 @@ impl<'a> Reader<'a> {
             };
             let args = args_of(&p, params).into();
             let inherited = Priority::default();
-            Ok(KernelAction { function, grid, attributes, args, is_builtin: false, inherited })
+            Ok(KernelAction {
+                function,
+                grid,
+                attributes,
+                args,
+                is_builtin: false,
+                inherited,
+                idle: None,
+            })
         }
     }
 

@@ -123,7 +123,7 @@ impl Definition {
             rehearse(root, action)?;
         }
         let graph = &self.editor(root, place.parent);
-        let attachment = attach(graph, version)?;
+        let attachment = if self.is_bare { None } else { attach(graph, version)? };
         // SAFETY: the dependencies are of that graph, and the version is attached to it. It is
         // detached only if no node has it.
         unsafe {
@@ -174,7 +174,8 @@ impl Definition {
     ) -> Result<()> {
         let (entry, old) = (&self.topology[slot], &self.version(slot).action);
         let (graph, raw, new) = (&self.editor(root, entry.parent), entry.raw, &version.action);
-        let content = Content { version: version.clone(), attachment: attach(graph, version)? };
+        let attachment = if self.is_bare { None } else { attach(graph, version)? };
+        let content = Content { version: version.clone(), attachment };
         let (none, keeps_attributes) =
             (Action::NO_ATTRIBUTES, old.attributes() == new.attributes());
         // The driver checks parameters against attributes, and attributes against parameters.
@@ -198,9 +199,11 @@ impl Definition {
         }
         self.note_user(slot, &version.uses);
         self.lend_if_shared(version);
-        if let Some(old) = self.contents[slot.index()].replace(content) {
+        match self.contents[slot.index()].replace(content) {
+            Some(old) if self.is_bare => graph.context().drop_later(old),
             // SAFETY: the node has its new parameters.
-            unsafe { release(graph, old) };
+            Some(old) => unsafe { release(graph, old) },
+            None => {}
         }
         Ok(())
     }

@@ -122,7 +122,7 @@ impl Action {
 
     /// Refuses, with an error of this kind, what would start too early behind a programmatic edge.
     pub(crate) fn expect_able_to_wait(&self, kind: ErrorKind) -> Result<()> {
-        if self.is_users_kernel() {
+        if self.as_kernel().is_some_and(|kernel| !kernel.is_builtin && kernel.idle.is_none()) {
             return Ok(());
         }
         let cause = format!("only a kernel can wait on a programmatic edge, and this is {self}");
@@ -188,6 +188,7 @@ impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Kernel(kernel) if kernel.is_builtin => "a copy, run as a kernel",
+            Self::Kernel(kernel) if kernel.idle.is_some() => "a launch of no blocks",
             Self::Kernel(_) => "a kernel",
             Self::Copy(copy) => return copy.fmt(f),
             Self::Fill(fill) => return fill.fmt(f),

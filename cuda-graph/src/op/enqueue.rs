@@ -20,6 +20,9 @@ type Enqueued = Result<(), sys::Error>;
 impl KernelAction {
     #[inline(always)]
     unsafe fn enqueue(&self, driver: &Driver, stream: CUstream) -> Enqueued {
+        if self.idle.is_some() {
+            return Ok(());
+        }
         let Grid { blocks: b, threads: t, shared_bytes, cluster } = self.grid;
         let (function, unpacked) = (self.function.0, ptr::null_mut());
         // SAFETY: the caller's promise, and whoever made the launch vouched for it.

@@ -114,6 +114,7 @@ fn lower<S: Signature>(function: &Function, grid: Grid, args: impl Args<S>) -> O
             attributes: Attributes::default(),
             is_builtin: false,
             inherited: Priority::default(),
+            idle: None,
             args: if size <= INLINE_ARGS {
                 ArgBytes::from_buf_and_len([0; INLINE_ARGS], size)
             } else {
@@ -180,7 +181,8 @@ impl<S: Signature> Kernel<S> {
         if let Some(packed) = &self.displaced_from {
             displace(parts, packed, self.function.params());
         }
-        if let Err(error) = self.admit(grid) {
+        let context = self.function.module().context();
+        if let Err(error) = self.admit(grid).and_then(|()| parts.settle_grid(context)) {
             parts.uses.reject(error);
         }
     }

@@ -42,6 +42,8 @@ pub(crate) struct KernelAction {
     pub(crate) is_builtin: bool,
     /// The priority of the stream that captured it, which holds for each successor that has none of its own.
     pub(crate) inherited: Priority,
+    /// If the grid has no blocks, which the driver refuses: the library's kernel that does nothing in its place.
+    pub(crate) idle: Option<RawFunction>,
 }
 
 impl KernelAction {
@@ -51,8 +53,12 @@ impl KernelAction {
     pub(super) fn traits(&self) -> u128 {
         let (Dim3 { x, y, z }, Attributes { is_cooperative, priority }) =
             (self.grid.cluster, self.attributes);
-        let flags =
-            u32::from_le_bytes([is_cooperative.into(), priority.0, self.is_builtin.into(), 0]);
+        let flags = u32::from_le_bytes([
+            is_cooperative.into(),
+            priority.0,
+            self.is_builtin.into(),
+            self.idle.is_some().into(),
+        ]);
         bytemuck::cast([x, y, z, flags])
     }
 
@@ -60,7 +66,7 @@ impl KernelAction {
     pub(super) fn builtin(function: RawFunction, grid: Grid, args: &[u64]) -> Self {
         let args = ArgBytes::from_slice(bytemuck::cast_slice(args));
         let (attributes, inherited) = Default::default();
-        Self { function, grid, attributes, args, is_builtin: true, inherited }
+        Self { function, grid, attributes, args, is_builtin: true, inherited, idle: None }
     }
 
     pub(crate) fn inherit(&mut self, priority: Priority) {

@@ -11,6 +11,7 @@ mod event;
 mod fill;
 mod function;
 mod host;
+mod idle;
 mod kernel;
 mod kernel_action;
 pub(crate) mod module;

@@ -68,16 +68,18 @@ impl KernelAction {
         context: &Context,
         call: impl FnOnce(&CUDA_KERNEL_NODE_PARAMS) -> Result<T>,
     ) -> Result<T> {
-        let Grid { blocks, threads, shared_bytes, .. } = self.grid;
+        let stand_in = self.idle.map(|idle| self.idling(idle));
+        let this = stand_in.as_deref().unwrap_or(self);
+        let Grid { blocks, threads, shared_bytes, .. } = this.grid;
         let mut node = CUDA_KERNEL_NODE_PARAMS::default();
         (node.gridDimX, node.gridDimY, node.gridDimZ) = (blocks.x, blocks.y, blocks.z);
         (node.blockDimX, node.blockDimY, node.blockDimZ) = (threads.x, threads.y, threads.z);
-        (node.func, node.sharedMemBytes) = (self.function.0, shared_bytes);
-        if self.attributes.is_cooperative {
+        (node.func, node.sharedMemBytes) = (this.function.0, shared_bytes);
+        if this.attributes.is_cooperative {
             // SAFETY: the caller's promise.
-            return unsafe { self.with_unpacked(context, node, call) };
+            return unsafe { this.with_unpacked(context, node, call) };
         }
-        with_extra(&self.args, |extra| {
+        with_extra(&this.args, |extra| {
             node.extra = extra;
             call(&node)
         })

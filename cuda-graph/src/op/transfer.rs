@@ -14,7 +14,7 @@ use crate::{
     base::{error::invalid, grid::Grid},
     device::context::Context,
     memory::{
-        buffer::{AnyMemory, Memory, Storage},
+        buffer::{AnyMemory, Memory, MemoryKind, Storage},
         view::{IntoView, Pair, Source, trace},
     },
     strided::plan::{DESTINATION, KernelPlan, SOURCE, Walk, has_long_rows, stays_linear},
@@ -114,8 +114,8 @@ pub(crate) fn lower(
 }
 
 /// The driver has no copy of no bytes, so this copies one of scratch memory on the same sides.
-fn lower_empty(context: &Context, memory: [&AnyMemory; 2]) -> Result<Operation> {
-    let [from, to] = memory.map(|memory| AnyMemory::scratch(context, memory.kind()));
+pub(super) fn lower_empty(context: &Context, kinds: [MemoryKind; 2]) -> Result<Operation> {
+    let [from, to] = kinds.map(|kind| AnyMemory::scratch(context, kind));
     let (from, to) = (from?, to?);
     let byte = Walk {
         starts: [from.address(), to.address() + 1],
@@ -152,7 +152,7 @@ impl Transfer {
             None if target == CopyUse::Any && !stays_linear(layouts) => {
                 lower(context, &pair.walk, memory, CopyUse::KernelNode)
             }
-            None if pair.is_empty() => lower_empty(context, memory),
+            None if pair.is_empty() => lower_empty(context, memory.map(AnyMemory::kind)),
             _ => lower(context, &pair.walk, memory, target),
         };
         let operation = operation?;

@@ -58,6 +58,13 @@ impl Hold {
         (self.owner, span)
     }
 
+    /// As [`span`](Self::span), also for an empty buffer.
+    #[inline]
+    pub(crate) fn place(&self) -> Option<Span> {
+        let Range { start, end } = self.addresses;
+        (end > 0).then_some(Span { start, end, mode: self.mode })
+    }
+
     #[inline(always)]
     pub(crate) fn span(&self) -> Option<Span> {
         let Range { start, end } = self.addresses;
@@ -207,6 +214,11 @@ impl Uses {
     #[inline]
     pub(crate) fn spans(&self) -> impl Iterator<Item = Span> {
         self.holds.iter().filter_map(Hold::span)
+    }
+
+    #[inline]
+    pub(crate) fn has_write(&self) -> bool {
+        self.holds.iter().any(|hold| hold.mode == AccessMode::Write)
     }
 
     pub(crate) fn owners_for(&self, field: Field) -> impl Iterator<Item = &Owner> {

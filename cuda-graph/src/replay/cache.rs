@@ -4,19 +4,23 @@ use std::{
     collections::{BTreeMap, HashMap, hash_map},
     fmt,
     hash::Hash,
+    mem,
+    sync::Arc,
 };
 
-use cuda_handles::{OwnerId, Result};
+use cuda_handles::{OwnerId, Result, recoverably};
 use rustc_hash::FxHashMap;
 
-use super::Replay;
+use super::{Replay, arena::Arena, running::Running};
+use crate::device::context::Context;
 
 /// How much a [`ReplayCache`] keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CacheBudget {
     /// How many replays.
     pub replays: usize,
-    /// The memory that their buffers, slots and other owners keep alive. Each allocation counts once and
+    /// The memory that their buffers, slots and other owners keep alive, and what the driver holds for their
+    /// executables, which is taken as 256 KiB for each and 8 KiB for each node. Each allocation counts once and
     /// in full, however many replays share it, and even if the program holds it too. Each
     /// [`from_raw`](crate::DeviceBuffer::from_raw) counts by itself, so borrow shared memory once and clone that.
     /// What is only [kept](crate::Foreign::keep) counts as its [`Owner`](crate::Owner) says: by default as nothing.
@@ -57,6 +61,7 @@ struct Entry<P> {
     used_at: u64,
     /// What it has in the tally.
     sizes: FxHashMap<OwnerId, usize>,
+    executable_bytes: usize,
 }
 
 /// The owners of all entries, with how many have each.
@@ -71,7 +76,10 @@ struct Tally {
 
 impl Tally {
     fn add<P>(&mut self, entry: &mut Entry<P>) {
-        entry.sizes.extend(entry.replay.running.sizes().filter(|&(_, bytes)| bytes > 0));
+        let sizes = entry.replay.all_running().flat_map(Running::sizes);
+        entry.sizes.extend(sizes.filter(|&(_, bytes)| bytes > 0));
+        entry.executable_bytes = entry.replay.all_running().map(Running::executable_bytes).sum();
+        self.bytes += entry.executable_bytes as u128;
         for (&id, &bytes) in &entry.sizes {
             let (holders, _) = self.holders.entry(id).or_insert_with(|| {
                 self.bytes += bytes as u128;
@@ -82,6 +90,7 @@ impl Tally {
     }
 
     fn remove<P>(&mut self, entry: &mut Entry<P>) {
+        self.bytes -= mem::take(&mut entry.executable_bytes) as u128;
         for (id, _) in entry.sizes.drain() {
             if let hash_map::Entry::Occupied(mut holders) = self.holders.entry(id) {
                 holders.get_mut().0 -= 1;
@@ -98,6 +107,10 @@ impl Tally {
 ///
 /// Whenever one is built, those used longest ago are dropped until the rest fit the [`CacheBudget`]. The
 /// new one always stays. Launches in flight and their outputs are not affected.
+///
+/// The replays have their [scratch buffers](crate::flow::Sequence::scratch) in one arena, so the launches of those
+/// that have any take turns, even on different streams. For launches that overlap, use a cache for each stream, or an
+/// [instance](Replay::instance).
 ///
 /// The executable of a dropped replay with many branches or with loops serves the next one of its shape. Those
 /// that nobody wants count against the [context's budget](crate::Context::set_memory_budget).
@@ -125,6 +138,8 @@ pub struct ReplayCache<K, P = ()> {
     recency: BTreeMap<u64, K>,
     budget: CacheBudget,
     tally: Tally,
+    /// One for each context whose replays have scratch buffers.
+    arenas: Vec<Arc<Arena>>,
     /// Without the changes of the replays that are still here.
     stats: CacheStats,
 }
@@ -137,6 +152,7 @@ impl<K: Hash + Eq + Clone, P> ReplayCache<K, P> {
             recency: BTreeMap::new(),
             budget,
             tally: Tally::default(),
+            arenas: Vec::new(),
             stats: CacheStats::default(),
         }
     }
@@ -160,7 +176,13 @@ impl<K: Hash + Eq + Clone, P> ReplayCache<K, P> {
         } else {
             self.stats.misses += 1;
             let (replay, parameters) = build()?;
-            let mut new = Entry { replay, parameters, used_at: now, sizes: FxHashMap::default() };
+            let mut new = Entry {
+                replay,
+                parameters,
+                used_at: now,
+                sizes: FxHashMap::default(),
+                executable_bytes: 0,
+            };
             self.make_room(&mut new);
             self.recency.insert(now, key.clone());
             self.entries.entry(key.clone()).insert_entry(new).into_mut()
@@ -169,28 +191,78 @@ impl<K: Hash + Eq + Clone, P> ReplayCache<K, P> {
         Ok((&mut entry.replay, &entry.parameters))
     }
 
-    fn make_room(&mut self, new: &mut Entry<P>) {
-        // Those that were given out since can hold other owners now, which can have the ids of old ones.
-        let Self { entries, recency, tally, budget, .. } = self;
-        let stale = recency.range(tally.taken_at..);
+    /// Gives the replays of `context` one arena that fits the largest, and returns whether any but `new` has moved.
+    /// One that cannot move keeps the arena that it has.
+    fn share_arena(&mut self, context: &Context, new: &mut Replay) -> bool {
+        let need = |replay: &Replay| {
+            if replay.context() == context { replay.scratch.placement.bytes as usize } else { 0 }
+        };
+        let known = self.arenas.iter().position(|arena| arena.memory.context() == context);
+        if known.is_none() && need(new) == 0 {
+            return false;
+        }
+        let old = known.map(|index| self.arenas.swap_remove(index));
+        let most =
+            self.entries.values().map(|entry| need(&entry.replay)).fold(need(new), usize::max);
+        let arena = match old.as_ref().map_or(0, |old| old.memory.len()) {
+            _ if most == 0 => None,
+            room if (most..=2 * most).contains(&room) => old,
+            // Shapes tend to grow, and each new arena moves all the replays.
+            room if room < most => {
+                recoverably(|| Arena::new(context, most.max(room + room / 4), true)).ok().or(old)
+            }
+            _ => recoverably(|| Arena::new(context, most, true)).ok().or(old),
+        };
+        let Some(arena) = arena else { return false };
+        let move_in = |replay: &mut Replay| {
+            let moves = (1..=arena.memory.len()).contains(&need(replay))
+                && replay.scratch.arena.as_ref().is_some_and(|own| !Arc::ptr_eq(own, &arena));
+            if moves {
+                let _ = recoverably(|| replay.move_to(&arena));
+            }
+            moves
+        };
+        move_in(new);
+        let moved = self
+            .entries
+            .values_mut()
+            .fold(false, |moved, entry| move_in(&mut entry.replay) || moved);
+        self.arenas.push(arena);
+        moved
+    }
+
+    /// Brings the tally up to date, for the entries that were given out since look-up `since`.
+    fn recount(&mut self, since: u64, new: &mut Entry<P>) {
+        // They can hold other owners now, which can have the ids of old ones.
+        let Self { entries, recency, tally, .. } = self;
         for recount in [Tally::remove, Tally::add] {
-            for (_, key) in stale.clone() {
+            for (_, key) in recency.range(since..) {
                 entries.get_mut(key).into_iter().for_each(|entry| recount(tally, entry));
             }
+            recount(tally, new);
         }
         tally.taken_at = new.used_at;
-        tally.add(new);
+    }
 
-        let CacheBudget { replays, bytes } = *budget;
+    fn make_room(&mut self, new: &mut Entry<P>) {
+        let has_moved = self.share_arena(&new.replay.context().clone(), &mut new.replay);
+        self.recount(if has_moved { 0 } else { self.tally.taken_at }, new);
+
+        let CacheBudget { replays, bytes } = self.budget;
         while (self.entries.len() >= replays || self.tally.bytes > bytes as u128)
             && let Some((_, oldest)) = self.recency.pop_first()
         {
             // A key whose hash has changed cannot be found.
-            self.stats.evictions += u64::from(self.remove(&oldest).is_some());
+            let Some((evicted, _)) = self.remove(&oldest) else { continue };
+            self.stats.evictions += 1;
+            if evicted.scratch.placement.bytes > 0 {
+                let has_moved = self.share_arena(evicted.context(), &mut new.replay);
+                self.recount(if has_moved { 0 } else { new.used_at }, new);
+            }
         }
     }
 
-    /// Takes the replay for `key` out, with its parameters.
+    /// Takes the replay for `key` out, with its parameters. It goes on taking turns in the arena.
     pub fn remove(&mut self, key: &K) -> Option<(Replay, P)> {
         let mut entry = self.entries.remove(key)?;
         self.recency.remove(&entry.used_at);
@@ -205,6 +277,7 @@ impl<K, P> ReplayCache<K, P> {
     pub fn clear(&mut self) {
         (self.stats, self.tally) = (self.stats(), Tally::default());
         self.recency.clear();
+        self.arenas.clear();
         self.entries.clear();
     }
 

@@ -1,49 +1,49 @@
 //! Replays: executables that follow their parameters.
 
+mod arena;
 mod assembly;
-mod budget;
-mod builder;
 mod cache;
-mod follower;
+mod nesting;
 mod outputs;
-mod parameter;
-mod plan;
+mod placing;
+mod print;
 mod rebind;
 mod resume;
 mod ring;
-mod status;
-mod strategy;
+mod running;
+mod superseded;
 mod users;
+mod variants;
 mod yields;
 
-use std::{fmt, sync::Arc};
+use std::{collections::BTreeMap, fmt, iter, sync::Arc};
 
 use bytemuck::Pod;
 use cuda_handles::{Completion, Error, Result, recoverably};
 
-pub use self::{
-    builder::{ReplayBuilder, Step},
-    cache::{CacheBudget, CacheStats, ReplayCache},
-    parameter::{Parameter, Swappable, Value, Values},
-    rebind::Rebind,
-    ring::{Input, Output, Outputs},
-    status::{Label, Status},
-};
 use self::{
-    follower::Followers,
-    parameter::Bound,
-    plan::Plan,
-    ring::{Ring, Role},
-    strategy::{Changes, Running},
+    arena::ScratchMemory,
+    placing::Prepared,
+    ring::Ring,
+    running::{Changes, Running},
     users::Users,
+    variants::Variants,
     yields::Watch,
 };
-pub(crate) use self::{
-    plan::{Program, Source, Start, StepIndex, StepPlan, Wiring, Within},
-    status::{AT_END, AT_START},
+pub use self::{
+    cache::{CacheBudget, CacheStats, ReplayCache},
+    rebind::Rebind,
+    ring::Outputs,
 };
 use crate::{
-    base::budget::Budget, device::context::Context, memory::buffer::check_lengths, stream::Stream,
+    base::budget::Budget,
+    device::context::Context,
+    flow::{
+        Bound, Description, Input, Output, Parameter, ReplayBuilder, RingKind, Sequence, Value,
+    },
+    memory::buffer::{DeviceBuffer, PinnedBuffer, check_lengths},
+    program::ScratchId,
+    stream::Stream,
 };
 
 /// Work that is launched again and again, with parameters that change in between.
@@ -83,13 +83,34 @@ pub struct Replay {
     /// Empty between calls, and kept for its room.
     changes: Changes,
     users: Users,
-    /// Parallel to the plan's.
+    /// Parallel to the description's.
     rings: Vec<Ring>,
-    plan: Arc<Plan>,
+    scratch: ScratchMemory,
+    /// By parameter, whether the length of a scratch buffer has ever asked for it.
+    sizes_follow: Vec<bool>,
+    /// Where the last launch left the scratch buffers that a resume can need, if they have moved since.
+    outgrown: BTreeMap<ScratchId, DeviceBuffer<u8>>,
+    description: Arc<Description>,
     running: Running,
-    followers: Followers,
+    variants: Variants,
     /// Of a program with checkpoints, once it has been launched.
     watch: Option<Watch>,
+}
+
+impl ReplayBuilder {
+    /// Describes every step with the parameters' first values, and instantiates the graph.
+    pub fn build(self) -> Result<Replay> {
+        self.program(|_| Ok(()))
+    }
+
+    /// Builds the replay from a [program](crate::flow), which `write` gives to the sequence. The builder's own steps
+    /// together count as its first statement.
+    pub fn program(self, write: impl FnOnce(&mut Sequence<'_>) -> Result<()>) -> Result<Replay> {
+        (self
+            .finish(write)
+            .and_then(|(description, values)| Replay::of(Arc::new(description), values)))
+        .map_err(|error| error.reporting("build a replay"))
+    }
 }
 
 impl Replay {
@@ -98,34 +119,39 @@ impl Replay {
         ReplayBuilder::new(context)
     }
 
-    fn of(plan: Arc<Plan>, mut values: Vec<Bound>) -> Result<Self> {
+    fn of(description: Arc<Description>, mut values: Vec<Bound>) -> Result<Self> {
         let mut rings = Vec::new();
-        for ring_plan in &plan.rings {
-            let name = plan.names[ring_plan.parameter.0];
-            let ring = ring_plan
-                .first_slots(&plan.context, plan.slots)
+        for plan in &description.rings {
+            let name = description.parameters.name(plan.parameter);
+            let ring = Ring::new(plan, &description.context, description.slots)
                 .map_err(|e| e.reporting(format_args!("make the slots of `{name}`")))?;
-            values[ring_plan.parameter.0] = ring.bound().buffer.clone();
+            values[plan.parameter.0] = ring.bound().buffer.clone();
             rings.push(ring);
         }
-        let (mut users, mut uses, mut all_work) =
-            (Users::new(values.len()), Vec::new(), Vec::new());
-        for (step, StepPlan { source, .. }) in (0..).map(StepIndex).zip(&plan.wiring.steps) {
-            let values = plan.values(&values);
-            all_work.push(plan.describe(step, source, &values)?);
-            users.sift(step, &values.reads.into_inner(), &mut uses);
-        }
-        users.note(uses);
-        let running = Running::new(&plan, all_work, &rings)?;
-        let (changes, followers) = Default::default();
-        Ok(Self { values, changes, users, rings, plan, running, followers, watch: None })
+        let Prepared { work, ordered, users, scratch, sizes_follow } =
+            Prepared::new(&description, &values)?;
+        let running = Running::new(&description, ordered, work, &rings)?;
+        let (changes, outgrown, variants, watch) = Default::default();
+        Ok(Self {
+            values,
+            changes,
+            users,
+            rings,
+            scratch,
+            sizes_follow,
+            outgrown,
+            description,
+            running,
+            variants,
+            watch,
+        })
     }
 
     /// Another replay of the same description, whose launches can overlap with this one's. It starts
     /// with the values that this has now, so the two share buffers until one is given its own. Its
-    /// inputs and outputs are its own.
+    /// inputs, outputs and scratch buffers are its own.
     pub fn instance(&self) -> Result<Self> {
-        let mut instance = Self::of(self.plan.clone(), self.values.clone())
+        let mut instance = Self::of(self.description.clone(), self.values.clone())
             .map_err(|error| error.reporting("make an instance of a replay"))?;
         instance.allow_rebuilds(self.running.may_rebuild);
         Ok(instance)
@@ -134,7 +160,7 @@ impl Replay {
     /// The value that `parameter` has now.
     #[inline]
     pub fn get<V: Value>(&self, parameter: Parameter<V>) -> Result<&V> {
-        parameter.value_in(self.plan.id, |index| self.values.get(index.0))
+        self.description.parameters.value_in(&self.values, parameter).map(|(_, value)| value)
     }
 
     /// Starts to set parameters: `replay.rebind().swap(x, &other).apply()`.
@@ -154,25 +180,32 @@ impl Replay {
     /// the host is as many writes ahead of the device as the input has
     /// [slots](ReplayBuilder::slots).
     pub fn write<T: Pod>(&mut self, input: Input<T>, elements: &[T]) -> Result<()> {
+        let index = self.description.parameters.index_of(input.0)?;
         let mut write = || {
-            let len = self.get(input.0)?.len();
-            check_lengths(elements.len().max(len), len)?;
-            let ring = self.plan.rings.partition_point(|ring| ring.parameter.0 < input.0.index.0);
+            let ring = self.description.rings.partition_point(|ring| ring.parameter < index);
             let Ring { slots, current, .. } = &self.rings[ring];
             let next = (current + 1) % slots.len();
-            let mut slot =
-                input.0.value_in(self.plan.id, |_| Some(&slots[next].buffer))?.write()?;
+            let slot: &PinnedBuffer<T> =
+                slots[next].buffer.downcast_ref().expect("the key has its ring's type");
+            check_lengths(elements.len().max(slot.len()), slot.len())?;
+            let mut slot = slot.write()?;
             slot[..elements.len()].copy_from_slice(elements);
             slot[elements.len()..].fill(T::zeroed());
             drop(slot);
             self.turn_to(ring, next)
         };
-        write().map_err(|error: Error| error.reporting(format_args!("write {input:?}")))
+        let written = write();
+        written.map_err(|error| {
+            error.reporting(format_args!(
+                "write input `{}`",
+                self.description.parameters.name(index)
+            ))
+        })
     }
 
     fn turn_to(&mut self, ring: usize, slot: usize) -> Result<()> {
         let binding =
-            (self.plan.rings[ring].parameter, self.rings[ring].slots[slot].buffer.clone());
+            (self.description.rings[ring].parameter, self.rings[ring].slots[slot].buffer.clone());
         self.bind(&mut [binding])?;
         self.rings[ring].current = slot;
         Ok(())
@@ -211,24 +244,25 @@ impl Replay {
 
     #[inline]
     fn status_output(&self) -> Option<Output<u64>> {
-        self.plan.program.as_ref()?.status
+        self.description.yielding.as_ref().map(|yielding| yielding.status)
     }
 
     fn launch_from_top(&mut self, stream: &Stream, watch: Option<&Watch>) -> Result<()> {
         let mut prepare = || {
+            self.carry_scratch(stream)?;
             self.free_outputs(stream, false)?;
-            if self.running.is_due(&self.plan) {
-                recoverably(|| self.running.catch_up(&self.plan))?;
+            if self.running.is_due(&self.description) {
+                recoverably(|| self.running.catch_up(&self.description))?;
             }
             self.let_go();
-            if let Some(resumed) = &self.followers.latest {
+            if let Some(resumed) = &self.variants.latest {
                 self.running.exec.follow(resumed)?;
-                self.followers.latest = None;
+                self.variants.latest = None;
             }
             self.check_for(watch)
         };
         let check = prepare().map_err(|error: Error| error.reporting("launch a replay"))?;
-        self.running.launch(stream, check)
+        self.scratch.in_turn(stream, || self.running.launch(stream, check))
     }
 
     /// As [`launch`](Self::launch), and returns the completion of that launch, with its outputs and
@@ -245,31 +279,36 @@ impl Replay {
     /// Of the launch that has just been queued.
     #[inline]
     fn completion(&self, stream: &Stream, may_be_skipped: bool) -> Result<Completion<Outputs>> {
-        let rings = self.plan.rings.iter().zip(&self.rings);
-        let outputs = rings.filter(|(plan, _)| plan.role == Role::Output);
+        let rings = self.description.rings.iter().zip(&self.rings);
+        let outputs = rings.filter(|(plan, _)| plan.kind == RingKind::Output);
         let slots = outputs.map(|(plan, ring)| (plan.parameter, ring.bound().clone())).collect();
         let report = self.report(may_be_skipped);
-        Ok(stream.completion()?.giving(Outputs { replay: self.plan.id, slots, report }))
+        Ok(stream.completion()?.giving(Outputs {
+            parameters: self.description.parameters.clone(),
+            slots,
+            report,
+        }))
     }
 
     /// How much the replay holds of what it is no longer bound to. Values that were refused count
     /// too, until the next whole update. Each [resumed](Self::resume) label's graph counts, and has a
     /// budget, by itself.
     pub fn superseded(&self) -> Budget {
-        self.followers.superseded().fold(self.running.ledger.superseded(), |sum, more| Budget {
+        let all = self.all_running().map(|running| running.superseded.amount());
+        all.fold(Budget { owners: 0, bytes: 0 }, |sum, more| Budget {
             owners: sum.owners + more.owners,
             bytes: sum.bytes.saturating_add(more.bytes),
         })
     }
 
-    /// The context that the replay belongs to.
-    pub fn context(&self) -> &Context {
-        &self.plan.context
+    /// Its own graph, and those of its variants.
+    fn all_running(&self) -> impl Iterator<Item = &Running> {
+        iter::once(&self.running).chain(self.variants.running())
     }
 
-    /// What the next launch does, as [`Graph::to_dot`](crate::Graph::to_dot) prints it.
-    pub fn to_dot(&self) -> Result<String> {
-        self.running.to_dot(&self.plan)
+    /// The context that the replay belongs to.
+    pub fn context(&self) -> &Context {
+        &self.description.context
     }
 }
 
@@ -279,7 +318,7 @@ impl fmt::Debug for Replay {
             f,
             "Replay({} parameters, {} steps)",
             self.values.len(),
-            self.plan.wiring.steps.len()
+            self.description.step_count()
         )
     }
 }

@@ -1,11 +1,15 @@
-//! Gives each launch slots for its outputs that no earlier launch's reader holds.
+//! Gives each launch slots for its outputs that no earlier launch's reader holds, and carries over what has moved.
 
 use std::mem;
 
 use cuda_handles::Result;
 
 use super::Replay;
-use crate::stream::Stream;
+use crate::{
+    op::Transfer,
+    program::{NodeId, Op},
+    stream::Stream,
+};
 
 impl Replay {
     /// Moves each output off a slot whose results have yet to be read. Its contents move too if the next launch
@@ -15,10 +19,10 @@ impl Replay {
     pub(super) fn free_outputs(&mut self, stream: &Stream, is_partial: bool) -> Result<()> {
         let mut follows = is_partial;
         for index in 0..self.rings.len() {
-            let Self { rings, plan, running, followers, .. } = self;
+            let Self { rings, description: plan, running, variants, .. } = self;
             let (ring, ring_plan) = (&mut rings[index], &plan.rings[index]);
             let free = ring.sweep(plan.slots, |slot| {
-                followers.ledgers(running).for_each(|ledger| ledger.supersede(&slot.owner));
+                variants.superseded(running).for_each(|it| it.supersede(&slot.owner));
             });
             let free = free.unwrap_or(ring.slots.len());
             if free == ring.current {
@@ -26,7 +30,7 @@ impl Replay {
             }
             if free == ring.slots.len() {
                 ring.slots.push(ring_plan.new_slot(&plan.context)?);
-                followers.ledgers(running).for_each(|ledger| ledger.hold(&ring.slots[free].owner));
+                variants.superseded(running).for_each(|it| it.hold(&ring.slots[free].owner));
             }
             if is_partial || self.may_skip(index) {
                 if !mem::replace(&mut follows, true) {
@@ -39,27 +43,50 @@ impl Replay {
         Ok(())
     }
 
-    /// Whether a loop, a branch or a yield can skip a step that uses the program's output with this ring.
+    /// Whether a step that uses the output with this ring is skipped, or can be by a loop, a branch or a yield.
     fn may_skip(&self, ring: usize) -> bool {
-        let (parameter, steps) = (self.plan.rings[ring].parameter, &self.plan.wiring.steps);
-        self.plan.program.is_some()
-            && self.status_output().is_none_or(|status| status.0.index.0 != parameter.0)
-            && self.users.of(parameter).iter().any(|step| steps[step.0].within.is_some())
+        let (parameter, ordered) = (self.description.rings[ring].parameter, &self.running.ordered);
+        let is_conditional = |node: NodeId| matches!(ordered.program[node].op, Op::Conditional(..));
+        self.users.of(parameter).iter().any(|&node| {
+            self.running.work[node.0].is_skipped || ordered.schedule.path(node).any(is_conditional)
+        })
+    }
+
+    /// Copies each scratch buffer that a resume can need, if it has outgrown its allocation.
+    #[inline]
+    pub(super) fn carry_scratch(&mut self, stream: &Stream) -> Result<()> {
+        if self.outgrown.is_empty() { Ok(()) } else { self.copy_outgrown(stream) }
+    }
+
+    #[cold]
+    fn copy_outgrown(&mut self, stream: &Stream) -> Result<()> {
+        self.follow_launches(stream)?;
+        while let Some((&id, from)) = self.outgrown.first_key_value() {
+            if let Some(to) = self.scratch.own(id) {
+                stream.submit(Transfer::new(from, &to.slice(..from.len())?)?)?;
+                self.variants.latest = Some(stream.handle().launches());
+            }
+            self.outgrown.remove(&id);
+        }
+        Ok(())
     }
 
     /// Copies a ring's bound slot to another before the next launch, on a stream that follows the earlier ones.
     fn carry(&mut self, ring: usize, to: usize, stream: &Stream) -> Result<()> {
-        let (copy, ring) = (self.plan.rings[ring].copy, &self.rings[ring]);
+        let (copy, ring) = (self.description.rings[ring].copy, &self.rings[ring]);
         stream.submit(copy(ring.bound(), &ring.slots[to])?)?;
         // The next launch must follow the copy, even if this one fails.
-        self.followers.latest = Some(stream.handle().launches());
+        self.variants.latest = Some(stream.handle().launches());
         Ok(())
     }
 
     /// Makes later work on `stream` follow the replay's launches so far.
     pub(super) fn follow_launches(&self, stream: &Stream) -> Result<()> {
-        self.plan.context.handle().expect_same(stream.handle().context().id(), "the stream")?;
-        let earlier = self.followers.latest.clone().unwrap_or_else(|| self.running.exec.launches());
+        self.description
+            .context
+            .handle()
+            .expect_same(stream.handle().context().id(), "the stream")?;
+        let earlier = self.variants.latest.clone().unwrap_or_else(|| self.running.exec.launches());
         stream.handle().follow(&earlier)
     }
 }

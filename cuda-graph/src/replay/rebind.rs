@@ -4,13 +4,15 @@
 use std::{fmt, mem, sync::Arc};
 
 use cuda_handles::{Error, Result};
+use scopeguard::{ScopeGuard, guard};
+use smallvec::SmallVec;
 
-use super::{
-    Replay,
-    parameter::{Bound, Parameter, ParameterIndex, Swappable, Value, Values},
-    strategy::Changes,
+use super::{Replay, users::Nodes};
+use crate::{
+    base::error::invalid,
+    exec::Applied,
+    flow::{Bound, Parameter, ParameterIndex, Swappable, Value, Values},
 };
-use crate::{base::error::invalid, exec::Applied};
 
 type Binding = (ParameterIndex, Bound);
 
@@ -32,16 +34,20 @@ impl<'a> Rebind<'a> {
         Self { replay, first: None, later: Vec::new(), defect: None }
     }
 
-    /// Binds another buffer of the same length, or another view of the same type, shape and strides.
+    /// Binds another buffer of the same length, another view of the same type, shape and strides, or another list
+    /// of such buffers.
     #[inline]
     pub fn swap<V: Swappable>(mut self, parameter: Parameter<V>, value: &V) -> Self {
         // Each launch was vouched for with any memory of this layout.
-        let is_same = self.replay.get(parameter).and_then(|old| match old.mismatch(value) {
-            None => Ok(old.is_same(value)),
-            Some(mismatch) => Err(invalid(format!("{parameter:?} {mismatch}; use `set`"))
-                .with_label(Some(parameter.name))),
+        let Replay { description, values, .. } = &*self.replay;
+        let found = description.parameters.value_in(values, parameter).and_then(|(index, old)| {
+            let Some(mismatch) = old.mismatch(value) else {
+                return Ok((index, old.is_same(value)));
+            };
+            let name = description.parameters.name(index);
+            Err(invalid(format!("parameter `{name}` {mismatch}; use `set`")).with_label(Some(name)))
         });
-        self.note(parameter.index, is_same, || Arc::new(value.clone()));
+        self.note(found, || Arc::new(value.clone()));
         self
     }
 
@@ -53,21 +59,19 @@ impl<'a> Rebind<'a> {
     /// of another.
     #[inline]
     pub unsafe fn set<V: Value>(mut self, parameter: Parameter<V>, value: V) -> Self {
-        let is_same = self.replay.get(parameter).map(|old| old.is_same(&value));
-        self.note(parameter.index, is_same, || Arc::new(value));
+        let found = self.replay.description.parameters.value_in(&self.replay.values, parameter);
+        self.note(found.map(|(index, old)| (index, old.is_same(&value))), || Arc::new(value));
         self
     }
 
+    /// `found` is the parameter, and whether it has that value already.
     #[inline(always)]
-    fn note(
-        &mut self,
-        index: ParameterIndex,
-        is_same: Result<bool>,
-        value: impl FnOnce() -> Bound,
-    ) {
-        match is_same.map(|is_same| (!is_same).then(value)) {
-            Ok(value) if self.first.is_none() => self.first = value.map(|value| (index, value)),
-            Ok(value) => self.later.push((index, value)),
+    fn note(&mut self, found: Result<(ParameterIndex, bool)>, value: impl FnOnce() -> Bound) {
+        match found.map(|(index, is_same)| (index, (!is_same).then(value))) {
+            Ok((index, value)) if self.first.is_none() => {
+                self.first = value.map(|value| (index, value))
+            }
+            Ok(binding) => self.later.push(binding),
             Err(error) => _ = self.defect.get_or_insert(error),
         }
     }
@@ -107,30 +111,6 @@ impl fmt::Debug for Rebind<'_> {
     }
 }
 
-/// New values on trial. Unless they are kept, dropping this puts the old ones back.
-struct Trial<'a> {
-    values: &'a mut [Bound],
-    others: &'a mut [Binding],
-    changes: &'a mut Changes,
-}
-
-impl Trial<'_> {
-    #[inline(always)]
-    fn exchange(&mut self) {
-        self.others
-            .iter_mut()
-            .for_each(|(index, value)| mem::swap(value, &mut self.values[index.0]));
-    }
-}
-
-impl Drop for Trial<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.exchange();
-        self.changes.clear();
-    }
-}
-
 impl Replay {
     #[inline]
     fn apply(&mut self, bindings: &mut [Binding], defect: Option<Error>) -> Result<Applied> {
@@ -142,44 +122,46 @@ impl Replay {
 
     #[cold]
     fn blame(&self, error: Error, bindings: &[Binding]) -> Error {
-        let names = bindings.iter().map(|(index, _)| format!(" `{}`", self.plan.names[index.0]));
+        let names = bindings
+            .iter()
+            .map(|(index, _)| format!(" `{}`", self.description.parameters.name(*index)));
         error.reporting(format_args!("set a replay's parameters{}", String::from_iter(names)))
     }
 
     /// No parameter is listed twice. Unless this fails, `bindings` is left with the old values.
-    ///
-    /// It tends to run once between long waits, and so to find its code in no cache and its branches in
-    /// no predictor. That is why its common way is in one piece, and the rest out of line.
     pub(super) fn bind(&mut self, bindings: &mut [Binding]) -> Result<Applied> {
-        let Self { values, changes, users, plan, running, followers, .. } = self;
-        followers.bindings += 1;
-        let merged;
-        let (steps, known) = match *bindings {
-            [(only, _)] => (users.of(only), Some(only)),
-            _ => {
-                merged = users.of_any(bindings.iter().map(|&(index, _)| index));
-                (&merged[..], None)
-            }
+        let exchange = |values: &mut [Bound], bindings: &mut [Binding]| {
+            bindings.iter_mut().for_each(|(index, value)| mem::swap(value, &mut values[index.0]));
         };
-
-        let mut trial = Trial { values, others: bindings, changes };
-        trial.exchange();
-        let (mut values, mut new_uses) =
-            (Values { known, ..plan.values(trial.values) }, Vec::new());
-        for &step in steps {
-            let work = plan.describe(step, running.source(step), &values)?;
-            if !values.reads.get_mut().is_empty() {
-                users.sift(step, &values.reads.take(), &mut new_uses);
-            }
-            if !running.has(step, &work) {
-                trial.changes.push((step, work));
-            }
-        }
-        if !new_uses.is_empty() {
-            users.note(new_uses);
-        }
-        let applied = running.apply(plan, trial.changes)?;
-        trial.others = &mut [];
+        let parameters = SmallVec::<[_; 2]>::from_iter(bindings.iter().map(|&(index, _)| index));
+        exchange(&mut self.values, bindings);
+        let mut trial = guard(self, |this| {
+            exchange(&mut this.values, bindings);
+            this.changes.clear();
+        });
+        let applied = match trial.scratch.sizes.is_empty() {
+            true => trial.follow(&parameters)?,
+            false => trial.follow_with_scratch(&parameters)?,
+        };
+        ScopeGuard::into_inner(trial).changes.clear();
         Ok(applied)
+    }
+
+    /// Gives later launches the work that the users of `parameters` do now.
+    #[inline]
+    fn follow(&mut self, parameters: &[ParameterIndex]) -> Result<Applied> {
+        let Self { values, changes, users, description, running, variants, scratch, .. } = self;
+        let values = &mut Values::new(&description.parameters, values, scratch.view());
+        users.describe(
+            (description, &running.ordered.program),
+            Nodes::Using(parameters),
+            values,
+            |node, work| {
+                if !running.work[node.0].is_same(&work) {
+                    changes.push((node, work));
+                }
+            },
+        )?;
+        running.apply(description, changes, None).inspect(|_| variants.note(parameters))
     }
 }

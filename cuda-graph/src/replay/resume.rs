@@ -2,8 +2,8 @@
 
 use cuda_handles::{Completion, Error, Result, recoverably};
 
-use super::{Replay, plan::Start, ring::Outputs, status::Label, yields::Watch};
-use crate::stream::Stream;
+use super::{Replay, ring::Outputs, yields::Watch};
+use crate::{flow::Start, program::Label, stream::Stream};
 
 impl Replay {
     /// As [`launch_with_outputs`](Self::launch_with_outputs), for a launch that starts at a resume point of the replay's
@@ -32,13 +32,16 @@ impl Replay {
         watch: Option<&Watch>,
     ) -> Result<()> {
         // An unknown label fails before anything is queued.
-        self.select_follower(start)?;
+        self.select_variant(start)?;
         self.follow_launches(stream)?;
-        let carried = self.free_outputs(stream, true);
+        let carried = self.carry_scratch(stream).and_then(|()| self.free_outputs(stream, true));
         let check = carried.and_then(|()| self.check_for(watch));
-        let launched = check.and_then(|check| self.selected()?.launch(stream, check));
+        let launched = check.and_then(|check| {
+            self.bring_up_selected()?;
+            self.scratch.in_turn(stream, || self.selected().launch(stream, check))
+        });
         // Even a failure can leave work queued, which the next launch must follow.
-        self.followers.latest = Some(stream.handle().launches());
+        self.variants.latest = Some(stream.handle().launches());
         self.let_go();
         launched
     }
@@ -46,11 +49,11 @@ impl Replay {
     /// Instantiates the graph of what is left of the program from `label` on, or brings it up to date, so
     /// that a [resume](Self::resume) need not. No step's closure runs for that, unless its block allocates.
     ///
-    /// The replay keeps these graphs for the 16 labels that were used last, and for more as long as they
-    /// have under 16,384 nodes in all. One is instantiated again only after a change that needs a rebuild.
+    /// The replay keeps these graphs for the 128 labels that were used last, and for more as long as they
+    /// have under 65,536 nodes in all. One is instantiated again only after a change that needs a rebuild.
     pub fn prepare_resume(&mut self, label: Label) -> Result<()> {
-        self.select_follower(Start::At(label))
-            .and_then(|()| self.selected().map(drop))
+        self.select_variant(Start::At(label))
+            .and_then(|()| self.bring_up_selected())
             .map_err(|error| error.reporting(format_args!("prepare a resume at label {label}")))
     }
 }

@@ -1,12 +1,22 @@
-//! Which steps use which parameters.
+//! Which nodes use which parameters.
 
-use super::{parameter::ParameterIndex, plan::StepIndex};
+use cuda_handles::Result;
 
-/// By parameter, the steps that have ever asked for it, in order.
-pub(super) struct Users(Vec<Vec<StepIndex>>);
+use crate::{
+    compile::Work,
+    flow::{Description, ParameterIndex, Values},
+    program::{NodeId, Program},
+};
 
-/// A parameter that a step has asked for, and is not yet listed as a user of.
-pub(super) struct NewUse(ParameterIndex, StepIndex);
+/// By parameter, the nodes that have ever asked for it, in order.
+pub(super) struct Users(Vec<Vec<NodeId>>);
+
+/// Some nodes of a program.
+pub(super) enum Nodes<'a> {
+    /// All that use any of these.
+    Using(&'a [ParameterIndex]),
+    Listed(&'a [NodeId]),
+}
 
 impl Users {
     pub(super) fn new(parameters: usize) -> Self {
@@ -14,37 +24,53 @@ impl Users {
     }
 
     #[inline]
-    pub(super) fn of(&self, parameter: ParameterIndex) -> &[StepIndex] {
+    pub(super) fn of(&self, parameter: ParameterIndex) -> &[NodeId] {
         &self.0[parameter.0]
     }
 
-    /// Each step that uses any of `parameters`, once.
+    /// Each node that uses any of `parameters`, once.
     #[inline(never)]
-    pub(super) fn of_any(
-        &self,
-        parameters: impl Iterator<Item = ParameterIndex>,
-    ) -> Vec<StepIndex> {
-        let mut steps =
-            Vec::from_iter(parameters.flat_map(|parameter| self.of(parameter)).copied());
-        steps.sort_unstable();
-        steps.dedup();
-        steps
+    pub(super) fn of_any(&self, parameters: &[ParameterIndex]) -> Vec<NodeId> {
+        let mut nodes = Vec::from_iter(parameters.iter().flat_map(|&it| self.of(it)).copied());
+        nodes.sort_unstable();
+        nodes.dedup();
+        nodes
     }
 
-    /// Adds to `new` those of a step's `reads` that are not listed.
-    #[inline(never)]
-    pub(super) fn sift(&self, step: StepIndex, reads: &[ParameterIndex], new: &mut Vec<NewUse>) {
-        let unlisted = reads.iter().filter(|&&read| self.of(read).binary_search(&step).is_err());
-        new.extend(unlisted.map(|&read| NewUse(read, step)));
-    }
-
-    #[inline(never)]
-    pub(super) fn note(&mut self, new: Vec<NewUse>) {
-        for NewUse(parameter, step) in new {
-            let users = &mut self.0[parameter.0];
-            if let Err(position) = users.binary_search(&step) {
-                users.insert(position, step);
+    /// Gives `take` the work of each of `nodes`, and notes what they ask for.
+    #[inline]
+    pub(super) fn describe(
+        &mut self,
+        (description, program): (&Description, &Program),
+        nodes: Nodes<'_>,
+        values: &mut Values<'_>,
+        mut take: impl FnMut(NodeId, Work),
+    ) -> Result<()> {
+        let merged;
+        let (nodes, known) = match nodes {
+            Nodes::Listed(nodes) => (nodes, None),
+            Nodes::Using(&[only]) => (self.of(only), Some(only)),
+            Nodes::Using(several) => {
+                merged = self.of_any(several);
+                (&merged[..], None)
+            }
+        };
+        values.known = known;
+        let mut unlisted = Vec::new();
+        for &node in nodes {
+            take(node, description.describe(&program[node].op, values)?);
+            let asked = &mut values.requests.get_mut().parameters;
+            if !asked.is_empty() {
+                let new = asked.drain(..).filter(|&it| self.of(it).binary_search(&node).is_err());
+                unlisted.extend(new.map(|parameter| (parameter, node)));
             }
         }
+        for (parameter, node) in unlisted {
+            let users = &mut self.0[parameter.0];
+            if let Err(position) = users.binary_search(&node) {
+                users.insert(position, node);
+            }
+        }
+        Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! Keeps a launch from starting a program over behind a yield that the host has not seen.
 //!
 //! If the launch before is known to be done, the program's own graph is launched. If it is still under way,
-//! a follower is, which reads that launch's status on the device and after a yield only passes it on. So
+//! a variant is, which reads that launch's status on the device and after a yield only passes it on. So
 //! the bound slot of the status always gets the status of the latest launch, and a yield stays there.
 #![allow(unsafe_code)]
 
@@ -15,13 +15,13 @@ use std::{
 
 use cuda_handles::{Check, Completion, Error, ErrorKind, Failure, HostEffects, Result};
 
-use super::{
-    Replay,
-    plan::{Start, StepIndex},
-    ring::{Output, Outputs},
-    status::{AT_END, AT_START, Label, Status},
+use super::{Replay, ring::Outputs};
+use crate::{
+    flow::{Output, Start},
+    memory::buffer::PinnedBuffer,
+    program::{AT_END, AT_START, Label, Status},
+    stream::Stream,
 };
-use crate::{memory::buffer::PinnedBuffer, stream::Stream};
 
 /// The one yield that can happen from a launch that surely runs up to the next such launch.
 #[derive(Debug, Default)]
@@ -179,7 +179,7 @@ impl Replay {
         let slot = self.get(status.0)?;
         let words = match slot.try_read()? {
             Some(words) => words,
-            None if self.can_be_skipped() => return Ok(None),
+            None if self.running.fits_in_body => return Ok(None),
             None => slot.read()?,
         };
         Ok(Some(Status::decode(words[AT_END])))
@@ -194,12 +194,6 @@ impl Replay {
         else {
             return Ok(false);
         };
-        Ok(self.get(status.0)?.try_read()?.is_none() && !self.can_be_skipped())
-    }
-
-    fn can_be_skipped(&self) -> bool {
-        let mut steps = (0..self.plan.wiring.steps.len()).map(StepIndex);
-        self.followers.has_current(Start::UnlessYielded)
-            || steps.all(|step| self.running.work(step).fits_in_body())
+        Ok(self.get(status.0)?.try_read()?.is_none() && !self.running.fits_in_body)
     }
 }

@@ -4,11 +4,13 @@
 pub(crate) mod capture;
 mod event;
 mod recording;
+mod splice;
 
 use std::iter;
 
 use cuda_handles::{self as handles, Completion, Custody, HostEffects, Result, sys::CUstream};
 
+pub(crate) use self::splice::splice;
 use crate::{
     base::error::outside_its_graph,
     device::{context::Context, event::Event},
@@ -70,7 +72,8 @@ impl Stream {
     }
 
     /// Whether an operation or a launch would be queued now. Otherwise it first waits for earlier work to
-    /// end, which holds up no other stream. A stream has room for 1,021 operations or 28 launches.
+    /// end, which holds up no other stream. A stream has room for 1,021 operations, or 340 launches of a
+    /// [`Replay`](crate::Replay), or 28 of an [`Executable`](crate::Executable).
     pub fn has_room(&self) -> Result<bool> {
         self.handle.has_room()
     }

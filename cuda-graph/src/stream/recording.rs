@@ -93,7 +93,7 @@ impl Recording {
     }
 
     /// The place of the stream's next work.
-    fn place(&self, point: &CapturePoint<'_>) -> Result<NodePosition> {
+    pub(super) fn place(&self, point: &CapturePoint<'_>) -> Result<NodePosition> {
         let link = |&(raw, data): &_| Ok(Link::from_raw(self.importer.slot_of(Ptr(raw))?, data));
         Ok(NodePosition {
             parent: None,
@@ -248,9 +248,11 @@ pub(crate) fn session_for(
     operation: &OperationData,
 ) -> Result<Option<Arc<Session>>> {
     follow_if_wait(stream, operation)?;
-    let find = || {
-        let Some(id) = stream.at_capture_point(|point| Ok(point.id()))? else { return Ok(None) };
-        Ok(sessions(stream.context())?.into_iter().find(|session| session.id == id))
-    };
-    find().map_err(|error| operation.blame(error, "capture"))
+    session_of(stream).map_err(|error| operation.blame(error, "capture"))
+}
+
+/// The capture of ours that `stream` is part of, if there is one.
+pub(super) fn session_of(stream: &handles::Stream) -> Result<Option<Arc<Session>>> {
+    let Some(id) = stream.at_capture_point(|point| Ok(point.id()))? else { return Ok(None) };
+    Ok(sessions(stream.context())?.into_iter().find(|session| session.id == id))
 }

@@ -61,6 +61,11 @@ impl fmt::Debug for LaunchLog {
 }
 
 impl Launches {
+    /// Whether later work on `stream` follows them in any case.
+    pub fn precede(&self, stream: &Stream) -> bool {
+        self.inherited.is_empty() && self.last.as_ref().is_none_or(|last| last.is_on(stream))
+    }
+
     /// Events behind all of them that may not have finished.
     pub(crate) fn fences(&self, context: &Context) -> Result<Vec<Arc<Fence>>> {
         this_thread::may_call_driver()?;

@@ -158,12 +158,30 @@ impl Executable {
         reach: Reach<'_>,
         waits: bool,
     ) -> Result<bool> {
+        let owner = self.0.ownership.owner.as_ref();
+        // SAFETY: the caller's promise. Another library's executable is taken to have no user objects.
+        unsafe { self.launch_holding(stream, (effects, reach), (owner, owner.is_none()), waits) }
+    }
+
+    /// As [`launch_declared`](Self::launch_declared), and has the stream hold `owner` until the launch has ended.
+    ///
+    /// # Safety
+    /// As for that, and `owner` and the user objects together keep alive all that the nodes use.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub unsafe fn launch_holding(
+        &self,
+        stream: &Stream,
+        (effects, reach): (&[HostEffects], Reach<'_>),
+        (owner, has_user_objects): (Option<&Owner>, bool),
+        waits: bool,
+    ) -> Result<bool> {
         self.context().expect_same(stream.context().id(), "the stream")?;
         let mut doubt = None;
         let enqueue = |driver: &Driver, raw| {
             let launches = &mut *lock(&self.0.in_use);
             // SAFETY: the executable is alive and locked, and the launch retains its user objects.
-            // Whoever made its nodes vouched that those hold all that the nodes use, and the caller for
+            // The caller vouches that those and the owner hold all that the nodes use, and for
             // the effects. A wait that is left behind by a failed launch uses nothing.
             let launched = unsafe {
                 for fence in &launches.inherited {
@@ -181,12 +199,12 @@ impl Executable {
             stream.mark(&mut launches.last);
             Ok(())
         };
-        // Another library's executable is taken to have no user objects.
-        let load = if self.0.ownership.owner.is_some() { Load::BareLaunch } else { Load::Launch };
+        let load = if has_user_objects { Load::Launch } else { Load::BareLaunch };
         let patience = if waits { Patience::Wait } else { Patience::Poll };
         let submission = Submission { capture: UNCAPTURABLE, load, patience, effects, reach };
+        let operands = owner.into_iter().map(|owner| (owner.clone(), None));
         // SAFETY: as above.
-        let has_room = unsafe { stream.submit_as(submission, self.foreign_owner(), enqueue) }?;
+        let has_room = unsafe { stream.submit_as(submission, operands, enqueue) }?;
         doubt.map_or(Ok(has_room), |error| Err(self.hold_in_doubt(stream, error)))
     }
 

@@ -68,6 +68,8 @@ pub struct Remains {
     pub blank: Option<Box<dyn FnOnce() -> Result<Graph> + Send + Sync>>,
     /// If that works, it can be [recycled](Executable::recycle).
     pub spare: Option<Spare>,
+    /// What its nodes name and no user object holds. It goes once the executable is destroyed or put off.
+    pub named: Option<Box<dyn Any + Send + Sync>>,
 }
 
 impl fmt::Debug for Remains {
@@ -99,7 +101,8 @@ impl Inner {
             return trace::released(Self::NAME, self.destroy());
         }
         let estimate = self.estimate();
-        let Remains { held_bytes, blank, spare, .. } = mem::take(&mut *lock(&self.remains));
+        let Remains { held_bytes, blank, spare, named: _named, .. } =
+            mem::take(&mut *lock(&self.remains));
         let mut is_blank = false;
         if let Some(blank) = blank {
             let update = |graph: &GraphEditor<'_>| {
@@ -169,6 +172,12 @@ impl Release for Dropped {
 }
 
 impl Executable {
+    /// About how much the driver holds, on the host and the device together, for one with this many nodes.
+    #[doc(hidden)]
+    pub fn estimate(nodes: usize) -> usize {
+        QUICK_OVERHEAD.device + nodes * (NODE.device + NODE.host)
+    }
+
     /// A dropped executable of this shape, with its luggage. It has no launch in flight, which its next
     /// would have to follow.
     ///

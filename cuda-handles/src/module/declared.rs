@@ -26,7 +26,7 @@ pub(super) fn of(image: &[u8]) -> Kernels {
 }
 
 /// The text without its comments and strings.
-fn code_of(mut ptx: &str) -> String {
+pub(super) fn code_of(mut ptx: &str) -> String {
     let mut code = String::with_capacity(ptx.len());
     while let Some(at) = ptx.bytes().position(|byte| byte == b'/' || byte == b'"') {
         code.extend([&ptx[..at], " "]);

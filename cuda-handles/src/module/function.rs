@@ -9,7 +9,7 @@ use std::{
 
 use cuda_sys::{CUfunc_st, CUfunction, CUfunction_attribute, Driver};
 
-use super::{Module, ParamInfo, declared};
+use super::{Module, ParamInfo};
 use crate::{
     base::{
         custody::{Custody, expect_handle},
@@ -84,7 +84,7 @@ impl Function {
             driver.cuFuncGetName(&mut name, raw)?;
             let (name, params) =
                 (CStr::from_ptr(name).to_string_lossy(), ParamInfo::of_unknown(driver, raw)?);
-            let module = Module::of(context, Raw(module), ownership, 0, declared::Kernels::new());
+            let module = Module::of(context, Raw(module), ownership, None);
             Ok(Self(Arc::new(Inner { raw: Raw(raw), name: name.into(), params, module })))
         };
         context.enter_relaxed(inspect).map_err(|error| error.reporting("take a raw kernel"))

@@ -3,6 +3,7 @@
 
 mod declared;
 mod function;
+mod globals;
 mod image;
 mod params;
 
@@ -21,7 +22,7 @@ use crate::{
     },
     context::{Context, Release, Size, ownership::Ownership},
     ownership::{
-        handle::{Closed, Handle, Raw, Resource},
+        handle::{Boxed, Closed, Handle, Raw, Resource},
         owner::Owner,
     },
 };
@@ -45,6 +46,8 @@ struct Inner {
     ownership: Ownership,
     context: Context,
     declared: declared::Kernels,
+    /// Whether its kernels may write variables of their own.
+    has_globals: bool,
 }
 
 impl Resource for Inner {
@@ -129,7 +132,6 @@ impl Module {
     /// # Safety
     /// The image is text, or a well-formed cubin or fatbin.
     unsafe fn load(context: &Context, image: Result<&[u8], String>) -> Result<Self> {
-        let image_bytes = image.as_ref().map_or(0, |image| image.len());
         let load = || {
             let image = image.map_err(|cause| Error::new(ErrorKind::InvalidModule, cause))?;
             this_thread::may_block()?;
@@ -141,19 +143,34 @@ impl Module {
                 // SAFETY: the caller's promise.
                 context.enter_relaxed(|driver| unsafe { load(driver, words.as_ptr().cast()) })
             })?;
-            Ok(Self::of(context, raw, Ownership::MADE, image_bytes, declared::of(image)))
+            Ok(Self::of(context, raw, Ownership::MADE, Some(image)))
         };
         load().map_err(|error: Error| error.reporting("load a module"))
     }
 
+    /// `image` is what it was loaded from, if that is known.
     fn of(
         context: &Context,
         raw: Raw<CUmod_st>,
         ownership: Ownership,
-        image_bytes: usize,
-        declared: declared::Kernels,
+        image: Option<&[u8]>,
     ) -> Self {
-        Self(Handle::new(Inner { raw, image_bytes, ownership, context: context.clone(), declared }))
+        Self(Handle::new(Inner {
+            raw,
+            image_bytes: image.map_or(0, <[u8]>::len),
+            ownership,
+            context: context.clone(),
+            declared: image.map(declared::of).unwrap_or_default(),
+            has_globals: image.is_none_or(globals::are_writable),
+        }))
+    }
+
+    /// If `owner` is that of a module whose kernels may write variables of their own, a number for those.
+    #[doc(hidden)]
+    #[inline]
+    pub fn globals_of(owner: &Owner) -> Option<usize> {
+        let module = owner.value().downcast_ref::<Boxed<Inner>>()?;
+        module.has_globals.then(|| module.raw.0.addr())
     }
 
     /// The context that the module belongs to.

@@ -33,7 +33,7 @@ impl Stream {
     pub(crate) fn mark(&self, position: &mut Option<Position>) {
         let seq = self.0.in_flight.submitted().next();
         match position {
-            Some(same) if same.queue.as_ptr().addr() == self.0.address().get() => same.seq = seq,
+            Some(same) if same.is_on(self) => same.seq = seq,
             _ => self.mark_anew(position, seq),
         }
     }
@@ -51,6 +51,11 @@ impl Position {
 
     pub(super) fn at_end(queue: &Handle<Queue>) -> Self {
         Self::new(queue, queue.in_flight.submitted())
+    }
+
+    #[inline]
+    pub(crate) fn is_on(&self, stream: &Stream) -> bool {
+        self.queue.as_ptr().addr() == stream.0.address().get()
     }
 
     /// Returns whether the work before it has finished.

@@ -42,7 +42,7 @@ pub struct Buffer<T, M> {
 }
 
 /// The size of `len` elements.
-fn byte_len<T>(len: usize) -> Result<usize> {
+pub(crate) fn byte_len<T>(len: usize) -> Result<usize> {
     let invalid = |cause: &str| {
         Error::new(ErrorKind::InvalidArgument, cause)
             .reporting(format_args!("make a buffer of {len} `{}`", type_name::<T>()))

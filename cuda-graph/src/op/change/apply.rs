@@ -66,7 +66,7 @@ impl Change {
             Action::Fill(fill) => self.change_fill(fill, &mut new.uses, context)?,
             other => return Err(invalid(format!("it is {other}, which has no fields to change"))),
         }
-        Ok(new.into())
+        new.settle_grid(context).map(|()| new.into())
     }
 
     fn expect_pitch_only_if(&self, has_rows: bool) -> Result<()> {

@@ -5,17 +5,12 @@ use std::array;
 
 use cuda_handles::Result;
 
-use super::{
-    lowered::{Helper, MAX_SETTERS, MAX_TESTS, Rule, Setter},
-    tree::WordId,
-    word::Word,
-};
 use crate::{
     base::{grid::Grid, id::GraphId},
     device::{builtin::Flow, context::Context},
-    memory::buffer::DeviceBuffer,
+    memory::buffer::{DeviceBuffer, PinnedBuffer},
     op::{Arg, Condition, ConstPtr, DevicePtr, Kernel, Launch, Packer, Struct},
-    replay::{Output, Parameter, Status, Values},
+    program::{Helper, MAX_SETTERS, MAX_TESTS, Rule, Setter, Status, WordId},
 };
 
 type Tests<const N: usize> = Struct<[Struct<(ConstPtr<u8>, u64)>; N]>;
@@ -42,15 +37,15 @@ impl Arg<Condition> for AnyCondition {
     }
 }
 
-pub(super) struct Kernels {
-    pub(super) can_overlap: bool,
+pub(crate) struct HelperKernels {
+    pub(crate) can_overlap: bool,
     set: Kernel<(Condition, ConstPtr<u8>)>,
     one: Steer<1, 1>,
     many: Steer<MAX_TESTS, MAX_SETTERS>,
 }
 
-impl Kernels {
-    pub(super) fn load(context: &Context) -> Result<Self> {
+impl HelperKernels {
+    pub(crate) fn load(context: &Context) -> Result<Self> {
         let Flow { module, can_overlap } = context.builtins().flow(context.handle())?;
         Ok(Self {
             can_overlap: *can_overlap,
@@ -61,41 +56,29 @@ impl Kernels {
     }
 }
 
-/// The memory of a program with checkpoints.
-#[derive(Clone, Copy)]
-pub(super) struct Yielding {
-    pub(super) stop: Parameter<DeviceBuffer<u64>>,
-    pub(super) status: Output<u64>,
+/// What one helper works on.
+pub(crate) struct Operands<'a> {
+    /// Whose placeholders stand for the conditions.
+    pub(crate) description: GraphId,
+    /// Gives four aligned bytes.
+    pub(crate) word: &'a dyn Fn(WordId) -> Result<DeviceBuffer<u8>>,
+    /// In a program with checkpoints, the word that carries a yield to later helpers.
+    pub(crate) stop: Option<&'a DeviceBuffer<u64>>,
+    /// If it reports.
+    pub(crate) status: Option<&'a PinnedBuffer<u64>>,
 }
 
-/// What a program's helpers work on.
-pub(super) struct Operands {
-    pub(super) context: Context,
-    pub(super) replay: GraphId,
-    pub(super) words: Vec<Word>,
-    pub(super) yielding: Option<Yielding>,
-}
-
-impl Operands {
-    fn word(&self, id: WordId, values: &Values<'_>) -> Result<DeviceBuffer<u8>> {
-        self.words[id.0].get(values, &self.context)
-    }
-
-    pub(super) fn launch(
-        &self,
-        kernels: &Kernels,
-        helper: &Helper,
-        values: &Values<'_>,
-    ) -> Result<Launch> {
+impl Operands<'_> {
+    pub(crate) fn launch(&self, kernels: &HelperKernels, helper: &Helper) -> Result<Launch> {
         let is_plain = helper.tests.is_empty() && !helper.may_be_stopped && !helper.reports;
         match helper.setters[..] {
             [Setter(index, Rule::NonZero(word) | Rule::Select(word))] if is_plain => {
-                let args = (&Condition::placeholder(self.replay, index), &self.word(word, values)?);
+                let args = (&Condition::placeholder(self.description, index), &(self.word)(word)?);
                 // SAFETY: one thread reads one word, and sets a condition of its graph.
                 Ok(unsafe { kernels.set.launch(Grid::new(1, 1), args) })
             }
-            [] | [_] if helper.tests.len() <= 1 => self.steer(&kernels.one, helper, values),
-            _ => self.steer(&kernels.many, helper, values),
+            [] | [_] if helper.tests.len() <= 1 => self.steer(&kernels.one, helper),
+            _ => self.steer(&kernels.many, helper),
         }
     }
 
@@ -104,11 +87,10 @@ impl Operands {
         &self,
         kernel: &Steer<TESTS, SETTERS>,
         helper: &Helper,
-        values: &Values<'_>,
     ) -> Result<Launch> {
         let mut tests: [_; TESTS] = array::from_fn(|_| (None, 0));
         for (place, test) in tests.iter_mut().zip(&helper.tests) {
-            *place = (Some(self.word(test.flag, values)?), Status::Yielded(test.label).encode());
+            *place = (Some((self.word)(test.flag)?), Status::Yielded(test.label).encode());
         }
         let mut setters: [_; SETTERS] = array::from_fn(|_| (None, None, UNUSED, 0));
         for (place, &Setter(index, rule)) in setters.iter_mut().zip(&helper.setters) {
@@ -118,14 +100,12 @@ impl Operands {
                 Rule::Equal(word, value) => (Some(word), EQUAL, value),
                 Rule::Select(word) => (Some(word), SELECT, 0),
             };
-            let word = word.map(|word| self.word(word, values)).transpose()?;
-            *place = (Some(Condition::placeholder(self.replay, index)), word, rule, operand);
+            let word = word.map(self.word).transpose()?;
+            *place = (Some(Condition::placeholder(self.description, index)), word, rule, operand);
         }
-        let stop = self.yielding.map(|yielding| values.get(yielding.stop)).transpose()?;
-        let reported = self.yielding.filter(|_| helper.reports);
         let args = (
-            stop,
-            reported.map(|yielding| values.output(yielding.status)).transpose()?,
+            self.stop,
+            self.status,
             u32::from(helper.may_be_stopped),
             tests.each_ref().map(|(flag, status)| (flag.as_ref(), *status)),
             setters.each_ref().map(|(condition, word, rule, operand)| {

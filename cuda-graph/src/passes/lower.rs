@@ -1,4 +1,4 @@
-//! Lowers a tree to nodes, with as few helpers and IF nodes as its test points allow.
+//! Lowers loops, branches and checkpoints to the nodes of a graph, with as few helpers and IF nodes as its test points allow.
 //!
 //! - A test waits until something depends on it, so adjacent tests and setters share a helper.
 //! - A flag is not read again until a step has run, except at the end of a pass.
@@ -10,28 +10,33 @@
 
 use std::mem;
 
-use super::{
-    lowered::{Helper, Item, Lowered, MAX_SETTERS, MAX_TESTS, Rule, Setter},
-    tree::{Checkpoint, Statement, Tree, WordId},
+use rustc_hash::FxHashMap;
+
+use crate::{
+    base::id::ConditionIndex,
+    op::ConditionalKind,
+    program::{
+        Checkpoint, Dependency, Helper, MAX_SETTERS, MAX_TESTS, NodeId, Op, Program, Region, Rule,
+        Setter, StepId, WordId,
+    },
 };
-use crate::{base::id::ConditionIndex, op::ConditionalKind};
 
 #[derive(Clone, Copy)]
-pub(super) struct Target {
+pub(crate) struct Target {
     /// Whether the driver has SWITCH nodes.
-    pub(super) has_switch: bool,
+    pub(crate) has_switch: bool,
     /// Whether the launch has a status.
-    pub(super) reports: bool,
+    pub(crate) reports: bool,
     /// Whether it can have stopped before it starts, and then runs nothing.
-    pub(super) may_be_stopped: bool,
+    pub(crate) may_be_stopped: bool,
 }
 
 /// The outermost graph, a body or a parallel branch, as far as it is lowered.
 #[derive(Default)]
 struct Line {
-    items: Vec<Item>,
+    items: Region,
     /// One that is open, and takes the next items.
-    guard: Option<(ConditionIndex, Vec<Item>)>,
+    guard: Option<(ConditionIndex, Region)>,
     /// Tests that no helper has yet.
     pending: Vec<Checkpoint>,
     /// Whether the next item can be reached after a yield.
@@ -45,7 +50,7 @@ struct Line {
 }
 
 impl Line {
-    fn push(&mut self, item: Item) {
+    fn push(&mut self, item: NodeId) {
         self.guard.as_mut().map_or(&mut self.items, |(_, items)| items).push(item);
     }
 
@@ -53,15 +58,17 @@ impl Line {
         self.may_be_stopped || !self.pending.is_empty()
     }
 
-    fn close_guard(&mut self) {
+    fn close_guard(&mut self, out: &mut Program) {
         if let Some((condition, items)) = self.guard.take() {
-            self.items.push(Item::Conditional(ConditionalKind::If, condition, vec![items]));
+            self.items.push(out.add(Op::Conditional(ConditionalKind::If, condition), vec![items]));
             self.may_be_stopped = true;
         }
     }
 
-    /// Adds as few helpers as can make the pending tests and all this.
-    fn steer(&mut self, setters: Vec<Setter>, mut reports: bool) {
+    /// Adds as few helpers as can make the pending tests and all this. At the line's end, `reports` says whether
+    /// it is that of a launch with a status.
+    fn steer(&mut self, out: &mut Program, setters: Vec<Setter>, reports: Option<bool>) {
+        let (is_end, mut reports) = (reports.is_some(), reports == Some(true));
         let (mut pending, mut setters) =
             (mem::take(&mut self.pending).into_iter(), setters.into_iter());
         while pending.len() > 0 || setters.len() > 0 || reports {
@@ -72,7 +79,8 @@ impl Line {
                 helper.reports = mem::take(&mut reports);
             }
             self.note_yields(!helper.tests.is_empty());
-            self.push(Item::Helper(helper));
+            helper.is_barrier = is_end || !helper.tests.is_empty();
+            self.push(out.add(Op::Helper(helper), Vec::new()));
         }
     }
 
@@ -81,16 +89,17 @@ impl Line {
         self.can_yield |= can_yield;
     }
 
-    fn finish(mut self, setters: Vec<Setter>, reports: bool) -> Self {
-        self.close_guard();
-        self.steer(setters, reports);
+    fn finish(mut self, out: &mut Program, setters: Vec<Setter>, reports: bool) -> Self {
+        self.close_guard(out);
+        self.steer(out, setters, Some(reports));
         self
     }
 }
 
-struct Lowering {
+struct Lowering<'a> {
+    source: &'a Program,
     target: Target,
-    conditions: Vec<(String, u32)>,
+    out: Program,
     /// The checkpoints that hold this place, outermost first.
     held: Vec<Checkpoint>,
     /// The last one that was left, which names the guards behind it.
@@ -99,53 +108,63 @@ struct Lowering {
     to_arm: Vec<Setter>,
 }
 
-pub(super) fn lower(tree: &[Statement], target: Target) -> Lowered {
-    let (conditions, held, left, to_arm) = Default::default();
-    let mut lowering = Lowering { target, conditions, held, left, to_arm };
-    let mut line = Line { may_be_stopped: target.may_be_stopped, ..Line::default() };
-    lowering.extend(&mut line, tree);
-    let items = line.finish(Vec::new(), target.reports).items;
-    Lowered { items, conditions: lowering.conditions }
+/// Whether it leaves a node, where there are no checkpoints.
+fn runs(op: &Op) -> bool {
+    matches!(op, Op::Step(_) | Op::While(_) | Op::DoWhile(_))
 }
 
-impl Lowering {
+/// The steps of `prelude` come first, and run even in a launch that starts stopped.
+pub(crate) fn lower(source: &Program, prelude: &[StepId], target: Target) -> Program {
+    let (mut out, held, left, to_arm) = <(Program, _, _, _)>::default();
+    let items = prelude.iter().map(|&step| out.add(Op::Step(step), Vec::new())).collect();
+    let mut lowering = Lowering { source, target, out, held, left, to_arm };
+    let mut line = Line { items, may_be_stopped: target.may_be_stopped, ..Line::default() };
+    lowering.extend(&mut line, &source.root);
+    let root = line.finish(&mut lowering.out, Vec::new(), target.reports).items;
+    Program { root, ..lowering.out }
+}
+
+impl Lowering<'_> {
     fn condition(&mut self, label: impl Into<String>, initial: u32) -> ConditionIndex {
-        self.conditions.push((label.into(), initial));
-        ConditionIndex(self.conditions.len() - 1)
+        self.out.conditions.push((label.into(), initial));
+        ConditionIndex(self.out.conditions.len() - 1)
     }
 
     /// It starts where the launch is known to run.
-    fn line(&mut self, tree: &[Statement], tested: usize) -> Line {
+    fn line(&mut self, region: &[NodeId], tested: usize) -> Line {
         let mut line = Line { tested, inherited: self.held.len(), ..Line::default() };
-        self.extend(&mut line, tree);
+        self.extend(&mut line, region);
         line
     }
 
-    fn extend(&mut self, line: &mut Line, tree: &[Statement]) {
-        for statement in tree {
-            match statement {
-                Statement::Step(step) => self.work(line, Item::Step(*step)),
-                Statement::Parallel(branches) => self.parallel(line, branches),
-                Statement::IfElse(word, [then, otherwise]) => {
-                    let then = ("if".into(), Rule::NonZero(*word), then);
-                    self.ifs(line, [then, ("else".into(), Rule::Equal(*word, 0), otherwise)]);
+    fn extend(&mut self, line: &mut Line, region: &[NodeId]) {
+        let source = self.source;
+        for &node in region {
+            let (op, bodies) = (&source[node].op, &source[node].bodies);
+            match *op {
+                Op::Step(_) => self.work(line, |this| this.out.add(op.clone(), Vec::new())),
+                Op::Wired => self.work(line, |this| this.wired(&bodies[0])),
+                Op::Parallel if source.any_within(node, &mut |it| runs(&source[it].op)) => {
+                    self.work(line, |this| this.parallel(bodies))
                 }
-                Statement::Switch(word, cases) => self.switch(line, *word, cases),
-                Statement::While(word, body) => {
-                    self.repeat(line, Rule::NonZero(*word), *word, body)
+                Op::IfElse(word) => {
+                    let then = ("if".into(), Rule::NonZero(word), &bodies[0]);
+                    self.ifs(line, [then, ("else".into(), Rule::Equal(word, 0), &bodies[1])]);
                 }
-                Statement::DoWhile(word, body) => self.repeat(line, Rule::Always, *word, body),
-                Statement::Checkpoint(checkpoint, body) | Statement::Inside(checkpoint, body) => {
-                    self.held.push(*checkpoint);
-                    if matches!(statement, Statement::Checkpoint(..)) {
+                Op::Switch(word) => self.switch(line, word, bodies),
+                Op::While(word) => self.repeat(line, Rule::NonZero(word), word, &bodies[0]),
+                Op::DoWhile(word) => self.repeat(line, Rule::Always, word, &bodies[0]),
+                Op::Checkpoint(checkpoint) | Op::Inside(checkpoint) => {
+                    self.held.push(checkpoint);
+                    if matches!(op, Op::Checkpoint(..)) {
                         self.test(line);
                     }
-                    self.extend(line, body);
+                    self.extend(line, &bodies[0]);
                     self.test(line);
                     self.left = self.held.pop();
                     line.tested = self.held.len();
                 }
-                Statement::ResumePoint(_) => {}
+                _ => {}
             }
         }
     }
@@ -162,41 +181,57 @@ impl Lowering {
             (None, None) => "guard".into(),
         };
         let guard = self.condition(label, 0);
-        line.close_guard();
-        line.steer([Setter(guard, Rule::Always)].into_iter().chain(other).collect(), false);
+        line.close_guard(&mut self.out);
+        line.steer(
+            &mut self.out,
+            [Setter(guard, Rule::Always)].into_iter().chain(other).collect(),
+            None,
+        );
         (line.guard, line.may_be_stopped) = (Some((guard, Vec::new())), false);
     }
 
     /// Adds what has no test point and no condition of its own.
-    fn work(&mut self, line: &mut Line, item: Item) {
+    fn work(&mut self, line: &mut Line, make: impl FnOnce(&mut Self) -> NodeId) {
         if line.can_be_skipped() {
             self.open_guard(line, None);
         }
-        line.push(item);
+        line.push(make(self));
         line.tested = 0;
     }
 
-    fn parallel(&mut self, line: &mut Line, branches: &[Tree]) {
+    fn wired(&mut self, steps: &[NodeId]) -> NodeId {
+        let (mut copies, mut body) = (FxHashMap::default(), Region::new());
+        for &step in steps {
+            let (node, copy) =
+                (&self.source[step], self.out.add(self.source[step].op.clone(), Vec::new()));
+            let moved = |&it: &Dependency| Dependency { from: copies[&it.from], ..it };
+            self.out[copy].after = node.after.iter().map(moved).collect();
+            copies.insert(step, copy);
+            body.push(copy);
+        }
+        self.out.add(Op::Wired, vec![body])
+    }
+
+    fn parallel(&mut self, branches: &[Region]) -> NodeId {
         let held = mem::take(&mut self.held);
-        let mut branches: Vec<_> = branches.iter().map(|tree| self.line(tree, 0).items).collect();
+        let mut branches: Vec<_> =
+            branches.iter().map(|region| self.line(region, 0).items).collect();
         self.held = held;
         branches.retain(|items| !items.is_empty());
-        if !branches.is_empty() {
-            self.work(line, Item::Parallel(branches));
-        }
+        self.out.add(Op::Parallel, branches)
     }
 
     /// Prepares for a loop or a branch, and returns whether it belongs in a guard.
-    fn approach(&self, line: &mut Line) -> bool {
+    fn approach(&mut self, line: &mut Line) -> bool {
         let is_in_checkpoint = self.held.len() > line.inherited;
         if !is_in_checkpoint {
-            line.close_guard();
+            line.close_guard(&mut self.out);
         }
         is_in_checkpoint
     }
 
-    fn body(&mut self, around: &Line, tree: &[Statement]) -> Line {
-        self.line(tree, around.tested).finish(Vec::new(), false)
+    fn body(&mut self, around: &Line, region: &[NodeId]) -> Line {
+        self.line(region, around.tested).finish(&mut self.out, Vec::new(), false)
     }
 
     /// Adds conditional nodes, of which at most one runs a body.
@@ -205,25 +240,25 @@ impl Lowering {
             return;
         }
         self.approach(line);
-        line.steer(nodes.iter().map(|&(_, setter, _)| setter).collect(), false);
+        line.steer(&mut self.out, nodes.iter().map(|&(_, setter, _)| setter).collect(), None);
         for (kind, Setter(condition, _), bodies) in nodes {
             for body in &bodies {
                 line.note_yields(body.can_yield);
                 line.tested = line.tested.min(body.tested);
             }
             let bodies = bodies.into_iter().map(|body| body.items).collect();
-            line.push(Item::Conditional(kind, condition, bodies));
+            line.push(self.out.add(Op::Conditional(kind, condition), bodies));
         }
     }
 
     fn ifs<'a>(
         &mut self,
         line: &mut Line,
-        all: impl IntoIterator<Item = (String, Rule, &'a Tree)>,
+        all: impl IntoIterator<Item = (String, Rule, &'a Region)>,
     ) {
         let mut nodes = Vec::new();
-        for (label, rule, tree) in all {
-            let body = self.body(line, tree);
+        for (label, rule, region) in all {
+            let body = self.body(line, region);
             if !body.items.is_empty() {
                 nodes.push((
                     ConditionalKind::If,
@@ -235,12 +270,13 @@ impl Lowering {
         self.choose(line, nodes);
     }
 
-    fn switch(&mut self, line: &mut Line, word: WordId, cases: &[Tree]) {
+    fn switch(&mut self, line: &mut Line, word: WordId, cases: &[Region]) {
         if !self.target.has_switch {
-            let case = |(number, tree)| (format!("case {number}"), Rule::Equal(word, number), tree);
+            let case =
+                |(number, region)| (format!("case {number}"), Rule::Equal(word, number), region);
             return self.ifs(line, (0..).zip(cases).map(case));
         }
-        let bodies: Vec<_> = cases.iter().map(|tree| self.body(line, tree)).collect();
+        let bodies: Vec<_> = cases.iter().map(|region| self.body(line, region)).collect();
         if bodies.iter().any(|body| !body.items.is_empty()) {
             let setter = Setter(self.condition("switch", 0), Rule::Select(word));
             self.choose(line, vec![(ConditionalKind::Switch(cases.len()), setter, bodies)]);
@@ -248,7 +284,7 @@ impl Lowering {
     }
 
     /// `first` decides on the first pass, and `word` on each later one.
-    fn repeat(&mut self, line: &mut Line, first: Rule, word: WordId, tree: &[Statement]) {
+    fn repeat(&mut self, line: &mut Line, first: Rule, word: WordId, region: &[NodeId]) {
         self.test(line);
         let needs_guard = self.approach(line) && line.guard.is_none() && line.can_be_skipped();
         let starts_itself = first == Rule::Always && !line.can_be_skipped();
@@ -257,22 +293,21 @@ impl Lowering {
         match Setter(condition, first) {
             setter if starts_itself => self.to_arm.push(setter),
             setter if needs_guard => self.open_guard(line, Some(setter)),
-            setter => line.steer(vec![setter], false),
+            setter => line.steer(&mut self.out, vec![setter], None),
         }
 
         let outer = mem::take(&mut self.to_arm);
-        let mut body = self.line(tree, self.held.len());
+        let mut body = self.line(region, self.held.len());
         let mut setters = mem::replace(&mut self.to_arm, outer);
         setters.insert(0, Setter(condition, Rule::NonZero(word)));
         // Another stream can raise a flag, so even a pass with no step reads them all.
         body.pending.retain(|checkpoint| !self.held.contains(checkpoint));
         body.pending.splice(..0, self.held.iter().copied());
-        let body = body.finish(setters, false);
+        let body = body.finish(&mut self.out, setters, false);
 
-        line.push(Item::Conditional(ConditionalKind::While, condition, vec![body.items]));
+        line.push(
+            self.out.add(Op::Conditional(ConditionalKind::While, condition), vec![body.items]),
+        );
         line.note_yields(body.can_yield);
     }
 }
-
-#[cfg(test)]
-mod tests;

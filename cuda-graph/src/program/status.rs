@@ -36,7 +36,7 @@ impl Status {
         }
     }
 
-    pub(super) fn decode(word: u64) -> Self {
+    pub(crate) fn decode(word: u64) -> Self {
         if word == 0 { Self::Done } else { Self::Yielded(Label(word as u32)) }
     }
 }

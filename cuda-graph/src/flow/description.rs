@@ -1,0 +1,161 @@
+//! All that a builder has been given, which a replay and its instances share.
+
+use std::sync::{Arc, OnceLock};
+
+use cuda_handles::{CallbackResult, Error, ErrorKind, Result};
+
+use super::{Output, Parameter, Parameters, Values, Word, ring::RingPlan, scratch::ScratchPlan};
+use crate::{
+    base::{budget::Budget, sync::get_or_make},
+    compile::{self, Emitter, HelperKernels, Work},
+    device::context::Context,
+    exec::InstantiateOptions,
+    graph::{FIRST_WITH_SWITCH, Graph},
+    memory::buffer::DeviceBuffer,
+    op::Operation,
+    passes::Target,
+    program::{Label, Program, Resource, StepId},
+    stream::capture::{Capture, CaptureOptions},
+};
+
+/// How many launches ahead of the device the host can write an input by default.
+const SLOTS: usize = 16;
+
+type Describe = dyn Fn(&Values<'_>) -> Result<Operation> + Send + Sync;
+type Record = dyn Fn(&Capture, &Values<'_>) -> CallbackResult + Send + Sync;
+
+pub(super) struct Block {
+    pub(super) label: Arc<str>,
+    pub(super) options: CaptureOptions,
+    pub(super) record: Box<Record>,
+}
+
+/// How a step's work is made from the parameters' values.
+#[derive(Clone)]
+pub(super) enum Recipe {
+    Operation(Arc<Describe>),
+    Block(Arc<Block>),
+    Graph(Arc<Graph>),
+}
+
+impl Recipe {
+    pub(super) fn operation<O: Into<Operation>>(
+        describe: impl Fn(&Values<'_>) -> Result<O> + Send + Sync + 'static,
+    ) -> Self {
+        Self::Operation(Arc::new(move |values| describe(values).map(Into::into)))
+    }
+
+    pub(super) fn block(
+        label: Arc<str>,
+        options: CaptureOptions,
+        record: impl Fn(&Capture, &Values<'_>) -> CallbackResult + Send + Sync + 'static,
+    ) -> Self {
+        Self::Block(Arc::new(Block { label, options, record: Box::new(record) }))
+    }
+
+    pub(super) fn graph(graph: &Graph) -> Result<Self> {
+        let copy = graph.definition.expect_copyable().and_then(|()| graph.try_clone()?.stripped());
+        copy.map(|copy| Self::Graph(Arc::new(copy))).map_err(|error| graph.blame_embedding(error))
+    }
+}
+
+/// What a program with checkpoints has for its helpers.
+#[derive(Clone, Copy)]
+pub(crate) struct Yielding {
+    pub(super) stop: Parameter<DeviceBuffer<u64>>,
+    pub(crate) status: Output<u64>,
+    /// They pass on the status of the launch before.
+    pub(super) prelude: [StepId; 2],
+}
+
+/// A way into a program. Each has a graph of its own.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Start {
+    Top,
+    At(Label),
+    /// At the top, or nowhere if the launch before has yielded.
+    UnlessYielded,
+}
+
+pub(crate) struct Description {
+    pub(crate) context: Context,
+    pub(crate) parameters: Arc<Parameters>,
+    /// As it was written.
+    pub(crate) program: Program,
+    pub(super) steps: Vec<Recipe>,
+    pub(super) words: Vec<Word>,
+    pub(crate) scratch: Vec<ScratchPlan>,
+    /// In the order of their parameters.
+    pub(crate) rings: Vec<RingPlan>,
+    pub(crate) yielding: Option<Yielding>,
+    /// How many an input has, and an output keeps.
+    pub(crate) slots: usize,
+    pub(crate) budget: Budget,
+    pub(crate) options: InstantiateOptions,
+    pub(crate) optimizes: bool,
+    /// Once a helper needs them.
+    kernels: OnceLock<HelperKernels>,
+}
+
+impl Description {
+    pub(super) fn new(context: &Context) -> Self {
+        let (program, steps, words, scratch, rings, yielding, budget, options, kernels) =
+            Default::default();
+        let (context, parameters) = (context.clone(), Arc::new(Parameters::new()));
+        Self {
+            context,
+            parameters,
+            program,
+            steps,
+            words,
+            scratch,
+            rings,
+            yielding,
+            slots: SLOTS,
+            budget,
+            options,
+            optimizes: true,
+            kernels,
+        }
+    }
+
+    pub(super) fn kernels(&self) -> Result<&HelperKernels> {
+        get_or_make(&self.kernels, || HelperKernels::load(&self.context))
+    }
+
+    pub(crate) fn step_count(&self) -> usize {
+        self.steps.len()
+    }
+
+    pub(crate) fn lower(&self, start: Start) -> Result<Program> {
+        let may_be_stopped = start == Start::UnlessYielded;
+        let has_switch = self.context.handle().driver().version() >= FIRST_WITH_SWITCH;
+        let target = Target { has_switch, reports: self.yielding.is_some(), may_be_stopped };
+        let label = if let Start::At(label) = start { Some(label) } else { None };
+        let prelude =
+            self.yielding.as_ref().filter(|_| may_be_stopped).map_or(&[][..], |it| &it.prelude);
+        compile::lower(&self.program, label, prelude, target)
+            .ok_or_else(|| Error::new(ErrorKind::NotFound, "it has no such label"))
+    }
+
+    /// For one of its ordered programs, whose nodes have been described.
+    pub(crate) fn emitter<'a>(
+        &self,
+        program: &'a Program,
+        work: &'a [Work],
+    ) -> Result<Emitter<'a>> {
+        let mut emitter = Emitter::new(program, work, self.parameters.id)?;
+        emitter.overlaps = self.optimizes && self.kernels.get().is_some_and(|it| it.can_overlap);
+        Ok(emitter)
+    }
+
+    /// Of a scratch buffer, an input or an output.
+    pub(crate) fn name_of(&self, resource: Resource) -> Option<String> {
+        let parameter = match resource {
+            Resource::Scratch(scratch) => self.scratch[scratch.0].parameter,
+            Resource::Slot(index) => super::ParameterIndex(index),
+            _ => return None,
+        };
+        Some(self.parameters.name(parameter).into())
+    }
+}

@@ -1,0 +1,106 @@
+//! A replay's work as part of other work.
+
+use cuda_handles::{Error, ErrorKind, Result};
+
+use super::{Replay, assembly::Assembly, placing::Prepared};
+use crate::{
+    compile::{Task, Work},
+    flow::Sequence,
+    op::{Action, OperationData},
+    stream::{Stream, splice},
+};
+
+impl Sequence<'_> {
+    /// Adds all the work of `replay` as if it were written here, labels included. The two replays are independent
+    /// afterwards.
+    ///
+    /// Its parameters, inputs and outputs become those of the new replay too, under the same keys, and start with the
+    /// values that it has now. If it is included several times, all those share them.
+    ///
+    /// ```
+    /// # use cuda_graph::*;
+    /// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+    /// # let stream = Stream::new(&context)?;
+    /// let [a, b] = [(); 2].map(|()| DeviceBuffer::<u32>::zeroed(&context, 1));
+    /// let (a, b, mut plan) = (a?, b?, Replay::builder(&context));
+    /// let x = plan.parameter("x", a.clone());
+    /// let inner = plan.program(|p| p.add(move |v| Fill::new(v.get(x)?, 7)))?;
+    ///
+    /// let mut outer = Replay::builder(&context).program(|p| p.include(&inner))?;
+    /// outer.rebind().swap(x, &b).apply()?;
+    /// outer.launch(&stream)?;
+    /// assert_eq!((a.to_vec()?, b.to_vec()?), (vec![0], vec![7]));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn include(&mut self, replay: &Replay) -> Result<()> {
+        self.include_description(&replay.description, &replay.values)
+            .map_err(|error| error.reporting("include a replay"))
+    }
+}
+
+fn unsupported(cause: &str, remedy: &'static str) -> Error {
+    Error::new(ErrorKind::Unsupported, cause).advising(remedy)
+}
+
+/// Whether only a launch of this library can keep the host in step with it.
+fn needs_guard(work: &Work) -> bool {
+    let of = |data: &OperationData| {
+        matches!(data.action, Action::Host(_)) || !data.uses.accesses().is_empty()
+    };
+    match &work.task {
+        Task::Operation(operation) => of(&operation.0),
+        Task::Block(block) => block.definition.versions().flatten().any(|version| of(version)),
+        Task::None | Task::Allocating(_) => false,
+    }
+}
+
+impl Replay {
+    /// Adds what a launch would do now, loops and branches included, to the capture that `stream` is part of. That
+    /// can be another library's. The captured graph holds all that the work uses, has scratch buffers of its own, and
+    /// does not follow later rebinds.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) if the stream is not being captured.
+    /// [`Unsupported`](ErrorKind::Unsupported) if the replay has inputs, outputs, checkpoints or a block that
+    /// allocates, or if it uses pinned memory or a host callback and the capture is another library's. Such a capture
+    /// goes on as it was.
+    pub fn capture_into(&self, stream: &Stream) -> Result<()> {
+        self.try_capture_into(stream).map_err(|error| error.reporting("add a replay to a capture"))
+    }
+
+    fn try_capture_into(&self, stream: &Stream) -> Result<()> {
+        let description = &*self.description;
+        description.context.handle().expect_same(stream.handle().context().id(), "the stream")?;
+        if !self.rings.is_empty() {
+            let cause = "it has inputs, outputs or checkpoints, which need a launch of its own";
+            return Err(unsupported(cause, "use device buffers, and a loop or a branch"));
+        }
+        let own = (!description.scratch.is_empty())
+            .then(|| Prepared::new(description, &self.values))
+            .transpose()?;
+        let (program, work) = match &own {
+            Some(own) => (&own.ordered.program, &own.work),
+            None => (&self.running.ordered.program, &self.running.work),
+        };
+        if work.iter().any(|work| matches!(work.task, Task::Allocating(_))) {
+            return Err(unsupported(
+                "one of its blocks allocates",
+                "give the library memory that lasts",
+            ));
+        }
+        // A capture can take no node back, so whatever can be refused is refused in a graph of ours first.
+        Assembly::new(description, program, work, false)?;
+        let blocks = work.iter().filter_map(|work| {
+            if let Task::Block(it) = &work.task { Some(it.clone()) } else { None }
+        });
+        let (blocks, mut emitter) = (Vec::from_iter(blocks), description.emitter(program, work)?);
+        splice(stream.handle(), work.iter().any(needs_guard), |graph, root, after| {
+            if !blocks.is_empty() {
+                // They have no user objects of their own.
+                graph.has_foreign_objects = true;
+                root.attach(blocks)?;
+            }
+            Ok(emitter.emit(graph, root, after)?.ends)
+        })
+    }
+}
