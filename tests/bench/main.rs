@@ -14,6 +14,7 @@ mod link;
 mod pitches;
 mod raw;
 mod raw_flow;
+mod rebinds;
 mod replays;
 mod scale;
 mod shapes;
@@ -48,8 +49,11 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark { name: "node_update", target: Some(1.4), run: graphs::node_update },
     Benchmark { name: "node_update_late", target: Some(1.1), run: graphs::node_update_late },
     Benchmark { name: "whole_update", target: Some(1.4), run: graphs::whole_update },
-    Benchmark { name: "rebind", target: Some(1.2), run: replays::rebind },
-    Benchmark { name: "rebind_ahead", target: None, run: replays::rebind_ahead },
+    Benchmark { name: "replay_launch", target: Some(1.35), run: replays::replay_launch },
+    Benchmark { name: "rebind", target: Some(1.5), run: rebinds::rebind },
+    Benchmark { name: "rebind_inferred", target: Some(1.5), run: rebinds::rebind_inferred },
+    Benchmark { name: "rebind_ahead", target: None, run: rebinds::rebind_ahead },
+    Benchmark { name: "resume_call", target: Some(1.5), run: replays::resume_call },
     Benchmark { name: "eager", target: Some(1.05), run: graphs::eager },
     Benchmark { name: "eager_lent", target: None, run: graphs::eager_lent },
     Benchmark { name: "capture", target: None, run: replays::capture },

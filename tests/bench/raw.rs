@@ -2,6 +2,7 @@
 
 use std::{ffi::c_void, ptr};
 
+use bytemuck::cast_slice;
 use cuda_graph::sys::*;
 use cuda_suite::Rig;
 
@@ -20,6 +21,57 @@ pub struct Raw<'a> {
 #[repr(C, packed)]
 struct Args(CUdeviceptr, u32);
 
+/// The arguments are packed, which the driver takes a little faster than one by one.
+fn with_packed<T>(
+    func: CUfunction,
+    [blocks, threads]: [u32; 2],
+    args: *const c_void,
+    mut size: usize,
+    call: impl FnOnce(&CUDA_KERNEL_NODE_PARAMS) -> T,
+) -> T {
+    let mut extra = [
+        CU_LAUNCH_PARAM_BUFFER_POINTER,
+        args.cast_mut(),
+        CU_LAUNCH_PARAM_BUFFER_SIZE,
+        (&raw mut size).cast(),
+        CU_LAUNCH_PARAM_END,
+    ];
+    let extra = extra.as_mut_ptr();
+    let mut params = CUDA_KERNEL_NODE_PARAMS { func, extra, ..Default::default() };
+    [params.gridDimX, params.gridDimY, params.gridDimZ] = [blocks, 1, 1];
+    [params.blockDimX, params.blockDimY, params.blockDimZ] = [threads, 1, 1];
+    call(&params)
+}
+
+/// A launch of any kernel whose parameters are pointers and then words, so that none has padding.
+pub struct PackedLaunch {
+    function: CUfunction,
+    grid: [u32; 2],
+    args: Vec<u8>,
+}
+
+impl PackedLaunch {
+    /// # Safety
+    /// The launch is sound, and what it uses outlives the work that it is put in.
+    pub unsafe fn new(
+        function: CUfunction,
+        grid: [u32; 2],
+        pointers: &[CUdeviceptr],
+        words: &[u32],
+    ) -> Self {
+        Self { function, grid, args: [cast_slice(pointers), cast_slice(words)].concat() }
+    }
+
+    fn with_params<T>(&self, call: impl FnOnce(&CUDA_KERNEL_NODE_PARAMS) -> T) -> T {
+        with_packed(self.function, self.grid, self.args.as_ptr().cast(), self.args.len(), call)
+    }
+}
+
+/// For each node of a chain, the nodes that it follows.
+pub fn chain_edges(len: usize) -> Vec<Vec<usize>> {
+    (0..len).map(|index| Vec::from_iter(index.checked_sub(1))).collect()
+}
+
 impl<'a> Raw<'a> {
     pub fn new(t: &'a Rig) -> Self {
         let (function, stream) = (t.kernels.fold.handle().as_raw(), t.stream.handle().as_raw());
@@ -31,25 +83,8 @@ impl<'a> Raw<'a> {
         self.t.context.handle().enter(|_| Ok(calls()?))
     }
 
-    /// The arguments are packed, which the driver takes a little faster than one by one.
-    fn with_params<T>(
-        &self,
-        mut args: Args,
-        call: impl FnOnce(&CUDA_KERNEL_NODE_PARAMS) -> T,
-    ) -> T {
-        let mut size = size_of::<Args>();
-        let mut extra = [
-            CU_LAUNCH_PARAM_BUFFER_POINTER,
-            (&raw mut args).cast(),
-            CU_LAUNCH_PARAM_BUFFER_SIZE,
-            (&raw mut size).cast(),
-            CU_LAUNCH_PARAM_END,
-        ];
-        let (func, extra) = (self.function, extra.as_mut_ptr());
-        let mut params = CUDA_KERNEL_NODE_PARAMS { func, extra, ..Default::default() };
-        [params.gridDimX, params.gridDimY, params.gridDimZ] = [1; 3];
-        [params.blockDimX, params.blockDimY, params.blockDimZ] = [1; 3];
-        call(&params)
+    fn with_params<T>(&self, args: Args, call: impl FnOnce(&CUDA_KERNEL_NODE_PARAMS) -> T) -> T {
+        with_packed(self.function, [1, 1], (&raw const args).cast(), size_of::<Args>(), call)
     }
 
     pub fn launch_kernel(&self, state: CUdeviceptr, value: u32) -> Result<()> {
@@ -109,6 +144,29 @@ impl<'a> Raw<'a> {
             })?;
         }
         Ok(graph)
+    }
+
+    /// A node for each launch, behind the earlier ones that `edges` lists for it. Returns the nodes too.
+    pub fn wire(
+        &self,
+        launches: &[PackedLaunch],
+        edges: &[Vec<usize>],
+    ) -> Result<(RawGraph<'_>, Vec<CUgraphNode>)> {
+        let mut graph = RawGraph(self, ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the place is valid.
+        unsafe { self.driver.cuGraphCreate(&mut graph.1, 0) }?;
+        let (mut nodes, mut after) = (Vec::with_capacity(launches.len()), Vec::new());
+        for (index, launch) in launches.iter().enumerate() {
+            after.clear();
+            after.extend(edges[index].iter().map(|&earlier| nodes[earlier]));
+            let first = if after.is_empty() { ptr::null() } else { after.as_ptr() };
+            // SAFETY: the graph is ours and has those nodes, and whoever made the launch vouched for it.
+            launch.with_params(|params| unsafe {
+                self.driver.cuGraphAddKernelNode(&mut graph.2, graph.1, first, after.len(), params)
+            })?;
+            nodes.push(graph.2);
+        }
+        Ok((graph, nodes))
     }
 }
 
@@ -176,6 +234,13 @@ impl RawExec<'_> {
     pub fn update_node(&self, node: CUgraphNode, state: CUdeviceptr, value: u32) -> Result<()> {
         // SAFETY: both objects are ours, and these are the kernel's arguments.
         self.0.with_params(Args(state, value), |params| unsafe {
+            self.0.driver.cuGraphExecKernelNodeSetParams(self.1, node, params)
+        })
+    }
+
+    pub fn set_launch(&self, node: CUgraphNode, launch: &PackedLaunch) -> Result<()> {
+        // SAFETY: both objects are ours, and whoever made the launch vouched for it.
+        launch.with_params(|params| unsafe {
             self.0.driver.cuGraphExecKernelNodeSetParams(self.1, node, params)
         })
     }

@@ -1,77 +1,81 @@
-//! The benchmarks of replays and captures.
+//! The benchmarks of a replay's calls, and of captures.
 
 use std::time::Duration;
 
-use cuda_graph::{Applied, DeviceBuffer, Graph, Replay, Values};
+use cuda_graph::{
+    Completion, Graph, Outputs, Replay, Transfer,
+    flow::{Label, Status},
+};
 use cuda_suite::{Rig, folded};
 
 use crate::{
     Result,
     chain::Chain,
     raw::Raw,
-    timing::{Medians, compare, discard, middle, timed},
+    timing::{Medians, compare, discard, timed},
 };
 
-/// Each step follows a wait for the one before, and so finds the host's caches cold.
-pub fn rebind(t: &Rig) -> Result<Medians> {
-    middle((0..7).map(|_| rebind_in_rounds(t, 200, 1)))
-}
+const CHECK: Label = Label(0);
 
-/// The host runs ahead of the device.
-pub fn rebind_ahead(t: &Rig) -> Result<Medians> {
-    rebind_in_rounds(t, 60, 16)
-}
-
-/// The parameter is a buffer, and two take turns.
-fn rebind_in_rounds(t: &Rig, rounds: usize, steps: usize) -> Result<Medians> {
-    const USERS: [usize; 3] = [10, 1000, 1990];
-    let (chain, raw) = (Chain::new(t, 2000)?, Raw::new(t));
-    let pairs = [[t.word(0)?, t.word(0)?], [t.word(0)?, t.word(0)?]];
-
-    let (mut plan, mut last) = (Replay::builder(&t.context), None);
-    let bound = plan.parameter("bound", pairs[0][1].clone());
-    for (index, &value) in chain.values.iter().enumerate() {
-        let (kernels, state, is_user) =
-            (t.kernels.clone(), chain.state.clone(), USERS.contains(&index));
-        let describe =
-            move |v: &Values| Ok(kernels.fold(if is_user { v.get(bound)? } else { &state }, value));
-        last = Some(plan.add(describe, last.as_slice()));
-    }
-    let (mut replay, graph) = (plan.build()?, raw.enter(|| raw.build(&chain)?.with_user_object())?);
-    let (baseline, nodes) = raw.enter(|| Ok((graph.instantiate()?, graph.nodes()?)))?;
-
-    let (mut our_turns, mut their_turns) = (pairs[0].iter().cycle(), pairs[1].iter().cycle());
-    let mut our_step = |buffer| -> Result<()> {
-        let Applied::Patched(3) = replay.rebind().swap(bound, buffer).apply()? else {
-            return Err("the change took another way".into());
-        };
-        Ok(replay.launch(&t.stream)?)
-    };
-    let their_step = |buffer: &DeviceBuffer<u32>| {
-        let update = |&index: &usize| {
-            baseline.update_node(nodes[index], buffer.address(), chain.values[index])
-        };
-        USERS.iter().try_for_each(update).and_then(|()| baseline.launch())
-    };
+pub fn replay_launch(t: &Rig) -> Result<Medians> {
+    const ROUNDS: usize = 5000;
+    let (chain, raw) = (Chain::new(t, 100)?, Raw::new(t));
+    let mut replay = Replay::builder(&t.context).program(|p| {
+        chain.values.iter().try_for_each(|&value| p.run(t.kernels.fold(&chain.state, value)))
+    })?;
+    let baseline = raw.enter(|| raw.build(&chain)?.instantiate())?;
     let then_wait = |(time, ()): (Duration, ())| Ok(t.stream.synchronize().map(|()| time)?);
     let medians = compare(
-        rounds,
-        || then_wait(timed(|| our_turns.by_ref().take(steps).try_for_each(&mut our_step))?),
-        || {
-            then_wait(
-                raw.enter(|| timed(|| their_turns.by_ref().take(steps).try_for_each(their_step)))?,
-            )
-        },
+        ROUNDS,
+        || then_wait(timed(|| replay.launch(&t.stream))?),
+        || then_wait(raw.enter(|| timed(|| baseline.launch()))?),
     )?;
+    chain.check(2 * ROUNDS).map(|()| medians)
+}
 
-    let expected =
-        folded(0, (0..rounds * steps / 2).flat_map(|_| USERS.map(|index| chain.values[index])));
-    for buffer in pairs.as_flattened() {
-        if buffer.to_vec()? != [expected] {
-            return Err("the updates did not take effect".into());
+/// Each side has a replay of the program to itself, so that no launch pays for following a resume.
+pub fn resume_call(t: &Rig) -> Result<Medians> {
+    let values: Vec<_> = (0..10_000).map(|_| fastrand::u32(..)).collect();
+    let resume = |replay: &mut Replay| replay.resume(CHECK, &t.stream);
+    let launch = |replay: &mut Replay| replay.launch_with_outputs(&t.stream);
+    compare(60, calls(t, &values, 1, resume)?, calls(t, &values, 0, launch)?)
+}
+
+/// Rounds that each time one `call`, which runs a program from step `first` on. The program folds
+/// `values`, has its second step in a checkpoint, and gives the result as an output.
+fn calls(
+    t: &Rig,
+    values: &[u32],
+    first: usize,
+    call: impl Fn(&mut Replay) -> cuda_graph::Result<Completion<Outputs>>,
+) -> Result<impl FnMut() -> Result<Duration>> {
+    let (state, flag, mut plan) = (t.word(0)?, t.word(0)?, Replay::builder(&t.context));
+    let result = plan.output::<u32>("result", 1);
+    let mut replay = plan.program(|p| {
+        let fold = |value| t.kernels.fold(&state, value);
+        p.run(fold(values[0]))?;
+        p.checkpoint(CHECK, &flag, |p| p.run(fold(values[1])))?;
+        values[2..].iter().try_for_each(|&value| p.run(fold(value)))?;
+        p.add(move |v| Transfer::new(&state, v.output(result)?))
+    })?;
+
+    // As in a real loop, the outputs of the call before are still held during each.
+    let mut held = call(&mut replay)?.wait()?;
+    let run = move |state| folded(state, values[first..].iter().copied());
+    let mut expected = run(0);
+    Ok(move || {
+        let (time, completion) = timed(|| call(&mut replay))?;
+        let earlier = std::mem::replace(&mut held, completion.wait()?);
+        let before = expected;
+        expected = run(before);
+        if held.status()? != Status::Done {
+            return Err("the program yielded".into());
         }
-    }
-    Ok(medians.per(steps))
+        if *earlier.read(result)? != [before] || *held.read(result)? != [expected] {
+            return Err("the device computed a wrong result".into());
+        }
+        Ok(time)
+    })
 }
 
 pub fn capture(t: &Rig) -> Result<Medians> {
