@@ -9,7 +9,7 @@ use crate::{
     Result,
     chain::Chain,
     raw::Raw,
-    timing::{Medians, compare, discard, timed},
+    timing::{Medians, compare, discard, keep, timed},
 };
 
 /// Node updates in one round.
@@ -40,11 +40,6 @@ pub fn replay(t: &Rig) -> Result<Medians> {
         || Ok(raw.enter(|| timed(|| baseline.launch().and_then(|()| raw.synchronize())))?.0),
     )?;
     chain.check(2 * ROUNDS).map(|()| medians)
-}
-
-fn keep<T>(kept: &mut Vec<T>, (time, made): (Duration, T)) -> Duration {
-    kept.push(made);
-    time
 }
 
 /// Each graph is built in memory that no earlier one has used, as when a program starts.

@@ -8,6 +8,7 @@
 
 mod busy;
 mod chain;
+mod decoder;
 mod flow;
 mod graphs;
 mod link;
@@ -53,7 +54,9 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark { name: "rebind", target: Some(1.5), run: rebinds::rebind },
     Benchmark { name: "rebind_inferred", target: Some(1.5), run: rebinds::rebind_inferred },
     Benchmark { name: "rebind_ahead", target: None, run: rebinds::rebind_ahead },
+    Benchmark { name: "replay_build", target: Some(2.5), run: decoder::replay_build },
     Benchmark { name: "resume_call", target: Some(1.5), run: replays::resume_call },
+    Benchmark { name: "decoder_ordered", target: Some(0.82), run: decoder::decoder_ordered },
     Benchmark { name: "eager", target: Some(1.05), run: graphs::eager },
     Benchmark { name: "eager_lent", target: None, run: graphs::eager_lent },
     Benchmark { name: "capture", target: None, run: replays::capture },

@@ -79,6 +79,12 @@ pub fn discard<T>((time, made): (Duration, T)) -> Result<Duration> {
     Ok(cuda_graph::flush().map(|()| time)?)
 }
 
+/// Keeps what a round made.
+pub fn keep<T>(kept: &mut Vec<T>, (time, made): (Duration, T)) -> Duration {
+    kept.push(made);
+    time
+}
+
 /// Each contender times its own round, so that it can prepare and clean up off the clock. They take
 /// turns at going first. The first tenth of the rounds is a warm-up.
 pub fn compare(

@@ -1,0 +1,143 @@
+//! The benchmarks of a decoder that is written as a plain sequence of steps.
+
+mod dot;
+mod model;
+mod step;
+
+use std::{sync::Arc, time::Duration};
+
+use cuda_graph::{DeviceBuffer, Replay, handles, transfer::copy};
+use cuda_suite::Rig;
+use fastrand::Rng;
+
+use self::{
+    model::{Model, SIZES_135M, Sizes, random},
+    step::{Bf16, PTX},
+};
+use crate::{
+    Result,
+    raw::{PackedLaunch, Raw, RawExec, chain_edges},
+    timing::{Medians, compare, discard, keep, timed},
+};
+
+/// A model, with all that either side needs before it describes a graph.
+struct Decoder<'a> {
+    t: &'a Rig,
+    model: Model,
+    /// By number.
+    temporaries: Arc<[DeviceBuffer<Bf16>]>,
+    /// The baseline's, by step.
+    launches: Vec<PackedLaunch>,
+    /// The baseline's, which has the PTX as it was compiled.
+    _module: handles::Module,
+}
+
+impl<'a> Decoder<'a> {
+    fn new(t: &'a Rig, sizes: Sizes) -> cuda_graph::Result<Self> {
+        let model = Model::new(&t.context, sizes)?;
+        let temporaries =
+            model.temporaries.iter().map(|&len| DeviceBuffer::zeroed(&t.context, len));
+        let temporaries = temporaries.collect::<cuda_graph::Result<Arc<[_]>>>()?;
+        let module = handles::Module::from_ptx(t.context.handle(), PTX)?;
+        // SAFETY: each temporary is an allocation of its length. This holds them, the steps and the
+        // module, and `decode` waits for each launch.
+        let launches =
+            model.steps.iter().map(|step| unsafe { step.raw_launch(&module, &temporaries) });
+        let launches = launches.collect::<cuda_graph::Result<_>>()?;
+        Ok(Self { t, model, temporaries, launches, _module: module })
+    }
+
+    /// Our side.
+    fn replay(&self) -> cuda_graph::Result<Replay> {
+        Replay::builder(&self.t.context).program(|p| {
+            self.model.steps.iter().try_for_each(|step| {
+                let (step, temporaries) = (step.clone(), self.temporaries.clone());
+                // SAFETY: each temporary is an allocation of its length.
+                p.add(move |_| unsafe { step.launch(|number| Ok(temporaries[number].clone())) })
+            })
+        })
+    }
+
+    /// What stream capture gives.
+    fn raw_chain<'r>(&self, raw: &'r Raw) -> cuda_graph::Result<RawExec<'r>> {
+        let edges = chain_edges(self.launches.len());
+        raw.enter(|| raw.wire(&self.launches, &edges)?.0.instantiate())
+    }
+
+    /// Gives the residual the embedding of `token`, and returns the time and the result of `run`, which
+    /// launches and waits. A step that starts too early shows only if the token before was another.
+    fn decode(
+        &self,
+        token: usize,
+        run: impl FnOnce() -> cuda_graph::Result<Duration>,
+    ) -> Result<(Duration, Vec<Bf16>)> {
+        const EXPONENT: Bf16 = 0x7f80;
+        const MAGNITUDE: Bf16 = 0x7fff;
+        let residual = &self.model.residual;
+        let embedding = random(&mut Rng::with_seed(token as u64), residual.len(), 1.0);
+        copy(&embedding[..], residual, Some(&self.t.stream))?;
+        self.t.stream.synchronize()?;
+
+        let (time, result) = (run()?, residual.to_vec()?);
+        if result.iter().any(|bits| bits & EXPONENT == EXPONENT) {
+            return Err("the result is not finite".into());
+        }
+        if result == embedding || result.iter().all(|bits| bits & MAGNITUDE == 0) {
+            return Err("the decoder computed nothing".into());
+        }
+        Ok((time, result))
+    }
+
+    fn ours(&self, token: usize, replay: &mut Replay) -> Result<(Duration, Vec<Bf16>)> {
+        let stream = &self.t.stream;
+        self.decode(token, || {
+            Ok(timed(|| replay.launch(stream).and_then(|()| stream.synchronize()))?.0)
+        })
+    }
+
+    fn theirs(&self, token: usize, raw: &Raw, exec: &RawExec) -> Result<(Duration, Vec<Bf16>)> {
+        self.decode(token, || {
+            Ok(raw.enter(|| timed(|| exec.launch().and_then(|()| raw.synchronize())))?.0)
+        })
+    }
+}
+
+/// Each round has a token of its own.
+pub fn decoder_ordered(t: &Rig) -> Result<Medians> {
+    let (decoder, raw) = (Decoder::new(t, SIZES_135M)?, Raw::new(t));
+    let (mut replay, baseline) = (decoder.replay()?, decoder.raw_chain(&raw)?);
+    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    let medians = compare(
+        500,
+        || decoder.ours(ours.len(), &mut replay).map(|run| keep(&mut ours, run)),
+        || decoder.theirs(theirs.len(), &raw, &baseline).map(|run| keep(&mut theirs, run)),
+    )?;
+    if ours == theirs { Ok(medians) } else { Err("the bits differ from the baseline's".into()) }
+}
+
+pub fn replay_build(t: &Rig) -> Result<Medians> {
+    let (decoder, raw) = (Decoder::new(t, SIZES_135M)?, Raw::new(t));
+    let edges = dot::edges(&decoder.replay()?.to_dot()?)?;
+    if edges.len() != decoder.launches.len() {
+        return Err("the replay's graph does not have a node for each step".into());
+    }
+    let baseline = || {
+        let (graph, _) = raw.wire(&decoder.launches, &edges)?;
+        Ok((graph.instantiate()?, graph))
+    };
+    let medians = compare(
+        100,
+        || discard(timed(|| decoder.replay())?),
+        || discard(raw.enter(|| timed(baseline))?),
+    )?;
+
+    let (mut replay, wired) = (decoder.replay()?, raw.enter(baseline)?.0);
+    let results = [decoder.ours(0, &mut replay)?.1, decoder.theirs(1, &raw, &wired)?.1];
+    let chain = decoder.raw_chain(&raw)?;
+    for (token, result) in results.iter().enumerate() {
+        if *result != decoder.theirs(token, &raw, &chain)?.1 {
+            return Err("the bits differ from a chain's".into());
+        }
+    }
+    Ok(medians)
+}
