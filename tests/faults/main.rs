@@ -8,6 +8,7 @@ mod images;
 mod injected;
 mod interop;
 mod programs;
+mod races;
 mod reclaiming;
 mod scale;
 mod scene;

@@ -164,14 +164,15 @@ impl Call<'_> {
     pub(crate) fn wait(&mut self, marks: &[Mark]) -> Outcome {
         self.state = None;
         self.state =
-            Some(self.shared.lock_when(|state| marks.iter().all(|&mark| state.has_reached(mark))));
+            Some(self.shared.lock_when(|state| marks.iter().all(|mark| state.has_reached(mark))));
+        marks.iter().for_each(|mark| self.state().races.see(&mark.stamp));
         self.health()
     }
 
     /// As [`wait`](Self::wait), for a call that stops other threads while it waits.
     pub(crate) fn stall(&mut self, marks: &[Mark]) -> Outcome {
         let (function, state) = (self.function, self.state());
-        if !marks.iter().all(|&mark| state.has_reached(mark)) {
+        if !marks.iter().all(|mark| state.has_reached(mark)) {
             state.stalls.push(function);
         }
         self.wait(marks)
@@ -180,17 +181,17 @@ impl Call<'_> {
     /// The end of the work on each of the device's streams, or on those that are blocking.
     pub(crate) fn ends(&mut self, only_blocking: bool) -> Vec<Mark> {
         let device = self.device;
-        (self.state().backlogs.iter())
-            .filter(|(_, backlog)| {
-                backlog.device == device && (backlog.is_blocking || !only_blocking)
-            })
-            .map(|(&stream, backlog)| Mark { stream, count: backlog.submitted })
+        (self.state().backlogs.values())
+            .filter(|backlog| backlog.device == device && (backlog.is_blocking || !only_blocking))
+            .map(|backlog| backlog.end.clone())
             .collect()
     }
 
     /// Waits for the work that the device has now, on any stream.
     pub(crate) fn wait_for_device(&mut self) -> Outcome {
         let marks = self.ends(false);
-        self.stall(&marks)
+        self.stall(&marks)?;
+        self.state().races.see_all();
+        Ok(())
     }
 }

@@ -72,8 +72,8 @@ impl Call<'_> {
                 let oldest = kernels.pop_front();
                 self.stall(oldest.as_slice())?;
             }
-            let work = op.work(attributes).into_iter().collect();
-            let mark = self.enqueue(stream, Item { work, ..Item::default() })?;
+            let item = op.work(attributes).map(Item::from).unwrap_or_default();
+            let mark = self.enqueue(stream, item)?;
             self.state().streams.get(stream)?.kernels.extend(is_kernel.then_some(mark));
             return Ok(());
         };

@@ -49,8 +49,8 @@ pub(crate) fn take_stray() -> Option<CUgraphConditionalHandle> {
 }
 
 impl Conditional {
-    /// `run` returns false once the device has faulted, and so does this.
-    pub(crate) fn run<W>(self, bodies: &[Vec<W>], run: impl Fn(&W) -> bool) -> bool {
+    /// `run` is given a body for each pass. It returns false once the device has faulted, and so does this.
+    pub(crate) fn run<B>(self, bodies: &[B], mut run: impl FnMut(&B) -> bool) -> bool {
         loop {
             let value = VALUES.with_borrow(|values| values.all[index_of(self.handle)]);
             let chosen = match self.kind {
@@ -58,7 +58,7 @@ impl Conditional {
                 _ => usize::from(value == 0),
             };
             let Some(body) = bodies.get(chosen) else { return true };
-            let is_running = body.iter().all(&run);
+            let is_running = run(body);
             if !is_running || self.kind != Kind::CU_GRAPH_COND_TYPE_WHILE {
                 return is_running;
             }

@@ -219,6 +219,8 @@ pub(crate) struct Exec {
     pub(crate) source: Id,
     pub(crate) flags: u64,
     pub(crate) last_launch: Option<Mark>,
+    /// Draws the order of each launch. It is its own, so that other threads' launches do not change that.
+    pub(crate) rng: fastrand::Rng,
 }
 
 impl Exec {

@@ -14,6 +14,7 @@ use crate::{
     conditional,
     image::Bounds,
     memory::{Miss, Span},
+    races::{Actor, Mode},
 };
 
 /// What `CUDA_SIM_KERNEL` in `include/cuda_sim.h` defines. It takes the grid's and a block's
@@ -59,7 +60,8 @@ pub(crate) enum Abort {
     Misuse(String),
 }
 
-type Find<'a> = &'a dyn Fn(u64, usize) -> Result<Span, Miss>;
+/// Finds the bytes that a kernel is about to access.
+pub(crate) type Find<'a> = &'a dyn Fn(&Actor, Mode, u64, usize) -> Result<Span, Miss>;
 
 impl Launch {
     pub(crate) fn body(&self) -> Result<&Body, String> {
@@ -141,7 +143,7 @@ impl KernelCall<'_> {
 
     /// The `count` elements at `address`.
     pub fn read<T: Pod>(&self, address: u64, count: usize) -> Vec<T> {
-        let span = self.span(address, count.saturating_mul(size_of::<T>()));
+        let span = self.span(Mode::Read, address, count.saturating_mul(size_of::<T>()));
         let mut elements = vec![T::zeroed(); count];
         // SAFETY: both sides have this many bytes, and any bytes are a valid `T`.
         unsafe { span.start().copy_to(elements.as_mut_ptr().cast(), span.len) };
@@ -150,7 +152,7 @@ impl KernelCall<'_> {
 
     /// Stores `elements` at `address`.
     pub fn write<T: Pod>(&self, address: u64, elements: &[T]) {
-        let span = self.span(address, size_of_val(elements));
+        let span = self.span(Mode::Write, address, size_of_val(elements));
         // SAFETY: both sides have this many bytes. Whoever launched the kernel vouched that the host
         // is not using them.
         unsafe { span.start().copy_from(elements.as_ptr().cast(), span.len) };
@@ -161,8 +163,9 @@ impl KernelCall<'_> {
         conditional::cuda_sim_set_conditional(handle, value);
     }
 
-    fn span(&self, address: u64, len: usize) -> Span {
-        (self.find)(address, len).unwrap_or_else(|miss| match miss {
+    fn span(&self, mode: Mode, address: u64, len: usize) -> Span {
+        let actor = Actor::Kernel(self.launch.name.clone());
+        (self.find)(&actor, mode, address, len).unwrap_or_else(|miss| match miss {
             Miss::Freed => self.abort(format!("uses freed memory at {address:#x}")),
             Miss::Outside => self.abort(format!("goes out of bounds: {len} bytes at {address:#x}")),
         })

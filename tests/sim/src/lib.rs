@@ -15,6 +15,7 @@
 //! });
 //! // After the test:
 //! assert_eq!(sim.violations(), [""; 0]);
+//! assert_eq!(sim.races(), [""; 0]);
 //! assert_eq!(sim.live_objects(), [""; 0]);
 //! # Ok::<(), cuda_sys::Error>(())
 //! ```
@@ -33,7 +34,9 @@ mod image;
 mod kernel;
 mod memory;
 mod objects;
+mod races;
 mod run;
+mod schedule;
 mod state;
 mod work;
 
@@ -66,6 +69,9 @@ pub struct Options {
     /// Whether they have memory pools and can map memory, as they do by default. A fractional virtual GPU
     /// can do neither.
     pub memory_pools: bool,
+    /// Decides the order in which independent nodes of a graph run: 0 by default. Each launch draws a new
+    /// one, and an executable's launches draw the same ones whenever the seed is the same.
+    pub seed: u64,
 }
 
 impl Default for Options {
@@ -77,6 +83,7 @@ impl Default for Options {
             device_memory: 1 << 30,
             concurrent_managed_access: true,
             memory_pools: true,
+            seed: 0,
         }
     }
 }
@@ -222,6 +229,16 @@ impl Sim {
     /// context, a context released before its objects, a kernel's access out of bounds.
     pub fn violations(&self) -> Vec<String> {
         self.shared.lock().violations.clone()
+    }
+
+    /// The races in the work that has run so far: two accesses to the same bytes, at least one of them a
+    /// write, that no edge, event or wait orders. Each is listed once, up to 100.
+    ///
+    /// It knows the accesses of copies, fills and [closures](Self::define_kernel), and none of a compiled
+    /// kernel's. A race is no [violation](Self::violations), because some are meant, as when a flag is
+    /// raised for a running loop.
+    pub fn races(&self) -> Vec<String> {
+        self.shared.lock().races.reports.messages.clone()
     }
 }
 

@@ -4,12 +4,15 @@
 use std::{
     alloc::{self, Layout},
     collections::{BTreeMap, VecDeque},
+    ops::Range,
     ptr::{self, NonNull},
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU32, Ordering},
     },
 };
+
+use crate::races::History;
 
 const ALIGNMENT: usize = 256;
 /// New memory is not zero.
@@ -100,6 +103,10 @@ impl Allocation {
     pub(crate) fn len(&self) -> usize {
         self.layout.size()
     }
+
+    fn addresses(&self) -> Range<u64> {
+        self.address()..self.address() + self.len() as u64
+    }
 }
 
 impl Drop for Allocation {
@@ -135,6 +142,11 @@ impl Span {
     pub(crate) fn start(&self) -> *mut u8 {
         self.allocation.start.as_ptr().wrapping_add(self.offset)
     }
+
+    pub(crate) fn addresses(&self) -> Range<u64> {
+        let start = self.start().addr() as u64;
+        start..start + self.len as u64
+    }
 }
 
 pub(crate) enum Miss {
@@ -152,6 +164,7 @@ pub(crate) struct Heap {
     device_bytes: BTreeMap<usize, usize>,
     /// The allocations of graphs that are gone are swept out when `live` has this many entries.
     sweep_at: usize,
+    pub(crate) history: History,
 }
 
 impl Heap {
@@ -174,6 +187,7 @@ impl Heap {
         if matches!(place, Place::Pool | Place::Device) {
             *self.device_bytes.entry(device).or_default() += len;
         }
+        self.history.forget(allocation.addresses());
         self.live.insert(address, Arc::new(allocation));
         Some(address)
     }
@@ -197,6 +211,7 @@ impl Heap {
         let address = allocation.address();
         let Some(freed) = self.live.remove(&address) else { return false };
         allocation.life.end();
+        self.history.forget(allocation.addresses());
         if allocation.is_lent {
             return true;
         }

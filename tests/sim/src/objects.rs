@@ -14,7 +14,8 @@ use crate::{
     id::Id,
     image::{Bounds, Kernels},
     memory::{Allocation, Liveness},
-    work::{HostFn, Work},
+    races::{Clock, Dependencies, Stamp},
+    work::{HostFn, Step, Work},
 };
 
 pub(crate) enum Failure {
@@ -83,17 +84,23 @@ impl<T> Table<T> {
 }
 
 /// The point in a stream after its first `count` items.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct Mark {
     pub(crate) stream: Id,
     pub(crate) count: u64,
+    pub(crate) stamp: Stamp,
 }
 
 /// One submission to a stream.
 #[derive(Default)]
 pub(crate) struct Item {
     pub(crate) after: Vec<Mark>,
-    pub(crate) work: Vec<Work>,
+    /// The finished work that it was known to follow when it was queued.
+    pub(crate) queued_after: Clock,
+    pub(crate) stamp: Stamp,
+    pub(crate) steps: Vec<Step>,
+    /// Of the graph launch that the steps belong to.
+    pub(crate) dependencies: Option<Arc<Dependencies>>,
     pub(crate) frees: Option<Arc<Allocation>>,
     /// References that end with this item.
     pub(crate) user_objects: Vec<Id>,
@@ -102,7 +109,7 @@ pub(crate) struct Item {
 
 impl From<Work> for Item {
     fn from(work: Work) -> Self {
-        Self { work: vec![work], ..Self::default() }
+        Self { steps: vec![work.into()], ..Self::default() }
     }
 }
 
@@ -111,7 +118,7 @@ pub(crate) struct Backlog {
     pub(crate) device: usize,
     pub(crate) is_blocking: bool,
     pub(crate) items: VecDeque<Item>,
-    pub(crate) submitted: u64,
+    pub(crate) end: Mark,
     pub(crate) finished: u64,
 }
 
@@ -125,6 +132,8 @@ pub(crate) struct Stream {
     pub(crate) is_blocking: bool,
     pub(crate) priority: i32,
     pub(crate) submitted: u64,
+    /// Of the last item.
+    pub(crate) stamp: Stamp,
     /// The latest launches of graphs that have user objects.
     pub(crate) owning_launches: VecDeque<Mark>,
     /// The latest launches of kernels.
@@ -135,8 +144,12 @@ pub(crate) struct Stream {
 
 impl Stream {
     pub(crate) fn new(is_blocking: bool) -> Self {
-        let (owning_launches, kernels) = Default::default();
-        Self { is_blocking, priority: 0, submitted: 0, owning_launches, kernels, waiters: 0 }
+        let (stamp, owning_launches, kernels) = Default::default();
+        Self { is_blocking, priority: 0, submitted: 0, stamp, owning_launches, kernels, waiters: 0 }
+    }
+
+    pub(crate) fn end(&self, id: Id) -> Mark {
+        Mark { stream: id, count: self.submitted, stamp: self.stamp.clone() }
     }
 }
 
@@ -165,4 +178,6 @@ pub(crate) struct Function {
 pub(crate) struct UserObject {
     pub(crate) references: usize,
     pub(crate) destructor: HostFn,
+    /// The finished launches that held it, which its destructor tells the host of.
+    pub(crate) launches: Clock,
 }

@@ -16,6 +16,7 @@ use crate::{
     kernel::Body,
     memory::Heap,
     objects::*,
+    races::{Clock, Races},
     work::HostFn,
 };
 
@@ -36,11 +37,16 @@ pub(crate) struct Device {
     pub(crate) fault: Option<CUresult>,
     /// How many of its streams are in the middle of work that touches memory.
     pub(crate) running: usize,
+    /// The work of its blocking streams, and of its default stream, up to when each last had no backlog.
+    pub(crate) blocking_work: Clock,
+    pub(crate) default_work: Clock,
 }
 
 impl Device {
     pub(crate) fn new(ordinal: usize, retains: usize) -> Self {
-        Self { context: Id::new(), ordinal, retains, fault: None, running: 0 }
+        let (context, blocking_work, default_work) =
+            (Id::new(), Clock::default(), Clock::default());
+        Self { context, ordinal, retains, fault: None, running: 0, blocking_work, default_work }
     }
 }
 
@@ -90,6 +96,7 @@ pub(crate) struct State {
     pub(crate) failed: std::collections::BTreeSet<&'static str>,
     pub(crate) stalls: Vec<&'static str>,
     pub(crate) violations: Vec<String>,
+    pub(crate) races: Races,
 }
 
 impl Shared {
@@ -119,6 +126,7 @@ impl Shared {
             failed: Default::default(),
             stalls: Vec::new(),
             violations: Vec::new(),
+            races: Races::default(),
         };
         Self {
             options,
@@ -150,8 +158,17 @@ impl State {
         device.and_then(|device| self.implicit_streams.get(&(device, None))) == Some(&stream)
     }
 
-    pub(crate) fn has_reached(&self, mark: Mark) -> bool {
+    pub(crate) fn has_reached(&self, mark: &Mark) -> bool {
         self.backlogs.get(&mark.stream).is_none_or(|backlog| backlog.finished >= mark.count)
+    }
+
+    /// As [`has_reached`](Self::has_reached), for an answer that the host is given.
+    pub(crate) fn query(&mut self, marks: &[Mark]) -> bool {
+        let has_reached = marks.iter().all(|mark| self.has_reached(mark));
+        if has_reached {
+            marks.iter().for_each(|mark| self.races.see(&mark.stamp));
+        }
+        has_reached
     }
 
     /// The code of an injected failure that strikes this call.
@@ -177,7 +194,9 @@ impl State {
             let object = self.user_objects.get(id)?;
             object.references -= 1;
             if object.references == 0 {
-                due.push(self.user_objects.remove(id)?.destructor);
+                let object = self.user_objects.remove(id)?;
+                self.races.host.join(&object.launches);
+                due.push(object.destructor);
             }
         }
         Ok(())

@@ -9,8 +9,9 @@ use std::{
 use crate::{
     conditional::{self, Conditional},
     id::Id,
-    kernel::{Abort, Launch},
-    memory::{Allocation, Liveness, Miss, Place, Span},
+    kernel::{Abort, Find, Launch},
+    memory::{Allocation, Liveness, Place, Span},
+    races::Actor,
 };
 
 thread_local!(static IN_CALLBACK: Cell<bool> = const { Cell::new(false) });
@@ -97,7 +98,10 @@ pub(crate) enum Work {
         to: Span,
         rows: Rows,
         pattern: Arc<[u8]>,
+        actor: Actor,
     },
+    /// Stands for a copy to pageable memory, which its caller makes once the stream has come here.
+    Download(Span),
     Host(HostFn),
     /// Maps or unmaps a graph's allocation.
     Map(Arc<Allocation>, bool),
@@ -108,7 +112,20 @@ pub(crate) enum Work {
     Await(Span, u32),
     /// Gives the conditional handles their values.
     Assign(Vec<u32>),
-    Conditional(Conditional, Vec<Vec<Work>>),
+    Conditional(Conditional, Vec<Vec<Step>>),
+}
+
+#[derive(Clone)]
+pub(crate) struct Step {
+    pub(crate) work: Work,
+    /// Of a graph's node, in its launch's [`Dependencies`](crate::races::Dependencies).
+    pub(crate) position: usize,
+}
+
+impl From<Work> for Step {
+    fn from(work: Work) -> Self {
+        Self { work, position: 0 }
+    }
 }
 
 impl Work {
@@ -140,7 +157,7 @@ impl Work {
     }
 
     /// Runs without the simulator's lock.
-    pub(crate) fn run(&self, find: &dyn Fn(u64, usize) -> Result<Span, Miss>) -> Result<(), Abort> {
+    pub(crate) fn run(&self, find: Find<'_>) -> Result<(), Abort> {
         self.check_alive()?;
         match self {
             Self::Kernel(kernel, [0, 0, 0]) => kernel.launch.run(kernel.required_cluster, find)?,
@@ -153,7 +170,7 @@ impl Work {
                     };
                 }
             }
-            Self::Store { to, rows, pattern } => {
+            Self::Store { to, rows, pattern, .. } => {
                 // SAFETY: each row lies within the span, which holds its allocation, and is a whole
                 // number of patterns. Each step copies from its filled part into the rest.
                 rows.offsets.iter().for_each(|&offset| unsafe {
@@ -172,7 +189,7 @@ impl Work {
                     "graph memory is allocated or freed twice in a row".into(),
                 ));
             }
-            Self::Map(..) => {}
+            Self::Map(..) | Self::Download(_) => {}
             Self::Gate(gate) => gate.wait(),
             Self::Signal(word, value) => word.as_word().store(*value, Ordering::SeqCst),
             // Its stream has waited already.

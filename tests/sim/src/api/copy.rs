@@ -12,6 +12,7 @@ use crate::{
     call::Call,
     graph::Op,
     objects::{Failure, INVALID_VALUE, Item, Outcome},
+    races::Actor,
     work::{Rows, Work},
 };
 
@@ -81,7 +82,7 @@ pub(crate) unsafe fn cuMemcpyHtoDAsync(
     let (to, rows) = (record::span(call, to, len)?, Rows::one(len));
     // SAFETY: the source has `len` bytes.
     let pattern = unsafe { slice::from_raw_parts(from.cast(), len) }.into();
-    call.enqueue(stream, Work::Store { to, rows, pattern }).map(drop)
+    call.enqueue(stream, Work::Store { to, rows, pattern, actor: Actor::Copy }).map(drop)
 }
 
 pub(crate) unsafe fn cuMemcpyDtoH(
@@ -103,7 +104,8 @@ pub(crate) unsafe fn cuMemcpyDtoHAsync(
     len: usize,
     stream: CUstream,
 ) -> Outcome {
-    let mark = call.enqueue(stream, Item::default())?;
+    let download = call.state().heap.find(from, len).ok().map(Work::Download);
+    let mark = call.enqueue(stream, download.map(Item::from).unwrap_or_default())?;
     call.wait(&[mark])?;
     let from = record::span(call, from, len)?;
     // SAFETY: both sides have `len` bytes.

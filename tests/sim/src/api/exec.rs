@@ -1,14 +1,15 @@
 //! Executables: instantiation, launches and destruction.
 
-use std::{mem, ptr};
+use std::{mem, ptr, sync::Arc};
 
 use cuda_sys::{CUgraphInstantiate_flags as Flags, *};
 
 use super::{Out, conditional, graph::NOT_SUPPORTED, stream};
 use crate::{
     call::Call,
-    graph::{Exec, Frozen, FrozenNode, Op},
+    graph::{Exec, Frozen, Op},
     objects::{Failure, INVALID_VALUE, Item, Outcome},
+    schedule::{self, Entry},
     work::Work,
 };
 
@@ -19,7 +20,7 @@ pub(crate) fn cuGraphInstantiateWithParams(
     params: Option<&mut CUDA_GRAPH_INSTANTIATE_PARAMS>,
 ) -> Outcome {
     call.change_lineage(graph.into())?;
-    let version = call.shared.options.version;
+    let (version, seed) = (call.shared.options.version, call.shared.options.seed);
     let (device, state, params) = (call.device, call.state(), params.ok_or(INVALID_VALUE)?);
     let known = Flags::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY.0
         | Flags::CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH.0;
@@ -37,6 +38,7 @@ pub(crate) fn cuGraphInstantiateWithParams(
         source: graph.into(),
         flags: params.flags,
         last_launch: None,
+        rng: fastrand::Rng::with_seed(seed),
     };
     conditional::check(&exec.graph, version, params)?;
     if exec.has(Flags::CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) {
@@ -102,36 +104,6 @@ pub(crate) fn cuGraphExecDestroy(call: &mut Call<'_>, exec: CUgraphExec) -> Outc
     call.release(&exec.graph.all_user_objects())
 }
 
-/// Appends an order that the edges allow, with the later of two free nodes first, so that a missing
-/// edge shows.
-fn schedule<'a>(graph: &'a Frozen, order: &mut Vec<&'a FrozenNode>) {
-    let (mut stack, mut is_done) = (graph.sinks(), vec![false; graph.nodes.len()]);
-    while let Some(position) = stack.pop() {
-        let node = &graph.nodes[position];
-        let mut unmet =
-            node.after.iter().map(|&(from, _)| from).filter(|&from| !is_done[from]).peekable();
-        if unmet.peek().is_some() {
-            stack.push(position);
-            stack.extend(unmet);
-        } else if !mem::replace(&mut is_done[position], true) {
-            match node.op {
-                Op::Child(_) => schedule(&node.bodies[0], order),
-                _ => order.extend(node.is_enabled.then_some(node)),
-            }
-        }
-    }
-}
-
-fn work_of(node: &FrozenNode) -> Option<Work> {
-    let Op::Conditional(conditional, _) = node.op else { return node.op.work(node.attributes) };
-    let body = |body| {
-        let mut order = Vec::new();
-        schedule(body, &mut order);
-        order.into_iter().filter_map(work_of).collect()
-    };
-    Some(Work::Conditional(conditional, node.bodies.iter().map(body).collect()))
-}
-
 /// With this many launches that hold user objects unfinished on a stream, the next one blocks.
 const MAX_OWNING_LAUNCHES: usize = 28;
 
@@ -144,35 +116,39 @@ pub(crate) fn cuGraphLaunch(call: &mut Call<'_>, handle: CUgraphExec, stream: CU
         call.stall(oldest.as_slice())?;
     }
 
-    let (exec, mut order) = (call.state().execs.get(handle)?, Vec::new());
+    let exec = call.state().execs.get(handle)?;
     if conditional::misplaced(&exec.graph).is_some() {
         return Err(Failure::Misuse("an update has given a body what it cannot run".into()));
     }
-    schedule(&exec.graph, &mut order);
-    let mut ops: Vec<_> = order.into_iter().map(|node| (node.op.clone(), work_of(node))).collect();
+    let (mut entries, dependencies) = schedule::draw(&exec.graph, &mut exec.rng);
     if !exec.graph.conditions.is_empty() {
-        ops.insert(0, (Op::Empty, Some(Work::Assign(exec.graph.conditions.clone()))));
-        ops.push((Op::Empty, Some(Work::Assign(Vec::new()))));
+        entries.insert(0, Entry::Run(Work::Assign(exec.graph.conditions.clone()).into()));
+        entries.push(Entry::Run(Work::Assign(Vec::new()).into()));
     }
-    let (user_objects, mut item) = (
-        exec.graph.all_user_objects(),
-        Item { after: Vec::from_iter(exec.last_launch), ..Item::default() },
-    );
-    let blocks = ops.iter().any(|(_, work)| work.as_ref().is_some_and(Work::blocks_its_caller));
+    let dependencies = Arc::new(dependencies);
+    let new_item = || Item { dependencies: Some(dependencies.clone()), ..Item::default() };
+    let user_objects = exec.graph.all_user_objects();
+    let mut item = Item { after: Vec::from_iter(exec.last_launch.clone()), ..new_item() };
+    let blocks =
+        entries.iter().any(|it| matches!(it, Entry::Run(step) if step.work.blocks_its_caller()));
     // No item can start before this call lets go of the lock.
-    for (op, work) in ops {
-        item.work.extend(work);
-        if let Op::Record(event) | Op::Wait(event) = op {
-            call.enqueue(stream, mem::take(&mut item))?;
-            let run =
-                if matches!(op, Op::Record(_)) { stream::queue_record } else { stream::queue_wait };
-            run(call, event.handle(), stream)?;
+    for entry in entries {
+        match entry {
+            Entry::Run(step) => item.steps.push(step),
+            Entry::Record(event) => {
+                call.enqueue(stream, mem::replace(&mut item, new_item()))?;
+                stream::queue_record(call, event.handle(), stream)?;
+            }
+            Entry::Wait(event) => {
+                call.enqueue(stream, mem::replace(&mut item, new_item()))?;
+                stream::queue_wait(call, event.handle(), stream)?;
+            }
         }
     }
     let (mark, state) =
         (call.enqueue(stream, Item { user_objects: user_objects.clone(), ..item })?, call.state());
-    state.execs.get(handle)?.last_launch = Some(mark);
-    state.streams.get(stream)?.owning_launches.extend(is_owning.then_some(mark));
+    state.execs.get(handle)?.last_launch = Some(mark.clone());
+    state.streams.get(stream)?.owning_launches.extend(is_owning.then(|| mark.clone()));
     state.retain(&user_objects)?;
     // The driver does so about once in 20,000 such launches.
     if is_owning && state.streams.get(stream)?.waiters > 0 {
@@ -183,6 +159,6 @@ pub(crate) fn cuGraphLaunch(call: &mut Call<'_>, handle: CUgraphExec, stream: CU
 
 pub(crate) fn cuGraphUpload(call: &mut Call<'_>, exec: CUgraphExec, stream: CUstream) -> Outcome {
     call.state().expect_not_capturing(stream)?;
-    let after = Vec::from_iter(call.state().execs.get(exec)?.last_launch);
+    let after = Vec::from_iter(call.state().execs.get(exec)?.last_launch.clone());
     call.enqueue(stream, Item { after, ..Item::default() }).map(drop)
 }

@@ -16,6 +16,7 @@ use crate::{
     kernel::Launch,
     memory::{Allocation, Miss, Place, Span},
     objects::{Failure, INVALID_VALUE, Outcome},
+    races::Actor,
     work::{HostFn, KernelWork, Rows, Work},
 };
 
@@ -249,7 +250,7 @@ pub(super) fn fill(call: &mut Call<'_>, fill: CUDA_MEMSET_NODE_PARAMS) -> Outcom
     let rows = Rows { offsets: (0..fill.height).map(|row| row * fill.pitch).collect(), len };
     let (to, pattern) =
         (span(call, fill.dst, rows.extent())?, fill.value.to_le_bytes()[..size].into());
-    Ok(Op::Fill(Work::Store { to, rows, pattern }, fill))
+    Ok(Op::Fill(Work::Store { to, rows, pattern, actor: Actor::Fill }, fill))
 }
 
 pub(super) fn host(function: CUhostFn, data: *mut c_void) -> Outcome<HostFn> {

@@ -15,6 +15,7 @@ use crate::{
     graph::Op,
     memory::Span,
     objects::{Event, Failure, INVALID_VALUE, Item, Mark, Outcome, Stream},
+    state::State,
     work::Work,
 };
 
@@ -99,20 +100,22 @@ pub(crate) fn cuStreamDestroy(call: &mut Call<'_>, stream: CUstream) -> Outcome 
 /// The end of a stream's work. The default stream's includes that of all blocking streams.
 fn ends_of(call: &mut Call<'_>, stream: CUstream) -> Outcome<Vec<Mark>> {
     call.expect_default_usable(stream)?;
-    let mut marks =
-        if call.state().is_default_stream(stream) { call.ends(true) } else { Vec::new() };
+    let mut marks = Vec::new();
+    if call.state().is_default_stream(stream) {
+        marks = call.ends(true);
+        // The streams without a backlog have no end to wait for, but the host learns of their work too.
+        let device = call.device;
+        let stamp = Arc::new(call.state().devices[device].blocking_work.clone().into());
+        marks.push(Mark { stream: stream.into(), count: 0, stamp });
+    }
     call.state().expect_not_capturing(stream)?;
-    marks.push(Mark { stream: stream.into(), count: call.state().streams.get(stream)?.submitted });
+    marks.push(call.state().streams.get(stream)?.end(stream.into()));
     Ok(marks)
 }
 
 pub(crate) fn cuStreamQuery(call: &mut Call<'_>, stream: CUstream) -> Outcome {
     let marks = ends_of(call, stream)?;
-    if marks.into_iter().all(|mark| call.state().has_reached(mark)) {
-        Ok(())
-    } else {
-        Err(NOT_READY)
-    }
+    if call.state().query(&marks) { Ok(()) } else { Err(NOT_READY) }
 }
 
 pub(crate) fn cuStreamSynchronize(call: &mut Call<'_>, stream: CUstream) -> Outcome {
@@ -133,7 +136,7 @@ fn mark_of(call: &mut Call<'_>, event: CUevent) -> Outcome<Option<Mark>> {
             capture.map_or(INVALID_VALUE, |c| c.invalidate(CUresult::CUDA_ERROR_CAPTURED_EVENT))
         );
     }
-    Ok(event.record.as_ref().map(|&(mark, _)| mark))
+    Ok(event.record.as_ref().map(|(mark, _)| mark.clone()))
 }
 
 pub(super) fn queue_wait(call: &mut Call<'_>, event: CUevent, stream: CUstream) -> Outcome {
@@ -214,7 +217,7 @@ pub(super) fn queue_record(call: &mut Call<'_>, event: CUevent, stream: CUstream
 
 pub(crate) fn cuEventQuery(call: &mut Call<'_>, event: CUevent) -> Outcome {
     let mark = mark_of(call, event)?;
-    if mark.is_none_or(|mark| call.state().has_reached(mark)) { Ok(()) } else { Err(NOT_READY) }
+    if call.state().query(mark.as_slice()) { Ok(()) } else { Err(NOT_READY) }
 }
 
 pub(crate) fn cuEventSynchronize(call: &mut Call<'_>, event: CUevent) -> Outcome {
@@ -229,9 +232,10 @@ pub(crate) fn cuEventElapsedTime(
     end: CUevent,
 ) -> Outcome {
     let mut time = |event| -> Outcome<Instant> {
-        match call.state().events.get(event)? {
-            Event { is_timed: true, record: Some((_, time)), captured: None } => {
-                time.get().copied().ok_or(NOT_READY)
+        let State { events, races, .. } = call.state();
+        match events.get(event)? {
+            Event { is_timed: true, record: Some((mark, time)), captured: None } => {
+                time.get().copied().ok_or(NOT_READY).inspect(|_| races.see(&mark.stamp))
             }
             _ => Err(Failure::Code(CUresult::CUDA_ERROR_INVALID_HANDLE)),
         }

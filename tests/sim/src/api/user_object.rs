@@ -27,8 +27,11 @@ pub(crate) fn cuUserObjectCreate(
     if count == 0 || flags != CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC.0 {
         return Err(INVALID_VALUE);
     }
-    let object =
-        UserObject { references: count as usize, destructor: record::host(destructor, data)? };
+    let object = UserObject {
+        references: count as usize,
+        destructor: record::host(destructor, data)?,
+        launches: Default::default(),
+    };
     let device = call.device;
     out.set(call.state().user_objects.insert(device, object).handle())
 }
