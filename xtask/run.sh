@@ -48,7 +48,8 @@ sanitize_tests() {
 }
 
 # After either of these groups memcheck itself is slow at every launch, so each gets a process of its own.
-conditional=(bodies:: conditional_facts:: conditionals:: foreign_steps:: program_model:: program_refusals:: programs:: resuming::)
+conditional=(bodies:: conditional_facts:: conditionals:: edge_model:: foreign_steps:: nesting:: program_model::
+  program_refusals:: programs:: resuming:: scratch::)
 interop=(cache:: foreign_owners:: futures:: raw_graphs:: raw_handles:: traces::)
 # These assert which calls wait for a held stream, and memcheck changes that.
 waiting=(a_read_follows_every_kind_of_write a_stream_takes_1021_kernels a_thread_that_waits_for_room close_destroys_at_once

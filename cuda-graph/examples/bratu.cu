@@ -1,7 +1,5 @@
 // Newton's method with PCG for Bratu's problem, on a square grid with zeros around it.
 
-typedef unsigned long long u64;
-
 // The conditions, the flag and the counters, as `solver.rs` reads them.
 struct Words {
     unsigned triplets, is_full, pcg_goes_on, newton_goes_on, newton_steps, pcg_passes;
@@ -12,11 +10,12 @@ struct Scalars {
     double rz, residuals[1];
 };
 
-struct Solver {
-    double *u, *du, *r, *p, *q, *diagonal;
+// What a pass of PCG changes, and the preconditioner.
+struct Pcg {
+    double *du, *r, *p;
+    const double *diagonal;
     Scalars *scalars;
     Words *words;
-    u64 side;
 };
 
 struct Triplet {
@@ -34,24 +33,25 @@ const int THREADS = 512;
 const unsigned MAX_PCG_PASSES = 5000;
 
 // One thread a row. A row that finds no room raises the flag, and writes no triplet.
-extern "C" __global__ void assemble(Solver s, Row *rows, Triplet *triplets, unsigned room,
+extern "C" __global__ void assemble(const double *u, double *r, double *diagonal, Row *rows,
+                                    Triplet *triplets, unsigned room, Words *words, unsigned side,
                                     double load) {
-    unsigned side = s.side, row = blockIdx.x * blockDim.x + threadIdx.x, columns[4], count = 0;
+    unsigned row = blockIdx.x * blockDim.x + threadIdx.x, columns[4], count = 0;
     if (row >= side * side) return;
     if (row % side > 0) columns[count++] = row - 1;
     if (row % side + 1 < side) columns[count++] = row + 1;
     if (row >= side) columns[count++] = row - side;
     if (row + side < side * side) columns[count++] = row + side;
 
-    double source = load * exp(s.u[row]), residual = source - 4 * s.u[row];
-    for (unsigned i = 0; i < count; i++) residual += s.u[columns[i]];
-    s.r[row] = residual;
-    s.diagonal[row] = 4 - source;
+    double source = load * exp(u[row]), residual = source - 4 * u[row];
+    for (unsigned i = 0; i < count; i++) residual += u[columns[i]];
+    r[row] = residual;
+    diagonal[row] = 4 - source;
 
-    unsigned start = atomicAdd(&s.words->triplets, count + 1);
+    unsigned start = atomicAdd(&words->triplets, count + 1);
     rows[row] = {start, count + 1};
     if (start + count + 1 > room) {
-        s.words->is_full = 1;
+        words->is_full = 1;
         return;
     }
     triplets[start] = {row, row, 4 - source};
@@ -59,15 +59,16 @@ extern "C" __global__ void assemble(Solver s, Row *rows, Triplet *triplets, unsi
 }
 
 // q = A p. It trusts the rows, so it must not run after an overflow.
-extern "C" __global__ void multiply(Solver s, const Row *rows, const Triplet *triplets) {
+extern "C" __global__ void multiply(double *q, const double *p, const Row *rows,
+                                    const Triplet *triplets, unsigned len) {
     unsigned row = blockIdx.x * blockDim.x + threadIdx.x;
-    if (row >= s.side * s.side) return;
+    if (row >= len) return;
     double sum = 0;
     for (unsigned i = 0; i < rows[row].count; i++) {
         Triplet triplet = triplets[rows[row].start + i];
-        sum += triplet.value * s.p[triplet.column];
+        sum += triplet.value * p[triplet.column];
     }
-    s.q[row] = sum;
+    q[row] = sum;
 }
 
 static __device__ double block_sum(double value) {
@@ -81,10 +82,10 @@ static __device__ double block_sum(double value) {
     return value;
 }
 
-#define FOR_EACH_ROW(i) for (unsigned i = threadIdx.x; i < s.side * s.side; i += THREADS)
+#define FOR_EACH_ROW(i) for (unsigned i = threadIdx.x; i < len; i += THREADS)
 
 // Makes the next direction, and decides whether there is another pass.
-static __device__ void turn(Solver s, bool is_start) {
+static __device__ void turn(Pcg s, unsigned len, bool is_start) {
     double old_rz = s.scalars->rz, rz = 0, rr = 0;
     FOR_EACH_ROW(i) {
         rz += s.r[i] * s.r[i] / s.diagonal[i];
@@ -101,25 +102,26 @@ static __device__ void turn(Solver s, bool is_start) {
     s.words->pcg_goes_on = sqrt(rr) > 1e-6 * *first && s.words->pcg_passes < MAX_PCG_PASSES;
 }
 
-extern "C" __global__ void start_pcg(Solver s) {
+extern "C" __global__ void start_pcg(Pcg s, unsigned len) {
     FOR_EACH_ROW(i) s.du[i] = 0;
-    turn(s, true);
+    turn(s, len, true);
 }
 
-extern "C" __global__ void advance_pcg(Solver s) {
+extern "C" __global__ void advance_pcg(Pcg s, const double *q, unsigned len) {
     double pq = 0;
-    FOR_EACH_ROW(i) pq += s.p[i] * s.q[i];
+    FOR_EACH_ROW(i) pq += s.p[i] * q[i];
     double alpha = s.scalars->rz / block_sum(pq);
     FOR_EACH_ROW(i) {
         s.du[i] += alpha * s.p[i];
-        s.r[i] -= alpha * s.q[i];
+        s.r[i] -= alpha * q[i];
     }
-    turn(s, false);
+    turn(s, len, false);
 }
 
-extern "C" __global__ void advance_newton(Solver s, unsigned max_steps) {
-    FOR_EACH_ROW(i) s.u[i] += s.du[i];
+extern "C" __global__ void advance_newton(double *u, const double *du, const Scalars *scalars,
+                                          Words *words, unsigned len, unsigned max_steps) {
+    FOR_EACH_ROW(i) u[i] += du[i];
     if (threadIdx.x > 0) return;
-    double residual = *(s.scalars->residuals + s.words->newton_steps++);
-    s.words->newton_goes_on = residual > 1e-10 && s.words->newton_steps < max_steps;
+    double residual = *(scalars->residuals + words->newton_steps++);
+    words->newton_goes_on = residual > 1e-10 && words->newton_steps < max_steps;
 }

@@ -9,9 +9,10 @@ use cuda_suite::{
 
 use crate::Result;
 
-const SCENARIOS: [(Scenario, u32); 4] = [
+const SCENARIOS: [(Scenario, u32); 5] = [
     (scale::chain, 100_000),
     (scale::other_chains, 100_000),
+    (scale::program, 100_000),
     (scale::owners, 1_000_000),
     (scale::fan, 100_000),
 ];

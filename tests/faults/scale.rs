@@ -27,6 +27,11 @@ fn a_chain_of_100_000_is_captured_and_replayed() {
 }
 
 #[test]
+fn a_program_of_100_000_steps_is_compiled_and_rebound() {
+    on_a_small_stack(scale::program, NODES);
+}
+
+#[test]
 fn a_fan_of_100_000_runs_and_is_released() {
     on_a_small_stack(scale::fan, NODES);
 }

@@ -110,6 +110,17 @@ extern "C" __global__ void count_down_slowly(unsigned *count) {
     if (*count) --*count;
 }
 
+// Hashes `input` into `out`, whose old contents count `weight` times. It starts after a pause, so that steps with no
+// edge between them overtake each other.
+extern "C" __global__ void mix(unsigned *out, unsigned len, const unsigned *input, unsigned count,
+                               unsigned weight, unsigned hash) {
+    u64 start = pause_and_tell_nanoseconds();
+    while (pause_and_tell_nanoseconds() - start < hash % 4 * 5000) {
+    }
+    for (unsigned i = 0; i < count; i++) hash = hash * 31 + input[i];
+    for (unsigned i = 0; i < len; i++) out[i] = out[i] * weight + hash + i;
+}
+
 // Holds its stream until the host raises flags[0]. After 30 seconds it gives up and raises flags[1].
 extern "C" __global__ void hold(volatile unsigned *flags) {
     u64 start = pause_and_tell_nanoseconds();

@@ -13,6 +13,29 @@ pub fn folded(state: u32, values: impl IntoIterator<Item = u32>) -> u32 {
     values.into_iter().fold(state, |state, value| state.wrapping_mul(3).wrapping_add(value))
 }
 
+/// What [`Kernels::mix`] makes of `out`.
+pub fn mixed(out: &[u32], input: &[u32], weight: u32, seed: u32) -> Vec<u32> {
+    let hash = input.iter().fold(seed, |hash, &word| hash.wrapping_mul(31).wrapping_add(word));
+    let mix =
+        |(index, old): (u32, &u32)| old.wrapping_mul(weight).wrapping_add(hash).wrapping_add(index);
+    (0..).zip(out).map(mix).collect()
+}
+
+/// It is a closure, so that the simulator sees its accesses.
+pub(crate) fn define_mix(sim: &cuda_sim::Sim) {
+    sim.define_kernel("mix", |call| {
+        let words = |at| match call.arg::<u32>(at + 1) {
+            0 => Vec::new(),
+            len => call.read(call.arg(at), len as usize),
+        };
+        let out = mixed(&words(0), &words(2), call.arg(4), call.arg(5));
+        if !out.is_empty() {
+            call.write(call.arg(0), &out);
+        }
+    });
+}
+
+type Mix = (DevicePtr<u32>, u32, ConstPtr<u32>, u32, u32, u32);
 type Mark = (DevicePtr<u32>, u32, u32, DevicePtr<u32>, u32, DevicePtr<u32>);
 
 /// The kernels that most tests use.
@@ -27,6 +50,7 @@ pub struct Kernels {
     set_condition: Kernel<(Condition, ConstPtr<u32>)>,
     count_down: Kernel<(DevicePtr<u32>,)>,
     mark: Kernel<Mark>,
+    mix: Kernel<Mix>,
 }
 
 impl Kernels {
@@ -36,7 +60,8 @@ impl Kernels {
         let (fold, append) = (module.kernel("fold")?, module.kernel("append")?);
         let (hold, set_condition) = (module.kernel("hold")?, module.kernel("set_condition")?);
         let (count_down, mark) = (module.kernel("count_down")?, module.kernel("mark")?);
-        Ok(Self { module, fold, append, hold, set_condition, count_down, mark })
+        let mix = module.kernel("mix")?;
+        Ok(Self { module, fold, append, hold, set_condition, count_down, mark, mix })
     }
 
     /// Multiplies the first element by 3 and adds `value`.
@@ -52,6 +77,19 @@ impl Kernels {
         assert!(!value.is_empty());
         // SAFETY: one thread touches the next entry, and no test makes more than a log holds.
         unsafe { self.append.launch(Grid::new(1, 1), (log, value)) }
+    }
+
+    /// Adds a hash of `input` and `seed` to `weight` times each element of `out`. The two may overlap.
+    pub fn mix(
+        &self,
+        out: &DeviceBuffer<u32>,
+        input: &DeviceBuffer<u32>,
+        weight: u32,
+        seed: u32,
+    ) -> Launch {
+        let args = (out, out.len() as u32, input, input.len() as u32, weight, seed);
+        // SAFETY: one thread touches the elements of both.
+        unsafe { self.mix.launch(Grid::new(1, 1), args) }
     }
 
     /// Gives `condition` the first element of `value`.

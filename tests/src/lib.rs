@@ -2,6 +2,7 @@
 //! show when an owner is released.
 #![allow(unsafe_code, missing_debug_implementations)]
 
+mod dot;
 mod exact;
 mod foreign;
 mod gate;
@@ -30,15 +31,19 @@ use std::{
 use cuda_graph::{Error, ErrorKind};
 
 pub use crate::{
+    dot::edges_of,
     exact::{converted, hard_cases},
     foreign::{OnDrop, RawMemory},
     gate::Gate,
     hopper::Hopper,
-    kernels::{Kernels, PTX, folded},
+    kernels::{Kernels, PTX, folded, mixed},
     older::{run_as_12_4, run_as_sm_75, run_from, run_without_failed_calls, run_without_pools},
     probe::Probe,
     raw_conditional::{raw_conditional, raw_handle},
-    rig::{Outcome, Rig, await_nothing_left, on_sim, run, simulator, test_driver, wants_gpu},
+    rig::{
+        Outcome, Rig, await_nothing_left, on_sim, run, run_without_races, simulator, test_driver,
+        wants_gpu,
+    },
     stress::{Length, Progress, stress},
     tensor_files::TempFile,
     topology::{Lanes, TOPOLOGIES, Topology},

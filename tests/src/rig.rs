@@ -52,6 +52,7 @@ pub fn simulator(options: Options) -> Sim {
         );
     }
     crate::hopper::define(&sim);
+    crate::kernels::define_mix(&sim);
     sim
 }
 
@@ -109,6 +110,19 @@ pub fn run(test: impl FnOnce(&Rig) -> Outcome) {
     } else {
         on_sim(sim_options(), |rig, _| test(rig));
     }
+}
+
+/// As [`run`], and asserts that the simulator finds no race.
+#[track_caller]
+pub fn run_without_races(test: impl FnOnce(&Rig) -> Outcome) {
+    if wants_gpu() {
+        return run(test);
+    }
+    on_sim(sim_options(), |rig, sim| {
+        test(rig)
+            .and_then(|()| Ok(rig.stream.synchronize()?))
+            .map(|()| assert_eq!(sim.races(), [""; 0]))
+    });
 }
 
 /// Runs a test that needs the simulator's controls.

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use cuda_graph::{Graph, Node, Operation, Owner, Replay, Result, flush};
+use cuda_graph::{Applied, DeviceBuffer, Graph, Node, Operation, Owner, Replay, Result, flush};
 
 use crate::{Outcome, Rig, eventually, folded};
 
@@ -69,6 +69,34 @@ pub fn other_chains(t: &Rig, nodes: u32, ended: Phases<'_>) -> Outcome {
     ended("rebind all its steps");
     replay.launch(&t.stream)?;
     assert_eq!(second.to_vec()?, [folded(0, 0..nodes)]);
+    Ok(())
+}
+
+/// A program whose edges are inferred. Each row of a cache is written by way of a scratch buffer, and then all rows
+/// so far are read.
+pub fn program(t: &Rig, nodes: u32, ended: Phases<'_>) -> Outcome {
+    let rows = nodes as usize / 4;
+    let (mut plan, sum, other) = (Replay::builder(&t.context), t.word(0)?, t.word(0)?);
+    let [first, second] = [(); 2].map(|()| DeviceBuffer::<u32>::zeroed(&t.context, rows));
+    let (cache, second) = (plan.parameter("cache", first?), second?);
+    let mut replay = plan.program(|p| {
+        (0..rows).try_for_each(|row| {
+            let (key, sum) = (p.scratch_uninit::<u32>("row", 1 + row % 100), sum.clone());
+            let [makes, stores, reads] = [(); 3].map(|()| t.kernels.clone());
+            let ones = sum.slice(..0)?;
+            p.add(move |v| Ok(makes.mix(&v.scratch(key)?, &ones, 0, 4)))?;
+            p.add(move |v| {
+                Ok(stores.mix(&v.get(cache)?.slice(row..=row)?, &v.scratch(key)?.slice(..1)?, 0, 0))
+            })?;
+            p.add(move |v| Ok(reads.fold(&sum, 1).reads(&v.get(cache)?.slice(..=row)?)))?;
+            p.run(t.kernels.fold(&other, 1))
+        })
+    })?;
+    ended("build a program with scratch buffers");
+    assert!(matches!(replay.rebind().swap(cache, &second).apply()?, Applied::Patched(_)));
+    ended("rebind half its steps");
+    replay.launch(&t.stream)?;
+    assert_eq!((sum.to_vec()?, second.to_vec()?), (vec![folded(0, vec![1; rows])], vec![4; rows]));
     Ok(())
 }
 

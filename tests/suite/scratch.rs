@@ -1,1 +1,345 @@
+//! Scratch buffers: what they hold, where they lie, and what is refused.
 
+use cuda_graph::{
+    flow::{Label, Sequence, Status, Word},
+    *,
+};
+use cuda_suite::{Rig, eventually, mixed, refused, run, run_without_races};
+
+const INVALID: ErrorKind = ErrorKind::InvalidArgument;
+const KIB: usize = 1 << 10;
+
+/// `x` goes through `count` temporaries of `len` words in turn.
+fn relay(
+    t: &Rig,
+    p: &mut Sequence,
+    x: &DeviceBuffer<u32>,
+    count: usize,
+    len: impl Into<Length> + Clone,
+) -> Result<()> {
+    let mut last = None;
+    for _ in 0..count {
+        let (next, kernels, x) =
+            (p.scratch_uninit("next", len.clone()), t.kernels.clone(), x.clone());
+        p.add(move |v| {
+            let input = last.map_or(Ok(x.clone()), |last| v.scratch(last))?;
+            Ok(kernels.mix(&v.scratch(next)?, &input, 0, 1))
+        })?;
+        last = Some(next);
+    }
+    let (kernels, x, last) = (t.kernels.clone(), x.clone(), last.unwrap());
+    p.add(move |v| Ok(kernels.mix(&x, &v.scratch(last)?, 0, 1)))
+}
+
+fn relayed(x: u32, count: usize, len: usize) -> u32 {
+    let last = (0..count).fold(vec![x], |last, _| mixed(&vec![0; len], &last, 0, 1));
+    mixed(&[0], &last, 0, 1)[0]
+}
+
+/// Waits until the device holds this much, and a few words.
+#[track_caller]
+fn await_kib(t: &Rig, kib: usize) {
+    eventually(&format!("the device holds {kib} KiB"), || t.device_bytes() / KIB == kib);
+}
+
+#[test]
+fn buffers_that_are_never_live_together_share_their_memory() {
+    run_without_races(|t| {
+        for (optimizes, kib) in [(true, 2), (false, 30)] {
+            let (x, count) = (t.word(1)?, t.word(2)?);
+            let mut replay = Replay::builder(&t.context).optimize(optimizes).program(|p| {
+                relay(t, p, &x, 10, 256)?;
+                p.do_while(&count, |p| {
+                    relay(t, p, &x, 20, 256).and(p.run(t.kernels.count_down(&count)))
+                })
+            })?;
+            await_kib(t, kib);
+            replay.launch(&t.stream)?;
+            assert_eq!(x.to_vec()?, [relayed(relayed(relayed(1, 10, 256), 20, 256), 20, 256)]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn sharing_adds_no_edge() {
+    run_without_races(|t| {
+        let (x, y) = (t.word(1)?, t.word(2)?);
+        let mut replay = Replay::builder(&t.context)
+            .program(|p| relay(t, p, &x, 3, 256).and(relay(t, p, &y, 3, 256)))?;
+        assert_eq!(cuda_suite::edges_of(&replay.to_dot()?).len(), 2 * 3);
+        await_kib(t, 4);
+        replay.launch(&t.stream)?;
+        assert_eq!([x.to_vec()?, y.to_vec()?], [1, 2].map(|x| [relayed(x, 3, 256)]));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_buffer_is_zero_where_it_is_declared_and_lasts_through_inner_loops() {
+    run_without_races(|t| {
+        let (log, count, other, mut plan) =
+            (t.log()?, t.word(0)?, t.word(0)?, Replay::builder(&t.context));
+        let outer = plan.scratch::<u32>("outer", 1);
+        let mut replay = plan.program(|p| {
+            p.run(Fill::new(&count, 3)?)?;
+            p.do_while(&count, |p| {
+                let inner = p.scratch::<u32>("inner", 1);
+                for scratch in [inner, outer] {
+                    let (adds, logs, log) = (t.kernels.clone(), t.kernels.clone(), log.clone());
+                    p.add(move |v| Ok(adds.fold(&v.scratch(scratch)?, 1)))?;
+                    p.add(move |v| Ok(logs.append(&log, &v.scratch(scratch)?)))?;
+                }
+                // These could take the place of both.
+                p.run(Operation::empty()).and(relay(t, p, &other, 3, 1))?;
+                p.run(t.kernels.count_down(&count))
+            })
+        })?;
+        replay.launch(&t.stream).and(replay.launch(&t.stream))?;
+        assert_eq!(t.entries(&log)?, [1, 1, 1, 4, 1, 13].repeat(2));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_read_of_what_no_step_has_surely_written_is_refused() {
+    run(|t| {
+        let (x, word) = (DeviceBuffer::<u32>::zeroed(&t.context, 4)?, t.word(1)?);
+        let fill = |p: &mut Sequence, key, range: std::ops::Range<usize>| {
+            p.add(move |v| Fill::new(&v.scratch::<u32>(key)?.slice(range.clone())?, 7))
+        };
+        let read_after = |write: &dyn Fn(&mut Sequence, Scratch<u32>) -> Result<()>| {
+            Replay::builder(&t.context).program(|p| {
+                let (key, x) = (p.scratch_uninit("sums", 4), x.clone());
+                write(p, key).and(p.add(move |v| Transfer::new(&v.scratch(key)?, &x)))
+            })
+        };
+        let unwritten = [
+            read_after(&|_, _| Ok(())),
+            read_after(&|p, key| fill(p, key, 0..3)),
+            read_after(&|p, key| p.if_then(&word, |p| fill(p, key, 0..4))),
+            read_after(&|p, key| p.while_loop(&word, |p| fill(p, key, 0..4))),
+            read_after(&|p, key| p.if_else(&word, |p| fill(p, key, 0..4), |p| fill(p, key, 1..4))),
+            read_after(&|p, key| {
+                p.if_then(Word::derived(move |v| v.scratch(key)?.slice(..1)), |p| {
+                    fill(p, key, 0..4)
+                })
+            }),
+        ];
+        for built in unwritten {
+            let error = refused(
+                built,
+                INVALID,
+                &["scratch `sums` that no step has surely written", "zeroes it"],
+            );
+            assert_eq!(error.label(), Some("sums"));
+        }
+        let mut both = read_after(&|p, key| {
+            fill(p, key, 2..4).and(p.if_else(&word, |p| fill(p, key, 0..2), |p| fill(p, key, 0..3)))
+        })?;
+        both.launch(&t.stream)?;
+        assert_eq!(x.to_vec()?, [7; 4]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rebind_that_skips_the_only_write_is_refused() {
+    run(|t| {
+        let (x, mut plan) = (t.word(0)?, Replay::builder(&t.context));
+        let (skips, key, to) =
+            (plan.parameter("skips", 0u8), plan.scratch_uninit::<u32>("sums", 1), x.clone());
+        let fill = plan.add(
+            move |v| {
+                Fill::new(&v.scratch(key)?, 7)
+                    .inspect(|_| v.skip_if(v.get(skips).is_ok_and(|it| *it > 0)))
+            },
+            &[],
+        );
+        plan.add(move |v| Transfer::new(&v.scratch(key)?, &to), &[fill]);
+        let mut replay = plan.build()?;
+        // SAFETY: there is no kernel.
+        refused(
+            unsafe { replay.rebind().set(skips, 1) }.apply(),
+            INVALID,
+            &["step 1 reads", "`sums`"],
+        );
+        replay.launch(&t.stream)?;
+        assert_eq!(x.to_vec()?, [7]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_buffer_outside_its_body_or_of_no_possible_length_is_refused() {
+    run(|t| {
+        let (word, plan) = (t.word(1)?, || Replay::builder(&t.context));
+        let escaped = plan().program(|p| {
+            let mut key = None;
+            p.if_then(&word, |p| Ok(key = Some(p.scratch::<u32>("inner", 1))))?;
+            p.add(move |v| Fill::new(&v.scratch(key.unwrap())?, 1))
+        });
+        refused(escaped, INVALID, &["step 1 uses scratch `inner` outside the body", "declare it"]);
+        let of_len = |len: Length| plan().program(|p| Ok(_ = p.scratch::<u32>("long", len)));
+        refused(of_len(usize::MAX.into()), INVALID, &["scratch `long`", "overflows"]);
+        refused(of_len((1 << 45).into()), ErrorKind::OutOfMemory, &["scratch `long`"]);
+        let circular = plan().program(|p| {
+            let first = p.scratch::<u32>("first", 1);
+            Ok(_ =
+                p.scratch::<u32>("second", Length::derived(move |v| Ok(v.scratch(first)?.len()))))
+        });
+        refused(
+            circular,
+            INVALID,
+            &["length of scratch `second`", "cannot depend on a scratch buffer"],
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_length_follows_its_parameter_by_patches() {
+    run_without_races(|t| {
+        let (x, mut plan) = (t.word(1)?, Replay::builder(&t.context));
+        let len = plan.parameter("len", 0usize);
+        let (mut replay, mut expected) = (plan.program(|p| relay(t, p, &x, 4, len))?, 1);
+        for words in [64, 1, 65, 3000, 0, 3001, 7] {
+            // SAFETY: each kernel is told the lengths of its buffers.
+            assert!(matches!(
+                unsafe { replay.rebind().set(len, words) }.apply()?,
+                Applied::Patched(5)
+            ));
+            replay.launch(&t.stream)?;
+            expected = relayed(expected, 4, words);
+        }
+        // SAFETY: as above.
+        refused(
+            unsafe { replay.rebind().set(len, 1 << 45) }.apply(),
+            ErrorKind::OutOfMemory,
+            &["`len`"],
+        );
+        replay.launch(&t.stream)?;
+        assert_eq!(x.to_vec()?, [relayed(expected, 4, 7)]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_step_that_comes_to_ask_for_another_buffer_has_all_placed_again() {
+    run_without_races(|t| {
+        let (x, other, mut plan) = (t.word(0)?, t.word(0)?, Replay::builder(&t.context));
+        let takes_first = plan.parameter("takes_first", 0u8);
+        let mut replay = plan.program(|p| {
+            let ([first, second], to) =
+                (["first", "second"].map(|name| p.scratch_uninit::<u32>(name, 1)), x.clone());
+            p.add(move |v| Fill::new(&v.scratch(first)?, 1))?;
+            p.run(Operation::empty())
+                .and(relay(t, p, &other, 2, 1))
+                .and(p.run(Operation::empty()))?;
+            p.add(move |v| Fill::new(&v.scratch(second)?, 2))?;
+            p.add(move |v| {
+                Transfer::new(
+                    &v.scratch(if *v.get(takes_first)? > 0 { first } else { second })?,
+                    &to,
+                )
+            })
+        })?;
+        for (takes, expected) in [(0, 2), (1, 1), (0, 2)] {
+            // SAFETY: no kernel depends on it.
+            unsafe { replay.rebind().set(takes_first, takes) }.apply()?;
+            replay.launch(&t.stream)?;
+            assert_eq!(x.to_vec()?, [expected]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_buffer_keeps_its_contents_across_a_yield_a_longer_length_and_another_replays_launch() {
+    run_without_races(|t| {
+        let ([flag, count, other], log) = ([1, 2, 0].map(|it| t.word(it).unwrap()), t.log()?);
+        let build = || {
+            let mut plan = Replay::builder(&t.context);
+            let len = plan.parameter("len", 1usize);
+            let replay = plan.program(|p| {
+                let (sum, kernels, logs, log) = (
+                    p.scratch::<u32>("sum", len),
+                    t.kernels.clone(),
+                    t.kernels.clone(),
+                    log.clone(),
+                );
+                p.do_while(&count, |p| {
+                    p.add(move |v| Ok(kernels.fold(&v.scratch(sum)?, 1)))?;
+                    p.add(move |v| Ok(logs.append(&log, &v.scratch(sum)?)))?;
+                    p.checkpoint(Label(0), &flag, |p| relay(t, p, &other, 3, 1))?;
+                    p.run(t.kernels.count_down(&count))
+                })
+            })?;
+            Ok((replay, len))
+        };
+        let mut cache = ReplayCache::new(CacheBudget { replays: 2, bytes: usize::MAX });
+        for key in ["ours", "theirs"] {
+            let status = cache
+                .get_or_build(&key, build)?
+                .0
+                .launch_with_outputs(&t.stream)?
+                .wait()?
+                .status()?;
+            assert_eq!(status, Status::Yielded(Label(0)));
+        }
+        let (replay, &len) = cache.get_or_build(&"ours", build)?;
+        for words in [1000, 100_000] {
+            // SAFETY: the kernels touch the first element.
+            unsafe { replay.rebind().set(len, words) }.apply()?;
+        }
+        t.stream.submit(Fill::new(&flag, 0)?)?;
+        assert_eq!(replay.resume(Label(0), &t.stream)?.wait()?.status()?, Status::Done);
+        assert_eq!(t.entries(&log)?, [1, 1, 4]);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_replays_of_a_cache_share_one_arena_and_take_turns_in_it() {
+    run_without_races(|t| {
+        let (words, side) =
+            ([1, 2, 3, 4].map(|it| t.word(it).unwrap()), Stream::non_blocking(&t.context)?);
+        let mut cache = ReplayCache::new(CacheBudget { replays: 3, bytes: usize::MAX });
+        let mut launch = |key: usize, kib: usize, stream: &Stream| {
+            let build =
+                || Replay::builder(&t.context).program(|p| relay(t, p, &words[key], 4, kib * 128));
+            cache.get_or_build(&key, || Ok((build()?, ())))?.0.launch(stream)
+        };
+        launch(0, 8, &t.stream).and(launch(1, 64, &t.stream)).and(launch(2, 4, &t.stream))?;
+        await_kib(t, 64);
+
+        let gate = t.gate()?;
+        launch(0, 8, &t.stream).and(launch(2, 4, &side))?;
+        gate.open_during(|| side.synchronize())?;
+        let twice = |x, kib: usize| relayed(relayed(x, 4, kib * 128), 4, kib * 128);
+        assert_eq!([words[0].to_vec()?, words[2].to_vec()?], [[twice(1, 8)], [twice(3, 4)]]);
+
+        // The largest makes room, and the arena shrinks.
+        launch(3, 2, &t.stream)?;
+        await_kib(t, 8);
+        let executables = 3 * (256 + 5 * 8);
+        assert_eq!(cache.used().bytes / KIB, 8 + executables);
+        cache.clear();
+        await_kib(t, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_instance_has_an_arena_of_its_own() {
+    run(|t| {
+        let x = t.word(1)?;
+        let replay = Replay::builder(&t.context).program(|p| relay(t, p, &x, 2, 256))?;
+        let mut instance = replay.instance()?;
+        await_kib(t, 4);
+        drop(replay);
+        instance.launch(&t.stream)?;
+        assert_eq!(x.to_vec()?, [relayed(1, 2, 256)]);
+        Ok(())
+    });
+}

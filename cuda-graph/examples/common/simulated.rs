@@ -26,25 +26,12 @@ pub fn define(sim: &Sim) {
     sim.define_kernel("advance_newton", advance_newton);
 }
 
-/// The first argument of each kernel in `bratu.cu`, whose last field is the side of the grid.
-struct Solver {
-    vectors: [u64; 6],
-    scalars: u64,
-    words: u64,
-    len: usize,
-}
-
-impl Solver {
-    fn of(call: &KernelCall<'_>) -> Self {
-        let [vectors @ .., scalars, words, side] = call.arg::<[u64; 9]>(0);
-        Self { vectors, scalars, words, len: (side * side) as usize }
-    }
-}
-
 fn assemble(call: &KernelCall<'_>) {
-    let Solver { vectors: [u, _, r, _, _, diagonal], words, len, .. } = Solver::of(call);
-    let (starts, room, load) = (call.arg(1), call.arg::<u32>(3) as usize, call.arg::<f64>(4));
-    let (side, u, mut triplets) = (len.isqrt(), call.read::<f64>(u, len), Vec::new());
+    let [u, r, diagonal, starts, out, words] = [0, 1, 2, 3, 4, 6].map(|index| call.arg(index));
+    let ([room, side], load) =
+        ([5, 7].map(|index| call.arg::<u32>(index) as usize), call.arg::<f64>(8));
+    let (len, mut triplets) = (side * side, Vec::new());
+    let u = call.read::<f64>(u, len);
     let (mut residuals, mut diagonals, mut rows) = (Vec::new(), Vec::new(), Vec::new());
     for row in 0..len {
         let (x, source) = (row % side, load * u[row].exp());
@@ -61,24 +48,25 @@ fn assemble(call: &KernelCall<'_>) {
     call.write(r, &residuals);
     call.write(diagonal, &diagonals);
     call.write(starts, &rows);
-    call.write(call.arg(2), &triplets[..room.min(triplets.len())]);
+    call.write(out, &triplets[..room.min(triplets.len())]);
     call.write(words, &[triplets.len() as u32, (triplets.len() > room).into()]);
 }
 
 fn multiply(call: &KernelCall<'_>) {
-    let Solver { vectors: [_, _, _, p, q, _], words, len, .. } = Solver::of(call);
-    let (p, count, mut sums) =
-        (call.read::<f64>(p, len), call.read::<u32>(words, 1)[0], vec![0.0; len]);
-    for [place, value] in call.read::<[u64; 2]>(call.arg(2), count as usize) {
+    let ([q, p, rows, triplets], len) =
+        ([0, 1, 2, 3].map(|index| call.arg(index)), call.arg::<u32>(4) as usize);
+    let (p, mut sums) = (call.read::<f64>(p, len), vec![0.0; len]);
+    let count: u32 = call.read::<[u32; 2]>(rows, len).iter().map(|[_, count]| count).sum();
+    for [place, value] in call.read::<[u64; 2]>(triplets, count as usize) {
         sums[place as u32 as usize] += f64::from_bits(value) * p[(place >> 32) as usize];
     }
     call.write(q, &sums);
 }
 
 fn pcg(call: &KernelCall<'_>, is_start: bool) {
-    let Solver { vectors, scalars, words, len } = Solver::of(call);
-    let [_, mut du, mut r, mut p, q, diagonal] =
-        vectors.map(|vector| call.read::<f64>(vector, len));
+    let [vectors @ .., scalars, words] = call.arg::<[u64; 6]>(0);
+    let len = call.arg::<u32>(if is_start { 1 } else { 2 }) as usize;
+    let [mut du, mut r, mut p, diagonal] = vectors.map(|vector| call.read::<f64>(vector, len));
     let (old_rz, mut counts) = (call.read::<f64>(scalars, 1)[0], call.read::<u32>(words, 6));
     let residual = scalars + 8 * (1 + u64::from(counts[4]));
     let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
@@ -86,6 +74,7 @@ fn pcg(call: &KernelCall<'_>, is_start: bool) {
         du.fill(0.0);
         call.write(residual, &[dot(&r, &r).sqrt()]);
     } else {
+        let q = call.read::<f64>(call.arg(1), len);
         let alpha = old_rz / dot(&p, &q);
         (0..len).for_each(|i| (du[i], r[i]) = (du[i] + alpha * p[i], r[i] - alpha * q[i]));
     }
@@ -95,16 +84,17 @@ fn pcg(call: &KernelCall<'_>, is_start: bool) {
     counts[5] += u32::from(!is_start);
     let is_far = dot(&r, &r).sqrt() > 1e-6 * call.read::<f64>(residual, 1)[0];
     counts[2] = (is_far && counts[5] < 5000).into();
-    [(1, du), (2, r), (3, p)].iter().for_each(|(index, new)| call.write(vectors[*index], new));
+    vectors.into_iter().zip([du, r, p]).for_each(|(vector, new)| call.write(vector, &new));
     call.write(scalars, &[rz]);
     call.write(words, &counts);
 }
 
 fn advance_newton(call: &KernelCall<'_>) {
-    let Solver { vectors: [u, du, ..], scalars, words, len } = Solver::of(call);
+    let ([u, du, scalars, words], len) =
+        ([0, 1, 2, 3].map(|index| call.arg::<u64>(index)), call.arg::<u32>(4) as usize);
     let sums = call.read::<f64>(u, len).into_iter().zip(call.read::<f64>(du, len));
     call.write(u, &Vec::from_iter(sums.map(|(u, du)| u + du)));
     let steps = call.read::<u32>(words, 5)[4] + 1;
     let is_far = call.read::<f64>(scalars + 8 * u64::from(steps), 1)[0] > 1e-10;
-    call.write(words + 12, &[(is_far && steps < call.arg(1)).into(), steps]);
+    call.write(words + 12, &[(is_far && steps < call.arg(5)).into(), steps]);
 }

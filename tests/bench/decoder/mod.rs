@@ -1,13 +1,12 @@
 //! The benchmarks of a decoder that is written as a plain sequence of steps.
 
-mod dot;
 mod model;
 mod step;
 
 use std::{sync::Arc, time::Duration};
 
 use cuda_graph::{DeviceBuffer, Replay, handles, transfer::copy};
-use cuda_suite::Rig;
+use cuda_suite::{Rig, edges_of};
 use fastrand::Rng;
 
 use self::{
@@ -24,8 +23,8 @@ use crate::{
 struct Decoder<'a> {
     t: &'a Rig,
     model: Model,
-    /// By number.
-    temporaries: Arc<[DeviceBuffer<Bf16>]>,
+    /// The baseline's, by number.
+    _temporaries: Arc<[DeviceBuffer<Bf16>]>,
     /// The baseline's, by step.
     launches: Vec<PackedLaunch>,
     /// The baseline's, which has the PTX as it was compiled.
@@ -44,16 +43,18 @@ impl<'a> Decoder<'a> {
         let launches =
             model.steps.iter().map(|step| unsafe { step.raw_launch(&module, &temporaries) });
         let launches = launches.collect::<cuda_graph::Result<_>>()?;
-        Ok(Self { t, model, temporaries, launches, _module: module })
+        Ok(Self { t, model, _temporaries: temporaries, launches, _module: module })
     }
 
     /// Our side.
     fn replay(&self) -> cuda_graph::Result<Replay> {
         Replay::builder(&self.t.context).program(|p| {
+            let lens = self.model.temporaries.iter();
+            let keys = Arc::<[_]>::from_iter(lens.map(|&len| p.scratch_uninit("temporary", len)));
             self.model.steps.iter().try_for_each(|step| {
-                let (step, temporaries) = (step.clone(), self.temporaries.clone());
-                // SAFETY: each temporary is an allocation of its length.
-                p.add(move |_| unsafe { step.launch(|number| Ok(temporaries[number].clone())) })
+                let (step, keys) = (step.clone(), keys.clone());
+                // SAFETY: each temporary has its length, and is aligned as an allocation is.
+                p.add(move |v| unsafe { step.launch(|number| v.scratch(keys[number])) })
             })
         })
     }
@@ -117,9 +118,9 @@ pub fn decoder_ordered(t: &Rig) -> Result<Medians> {
 
 pub fn replay_build(t: &Rig) -> Result<Medians> {
     let (decoder, raw) = (Decoder::new(t, SIZES_135M)?, Raw::new(t));
-    let edges = dot::edges(&decoder.replay()?.to_dot()?)?;
-    if edges.len() != decoder.launches.len() {
-        return Err("the replay's graph does not have a node for each step".into());
+    let mut edges = vec![Vec::new(); decoder.launches.len()];
+    for (from, to, _) in edges_of(&decoder.replay()?.to_dot()?) {
+        edges.get_mut(to).ok_or("the replay's graph has more nodes than steps")?.push(from);
     }
     let baseline = || {
         let (graph, _) = raw.wire(&decoder.launches, &edges)?;

@@ -25,8 +25,9 @@ pub(crate) fn cuGraphConditionalHandleCreate(
     initial: c_uint,
     flags: c_uint,
 ) -> Outcome {
+    let is_captured = call.state().captures.iter().any(|capture| capture.graph == graph.into());
     let graph = call.state().graphs.get(graph)?;
-    if graph.is_borrowed || flags != CU_GRAPH_COND_ASSIGN_DEFAULT {
+    if graph.is_borrowed && !is_captured || flags != CU_GRAPH_COND_ASSIGN_DEFAULT {
         let what = "only handles with a default, of an outermost graph, are simulated";
         return Err(Failure::Misuse(what.into()));
     }
