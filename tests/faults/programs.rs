@@ -118,17 +118,17 @@ fn a_prepared_label_is_only_patched_however_parameters_and_slots_move() {
 fn the_graphs_of_labels_that_were_used_longest_ago_go_once_there_are_many_and_large() {
     on_sim(Options::default(), |t, sim| {
         let mut replay = Replay::builder(&t.context).program(|p| {
-            (0..20).try_for_each(|label| p.resume_point(Label(label)))?;
-            (0..1100).try_for_each(|_| p.run(Operation::empty()))?;
-            (20..40).try_for_each(|label| p.resume_point(Label(label)))
+            (0..130).try_for_each(|label| p.resume_point(Label(label)))?;
+            (0..520).try_for_each(|_| p.run(Operation::empty()))?;
+            (200..400).try_for_each(|label| p.resume_point(Label(label)))
         })?;
         let mut instantiations_for = |labels: std::ops::Range<u32>| -> Result<usize> {
             let before = sim.calls("cuGraphInstantiateWithParams");
             labels.into_iter().try_for_each(|label| replay.prepare_resume(Label(label)))?;
             Ok(sim.calls("cuGraphInstantiateWithParams") - before)
         };
-        let counts = [20..40, 20..40, 0..20, 4..20, 3..4].map(&mut instantiations_for);
-        assert_eq!(counts.map(Result::unwrap), [20, 0, 20, 0, 1]);
+        let counts = [200..400, 200..400, 0..130, 2..130, 1..2].map(&mut instantiations_for);
+        assert_eq!(counts.map(Result::unwrap), [200, 0, 130, 0, 1]);
         Ok(())
     });
 }

@@ -31,6 +31,14 @@ pub(crate) struct Target {
     pub(crate) may_be_stopped: bool,
 }
 
+/// What the last helpers of a line end.
+#[derive(Clone, Copy, PartialEq)]
+enum End {
+    Pass,
+    /// A launch that has a status.
+    Report,
+}
+
 /// The outermost graph, a body or a parallel branch, as far as it is lowered.
 #[derive(Default)]
 struct Line {
@@ -65,10 +73,9 @@ impl Line {
         }
     }
 
-    /// Adds as few helpers as can make the pending tests and all this. At the line's end, `reports` says whether
-    /// it is that of a launch with a status.
-    fn steer(&mut self, out: &mut Program, setters: Vec<Setter>, reports: Option<bool>) {
-        let (is_end, mut reports) = (reports.is_some(), reports == Some(true));
+    /// Adds as few helpers as can make the pending tests and all this.
+    fn steer(&mut self, out: &mut Program, setters: Vec<Setter>, end: Option<End>) {
+        let mut reports = end == Some(End::Report);
         let (mut pending, mut setters) =
             (mem::take(&mut self.pending).into_iter(), setters.into_iter());
         while pending.len() > 0 || setters.len() > 0 || reports {
@@ -79,7 +86,8 @@ impl Line {
                 helper.reports = mem::take(&mut reports);
             }
             self.note_yields(!helper.tests.is_empty());
-            helper.is_barrier = is_end || !helper.tests.is_empty();
+            helper.is_barrier =
+                helper.reports || !helper.tests.is_empty() && end != Some(End::Pass);
             self.push(out.add(Op::Helper(helper), Vec::new()));
         }
     }
@@ -89,9 +97,9 @@ impl Line {
         self.can_yield |= can_yield;
     }
 
-    fn finish(mut self, out: &mut Program, setters: Vec<Setter>, reports: bool) -> Self {
+    fn finish(mut self, out: &mut Program, setters: Vec<Setter>, end: Option<End>) -> Self {
         self.close_guard(out);
-        self.steer(out, setters, Some(reports));
+        self.steer(out, setters, end);
         self
     }
 }
@@ -120,7 +128,8 @@ pub(crate) fn lower(source: &Program, prelude: &[StepId], target: Target) -> Pro
     let mut lowering = Lowering { source, target, out, held, left, to_arm };
     let mut line = Line { items, may_be_stopped: target.may_be_stopped, ..Line::default() };
     lowering.extend(&mut line, &source.root);
-    let root = line.finish(&mut lowering.out, Vec::new(), target.reports).items;
+    let root =
+        line.finish(&mut lowering.out, Vec::new(), target.reports.then_some(End::Report)).items;
     Program { root, ..lowering.out }
 }
 
@@ -231,7 +240,7 @@ impl Lowering<'_> {
     }
 
     fn body(&mut self, around: &Line, region: &[NodeId]) -> Line {
-        self.line(region, around.tested).finish(&mut self.out, Vec::new(), false)
+        self.line(region, around.tested).finish(&mut self.out, Vec::new(), None)
     }
 
     /// Adds conditional nodes, of which at most one runs a body.
@@ -303,7 +312,7 @@ impl Lowering<'_> {
         // Another stream can raise a flag, so even a pass with no step reads them all.
         body.pending.retain(|checkpoint| !self.held.contains(checkpoint));
         body.pending.splice(..0, self.held.iter().copied());
-        let body = body.finish(&mut self.out, setters, false);
+        let body = body.finish(&mut self.out, setters, Some(End::Pass));
 
         line.push(
             self.out.add(Op::Conditional(ConditionalKind::While, condition), vec![body.items]),

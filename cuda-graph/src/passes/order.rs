@@ -40,7 +40,7 @@ pub(crate) fn order<'a>(
     infers: bool,
 ) -> (Program, Schedule) {
     let timings = vec![Timing::default(); program.nodes.len()];
-    let mut schedule = Schedule { timings, regions: Vec::new() };
+    let mut schedule = Schedule { timings, ..Schedule::default() };
     let mut pending = vec![(program.root.clone(), Lanes::default())];
     while let Some((region, lanes)) = pending.pop() {
         let (number, depth) = (schedule.regions.len(), lanes.depth + 1);
@@ -67,7 +67,7 @@ fn order_region(
     region: &[NodeId],
     accesses: &[Cow<'_, Accesses>],
 ) {
-    let Schedule { timings, regions } = schedule;
+    let Schedule { timings, regions, has_branches } = schedule;
     let Some(Lanes { lanes, .. }) = regions.last_mut() else { return };
     let mut history = History::new(accesses.iter().flat_map(|accesses| accesses.iter()));
     let mut barrier = Clock::default();
@@ -104,6 +104,7 @@ fn order_region(
         program[node].lane = Some(lane as u8);
         (timings[node.0].lane, timings[node.0].start) = (lane, start);
         lanes[lane].push(node);
+        *has_branches |= lane > 0;
         match known {
             Some(known) => known.iter().for_each(|it| history.note(it, lane, all.0[lane] + 1)),
             None => barrier = timings[node.0].end(),

@@ -63,6 +63,8 @@ pub(crate) struct Schedule {
     pub(super) timings: Vec<Timing>,
     /// Each comes before those within it.
     pub(super) regions: Vec<Lanes>,
+    /// Whether any has more than one lane.
+    pub(super) has_branches: bool,
 }
 
 impl Schedule {
@@ -93,13 +95,14 @@ impl Schedule {
         accesses: impl Fn(NodeId) -> &'a Accesses,
     ) -> bool {
         let mut patience = 32 * program.nodes.len();
-        changed.all(|node| {
-            let mut is_in_the_way = |other| {
-                patience = patience.saturating_sub(1 + accesses(node).iter().count() / 4);
-                patience == 0 || accesses(node).conflict(accesses(other)).is_some()
-            };
-            let mut beside = self.path(node).flat_map(|outer| self.beside(outer));
-            !beside.any(|other| program.any_within(other, &mut is_in_the_way))
-        })
+        !self.has_branches
+            || changed.all(|node| {
+                let mut is_in_the_way = |other| {
+                    patience = patience.saturating_sub(1 + accesses(node).iter().count() / 4);
+                    patience == 0 || accesses(node).conflict(accesses(other)).is_some()
+                };
+                let mut beside = self.path(node).flat_map(|outer| self.beside(outer));
+                !beside.any(|other| program.any_within(other, &mut is_in_the_way))
+            })
     }
 }

@@ -29,7 +29,7 @@ pub(crate) struct Helper {
     pub(crate) setters: Vec<Setter>,
     /// Whether it gives the host the status, as the last node of the launch.
     pub(crate) reports: bool,
-    /// Whether it ends a pass or a launch, or tests a flag. The host or another stream can write those words at any
-    /// time, so they are read only when all before has ended.
+    /// Whether it waits for all before it, because the host can raise a flag at any time. Otherwise all the tests of a
+    /// launch could run at its start. One that ends a pass does not, since the next pass tests again.
     pub(crate) is_barrier: bool,
 }
