@@ -132,6 +132,8 @@ impl Generator {
 struct Interpreter {
     words: Vec<u32>,
     scratch: Vec<Vec<u32>>,
+    /// The scratch buffers whose lengths follow `extra`.
+    growing: Vec<usize>,
     /// Where each parameter starts.
     starts: [usize; PARAMETERS],
     extra: usize,
@@ -141,7 +143,14 @@ struct Interpreter {
 impl Interpreter {
     fn new(rng: &mut Rng, scratch: usize) -> Self {
         let (words, starts) = ((0..WORDS).map(|_| rng.u32(..3)).collect(), [0, 20, 40, 60]);
-        Self { words, scratch: vec![Vec::new(); scratch], starts, extra: 0, skips: 0 }
+        Self {
+            words,
+            scratch: vec![Vec::new(); scratch],
+            growing: Vec::new(),
+            starts,
+            extra: 0,
+            skips: 0,
+        }
     }
 
     fn at(&mut self, operand: &Operand) -> &mut [u32] {
@@ -170,6 +179,7 @@ impl Interpreter {
                 Statement::Fill(out, value) => self.at(out).fill(*value),
                 Statement::Scratch { number, grows, .. } => {
                     self.scratch[*number] = vec![0; LEN + usize::from(*grows) * self.extra];
+                    self.growing.extend(grows.then_some(number));
                 }
                 Statement::If(word, then, otherwise) => {
                     let body = if self.at(word)[0] != 0 { then } else { otherwise };
@@ -300,9 +310,9 @@ fn check(t: &Rig, seed: u64, optimizes: bool) -> Result<usize> {
         let resumed = rng.choice(Vec::from_iter((0..).zip(labels))).filter(|_| round % 2 == 1);
         let (index, start) = (rng.usize(..PARAMETERS), rng.usize(..WORDS - LEN));
         (model.starts[index], model.skips) = (start, rng.u32(..) & rng.u32(..));
-        // What a scratch buffer gains between a launch and its resume has no meaning.
-        model.extra =
-            if resumed.is_none() && rng.bool() { rng.usize(..40 * round + 1) } else { model.extra };
+        let extra = if rng.bool() { rng.usize(..40 * round + 1) } else { model.extra };
+        model.extra = extra;
+        model.growing.iter().for_each(|&number| model.scratch[number].resize(LEN + extra, 0));
         let rebind =
             replay.rebind().swap(scene.parameters[index], &scene.words.slice(start..start + LEN)?);
         // SAFETY: each kernel is told the lengths of its buffers.

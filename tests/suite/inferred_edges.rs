@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cuda_graph::{flow::Label, *};
-use cuda_suite::{PTX, Rig, edges_of, folded, mixed, refused, run, run_without_races};
+use cuda_suite::{PTX, Rig, edges_of, eventually, folded, mixed, refused, run, run_without_races};
 
 fn words<const N: usize>(t: &Rig) -> [DeviceBuffer<u32>; N] {
     std::array::from_fn(|index| t.word(index as u32).unwrap())
@@ -239,6 +239,53 @@ fn a_program_prints_as_text_with_labels_kept_on_their_lines() {
 }
 "#;
         assert_eq!(replay.to_text(), text.replace("FLAG", &format!("{:#x}", flag.address())));
+        Ok(())
+    });
+}
+
+#[test]
+fn empty_fills_and_copies_have_the_edges_that_they_need_once_they_grow() {
+    run(|t| {
+        let ([a, b], mut plan) = (words(t), Replay::builder(&t.context));
+        let (len, [filled, from, to]) =
+            (plan.parameter("len", 0usize), [&a, &a, &b].map(Clone::clone));
+        let mut replay = plan.program(|p| {
+            p.add(move |v| Fill::new(&filled.slice(..*v.get(len)?)?, 7))?;
+            p.add(move |v| Transfer::new(&from.slice(..*v.get(len)?)?, &to.slice(..*v.get(len)?)?))
+        })?;
+        replay.allow_rebuilds(false);
+        // SAFETY: there is no kernel.
+        unsafe { replay.rebind().set(len, 1) }.apply()?;
+        replay.launch(&t.stream)?;
+        assert_eq!(b.to_vec()?, [7]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_flag_that_the_host_raises_during_the_last_pass_yields() {
+    run(|t| {
+        let ([flag, count, state], side) = (words(t), Stream::non_blocking(&t.context)?);
+        let flags = DeviceBuffer::<u32>::zeroed(&t.context, 2)?;
+        let hold = t.kernels.module.kernel::<(DevicePtr<u32>,)>("hold")?;
+        let mut replay = Replay::builder(&t.context).program(|p| {
+            p.checkpoint(Label(0), &flag, |p| {
+                p.do_while(&count, |p| {
+                    // SAFETY: the kernel uses two words.
+                    p.run(t.kernels.count_down(&count)).and(
+                        p.run(unsafe { hold.launch(Grid::new(1, 1), (&flags,)) }.reads(&count)),
+                    )
+                })
+            })?;
+            p.run(t.kernels.fold(&state, 1))
+        })?;
+        let launch = replay.launch_with_outputs(&t.stream)?;
+        eventually("the pass has begun", || count.peek().unwrap() == [0]);
+        side.submit(Fill::new(&flag, 1)?).and(side.submit(Fill::new(&flags.slice(..1)?, 1)?))?;
+        assert_eq!(
+            (launch.wait()?.status()?, state.to_vec()?),
+            (flow::Status::Yielded(Label(0)), vec![2])
+        );
         Ok(())
     });
 }

@@ -83,6 +83,15 @@ fn an_included_replay_brings_its_keys_scratch_buffers_and_labels() {
         assert_eq!(outer.resume(Label(1), &t.stream)?.wait()?.read(output)?[0], 77);
         assert_eq!((first.to_vec()?, inner.get(x)?), (vec![0], &first));
 
+        let mut other = inner.instance()?;
+        other.rebind().swap(x, &second).apply()?;
+        let both =
+            Replay::builder(&t.context).program(|p| p.include(&inner).and(p.include(&other)));
+        refused(
+            both,
+            ErrorKind::InvalidArgument,
+            &["`x` is included already", "a replay for each"],
+        );
         let elsewhere = Replay::builder(&Rig::foreign()?.context).program(|p| p.include(&inner));
         refused(elsewhere, ErrorKind::WrongContext, &["include a replay"]);
         Ok(())
@@ -205,6 +214,19 @@ fn a_replay_makes_no_user_object_and_keeps_the_graphs_of_100_labels() {
         assert_eq!(held[199].read(output)?[0], folded(0, vec![1; 2 * 10 * 5050]));
         assert_eq!(sim.calls("cuUserObjectCreate"), 0);
         assert_eq!(sim.calls("cuGraphInstantiateWithParams"), 101);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_replay_that_never_ran_holds_what_it_names_until_the_driver_has_let_go() {
+    run(|t| {
+        for _ in 0..20 {
+            let ((probe, owner), own) = (Probe::new(), Rig::new(&t.context)?);
+            let replay = looping(&own, &own.word(0)?, owner)?;
+            drop((own, replay));
+            probe.assert_cleaned_up();
+        }
         Ok(())
     });
 }

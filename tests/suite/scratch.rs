@@ -4,7 +4,8 @@ use cuda_graph::{
     flow::{Label, Sequence, Status, Word},
     *,
 };
-use cuda_suite::{Rig, eventually, mixed, refused, run, run_without_races};
+use cuda_sim::Options;
+use cuda_suite::{Rig, eventually, mixed, on_sim, refused, run, run_without_races};
 
 const INVALID: ErrorKind = ErrorKind::InvalidArgument;
 const KIB: usize = 1 << 10;
@@ -313,6 +314,7 @@ fn the_replays_of_a_cache_share_one_arena_and_take_turns_in_it() {
         launch(0, 8, &t.stream).and(launch(1, 64, &t.stream)).and(launch(2, 4, &t.stream))?;
         await_kib(t, 64);
 
+        refused(launch(0, 8, &Rig::foreign()?.stream), ErrorKind::WrongContext, &[]);
         let gate = t.gate()?;
         launch(0, 8, &t.stream).and(launch(2, 4, &side))?;
         gate.open_during(|| side.synchronize())?;
@@ -340,6 +342,48 @@ fn an_instance_has_an_arena_of_its_own() {
         drop(replay);
         instance.launch(&t.stream)?;
         assert_eq!(x.to_vec()?, [relayed(1, 2, 256)]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_resume_is_refused_if_it_needs_a_buffer_that_the_launch_before_did_not_keep() {
+    run(|t| {
+        let (x, mut plan) = (t.word(0)?, Replay::builder(&t.context));
+        let is_used = plan.parameter("is_used", 0u8);
+        let mut replay = plan.program(|p| {
+            let (key, to, other) = (p.scratch_uninit::<u32>("late", 1), x.clone(), t.word(1)?);
+            p.add(move |v| Fill::new(&v.scratch(key)?, 7)).and(p.resume_point(Label(0)))?;
+            p.add(move |v| {
+                Transfer::new(
+                    &if *v.get(is_used)? > 0 { v.scratch(key)? } else { other.clone() },
+                    &to,
+                )
+            })
+        })?;
+        replay.launch(&t.stream)?;
+        // SAFETY: there is no kernel.
+        unsafe { replay.rebind().set(is_used, 1) }.apply()?;
+        refused(replay.resume(Label(0), &t.stream), INVALID, &["`late` was not kept", "`restart`"]);
+        replay.launch(&t.stream).and(t.stream.submit(Fill::new(&x, 0)?))?;
+        replay.resume(Label(0), &t.stream)?.wait()?;
+        assert_eq!(x.to_vec()?, [7]);
+        Ok(())
+    });
+}
+
+#[test]
+fn buffers_of_growing_lengths_need_no_more_than_their_arena_to_be_placed() {
+    // They have 2 GiB in all, and the device half of that.
+    on_sim(Options::default(), |t, _| {
+        let replay = Replay::builder(&t.context).program(|p| {
+            (1..=64).try_for_each(|mib| {
+                let key = p.scratch_uninit::<u8>("large", mib << 20);
+                p.add(move |v| Fill::new(&v.scratch(key)?, 1)).and(p.run(Operation::empty()))
+            })
+        })?;
+        await_kib(t, 64 << 10);
+        drop(replay);
         Ok(())
     });
 }

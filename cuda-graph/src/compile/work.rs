@@ -55,18 +55,21 @@ pub(crate) struct Work {
 /// Adds the accesses of `data`, and returns whether those are all.
 #[inline]
 fn collect(data: &OperationData, named: &Named, list: &mut SmallVec<[Access; 3]>) -> bool {
-    match &data.action {
-        Action::Copy(copy) if copy.bytes == 0 => return true,
-        Action::Fill(fill) if fill.bytes == 0 => return true,
-        Action::Kernel(kernel) if !kernel.is_builtin => {
-            let globals = data.uses.owners_for(Field::Function).filter_map(Module::globals_of);
-            list.extend(globals.map(|it| Access::whole(Resource::Globals(it), AccessMode::Write)));
+    // An empty copy or fill also holds memory on which it does nothing that matters.
+    let is_empty = match &data.action {
+        Action::Copy(copy) => copy.bytes == 0,
+        Action::Fill(fill) => fill.bytes == 0,
+        Action::Kernel(kernel) => {
+            let modules = data.uses.owners_for(Field::Function).filter(|_| !kernel.is_builtin);
+            let globals = modules.filter_map(Module::globals_of).map(Resource::Globals);
+            globals.for_each(|it| list.push(Access::whole(it, AccessMode::Write)));
+            false
         }
-        Action::Kernel(_) | Action::Copy(_) | Action::Fill(_) => {}
         _ => return false,
-    }
+    };
+    let places = data.uses.holds.iter().filter_map(Hold::place);
     let mut is_complete = true;
-    for span @ Span { start, end, mode } in data.uses.holds.iter().filter_map(Hold::place) {
+    for span @ Span { start, end, mode } in places.filter(|it| !is_empty || it.start == it.end) {
         if span == Span::UNKNOWN {
             is_complete = false;
             continue;
@@ -131,6 +134,11 @@ impl Work {
 
     fn of(task: Task, accesses: Accesses) -> Self {
         Self { task, accesses, is_skipped: false }
+    }
+
+    /// Only its accesses, for work that was described with drafts, which it then no longer holds.
+    pub(crate) fn drafted(self) -> Self {
+        Self { task: Task::None, ..self }
     }
 
     /// The same nodes, doing nothing.

@@ -1,8 +1,11 @@
 //! How the launches of an executable without user objects hold what they use.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    mem,
+    sync::{Arc, OnceLock},
+};
 
-use cuda_handles::{Context, HostEffects, Owner, Reach, Result, recoverably};
+use cuda_handles::{Context, HostEffects, Owner, Reach, Remains, Result, recoverably};
 
 use super::Executable;
 use crate::{graph::Definition, stream::Stream};
@@ -31,6 +34,16 @@ impl Executable {
         let versions =
             Vec::from_iter(self.nodes.table.states().map(|(_, state)| state.base.clone()));
         Owner::new(Arc::new((versions, self.accumulator.owner())))
+    }
+
+    /// As [`remains`](Self::remains), with all that the nodes name. The driver may look at that once more, and its last
+    /// reference belongs on the cleanup thread.
+    pub(super) fn remains_of_bare(&mut self, holding: Holding) -> Remains {
+        let (owners, remains) = (self.gather_owners(), self.remains());
+        // Only the user objects of another library's blocks stay for as long as the executable does.
+        let held_bytes = if holding.has_user_objects { remains.held_bytes } else { 0 };
+        let named = (owners, holding, mem::take(&mut self.nodes), self.accumulator.take_owner());
+        Remains { held_bytes, named: Some(Box::new(named)), ..remains }
     }
 
     /// The only way to launch the executable of a [bare](crate::Graph::bare) graph. `reach` is that of what the

@@ -16,7 +16,7 @@ mod spans;
 mod teardown;
 mod whole_update;
 
-use std::{fmt, mem};
+use std::fmt;
 
 use cuda_handles::{self as handles, HostEffects, Launches, Reach, Remains, Result, recoverably};
 
@@ -173,11 +173,10 @@ impl Drop for Executable {
         if let Some(turn) = &self.exclusive {
             turn.get_or_init(|| self.handle.launches());
         }
-        let mut remains = self.remains();
-        if let Some(holding) = self.holding.take() {
-            let named = (holding, mem::take(&mut self.nodes), self.accumulator.take_owner());
-            remains = Remains { held_bytes: 0, named: Some(Box::new(named)), ..remains };
-        }
+        let remains = match self.holding.take() {
+            Some(holding) => self.remains_of_bare(holding),
+            None => self.remains(),
+        };
         self.handle.set_remains(remains);
     }
 }

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use cuda_handles::{AccessMode, Result};
+use cuda_handles::{AccessMode, Error, Result};
 
 use super::{
     Bound, Description, ScratchView, Values,
@@ -42,8 +42,7 @@ impl Description {
 
     #[inline]
     fn describe_step(&self, step: StepId, values: &mut Values<'_>) -> Result<Work> {
-        let blame =
-            |error: cuda_handles::Error| error.reporting(format_args!("describe step {}", step.0));
+        let blame = |error: Error| error.reporting(format_args!("describe step {}", step.0));
         let task = match &self.steps[step.0] {
             Recipe::Operation(describe) => Task::Operation(describe(values).map_err(blame)?),
             Recipe::Block(block) => self.record(block, values)?,

@@ -4,7 +4,10 @@ use std::sync::{Arc, OnceLock};
 
 use cuda_handles::{CallbackResult, Error, ErrorKind, Result};
 
-use super::{Output, Parameter, Parameters, Values, Word, ring::RingPlan, scratch::ScratchPlan};
+use super::{
+    Output, Parameter, ParameterIndex, Parameters, Values, Word, ring::RingPlan,
+    scratch::ScratchPlan,
+};
 use crate::{
     base::{budget::Budget, sync::get_or_make},
     compile::{self, Emitter, HelperKernels, Work},
@@ -153,7 +156,7 @@ impl Description {
     pub(crate) fn name_of(&self, resource: Resource) -> Option<String> {
         let parameter = match resource {
             Resource::Scratch(scratch) => self.scratch[scratch.0].parameter,
-            Resource::Slot(index) => super::ParameterIndex(index),
+            Resource::Slot(index) => ParameterIndex(index),
             _ => return None,
         };
         Some(self.parameters.name(parameter).into())

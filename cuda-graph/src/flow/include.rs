@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use cuda_handles::Result;
+use rustc_hash::FxHashSet;
 
 use super::{
-    Bound, Description, ParameterIndex, Sequence, Word,
+    Bound, Branches, Description, ParameterIndex, Sequence, Word,
     draft::{Construct, Draft},
 };
 use crate::{
     base::error::invalid,
-    program::{NodeId, Op, ScratchId},
+    program::{NodeId, Op, ScratchId, WordId},
 };
 
 struct Inclusion<'a> {
@@ -29,9 +30,28 @@ impl Draft {
         let own = inner.yielding.map(|it| inner.parameters.index_of(it.stop)).transpose()?;
         let (known, is_in_parallel) = (self.values.len(), self.is_in_parallel());
         let (outer, mut indices) = (&mut self.description, Vec::new());
-        for (index, value) in
-            values.iter().enumerate().take(own.map_or(usize::MAX, |first| first.0))
-        {
+        let values = &values[..own.map_or(values.len(), |first| first.0)];
+        let managed = inner
+            .rings
+            .iter()
+            .map(|it| it.parameter)
+            .chain(inner.scratch.iter().map(|it| it.parameter));
+        let managed = FxHashSet::from_iter(managed);
+        for index in (0..values.len()).map(ParameterIndex).filter(|it| !managed.contains(it)) {
+            // The steps of each were vouched for with its own value.
+            let known = outer.parameters.included_index(&inner.parameters, index);
+            if known.is_some_and(|it| !Arc::ptr_eq(&self.values[it.0], &values[index.0])) {
+                let name = inner.parameters.name(index);
+                let cause = format!(
+                    "its parameter `{name}` is included already, and has been rebound in one of the two"
+                );
+                return Err(invalid(cause)
+                    .with_label(Some(name))
+                    .advising("build a replay for each set of values"));
+            }
+        }
+        outer.optimizes &= inner.optimizes;
+        for (index, value) in values.iter().enumerate() {
             let included = Arc::make_mut(&mut outer.parameters)
                 .include(&inner.parameters, ParameterIndex(index));
             self.values.extend((included.0 == self.values.len()).then(|| value.clone()));
@@ -69,9 +89,9 @@ impl Inclusion<'_> {
     fn node(&self, p: &mut Sequence<'_>, id: NodeId) -> Result<()> {
         let Description { program, steps, words, .. } = self.inner;
         let bodies = &program[id].bodies;
-        let word = |word: crate::program::WordId| Word::clone(&words[word.0]);
+        let word = |word: WordId| Word::clone(&words[word.0]);
         let body = |p: &mut Sequence<'_>| self.region(p, &bodies[0]);
-        let branches = |all: &mut super::Branches<'_>| {
+        let branches = |all: &mut Branches<'_>| {
             bodies.iter().try_for_each(|body| all.branch(|p| self.region(p, body)))
         };
         match program[id].op {

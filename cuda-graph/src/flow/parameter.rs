@@ -222,6 +222,15 @@ impl Parameters {
         })
     }
 
+    /// The index here of one of `other`'s, if this has it.
+    pub(super) fn included_index(
+        &self,
+        other: &Self,
+        index: ParameterIndex,
+    ) -> Option<ParameterIndex> {
+        self.included.get(&other.all[index.0].0).copied()
+    }
+
     pub(crate) fn name(&self, index: ParameterIndex) -> &str {
         &self.all[index.0].1
     }

@@ -129,7 +129,8 @@ impl Sequence<'_> {
 
     /// Declares `len` elements of device memory for the statements from here to the end of this body, as `let`
     /// would. They are zero each time that this place is reached, which takes a step that fills them. They keep
-    /// what is written to them through inner loops, and across yields and resumes.
+    /// what is written to them through inner loops, and across yields and resumes. Those that a longer length adds
+    /// before a resume are zero.
     ///
     /// Scratch buffers that are never in use together have the same memory. A step that asks for one is
     /// described twice whenever they are placed: when the replay is built, and when a length has outgrown its room.
@@ -159,8 +160,9 @@ impl Sequence<'_> {
 
     /// As [`scratch`](Self::scratch) without the fill, for a buffer that a step overwrites.
     ///
-    /// A step that reads bytes which no step has surely written is refused. A kernel that takes the buffer as a
-    /// [`DevicePtr`](crate::DevicePtr) counts as writing all of it, and finds any values in what has not been written.
+    /// A step that reads bytes before any that may write them is refused, and so is one whose writer a branch, a loop or
+    /// [`skip_if`](Values::skip_if) can leave out. Bytes that the writer leaves as they are hold any values: those that
+    /// a kernel with a [`DevicePtr`](crate::DevicePtr) does not reach, and the gaps of a strided copy or fill.
     pub fn scratch_uninit<T: Pod>(
         &mut self,
         name: impl Into<Arc<str>>,

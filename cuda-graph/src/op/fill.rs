@@ -60,6 +60,7 @@ fn lower<T: Pod>(buffer: &Buffer<T, impl Memory>, value: T, rows: Rows) -> Resul
         let to = Operand { room: 0, ..Operand::of(&scratch) };
         fill = FillAction { to, bytes: 0, rows: 1, pitch: 0, ..fill };
         uses.buffer(Field::Destination, &scratch, AccessMode::Write);
+        uses.note_empty(Field::Destination, buffer.start(), AccessMode::Write);
     } else {
         fill.check()?;
         uses.buffer(Field::Destination, buffer, AccessMode::Write);

@@ -152,7 +152,21 @@ impl Transfer {
             None if target == CopyUse::Any && !stays_linear(layouts) => {
                 lower(context, &pair.walk, memory, CopyUse::KernelNode)
             }
-            None if pair.is_empty() => lower_empty(context, memory.map(AnyMemory::kind)),
+            None if pair.is_empty() => {
+                lower_empty(context, memory.map(AnyMemory::kind)).map(|mut empty| {
+                    empty.0.uses.note_empty(
+                        Field::Source,
+                        pair.walk.starts[SOURCE],
+                        AccessMode::Read,
+                    );
+                    empty.0.uses.note_empty(
+                        Field::Destination,
+                        pair.walk.starts[DESTINATION],
+                        AccessMode::Write,
+                    );
+                    empty
+                })
+            }
             _ => lower(context, &pair.walk, memory, target),
         };
         let operation = operation?;

@@ -111,6 +111,14 @@ impl Uses {
         self.holds.push(Hold { owner, addresses: start..end, mode, field });
     }
 
+    /// Notes where an empty operand lies, in an operation that holds other memory in its place.
+    pub(super) fn note_empty(&mut self, field: Field, address: CUdeviceptr, mode: AccessMode) {
+        let stand_in = self.owners_for(field).next().cloned();
+        if let Some(stand_in) = stand_in {
+            self.access(field, stand_in, Span::new(address, 0, mode));
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn operand(&mut self, field: Field, context: ContextId, owner: Owner) {
         self.keep(field, owner);

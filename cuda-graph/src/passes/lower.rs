@@ -318,5 +318,7 @@ impl Lowering<'_> {
             self.out.add(Op::Conditional(ConditionalKind::While, condition), vec![body.items]),
         );
         line.note_yields(body.can_yield);
+        // The last pass may have been tested before all of it had ended.
+        line.tested = 0;
     }
 }

@@ -57,11 +57,11 @@ fn a_checkpoint_around_a_loop_is_a_while_within_an_if() {
     assert_eq!(
         w.lowered(&w.solver()),
         "s0 while c0 { s1 [test 1 c1=1] if c1 { s2 [test 1 c2=1] while c2 { s3 s4 [test 1 c2=w1] } } \
-         [stopped? c3=1] if c3 { s5 } [stopped? c0=w0] } [stopped? report]"
+         [stopped? test 1 c3=1] if c3 { s5 } [stopped? c0=w0] } [stopped? report]"
     );
     assert_eq!(
         w.lowered(&[w.checkpoint(1, &[w.node(Op::While(WordId(0)), [&[w.step(0)]])])]),
-        "[test 1 c1=1 c0=w0] if c1 { while c0 { s0 [test 1 c0=w0] } } [stopped? report]"
+        "[test 1 c1=1 c0=w0] if c1 { while c0 { s0 [test 1 c0=w0] } } [stopped? test 1 report]"
     );
 }
 

@@ -46,8 +46,13 @@ impl ScratchMemory {
     }
 
     /// The allocation that a buffer has to itself, if any.
-    pub(super) fn own(&self, ScratchId(id): ScratchId) -> Option<&DeviceBuffer<u8>> {
+    fn own(&self, ScratchId(id): ScratchId) -> Option<&DeviceBuffer<u8>> {
         self.rooms.get(id).filter(|room| !room.is_empty() && self.placement.ranges[id].is_none())
+    }
+
+    /// The bytes that a buffer has now, if it has an allocation to itself.
+    pub(super) fn kept(&self, id: ScratchId) -> Option<DeviceBuffer<u8>> {
+        self.own(id)?.slice(..self.sizes[id.0]).ok()
     }
 
     /// What to place, for buffers with these lifetimes. One that has outgrown its room gets some to spare.
@@ -101,10 +106,11 @@ impl ScratchMemory {
         stream: &Stream,
         launch: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let Some(latest) = self.arena.as_ref().and_then(|arena| arena.latest.as_ref()) else {
+        let Some(Arena { memory, latest: Some(latest) }) = self.arena.as_deref() else {
             return launch();
         };
         let stream = stream.handle();
+        memory.context().handle().expect_same(stream.context().id(), "the stream")?;
         // A forked child must not touch the lock.
         let mut latest = stream.context().enter(|_| Ok(lock(latest)))?;
         if !latest.precede(stream) {

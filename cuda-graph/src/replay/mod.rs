@@ -3,6 +3,7 @@
 mod arena;
 mod assembly;
 mod cache;
+mod kept;
 mod nesting;
 mod outputs;
 mod placing;
@@ -16,13 +17,14 @@ mod users;
 mod variants;
 mod yields;
 
-use std::{collections::BTreeMap, fmt, iter, sync::Arc};
+use std::{fmt, iter, sync::Arc};
 
 use bytemuck::Pod;
 use cuda_handles::{Completion, Error, Result, recoverably};
 
 use self::{
     arena::ScratchMemory,
+    kept::KeptScratch,
     placing::Prepared,
     ring::Ring,
     running::{Changes, Running},
@@ -41,8 +43,7 @@ use crate::{
     flow::{
         Bound, Description, Input, Output, Parameter, ReplayBuilder, RingKind, Sequence, Value,
     },
-    memory::buffer::{DeviceBuffer, PinnedBuffer, check_lengths},
-    program::ScratchId,
+    memory::buffer::{PinnedBuffer, check_lengths},
     stream::Stream,
 };
 
@@ -88,8 +89,7 @@ pub struct Replay {
     scratch: ScratchMemory,
     /// By parameter, whether the length of a scratch buffer has ever asked for it.
     sizes_follow: Vec<bool>,
-    /// Where the last launch left the scratch buffers that a resume can need, if they have moved since.
-    outgrown: BTreeMap<ScratchId, DeviceBuffer<u8>>,
+    kept: KeptScratch,
     description: Arc<Description>,
     running: Running,
     variants: Variants,
@@ -131,7 +131,7 @@ impl Replay {
         let Prepared { work, ordered, users, scratch, sizes_follow } =
             Prepared::new(&description, &values)?;
         let running = Running::new(&description, ordered, work, &rings)?;
-        let (changes, outgrown, variants, watch) = Default::default();
+        let (changes, kept, variants, watch) = Default::default();
         Ok(Self {
             values,
             changes,
@@ -139,7 +139,7 @@ impl Replay {
             rings,
             scratch,
             sizes_follow,
-            outgrown,
+            kept,
             description,
             running,
             variants,
@@ -249,7 +249,7 @@ impl Replay {
 
     fn launch_from_top(&mut self, stream: &Stream, watch: Option<&Watch>) -> Result<()> {
         let mut prepare = || {
-            self.carry_scratch(stream)?;
+            self.carry_scratch(stream, false)?;
             self.free_outputs(stream, false)?;
             if self.running.is_due(&self.description) {
                 recoverably(|| self.running.catch_up(&self.description))?;
@@ -262,7 +262,9 @@ impl Replay {
             self.check_for(watch)
         };
         let check = prepare().map_err(|error: Error| error.reporting("launch a replay"))?;
-        self.scratch.in_turn(stream, || self.running.launch(stream, check))
+        self.scratch
+            .in_turn(stream, || self.running.launch(stream, check))
+            .map(|()| self.kept.lost = None)
     }
 
     /// As [`launch`](Self::launch), and returns the completion of that launch, with its outputs and

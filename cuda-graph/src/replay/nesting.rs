@@ -15,7 +15,8 @@ impl Sequence<'_> {
     /// afterwards.
     ///
     /// Its parameters, inputs and outputs become those of the new replay too, under the same keys, and start with the
-    /// values that it has now. If it is included several times, all those share them.
+    /// values that it has now. If it is included several times, all those share them, so it must not be rebound
+    /// in between. If it is not [optimized](crate::ReplayBuilder::optimize), neither is the new one.
     ///
     /// ```
     /// # use cuda_graph::*;

@@ -1,4 +1,4 @@
-//! Gives each launch slots for its outputs that no earlier launch's reader holds, and carries over what has moved.
+//! Gives each launch slots for its outputs that no earlier launch's reader holds.
 
 use std::mem;
 
@@ -6,7 +6,6 @@ use cuda_handles::Result;
 
 use super::Replay;
 use crate::{
-    op::Transfer,
     program::{NodeId, Op},
     stream::Stream,
 };
@@ -50,25 +49,6 @@ impl Replay {
         self.users.of(parameter).iter().any(|&node| {
             self.running.work[node.0].is_skipped || ordered.schedule.path(node).any(is_conditional)
         })
-    }
-
-    /// Copies each scratch buffer that a resume can need, if it has outgrown its allocation.
-    #[inline]
-    pub(super) fn carry_scratch(&mut self, stream: &Stream) -> Result<()> {
-        if self.outgrown.is_empty() { Ok(()) } else { self.copy_outgrown(stream) }
-    }
-
-    #[cold]
-    fn copy_outgrown(&mut self, stream: &Stream) -> Result<()> {
-        self.follow_launches(stream)?;
-        while let Some((&id, from)) = self.outgrown.first_key_value() {
-            if let Some(to) = self.scratch.own(id) {
-                stream.submit(Transfer::new(from, &to.slice(..from.len())?)?)?;
-                self.variants.latest = Some(stream.handle().launches());
-            }
-            self.outgrown.remove(&id);
-        }
-        Ok(())
     }
 
     /// Copies a ring's bound slot to another before the next launch, on a stream that follows the earlier ones.

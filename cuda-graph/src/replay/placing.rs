@@ -19,7 +19,7 @@ use crate::{
     exec::{Applied, Reason},
     flow::{Bound, Description, Drafts, ParameterIndex, ScratchView, Start, Values},
     passes::{self, Lifetime, Misuse, User},
-    program::{Accesses, NodeId, Program, ScratchId},
+    program::{Accesses, NodeId, Program},
 };
 
 /// All of a replay that comes before its graph.
@@ -85,14 +85,23 @@ fn lifetimes(
     })
 }
 
-/// `work` has been described with the drafts of `values`, and `memory` has the buffers' sizes.
+/// `work` has been described with `drafts`, and `memory` has the buffers' sizes.
 fn place(
     description: &Description,
     (program, work): (Program, &[&Work]),
-    values: &mut Values<'_>,
+    (values, drafts): (&[Bound], Drafts),
     memory: &ScratchMemory,
 ) -> Result<(Ordered, ScratchMemory)> {
-    let needs = memory.needs(lifetimes(description, &program, work, values)?);
+    let view = ScratchView::Drafted(&drafts, &memory.sizes);
+    let lifetimes = lifetimes(
+        description,
+        &program,
+        work,
+        &mut Values::new(&description.parameters, values, view),
+    )?;
+    // The arena can then have their memory.
+    drop(drafts);
+    let needs = memory.needs(lifetimes);
     let (ordered, placement) =
         arrange(program, |node| &work[node.0].accesses, &needs, description.optimizes);
     if needs.is_empty() {
@@ -128,15 +137,20 @@ impl Prepared {
         let (mut memory, drafts) = (ScratchMemory::default(), Drafts::new(&description.context));
         memory.sizes = sizes(description, values, &mut sizes_follow)?;
 
-        let drafted =
-            &mut Values::new(parameters, values, ScratchView::Drafted(&drafts, &memory.sizes));
         let (all, mut work) =
             (Vec::from_iter(program.ids()), Vec::with_capacity(program.nodes.len()));
-        users.describe((description, &program), Nodes::Listed(&all), drafted, |_, it| {
-            work.push(it)
-        })?;
+        let view = ScratchView::Drafted(&drafts, &memory.sizes);
+        users.describe(
+            (description, &program),
+            Nodes::Listed(&all),
+            &mut Values::new(parameters, values, view),
+            |_, it| {
+                let is_draft = it.accesses.of_scratch().next().is_some();
+                work.push(if is_draft { it.drafted() } else { it })
+            },
+        )?;
         let (ordered, scratch) =
-            place(description, (program, &Vec::from_iter(&work)), drafted, &memory)?;
+            place(description, (program, &Vec::from_iter(&work)), (values, drafts), &memory)?;
 
         let (mut is_steady, mut differing) = (true, Vec::<NodeId>::new());
         let (placed, moved) = (
@@ -230,23 +244,16 @@ impl Replay {
         parameters.extend(scratch_parameters(description));
         let (drafts, mut drafted, program) =
             (Drafts::new(&description.context), Changes::new(), &self.running.ordered.program);
-        let values = &mut Values::new(
-            &description.parameters,
-            &self.values,
-            ScratchView::Drafted(&drafts, &memory.sizes),
-        );
+        let view = ScratchView::Drafted(&drafts, &memory.sizes);
         self.users.describe(
             (description, program),
             Nodes::Using(&parameters),
-            values,
-            |node, work| drafted.push((node, work)),
+            &mut Values::new(&description.parameters, &self.values, view),
+            |node, work| drafted.push((node, work.drafted())),
         )?;
-        let (ordered, memory) = place(
-            description,
-            (program.clone(), &changed(&self.running.work, &drafted)),
-            values,
-            &memory,
-        )?;
+        let work = changed(&self.running.work, &drafted);
+        let (ordered, memory) =
+            place(description, (program.clone(), &work), (&self.values, drafts), &memory)?;
         let changes = self.describe_in(&memory, &parameters, &drafted)?.ok_or_else(fickle)?;
         self.commit(&parameters, changes, Some(ordered), memory)
     }
@@ -258,15 +265,10 @@ impl Replay {
         ordered: Option<Ordered>,
         memory: ScratchMemory,
     ) -> Result<Applied> {
-        let is_placed_anew = ordered.is_some();
         let applied = self.running.apply(&self.description, &mut changes, ordered)?;
         self.variants.note(parameters);
         let old = mem::replace(&mut self.scratch, memory);
-        for id in (0..old.sizes.len()).map(ScratchId).filter(|_| is_placed_anew) {
-            if let Some(left) = old.own(id).filter(|&it| Some(it) != self.scratch.own(id)) {
-                self.outgrown.entry(id).or_insert_with(|| left.clone());
-            }
-        }
+        self.kept.note(&old, &self.scratch);
         Ok(applied)
     }
 

@@ -1,6 +1,7 @@
 //! A replay as text, and for Graphviz.
 
 use cuda_handles::Result;
+use rustc_hash::FxHashMap;
 
 use super::{Replay, assembly::Assembly};
 use crate::{
@@ -25,7 +26,7 @@ impl Replay {
             true,
         )?;
         // An edge from or to a parallel part stands for many of the graph's.
-        let mut known = rustc_hash::FxHashMap::default();
+        let mut known = FxHashMap::default();
         let reasons = emitted.edges.into_iter().map(|(ends, edge @ (dependency, to))| {
             (ends, known.entry((dependency.from, to)).or_insert_with(|| self.reason(edge)).clone())
         });

@@ -20,6 +20,7 @@ impl Replay {
     pub fn resume(&mut self, label: Label, stream: &Stream) -> Result<Completion<Outputs>> {
         let blame =
             |error: Error| error.reporting(format_args!("resume a replay at label {label}"));
+        self.expect_nothing_lost().map_err(blame)?;
         recoverably(|| self.launch_from(Start::At(label), stream, None).map_err(blame))?;
         self.watch_anew();
         self.completion(stream, false)
@@ -34,7 +35,8 @@ impl Replay {
         // An unknown label fails before anything is queued.
         self.select_variant(start)?;
         self.follow_launches(stream)?;
-        let carried = self.carry_scratch(stream).and_then(|()| self.free_outputs(stream, true));
+        let carried =
+            self.carry_scratch(stream, true).and_then(|()| self.free_outputs(stream, true));
         let check = carried.and_then(|()| self.check_for(watch));
         let launched = check.and_then(|check| {
             self.bring_up_selected()?;
