@@ -8,7 +8,8 @@
 //! [`HostCall`], an [`EventRecord`] or an [`EventWait`]. The same value can be submitted to a
 //! [`Stream`], added to a [`Graph`], [captured](Capture), or replace a node of a graph or of an
 //! [`Executable`]. Most programs want a [`Replay`], which keeps a graph in step with named parameters.
-//! [`flow`] gives one loops, branches and checkpoints that run on the device.
+//! [`flow`] writes one as steps in order, whose edges are inferred, with loops, branches and checkpoints that run on
+//! the device.
 //! [`transfer::copy`] moves elements of any layout and type between any two kinds of memory.
 //! Other libraries' handles come in through `from_raw`, and their calls through [`Capture::foreign`].
 //!

@@ -303,6 +303,8 @@ fn check(t: &Rig, seed: u64, optimizes: bool) -> Result<usize> {
     let (program, rng) = (generator.body(30, 0), &mut Rng::with_seed(!seed));
     let (mut model, mut plan) =
         (Interpreter::new(rng, generator.scratch), Replay::builder(&t.context).optimize(optimizes));
+    // Without it the buffers are too small to share their memory.
+    plan.scratch_uninit::<u8>("ballast", if seed % 8 == 7 { 0 } else { 1 << 20 });
     let mut scene = Scene::new(t, &mut plan, &model)?;
     let (mut replay, mut reordered) = (plan.program(|p| scene.write(p, &program))?, 0);
     for round in 0..8 {

@@ -125,6 +125,24 @@ fn the_kernels_of_a_module_with_variables_stay_in_order() {
 }
 
 #[test]
+fn nothing_is_inferred_to_run_beside_a_conditional_node() {
+    run(|t| {
+        let ([a, b, c, word], fold) =
+            (words(t), |p: &mut flow::Sequence, it| p.run(t.kernels.fold(it, 1)));
+        let around = |p: &mut flow::Sequence| {
+            fold(p, &a).and(fold(p, &b)).and(p.if_then(&word, |p| fold(p, &word))).and(fold(p, &c))
+        };
+        let alone = Replay::builder(&t.context).program(around)?;
+        assert_eq!(edges(&alone), ["0>3 barrier", "1>3 barrier", "2>3 barrier", "3>6 barrier"]);
+        let within =
+            Replay::builder(&t.context).program(|p| p.parallel(|all| all.branch(around)))?;
+        let ends = edges_of(&within.to_dot()?).into_iter().map(|(from, to, _)| (from, to));
+        assert_eq!(Vec::from_iter(ends), [(0, 1), (1, 2), (2, 3), (3, 6)]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_region_has_at_most_four_branches() {
     run(|t| {
         let all = words::<6>(t);
@@ -234,11 +252,11 @@ fn a_program_prints_as_text_with_labels_kept_on_their_lines() {
 0: s0  // "zero sum"
 1: s1 after 0  // "two\nlines"; read after write of `sum`
 3: [c0=w0]
-4: if c0 after 3 {  // write after read of FLAG
+4: if c0 after 1, 3 {  // barrier; barrier
   2: s2
 }
 "#;
-        assert_eq!(replay.to_text(), text.replace("FLAG", &format!("{:#x}", flag.address())));
+        assert_eq!(replay.to_text(), text);
         Ok(())
     });
 }

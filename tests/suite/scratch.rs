@@ -8,7 +8,19 @@ use cuda_sim::Options;
 use cuda_suite::{Rig, eventually, mixed, on_sim, refused, run, run_without_races};
 
 const INVALID: ErrorKind = ErrorKind::InvalidArgument;
-const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+/// In one MiB.
+const WORDS: usize = MIB / 4;
+
+/// Has the program's buffers share their memory, which small ones alone do not.
+fn with_sharing(p: &mut Sequence) {
+    p.scratch_uninit::<u8>("ballast", MIB);
+}
+
+/// Its last few words.
+fn tail(buffer: DeviceBuffer<u32>) -> Result<DeviceBuffer<u32>> {
+    buffer.slice(buffer.len().saturating_sub(8)..)
+}
 
 /// `x` goes through `count` temporaries of `len` words in turn.
 fn relay(
@@ -23,40 +35,46 @@ fn relay(
         let (next, kernels, x) =
             (p.scratch_uninit("next", len.clone()), t.kernels.clone(), x.clone());
         p.add(move |v| {
-            let input = last.map_or(Ok(x.clone()), |last| v.scratch(last))?;
-            Ok(kernels.mix(&v.scratch(next)?, &input, 0, 1))
+            let input = last.map_or(Ok(x.clone()), |last| tail(v.scratch(last)?))?;
+            Ok(kernels.mix(&tail(v.scratch(next)?)?, &input, 0, 1))
         })?;
         last = Some(next);
     }
     let (kernels, x, last) = (t.kernels.clone(), x.clone(), last.unwrap());
-    p.add(move |v| Ok(kernels.mix(&x, &v.scratch(last)?, 0, 1)))
+    p.add(move |v| Ok(kernels.mix(&x, &tail(v.scratch(last)?)?, 0, 1)))
 }
 
 fn relayed(x: u32, count: usize, len: usize) -> u32 {
-    let last = (0..count).fold(vec![x], |last, _| mixed(&vec![0; len], &last, 0, 1));
+    let last = (0..count).fold(vec![x], |last, _| mixed(&vec![0; len.min(8)], &last, 0, 1));
     mixed(&[0], &last, 0, 1)[0]
 }
 
 /// Waits until the device holds this much, and a few words.
 #[track_caller]
-fn await_kib(t: &Rig, kib: usize) {
-    eventually(&format!("the device holds {kib} KiB"), || t.device_bytes() / KIB == kib);
+fn await_mib(t: &Rig, mib: usize) {
+    eventually(&format!("the device holds {mib} MiB"), || t.device_bytes() / MIB == mib);
 }
 
 #[test]
 fn buffers_that_are_never_live_together_share_their_memory() {
     run_without_races(|t| {
-        for (optimizes, kib) in [(true, 2), (false, 30)] {
+        let x = t.word(1)?;
+        let small = Replay::builder(&t.context).program(|p| relay(t, p, &x, 3, 1))?;
+        assert!(small.to_text().contains("4 B at 512 of the arena"));
+        for (optimizes, mib) in [(true, 2), (false, 30)] {
             let (x, count) = (t.word(1)?, t.word(2)?);
             let mut replay = Replay::builder(&t.context).optimize(optimizes).program(|p| {
-                relay(t, p, &x, 10, 256)?;
+                relay(t, p, &x, 10, WORDS)?;
                 p.do_while(&count, |p| {
-                    relay(t, p, &x, 20, 256).and(p.run(t.kernels.count_down(&count)))
+                    relay(t, p, &x, 20, WORDS).and(p.run(t.kernels.count_down(&count)))
                 })
             })?;
-            await_kib(t, kib);
+            await_mib(t, mib);
             replay.launch(&t.stream)?;
-            assert_eq!(x.to_vec()?, [relayed(relayed(relayed(1, 10, 256), 20, 256), 20, 256)]);
+            assert_eq!(
+                x.to_vec()?,
+                [relayed(relayed(relayed(1, 10, WORDS), 20, WORDS), 20, WORDS)]
+            );
         }
         Ok(())
     });
@@ -67,11 +85,11 @@ fn sharing_adds_no_edge() {
     run_without_races(|t| {
         let (x, y) = (t.word(1)?, t.word(2)?);
         let mut replay = Replay::builder(&t.context)
-            .program(|p| relay(t, p, &x, 3, 256).and(relay(t, p, &y, 3, 256)))?;
+            .program(|p| relay(t, p, &x, 3, WORDS).and(relay(t, p, &y, 3, WORDS)))?;
         assert_eq!(cuda_suite::edges_of(&replay.to_dot()?).len(), 2 * 3);
-        await_kib(t, 4);
+        await_mib(t, 4);
         replay.launch(&t.stream)?;
-        assert_eq!([x.to_vec()?, y.to_vec()?], [1, 2].map(|x| [relayed(x, 3, 256)]));
+        assert_eq!([x.to_vec()?, y.to_vec()?], [1, 2].map(|x| [relayed(x, 3, WORDS)]));
         Ok(())
     });
 }
@@ -83,6 +101,7 @@ fn a_buffer_is_zero_where_it_is_declared_and_lasts_through_inner_loops() {
             (t.log()?, t.word(0)?, t.word(0)?, Replay::builder(&t.context));
         let outer = plan.scratch::<u32>("outer", 1);
         let mut replay = plan.program(|p| {
+            with_sharing(p);
             p.run(Fill::new(&count, 3)?)?;
             p.do_while(&count, |p| {
                 let inner = p.scratch::<u32>("inner", 1);
@@ -177,7 +196,10 @@ fn a_buffer_outside_its_body_or_of_no_possible_length_is_refused() {
         let (word, plan) = (t.word(1)?, || Replay::builder(&t.context));
         let escaped = plan().program(|p| {
             let mut key = None;
-            p.if_then(&word, |p| Ok(key = Some(p.scratch::<u32>("inner", 1))))?;
+            p.if_then(&word, |p| {
+                key = Some(p.scratch::<u32>("inner", 1));
+                Ok(())
+            })?;
             p.add(move |v| Fill::new(&v.scratch(key.unwrap())?, 1))
         });
         refused(escaped, INVALID, &["step 1 uses scratch `inner` outside the body", "declare it"]);
@@ -204,12 +226,10 @@ fn a_length_follows_its_parameter_by_patches() {
         let (x, mut plan) = (t.word(1)?, Replay::builder(&t.context));
         let len = plan.parameter("len", 0usize);
         let (mut replay, mut expected) = (plan.program(|p| relay(t, p, &x, 4, len))?, 1);
-        for words in [64, 1, 65, 3000, 0, 3001, 7] {
+        for words in [64, 1, 65, WORDS, 0, WORDS + 1, 7] {
             // SAFETY: each kernel is told the lengths of its buffers.
-            assert!(matches!(
-                unsafe { replay.rebind().set(len, words) }.apply()?,
-                Applied::Patched(5)
-            ));
+            let applied = unsafe { replay.rebind().set(len, words) }.apply()?;
+            assert!(matches!(applied, Applied::Patched(5)));
             replay.launch(&t.stream)?;
             expected = relayed(expected, 4, words);
         }
@@ -233,6 +253,7 @@ fn a_step_that_comes_to_ask_for_another_buffer_has_all_placed_again() {
         let mut replay = plan.program(|p| {
             let ([first, second], to) =
                 (["first", "second"].map(|name| p.scratch_uninit::<u32>(name, 1)), x.clone());
+            with_sharing(p);
             p.add(move |v| Fill::new(&v.scratch(first)?, 1))?;
             p.run(Operation::empty())
                 .and(relay(t, p, &other, 2, 1))
@@ -306,28 +327,30 @@ fn the_replays_of_a_cache_share_one_arena_and_take_turns_in_it() {
         let (words, side) =
             ([1, 2, 3, 4].map(|it| t.word(it).unwrap()), Stream::non_blocking(&t.context)?);
         let mut cache = ReplayCache::new(CacheBudget { replays: 3, bytes: usize::MAX });
-        let mut launch = |key: usize, kib: usize, stream: &Stream| {
-            let build =
-                || Replay::builder(&t.context).program(|p| relay(t, p, &words[key], 4, kib * 128));
+        let mut launch = |key: usize, mib: usize, stream: &Stream| {
+            let build = || {
+                Replay::builder(&t.context)
+                    .program(|p| relay(t, p, &words[key], 4, mib * WORDS / 2))
+            };
             cache.get_or_build(&key, || Ok((build()?, ())))?.0.launch(stream)
         };
         launch(0, 8, &t.stream).and(launch(1, 64, &t.stream)).and(launch(2, 4, &t.stream))?;
-        await_kib(t, 64);
+        await_mib(t, 64);
 
         refused(launch(0, 8, &Rig::foreign()?.stream), ErrorKind::WrongContext, &[]);
         let gate = t.gate()?;
         launch(0, 8, &t.stream).and(launch(2, 4, &side))?;
         gate.open_during(|| side.synchronize())?;
-        let twice = |x, kib: usize| relayed(relayed(x, 4, kib * 128), 4, kib * 128);
+        let twice = |x, mib: usize| relayed(relayed(x, 4, mib * WORDS / 2), 4, mib * WORDS / 2);
         assert_eq!([words[0].to_vec()?, words[2].to_vec()?], [[twice(1, 8)], [twice(3, 4)]]);
 
         // The largest makes room, and the arena shrinks.
         launch(3, 2, &t.stream)?;
-        await_kib(t, 8);
+        await_mib(t, 8);
         let executables = 3 * (256 + 5 * 8);
-        assert_eq!(cache.used().bytes / KIB, 8 + executables);
+        assert_eq!(cache.used().bytes >> 10, (8 << 10) + executables);
         cache.clear();
-        await_kib(t, 0);
+        await_mib(t, 0);
         Ok(())
     });
 }
@@ -336,12 +359,12 @@ fn the_replays_of_a_cache_share_one_arena_and_take_turns_in_it() {
 fn an_instance_has_an_arena_of_its_own() {
     run(|t| {
         let x = t.word(1)?;
-        let replay = Replay::builder(&t.context).program(|p| relay(t, p, &x, 2, 256))?;
+        let replay = Replay::builder(&t.context).program(|p| relay(t, p, &x, 2, WORDS))?;
         let mut instance = replay.instance()?;
-        await_kib(t, 4);
+        await_mib(t, 4);
         drop(replay);
         instance.launch(&t.stream)?;
-        assert_eq!(x.to_vec()?, [relayed(1, 2, 256)]);
+        assert_eq!(x.to_vec()?, [relayed(1, 2, WORDS)]);
         Ok(())
     });
 }
@@ -382,7 +405,7 @@ fn buffers_of_growing_lengths_need_no_more_than_their_arena_to_be_placed() {
                 p.add(move |v| Fill::new(&v.scratch(key)?, 1)).and(p.run(Operation::empty()))
             })
         })?;
-        await_kib(t, 64 << 10);
+        await_mib(t, 64);
         drop(replay);
         Ok(())
     });

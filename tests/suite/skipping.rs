@@ -76,10 +76,8 @@ fn a_replay_patches_to_and_from_a_block_for_each_of_no_tokens() {
             replay.launch(&t.stream)?;
             for count in [2, 0, 1] {
                 // SAFETY: the slices follow it.
-                assert!(matches!(
-                    unsafe { replay.rebind().set(tokens, count) }.apply()?,
-                    Applied::Patched(2)
-                ));
+                let applied = unsafe { replay.rebind().set(tokens, count) }.apply()?;
+                assert!(matches!(applied, Applied::Patched(2)));
                 replay.launch(&t.stream)?;
             }
             assert_eq!(x.to_vec()?, [36.0, 6.0, 1.0]);

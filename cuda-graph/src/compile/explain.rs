@@ -31,7 +31,6 @@ pub(crate) fn explain(
     let what = match first.resource {
         Resource::Memory => format!("{:#x}", first.start.max(second.start)),
         Resource::Globals(_) => "a module's variables".into(),
-        Resource::Condition(_) => "a condition".into(),
         own => name(own).map_or("scratch memory".into(), |name| format!("`{name}`")),
     };
     format!("{} after {} of {what}", verb(second.mode), verb(first.mode))

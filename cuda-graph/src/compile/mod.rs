@@ -23,6 +23,9 @@ use crate::{
     program::{Accesses, Label, NodeId, Program, StepId, verify},
 };
 
+/// Scratch buffers that have no more than this in all do not share. A small decoder ran 1% slower when they did.
+const UNSHARED_BYTES: u64 = 1 << 20;
+
 /// A lowered program with its edges.
 #[derive(Clone)]
 pub(crate) struct Ordered {
@@ -83,7 +86,14 @@ pub(crate) fn arrange<'a>(
     check(|| verify::ordered(&program, accesses));
     let mut placement = Placement::default();
     if !scratch.is_empty() {
-        placement = passes::place(&program, &schedule, accesses, scratch, optimizes);
+        let total = scratch.iter().fold(0u64, |sum, &(bytes, _)| sum.saturating_add(bytes));
+        placement = passes::place(
+            &program,
+            &schedule,
+            accesses,
+            scratch,
+            optimizes && total > UNSHARED_BYTES,
+        );
         check(|| verify::placed(&program, accesses, &placement.ranges));
     }
     (Ordered { program, schedule }, placement)

@@ -13,7 +13,7 @@ use crate::{
     device::context::Context,
     graph::{Graph, fits_in_body},
     op::{Action, Field, Hold, Operation, OperationData},
-    program::{Access, Accesses, Helper, Resource, Setter},
+    program::{Access, Accesses, Helper, Resource},
 };
 
 /// The replay's own memory that a step has asked for, with its present addresses.
@@ -93,7 +93,7 @@ impl Work {
             Task::Block(block) => {
                 let all = block.definition.versions().flatten();
                 let work = all.filter(|it| !matches!(it.action, Action::Child | Action::Empty));
-                work.fold(true, |is_complete, it| collect(it, named, &mut list) && is_complete)
+                work.filter(|it| !collect(it, named, &mut list)).count() == 0
             }
             Task::None | Task::Allocating(_) => false,
         };
@@ -121,15 +121,13 @@ impl Work {
     pub(crate) fn of_helper(helper: &Helper, launch: Operation, named: &Named) -> Self {
         let mut list = SmallVec::new();
         collect(&launch.0, named, &mut list);
-        let set =
-            |&Setter(it, _): &Setter| Access::whole(Resource::Condition(it.0), AccessMode::Write);
-        list.extend(helper.setters.iter().map(set));
         Self::of(Task::Operation(launch), Accesses::new(list, helper.is_barrier))
     }
 
-    /// For a conditional node.
-    pub(crate) fn of_read(read: Access) -> Self {
-        Self::of(Task::None, Accesses::new([read].into_iter().collect(), false))
+    /// A conditional node is a barrier, because graphs in which other nodes could run beside one have hung on the
+    /// device. That also orders it with the helpers that set its condition.
+    pub(crate) fn of_conditional() -> Self {
+        Self::of(Task::None, Accesses::new(SmallVec::new(), true))
     }
 
     fn of(task: Task, accesses: Accesses) -> Self {

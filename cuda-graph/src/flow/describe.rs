@@ -19,7 +19,7 @@ use crate::{
     graph::Graph,
     memory::buffer::DeviceBuffer,
     op::Operation,
-    program::{Access, Accesses, Helper, Op, Resource, StepId, WordId},
+    program::{Access, Accesses, Helper, Op, StepId, WordId},
 };
 
 impl Description {
@@ -29,9 +29,7 @@ impl Description {
         let work = match *op {
             Op::Step(step) => self.describe_step(step, values),
             Op::Helper(ref helper) => self.describe_helper(helper, values),
-            Op::Conditional(_, it) => {
-                Ok(Work::of_read(Access::whole(Resource::Condition(it.0), AccessMode::Read)))
-            }
+            Op::Conditional(..) => Ok(Work::of_conditional()),
             _ => Ok(Work::default()),
         };
         let Requests { named, skips, .. } = values.requests.get_mut();

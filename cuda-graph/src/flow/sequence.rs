@@ -24,7 +24,7 @@ use crate::{
 /// A statement waits only for those that write what it uses, or use what it writes. A kernel's accesses are
 /// the buffers that it is given or declares. Work whose accesses are unknown waits for all before it, and all after it
 /// waits for that: events, host callbacks, another library's kernels, and a launch that
-/// [keeps](Operation::keep) anything or declares no write.
+/// [keeps](Operation::keep) anything or declares no write. So do loops, branches and checkpoints, each as a whole.
 ///
 /// Each closure that writes a body is called once, at once. A statement that fails is not added. Loops,
 /// branches, checkpoints and parallel parts nest up to 64 deep.
@@ -132,7 +132,7 @@ impl Sequence<'_> {
     /// what is written to them through inner loops, and across yields and resumes. Those that a longer length adds
     /// before a resume are zero.
     ///
-    /// Scratch buffers that are never in use together have the same memory. A step that asks for one is
+    /// Scratch buffers that are never in use together have the same memory, once all have more than 1 MiB. A step that asks for one is
     /// described twice whenever they are placed: when the replay is built, and when a length has outgrown its room.
     ///
     /// ```

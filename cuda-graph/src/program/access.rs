@@ -18,7 +18,6 @@ pub(crate) enum Resource {
     Slot(usize),
     /// The variables of a module.
     Globals(usize),
-    Condition(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -96,7 +96,7 @@ pub(crate) enum Cause {
     Accesses,
     /// The region has as many branches as it may.
     Width,
-    /// Optimization is off.
+    /// Its region is not optimized.
     InOrder,
 }
 

@@ -223,10 +223,8 @@ impl<K: Hash + Eq + Clone, P> ReplayCache<K, P> {
             moves
         };
         move_in(new);
-        let moved = self
-            .entries
-            .values_mut()
-            .fold(false, |moved, entry| move_in(&mut entry.replay) || moved);
+        let mut moved = false;
+        self.entries.values_mut().for_each(|entry| moved |= move_in(&mut entry.replay));
         self.arenas.push(arena);
         moved
     }
