@@ -152,3 +152,38 @@ fn a_launch_behind_an_unfinished_one_that_fails_runs_whole_or_not_at_all() {
         })
     });
 }
+
+#[test]
+fn a_rebind_that_places_and_orders_anew_survives_the_failure_of_each_call() {
+    on_sim(Options::default(), |t, sim| {
+        fail_each_call(|arm, struck| {
+            let ([a, b], mut plan) = ([t.word(1)?, t.word(2)?], Replay::builder(&t.context));
+            let (x, len) = (plan.parameter("x", b.clone()), plan.parameter("len", 1usize));
+            let mut replay = plan.program(|p| {
+                let (key, first, second) =
+                    (p.scratch::<u32>("key", len), t.kernels.clone(), t.kernels.clone());
+                p.add(move |v| Ok(first.fold(&v.scratch(key)?, 5)))?;
+                p.resume_point(Label(0))?;
+                p.run(t.kernels.fold(&a, 1))?;
+                p.add(move |v| Ok(second.mix(v.get(x)?, &v.scratch(key)?, 10, 0)))
+            })?;
+            replay.launch(&t.stream).and(replay.prepare_resume(Label(0)))?;
+            // SAFETY: each kernel touches the first element, or is told the length.
+            let rebind =
+                |replay: &mut Replay| unsafe { replay.rebind().swap(x, &a).set(len, 2) }.apply();
+            arm(sim);
+            let outcome = rebind(&mut replay);
+            assert!(struck(sim) || matches!(outcome, Ok(Applied::Rebuilt(Reason::NewEdges))));
+            let mut expected = folded(1, [1, 1]);
+            if outcome.is_err() {
+                replay.resume(Label(0), &t.stream)?.wait()?;
+                assert_eq!((a.to_vec()?, b.to_vec()?), (vec![expected], vec![255]));
+                expected = folded(expected, [1]);
+                rebind(&mut replay)?;
+            }
+            replay.resume(Label(0), &t.stream)?.wait()?;
+            assert_eq!(a.to_vec()?, [10 * expected + 5 * 31]);
+            Ok(())
+        })
+    });
+}
