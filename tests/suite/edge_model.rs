@@ -46,6 +46,8 @@ enum Statement {
     If(Operand, Vec<Statement>, Vec<Statement>),
     Repeat(u32, Vec<Statement>),
     Label(u32),
+    /// Its flag is never raised.
+    Checkpoint(u32, Vec<Statement>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -61,14 +63,21 @@ struct Generator {
     rng: Rng,
     /// The scratch buffers that can be used here.
     in_scope: Vec<usize>,
-    scratch: usize,
+    /// By scratch buffer, whether it grows.
+    scratch: Vec<bool>,
     labels: u32,
     is_flat: bool,
 }
 
 impl Generator {
     fn new(seed: u64, is_flat: bool) -> Self {
-        Self { rng: Rng::with_seed(seed), in_scope: Vec::new(), scratch: 0, labels: 0, is_flat }
+        Self {
+            rng: Rng::with_seed(seed),
+            in_scope: Vec::new(),
+            scratch: Vec::new(),
+            labels: 0,
+            is_flat,
+        }
     }
 
     fn operand(&mut self) -> Operand {
@@ -92,9 +101,9 @@ impl Generator {
             let statement = match kind {
                 0..2 => Statement::Fill(out, seed % 2),
                 13..17 => {
-                    let (number, is_zeroed) = (self.scratch, seed % 3 == 0);
-                    body.push(Statement::Scratch { number, is_zeroed, grows: self.rng.bool() });
-                    self.scratch += 1;
+                    let (number, is_zeroed) = (self.scratch.len(), seed % 3 == 0);
+                    body.push(Statement::Scratch { number, is_zeroed, grows: seed % 2 == 0 });
+                    self.scratch.push(seed % 2 == 0);
                     self.in_scope.push(number);
                     let (out, weight) = (Operand::Scratch(number), is_zeroed.into());
                     Statement::Mix { out, input, weight, seed, mask: 0, form: Form::Launch }
@@ -105,9 +114,12 @@ impl Generator {
                     self.body(inner / 2, depth + 1),
                 ),
                 18 if depth < 3 => Statement::Repeat(1 + seed % 3, self.body(inner, depth + 1)),
-                19 if depth == 0 => {
+                19 if depth < 3 => {
                     self.labels += 1;
-                    Statement::Label(self.labels - 1)
+                    match (self.labels - 1, seed % 3) {
+                        (label, 0) => Statement::Checkpoint(label, self.body(inner, depth + 1)),
+                        (label, _) => Statement::Label(label),
+                    }
                 }
                 _ => {
                     let form = match self.rng.u8(..20) {
@@ -132,8 +144,8 @@ impl Generator {
 struct Interpreter {
     words: Vec<u32>,
     scratch: Vec<Vec<u32>>,
-    /// The scratch buffers whose lengths follow `extra`.
-    growing: Vec<usize>,
+    /// Until this label is reached, nothing runs.
+    sought: Option<u32>,
     /// Where each parameter starts.
     starts: [usize; PARAMETERS],
     extra: usize,
@@ -145,8 +157,8 @@ impl Interpreter {
         let (words, starts) = ((0..WORDS).map(|_| rng.u32(..3)).collect(), [0, 20, 40, 60]);
         Self {
             words,
-            scratch: vec![Vec::new(); scratch],
-            growing: Vec::new(),
+            scratch: vec![vec![0; LEN]; scratch],
+            sought: None,
             starts,
             extra: 0,
             skips: 0,
@@ -164,6 +176,18 @@ impl Interpreter {
     fn run(&mut self, body: &[Statement]) {
         for statement in body {
             match statement {
+                Statement::Label(label) => _ = self.sought.take_if(|sought| sought == label),
+                Statement::Checkpoint(label, body) => {
+                    self.sought.take_if(|sought| sought == label);
+                    self.run(body);
+                }
+                // A pass that is resumed is the last, since the launch before has counted its loop down.
+                Statement::Repeat(_, body) if self.sought.is_some() => self.run(body),
+                Statement::If(_, then, otherwise) if self.sought.is_some() => {
+                    self.run(then);
+                    self.run(if self.sought.is_some() { otherwise } else { &[] });
+                }
+                _ if self.sought.is_some() => {}
                 Statement::Mix { mask, .. } if self.skips & mask != 0 => {}
                 Statement::Mix { out, input, weight, seed, form, .. } => {
                     let [to, from] = [out, input].map(|it| self.at(it).as_ptr_range());
@@ -179,14 +203,12 @@ impl Interpreter {
                 Statement::Fill(out, value) => self.at(out).fill(*value),
                 Statement::Scratch { number, grows, .. } => {
                     self.scratch[*number] = vec![0; LEN + usize::from(*grows) * self.extra];
-                    self.growing.extend(grows.then_some(number));
                 }
                 Statement::If(word, then, otherwise) => {
                     let body = if self.at(word)[0] != 0 { then } else { otherwise };
                     self.run(body);
                 }
                 Statement::Repeat(passes, body) => (0..*passes).for_each(|_| self.run(body)),
-                Statement::Label(_) => {}
             }
         }
     }
@@ -291,6 +313,10 @@ impl Scene {
                     })?
                 }
                 Statement::Label(label) => p.resume_point(Label(*label))?,
+                Statement::Checkpoint(label, body) => {
+                    let flag = DeviceBuffer::<u32>::zeroed(self.words.context(), 1)?;
+                    p.checkpoint(Label(*label), flag, |p| self.write(p, body))?
+                }
             }
         }
         Ok(())
@@ -301,20 +327,22 @@ impl Scene {
 fn check(t: &Rig, seed: u64, optimizes: bool) -> Result<usize> {
     let mut generator = Generator::new(seed, false);
     let (program, rng) = (generator.body(30, 0), &mut Rng::with_seed(!seed));
-    let (mut model, mut plan) =
-        (Interpreter::new(rng, generator.scratch), Replay::builder(&t.context).optimize(optimizes));
+    let (mut model, mut plan) = (
+        Interpreter::new(rng, generator.scratch.len()),
+        Replay::builder(&t.context).optimize(optimizes),
+    );
     // Without it the buffers are too small to share their memory.
     plan.scratch_uninit::<u8>("ballast", if seed % 8 == 7 { 0 } else { 1 << 20 });
     let mut scene = Scene::new(t, &mut plan, &model)?;
     let (mut replay, mut reordered) = (plan.program(|p| scene.write(p, &program))?, 0);
     for round in 0..8 {
-        let labels = (0..program.len()).filter(|&it| matches!(program[it], Statement::Label(_)));
-        let resumed = rng.choice(Vec::from_iter((0..).zip(labels))).filter(|_| round % 2 == 1);
+        let resumed = rng.choice(0..generator.labels).filter(|_| round % 2 == 1);
         let (index, start) = (rng.usize(..PARAMETERS), rng.usize(..WORDS - LEN));
         (model.starts[index], model.skips) = (start, rng.u32(..) & rng.u32(..));
         let extra = if rng.bool() { rng.usize(..40 * round + 1) } else { model.extra };
         model.extra = extra;
-        model.growing.iter().for_each(|&number| model.scratch[number].resize(LEN + extra, 0));
+        let growing = model.scratch.iter_mut().zip(&generator.scratch).filter(|(_, grows)| **grows);
+        growing.for_each(|(scratch, _)| scratch.resize(LEN + extra, 0));
         let rebind =
             replay.rebind().swap(scene.parameters[index], &scene.words.slice(start..start + LEN)?);
         // SAFETY: each kernel is told the lengths of its buffers.
@@ -322,10 +350,11 @@ fn check(t: &Rig, seed: u64, optimizes: bool) -> Result<usize> {
             .apply()?;
         reordered += usize::from(matches!(applied, Applied::Rebuilt(Reason::NewEdges)));
         match resumed {
-            Some((label, _)) => replay.resume(Label(label), &t.stream).map(drop)?,
+            Some(label) => replay.resume(Label(label), &t.stream).map(drop)?,
             None => replay.launch(&t.stream)?,
         }
-        model.run(&program[resumed.map_or(0, |(_, index)| index)..]);
+        model.sought = resumed;
+        model.run(&program);
         let context =
             || format!("seed {seed}, round {round}, from {resumed:?}:\n{}", replay.to_text());
         assert_eq!(scene.words.to_vec()?, model.words, "{}", context());

@@ -138,6 +138,13 @@ fn a_read_of_what_no_step_has_surely_written_is_refused() {
             read_after(&|_, _| Ok(())),
             read_after(&|p, key| fill(p, key, 0..3)),
             read_after(&|p, key| p.if_then(&word, |p| fill(p, key, 0..4))),
+            read_after(&|p, key| {
+                let to = x.clone();
+                p.parallel(|all| {
+                    all.branch(|p| fill(p, key, 0..4))?;
+                    all.branch(|p| p.add(move |v| Transfer::new(&v.scratch(key)?, &to)))
+                })
+            }),
             read_after(&|p, key| p.while_loop(&word, |p| fill(p, key, 0..4))),
             read_after(&|p, key| p.if_else(&word, |p| fill(p, key, 0..4), |p| fill(p, key, 1..4))),
             read_after(&|p, key| {
@@ -155,6 +162,8 @@ fn a_read_of_what_no_step_has_surely_written_is_refused() {
             assert_eq!(error.label(), Some("sums"));
         }
         let mut both = read_after(&|p, key| {
+            let nothing = x.slice(..0)?;
+            p.add(move |v| Transfer::new(&v.scratch(key)?.slice(1..1)?, &nothing))?;
             fill(p, key, 2..4).and(p.if_else(&word, |p| fill(p, key, 0..2), |p| fill(p, key, 0..3)))
         })?;
         both.launch(&t.stream)?;
@@ -351,6 +360,28 @@ fn the_replays_of_a_cache_share_one_arena_and_take_turns_in_it() {
         assert_eq!(cache.used().bytes >> 10, (8 << 10) + executables);
         cache.clear();
         await_mib(t, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_replay_that_has_outgrown_the_arena_shares_one_again_when_it_is_next_asked_for() {
+    run(|t| {
+        let (x, mut cache) =
+            (t.word(1)?, ReplayCache::new(CacheBudget { replays: 3, bytes: usize::MAX }));
+        let build = || {
+            let mut plan = Replay::builder(&t.context);
+            let len = plan.parameter("len", WORDS);
+            Ok((plan.program(|p| relay(t, p, &x, 4, len))?, len))
+        };
+        for key in [0, 1, 2, 0, 1, 2] {
+            let (replay, &len) = cache.get_or_build(&key, build)?;
+            // SAFETY: each kernel is told the lengths of its buffers.
+            unsafe { replay.rebind().set(len, 4 * WORDS) }.apply()?;
+        }
+        cache.get_or_build(&0, build)?.0.launch(&t.stream)?;
+        assert_eq!(x.to_vec()?, [relayed(1, 4, WORDS)]);
+        await_mib(t, 8);
         Ok(())
     });
 }

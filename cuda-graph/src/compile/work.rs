@@ -78,7 +78,13 @@ fn collect(data: &OperationData, named: &Named, list: &mut SmallVec<[Access; 3]>
             named.iter().find(|(_, own)| (own.start..own.end.max(own.start + 1)).contains(&start));
         let (resource, base) = own.map_or((Resource::Memory, 0), |(it, own)| (*it, own.start));
         // An empty buffer counts as its first byte, so that it has the edges that it will need once it grows.
-        list.push(Access { resource, start: start - base, end: end.max(start + 1) - base, mode });
+        list.push(Access {
+            resource,
+            start: start - base,
+            end: end.max(start + 1) - base,
+            mode,
+            is_nominal: start == end,
+        });
     }
     // A kernel that declares no write has some effect that it does not declare.
     is_complete && data.uses.has_write()
@@ -111,7 +117,10 @@ impl Work {
                     ..Access::whole(resource, AccessMode::Write)
                 });
             } else if is_unused() {
-                list.push(Access::whole(resource, AccessMode::Write));
+                list.push(Access {
+                    is_nominal: true,
+                    ..Access::whole(resource, AccessMode::Write)
+                });
             }
         }
         let accesses = Accesses::new(list, !is_complete);
@@ -170,6 +179,13 @@ impl Work {
     #[inline]
     pub(crate) fn holds(&self) -> &[Hold] {
         if let Task::Operation(operation) = &self.task { &operation.0.uses.holds } else { &[] }
+    }
+
+    /// Whether it is skipped, or is a launch of no blocks.
+    pub(crate) fn is_idle(&self) -> bool {
+        let Task::Operation(operation) = &self.task else { return self.is_skipped };
+        self.is_skipped
+            || operation.0.action.as_kernel().is_some_and(|kernel| kernel.idle.is_some())
     }
 
     /// Whether a conditional node can skip it.

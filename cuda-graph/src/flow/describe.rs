@@ -78,6 +78,7 @@ impl Description {
                     start,
                     end: start + size_of::<u32>() as u64,
                     mode: AccessMode::Read,
+                    is_nominal: false,
                 }
             });
             Accesses::new(reads.collect(), false)

@@ -133,7 +133,7 @@ impl Sequence<'_> {
     /// before a resume are zero.
     ///
     /// Scratch buffers that are never in use together have the same memory, once all have more than 1 MiB. A step that asks for one is
-    /// described twice whenever they are placed: when the replay is built, and when a length has outgrown its room.
+    /// described again whenever they are placed: when the replay is built, and when a length has outgrown its room.
     ///
     /// ```
     /// # use cuda_graph::*;
@@ -160,8 +160,8 @@ impl Sequence<'_> {
 
     /// As [`scratch`](Self::scratch) without the fill, for a buffer that a step overwrites.
     ///
-    /// A step that reads bytes before any that may write them is refused, and so is one whose writer a branch, a loop or
-    /// [`skip_if`](Values::skip_if) can leave out. Bytes that the writer leaves as they are hold any values: those that
+    /// A step that reads bytes before any that may write them is refused, and so is one whose writer is
+    /// [skipped](Values::skip_if), or in a branch or a loop that may not run. Bytes that the writer leaves as they are hold any values: those that
     /// a kernel with a [`DevicePtr`](crate::DevicePtr) does not reach, and the gaps of a strided copy or fill.
     pub fn scratch_uninit<T: Pod>(
         &mut self,
@@ -174,6 +174,9 @@ impl Sequence<'_> {
     /// Runs branches with no edges between them, even where they use the same memory, as kernels with atomics or
     /// with parts of one buffer may. Branches that use different memory overlap without this. They can hold no label,
     /// and their loops test no flag.
+    ///
+    /// Keep it to three branches if any has a loop or a branch. NVIDIA's driver 580 has hung on wider graphs with
+    /// conditional nodes.
     pub fn parallel(
         &mut self,
         branches: impl FnOnce(&mut Branches<'_>) -> Result<()>,

@@ -141,6 +141,14 @@ impl Walk<'_, '_> {
                 self.region(&bodies[0])?;
                 self.visit(User::Word(checkpoint.flag))?;
             }
+            Op::Parallel => {
+                let all = bodies.iter().map(|body| self.optional(|walk| walk.region(body)));
+                for (scratch, Ranges(ranges)) in
+                    all.collect::<Result<Vec<_>, _>>()?.into_iter().flatten()
+                {
+                    ranges.into_iter().for_each(|(start, end)| self.write(scratch, start, end));
+                }
+            }
             _ => bodies.iter().try_for_each(|body| self.region(body))?,
         }
         Ok(())
@@ -193,12 +201,13 @@ impl Walk<'_, '_> {
             }
             track.crosses_label |= *track.labels_before.get_or_insert(self.labels) != self.labels
                 || track.loops.and_then(|outer| self.loops.get(outer)) == Some(&true);
-            if runs && access.mode == AccessMode::Read && !self.is_written(scratch, access) {
+            let reads = runs && access.mode == AccessMode::Read && !access.is_nominal;
+            if reads && !self.is_written(scratch, access) {
                 return Err(Misuse::Unwritten(scratch, user));
             }
         }
-        for (scratch, Access { start, end, mode, .. }) in accesses.of_scratch() {
-            if runs && mode == AccessMode::Write {
+        for (scratch, Access { start, end, mode, is_nominal, .. }) in accesses.of_scratch() {
+            if runs && mode == AccessMode::Write && !is_nominal {
                 self.write(scratch, start, end);
             }
         }

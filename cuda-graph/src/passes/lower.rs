@@ -311,8 +311,10 @@ impl Lowering<'_> {
         setters.insert(0, Setter(condition, Rule::NonZero(word)));
         // Another stream can raise a flag, so even a pass with no step reads them all.
         body.pending.retain(|checkpoint| !self.held.contains(checkpoint));
+        // No later test makes up for that of a checkpoint within the pass.
+        let end = body.pending.is_empty().then_some(End::Pass);
         body.pending.splice(..0, self.held.iter().copied());
-        let body = body.finish(&mut self.out, setters, Some(End::Pass));
+        let body = body.finish(&mut self.out, setters, end);
 
         line.push(
             self.out.add(Op::Conditional(ConditionalKind::While, condition), vec![body.items]),

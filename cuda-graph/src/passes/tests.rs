@@ -142,6 +142,25 @@ fn a_launch_that_can_start_stopped_has_no_step_outside_a_guard_or_a_loop() {
     );
 }
 
+#[test]
+fn a_test_waits_for_all_before_it_unless_a_later_one_reads_the_same_flag() {
+    let w = Writer::default();
+    let barriers = |root: &[NodeId]| {
+        let lowered = lower(
+            &w.program(root),
+            &[],
+            Target { has_switch: true, reports: false, may_be_stopped: false },
+        );
+        let helpers = lowered
+            .nodes
+            .into_iter()
+            .filter_map(|node| if let Op::Helper(it) = node.op { Some(it) } else { None });
+        Vec::from_iter(helpers.map(|helper| helper.is_barrier))
+    };
+    assert_eq!(barriers(&[w.checkpoint(1, &[w.do_while(0, &[w.step(0)])])]), [true, false, true]);
+    assert_eq!(barriers(&[w.do_while(0, &[w.step(0), w.checkpoint(1, &[])])]), [true]);
+}
+
 fn chain(steps: usize) -> Program {
     let w = Writer::default();
     w.program(&Vec::from_iter((0..steps).map(|number| w.step(number))))
@@ -189,7 +208,13 @@ fn each_edge_is_needed_and_the_quick_check_of_a_change_agrees_with_the_verifier(
     let mut random = || {
         let access = |_| {
             let (start, mode) = (rng.u64(..60), if rng.bool() { Read } else { Write });
-            Access { resource: Resource::Memory, start, end: start + rng.u64(1..9), mode }
+            Access {
+                resource: Resource::Memory,
+                start,
+                end: start + rng.u64(1..9),
+                mode,
+                is_nominal: false,
+            }
         };
         Accesses::new((0..2).map(access).collect(), rng.u8(..40) == 0)
     };

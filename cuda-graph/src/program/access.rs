@@ -27,12 +27,14 @@ pub(crate) struct Access {
     /// It lies behind `start`.
     pub(crate) end: u64,
     pub(crate) mode: AccessMode,
+    /// Whether it touches no byte, and only has the edges of one that does.
+    pub(crate) is_nominal: bool,
 }
 
 impl Access {
     /// Of a resource that is used only as a whole.
     pub(crate) fn whole(resource: Resource, mode: AccessMode) -> Self {
-        Self { resource, start: 0, end: 1, mode }
+        Self { resource, start: 0, end: 1, mode, is_nominal: false }
     }
 }
 
@@ -58,7 +60,8 @@ impl Accesses {
         if list.len() > 1 {
             list.sort_unstable();
             list.dedup_by(|next, kept| {
-                let joins = (next.resource, next.mode) == (kept.resource, kept.mode)
+                let joins = (next.resource, next.mode, next.is_nominal)
+                    == (kept.resource, kept.mode, kept.is_nominal)
                     && next.start <= kept.end;
                 kept.end = if joins { kept.end.max(next.end) } else { kept.end };
                 joins
@@ -138,7 +141,7 @@ mod tests {
             Vec::from_iter((0..rng.usize(..5)).map(|_| {
                 let (start, mode) = (rng.u64(..40), if rng.bool() { Read } else { Write });
                 let resource = Resource::Slot(rng.usize(..2));
-                Access { resource, start, end: start + rng.u64(1..12), mode }
+                Access { resource, start, end: start + rng.u64(1..12), mode, is_nominal: false }
             }))
         };
         for _ in 0..20_000 {

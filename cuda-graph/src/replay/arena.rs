@@ -45,6 +45,11 @@ impl ScratchMemory {
         ScratchView::Placed(&self.rooms, &self.sizes)
     }
 
+    /// Whether it has an arena that no other replay can have.
+    pub(super) fn is_private(&self) -> bool {
+        self.placement.bytes > 0 && self.arena.as_ref().is_some_and(|arena| arena.latest.is_none())
+    }
+
     /// The allocation that a buffer has to itself, if any.
     fn own(&self, ScratchId(id): ScratchId) -> Option<&DeviceBuffer<u8>> {
         self.rooms.get(id).filter(|room| !room.is_empty() && self.placement.ranges[id].is_none())

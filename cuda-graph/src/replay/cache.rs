@@ -167,8 +167,12 @@ impl<K: Hash + Eq + Clone, P> ReplayCache<K, P> {
         build: impl FnOnce() -> Result<(Replay, P)>,
     ) -> Result<(&mut Replay, &P)> {
         let now = self.stats.hits + self.stats.misses + 1;
-        let entry = if self.entries.contains_key(key) {
+        let entry = if let Some(Entry { replay, .. }) = self.entries.get(key) {
             self.stats.hits += 1;
+            // A rebind has made it outgrow the arena.
+            if replay.scratch.is_private() && self.share_arena(&replay.context().clone(), None) {
+                self.tally.taken_at = 0;
+            }
             let entry = self.entries.get_mut(key).expect("it has just been found");
             let known = self.recency.remove(&entry.used_at);
             self.recency.extend(known.map(|key| (now, key)));
@@ -193,17 +197,17 @@ impl<K: Hash + Eq + Clone, P> ReplayCache<K, P> {
 
     /// Gives the replays of `context` one arena that fits the largest, and returns whether any but `new` has moved.
     /// One that cannot move keeps the arena that it has.
-    fn share_arena(&mut self, context: &Context, new: &mut Replay) -> bool {
+    fn share_arena(&mut self, context: &Context, new: Option<&mut Replay>) -> bool {
         let need = |replay: &Replay| {
             if replay.context() == context { replay.scratch.placement.bytes as usize } else { 0 }
         };
         let known = self.arenas.iter().position(|arena| arena.memory.context() == context);
-        if known.is_none() && need(new) == 0 {
+        let least = new.as_deref().map_or(1, need);
+        if known.is_none() && least == 0 {
             return false;
         }
         let old = known.map(|index| self.arenas.swap_remove(index));
-        let most =
-            self.entries.values().map(|entry| need(&entry.replay)).fold(need(new), usize::max);
+        let most = self.entries.values().map(|entry| need(&entry.replay)).fold(least, usize::max);
         let arena = match old.as_ref().map_or(0, |old| old.memory.len()) {
             _ if most == 0 => None,
             room if (most..=2 * most).contains(&room) => old,
@@ -222,7 +226,7 @@ impl<K: Hash + Eq + Clone, P> ReplayCache<K, P> {
             }
             moves
         };
-        move_in(new);
+        new.into_iter().for_each(|new| _ = move_in(new));
         let mut moved = false;
         self.entries.values_mut().for_each(|entry| moved |= move_in(&mut entry.replay));
         self.arenas.push(arena);
@@ -243,7 +247,7 @@ impl<K: Hash + Eq + Clone, P> ReplayCache<K, P> {
     }
 
     fn make_room(&mut self, new: &mut Entry<P>) {
-        let has_moved = self.share_arena(&new.replay.context().clone(), &mut new.replay);
+        let has_moved = self.share_arena(&new.replay.context().clone(), Some(&mut new.replay));
         self.recount(if has_moved { 0 } else { self.tally.taken_at }, new);
 
         let CacheBudget { replays, bytes } = self.budget;
@@ -254,7 +258,7 @@ impl<K: Hash + Eq + Clone, P> ReplayCache<K, P> {
             let Some((evicted, _)) = self.remove(&oldest) else { continue };
             self.stats.evictions += 1;
             if evicted.scratch.placement.bytes > 0 {
-                let has_moved = self.share_arena(evicted.context(), &mut new.replay);
+                let has_moved = self.share_arena(evicted.context(), Some(&mut new.replay));
                 self.recount(if has_moved { 0 } else { new.used_at }, new);
             }
         }

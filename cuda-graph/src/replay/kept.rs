@@ -51,24 +51,23 @@ impl Replay {
         Err(invalid(cause).with_label(Some(name)).advising("`restart` the program"))
     }
 
-    /// A launch that `is_partial` may not run a buffer's declaration.
+    /// Even a launch from the top may not reach a buffer's declaration.
     #[inline]
-    pub(super) fn carry_scratch(&mut self, stream: &Stream, is_partial: bool) -> Result<()> {
-        if self.kept.changed.is_empty() { Ok(()) } else { self.carry_changed(stream, is_partial) }
+    pub(super) fn carry_scratch(&mut self, stream: &Stream) -> Result<()> {
+        if self.kept.changed.is_empty() { Ok(()) } else { self.carry_changed(stream) }
     }
 
     #[cold]
-    fn carry_changed(&mut self, stream: &Stream, is_partial: bool) -> Result<()> {
+    fn carry_changed(&mut self, stream: &Stream) -> Result<()> {
         while let Some((&id, left)) = self.kept.changed.first_key_value() {
             if let Some(now) = self.scratch.kept(id) {
                 let (head, tail) = (now.slice(..left.len())?, now.slice(left.len()..)?);
                 // A new allocation is zero.
                 let operation: Option<Operation> = match head == *left {
                     false => Some(Transfer::new(left, &head)?.into()),
-                    true => (is_partial && !tail.is_empty())
-                        .then(|| Fill::new(&tail, 0))
-                        .transpose()?
-                        .map(Into::into),
+                    true => {
+                        (!tail.is_empty()).then(|| Fill::new(&tail, 0)).transpose()?.map(Into::into)
+                    }
                 };
                 if let Some(operation) = operation {
                     self.follow_launches(stream).and_then(|()| stream.submit(operation))?;

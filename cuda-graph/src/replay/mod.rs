@@ -249,7 +249,7 @@ impl Replay {
 
     fn launch_from_top(&mut self, stream: &Stream, watch: Option<&Watch>) -> Result<()> {
         let mut prepare = || {
-            self.carry_scratch(stream, false)?;
+            self.carry_scratch(stream)?;
             self.free_outputs(stream, false)?;
             if self.running.is_due(&self.description) {
                 recoverably(|| self.running.catch_up(&self.description))?;

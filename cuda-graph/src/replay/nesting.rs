@@ -4,8 +4,8 @@ use cuda_handles::{Error, ErrorKind, Result};
 
 use super::{Replay, assembly::Assembly, placing::Prepared};
 use crate::{
-    compile::{Task, Work},
-    flow::Sequence,
+    compile::{Task, Work, arrange},
+    flow::{Sequence, Start},
     op::{Action, OperationData},
     stream::{Stream, splice},
 };
@@ -58,7 +58,8 @@ fn needs_guard(work: &Work) -> bool {
 impl Replay {
     /// Adds what a launch would do now, loops and branches included, to the capture that `stream` is part of. That
     /// can be another library's. The captured graph holds all that the work uses, has scratch buffers of its own, and
-    /// does not follow later rebinds.
+    /// does not follow later rebinds. A program with loops or branches runs in order there, and is best not given work
+    /// beside it: see [`parallel`](Sequence::parallel).
     ///
     /// # Errors
     /// [`InvalidArgument`](ErrorKind::InvalidArgument) if the stream is not being captured.
@@ -83,6 +84,12 @@ impl Replay {
             Some(own) => (&own.ordered.program, &own.work),
             None => (&self.running.ordered.program, &self.running.work),
         };
+        // The capture may have branches of its own, and inferred ones beside a conditional node have hung.
+        let in_order =
+            (!program.conditions.is_empty()).then(|| description.lower(Start::Top)).transpose()?;
+        let in_order =
+            in_order.map(|it| arrange(it, |node| &work[node.0].accesses, &[], false).0.program);
+        let program = in_order.as_ref().unwrap_or(program);
         if work.iter().any(|work| matches!(work.task, Task::Allocating(_))) {
             return Err(unsupported(
                 "one of its blocks allocates",

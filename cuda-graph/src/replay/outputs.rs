@@ -47,7 +47,7 @@ impl Replay {
         let (parameter, ordered) = (self.description.rings[ring].parameter, &self.running.ordered);
         let is_conditional = |node: NodeId| matches!(ordered.program[node].op, Op::Conditional(..));
         self.users.of(parameter).iter().any(|&node| {
-            self.running.work[node.0].is_skipped || ordered.schedule.path(node).any(is_conditional)
+            self.running.work[node.0].is_idle() || ordered.schedule.path(node).any(is_conditional)
         })
     }
 

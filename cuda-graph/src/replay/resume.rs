@@ -35,8 +35,7 @@ impl Replay {
         // An unknown label fails before anything is queued.
         self.select_variant(start)?;
         self.follow_launches(stream)?;
-        let carried =
-            self.carry_scratch(stream, true).and_then(|()| self.free_outputs(stream, true));
+        let carried = self.carry_scratch(stream).and_then(|()| self.free_outputs(stream, true));
         let check = carried.and_then(|()| self.check_for(watch));
         let launched = check.and_then(|check| {
             self.bring_up_selected()?;
