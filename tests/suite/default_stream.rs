@@ -8,11 +8,15 @@ use cuda_graph::{
 };
 use cuda_suite::{RawMemory, Rig, eventually, run};
 
+fn borrow_default(t: &Rig) -> Result<Stream> {
+    // SAFETY: the default stream needs no owner.
+    unsafe { Stream::from_raw(&t.context, ptr::null_mut(), Custody::Borrowed(())) }
+}
+
 /// Runs `test` with the default stream unknown to the library, and then with it borrowed.
 fn unknown_and_borrowed(t: &Rig, mut test: impl FnMut() -> Result<()>) -> Result<()> {
     test()?;
-    // SAFETY: the default stream needs no owner.
-    let _default = unsafe { Stream::from_raw(&t.context, ptr::null_mut(), Custody::Borrowed(())) }?;
+    let _default = borrow_default(t)?;
     test()
 }
 
@@ -80,5 +84,58 @@ fn a_context_is_not_idle_while_it_has_work() {
         gate.open();
         eventually("it is released", || t.context.memory_in_use().pinned < held);
         Ok(())
+    });
+}
+
+/// Runs `test` while another thread reads lent memory, which waits for a held blocking stream.
+fn beside_a_read(t: &Rig, test: impl FnOnce() -> Result<()>) -> Result<()> {
+    let (lent, gate) = (t.word(7)?, t.gate()?);
+    lent.address();
+    thread::scope(|scope| {
+        let reader = scope.spawn(|| lent.to_vec());
+        // Time for the read to begin its wait.
+        thread::sleep(Duration::from_millis(50));
+        let outcome = test();
+        gate.open();
+        assert_eq!(reader.join().unwrap()?, [7]);
+        outcome
+    })
+}
+
+fn folding(t: &Rig, state: &DeviceBuffer<u32>) -> Result<Executable> {
+    let (graph, _) = Graph::capture(&t.context, |it| Ok(it.submit(t.kernels.fold(state, 1))?))?;
+    graph.instantiate()
+}
+
+#[test]
+fn a_read_fails_no_launch_on_it_while_the_executable_or_the_stream_is_kept() {
+    run(|t| {
+        let state = t.word(0)?;
+        let settle = || t.context.handle().trim();
+        let kept = folding(t, &state)?;
+        kept.launch(&borrow_default(t)?)?;
+        state.to_vec()?;
+        settle()?;
+        beside_a_read(t, || kept.launch(&borrow_default(t)?))?;
+
+        let (default, next) = (borrow_default(t)?, folding(t, &state)?);
+        kept.launch(&default).and_then(|()| default.synchronize())?;
+        drop(kept);
+        settle()?;
+        beside_a_read(t, || next.launch(&default))?;
+        assert_eq!(state.to_vec()?, [1 + 3 + 9 + 27]);
+        Ok(())
+    });
+}
+
+#[test]
+fn past_launches_on_it_do_not_make_a_read_hold_up_the_blocking_streams() {
+    run(|t| {
+        let (state, other) = (t.word(0)?, Stream::new(&t.context)?);
+        folding(t, &state)?.launch(&borrow_default(t)?)?;
+        assert_eq!(state.to_vec()?, [1]);
+        t.context.handle().trim()?;
+        let work = || other.submit(Fill::new(&state, 2)?).and_then(|()| other.synchronize());
+        Ok(beside_a_read(t, work)?)
     });
 }

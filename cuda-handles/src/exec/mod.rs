@@ -8,7 +8,7 @@ mod teardown;
 use std::{
     mem, ptr,
     sync::{
-        Arc, Mutex,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
@@ -39,7 +39,7 @@ use crate::{
         handle::{Closed, Handle, Raw},
         owner::Owner,
     },
-    stream::{InCapture, Load, Stream, Submission},
+    stream::{DefaultLauncher, InCapture, Load, Stream, Submission},
 };
 
 /// An executable graph. It holds what was attached to its source, and not the source itself.
@@ -53,6 +53,7 @@ struct Inner {
     in_use: Arc<Mutex<Launches>>,
     /// Whether the raw handle is known elsewhere, so that there may be launches beyond those.
     is_lent: Arc<AtomicBool>,
+    default_launcher: OnceLock<DefaultLauncher>,
     teardown: Teardown,
     remains: Mutex<Remains>,
     ownership: Ownership,
@@ -87,6 +88,7 @@ impl Executable {
                 raw: Raw(raw),
                 in_use,
                 is_lent: Arc::default(),
+                default_launcher: OnceLock::new(),
                 teardown,
                 remains: Mutex::default(),
                 ownership: Ownership::MADE,
@@ -125,6 +127,7 @@ impl Executable {
             raw: Raw(raw),
             in_use,
             is_lent: Arc::new(true.into()),
+            default_launcher: OnceLock::new(),
             teardown: Teardown::WhenIdle,
             remains,
             ownership,
@@ -177,6 +180,9 @@ impl Executable {
         waits: bool,
     ) -> Result<bool> {
         self.context().expect_same(stream.context().id(), "the stream")?;
+        if has_user_objects {
+            stream.announce_launch(&self.0.default_launcher)?;
+        }
         let mut doubt = None;
         let enqueue = |driver: &Driver, raw| {
             let launches = &mut *lock(&self.0.in_use);

@@ -96,7 +96,8 @@ impl Inner {
         })
     }
 
-    fn tear_down(self) {
+    fn tear_down(mut self) {
+        self.default_launcher.take();
         if self.teardown == Teardown::AtOnce || !self.ownership.is_ours {
             return trace::released(Self::NAME, self.destroy());
         }

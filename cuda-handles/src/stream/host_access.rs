@@ -3,7 +3,7 @@
 
 use std::{
     ptr,
-    sync::atomic::Ordering::Relaxed,
+    sync::{Arc, OnceLock},
     thread,
     time::{Duration, Instant},
 };
@@ -43,6 +43,13 @@ pub struct HostAccess {
     is_lent: bool,
 }
 
+/// Held by an executable that has launched user objects on the default stream, and by that handle of the
+/// stream. While either lives, more such launches may come.
+#[derive(Clone)]
+pub(crate) struct DefaultLauncher {
+    _counted: Arc<()>,
+}
+
 /// Waits for the default stream, and so for every stream that takes turns with it. An event on the
 /// default stream would do that too, and would make those streams wait for each other.
 fn reach_blocking_streams(context: &Context, driver: &Driver, patience: Patience) -> Result<bool> {
@@ -56,7 +63,7 @@ fn reach_blocking_streams(context: &Context, driver: &Driver, patience: Patience
     };
     // `cuStreamSynchronize` can fail a launch on its stream. A program that launches there makes the
     // blocking streams wait for each other anyway.
-    if patience == Patience::Wait && context.streams().has_default_launches.load(Relaxed) {
+    if patience == Patience::Wait && Arc::strong_count(&context.streams().default_launchers) > 1 {
         // SAFETY: as above, and the context is current.
         return unsafe { Fence::record(driver, context, ptr::null_mut()) }?.reach(patience);
     }
@@ -78,6 +85,21 @@ fn reach_blocking_streams(context: &Context, driver: &Driver, patience: Patience
 }
 
 impl Stream {
+    /// Comes before a launch with user objects. `of_executable` lives as long as its executable is in use.
+    #[inline]
+    pub(crate) fn announce_launch(&self, of_executable: &OnceLock<DefaultLauncher>) -> Result<()> {
+        #[cold]
+        fn announce(stream: &Stream, of_executable: &OnceLock<DefaultLauncher>) -> Result<()> {
+            this_thread::may_call_driver()?;
+            let counted = &stream.context().streams().default_launchers;
+            let launcher = || DefaultLauncher { _counted: counted.clone() };
+            stream.0.lock()?.default_launcher.get_or_insert_with(launcher);
+            of_executable.get_or_init(launcher);
+            Ok(())
+        }
+        if self.0.kind == Kind::Default { announce(self, of_executable) } else { Ok(()) }
+    }
+
     /// Stands for whatever others have queued, with a fence behind it. Returns false if a poll meets a pause.
     pub(super) fn mark_unknown_work(&self, patience: Patience) -> Result<bool> {
         let nothing = Submission::of_nothing(InCapture::Refuse("its work does not run now"));

@@ -19,6 +19,7 @@ use cuda_sys::{CUevent, CUevent_st, CUstream, Driver};
 use super::{
     capture::CaptureId,
     held::Held,
+    host_access::DefaultLauncher,
     room::{Load, Room, Shortfall},
     span_log::SpanLog,
 };
@@ -86,6 +87,7 @@ pub(super) struct Open {
     pub(super) watched: bool,
     /// The last capture that it entered through this library, and the mark behind other libraries' earlier work.
     pub(super) before_capture: Option<(CaptureId, Seq)>,
+    pub(super) default_launcher: Option<DefaultLauncher>,
 }
 
 struct Batch {

@@ -32,6 +32,7 @@ pub use self::{
 };
 pub(crate) use self::{
     drain::{Drain, GLANCE},
+    host_access::DefaultLauncher,
     in_flight::Fence,
     position::Position,
     registry::Streams,

@@ -10,7 +10,7 @@ use std::{
     collections::{BTreeMap, HashMap},
     ptr,
     sync::{
-        Condvar, Mutex, PoisonError, Weak,
+        Arc, Condvar, Mutex, PoisonError, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Instant,
@@ -55,8 +55,8 @@ pub(crate) struct Streams {
     /// Those that another library may be using.
     pub(super) shared: QueueSet,
     pub(crate) failures: Failures,
-    /// Whether a graph with user objects has ever been launched on the default stream.
-    pub(super) has_default_launches: AtomicBool,
+    /// Shared with each [`DefaultLauncher`](super::DefaultLauncher).
+    pub(super) default_launchers: Arc<()>,
     is_paused: AtomicBool,
     /// Only orders the end of a pause with those who wait for it.
     pause: Mutex<()>,

@@ -1,7 +1,7 @@
 //! The one way in which work enters a stream.
 #![allow(unsafe_code)]
 
-use std::sync::{MutexGuard, Weak, atomic::Ordering::Relaxed};
+use std::sync::{MutexGuard, Weak};
 
 use cuda_sys::{CUstream, Driver};
 use scopeguard::{ScopeGuard, guard};
@@ -10,7 +10,6 @@ use super::{
     Stream,
     failures::pass_on,
     in_flight::Open,
-    kind::Kind,
     room::{Load, Shortfall},
     watch::StreamWatch,
 };
@@ -245,7 +244,7 @@ impl Stream {
                 || queue.kind.is_implicit()
                 || in_flight.unfenced(open) >= SUBMISSIONS_PER_FENCE
             {
-                self.fence_behind(driver, open, load);
+                self.offer_fence(driver, open);
             }
             Ok(true)
         })
@@ -273,14 +272,6 @@ impl Stream {
     #[cold]
     pub(super) fn offer_fence(&self, driver: &Driver, open: &mut Open) {
         let _ = self.0.fence(driver, open);
-    }
-
-    #[cold]
-    fn fence_behind(&self, driver: &Driver, open: &mut Open, load: Load) {
-        if self.0.kind == Kind::Default && matches!(load, Load::Launch) {
-            self.context().streams().has_default_launches.store(true, Relaxed);
-        }
-        self.offer_fence(driver, open);
     }
 
     /// Enters `effects` in their ledgers as `seq`, up to the first that is refused.
