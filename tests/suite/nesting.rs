@@ -194,6 +194,29 @@ fn a_stream_takes_hundreds_of_a_replays_launches_and_holds_what_they_use() {
 }
 
 #[test]
+fn a_try_leaves_room_for_the_copy_that_moves_an_output_which_is_held() {
+    run(|t| {
+        let (state, taken, mut plan) = (t.word(7)?, t.word(1)?, Replay::builder(&t.context));
+        let (output, from) = (plan.output::<u32>("out", 1), state.clone());
+        let mut replay = plan.program(|p| {
+            p.if_then(&taken, |p| p.add(move |v| Transfer::new(&from, v.output(output)?)))
+        })?;
+        let hold = |replay: &mut Replay| replay.launch_with_outputs(&t.stream)?.wait();
+        // The slots and the copy's kernel are made while nothing is held up.
+        drop([hold(&mut replay)?, hold(&mut replay)?]);
+        let (held, gate) = (hold(&mut replay)?, t.gate()?);
+        // That leaves the three entries of a launch.
+        (0..1017).try_for_each(|_| t.stream.submit(t.kernels.fold(&state, 0)))?;
+        assert!(t.stream.has_room()? && !replay.try_launch(&t.stream)?);
+        gate.open();
+        t.stream.synchronize()?;
+        assert!(replay.try_launch(&t.stream)?);
+        assert_eq!(*held.read(output)?, [7]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_replay_makes_no_user_object_and_keeps_the_graphs_of_100_labels() {
     on_sim(Options::default(), |t, sim| {
         let (state, flag, mut plan) = (t.word(0)?, t.word(0)?, Replay::builder(&t.context));

@@ -23,6 +23,11 @@ pub(super) struct KeptScratch {
 }
 
 impl KeptScratch {
+    /// The most operations that the next launch queues for them.
+    pub(super) fn due(&self) -> usize {
+        self.changed.len()
+    }
+
     pub(super) fn note(&mut self, old: &ScratchMemory, new: &ScratchMemory) {
         if Arc::ptr_eq(&old.sizes, &new.sizes) && Arc::ptr_eq(&old.placement, &new.placement) {
             return;

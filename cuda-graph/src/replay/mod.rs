@@ -235,7 +235,9 @@ impl Replay {
     /// As [`launch`](Self::launch), but gives `false` and queues nothing where that would wait for
     /// [room](Stream::has_room) or for the launch before. No other thread may be filling the stream.
     pub fn try_launch(&mut self, stream: &Stream) -> Result<bool> {
-        let is_ready = || Ok(stream.has_room()? && !self.must_await_status()?);
+        let outputs = self.description.rings.iter().filter(|ring| ring.kind == RingKind::Output);
+        let copies = outputs.count() + self.kept.due();
+        let is_ready = || Ok(stream.handle().has_room_after(copies)? && !self.must_await_status()?);
         match is_ready().map_err(|error: Error| error.reporting("launch a replay"))? {
             true => self.launch(stream).map(|()| true),
             false => Ok(false),

@@ -25,6 +25,11 @@ pub(crate) enum Load {
 }
 
 impl Load {
+    /// The entries of `calls` and a launch, up to all that a stream has.
+    pub(super) fn launch_after(calls: usize) -> Self {
+        Self::Calls((calls as u64).saturating_add(Self::BareLaunch.tally().entries).min(ENTRIES))
+    }
+
     #[inline]
     pub(super) fn is_launch(self) -> bool {
         matches!(self, Self::Launch | Self::BareLaunch)

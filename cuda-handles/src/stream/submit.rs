@@ -139,10 +139,20 @@ impl Stream {
 
     /// Whether a launch or an operation would be queued now without a wait for earlier work to end.
     pub fn has_room(&self) -> Result<bool> {
+        self.has_room_for(Load::Launch)
+    }
+
+    /// As [`has_room`](Self::has_room), for a launch behind this many more operations.
+    #[doc(hidden)]
+    pub fn has_room_after(&self, calls: usize) -> Result<bool> {
+        Ok(self.has_room()? && (calls == 0 || self.has_room_for(Load::launch_after(calls))?))
+    }
+
+    fn has_room_for(&self, load: Load) -> Result<bool> {
         self.context().enter(|_| {
             loop {
                 let mut open = self.0.lock()?;
-                let shortfall = self.0.in_flight.shortfall(&mut open, Load::Launch);
+                let shortfall = self.0.in_flight.shortfall(&mut open, load);
                 if shortfall.is_none() && !self.context().streams().is_paused() {
                     return Ok(true);
                 }
