@@ -112,8 +112,11 @@ fn a_read_fails_no_launch_on_it_while_the_executable_or_the_stream_is_kept() {
     run(|t| {
         let state = t.word(0)?;
         let settle = || t.context.handle().trim();
-        let kept = folding(t, &state)?;
+        let mut kept = folding(t, &state)?;
         kept.launch(&borrow_default(t)?)?;
+        let (mut other, first) = t.graph_of(Fill::new(&t.word(0)?, 0)?)?;
+        other.add(t.kernels.fold(&state, 1), &[&first])?;
+        assert!(matches!(kept.update_or_rebuild(&other)?, Applied::Rebuilt(_)));
         state.to_vec()?;
         settle()?;
         beside_a_read(t, || kept.launch(&borrow_default(t)?))?;

@@ -387,6 +387,29 @@ fn a_replay_that_has_outgrown_the_arena_shares_one_again_when_it_is_next_asked_f
 }
 
 #[test]
+fn hits_do_not_repeat_a_move_to_the_shared_arena_for_which_there_is_no_memory() {
+    let mut options = Options::default();
+    options.device_memory = 256 * MIB;
+    on_sim(options, |t, sim| {
+        let (x, mut cache) =
+            (t.word(1)?, ReplayCache::new(CacheBudget { replays: 3, bytes: usize::MAX }));
+        let build = || {
+            let mut plan = Replay::builder(&t.context);
+            let len = plan.parameter("len", WORDS);
+            Ok((plan.program(|p| relay(t, p, &x, 2, len))?, len))
+        };
+        let (replay, &len) = cache.get_or_build(&0, build)?;
+        // SAFETY: each kernel is told the lengths of its buffers.
+        unsafe { replay.rebind().set(len, 70 * WORDS) }.apply()?;
+        let mut failures = || cache.get_or_build(&0, build).map(|_| sim.failed_calls().len());
+        let first = failures()?;
+        assert!(first > 0);
+        assert_eq!([failures()?, failures()?], [first; 2]);
+        Ok(())
+    });
+}
+
+#[test]
 fn an_instance_has_an_arena_of_its_own() {
     run(|t| {
         let x = t.word(1)?;

@@ -5,7 +5,7 @@ use std::{
     fmt,
     hash::Hash,
     mem,
-    sync::Arc,
+    sync::{Arc, Weak},
 };
 
 use cuda_handles::{OwnerId, Result, recoverably};
@@ -62,6 +62,17 @@ struct Entry<P> {
     /// What it has in the tally.
     sizes: FxHashMap<OwnerId, usize>,
     executable_bytes: usize,
+    /// The last arena of its own that a look-up tried to move it out of.
+    tried: Weak<Arena>,
+}
+
+impl<P> Entry<P> {
+    /// Whether a rebind has made it outgrow the shared arena since this was last asked. A move that fails
+    /// is slow, so no later hit repeats it.
+    fn has_outgrown(&mut self) -> bool {
+        let own = self.replay.scratch.private_arena().map(Arc::downgrade);
+        own.is_some_and(|own| !mem::replace(&mut self.tried, own).ptr_eq(&self.tried))
+    }
 }
 
 /// The owners of all entries, with how many have each.
@@ -167,10 +178,10 @@ impl<K: Hash + Eq + Clone, P> ReplayCache<K, P> {
         build: impl FnOnce() -> Result<(Replay, P)>,
     ) -> Result<(&mut Replay, &P)> {
         let now = self.stats.hits + self.stats.misses + 1;
-        let entry = if let Some(Entry { replay, .. }) = self.entries.get(key) {
+        let entry = if let Some(entry) = self.entries.get_mut(key) {
             self.stats.hits += 1;
-            // A rebind has made it outgrow the arena.
-            if replay.scratch.is_private() && self.share_arena(&replay.context().clone(), None) {
+            let outgrown = entry.has_outgrown().then(|| entry.replay.context().clone());
+            if outgrown.is_some_and(|context| self.share_arena(&context, None)) {
                 self.tally.taken_at = 0;
             }
             let entry = self.entries.get_mut(key).expect("it has just been found");
@@ -186,6 +197,7 @@ impl<K: Hash + Eq + Clone, P> ReplayCache<K, P> {
                 used_at: now,
                 sizes: FxHashMap::default(),
                 executable_bytes: 0,
+                tried: Weak::new(),
             };
             self.make_room(&mut new);
             self.recency.insert(now, key.clone());
