@@ -1,6 +1,6 @@
 //! The edges that a program's statements get, and when a rebind needs more.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use cuda_graph::{flow::Label, *};
 use cuda_suite::{PTX, Rig, edges_of, eventually, folded, mixed, refused, run, run_without_races};
@@ -138,6 +138,38 @@ fn nothing_is_inferred_to_run_beside_a_conditional_node() {
             Replay::builder(&t.context).program(|p| p.parallel(|all| all.branch(around)))?;
         let ends = edges_of(&within.to_dot()?).into_iter().map(|(from, to, _)| (from, to));
         assert_eq!(Vec::from_iter(ends), [(0, 1), (1, 2), (2, 3), (3, 6)]);
+        Ok(())
+    });
+}
+
+#[test]
+fn at_most_three_chains_run_together_where_one_has_a_conditional_node() {
+    run(|t| {
+        let (all, [a, b, taken]) = (words::<8>(t), std::array::from_fn(|_| t.word(1).unwrap()));
+        let mut wired = Replay::builder(&t.context);
+        for word in [&a, &b] {
+            let fold = Operation::from(t.kernels.fold(word, 1));
+            wired.add(move |_| Ok(fold.clone()), &[]);
+        }
+        let wired = wired.build()?;
+        let mut replay = Replay::builder(&t.context).program(|p| {
+            p.parallel(|parts| {
+                parts.branch(|p| p.include(&wired))?;
+                all.iter().try_for_each(|word| {
+                    parts.branch(|p| p.if_then(&taken, |p| p.run(t.kernels.fold(word, 1))))
+                })
+            })
+        })?;
+        // Two steps, and a helper and a conditional node for each branch. No two edges start or end together.
+        let edges = edges_of(&replay.to_dot()?);
+        let starts = HashSet::<_>::from_iter(edges.iter().map(|edge| edge.0));
+        let ends = HashSet::<_>::from_iter(edges.iter().map(|edge| edge.1));
+        assert_eq!([edges.len(), starts.len(), ends.len()], [2 + 2 * all.len() - 3; 3]);
+
+        replay.launch(&t.stream)?;
+        for (word, first) in all.iter().zip(0..).chain([(&a, 1), (&b, 1)]) {
+            assert_eq!(word.to_vec()?, [folded(first, [1])]);
+        }
         Ok(())
     });
 }

@@ -129,7 +129,7 @@ impl Generator {
     /// The lengths of the logs show whether a branch follows the fork, and the join the branch.
     fn parallel(&mut self, scope: &Scope, block: &mut Block) {
         let (mut branches, mut joins) = (Vec::new(), Vec::new());
-        for _ in 0..self.rng.usize(..4) {
+        for _ in 0..self.rng.usize(..if scope.is_parallel { 4 } else { 6 }) {
             let log = self.log();
             let mut branch = self.block(&Scope { is_parallel: true, log, ..scope.clone() });
             if self.rng.bool() {

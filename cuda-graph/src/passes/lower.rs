@@ -7,6 +7,7 @@
 //!   checkpoint that began in the same body. So a graph nests at most one level deeper than its program.
 //! - A do-while that nothing can skip starts from its condition's initial value. The loop around it
 //!   restores that at the end of each pass.
+//! - A parallel part that has a loop or a branch becomes at most [`MAX_CHAINS`] chains, with nothing side by side in them.
 
 use std::mem;
 
@@ -16,8 +17,8 @@ use crate::{
     base::id::ConditionIndex,
     op::ConditionalKind,
     program::{
-        Checkpoint, Dependency, Helper, MAX_SETTERS, MAX_TESTS, NodeId, Op, Program, Region, Rule,
-        Setter, StepId, WordId,
+        Cause, Checkpoint, Dependency, Helper, MAX_CHAINS, MAX_SETTERS, MAX_TESTS, NodeId, Op,
+        Program, Region, Rule, Setter, StepId, WordId,
     },
 };
 
@@ -114,6 +115,8 @@ struct Lowering<'a> {
     left: Option<Checkpoint>,
     /// The do-while loops that the innermost loop must arm for its next pass.
     to_arm: Vec<Setter>,
+    /// Whether this place is in a parallel part that has a loop or a branch.
+    is_in_chain: bool,
 }
 
 /// Whether it leaves a node, where there are no checkpoints.
@@ -121,11 +124,15 @@ fn runs(op: &Op) -> bool {
     matches!(op, Op::Step(_) | Op::While(_) | Op::DoWhile(_))
 }
 
+fn has_condition(op: &Op) -> bool {
+    matches!(op, Op::IfElse(_) | Op::Switch(_) | Op::While(_) | Op::DoWhile(_))
+}
+
 /// The steps of `prelude` come first, and run even in a launch that starts stopped.
 pub(crate) fn lower(source: &Program, prelude: &[StepId], target: Target) -> Program {
     let (mut out, held, left, to_arm) = <(Program, _, _, _)>::default();
     let items = prelude.iter().map(|&step| out.add(Op::Step(step), Vec::new())).collect();
-    let mut lowering = Lowering { source, target, out, held, left, to_arm };
+    let mut lowering = Lowering { source, target, out, held, left, to_arm, is_in_chain: false };
     let mut line = Line { items, may_be_stopped: target.may_be_stopped, ..Line::default() };
     lowering.extend(&mut line, &source.root);
     let root =
@@ -153,8 +160,11 @@ impl Lowering<'_> {
             match *op {
                 Op::Step(_) => self.work(line, |this| this.out.add(op.clone(), Vec::new())),
                 Op::Wired => self.work(line, |this| this.wired(&bodies[0])),
+                Op::Parallel if self.is_in_chain => {
+                    bodies.iter().for_each(|body| self.extend(line, body))
+                }
                 Op::Parallel if source.any_within(node, &mut |it| runs(&source[it].op)) => {
-                    self.work(line, |this| this.parallel(bodies))
+                    self.work(line, |this| this.parallel(node))
                 }
                 Op::IfElse(word) => {
                     let then = ("if".into(), Rule::NonZero(word), &bodies[0]);
@@ -214,20 +224,31 @@ impl Lowering<'_> {
             let (node, copy) =
                 (&self.source[step], self.out.add(self.source[step].op.clone(), Vec::new()));
             let moved = |&it: &Dependency| Dependency { from: copies[&it.from], ..it };
-            self.out[copy].after = node.after.iter().map(moved).collect();
+            let next = |&from: &NodeId| Dependency { from, cause: Cause::Width };
+            self.out[copy].after = match self.is_in_chain {
+                true => body.last().map(next).into_iter().collect(),
+                false => node.after.iter().map(moved).collect(),
+            };
             copies.insert(step, copy);
             body.push(copy);
         }
         self.out.add(Op::Wired, vec![body])
     }
 
-    fn parallel(&mut self, branches: &[Region]) -> NodeId {
-        let held = mem::take(&mut self.held);
-        let mut branches: Vec<_> =
-            branches.iter().map(|region| self.line(region, 0).items).collect();
-        self.held = held;
-        branches.retain(|items| !items.is_empty());
-        self.out.add(Op::Parallel, branches)
+    fn parallel(&mut self, node: NodeId) -> NodeId {
+        let (source, held) = (self.source, mem::take(&mut self.held));
+        let has =
+            |node, test: fn(&Op) -> bool| source.any_within(node, &mut |it| test(&source[it].op));
+        self.is_in_chain = has(node, has_condition);
+        let width = if self.is_in_chain { MAX_CHAINS } else { usize::MAX };
+        let branches = source[node].bodies.iter().filter(|all| all.iter().any(|&it| has(it, runs)));
+        let mut lines = Vec::<Line>::new();
+        for (index, branch) in branches.enumerate() {
+            lines.extend((index < width).then(Line::default));
+            self.extend(&mut lines[index % width], branch);
+        }
+        (self.held, self.is_in_chain) = (held, false);
+        self.out.add(Op::Parallel, lines.into_iter().map(|line| line.items).collect())
     }
 
     /// Prepares for a loop or a branch, and returns whether it belongs in a guard.

@@ -102,6 +102,20 @@ fn loops_in_parallel_branches_test_nothing() {
 }
 
 #[test]
+fn a_parallel_part_with_a_loop_becomes_three_chains_and_one_without_stays_whole() {
+    let w = Writer::default();
+    let wide = |first| {
+        let inner = w.node(Op::Parallel, [&[w.step(2)], &[w.step(3)]]);
+        w.node(Op::Parallel, [&[first], &[], &[w.step(1)], &[inner], &[w.step(4)], &[w.step(5)]])
+    };
+    assert_eq!(
+        w.lowered(&[wide(w.do_while(0, &[w.step(0)])), wide(w.step(0))]),
+        "parallel { while c0 { s0 [c0=w0] } s4 | s1 s5 | s2 s3 } \
+         parallel { s0 | s1 | parallel { s2 | s3 } | s4 | s5 }"
+    );
+}
+
+#[test]
 fn a_switch_becomes_ifs_where_the_driver_has_none() {
     let w = Writer::default();
     let switch = [w.node(Op::Switch(WordId(0)), [&[w.step(0)], &[], &[w.step(1)]])];

@@ -22,6 +22,9 @@ pub(crate) use self::{
 };
 use crate::{base::id::ConditionIndex, op::ConditionalKind};
 
+/// The most chains that run side by side where one has a conditional node. Wider graphs have hung on the device.
+pub(crate) const MAX_CHAINS: usize = 3;
+
 /// A node's place in the table of its program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct NodeId(pub(crate) usize);
