@@ -1,4 +1,4 @@
-//! Scenarios that end or ruin their process. The suite runs each in one of its own.
+//! Scenarios that end or ruin their process, or hold up its cleanup thread. The suite runs each in one of its own.
 #![allow(unsafe_code)]
 
 use std::{
@@ -9,6 +9,7 @@ use std::{
     sync::{
         Arc, Mutex, OnceLock,
         atomic::{AtomicUsize, Ordering::SeqCst},
+        mpsc,
     },
     task::{self, Poll, Waker},
     thread,
@@ -128,6 +129,44 @@ fn fault(rig: Rig) -> Outcome {
     Ok(flush()?)
 }
 
+/// Has the cleanup thread run `action`, before all that is dropped later.
+fn hold_up_cleanup(rig: &Rig, action: impl FnOnce() + Send + Sync + 'static) -> Result<()> {
+    let (begun, has_begun) = mpsc::channel();
+    let owner = OnDrop::new(move || {
+        begun.send(()).unwrap();
+        action();
+    });
+    drop(rig.graph_of(Operation::empty().keep(Arc::new(owner)))?);
+    has_begun.recv_timeout(Duration::from_secs(20)).unwrap();
+    Ok(())
+}
+
+/// Cleanup is further behind than a call waits for it before it has failed.
+fn slow_cleanup(rig: Rig) -> Outcome {
+    let pause = || thread::sleep(Duration::from_secs(3));
+    let dropped = rig.fifths(3)?;
+    hold_up_cleanup(&rig, pause)?;
+    drop(dropped);
+    assert!(!rig.fifths(3)?.is_empty());
+
+    let mut graph = Graph::new(&rig.context)?;
+    let (word, ready) = graph.allocate::<u32>(1, &[])?;
+    graph.free(&word, &[&ready])?;
+    let dropped = graph.instantiate()?;
+    hold_up_cleanup(&rig, pause)?;
+    drop(dropped);
+    graph.instantiate()?.launch(&rig.stream)?;
+    Ok(rig.stream.synchronize()?)
+}
+
+fn blocked_cleanup(rig: Rig) -> Outcome {
+    let (mutex, _held) = (Arc::new(Mutex::new(())), rig.fifths(3)?);
+    let (_guard, theirs) = (mutex.lock().unwrap(), mutex.clone());
+    hold_up_cleanup(&rig, move || drop(theirs.lock()))?;
+    refused(rig.fifths(3), ErrorKind::OutOfMemory, &["MiB free", "release the lock"]);
+    Ok(())
+}
+
 #[cfg(unix)]
 fn fork(rig: Rig) -> Outcome {
     let (state, pinned) = (rig.word(0)?, PinnedBuffer::<u32>::zeroed(&rig.context, 1)?);
@@ -173,8 +212,10 @@ fn main() -> Outcome {
         Some("abrupt") => exit_abruptly(rig()?),
         Some("copy") => exit_with_a_copy_queued(),
         Some("fault") => fault(rig()?),
+        Some("slow") => slow_cleanup(rig()?),
+        Some("blocked") => blocked_cleanup(rig()?),
         #[cfg(unix)]
         Some("fork") => fork(rig()?),
-        _ => Err("usage: teardown exit|abrupt|copy|fault|fork".into()),
+        _ => Err("usage: teardown exit|abrupt|copy|fault|slow|blocked|fork".into()),
     }
 }

@@ -53,10 +53,16 @@ impl Gate {
         unsafe { &*ptr::with_exposed_provenance(self.0.address() as usize) }
     }
 
-    /// Also asserts that the gate held until now, so that nothing since has waited for the stream.
+    /// It opens by itself after 30 s, which shows that something has waited for the stream.
+    #[track_caller]
+    pub fn assert_holds(&self) {
+        assert_eq!(self.flags()[1].load(SeqCst), 0, "something waited for the held stream");
+    }
+
+    /// Also asserts that the gate held until now.
     #[track_caller]
     pub fn open(self) {
-        assert_eq!(self.flags()[1].load(SeqCst), 0, "something waited for the held stream");
+        self.assert_holds();
     }
 
     /// Opens while `call` runs, and asserts that this waited for it.

@@ -193,6 +193,13 @@ impl Rig {
         Gate::close_raw(self, std::ptr::null_mut())
     }
 
+    /// This many fifths of the device. The test fills the elements that it uses.
+    pub fn fifths(&self, count: usize) -> Result<DeviceBuffer<u32>> {
+        let len = self.context.handle().total_memory() / 5 * count / size_of::<u32>();
+        // SAFETY: no test reads an element that it has not filled.
+        unsafe { DeviceBuffer::uninit(&self.context, len) }
+    }
+
     /// One word on the device.
     pub fn word(&self, value: u32) -> Result<DeviceBuffer<u32>> {
         DeviceBuffer::from_slice(&self.context, &[value])

@@ -267,7 +267,9 @@ impl Program<'_> {
         let dead = self.probes.iter().enumerate().filter(|(version, _)| !alive.contains(version));
         dead.for_each(|(_, probe)| probe.assert_cleaned_up());
         flush()?;
-        assert_eq!(alive.into_iter().find(|&version| self.probes[version].is_released()), None);
+        let released = alive.into_iter().find(|&version| self.probes[version].is_released());
+        self.in_flight.1.iter().for_each(Gate::assert_holds);
+        assert_eq!(released, None);
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! The end of a process, a fork and a device fault: the scenarios of `teardown.rs`.
+//! The end of a process, a fork, a device fault and a cleanup thread that is held up: the scenarios of `teardown.rs`.
 
 use std::{env, process::Command};
 
@@ -29,6 +29,16 @@ fn a_later_exit_handler_can_wait_for_a_stream_that_has_a_copy_queued() {
 #[test]
 fn after_a_trap_each_wait_reports_it_and_each_drop_returns() {
     ends_quietly("fault");
+}
+
+#[test]
+fn an_allocation_and_an_instantiation_wait_for_cleanup_that_is_seconds_behind() {
+    ends_quietly("slow");
+}
+
+#[test]
+fn an_allocation_fails_and_does_not_hang_if_its_thread_blocks_an_owners_drop() {
+    ends_quietly("blocked");
 }
 
 #[test]

@@ -1,31 +1,20 @@
 //! A device that is full, or that has no memory pools.
 
-use std::{
-    sync::{Arc, Mutex},
-    thread,
-    time::Duration,
-};
+use std::{thread, time::Duration};
 
 use cuda_graph::{transfer::copy, *};
-use cuda_suite::{OnDrop, Rig, folded, refused, run, run_without_pools};
-
-/// This many fifths of the device.
-fn fifths(t: &Rig, count: usize) -> Result<DeviceBuffer<u32>> {
-    let len = t.context.handle().total_memory() / 5 * count / size_of::<u32>();
-    // SAFETY: each test fills the elements that it uses.
-    unsafe { DeviceBuffer::uninit(&t.context, len) }
-}
+use cuda_suite::{OnDrop, folded, refused, run, run_without_pools};
 
 #[test]
 fn an_allocation_waits_for_the_work_that_holds_dropped_memory() {
     run(|t| {
         for is_graph in [false, true] {
-            let (fill, gate) = (Fill::new(&fifths(t, 3)?.slice(..1)?, 1)?, t.gate()?);
+            let (fill, gate) = (Fill::new(&t.fifths(3)?.slice(..1)?, 1)?, t.gate()?);
             match is_graph {
                 true => t.exec_of(fill)?.0.launch(&t.stream)?,
                 false => t.exec_of(&fill).and_then(|_| t.stream.submit(fill))?,
             }
-            assert!(!gate.open_during(|| fifths(t, 3))?.is_empty());
+            assert!(!gate.open_during(|| t.fifths(3))?.is_empty());
         }
         Ok(())
     });
@@ -36,7 +25,7 @@ fn an_allocation_takes_back_what_an_executable_has_superseded() {
     run(|t| {
         let (mut exec, node) = t.exec_of(Fill::new(&t.word(0)?, 0)?)?;
         for step in 0..8 {
-            let word = fifths(t, 2)?.slice(..1)?;
+            let word = t.fifths(2)?.slice(..1)?;
             exec.update_node(&node, Fill::new(&word, step)?)?;
             assert_eq!(t.after(&exec, &word)?, [step]);
         }
@@ -47,24 +36,10 @@ fn an_allocation_takes_back_what_an_executable_has_superseded() {
 #[test]
 fn an_allocation_that_nothing_can_help_fails_without_waiting_for_other_work() {
     run(|t| {
-        let (_held, state, gate) = (fifths(t, 3)?, t.word(0)?, t.gate()?);
+        let (_held, state, gate) = (t.fifths(3)?, t.word(0)?, t.gate()?);
         t.stream.submit(t.kernels.fold(&state, 1))?;
-        refused(fifths(t, 3), ErrorKind::OutOfMemory, &["MiB free", "MiB held", "MiB cached"]);
+        refused(t.fifths(3), ErrorKind::OutOfMemory, &["MiB free", "MiB held", "MiB cached"]);
         gate.open();
-        Ok(())
-    });
-}
-
-#[test]
-fn an_allocation_fails_and_does_not_hang_if_its_thread_blocks_an_owners_drop() {
-    run(|t| {
-        let (mutex, _held) = (Arc::new(Mutex::new(())), fifths(t, 3)?);
-        let (guard, theirs) = (mutex.lock().unwrap(), mutex.clone());
-        let owner = Arc::new(OnDrop::new(move || drop(theirs.lock())));
-        t.stream.submit(Operation::empty().keep(owner))?;
-        t.stream.synchronize()?;
-        refused(fifths(t, 3), ErrorKind::OutOfMemory, &["MiB free", "release the lock"]);
-        drop(guard);
         Ok(())
     });
 }
@@ -72,12 +47,12 @@ fn an_allocation_fails_and_does_not_hang_if_its_thread_blocks_an_owners_drop() {
 #[test]
 fn an_allocation_waits_for_a_slow_drop_that_holds_memory() {
     run(|t| {
-        let held = fifths(t, 3)?;
+        let held = t.fifths(3)?;
         drop(t.context.foreign_owner(OnDrop::new(move || {
             thread::sleep(Duration::from_millis(200));
             drop(held);
         })));
-        assert!(!fifths(t, 3)?.is_empty());
+        assert!(!t.fifths(3)?.is_empty());
         Ok(())
     });
 }
@@ -101,7 +76,7 @@ fn a_device_without_pools_runs_all_but_graph_allocations() {
         assert_eq!(state.to_vec()?, [9]);
         refused(graph.allocate::<u32>(1, &[]), ErrorKind::Unsupported, &["pools"]);
 
-        (0..3).try_for_each(|_| fifths(t, 3).map(drop))?;
+        (0..3).try_for_each(|_| t.fifths(3).map(drop))?;
         Ok(())
     });
 }

@@ -99,17 +99,22 @@ impl Cleanup {
         if overdue().as_ref().is_some_and(|answered| !answered.load(Relaxed)) {
             return false;
         }
-        let (answered, start) = (self.ask(), Instant::now());
+        let outcome = self.flush_by(Instant::now() + patience);
+        outcome.map_err(|answered| *overdue() = Some(answered)).is_ok()
+    }
+
+    /// As [`flush`](Self::flush) until `deadline`. The error is the answer that is still to come.
+    pub(super) fn flush_by(&self, deadline: Instant) -> Result<(), Arc<AtomicBool>> {
+        let answered = self.ask();
         let mut ended = self.ended.lock().unwrap_or_else(PoisonError::into_inner);
         while !*ended && !answered.load(Relaxed) {
-            let Some(left) = patience.checked_sub(start.elapsed()) else {
-                *overdue() = Some(answered);
-                return false;
+            let Some(left) = deadline.checked_duration_since(Instant::now()) else {
+                return Err(answered);
             };
             ended =
                 self.progress.wait_timeout(ended, left).unwrap_or_else(PoisonError::into_inner).0;
         }
-        true
+        Ok(())
     }
 
     fn ask(&self) -> Arc<AtomicBool> {

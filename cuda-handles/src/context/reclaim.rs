@@ -24,7 +24,7 @@ use crate::{
 /// The driver lets go of a launch's owners up to 0.3 ms after a wait for it has returned.
 const DESTRUCTOR_LAG: Duration = Duration::from_millis(5);
 
-/// How long a call that has failed waits for work in flight, which may be waiting for its thread.
+/// How long a call that has failed waits for cleanup and for work in flight, which may be waiting for its thread.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// How often it tries again meanwhile.
@@ -149,9 +149,9 @@ impl Context {
         // Each kind can hold the other, and cleanup holds an executable back while others are destroyed.
         for _ in 0..2 {
             cleanup::await_slow_drops(Some(deadline));
-            cleanup::try_flush();
+            cleanup::flush_by(deadline);
             self.hasten_leftovers(deadline);
-            cleanup::try_flush();
+            cleanup::flush_by(deadline);
         }
     }
 
@@ -163,10 +163,14 @@ impl Context {
         mut attempt: impl FnMut() -> Result<T>,
     ) -> Result<T> {
         let mut outcome = attempt();
-        if outcome.as_ref().is_err_and(&is_in_the_way) && cleanup::try_flush() {
+        if !outcome.as_ref().is_err_and(&is_in_the_way) {
+            return outcome;
+        }
+        let give_up = Instant::now() + PATIENCE;
+        if cleanup::flush_by(give_up) {
             outcome = attempt();
             if outcome.as_ref().is_err_and(&is_in_the_way) {
-                self.await_slow_releases(Instant::now() + PATIENCE);
+                self.await_slow_releases(give_up);
                 outcome = attempt();
             }
         }
@@ -206,7 +210,8 @@ impl Context {
         };
         // Owners are looked at before they are let go, or some could slip between the two.
         let may_release = self.streams().may_release();
-        if again() {
+        // What is only cached needs no wait for a cleanup thread that is far behind.
+        if again() || cleanup::flush_by(give_up) && again() {
             return outcome;
         }
         // Cleanup may have left some of them to the streams alone.
@@ -224,7 +229,7 @@ impl Context {
             }
         }
         thread::sleep(DESTRUCTOR_LAG);
-        cleanup::try_flush();
+        cleanup::flush_by(give_up);
         self.await_slow_releases(give_up);
         let _ = recoverably(|| self.trim_caches());
         attempt()
