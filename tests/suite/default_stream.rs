@@ -136,7 +136,14 @@ fn past_launches_on_it_do_not_make_a_read_hold_up_the_blocking_streams() {
     run(|t| {
         let (state, other) = (t.word(0)?, Stream::new(&t.context)?);
         folding(t, &state)?.launch(&borrow_default(t)?)?;
-        assert_eq!(state.to_vec()?, [1]);
+        // Such a graph keeps the launches of its last executable, for the next to follow.
+        let mut graph = Graph::new(&t.context)?;
+        let taken = graph.condition("taken", 1)?;
+        let (_, body) = graph.add_if(&taken, &[])?;
+        graph.add(t.kernels.fold(&state, 1), &[&body])?;
+        graph.instantiate()?.launch(&borrow_default(t)?)?;
+        assert_eq!(state.to_vec()?, [1 + 3]);
+        let _next = graph.instantiate()?;
         t.context.handle().trim()?;
         let work = || other.submit(Fill::new(&state, 2)?).and_then(|()| other.synchronize());
         Ok(beside_a_read(t, work)?)

@@ -202,7 +202,7 @@ impl Executable {
             .expect_same(graph.handle.context().id(), "the graph")
             .map_err(blame)?;
         let successor = graph.instantiate_with(self.options.clone())?;
-        successor.follow(&self.launches()).map_err(blame)?;
+        successor.handle.succeed(&self.handle).map_err(blame)?;
         *self = successor;
         Ok(())
     }

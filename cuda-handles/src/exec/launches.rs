@@ -13,7 +13,7 @@ use crate::{
     base::{error::Result, sync::lock, this_thread},
     context::Context,
     ownership::owner::Owner,
-    stream::{DefaultLauncher, Fence, InCapture, Position, Stream, Submission},
+    stream::{Fence, InCapture, Position, Stream, Submission},
 };
 
 /// The launches that an executable has queued, from [`Executable::launches`](crate::Executable::launches). The
@@ -25,7 +25,6 @@ pub struct Launches {
     pub(crate) last: Option<Position>,
     /// What the next launch must follow.
     pub(crate) inherited: Vec<Arc<Fence>>,
-    pub(crate) default_launcher: Option<DefaultLauncher>,
 }
 
 /// An executable's launches as they come, which does not keep it alive.

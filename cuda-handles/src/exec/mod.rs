@@ -8,7 +8,7 @@ mod teardown;
 use std::{
     mem, ptr,
     sync::{
-        Arc, Mutex,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
@@ -39,7 +39,7 @@ use crate::{
         handle::{Closed, Handle, Raw},
         owner::Owner,
     },
-    stream::{InCapture, Load, Stream, Submission},
+    stream::{DefaultLauncher, InCapture, Load, Stream, Submission},
 };
 
 /// An executable graph. It holds what was attached to its source, and not the source itself.
@@ -53,6 +53,7 @@ struct Inner {
     in_use: Arc<Mutex<Launches>>,
     /// Whether the raw handle is known elsewhere, so that there may be launches beyond those.
     is_lent: Arc<AtomicBool>,
+    default_launcher: OnceLock<DefaultLauncher>,
     teardown: Teardown,
     remains: Mutex<Remains>,
     ownership: Ownership,
@@ -87,6 +88,7 @@ impl Executable {
                 raw: Raw(raw),
                 in_use,
                 is_lent: Arc::default(),
+                default_launcher: OnceLock::new(),
                 teardown,
                 remains: Mutex::default(),
                 ownership: Ownership::MADE,
@@ -125,6 +127,7 @@ impl Executable {
             raw: Raw(raw),
             in_use,
             is_lent: Arc::new(true.into()),
+            default_launcher: OnceLock::new(),
             teardown: Teardown::WhenIdle,
             remains,
             ownership,
@@ -177,8 +180,8 @@ impl Executable {
         waits: bool,
     ) -> Result<bool> {
         self.context().expect_same(stream.context().id(), "the stream")?;
-        if has_user_objects && let Some(launcher) = stream.announce_launch()? {
-            lock(&self.0.in_use).default_launcher = Some(launcher);
+        if has_user_objects {
+            stream.announce_launch(&self.0.default_launcher)?;
         }
         let mut doubt = None;
         let enqueue = |driver: &Driver, raw| {
@@ -263,10 +266,16 @@ impl Executable {
     #[doc(hidden)]
     pub fn follow(&self, earlier: &Launches) -> Result<()> {
         let fences = earlier.fences(self.context())?;
-        let launches = &mut *lock(&self.0.in_use);
-        launches.inherited.extend(fences);
-        if launches.default_launcher.is_none() {
-            launches.default_launcher.clone_from(&earlier.default_launcher);
+        lock(&self.0.in_use).inherited.extend(fences);
+        Ok(())
+    }
+
+    /// Takes the place of `earlier`, whose launches it follows and is likely to go on with.
+    #[doc(hidden)]
+    pub fn succeed(&self, earlier: &Self) -> Result<()> {
+        self.follow(&earlier.launches())?;
+        if let Some(launcher) = earlier.0.default_launcher.get() {
+            self.0.default_launcher.get_or_init(|| launcher.clone());
         }
         Ok(())
     }

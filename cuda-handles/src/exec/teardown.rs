@@ -96,8 +96,8 @@ impl Inner {
         })
     }
 
-    fn tear_down(self) {
-        lock(&self.in_use).default_launcher = None;
+    fn tear_down(mut self) {
+        self.default_launcher.take();
         if self.teardown == Teardown::AtOnce || !self.ownership.is_ours {
             return trace::released(Self::NAME, self.destroy());
         }

@@ -3,7 +3,7 @@
 
 use std::{
     ptr,
-    sync::Arc,
+    sync::{Arc, OnceLock},
     thread,
     time::{Duration, Instant},
 };
@@ -43,8 +43,8 @@ pub struct HostAccess {
     is_lent: bool,
 }
 
-/// Held by an executable that has launched user objects on the default stream, by its successors, and by
-/// that handle of the stream. While any lives, more such launches may come.
+/// Held by an executable that has launched user objects on the default stream, by those that are rebuilt from it,
+/// and by that handle of the stream. While any lives, more such launches may come.
 #[derive(Clone)]
 pub(crate) struct DefaultLauncher {
     _counted: Arc<()>,
@@ -85,17 +85,19 @@ fn reach_blocking_streams(context: &Context, driver: &Driver, patience: Patience
 }
 
 impl Stream {
-    /// Comes before a launch with user objects. The executable keeps the result.
+    /// Comes before a launch with user objects. `of_executable` lives as long as its executable is in use.
     #[inline]
-    pub(crate) fn announce_launch(&self) -> Result<Option<DefaultLauncher>> {
+    pub(crate) fn announce_launch(&self, of_executable: &OnceLock<DefaultLauncher>) -> Result<()> {
         #[cold]
-        fn announce(stream: &Stream) -> Result<DefaultLauncher> {
+        fn announce(stream: &Stream, of_executable: &OnceLock<DefaultLauncher>) -> Result<()> {
             this_thread::may_call_driver()?;
             let counted = &stream.context().streams().default_launchers;
             let launcher = || DefaultLauncher { _counted: counted.clone() };
-            Ok(stream.0.lock()?.default_launcher.get_or_insert_with(launcher).clone())
+            stream.0.lock()?.default_launcher.get_or_insert_with(launcher);
+            of_executable.get_or_init(launcher);
+            Ok(())
         }
-        if self.0.kind == Kind::Default { announce(self).map(Some) } else { Ok(None) }
+        if self.0.kind == Kind::Default { announce(self, of_executable) } else { Ok(()) }
     }
 
     /// Stands for whatever others have queued, with a fence behind it. Returns false if a poll meets a pause.
