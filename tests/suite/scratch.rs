@@ -387,9 +387,9 @@ fn a_replay_that_has_outgrown_the_arena_shares_one_again_when_it_is_next_asked_f
 }
 
 #[test]
-fn hits_do_not_repeat_a_move_to_the_shared_arena_for_which_there_is_no_memory() {
+fn a_move_to_the_shared_arena_for_which_there_is_no_memory_is_put_off_and_not_given_up() {
     let mut options = Options::default();
-    options.device_memory = 256 * MIB;
+    options.device_memory = 512 * MIB;
     on_sim(options, |t, sim| {
         let (x, mut cache) =
             (t.word(1)?, ReplayCache::new(CacheBudget { replays: 3, bytes: usize::MAX }));
@@ -398,13 +398,22 @@ fn hits_do_not_repeat_a_move_to_the_shared_arena_for_which_there_is_no_memory() 
             let len = plan.parameter("len", WORDS);
             Ok((plan.program(|p| relay(t, p, &x, 2, len))?, len))
         };
-        let (replay, &len) = cache.get_or_build(&0, build)?;
-        // SAFETY: each kernel is told the lengths of its buffers.
-        unsafe { replay.rebind().set(len, 70 * WORDS) }.apply()?;
-        let mut failures = || cache.get_or_build(&0, build).map(|_| sim.failed_calls().len());
-        let first = failures()?;
+        [0, 1].iter().try_for_each(|key| cache.get_or_build(key, build).map(drop))?;
+        for key in [0, 1] {
+            let (replay, &len) = cache.get_or_build(&key, build)?;
+            // SAFETY: each kernel is told the lengths of its buffers.
+            unsafe { replay.rebind().set(len, 50 * WORDS) }.apply()?;
+        }
+        let held = || t.context.handle().trim().map(|()| t.device_bytes() / MIB);
+        let (apart, hog) = (held()?, DeviceBuffer::<u8>::zeroed(&t.context, 250 * MIB)?);
+        let mut failures = |key| cache.get_or_build(&key, build).map(|_| sim.failed_calls().len());
+        let first = failures(0)?;
         assert!(first > 0);
-        assert_eq!([failures()?, failures()?], [first; 2]);
+        assert_eq!([failures(1)?, failures(0)?], [first; 2]);
+        drop(hog);
+        (0..256).try_for_each(|hit| failures(hit % 2).map(drop))?;
+        assert!(apart >= 200);
+        assert_eq!(held()?, 100);
         Ok(())
     });
 }

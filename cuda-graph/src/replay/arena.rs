@@ -45,9 +45,9 @@ impl ScratchMemory {
         ScratchView::Placed(&self.rooms, &self.sizes)
     }
 
-    /// Its arena, if no other replay can have that.
-    pub(super) fn private_arena(&self) -> Option<&Arc<Arena>> {
-        self.arena.as_ref().filter(|arena| self.placement.bytes > 0 && arena.latest.is_none())
+    /// Whether it has an arena that no other replay can have.
+    pub(super) fn is_private(&self) -> bool {
+        self.placement.bytes > 0 && self.arena.as_ref().is_some_and(|arena| arena.latest.is_none())
     }
 
     /// The allocation that a buffer has to itself, if any.

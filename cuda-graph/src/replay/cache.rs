@@ -5,7 +5,7 @@ use std::{
     fmt,
     hash::Hash,
     mem,
-    sync::{Arc, Weak},
+    sync::Arc,
 };
 
 use cuda_handles::{OwnerId, Result, recoverably};
@@ -13,6 +13,9 @@ use rustc_hash::FxHashMap;
 
 use super::{Replay, arena::Arena, running::Running};
 use crate::device::context::Context;
+
+/// A move to the shared arena that fails is slow, so no hit tries another for this many look-ups.
+const MOVE_PAUSE: u64 = 256;
 
 /// How much a [`ReplayCache`] keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,17 +65,6 @@ struct Entry<P> {
     /// What it has in the tally.
     sizes: FxHashMap<OwnerId, usize>,
     executable_bytes: usize,
-    /// The last arena of its own that a look-up tried to move it out of.
-    tried: Weak<Arena>,
-}
-
-impl<P> Entry<P> {
-    /// Whether a rebind has made it outgrow the shared arena since this was last asked. A move that fails
-    /// is slow, so no later hit repeats it.
-    fn has_outgrown(&mut self) -> bool {
-        let own = self.replay.scratch.private_arena().map(Arc::downgrade);
-        own.is_some_and(|own| !mem::replace(&mut self.tried, own).ptr_eq(&self.tried))
-    }
 }
 
 /// The owners of all entries, with how many have each.
@@ -151,6 +143,8 @@ pub struct ReplayCache<K, P = ()> {
     tally: Tally,
     /// One for each context whose replays have scratch buffers.
     arenas: Vec<Arc<Arena>>,
+    /// The number of the first look-up whose hit may move a replay to one of those.
+    moves_from: u64,
     /// Without the changes of the replays that are still here.
     stats: CacheStats,
 }
@@ -164,6 +158,7 @@ impl<K: Hash + Eq + Clone, P> ReplayCache<K, P> {
             budget,
             tally: Tally::default(),
             arenas: Vec::new(),
+            moves_from: 0,
             stats: CacheStats::default(),
         }
     }
@@ -178,13 +173,17 @@ impl<K: Hash + Eq + Clone, P> ReplayCache<K, P> {
         build: impl FnOnce() -> Result<(Replay, P)>,
     ) -> Result<(&mut Replay, &P)> {
         let now = self.stats.hits + self.stats.misses + 1;
-        let entry = if let Some(entry) = self.entries.get_mut(key) {
+        let entry = if let Some(Entry { replay, .. }) = self.entries.get(key) {
             self.stats.hits += 1;
-            let outgrown = entry.has_outgrown().then(|| entry.replay.context().clone());
-            if outgrown.is_some_and(|context| self.share_arena(&context, None)) {
+            // A rebind has made it outgrow the arena.
+            let moves = replay.scratch.is_private() && now >= self.moves_from;
+            if moves && self.share_arena(&replay.context().clone(), None) {
                 self.tally.taken_at = 0;
             }
             let entry = self.entries.get_mut(key).expect("it has just been found");
+            if moves && entry.replay.scratch.is_private() {
+                self.moves_from = now + MOVE_PAUSE;
+            }
             let known = self.recency.remove(&entry.used_at);
             self.recency.extend(known.map(|key| (now, key)));
             entry
@@ -197,7 +196,6 @@ impl<K: Hash + Eq + Clone, P> ReplayCache<K, P> {
                 used_at: now,
                 sizes: FxHashMap::default(),
                 executable_bytes: 0,
-                tried: Weak::new(),
             };
             self.make_room(&mut new);
             self.recency.insert(now, key.clone());
