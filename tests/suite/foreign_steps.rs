@@ -197,6 +197,27 @@ fn a_program_can_allocate_before_its_loops_and_be_resumed_there() {
 }
 
 #[test]
+fn a_block_that_allocates_and_has_a_loop_is_refused_for_the_loop() {
+    cuda_suite::run_from(sys::Version::new(12, 9), |t| {
+        let (mut plan, x, out) = (Replay::builder(&t.context), t.word(2)?, t.word(0)?);
+        let inner = Replay::builder(&t.context)
+            .program(|p| p.do_while(&x, |p| p.run(t.kernels.count_down(&x))))?;
+        let inner = std::sync::Mutex::new(inner);
+        let both = move |capture: &Capture, _: &Values| {
+            inner.lock().unwrap().capture_into(capture.stream())?;
+            step(capture, &x, 0, &out)
+        };
+        plan.capture("mlp", both, &[]);
+        let built = plan.build();
+        if !t.has_cuda(sys::Version::new(12, 9)) {
+            return Ok(built.map(drop)?);
+        }
+        refused(built, ErrorKind::Unsupported, &["`mlp`", "has conditions"]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_block_that_allocates_and_later_asks_for_more_is_told_so() {
     cuda_suite::run_from(sys::Version::new(12, 9), |t| {
         let (mut plan, x, is_warm) =

@@ -174,7 +174,7 @@ impl Definition {
     }
 
     /// As [`embed`](Self::embed), for a capture that has allocations, which the driver cannot copy. It has no
-    /// conditions and no executable, and is not used again.
+    /// executable, and is not used again.
     pub(crate) fn absorb(
         &mut self,
         root: &GraphEditor<'_>,
@@ -189,6 +189,7 @@ impl Definition {
                 format!("it allocates, which needs CUDA {FIRST_WITH_MOVES} and not {driver}");
             return Err(Error::new(ErrorKind::Unsupported, cause));
         }
+        theirs.expect_no_conditions("it cannot be embedded")?;
         let graph = &self.editor(root, place.parent);
         let after = Dependencies::of(&self.topology, &place.after);
         let (raw, inner) = child.handle.edit(|locked| {

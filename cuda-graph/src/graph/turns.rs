@@ -12,6 +12,10 @@ impl Definition {
 
     pub(super) fn expect_shareable(&self, consequence: &str) -> Result<()> {
         self.allocations.expect_none(consequence)?;
+        self.expect_no_conditions(consequence)
+    }
+
+    pub(super) fn expect_no_conditions(&self, consequence: &str) -> Result<()> {
         if self.conditions.is_empty() {
             return Ok(());
         }
