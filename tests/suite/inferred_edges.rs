@@ -160,6 +160,7 @@ fn at_most_three_chains_run_together_where_one_has_a_conditional_node() {
                 })
             })
         })?;
+        assert!(!replay.to_text().contains("not optimized"));
         // Two steps, and a helper and a conditional node for each branch. No two edges start or end together.
         let edges = edges_of(&replay.to_dot()?);
         let starts = HashSet::<_>::from_iter(edges.iter().map(|edge| edge.0));
@@ -169,6 +170,43 @@ fn at_most_three_chains_run_together_where_one_has_a_conditional_node() {
         replay.launch(&t.stream)?;
         for (word, first) in all.iter().zip(0..).chain([(&a, 1), (&b, 1)]) {
             assert_eq!(word.to_vec()?, [folded(first, [1])]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_block_with_branches_never_runs_beside_a_conditional_node() {
+    run_without_races(|t| {
+        let ([a, b, c, word], mut plan) = (words(t), Replay::builder(&t.context));
+        let (forks, kernels) = (plan.parameter("forks", 0u32), t.kernels.clone());
+        let both = [a.clone(), b.clone()];
+        let block = move |capture: &Capture, v: &Values| {
+            let side = (*v.get(forks)? == 1).then(|| capture.fork()).transpose()?;
+            capture.submit(kernels.fold(&both[0], 1))?;
+            side.as_ref().unwrap_or(capture).submit(kernels.fold(&both[1], 1))?;
+            Ok(side.map_or(Ok(()), |side| capture.join(&side))?)
+        };
+        let mut replay = plan.program(|p| {
+            p.parallel(|all| {
+                all.branch(|p| p.capture("block", block))?;
+                all.branch(|p| p.if_then(&word, |p| p.run(t.kernels.fold(&c, 1))))
+            })
+        })?;
+        // The block is node 0, its kernels are 1 and 2, and the helper is 3.
+        let ends = |replay: &Replay| {
+            let edges = edges_of(&replay.to_dot().unwrap()).into_iter();
+            HashSet::<_>::from_iter(edges.map(|(from, to, _)| (from, to)))
+        };
+        assert_eq!(ends(&replay), [(1, 2), (3, 4)].into());
+        replay.launch(&t.stream)?;
+        // SAFETY: no kernel's bounds depend on it.
+        let applied = unsafe { replay.rebind().set(forks, 1) }.apply()?;
+        assert!(matches!(applied, Applied::Rebuilt(_)));
+        assert_eq!(ends(&replay), [(0, 3), (3, 4)].into());
+        replay.launch(&t.stream)?;
+        for (word, first) in [a, b, c].iter().zip(0..) {
+            assert_eq!(word.to_vec()?, [folded(first, [1, 1])]);
         }
         Ok(())
     });

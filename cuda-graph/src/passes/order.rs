@@ -43,25 +43,28 @@ pub(crate) fn order<'a>(
 ) -> (Program, Schedule) {
     let timings = vec![Timing::default(); program.nodes.len()];
     let mut schedule = Schedule { timings, ..Schedule::default() };
-    let mut pending = vec![(program.root.clone(), Lanes::default(), infers)];
-    while let Some((region, lanes, infers)) = pending.pop() {
+    // Each region comes with the cause of its edges.
+    let cause = if infers { Cause::Accesses } else { Cause::InOrder };
+    let mut pending = vec![(program.root.clone(), Lanes::default(), cause)];
+    while let Some((region, lanes, cause)) = pending.pop() {
         let (number, depth) = (schedule.regions.len(), lanes.depth + 1);
         let is_wired = lanes.parent.is_some_and(|parent| program[parent].op == Op::Wired);
+        let infers = cause == Cause::Accesses;
         schedule.regions.push(lanes);
         for &node in &region {
             schedule.timings[node.0].region = number;
             let lanes = Lanes { parent: Some(node), depth, ..Lanes::default() };
-            let is_conditional = &mut |it: NodeId| matches!(program[it].op, Op::Conditional(..));
-            let infers = infers
-                && !(program[node].op == Op::Parallel && program.any_within(node, is_conditional));
+            let is_chain =
+                infers && program[node].op == Op::Parallel && program.has_conditional(node);
+            let cause = if is_chain { Cause::Width } else { cause };
             pending.extend(
-                program[node].bodies.iter().map(|body| (body.clone(), lanes.clone(), infers)),
+                program[node].bodies.iter().map(|body| (body.clone(), lanes.clone(), cause)),
             );
         }
         if !is_wired {
             let known = region.iter().filter(|_| infers && region.len() > 1);
             let known = Vec::from_iter(known.map(|&node| summary(&program, node, &accesses)));
-            order_region(&mut program, &mut schedule, &region, &known);
+            order_region(&mut program, &mut schedule, &region, &known, cause);
         }
     }
     (program, schedule)
@@ -73,6 +76,7 @@ fn order_region(
     schedule: &mut Schedule,
     region: &[NodeId],
     accesses: &[Cow<'_, Accesses>],
+    cause: Cause,
 ) {
     let Schedule { timings, regions, has_branches } = schedule;
     let Some(Lanes { lanes, .. }) = regions.last_mut() else { return };
@@ -99,11 +103,8 @@ fn order_region(
             candidates.iter().any(|other| timings[other.0].start.covers(timings[from.0].end()))
         };
         let dependency = |&from: &NodeId| {
-            let cause = match timings[from.0].lane == lane && is_crowded {
-                true => Cause::Width,
-                false if accesses.is_empty() => Cause::InOrder,
-                false => Cause::Accesses,
-            };
+            let cause =
+                if timings[from.0].lane == lane && is_crowded { Cause::Width } else { cause };
             earlier.iter().copied().find(|it| it.from == from).unwrap_or(Dependency { from, cause })
         };
         program[node].after =

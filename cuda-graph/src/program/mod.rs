@@ -150,6 +150,11 @@ impl Program {
         nodes
     }
 
+    /// Whether `node` is a conditional one, or has one within it.
+    pub(crate) fn has_conditional(&self, node: NodeId) -> bool {
+        self.any_within(node, &mut |it| matches!(self[it].op, Op::Conditional(..)))
+    }
+
     /// Whether `test` holds for `node` or for one within it.
     pub(crate) fn any_within(&self, node: NodeId, test: &mut impl FnMut(NodeId) -> bool) -> bool {
         test(node) || self[node].bodies.iter().flatten().any(|&inner| self.any_within(inner, test))
