@@ -119,6 +119,27 @@ fn one_slot_is_enough_when_pinned_memory_has_run_out() {
 }
 
 #[test]
+fn a_copy_does_not_try_every_slot_that_there_is_no_memory_for() {
+    on_sim(Options::default(), |t, sim| {
+        let (source, device) = (vec![7u8; 12 << 20], DeviceBuffer::zeroed(&t.context, 12 << 20)?);
+        copy(&source[..1 << 20], &device.slice(..1 << 20)?, None)?;
+        let attempts = |call: &dyn Fn() -> bool| {
+            for function in ["cuMemCreate", "cuMemHostAlloc"].repeat(500) {
+                sim.fail_next(function, CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+            }
+            assert!(call());
+            1000 - sim.cancel_failures()
+        };
+        // It has 14 chunks, each of which could have a slot.
+        let all = attempts(&|| copy(&source, &device, Some(&t.stream)).is_ok());
+        let one = attempts(&|| PinnedBuffer::<u8>::zeroed(&t.context, 4 << 20).is_err());
+        assert!((1..7 * one).contains(&all), "{one} and {all}");
+        assert!(device.to_vec()? == source);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_copy_without_a_stream_has_ended_when_it_returns_even_if_a_wait_fails() {
     for code in [CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, FAILURE] {
         on_sim(Options::default(), |t, sim| {

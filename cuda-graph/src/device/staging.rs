@@ -149,9 +149,14 @@ impl StagingRing {
         let missing = count - slots.len();
         part.count += missing;
         drop(part);
-        // Each must be tried, since a failure takes back only its own count.
-        let made: Vec<_> = (0..missing).map(|_| self.grow(context, stream)).collect();
-        match made.into_iter().try_for_each(|slot| slot.map(|slot| slots.push(slot))) {
+        let mut untried = 0..missing;
+        let made =
+            untried.try_for_each(|_| self.grow(context, stream).map(|slot| slots.push(slot)));
+        if !untried.is_empty() {
+            // A failure takes back only its own count.
+            lock(&self.ahead).count -= untried.len();
+        }
+        match made {
             Err(error) if error.kind() != ErrorKind::OutOfMemory => Err(error),
             _ => Ok(if slots.len() < least { Vec::new() } else { slots }),
         }
