@@ -409,9 +409,9 @@ fn a_move_to_the_shared_arena_for_which_there_is_no_memory_is_put_off_and_not_gi
         let mut failures = |key| cache.get_or_build(&key, build).map(|_| sim.failed_calls().len());
         let first = failures(0)?;
         assert!(first > 0);
-        assert_eq!([failures(1)?, failures(0)?], [first; 2]);
+        assert_eq!([failures(0)?, failures(0)?], [first; 2]);
         drop(hog);
-        (0..256).try_for_each(|hit| failures(hit % 2).map(drop))?;
+        (0..256).try_for_each(|_| failures(0).map(drop))?;
         assert!(apart >= 200);
         assert_eq!(held()?, 100);
         Ok(())

@@ -14,8 +14,8 @@ use rustc_hash::FxHashMap;
 use super::{Replay, arena::Arena, running::Running};
 use crate::device::context::Context;
 
-/// A move to the shared arena that fails is slow, so no hit tries another for this many look-ups.
-const MOVE_PAUSE: u64 = 256;
+/// A move to the shared arena that fails is slow, so this many hits of its replay try no other.
+const MOVE_PAUSE: u8 = 255;
 
 /// How much a [`ReplayCache`] keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +65,8 @@ struct Entry<P> {
     /// What it has in the tally.
     sizes: FxHashMap<OwnerId, usize>,
     executable_bytes: usize,
+    /// How many more hits leave it in an arena of its own.
+    move_pause: u8,
 }
 
 /// The owners of all entries, with how many have each.
@@ -143,8 +145,6 @@ pub struct ReplayCache<K, P = ()> {
     tally: Tally,
     /// One for each context whose replays have scratch buffers.
     arenas: Vec<Arc<Arena>>,
-    /// The number of the first look-up whose hit may move a replay to one of those.
-    moves_from: u64,
     /// Without the changes of the replays that are still here.
     stats: CacheStats,
 }
@@ -158,7 +158,6 @@ impl<K: Hash + Eq + Clone, P> ReplayCache<K, P> {
             budget,
             tally: Tally::default(),
             arenas: Vec::new(),
-            moves_from: 0,
             stats: CacheStats::default(),
         }
     }
@@ -173,17 +172,18 @@ impl<K: Hash + Eq + Clone, P> ReplayCache<K, P> {
         build: impl FnOnce() -> Result<(Replay, P)>,
     ) -> Result<(&mut Replay, &P)> {
         let now = self.stats.hits + self.stats.misses + 1;
-        let entry = if let Some(Entry { replay, .. }) = self.entries.get(key) {
+        let entry = if let Some(Entry { replay, move_pause, .. }) = self.entries.get(key) {
             self.stats.hits += 1;
             // A rebind has made it outgrow the arena.
-            let moves = replay.scratch.is_private() && now >= self.moves_from;
+            let moves = replay.scratch.is_private() && *move_pause == 0;
             if moves && self.share_arena(&replay.context().clone(), None) {
                 self.tally.taken_at = 0;
             }
             let entry = self.entries.get_mut(key).expect("it has just been found");
-            if moves && entry.replay.scratch.is_private() {
-                self.moves_from = now + MOVE_PAUSE;
-            }
+            entry.move_pause = match entry.replay.scratch.is_private() {
+                true => entry.move_pause.checked_sub(1).unwrap_or(MOVE_PAUSE),
+                false => 0,
+            };
             let known = self.recency.remove(&entry.used_at);
             self.recency.extend(known.map(|key| (now, key)));
             entry
@@ -196,6 +196,7 @@ impl<K: Hash + Eq + Clone, P> ReplayCache<K, P> {
                 used_at: now,
                 sizes: FxHashMap::default(),
                 executable_bytes: 0,
+                move_pause: 0,
             };
             self.make_room(&mut new);
             self.recency.insert(now, key.clone());
