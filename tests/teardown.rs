@@ -17,7 +17,9 @@ use std::{
 };
 
 use cuda_graph::*;
-use cuda_suite::{Gate, OnDrop, Outcome, Probe, Rig, eventually, refused, test_driver};
+use cuda_suite::{
+    Gate, OnDrop, Outcome, Probe, Rig, Traffic, eventually, on_sim, refused, test_driver,
+};
 
 /// Has a loop, a block, an input and an output, and a launch in flight.
 fn launched_replay(rig: &Rig) -> Result<(Replay, Completion<Outputs>)> {
@@ -167,6 +169,27 @@ fn blocked_cleanup(rig: Rig) -> Outcome {
     Ok(())
 }
 
+/// Leftovers have a thread of their own, so they are taken back all the same.
+fn leftovers_beside_blocked_cleanup() -> Outcome {
+    let mut options = cuda_sim::Options::default();
+    options.memory_pools = false;
+    on_sim(options, |rig, _| {
+        rig.context.set_memory_budget(usize::MAX);
+        let (mutex, dropped) = (Arc::new(Mutex::new(())), rig.fifths(3)?);
+        let traffic = Traffic { streams: 1, milliseconds: 50, limit: Duration::from_secs(40) };
+        traffic.beside(rig, || {
+            drop(dropped);
+            flush()?;
+            let (_guard, theirs) = (mutex.lock().unwrap(), mutex.clone());
+            hold_up_cleanup(rig, move || drop(theirs.lock()))?;
+            assert!(!rig.fifths(3)?.is_empty());
+            Ok(())
+        })?;
+        Ok(())
+    });
+    Ok(())
+}
+
 #[cfg(unix)]
 fn fork(rig: Rig) -> Outcome {
     let (state, pinned) = (rig.word(0)?, PinnedBuffer::<u32>::zeroed(&rig.context, 1)?);
@@ -214,8 +237,9 @@ fn main() -> Outcome {
         Some("fault") => fault(rig()?),
         Some("slow") => slow_cleanup(rig()?),
         Some("blocked") => blocked_cleanup(rig()?),
+        Some("leftovers") => leftovers_beside_blocked_cleanup(),
         #[cfg(unix)]
         Some("fork") => fork(rig()?),
-        _ => Err("usage: teardown exit|abrupt|copy|fault|slow|blocked|fork".into()),
+        _ => Err("usage: teardown exit|abrupt|copy|fault|slow|blocked|leftovers|fork".into()),
     }
 }

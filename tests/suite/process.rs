@@ -42,6 +42,11 @@ fn an_allocation_fails_and_does_not_hang_if_its_thread_blocks_an_owners_drop() {
 }
 
 #[test]
+fn an_allocation_takes_back_leftovers_while_cleanup_is_blocked() {
+    ends_quietly("leftovers");
+}
+
+#[test]
 #[cfg(unix)]
 fn a_forked_child_gets_errors_and_can_drop_everything() {
     ends_quietly("fork");

@@ -38,8 +38,8 @@ impl Graph {
     /// can change.
     ///
     /// A graph with [conditions](Self::condition) or [allocations](Self::allocate) has one executable at a
-    /// time. If the one before has just been dropped, this can wait up to 10 s for the work in flight. That happens
-    /// only if the driver is slow to [destroy](Executable::close) that one, and it cannot be reused.
+    /// time. If the one before has just been dropped, this can wait 10 s for a cleanup thread that is behind, or for the
+    /// work in flight. The latter happens only if the driver is slow to [destroy](Executable::close) that one, and it cannot be reused.
     pub fn instantiate(&self) -> Result<Executable> {
         self.instantiate_with(InstantiateOptions::new())
     }

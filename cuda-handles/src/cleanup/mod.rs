@@ -12,7 +12,7 @@ pub use self::process::flush;
 pub(crate) use self::{
     helper::{SLOW_DROP, await_slow_drops, delegate},
     process::{
-        FLUSH_PATIENCE, ReleaseThread, defer, flush_by, is_exiting, on_exit, push, retry, start,
+        FLUSH_PATIENCE, ReleaseThread, catches_up, defer, is_exiting, on_exit, push, retry, start,
         try_flush, unless_exiting, watch, watch_closely,
     },
     thread::{Job, JobSpace, Watch, Watching},

@@ -178,11 +178,11 @@ pub(crate) fn try_flush() -> bool {
         && CLEANUP.get().is_none_or(|cleanup| cleanup.flush_within(FLUSH_PATIENCE))
 }
 
-/// As [`try_flush`], for a call that would fail otherwise: it waits until `deadline`, however far behind the thread is.
-pub(crate) fn flush_by(deadline: Instant) -> bool {
-    try_flush()
-        || this_thread::may_block().is_ok()
-            && CLEANUP.get().is_some_and(|cleanup| cleanup.flush_by(deadline).is_ok())
+/// Whether the thread was too far behind for a [`try_flush`] `since` then, and catches up within `patience` of falling
+/// behind.
+pub(crate) fn catches_up(since: Instant, patience: Duration) -> bool {
+    this_thread::may_block().is_ok()
+        && CLEANUP.get().is_some_and(|cleanup| cleanup.await_overdue(since, patience))
 }
 
 pub(crate) fn defer(work: impl FnOnce() + Send + 'static) {

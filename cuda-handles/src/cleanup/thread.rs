@@ -13,7 +13,7 @@ use std::{
 
 use super::queue::{self, JobQueue};
 use crate::base::{
-    poll::pause_after,
+    poll::{pause_after, poll_until},
     sync::{Arc, AtomicBool, Condvar, Mutex, Parker},
     this_thread::{self, ThreadKind},
     unwind::contain,
@@ -47,6 +47,15 @@ pub(crate) struct State {
     flushes: Vec<Arc<AtomicBool>>,
 }
 
+/// A flush that was given up on.
+#[derive(Clone)]
+struct Overdue {
+    answered: Arc<AtomicBool>,
+    asked_at: Instant,
+    /// When a caller last went on without it.
+    missed_at: Instant,
+}
+
 pub(super) struct Cleanup {
     /// That of the thread that runs the loop and of its helpers, and of no other.
     this_thread: ThreadKind,
@@ -57,8 +66,8 @@ pub(super) struct Cleanup {
     /// Whether the loop has ended. Its lock also orders the answers to flushes.
     ended: Mutex<bool>,
     progress: Condvar,
-    /// The answer to the last flush that was given up on.
-    overdue: Mutex<Option<Arc<AtomicBool>>>,
+    /// The latest.
+    overdue: Mutex<Option<Overdue>>,
 }
 
 impl Cleanup {
@@ -96,25 +105,31 @@ impl Cleanup {
     /// answered in time. Until a late answer has come, others do not wait at all.
     pub(super) fn flush_within(&self, patience: Duration) -> bool {
         let overdue = || self.overdue.lock().unwrap_or_else(PoisonError::into_inner);
-        if overdue().as_ref().is_some_and(|answered| !answered.load(Relaxed)) {
+        if let Some(late) = overdue().as_mut().filter(|late| !late.answered.load(Relaxed)) {
+            late.missed_at = Instant::now();
             return false;
         }
-        let outcome = self.flush_by(Instant::now() + patience);
-        outcome.map_err(|answered| *overdue() = Some(answered)).is_ok()
-    }
-
-    /// As [`flush`](Self::flush) until `deadline`. The error is the answer that is still to come.
-    pub(super) fn flush_by(&self, deadline: Instant) -> Result<(), Arc<AtomicBool>> {
-        let answered = self.ask();
+        let (answered, start) = (self.ask(), Instant::now());
         let mut ended = self.ended.lock().unwrap_or_else(PoisonError::into_inner);
         while !*ended && !answered.load(Relaxed) {
-            let Some(left) = deadline.checked_duration_since(Instant::now()) else {
-                return Err(answered);
+            let Some(left) = patience.checked_sub(start.elapsed()) else {
+                *overdue() = Some(Overdue { answered, asked_at: start, missed_at: Instant::now() });
+                return false;
             };
             ended =
                 self.progress.wait_timeout(ended, left).unwrap_or_else(PoisonError::into_inner).0;
         }
-        Ok(())
+        true
+    }
+
+    /// If a caller has gone on without a flush `since` then, waits for that flush until `patience` after it was asked
+    /// for. So one stall costs that long in all, however many calls meet it. Returns whether the answer has come.
+    pub(super) fn await_overdue(&self, since: Instant, patience: Duration) -> bool {
+        let overdue = self.overdue.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        overdue.filter(|late| late.missed_at >= since).is_some_and(|late| {
+            let answer = || late.answered.load(Relaxed).then_some(());
+            poll_until(Some(late.asked_at + patience), answer).is_some()
+        })
     }
 
     fn ask(&self) -> Arc<AtomicBool> {

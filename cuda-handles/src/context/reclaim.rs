@@ -24,7 +24,7 @@ use crate::{
 /// The driver lets go of a launch's owners up to 0.3 ms after a wait for it has returned.
 const DESTRUCTOR_LAG: Duration = Duration::from_millis(5);
 
-/// How long a call that has failed waits for cleanup and for work in flight, which may be waiting for its thread.
+/// How long a call that has failed waits for work in flight or for cleanup, which may be waiting for its thread.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// How often it tries again meanwhile.
@@ -42,6 +42,27 @@ pub trait Reclaim: Send + Sync {
 
 fn is_out_of_memory<T>(outcome: &Result<T>) -> bool {
     outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory)
+}
+
+/// While `outcome` is a failure, has `remedy` give another: once, and again each time that cleanup was too far behind
+/// for it and has caught up. `remedy` is given the deadline for its waits.
+#[cold]
+fn remedied<T>(
+    mut outcome: Result<T>,
+    is_failure: impl Fn(&Result<T>) -> bool,
+    mut remedy: impl FnMut(Result<T>, Instant) -> Result<T>,
+) -> Result<T> {
+    if !is_failure(&outcome) {
+        return outcome;
+    }
+    let give_up = Instant::now() + PATIENCE;
+    loop {
+        let start = Instant::now();
+        outcome = remedy(outcome, give_up);
+        if !is_failure(&outcome) || start >= give_up || !cleanup::catches_up(start, PATIENCE) {
+            return outcome;
+        }
+    }
 }
 
 impl Context {
@@ -149,9 +170,9 @@ impl Context {
         // Each kind can hold the other, and cleanup holds an executable back while others are destroyed.
         for _ in 0..2 {
             cleanup::await_slow_drops(Some(deadline));
-            cleanup::flush_by(deadline);
+            cleanup::try_flush();
             self.hasten_leftovers(deadline);
-            cleanup::flush_by(deadline);
+            cleanup::try_flush();
         }
     }
 
@@ -162,19 +183,17 @@ impl Context {
         is_in_the_way: impl Fn(&Error) -> bool,
         mut attempt: impl FnMut() -> Result<T>,
     ) -> Result<T> {
-        let mut outcome = attempt();
-        if !outcome.as_ref().is_err_and(&is_in_the_way) {
-            return outcome;
-        }
-        let give_up = Instant::now() + PATIENCE;
-        if cleanup::flush_by(give_up) {
-            outcome = attempt();
-            if outcome.as_ref().is_err_and(&is_in_the_way) {
-                self.await_slow_releases(give_up);
+        let is_failure = |outcome: &Result<T>| outcome.as_ref().is_err_and(&is_in_the_way);
+        remedied(attempt(), is_failure, |mut outcome, give_up| {
+            if cleanup::try_flush() {
                 outcome = attempt();
+                if is_failure(&outcome) {
+                    self.await_slow_releases(give_up);
+                    outcome = attempt();
+                }
             }
-        }
-        outcome
+            outcome
+        })
     }
 
     /// Runs `attempt`. While that runs out of memory, takes back more of what has been dropped and runs it
@@ -186,8 +205,8 @@ impl Context {
         if !is_out_of_memory(&outcome) {
             return outcome;
         }
-        let outcome = self.retry(outcome, &mut attempt);
-        outcome.map_err(|error| self.explain_shortage(error))
+        let retry = |outcome, give_up| self.retry(outcome, &mut attempt, give_up);
+        remedied(outcome, is_out_of_memory, retry).map_err(|error| self.explain_shortage(error))
     }
 
     #[cold]
@@ -195,11 +214,11 @@ impl Context {
         &self,
         mut outcome: Result<T>,
         attempt: &mut dyn FnMut() -> Result<T>,
+        give_up: Instant,
     ) -> Result<T> {
         if self.ask_reclaimers().is_err() {
             return outcome;
         }
-        let give_up = Instant::now() + PATIENCE;
         let deadline = Some(give_up);
         // Returns whether there is no more to try.
         let mut again = || {
@@ -210,8 +229,7 @@ impl Context {
         };
         // Owners are looked at before they are let go, or some could slip between the two.
         let may_release = self.streams().may_release();
-        // What is only cached needs no wait for a cleanup thread that is far behind.
-        if again() || cleanup::flush_by(give_up) && again() {
+        if again() {
             return outcome;
         }
         // Cleanup may have left some of them to the streams alone.
@@ -229,7 +247,7 @@ impl Context {
             }
         }
         thread::sleep(DESTRUCTOR_LAG);
-        cleanup::flush_by(give_up);
+        cleanup::try_flush();
         self.await_slow_releases(give_up);
         let _ = recoverably(|| self.trim_caches());
         attempt()
