@@ -1,8 +1,11 @@
-//! What an image declares of its kernels, and the driver does not tell. A kernel can be missing.
+//! What an image declares of its kernels and variables, and the driver does not tell. A kernel can be missing.
 
 use std::{collections::HashMap, ffi::CStr};
 
-use super::image::{ELF_MAGIC, FATBIN_MAGIC, field};
+use super::{
+    globals,
+    image::{ELF_MAGIC, FATBIN_MAGIC, field},
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Declared {
@@ -12,21 +15,36 @@ pub(super) struct Declared {
     pub(super) block: Option<[u32; 3]>,
 }
 
-pub(super) type Kernels = HashMap<Box<str>, Declared>;
+type Kernels = HashMap<Box<str>, Declared>;
 
-/// A fatbin gives none, since the driver chooses among its images, which are often compressed.
-pub(super) fn of(image: &[u8]) -> Kernels {
+pub(super) struct Declarations {
+    pub(super) kernels: Kernels,
+    /// Whether they may write variables of their own.
+    pub(super) has_globals: bool,
+}
+
+impl Declarations {
+    pub(super) fn unknown() -> Self {
+        Self { kernels: Kernels::new(), has_globals: true }
+    }
+}
+
+/// Those of a fatbin are unknown, since the driver chooses among its images, which are often compressed.
+pub(super) fn of(image: &[u8]) -> Declarations {
     if image.starts_with(ELF_MAGIC) {
-        of_cubin(image).unwrap_or_default()
-    } else if image.starts_with(FATBIN_MAGIC) {
-        Kernels::new()
+        let kernels = of_cubin(image).unwrap_or_default();
+        Declarations { kernels, has_globals: globals::are_in_cubin(image) }
+    } else if !image.starts_with(FATBIN_MAGIC)
+        && let Ok(code) = str::from_utf8(image).map(code_of)
+    {
+        Declarations { kernels: of_ptx(&code), has_globals: globals::are_writable_in_ptx(&code) }
     } else {
-        str::from_utf8(image).map(of_ptx).unwrap_or_default()
+        Declarations::unknown()
     }
 }
 
 /// The text without its comments and strings.
-pub(super) fn code_of(mut ptx: &str) -> String {
+fn code_of(mut ptx: &str) -> String {
     let mut code = String::with_capacity(ptx.len());
     while let Some(at) = ptx.bytes().position(|byte| byte == b'/' || byte == b'"') {
         code.extend([&ptx[..at], " "]);
@@ -51,9 +69,9 @@ fn required_block(header: &str) -> Option<[u32; 3]> {
     Some([next()?, next()?, next()?])
 }
 
-fn of_ptx(ptx: &str) -> Kernels {
+fn of_ptx(code: &str) -> Kernels {
     let mut kernels = Kernels::new();
-    for entry in code_of(ptx).split(".entry").skip(1) {
+    for entry in code.split(".entry").skip(1) {
         let header = entry.split(['{', ';']).next().unwrap_or_default();
         let name = header.trim_start().split(|c: char| c == '(' || c.is_whitespace()).next();
         // A kernel can be declared before it is defined.
@@ -116,6 +134,6 @@ mod tests {
         let expected = [("two", 2, None), ("bare", 0, None), ("empty", 0, Some([32, 2, 1]))];
         let expected =
             expected.map(|(name, params, block)| (name.into(), Declared { params, block }));
-        assert_eq!(of(ptx.as_bytes()), expected.into());
+        assert_eq!(of(ptx.as_bytes()).kernels, expected.into());
     }
 }

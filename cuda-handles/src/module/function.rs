@@ -47,7 +47,7 @@ impl Module {
                 })?;
             // SAFETY: the function lives as long as the module.
             let params = unsafe {
-                match self.0.declared.get(name) {
+                match self.0.declared.kernels.get(name) {
                     Some(declared) => {
                         ParamInfo::until(driver, raw, |params| params.len() == declared.params)
                     }
@@ -103,7 +103,7 @@ impl Function {
     /// The one shape of block that it was compiled for, if its PTX or cubin says so.
     #[doc(hidden)]
     pub fn required_block(&self) -> Option<[u32; 3]> {
-        self.module().0.declared.get(self.name())?.block
+        self.module().0.declared.kernels.get(self.name())?.block
     }
 
     /// One of the kernel's attributes.

@@ -2,21 +2,12 @@
 
 use std::collections::HashSet;
 
-use super::{
-    declared::code_of,
-    image::{ELF_MAGIC, FATBIN_MAGIC},
-};
-
 /// How compilers begin the names of string literals and of the tables of math functions.
 const CONSTANTS: [&str; 3] = ["$str", "__unnamed_", "__cudart_"];
 
-/// A fatbin counts as having some, since its code is often compressed.
-pub(super) fn are_writable(image: &[u8]) -> bool {
+pub(super) fn are_in_cubin(elf: &[u8]) -> bool {
     const SECTION: &[u8] = b".nv.global";
-    if image.starts_with(ELF_MAGIC) {
-        return image.windows(SECTION.len()).any(|name| name == SECTION);
-    }
-    image.starts_with(FATBIN_MAGIC) || str::from_utf8(image).map_or(true, are_writable_in_ptx)
+    elf.windows(SECTION.len()).any(|name| name == SECTION)
 }
 
 fn words(statement: &str) -> impl Iterator<Item = &str> + Clone {
@@ -26,8 +17,9 @@ fn words(statement: &str) -> impl Iterator<Item = &str> + Clone {
 }
 
 /// Whether a variable of the global state space is named anywhere but in its declaration and in plain loads.
-fn are_writable_in_ptx(ptx: &str) -> bool {
-    let (code, mut variables) = (code_of(ptx), HashSet::new());
+/// `code` has no comments or strings.
+pub(super) fn are_writable_in_ptx(code: &str) -> bool {
+    let mut variables = HashSet::new();
     code.split(';').any(|statement| {
         let (head, initializer) = statement.split_once('=').unwrap_or((statement, ""));
         let (mut head, mut before) = (words(head), "");
@@ -50,15 +42,14 @@ fn are_writable_in_ptx(ptx: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use crate::module::declared;
 
     #[test]
     fn a_variable_counts_unless_it_is_only_loaded() {
         let module = |declaration: &str, code: &str| {
             let entry = ".entry k(.param .u64 .ptr .global .align 8 p)";
-            are_writable(
-                format!(".version 8.4\r\n{declaration}\r\n{entry} {{ {code} }}").as_bytes(),
-            )
+            let ptx = format!(".version 8.4\r\n{declaration}\r\n{entry} {{ {code} }}");
+            declared::of(ptx.as_bytes()).has_globals
         };
         let counter = ".visible .global .align 4 .u32 n = 1;";
         assert!(!module("", "ld.param.u64 %rd, [p]; st.global.u32 [%rd], 1; mov.u64 %rd, p;"));

@@ -14,6 +14,7 @@ use std::{
 
 use cuda_sys::{CUjit_option, CUmod_st, CUmodule, Driver};
 
+use self::declared::Declarations;
 pub use self::{function::Function, params::ParamInfo};
 use crate::{
     base::{
@@ -45,9 +46,7 @@ struct Inner {
     image_bytes: usize,
     ownership: Ownership,
     context: Context,
-    declared: declared::Kernels,
-    /// Whether its kernels may write variables of their own.
-    has_globals: bool,
+    declared: Declarations,
 }
 
 impl Resource for Inner {
@@ -160,8 +159,7 @@ impl Module {
             image_bytes: image.map_or(0, <[u8]>::len),
             ownership,
             context: context.clone(),
-            declared: image.map(declared::of).unwrap_or_default(),
-            has_globals: image.is_none_or(globals::are_writable),
+            declared: image.map_or_else(Declarations::unknown, declared::of),
         }))
     }
 
@@ -170,7 +168,7 @@ impl Module {
     #[inline]
     pub fn globals_of(owner: &Owner) -> Option<usize> {
         let module = owner.value().downcast_ref::<Boxed<Inner>>()?;
-        module.has_globals.then(|| module.raw.0.addr())
+        module.declared.has_globals.then(|| module.raw.0.addr())
     }
 
     /// The context that the module belongs to.
