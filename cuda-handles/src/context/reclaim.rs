@@ -44,17 +44,14 @@ fn is_out_of_memory<T>(outcome: &Result<T>) -> bool {
     outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory)
 }
 
-/// While `outcome` is a failure, has `remedy` give another: once, and again each time that cleanup was too far behind
-/// for it and has caught up. `remedy` is given the deadline for its waits.
+/// Has `remedy` replace a failed `outcome`: once, and again each time that it fails with cleanup too far behind and
+/// that catches up. `remedy` is given the deadline for its waits.
 #[cold]
 fn remedied<T>(
     mut outcome: Result<T>,
     is_failure: impl Fn(&Result<T>) -> bool,
     mut remedy: impl FnMut(Result<T>, Instant) -> Result<T>,
 ) -> Result<T> {
-    if !is_failure(&outcome) {
-        return outcome;
-    }
     let give_up = Instant::now() + PATIENCE;
     loop {
         let start = Instant::now();
@@ -184,7 +181,11 @@ impl Context {
         mut attempt: impl FnMut() -> Result<T>,
     ) -> Result<T> {
         let is_failure = |outcome: &Result<T>| outcome.as_ref().is_err_and(&is_in_the_way);
-        remedied(attempt(), is_failure, |mut outcome, give_up| {
+        let outcome = attempt();
+        if !is_failure(&outcome) {
+            return outcome;
+        }
+        remedied(outcome, is_failure, |mut outcome, give_up| {
             if cleanup::try_flush() {
                 outcome = attempt();
                 if is_failure(&outcome) {
