@@ -157,11 +157,10 @@ impl<'a> Emitter<'a> {
     fn is_too_wide(&self, part: NodeId) -> bool {
         let program = self.program;
         let mut has_branches = |node: NodeId| {
-            let block = match &self.work[node.0].task {
-                Task::Block(block) => Some(&**block),
-                _ => self.recordings.get(&node),
-            };
-            block.is_some_and(|block| block.definition.branches() > 1)
+            let block = self.work[node.0].task.as_block().map(|block| &**block);
+            block
+                .or(self.recordings.get(&node))
+                .is_some_and(|block| block.definition.branches() > 1)
         };
         program.has_conditional(part) && program.any_within(part, &mut has_branches)
     }

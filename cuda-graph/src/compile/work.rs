@@ -123,8 +123,7 @@ impl Work {
                 });
             }
         }
-        let accesses = Accesses::new(list, !is_complete);
-        Self { task, accesses, is_skipped: false }
+        Self::of(task, Accesses::new(list, !is_complete))
     }
 
     pub(crate) fn of_helper(helper: &Helper, launch: Operation, named: &Named) -> Self {
@@ -139,6 +138,7 @@ impl Work {
         Self::of(Task::None, Accesses::new(SmallVec::new(), true))
     }
 
+    #[inline]
     fn of(task: Task, accesses: Accesses) -> Self {
         Self { task, accesses, is_skipped: false }
     }
@@ -207,6 +207,10 @@ impl Work {
 }
 
 impl Task {
+    pub(crate) fn as_block(&self) -> Option<&Arc<Graph>> {
+        if let Self::Block(block) = self { Some(block) } else { None }
+    }
+
     /// A block does the same only if it is the very same recording.
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         match (self, other) {

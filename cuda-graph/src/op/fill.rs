@@ -56,10 +56,7 @@ fn lower<T: Pod>(buffer: &Buffer<T, impl Memory>, value: T, rows: Rows) -> Resul
     let mut operation = Operation::empty();
     let uses = &mut operation.0.uses;
     if bytes == 0 || rows.count == 0 {
-        let scratch = AnyBuffer::<T>::scratch_for(buffer)?;
-        let to = Operand { room: 0, ..Operand::of(&scratch) };
-        fill = FillAction { to, bytes: 0, rows: 1, pitch: 0, ..fill };
-        uses.buffer(Field::Destination, &scratch, AccessMode::Write);
+        fill = fill.emptied(&AnyBuffer::<T>::scratch_for(buffer)?, uses);
         uses.note_empty(Field::Destination, buffer.start(), AccessMode::Write);
     } else {
         fill.check()?;

@@ -1,6 +1,7 @@
 //! Operations that do nothing, in nodes that can be patched to and from real work.
 #![allow(unsafe_code)]
 
+use bytemuck::Pod;
 use cuda_handles::{self as handles, AccessMode, Error, ErrorKind, Result};
 
 use super::{
@@ -26,6 +27,15 @@ impl KernelAction {
     pub(super) fn idling(&self, fill: RawFunction) -> Box<Self> {
         let grid = Grid::new(self.grid.cluster().unwrap_or(Dim3::from(1)), 1);
         Box::new(Self { attributes: self.attributes, ..Self::builtin(fill, grid, &[0; 6]) })
+    }
+}
+
+impl FillAction {
+    /// A fill of no bytes, in whose place the driver writes to `scratch`. That is added to `uses`.
+    pub(super) fn emptied<T: Pod>(self, scratch: &AnyBuffer<T>, uses: &mut Uses) -> Self {
+        uses.buffer(Field::Destination, scratch, AccessMode::Write);
+        let to = Operand { room: 0, ..Operand::of(scratch) };
+        Self { to, bytes: 0, rows: 1, pitch: 0, ..self }
     }
 }
 
@@ -69,9 +79,7 @@ impl OperationData {
             Action::Fill(fill) => {
                 let memory = AnyMemory::scratch(context, fill.to.memory)?;
                 let scratch = AnyBuffer::<u8>::of(memory, 0..SCRATCH_BYTES, context);
-                uses.buffer(Field::Destination, &scratch, AccessMode::Write);
-                let to = Operand { room: 0, ..Operand::of(&scratch) };
-                Action::Fill(FillAction { to, bytes: 0, rows: 1, pitch: 0, ..*fill })
+                Action::Fill(fill.emptied(&scratch, &mut uses))
             }
             Action::Empty => Action::Empty,
             other => {

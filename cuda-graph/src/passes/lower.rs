@@ -128,6 +128,11 @@ fn has_condition(op: &Op) -> bool {
     matches!(op, Op::IfElse(_) | Op::Switch(_) | Op::While(_) | Op::DoWhile(_))
 }
 
+/// Whether `test` holds for `node` or for one within it.
+fn has(program: &Program, node: NodeId, test: fn(&Op) -> bool) -> bool {
+    program.any_within(node, &mut |it| test(&program[it].op))
+}
+
 /// The steps of `prelude` come first, and run even in a launch that starts stopped.
 pub(crate) fn lower(source: &Program, prelude: &[StepId], target: Target) -> Program {
     let (mut out, held, left, to_arm) = <(Program, _, _, _)>::default();
@@ -163,7 +168,7 @@ impl Lowering<'_> {
                 Op::Parallel if self.is_in_chain => {
                     bodies.iter().for_each(|body| self.extend(line, body))
                 }
-                Op::Parallel if source.any_within(node, &mut |it| runs(&source[it].op)) => {
+                Op::Parallel if has(source, node, runs) => {
                     self.work(line, |this| this.parallel(node))
                 }
                 Op::IfElse(word) => {
@@ -237,11 +242,10 @@ impl Lowering<'_> {
 
     fn parallel(&mut self, node: NodeId) -> NodeId {
         let (source, held) = (self.source, mem::take(&mut self.held));
-        let has =
-            |node, test: fn(&Op) -> bool| source.any_within(node, &mut |it| test(&source[it].op));
-        self.is_in_chain = has(node, has_condition);
+        self.is_in_chain = has(source, node, has_condition);
         let width = if self.is_in_chain { MAX_CHAINS } else { usize::MAX };
-        let branches = source[node].bodies.iter().filter(|all| all.iter().any(|&it| has(it, runs)));
+        let branches =
+            source[node].bodies.iter().filter(|all| all.iter().any(|&it| has(source, it, runs)));
         let mut lines = Vec::<Line>::new();
         for (index, branch) in branches.enumerate() {
             lines.extend((index < width).then(Line::default));

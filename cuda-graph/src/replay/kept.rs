@@ -75,9 +75,8 @@ impl Replay {
                     }
                 };
                 if let Some(operation) = operation {
-                    self.follow_launches(stream).and_then(|()| stream.submit(operation))?;
-                    // The next launch must follow it, even if this one fails.
-                    self.variants.latest = Some(stream.handle().launches());
+                    self.follow_launches(stream)?;
+                    self.submit_before_launch(operation, stream)?;
                 }
             }
             self.kept.changed.remove(&id);

@@ -6,6 +6,7 @@ use cuda_handles::Result;
 
 use super::Replay;
 use crate::{
+    op::Operation,
     program::{NodeId, Op},
     stream::Stream,
 };
@@ -54,8 +55,16 @@ impl Replay {
     /// Copies a ring's bound slot to another before the next launch, on a stream that follows the earlier ones.
     fn carry(&mut self, ring: usize, to: usize, stream: &Stream) -> Result<()> {
         let (copy, ring) = (self.description.rings[ring].copy, &self.rings[ring]);
-        stream.submit(copy(ring.bound(), &ring.slots[to])?)?;
-        // The next launch must follow the copy, even if this one fails.
+        self.submit_before_launch(copy(ring.bound(), &ring.slots[to])?.into(), stream)
+    }
+
+    /// The next launch that is queued follows `operation`, even if the one that it is meant for fails.
+    pub(super) fn submit_before_launch(
+        &mut self,
+        operation: Operation,
+        stream: &Stream,
+    ) -> Result<()> {
+        stream.submit(operation)?;
         self.variants.latest = Some(stream.handle().launches());
         Ok(())
     }

@@ -299,10 +299,7 @@ impl Running {
 
     /// Each owner that it holds with its size, some of them several times.
     pub(super) fn sizes(&self) -> impl Iterator<Item = (OwnerId, usize)> {
-        let blocks = self.work.iter().filter_map(|work| match &work.task {
-            Task::Block(block) => Some(&**block),
-            _ => None,
-        });
+        let blocks = self.work.iter().filter_map(|work| work.task.as_block()).map(|block| &**block);
         // The graph has the blocks that allocate, and what it has not caught up with.
         let graphs = blocks.chain([&self.assembly.graph]);
         self.superseded.sizes().chain(graphs.flat_map(|graph| graph.definition.sizes()))
