@@ -16,9 +16,11 @@ mod spans;
 mod teardown;
 mod whole_update;
 
-use std::fmt;
+use std::{fmt, slice};
 
-use cuda_handles::{self as handles, HostEffects, Launches, Reach, Remains, Result, recoverably};
+use cuda_handles::{
+    self as handles, HostEffects, Launches, Reach, Remains, Result, Spans, recoverably,
+};
 
 pub(crate) use self::spans::{SpanCache, SpanVec};
 pub use self::{
@@ -68,7 +70,10 @@ impl Executable {
     /// the caller can give it the work in another way.
     #[inline]
     pub fn launch(&self, stream: &Stream) -> Result<()> {
-        self.launch_waiting(stream, true).map(drop)
+        match self.nodes.spans_if_plain() {
+            Some(spans) if !self.allocates => self.launch_plain(stream, spans),
+            _ => self.launch_waiting(stream, true).map(drop),
+        }
     }
 
     /// As [`launch`](Self::launch), but gives `false` and queues nothing where that would wait for room.
@@ -76,7 +81,20 @@ impl Executable {
         self.launch_waiting(stream, false)
     }
 
-    #[inline]
+    /// The usual launch. Its terms are constants here, so the compiler leaves out all that they rule out.
+    #[inline(never)]
+    fn launch_plain(&self, stream: &Stream, spans: &Spans) -> Result<()> {
+        let reach = Reach { lists: slice::from_ref(spans), loose: &[] };
+        recoverably(move || {
+            // SAFETY: the nodes have no effects. They are of a graph of ours, whose user objects hold what they
+            // use, since no executable of a bare graph leaves the crate.
+            unsafe { self.handle.launch_holding(stream.handle(), (&[], reach), (None, true), true) }
+                .map(drop)
+                .map_err(|error| error.reporting("launch an executable"))
+        })
+    }
+
+    #[inline(never)]
     fn launch_waiting(&self, stream: &Stream, waits: bool) -> Result<bool> {
         let loose = &mut SpanVec::new();
         let (reach, effects) =

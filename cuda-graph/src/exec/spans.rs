@@ -69,6 +69,12 @@ impl SpanCache {
         self.steady.take();
     }
 
+    /// The list of all spans, if there is one already.
+    #[inline(always)]
+    pub(super) fn settled(&self) -> Option<&Spans> {
+        self.steady.get().filter(|_| self.changing.is_empty())
+    }
+
     /// Gives lists, and puts the spans that are in none of them in `loose`. `append` adds those of the work
     /// at an index.
     #[inline(always)]

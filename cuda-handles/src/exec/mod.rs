@@ -15,7 +15,7 @@ use std::{
 
 use cuda_sys::{
     CUDA_GRAPH_INSTANTIATE_PARAMS, CUgraphExec, CUgraphExec_st, CUgraphExecUpdateResultInfo,
-    CUgraphInstantiate_flags, CUgraphInstantiateResult as Instantiate, CUresult, Driver,
+    CUgraphInstantiate_flags, CUgraphInstantiateResult as Instantiate, CUresult, CUstream, Driver,
 };
 
 use self::refusal::{instantiation_cause, update_cause};
@@ -183,35 +183,52 @@ impl Executable {
         if has_user_objects {
             stream.announce_launch(&self.0.default_launcher)?;
         }
-        let mut doubt = None;
-        let enqueue = |driver: &Driver, raw| {
-            let launches = &mut *lock(&self.0.in_use);
-            // SAFETY: the executable is alive and locked, and the launch retains its user objects.
-            // The caller vouches that those and the owner hold all that the nodes use, and for
-            // the effects. A wait that is left behind by a failed launch uses nothing.
-            let launched = unsafe {
-                for fence in &launches.inherited {
-                    driver.cuStreamWaitEvent(raw, fence.as_raw(), 0)?;
-                }
-                driver.cuGraphLaunch(self.0.raw.0, raw)
-            };
-            match launched {
-                Err(e) if e.code() == Some(CUresult::CUDA_ERROR_UNKNOWN) && stream.is_lent() => {
-                    doubt = Some(e);
-                }
-                launched => launched?,
-            }
-            launches.inherited.clear();
-            stream.mark(&mut launches.last);
-            Ok(())
-        };
         let load = if has_user_objects { Load::Launch } else { Load::BareLaunch };
         let patience = if waits { Patience::Wait } else { Patience::Poll };
         let submission = Submission { capture: UNCAPTURABLE, load, patience, effects, reach };
         let operands = owner.into_iter().map(|owner| (owner.clone(), None));
-        // SAFETY: as above.
-        let has_room = unsafe { stream.submit_as(submission, operands, enqueue) }?;
+        let mut doubt = None;
+        // SAFETY: the caller vouches that the user objects and the owner hold all that the nodes use, and for
+        // the effects. A wait that is left behind by a failed launch uses nothing.
+        let has_room = unsafe {
+            stream.submit_as(
+                submission,
+                operands,
+                #[inline(always)]
+                |driver, raw| self.enqueue(driver, (stream, raw), &mut doubt),
+            )
+        }?;
         doubt.map_or(Ok(has_room), |error| Err(self.hold_in_doubt(stream, error)))
+    }
+
+    /// A launch that fails and may run all the same counts as queued, with its error in `doubt`.
+    ///
+    /// # Safety
+    /// This is the work of a submission to `stream`, whose handle is `raw`.
+    #[inline(always)]
+    unsafe fn enqueue(
+        &self,
+        driver: &Driver,
+        (stream, raw): (&Stream, CUstream),
+        doubt: &mut Option<cuda_sys::Error>,
+    ) -> Result<()> {
+        let launches = &mut *lock(&self.0.in_use);
+        // SAFETY: the executable is alive and locked, and the launch retains its user objects.
+        let launched = unsafe {
+            for fence in &launches.inherited {
+                driver.cuStreamWaitEvent(raw, fence.as_raw(), 0)?;
+            }
+            driver.cuGraphLaunch(self.0.raw.0, raw)
+        };
+        match launched {
+            Err(e) if e.code() == Some(CUresult::CUDA_ERROR_UNKNOWN) && stream.is_lent() => {
+                *doubt = Some(e);
+            }
+            launched => launched?,
+        }
+        launches.inherited.clear();
+        stream.mark(&mut launches.last);
+        Ok(())
     }
 
     #[inline]

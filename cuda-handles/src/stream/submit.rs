@@ -188,76 +188,84 @@ impl Stream {
         then: impl FnOnce(&mut Open),
     ) -> Result<bool> {
         let (queue, in_flight) = (&self.0, &self.0.in_flight);
-        queue.context.enter(move |driver| {
-            let mut open = loop {
-                let mut open = queue.lock()?;
-                if queue.is_capturing(driver)? {
-                    return match capture {
-                        InCapture::Record => {
-                            let owners = operands.into_iter().map(|(owner, _)| owner);
-                            let owners = owners.inspect(Owner::lend).collect();
-                            let enqueue =
-                                |driver: &Driver, raw| this_thread::locked(|| enqueue(driver, raw));
-                            queue.capture_work(driver, owners, enqueue).map(|()| true)
-                        }
-                        InCapture::Refuse(reason) => Err(refuse_to_capture(reason)),
-                    };
+        queue.context.enter(
+            #[inline(always)]
+            move |driver| {
+                let mut open = loop {
+                    let mut open = queue.lock()?;
+                    if queue.is_capturing(driver)? {
+                        return match capture {
+                            InCapture::Record => {
+                                let owners = operands.into_iter().map(|(owner, _)| owner);
+                                let owners = owners.inspect(Owner::lend).collect();
+                                let enqueue = |driver: &Driver, raw| {
+                                    this_thread::locked(|| enqueue(driver, raw))
+                                };
+                                queue.capture_work(driver, owners, enqueue).map(|()| true)
+                            }
+                            InCapture::Refuse(reason) => Err(refuse_to_capture(reason)),
+                        };
+                    }
+                    if !open.watched {
+                        StreamWatch::start(queue, &mut open);
+                    }
+                    let shortfall = in_flight.shortfall(&mut open, load);
+                    if shortfall.is_none() && !queue.context.streams().is_paused() {
+                        break open;
+                    }
+                    if !self.make_room(open, shortfall, patience)? {
+                        return Ok(false);
+                    }
+                };
+                let open = &mut *open;
+                // Each launch that other work follows has a fence, so its end is known as exactly as the driver
+                // knows it. One that is waited for needs none. Work that a launch follows has one too, since a read of
+                // that must not wait for a loop that goes on until the host acts.
+                let due =
+                    if load.is_launch() { in_flight.submitted() } else { open.room.last_launch };
+                if !in_flight.is_fenced(open, due) {
+                    self.offer_fence(driver, open);
                 }
-                if !open.watched {
-                    StreamWatch::start(queue, &mut open);
-                }
-                let shortfall = in_flight.shortfall(&mut open, load);
-                if shortfall.is_none() && !queue.context.streams().is_paused() {
-                    break open;
-                }
-                if !self.make_room(open, shortfall, patience)? {
-                    return Ok(false);
-                }
-            };
-            let open = &mut *open;
-            // Each launch that other work follows has a fence, so its end is known as exactly as the driver
-            // knows it. One that is waited for needs none. Work that a launch follows has one too, since a read of
-            // that must not wait for a loop that goes on until the host acts.
-            let due = if load.is_launch() { in_flight.submitted() } else { open.room.last_launch };
-            if !in_flight.is_fenced(open, due) {
-                self.offer_fence(driver, open);
-            }
 
-            let (seq, has_effects) = (in_flight.submitted().next(), !effects.is_empty());
-            let claims = guard((), |()| {
+                let (seq, has_effects) = (in_flight.submitted().next(), !effects.is_empty());
+                let claims = guard((), |()| {
+                    if has_effects {
+                        self.unclaim(effects, seq)
+                    }
+                });
                 if has_effects {
-                    self.unclaim(effects, seq)
+                    self.claim(effects, seq)?;
                 }
-            });
-            if has_effects {
-                self.claim(effects, seq)?;
-            }
-            this_thread::locked(|| enqueue(driver, queue.raw.0))?;
-            ScopeGuard::into_inner(claims);
-            if has_effects {
-                self.expect_runs(open, effects);
-            }
-            in_flight.commit(open, seq, operands.into_iter());
-            reach.lists.iter().for_each(|list| open.spans.note(list, seq));
-            reach.loose.iter().for_each(|&span| open.spans.note_one(span, seq));
-            open.room.take(load, seq);
-            if open.spans.needs_sweep() {
-                queue.sweep_spans(open);
-            }
-            if has_effects {
-                self.pass_on_failures(open, effects);
-            }
-            then(open);
+                this_thread::locked(
+                    #[inline(always)]
+                    || enqueue(driver, queue.raw.0),
+                )?;
+                ScopeGuard::into_inner(claims);
+                if has_effects {
+                    self.expect_runs(open, effects);
+                }
+                in_flight.commit(open, seq, operands.into_iter());
+                reach.lists.iter().for_each(|list| open.spans.note(list, seq));
+                reach.loose.iter().for_each(|&span| open.spans.note_one(span, seq));
+                open.room.take(load, seq);
+                if open.spans.needs_sweep() {
+                    queue.sweep_spans(open);
+                }
+                if has_effects {
+                    self.pass_on_failures(open, effects);
+                }
+                then(open);
 
-            // With a fence of its own, a guard waits for this work and not for what follows it.
-            if has_effects
-                || queue.kind.is_implicit()
-                || in_flight.unfenced(open) >= SUBMISSIONS_PER_FENCE
-            {
-                self.offer_fence(driver, open);
-            }
-            Ok(true)
-        })
+                // With a fence of its own, a guard waits for this work and not for what follows it.
+                if has_effects
+                    || queue.kind.is_implicit()
+                    || in_flight.unfenced(open) >= SUBMISSIONS_PER_FENCE
+                {
+                    self.offer_fence(driver, open);
+                }
+                Ok(true)
+            },
+        )
     }
 
     /// Waits, with no lock held, for the end of a shortfall or else of a pause. Returns whether it came.
