@@ -1,6 +1,11 @@
 //! The benchmarks of programs. Each launch is timed until the host has its status.
 
-use std::{cell::Cell, ptr, time::Duration};
+use std::{
+    any::Any,
+    cell::{Cell, RefCell},
+    ptr,
+    time::Duration,
+};
 
 use cuda_graph::{
     DeviceBuffer, DevicePtr, Grid, Launch, PinnedBuffer, Replay,
@@ -52,6 +57,8 @@ struct Solver<'a> {
     /// The outer count, the inner count, the flag, and the baseline's status.
     words: DeviceBuffer<u32>,
     steps: Cell<u32>,
+    /// Both sides' executables. The next comparison's would take the place of one that was dropped.
+    kept: RefCell<Vec<Box<dyn Any>>>,
 }
 
 impl<'a> Solver<'a> {
@@ -60,7 +67,11 @@ impl<'a> Solver<'a> {
             DeviceBuffer::from_slice(&t.context, &[1.0; LEN])?,
             DeviceBuffer::zeroed(&t.context, 4)?,
         );
-        Ok(Self { t, x, words, steps: Cell::new(0) })
+        Ok(Self { t, x, words, steps: Cell::new(0), kept: RefCell::default() })
+    }
+
+    fn keep(&self, executable: impl Any) {
+        self.kept.borrow_mut().push(Box::new(executable));
     }
 
     /// It starts with a resume point.
@@ -138,6 +149,7 @@ impl<'a> Solver<'a> {
         let mut replay = self.program()?;
         let ours = || self.counted(run(self.t, &mut replay, None));
         let medians = compare(100, ours, || self.counted(baseline()))?;
+        self.keep(replay);
         self.check().map(|()| medians)
     }
 }
@@ -198,11 +210,13 @@ fn against_raw_graph(solver: &Solver) -> Result<Medians> {
             pass.kernel(&steer(newton, 0, outer, report.address())?)
         })
     })?;
-    solver.against(|| {
+    let medians = solver.against(|| {
         let step = || raw_flow::launch(t, &exec).map(|()| peek(&report, 0));
         let (time, status) = t.context.handle().enter(|_| timed(step))?;
         if status == 0 { Ok(time) } else { Err("the baseline has no status".into()) }
-    })
+    });
+    solver.keep(exec);
+    medians
 }
 
 /// The baseline copies the counts and the flag to pinned memory, and waits, at the end of each pass.
@@ -272,6 +286,7 @@ fn against_raw_loop(solver: &Solver) -> Result<Medians> {
         _ => Err("a loop ended early".into()),
     };
     let medians = compare(10, || checked(run(t, &mut replay, None)), || checked(baseline()))?;
+    solver.keep((replay, exec));
     Ok(medians.per(PASSES as usize))
 }
 
