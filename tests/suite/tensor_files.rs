@@ -122,6 +122,33 @@ fn a_file_that_shrinks_after_it_is_opened_gives_an_error() {
     });
 }
 
+#[test]
+fn each_of_many_tensors_loads_under_its_name_and_a_load_that_fails_keeps_none() {
+    run(|t| {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut tensor = |number| {
+            let len = rng.usize(..1 << 16) * usize::from(number % 5 != 0);
+            (format!("{}.{number}", rng.u8(..)), [len], vec![number; len])
+        };
+        let tensors = Vec::from_iter((0..40).map(&mut tensor));
+        let entries =
+            tensors.iter().map(|(name, shape, data)| (&name[..], "U8", &shape[..], &data[..]));
+        let path = TempFile::with_tensors(&Vec::from_iter(entries));
+        let file = TensorFile::open(&path)?;
+        let mut loaded = file.load(&t.context)?;
+        for (name, _, data) in &tensors {
+            let arrived = loaded.remove(name).unwrap().typed::<u8>()?.to_buffer()?.to_vec()?;
+            assert!(arrived == *data, "{name}");
+        }
+        assert!(loaded.is_empty());
+
+        fs::File::options().write(true).open(&path)?.set_len(fs::metadata(&path)?.len() / 2)?;
+        refused(file.load(&t.context), ErrorKind::File, &["since it was opened"]);
+        assert_eq!(t.device_bytes(), 0);
+        Ok(())
+    });
+}
+
 fn weights(byte: u8) -> TempFile {
     TempFile::with_tensors(&[("weight", "U8", &[64], &[byte; 64])])
 }

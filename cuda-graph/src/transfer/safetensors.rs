@@ -11,7 +11,12 @@
 //! ```
 #![allow(unsafe_code)]
 
-use std::{collections::BTreeMap, ops::Range, path::Path, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    path::Path,
+    sync::{Arc, OnceLock},
+};
 
 use cuda_handles::{Error, ErrorKind, Result};
 use safetensors::tensor::{Dtype, TensorInfo};
@@ -26,7 +31,7 @@ use crate::{
     },
     strided::{
         element::{Dynamic, ElementType, Item},
-        host::SourceFile,
+        host::{self, SourceFile},
         layout::Layout,
     },
 };
@@ -180,15 +185,47 @@ impl TensorFile {
         let sources = self.tensors.iter().map(Tensor::view).collect::<Result<Vec<_>>>()?;
         let mut in_order: Vec<_> = self.tensors.iter().zip(sources).collect();
         in_order.sort_by_key(|(tensor, _)| tensor.info.data_offsets);
-        let (mut batch, mut loaded) = (Batch::new(), BTreeMap::new());
-        for (tensor, source) in in_order {
-            // SAFETY: the batch writes all of it, and it is dropped if that fails.
+        // New memory takes a tenth as long to map as to fill. So a helper fills the first quarter meanwhile.
+        let end = |(tensor, _): &(&Tensor, _)| tensor.info.data_offsets.1;
+        let quarter = in_order.last().map_or(0, end) / 4;
+        let (head, tail) = in_order.split_at(in_order.partition_point(|it| end(it) < quarter));
+        // SAFETY: each part is filled below, and dropped unless both succeed.
+        let reserve = |part| unsafe { Part::reserve(context, part) };
+        let (head, outcome) = (reserve(head)?, OnceLock::new());
+        let fill_head = || outcome.get_or_init(|| head.fill()).clone();
+        let load_tail = || reserve(tail).and_then(|tail| tail.fill().map(|()| tail));
+        let tail = host::share(2, &|| drop(fill_head()), load_tail)?;
+        fill_head()?;
+        let names = in_order.iter().map(|(tensor, _)| tensor.name.clone());
+        Ok(names.zip(head.destinations.into_iter().chain(tail.destinations)).collect())
+    }
+}
+
+/// Tensors that load as one batch.
+struct Part<'a> {
+    sources: &'a [(&'a Tensor, View<Dynamic, InFile>)],
+    destinations: Vec<DeviceView<Dynamic>>,
+}
+
+impl<'a> Part<'a> {
+    /// # Safety
+    /// Nothing reads the destinations unless [`fill`](Self::fill) has succeeded.
+    unsafe fn reserve(
+        context: &Context,
+        sources: &'a [(&'a Tensor, View<Dynamic, InFile>)],
+    ) -> Result<Self> {
+        let allocate = |(tensor, source): &(&Tensor, View<Dynamic, InFile>)| {
+            // SAFETY: the caller's promise, and `fill` writes all of it.
             let bytes = unsafe { DeviceBuffer::<u8>::uninit(context, tensor.bytes.len()) }?;
-            let destination = view(&bytes)?.reinterpret(source.element_type(), source.shape())?;
-            batch.add(source, &destination)?;
-            loaded.insert(tensor.name.clone(), destination);
-        }
-        batch.run(None).map(|()| loaded)
+            view(&bytes)?.reinterpret(source.element_type(), source.shape())
+        };
+        Ok(Self { sources, destinations: sources.iter().map(allocate).collect::<Result<_>>()? })
+    }
+
+    fn fill(&self) -> Result<()> {
+        let (mut batch, mut pairs) = (Batch::new(), self.sources.iter().zip(&self.destinations));
+        pairs.try_for_each(|((_, source), destination)| batch.add(source, destination))?;
+        batch.run(None)
     }
 }
 
