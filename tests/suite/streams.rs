@@ -139,3 +139,26 @@ fn a_read_does_not_wait_for_a_launch_behind_its_write() {
         Ok(apart.synchronize()?)
     });
 }
+
+#[test]
+fn a_read_follows_each_of_many_launches_between_updates() {
+    run(|t| {
+        let (words, apart) =
+            ([t.word(0)?, t.word(0)?, t.word(0)?], Stream::non_blocking(&t.context)?);
+        let (mut exec, node) = t.exec_of(t.kernels.fold(&words[0], 7))?;
+        for (number, word) in words.iter().enumerate() {
+            match number {
+                1 => exec.update_node(&node, t.kernels.fold(word, 7)).map(drop)?,
+                2 => exec.update(&t.graph_of(t.kernels.fold(word, 7))?.0).map(drop)?,
+                _ => {}
+            }
+            for launches in 1..=3 {
+                let gate = t.gate_on(&apart)?;
+                exec.launch(&apart)?;
+                let expected = [folded(0, vec![7; launches])];
+                assert_eq!(gate.open_during(|| word.to_vec())?, expected, "word {number}");
+            }
+        }
+        Ok(())
+    });
+}
