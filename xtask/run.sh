@@ -53,7 +53,10 @@ conditional=(bodies:: conditional_facts:: conditionals:: edge_model:: foreign_st
 interop=(cache:: foreign_owners:: futures:: raw_graphs:: raw_handles:: traces::)
 # These assert which calls wait for a held stream, and memcheck changes that.
 waiting=(a_read_follows_every_kind_of_write a_stream_takes_1021_kernels a_thread_that_waits_for_room close_destroys_at_once
-  no_executable_that_is_destroyed_at_once pinned_buffers_of_growing_sizes the_first_program_is_built)
+  no_executable_that_is_destroyed_at_once pinned_buffers_of_growing_sizes the_first_program_is_built
+  a_stream_takes_hundreds_of_a_replays_launches a_try_leaves_room_for_the_copy)
+# The first takes over a minute under memcheck, and some of the second's programs fault only there.
+unfit=(eight_threads_that_launch_replays_with_loops optimized_programs_give_the_interpreters_bits)
 # The examples that need no input file and no other library.
 examples=(quickstart capture replay raw_graph solver)
 
@@ -85,9 +88,10 @@ case $command in
       if [ $# -gt 0 ]; then
         sanitize_tests memcheck suite "$@"
       else
-        sanitize_tests memcheck suite "${waiting[@]/#/--skip=}" "${conditional[@]/#/--skip=}" "${interop[@]/#/--skip=}"
+        sanitize_tests memcheck suite "${waiting[@]/#/--skip=}" "${unfit[@]/#/--skip=}" \
+          "${conditional[@]/#/--skip=}" "${interop[@]/#/--skip=}"
         sanitize_tests memcheck suite "${interop[@]}"
-        sanitize_tests memcheck suite "${conditional[@]}"
+        sanitize_tests memcheck suite "${conditional[@]}" "${waiting[@]/#/--skip=}" "${unfit[@]/#/--skip=}"
       fi
       sanitize_tests racecheck suite library_kernels::
     fi
