@@ -3,7 +3,7 @@
 use std::{fs, io::Write};
 
 use cuda_graph::{
-    DeviceBuffer, ErrorKind, Fill,
+    DeviceBuffer, ErrorKind, Fill, Graph,
     transfer::{ElementType, convert, copy, safetensors::TensorFile, view},
 };
 use cuda_suite::{TempFile, refused, run};
@@ -145,6 +145,29 @@ fn each_of_many_tensors_loads_under_its_name_and_a_load_that_fails_keeps_none() 
         fs::File::options().write(true).open(&path)?.set_len(fs::metadata(&path)?.len() / 2)?;
         refused(file.load(&t.context), ErrorKind::File, &["since it was opened"]);
         assert_eq!(t.device_bytes(), 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_thread_that_may_not_wait_is_refused_a_load_before_anything_is_copied() {
+    run(|t| {
+        let data = vec![1; 1 << 20];
+        let path = TempFile::with_tensors(
+            &["a", "b", "c", "d", "e"].map(|name| (name, "U8", &[1 << 20][..], &data[..])),
+        );
+        let (file, phrases) = (TensorFile::open(&path)?, ["load a file's tensors"]);
+        // SAFETY: nothing is queued.
+        unsafe {
+            t.stream.handle().submit([], &[], |_, _| {
+                refused(file.load(&t.context), ErrorKind::WrongThread, &phrases);
+                Ok(())
+            })?;
+        }
+        let captured = Graph::capture(&t.context, |_| Ok(file.load(&t.context)?));
+        refused(captured, ErrorKind::Capturing, &phrases);
+        assert_eq!(t.device_bytes(), 0);
+        assert_eq!(file.load(&t.context)?.len(), 5);
         Ok(())
     });
 }

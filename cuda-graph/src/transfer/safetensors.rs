@@ -18,7 +18,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use cuda_handles::{Error, ErrorKind, Result};
+use cuda_handles::{Error, ErrorKind, HostAccess, Result};
 use safetensors::tensor::{Dtype, TensorInfo};
 use serde_json::{Map, Value};
 
@@ -38,6 +38,8 @@ use crate::{
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// The most that a load fills before it knows that all the tensors have room.
+const MAX_HEAD_BYTES: usize = 1 << 30;
 const METADATA: &str = "__metadata__";
 
 /// An open file whose header has been read and checked.
@@ -182,13 +184,16 @@ impl TensorFile {
     /// Loads every tensor into new device memory, with its type and shape. To convert them, to load parts
     /// or to see the progress, put their [views](Tensor::view) in a [`Batch`].
     pub fn load(&self, context: &Context) -> Result<BTreeMap<String, DeviceView<Dynamic>>> {
+        // This waits for nothing. It refuses a thread that may not wait, which the helper below would not notice.
+        (HostAccess::default().wait(context.handle()))
+            .map_err(|error| error.reporting("load a file's tensors"))?;
         let sources = self.tensors.iter().map(Tensor::view).collect::<Result<Vec<_>>>()?;
         let mut in_order: Vec<_> = self.tensors.iter().zip(sources).collect();
         in_order.sort_by_key(|(tensor, _)| tensor.info.data_offsets);
         // New memory takes a tenth as long to map as to fill. So a helper fills the first quarter meanwhile.
         let end = |(tensor, _): &(&Tensor, _)| tensor.info.data_offsets.1;
-        let quarter = in_order.last().map_or(0, end) / 4;
-        let (head, tail) = in_order.split_at(in_order.partition_point(|it| end(it) < quarter));
+        let limit = (in_order.last().map_or(0, end) / 4).min(MAX_HEAD_BYTES);
+        let (head, tail) = in_order.split_at(in_order.partition_point(|it| end(it) < limit));
         // SAFETY: each part is filled below, and dropped unless both succeed.
         let reserve = |part| unsafe { Part::reserve(context, part) };
         let (head, outcome) = (reserve(head)?, OnceLock::new());
