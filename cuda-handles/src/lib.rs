@@ -29,6 +29,7 @@ mod graph;
 mod memory;
 mod module;
 mod ownership;
+mod ptx;
 mod stream;
 
 pub use cuda_sys as sys;
@@ -64,5 +65,6 @@ pub use crate::{
         handle::Closed,
         owner::{Owner, OwnerId},
     },
+    ptx::{GridWait, with_waits},
     stream::{ActiveCapture, CaptureId, CaptureMode, CapturePoint, Completion, HostAccess, Stream},
 };

@@ -2,17 +2,18 @@
 
 use std::{collections::HashMap, ffi::CStr};
 
-use super::{
-    globals,
-    image::{ELF_MAGIC, FATBIN_MAGIC, field},
-};
+use super::image::{ELF_MAGIC, field};
+use crate::ptx::{GridWait, Outline};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Debug, Default)]
 pub(super) struct Declared {
     /// How many parameters it has. This is never too low.
     pub(super) params: usize,
     /// The one shape of block that it was compiled for.
     pub(super) block: Option<[u32; 3]>,
+    pub(super) wait: GridWait,
+    /// Its PTX, for the questions that are seldom asked.
+    pub(super) text: Option<Box<str>>,
 }
 
 type Kernels = HashMap<Box<str>, Declared>;
@@ -21,65 +22,36 @@ pub(super) struct Declarations {
     pub(super) kernels: Kernels,
     /// Whether they may write variables of their own.
     pub(super) has_globals: bool,
+    /// That of a kernel that is missing.
+    pub(super) wait: GridWait,
 }
 
 impl Declarations {
-    pub(super) fn unknown() -> Self {
-        Self { kernels: Kernels::new(), has_globals: true }
+    pub(super) fn unknown(wait: GridWait) -> Self {
+        Self { kernels: Kernels::new(), has_globals: true, wait }
     }
-}
 
-/// Those of a fatbin are unknown, since the driver chooses among its images, which are often compressed.
-pub(super) fn of(image: &[u8]) -> Declarations {
-    if image.starts_with(ELF_MAGIC) {
-        let kernels = of_cubin(image).unwrap_or_default();
-        Declarations { kernels, has_globals: globals::are_in_cubin(image) }
-    } else if !image.starts_with(FATBIN_MAGIC)
-        && let Ok(code) = str::from_utf8(image).map(code_of)
-    {
-        Declarations { kernels: of_ptx(&code), has_globals: globals::are_writable_in_ptx(&code) }
-    } else {
-        Declarations::unknown()
+    /// Those of a fatbin are unknown, since the driver chooses among its images, which are often compressed.
+    pub(super) fn of_binary(image: &[u8]) -> Self {
+        const GLOBALS: &[u8] = b".nv.global";
+        let unknown = Self::unknown(GridWait::MachineCode);
+        if !image.starts_with(ELF_MAGIC) {
+            return unknown;
+        }
+        let has_globals = image.windows(GLOBALS.len()).any(|name| name == GLOBALS);
+        Self { kernels: of_cubin(image).unwrap_or_default(), has_globals, ..unknown }
     }
-}
 
-/// The text without its comments and strings.
-fn code_of(mut ptx: &str) -> String {
-    let mut code = String::with_capacity(ptx.len());
-    while let Some(at) = ptx.bytes().position(|byte| byte == b'/' || byte == b'"') {
-        code.extend([&ptx[..at], " "]);
-        let (skipped, end) = match &ptx.as_bytes()[at..] {
-            [b'/', b'/', ..] => (2, "\n"),
-            [b'/', b'*', ..] => (2, "*/"),
-            [b'"', ..] => (1, "\""),
-            _ => (1, ""),
-        };
-        ptx = ptx[at + skipped..].split_once(end).map_or("", |(_, rest)| rest);
+    /// `left_alone` says why it was loaded as it is, if it was.
+    pub(super) fn of_ptx(outline: &Outline<'_>, left_alone: Option<GridWait>) -> Self {
+        let kernels = outline.entries.iter().map(|entry| {
+            let (params, wait) = (entry.params.len(), outline.wait_of(entry, left_alone));
+            let text = Some(entry.text.into());
+            (entry.name.into(), Declared { params, block: entry.block, wait, text })
+        });
+        let has_globals = outline.has_writable_globals();
+        Self { kernels: kernels.collect(), has_globals, wait: GridWait::Unreadable }
     }
-    code + ptx
-}
-
-/// Reads `.reqntid X[, Y[, Z]]`.
-fn required_block(header: &str) -> Option<[u32; 3]> {
-    let mut counts = header.split_once(".reqntid")?.1.split('.').next()?.split(',').map(str::trim);
-    let mut next = || match counts.next() {
-        Some(octal_or_hex) if octal_or_hex.starts_with('0') => None,
-        count => count.map_or(Some(1), |count| count.parse().ok()),
-    };
-    Some([next()?, next()?, next()?])
-}
-
-fn of_ptx(code: &str) -> Kernels {
-    let mut kernels = Kernels::new();
-    for entry in code.split(".entry").skip(1) {
-        let header = entry.split(['{', ';']).next().unwrap_or_default();
-        let name = header.trim_start().split(|c: char| c == '(' || c.is_whitespace()).next();
-        // A kernel can be declared before it is defined.
-        let declared = kernels.entry(name.unwrap_or_default().into()).or_default();
-        declared.params = header.matches(".param").count().max(declared.params);
-        declared.block = required_block(header).or(declared.block);
-    }
-    kernels
 }
 
 /// Each kernel has a section `.nv.info.NAME` of attributes.
@@ -119,21 +91,4 @@ fn of_attributes(mut attributes: &[u8]) -> Option<Declared> {
     }
     // Otherwise a later compiler describes them in another way.
     (has_any == (declared.params > 0)).then_some(declared)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn comments_strings_and_bodies_declare_nothing() {
-        let ptx = r#".version 8.4 .file 1 "a/*.entry b(" // .entry c(.param .u32 x)
-            .entry two/**/(.param .u32 x, /* ) { */ // ;
-                .param .align 8 .b8 y[4 / 2]) .maxntid 32 { .param .b32 callee; }
-            .entry bare { } .entry empty() .reqntid 32, 2 .minnctapersm 1 { } .func f(.param .u32 z) { }"#;
-        let expected = [("two", 2, None), ("bare", 0, None), ("empty", 0, Some([32, 2, 1]))];
-        let expected =
-            expected.map(|(name, params, block)| (name.into(), Declared { params, block }));
-        assert_eq!(of(ptx.as_bytes()).kernels, expected.into());
-    }
 }

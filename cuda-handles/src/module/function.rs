@@ -17,6 +17,7 @@ use crate::{
     },
     context::{Context, ownership::Ownership},
     ownership::handle::Raw,
+    ptx::GridWait,
 };
 
 /// A kernel. It holds its module.
@@ -28,6 +29,7 @@ struct Inner {
     raw: Raw<CUfunc_st>,
     name: Box<str>,
     params: Vec<ParamInfo>,
+    wait: GridWait,
     module: Module,
 }
 
@@ -45,16 +47,18 @@ impl Module {
                     ErrorKind::NotFound => error.explained("is it declared extern \"C\"?"),
                     _ => error,
                 })?;
+            let declared = self.0.declared.kernels.get(name);
             // SAFETY: the function lives as long as the module.
             let params = unsafe {
-                match self.0.declared.kernels.get(name) {
+                match declared {
                     Some(declared) => {
                         ParamInfo::until(driver, raw, |params| params.len() == declared.params)
                     }
                     None => ParamInfo::of_unknown(driver, raw),
                 }
             }?;
-            Ok(Inner { raw: Raw(raw), name: name.into(), params, module: self.clone() })
+            let wait = declared.map_or(self.0.declared.wait, |declared| declared.wait);
+            Ok(Inner { raw: Raw(raw), name: name.into(), params, wait, module: self.clone() })
         };
         let context = self.context();
         let inner = context
@@ -84,8 +88,9 @@ impl Function {
             driver.cuFuncGetName(&mut name, raw)?;
             let (name, params) =
                 (CStr::from_ptr(name).to_string_lossy(), ParamInfo::of_unknown(driver, raw)?);
-            let module = Module::of(context, Raw(module), ownership, None);
-            Ok(Self(Arc::new(Inner { raw: Raw(raw), name: name.into(), params, module })))
+            let (module, wait) =
+                (Module::foreign(context, Raw(module), ownership), GridWait::MachineCode);
+            Ok(Self(Arc::new(Inner { raw: Raw(raw), name: name.into(), params, wait, module })))
         };
         context.enter_relaxed(inspect).map_err(|error| error.reporting("take a raw kernel"))
     }
@@ -104,6 +109,23 @@ impl Function {
     #[doc(hidden)]
     pub fn required_block(&self) -> Option<[u32; 3]> {
         self.module().0.declared.kernels.get(self.name())?.block
+    }
+
+    /// Whether it waits on the device for the kernels before it.
+    #[doc(hidden)]
+    #[inline]
+    pub fn grid_wait(&self) -> GridWait {
+        self.0.wait
+    }
+
+    /// The same kernel, taken to wait before it touches memory. Nothing in this crate relies on that.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn waiting_first(&self) -> Self {
+        let (raw, wait) = (Raw(self.as_raw()), GridWait::First);
+        let (name, params, module) =
+            (self.name().into(), self.params().into(), self.module().clone());
+        Self(Arc::new(Inner { raw, name, params, wait, module }))
     }
 
     /// One of the kernel's attributes.

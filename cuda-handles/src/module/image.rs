@@ -1,7 +1,7 @@
 //! Checks that a cubin or fatbin lies within its bytes, since the driver takes no length.
 
 pub(super) const ELF_MAGIC: &[u8] = b"\x7fELF\x02\x01";
-pub(super) const FATBIN_MAGIC: &[u8] = &0xBA55_ED50_u32.to_le_bytes();
+const FATBIN_MAGIC: &[u8] = &0xBA55_ED50_u32.to_le_bytes();
 /// ELF section types with no bytes in the file: `SHT_NOBITS`, and CUDA's global, local and shared
 /// memory, reserved shared memory included.
 const EMPTY_SECTIONS: [u64; 5] = [8, 0x7000_0007, 0x7000_0009, 0x7000_000A, 0x7000_0015];

@@ -3,7 +3,6 @@
 
 mod declared;
 mod function;
-mod globals;
 mod image;
 mod params;
 
@@ -12,13 +11,13 @@ use std::{
     ptr,
 };
 
-use cuda_sys::{CUjit_option, CUmod_st, CUmodule, Driver};
+use cuda_sys::{CUdevice_attribute as Attribute, CUjit_option, CUmod_st, CUmodule, Driver};
 
 use self::declared::Declarations;
 pub use self::{function::Function, params::ParamInfo};
 use crate::{
     base::{
-        error::{Error, ErrorKind, Result},
+        error::{Error, ErrorKind, Result, recoverably},
         this_thread,
     },
     context::{Context, Release, Size, ownership::Ownership},
@@ -26,6 +25,7 @@ use crate::{
         handle::{Boxed, Closed, Handle, Raw, Resource},
         owner::Owner,
     },
+    ptx::{self, GridWait, Outline},
 };
 
 const LOG_BYTES: usize = 16 << 10;
@@ -101,22 +101,77 @@ unsafe fn load(driver: &Driver, image: *const c_void) -> Result<Raw<CUmod_st>> {
     })
 }
 
+/// Refuses what the driver would not read as PTX, and strips a byte-order mark and terminators.
+fn text_of(ptx: &str) -> Result<&str> {
+    let text = ptx.trim_start_matches('\u{feff}').trim_end_matches('\0');
+    // The driver tells formats apart by their first bytes, and would trust a binary's header.
+    let starts_as_text = text.bytes().take(4).all(|b| matches!(b, b'\t'..=b'\r' | b' '..=b'~'));
+    if starts_as_text && !text.contains('\0') && text.contains(".version") {
+        return Ok(text);
+    }
+    let cause = "the text is not PTX, which has a `.version` directive and no NUL";
+    Err(Error::new(ErrorKind::InvalidModule, cause))
+}
+
+fn blame(error: Error) -> Error {
+    error.reporting("load a module")
+}
+
+impl Context {
+    /// The most blocks of a kernel that lets the next start at once. It is `None` if the device starts none early.
+    #[doc(hidden)]
+    pub fn small_grid(&self) -> Result<Option<u32>> {
+        const BLOCKS_PER_MULTIPROCESSOR: u32 = 2;
+        if self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? < 9 {
+            return Ok(None);
+        }
+        let count = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        Ok(Some(count.unsigned_abs() * BLOCKS_PER_MULTIPROCESSOR))
+    }
+}
+
 impl Module {
-    /// Compiles and loads PTX.
+    /// Compiles and loads PTX as it is.
     ///
     /// # Errors
     /// [`ErrorKind::InvalidModule`], with the JIT compiler's log.
     pub fn from_ptx(context: &Context, ptx: &str) -> Result<Self> {
-        let text = ptx.trim_end_matches('\0');
-        // The driver tells formats apart by their first bytes, and would trust a binary's header.
-        let starts_as_text = text.bytes().take(4).all(|b| matches!(b, b'\t'..=b'\r' | b' '..=b'~'));
-        let checked = if starts_as_text && !text.contains('\0') && text.contains(".version") {
-            Ok(())
-        } else {
-            Err("the text is not PTX, which has a `.version` directive and no NUL".into())
+        Self::load_ptx(context, ptx, |_| Ok(Err(GridWait::NotAskedFor))).map_err(blame)
+    }
+
+    /// As [`from_ptx`](Self::from_ptx), and gives the kernels a wait for those before them where it can.
+    #[doc(hidden)]
+    pub fn from_ptx_with_waits(context: &Context, ptx: &str) -> Result<Self> {
+        let rewrite = |outline: &Outline<'_>| {
+            Ok(context
+                .small_grid()?
+                .ok_or(GridWait::OldDevice)
+                .and_then(|it| outline.with_waits(it)))
         };
-        // SAFETY: it is text, which the driver parses up to the terminator that `load` adds.
-        unsafe { Self::load(context, checked.map(|()| text.as_bytes())) }
+        Self::load_ptx(context, ptx, rewrite).map_err(blame)
+    }
+
+    /// `rewrite` gives the text to try first, or why there is none.
+    fn load_ptx(
+        context: &Context,
+        ptx: &str,
+        rewrite: impl FnOnce(&Outline<'_>) -> Result<Result<String, GridWait>>,
+    ) -> Result<Self> {
+        let text = text_of(ptx)?;
+        // SAFETY: both are text with the same start, which the driver parses up to the terminator that `load` adds.
+        let load = |text: &str, declared| unsafe { Self::load(context, text.as_bytes(), declared) };
+        let Some(outline) = &Outline::of(text) else {
+            return load(text, Declarations::unknown(GridWait::Unreadable));
+        };
+        let why_not = match rewrite(outline)? {
+            Ok(new) => match recoverably(|| load(&new, Declarations::of_ptx(outline, None))) {
+                // If the text is at fault, the error is to be that of the text as it was given.
+                Err(error) if error.kind() == ErrorKind::InvalidModule => GridWait::Rejected,
+                outcome => return outcome,
+            },
+            Err(why_not) => why_not,
+        };
+        load(text, Declarations::of_ptx(outline, Some(why_not)))
     }
 
     /// Loads a cubin or a fatbin. One that is cut short or in neither format is an error.
@@ -124,43 +179,31 @@ impl Module {
     /// # Safety
     /// The image's contents are as NVIDIA's tools wrote them: the driver trusts its offsets.
     pub unsafe fn from_binary(context: &Context, image: &[u8]) -> Result<Self> {
+        image::check(image).map_err(|cause| blame(Error::new(ErrorKind::InvalidModule, cause)))?;
         // SAFETY: the caller vouches for the contents, and `check` for the length.
-        unsafe { Self::load(context, image::check(image).map(|()| image)) }
+        unsafe { Self::load(context, image, Declarations::of_binary(image)) }.map_err(blame)
     }
 
     /// # Safety
     /// The image is text, or a well-formed cubin or fatbin.
-    unsafe fn load(context: &Context, image: Result<&[u8], String>) -> Result<Self> {
-        let load = || {
-            let image = image.map_err(|cause| Error::new(ErrorKind::InvalidModule, cause))?;
-            this_thread::may_block()?;
-            context.keep_pace_with_leftovers()?;
-            // Aligned for the binary formats, and terminated for text.
-            let mut words = vec![0u64; image.len() / 8 + 1];
-            bytemuck::cast_slice_mut(&mut words)[..image.len()].copy_from_slice(image);
-            let raw = context.reclaiming(|| {
-                // SAFETY: the caller's promise.
-                context.enter_relaxed(|driver| unsafe { load(driver, words.as_ptr().cast()) })
-            })?;
-            Ok(Self::of(context, raw, Ownership::MADE, Some(image)))
-        };
-        load().map_err(|error: Error| error.reporting("load a module"))
+    unsafe fn load(context: &Context, image: &[u8], declared: Declarations) -> Result<Self> {
+        this_thread::may_block()?;
+        context.keep_pace_with_leftovers()?;
+        // Aligned for the binary formats, and terminated for text.
+        let mut words = vec![0u64; image.len() / 8 + 1];
+        bytemuck::cast_slice_mut(&mut words)[..image.len()].copy_from_slice(image);
+        let raw = context.reclaiming(|| {
+            // SAFETY: the caller's promise.
+            context.enter_relaxed(|driver| unsafe { load(driver, words.as_ptr().cast()) })
+        })?;
+        let (image_bytes, ownership, context) = (image.len(), Ownership::MADE, context.clone());
+        Ok(Self(Handle::new(Inner { raw, image_bytes, ownership, context, declared })))
     }
 
-    /// `image` is what it was loaded from, if that is known.
-    fn of(
-        context: &Context,
-        raw: Raw<CUmod_st>,
-        ownership: Ownership,
-        image: Option<&[u8]>,
-    ) -> Self {
-        Self(Handle::new(Inner {
-            raw,
-            image_bytes: image.map_or(0, <[u8]>::len),
-            ownership,
-            context: context.clone(),
-            declared: image.map_or_else(Declarations::unknown, declared::of),
-        }))
+    /// Another library's.
+    fn foreign(context: &Context, raw: Raw<CUmod_st>, ownership: Ownership) -> Self {
+        let (context, declared) = (context.clone(), Declarations::unknown(GridWait::MachineCode));
+        Self(Handle::new(Inner { raw, image_bytes: 0, ownership, context, declared }))
     }
 
     /// If `owner` is that of a module whose kernels may write variables of their own, a number for those.
@@ -169,6 +212,14 @@ impl Module {
     pub fn globals_of(owner: &Owner) -> Option<usize> {
         let module = owner.value().downcast_ref::<Boxed<Inner>>()?;
         module.declared.has_globals.then(|| module.raw.0.addr())
+    }
+
+    /// If `owner` is that of a module of PTX, the positions of the parameters that `kernel` never writes through.
+    #[doc(hidden)]
+    pub fn unwritten_params_of(owner: &Owner, kernel: &str) -> Vec<usize> {
+        let module = owner.value().downcast_ref::<Boxed<Inner>>();
+        let text = module.and_then(|it| it.declared.kernels.get(kernel)?.text.as_ref());
+        text.and_then(|text| ptx::unwritten_params(text)).unwrap_or_default()
     }
 
     /// The context that the module belongs to.

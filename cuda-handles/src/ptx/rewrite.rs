@@ -1,0 +1,99 @@
+//! Puts a wait at the start of each kernel, and a release behind that.
+//!
+//! - The wait comes first, so a kernel that has released has seen all before it end. It does nothing where no
+//!   programmatic edge leads in.
+//! - Only a small grid releases early. The blocks of the next kernel would take the places of a large one's.
+//! - A kernel that may poll never releases early. The next one could fill the device while it waits, and so keep out
+//!   the kernel that this one is polling for.
+//! - Every line stays where it was, for the compiler's messages and for profilers.
+
+use std::iter;
+
+use super::{
+    GridWait,
+    code::Code,
+    outline::{Entry, Outline},
+    tokens::offset,
+};
+
+/// The first target and version that have `griddepcontrol`.
+const TARGET: (u32, &str) = (90, "sm_90");
+const VERSION: ([u32; 2], [&str; 2]) = ([7, 8], ["7", "8"]);
+
+/// For an older target, the compiler keeps the threads of a warp together on every GPU.
+const FIRST_WITHOUT_LOCKSTEP: u32 = 70;
+/// An older one also has other rules for floats.
+const OLDEST: u32 = 20;
+
+const WAIT: &str = "{ griddepcontrol.wait;";
+
+fn wait_and_release(small_grid: u32) -> String {
+    format!(
+        "{{ {{ .reg .b32 x, y, z; .reg .b64 blocks; .reg .pred is_small; \
+        mov.u32 x, %nctaid.x; mov.u32 y, %nctaid.y; mov.u32 z, %nctaid.z; \
+        mul.lo.u32 y, y, z; mul.wide.u32 blocks, x, y; setp.le.u64 is_small, blocks, {small_grid}; \
+        griddepcontrol.wait; @is_small griddepcontrol.launch_dependents; }}"
+    )
+}
+
+impl<'a> Outline<'a> {
+    /// Whether `test` holds for any code that a kernel can run.
+    fn runs(&self, entry: &Entry<'a>, test: fn(&Code<'a>) -> bool) -> bool {
+        test(&entry.code) || entry.code.has_call && test(&self.functions)
+    }
+
+    fn has(&self, test: fn(&Code<'a>) -> bool) -> bool {
+        test(&self.functions) || self.entries.iter().any(|entry| test(&entry.code))
+    }
+
+    /// The text with the waits, or why it must stay as it is. A grid of up to `small_grid` blocks releases early.
+    pub(crate) fn with_waits(&self, small_grid: u32) -> Result<String, GridWait> {
+        let (Some((version, numbers)), Some((target @ OLDEST.., word))) =
+            (self.version, self.target)
+        else {
+            return Err(GridWait::Unreadable);
+        };
+        if self.has(|code| code.has_control) {
+            return Err(GridWait::OthersControl);
+        }
+        if target < FIRST_WITHOUT_LOCKSTEP && self.has(|code| code.may_need_lockstep) {
+            return Err(GridWait::Lockstep);
+        }
+
+        // Each token with what replaces it.
+        let (mut edits, releasing) = (Vec::new(), wait_and_release(small_grid));
+        if target < TARGET.0 {
+            edits.push((word, TARGET.1));
+            edits.extend(iter::zip(numbers, VERSION.1).filter(|_| version < VERSION.0));
+        }
+        let coherent = |&token: &&'a str| (token, if token == "ldu" { "ld" } else { "" });
+        edits.extend(self.functions.noncoherent.iter().map(coherent));
+        for entry in self.entries.iter().filter(|it| !self.runs(it, |code| code.is_cached)) {
+            let may_poll = self.runs(entry, |code| code.may_poll);
+            edits.push((entry.brace, if may_poll { WAIT } else { &releasing }));
+            edits.extend(entry.code.noncoherent.iter().map(coherent));
+        }
+
+        edits.sort_by_key(|(token, _)| token.as_ptr());
+        let (mut text, mut end) = (String::with_capacity(self.text.len()), 0);
+        for (token, replacement) in edits {
+            let start = offset(self.text, token);
+            text.extend([&self.text[end..start], replacement]);
+            end = start + token.len();
+        }
+        Ok(text + &self.text[end..])
+    }
+
+    /// Of a kernel as it is loaded. `left_alone` says why that is not [with the waits](Self::with_waits), if it is not.
+    pub(crate) fn wait_of(&self, entry: &Entry<'a>, left_alone: Option<GridWait>) -> GridWait {
+        let is_cached = self.runs(entry, |code| code.is_cached);
+        let can_read_early = is_cached || self.runs(entry, |code| !code.noncoherent.is_empty());
+        match left_alone {
+            None if is_cached => GridWait::Cached,
+            None => GridWait::First,
+            Some(_) if entry.code.waits_first == Some(true) && !can_read_early => GridWait::First,
+            Some(_) if self.runs(entry, |code| code.has_wait) => GridWait::Own,
+            Some(reason) => reason,
+        }
+    }
+}
