@@ -1,4 +1,4 @@
-// What the driver's own fills and copies cannot do. `cargo xtask kernels` compiles this to PTX.
+// The fills and copies that run as kernels. `cargo xtask kernels` compiles this to PTX.
 
 typedef unsigned long long u64;
 
@@ -16,23 +16,33 @@ static __device__ void fill(void *destination, u64 value, u64 width, u64 rows, u
         static_cast<T *>(destination)[rows == 1 ? i : i / width * pitch + i % width] = T(value);
 }
 
-// The driver fills with patterns of up to four bytes, and an older one cannot update a fill of rows.
 // Elements have `size` bytes, and rows are `pitch` elements apart.
-extern "C" __global__ void cuda_graph_fill(void *destination, u64 value, u64 width, u64 rows,
+extern "C" __global__ void cuda_graph_fill(char *destination, u64 value, u64 width, u64 rows,
                                            u64 pitch, u64 size) {
+    if (rows == 1 && u64(destination) % sizeof(Vector) == 0) {
+        u64 word = value, vectors = width * size / sizeof(Vector);
+        for (u64 bytes = size; bytes < sizeof word; bytes *= 2) word |= word << 8 * bytes;
+        for (u64 i = first_index(); i < vectors; i += thread_count())
+            reinterpret_cast<Vector *>(destination)[i] = {word, word};
+        destination += vectors * sizeof(Vector);
+        width -= vectors * (unsigned(sizeof(Vector)) / unsigned(size));
+    }
     if (size == 1) fill<unsigned char>(destination, value, width, rows, pitch);
     if (size == 2) fill<unsigned short>(destination, value, width, rows, pitch);
     if (size == 4) fill<unsigned>(destination, value, width, rows, pitch);
     if (size == 8) fill<u64>(destination, value, width, rows, pitch);
 }
 
-// The driver's copy from host to host blocks its caller until the stream reaches it, even as a
-// graph node.
+// Returns how many bytes it has copied.
+template <class T> static __device__ u64 copy(char *destination, const char *source, u64 bytes) {
+    if ((u64(destination) | u64(source)) % sizeof(T) != 0) return 0;
+    for (u64 i = first_index(); i < bytes / sizeof(T); i += thread_count())
+        reinterpret_cast<T *>(destination)[i] = reinterpret_cast<const T *>(source)[i];
+    return bytes / sizeof(T) * sizeof(T);
+}
+
 extern "C" __global__ void cuda_graph_copy(char *destination, const char *source, u64 bytes) {
-    bool aligned = (u64(destination) | u64(source)) % sizeof(Vector) == 0;
-    u64 vectors = aligned ? bytes / sizeof(Vector) : 0;
-    for (u64 i = first_index(); i < vectors; i += thread_count())
-        reinterpret_cast<Vector *>(destination)[i] = reinterpret_cast<const Vector *>(source)[i];
-    for (u64 i = vectors * sizeof(Vector) + first_index(); i < bytes; i += thread_count())
-        destination[i] = source[i];
+    u64 done = copy<Vector>(destination, source, bytes);
+    done += copy<unsigned>(destination + done, source + done, bytes - done);
+    copy<char>(destination + done, source + done, bytes - done);
 }

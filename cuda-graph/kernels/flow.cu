@@ -25,14 +25,6 @@ template <class T, int N> struct List {
     T items[N];
 };
 
-// From sm_90 on a helper can start beside the kernel before it, and touches no memory until that has
-// ended. Behind an ordinary edge this returns at once.
-static __device__ void await_predecessor() {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
 // Once the launch has stopped, this is a value with which no body runs.
 static __device__ unsigned value_of(const Setter &setter, unsigned word, bool is_running) {
     if (setter.rule == SELECT) return is_running ? word : ~0u;
@@ -44,7 +36,6 @@ static __device__ unsigned value_of(const Setter &setter, unsigned word, bool is
 template <int TESTS, int SETTERS>
 static __device__ void steer(volatile u64 *stop, u64 *report, unsigned may_be_stopped,
                              const List<Test, TESTS> &tests, const List<Setter, SETTERS> &setters) {
-    await_predecessor();
     // All loads come first, so that they overlap.
     u64 before = may_be_stopped ? *stop : 0, status = before;
     unsigned flags[TESTS], words[SETTERS];
@@ -71,7 +62,6 @@ static __device__ void steer(volatile u64 *stop, u64 *report, unsigned may_be_st
 
 // A helper runs in every pass of a loop, so the common ones are as small as can be.
 extern "C" __global__ void cuda_graph_set(u64 condition, const volatile unsigned *word) {
-    await_predecessor();
     cudaGraphSetConditional(condition, *word);
 }
 

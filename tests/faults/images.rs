@@ -3,12 +3,12 @@
 use std::ptr;
 
 use cuda_graph::{
-    Change, Context, DeviceBuffer, DevicePtr, ErrorKind, Grid, Module, Result, Transfer,
+    Change, Context, DeviceBuffer, DevicePtr, ErrorKind, Grid, Module, Replay, Result, Transfer,
     sys::{CUresult, Version},
     transfer::{convert, load_kernels},
 };
 use cuda_sim::{Options, Sim};
-use cuda_suite::{Hopper, on_sim, refused};
+use cuda_suite::{Hopper, PTX, on_sim, refused};
 
 fn posing(version: (u8, u8), compute_capability: (u8, u8)) -> Options {
     let mut options = Options::default();
@@ -35,6 +35,7 @@ fn ptx_must_suit_the_driver_and_the_gpu() {
         ((13, 0), (9, 0), "/* first */ .version 9.0 .target sm_75", 0),
         ((13, 0), (9, 0), ".version 9.1 .target sm_75", 222),
         ((13, 0), (8, 9), ".version 8.4 .target sm_90", 218),
+        ((13, 0), (9, 0), ".version 8.4 .target sm_89 .func f { griddepcontrol.wait; }", 218),
         ((13, 0), (10, 0), ".version 8.4 .target sm_90a", 218),
         ((13, 0), (10, 3), ".version 8.8 .target sm_100f", 0),
         ((13, 0), (12, 0), ".version 8.8 .target sm_100f", 218),
@@ -184,4 +185,25 @@ fn kernels_that_did_not_load_with_the_context_are_reported_and_tried_again() -> 
     let _copy = Transfer::new(convert(&DeviceBuffer::<u8>::zeroed(&context, 1)?), &floats)?;
     assert_eq!(sim.calls("cuModuleLoadDataEx"), loads);
     Ok(())
+}
+
+#[test]
+fn ptx_that_does_not_compile_with_its_waits_is_loaded_as_it_is() {
+    on_sim(Options::default(), |t, sim| {
+        sim.fail_next("cuModuleLoadDataEx", CUresult::CUDA_ERROR_INVALID_PTX);
+        let fold = Module::from_ptx(&t.context, PTX)?.kernel::<(DevicePtr<u32>, u32)>("fold")?;
+        let state = t.word(0)?;
+        // SAFETY: one thread touches the one element.
+        let step = || unsafe { fold.launch(Grid::new(1, 1), (&state, 1)) };
+        let mut replay =
+            Replay::builder(&t.context).program(|p| p.run(step()).and(p.run(step())))?;
+        assert!(
+            replay
+                .explain()?
+                .ends_with("s1: its kernel is of PTX that did not compile with a wait\n")
+        );
+        replay.launch(&t.stream)?;
+        assert_eq!(state.to_vec()?, [4]);
+        Ok(())
+    });
 }

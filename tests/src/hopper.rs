@@ -84,10 +84,15 @@ impl Hopper {
         Ok(unsafe { self.kernel(name)?.launch(grid, (out,)) })
     }
 
+    /// That of [`fold_early`](Self::fold_early).
+    pub fn fold_early_kernel(&self) -> Result<Kernel<(DevicePtr<u32>, u32)>> {
+        self.0.kernel("fold_early")
+    }
+
     /// As [`Kernels::fold`](crate::Kernels::fold), for either end of a programmatic edge.
     pub fn fold_early(&self, state: &DeviceBuffer<u32>, value: u32) -> Result<Launch> {
         assert!(!state.is_empty());
-        let kernel = self.0.kernel::<(DevicePtr<u32>, u32)>("fold_early")?;
+        let kernel = self.fold_early_kernel()?;
         // SAFETY: one thread touches the first element.
         Ok(unsafe { kernel.launch(Grid::new(1, 1), (state, value)) })
     }

@@ -35,7 +35,8 @@ pub(crate) fn define_mix(sim: &cuda_sim::Sim) {
     });
 }
 
-type Mix = (DevicePtr<u32>, u32, ConstPtr<u32>, u32, u32, u32);
+/// See [`Kernels::mix`].
+pub type MixKernel = Kernel<(DevicePtr<u32>, u32, ConstPtr<u32>, u32, u32, u32)>;
 type Mark = (DevicePtr<u32>, u32, u32, DevicePtr<u32>, u32, DevicePtr<u32>);
 
 /// The kernels that most tests use.
@@ -50,7 +51,7 @@ pub struct Kernels {
     set_condition: Kernel<(Condition, ConstPtr<u32>)>,
     count_down: Kernel<(DevicePtr<u32>,)>,
     mark: Kernel<Mark>,
-    mix: Kernel<Mix>,
+    mix: MixKernel,
 }
 
 impl Kernels {

@@ -36,7 +36,7 @@ pub use crate::{
     foreign::{OnDrop, RawMemory},
     gate::Gate,
     hopper::Hopper,
-    kernels::{Kernels, PTX, folded, mixed},
+    kernels::{Kernels, MixKernel, PTX, folded, mixed},
     older::{run_as_12_4, run_as_sm_75, run_from, run_without_failed_calls, run_without_pools},
     probe::Probe,
     raw_conditional::{raw_conditional, raw_handle},

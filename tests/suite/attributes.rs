@@ -270,8 +270,6 @@ fn programmatic_edges_join_kernels_and_survive_copies() {
             ErrorKind::InvalidArgument,
             &[phrase],
         );
-        let wide_fill = Fill::new(&DeviceBuffer::zeroed(&t.context, 1)?, 0u64)?;
-        refused(graph.update_node(&b, wide_fill), ErrorKind::UpdateRefused, &["programmatic edge"]);
 
         let clone = graph.try_clone()?;
         let kinds: Vec<_> = clone.edges().iter().map(|edge| edge.kind).collect();
@@ -300,30 +298,22 @@ fn a_fill_that_runs_as_a_kernel_can_replace_the_one_before_a_programmatic_edge()
 }
 
 #[test]
-fn a_copy_that_runs_as_a_kernel_is_refused_behind_a_programmatic_edge_by_every_way() {
+fn copies_and_fills_that_run_as_kernels_wait_behind_a_programmatic_edge() {
     run(|t| {
-        let (hopper, state) = (Hopper::load(&t.context)?, t.word(0)?);
-        let wide = DeviceBuffer::<f64>::zeroed(&t.context, 1)?;
-        let copy = Transfer::new(transfer::convert(&state), &wide)?;
-        let (mut graph, first) = t.graph_of(hopper.fold_early(&state, 1)?)?;
-        let (early, last) =
-            (graph.add(hopper.fold_early(&state, 2)?, &[])?, graph.add(&copy, &[])?);
-        graph.add_edge(&first, &early, EdgeKind::Programmatic)?;
-
-        let phrases = ["programmatic edge", "a copy, run as a kernel"];
-        let edge = graph.add_edge(&early, &last, EdgeKind::Started);
-        refused(edge, ErrorKind::InvalidArgument, &phrases);
-        graph.add_edge(&early, &last, EdgeKind::Completion)?;
-        let mut exec = graph.instantiate()?;
-        refused(graph.update_node(&early, &copy), ErrorKind::UpdateRefused, &phrases);
-        refused(exec.update_node(&early, &copy), ErrorKind::UpdateRefused, &phrases);
+        let (state, wide) = (t.word(0)?, DeviceBuffer::<f64>::zeroed(&t.context, 2)?);
+        // It sleeps before it writes.
+        let (mut graph, first) = t.graph_of(t.kernels.mix(&state, &state, 0, 3))?;
+        let fill = graph.add(Fill::new(&wide, 0.5)?, &[])?;
+        let copy = graph.add(Transfer::new(transfer::convert(&state), &wide.slice(..1)?)?, &[])?;
+        graph.add_edge(&first, &fill, EdgeKind::Programmatic)?;
+        graph.add_edge(&fill, &copy, EdgeKind::Started)?;
         let change = Change::new().priority(Priority(1));
         refused(
-            graph.change_node(&last, change),
+            graph.change_node(&copy, change),
             ErrorKind::InvalidArgument,
             &["another transfer"],
         );
-        assert_eq!(t.after(&exec, &wide)?, [f64::from(folded(0, [1, 2]))]);
+        assert_eq!(t.after(&graph.instantiate()?, &wide)?, [93.0, 0.5]);
         Ok(())
     });
 }

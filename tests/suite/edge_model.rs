@@ -1,6 +1,6 @@
 //! Random programs over buffers that overlap and alias, against an interpreter that runs their steps in order.
 
-use std::{ops::Range, sync::Arc};
+use std::{env, ops::Range, sync::Arc};
 
 use cuda_graph::{
     flow::{Label, Sequence, Word},
@@ -335,6 +335,7 @@ fn check(t: &Rig, seed: u64, optimizes: bool) -> Result<usize> {
     plan.scratch_uninit::<u8>("ballast", if seed % 8 == 7 { 0 } else { 1 << 20 });
     let mut scene = Scene::new(t, &mut plan, &model)?;
     let (mut replay, mut reordered) = (plan.program(|p| scene.write(p, &program))?, 0);
+    let repeats = env::var("CUDA_SUITE_REPEATS").map_or(1, |it| it.parse().unwrap());
     for round in 0..8 {
         let resumed = rng.choice(0..generator.labels).filter(|_| round % 2 == 1);
         let (index, start) = (rng.usize(..PARAMETERS), rng.usize(..WORDS - LEN));
@@ -349,15 +350,17 @@ fn check(t: &Rig, seed: u64, optimizes: bool) -> Result<usize> {
         let applied = unsafe { rebind.set(scene.extra, model.extra).set(scene.skips, model.skips) }
             .apply()?;
         reordered += usize::from(matches!(applied, Applied::Rebuilt(Reason::NewEdges)));
-        match resumed {
-            Some(label) => replay.resume(Label(label), &t.stream).map(drop)?,
-            None => replay.launch(&t.stream)?,
+        for _ in 0..repeats {
+            match resumed {
+                Some(label) => replay.resume(Label(label), &t.stream).map(drop)?,
+                None => replay.launch(&t.stream)?,
+            }
+            model.sought = resumed;
+            model.run(&program);
+            let context =
+                || format!("seed {seed}, round {round}, from {resumed:?}:\n{}", replay.to_text());
+            assert_eq!(scene.words.to_vec()?, model.words, "{}", context());
         }
-        model.sought = resumed;
-        model.run(&program);
-        let context =
-            || format!("seed {seed}, round {round}, from {resumed:?}:\n{}", replay.to_text());
-        assert_eq!(scene.words.to_vec()?, model.words, "{}", context());
     }
     Ok(reordered)
 }

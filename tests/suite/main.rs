@@ -43,6 +43,8 @@ mod model;
 mod modules;
 mod nesting;
 mod nodes;
+mod overlap;
+mod overlap_races;
 mod pairing;
 mod parameters;
 mod process;

@@ -316,10 +316,10 @@ fn helpers_see_what_a_slow_kernel_writes_last(t: &Rig, early_edges: usize) -> Ou
 
 #[test]
 fn a_helper_starts_beside_its_kernel_where_it_can_and_waits_for_the_result() {
-    let early_edges = |t: &Rig| if t.has_cuda(sys::Version::new(13, 0)) { 2 } else { 0 };
+    let early_edges = |t: &Rig| if t.has_cuda(sys::Version::new(13, 0)) { 2 } else { 1 };
     run(|t| helpers_see_what_a_slow_kernel_writes_last(t, early_edges(t)));
     cuda_suite::run_as_sm_75(|t| helpers_see_what_a_slow_kernel_writes_last(t, 0));
-    cuda_suite::run_as_12_4(|t| helpers_see_what_a_slow_kernel_writes_last(t, 0));
+    cuda_suite::run_as_12_4(|t| helpers_see_what_a_slow_kernel_writes_last(t, 1));
 }
 
 #[test]

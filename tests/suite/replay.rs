@@ -132,18 +132,18 @@ fn what_the_driver_refuses_is_rebuilt_behind_the_launches_in_flight_unless_that_
         refused(
             set(&mut replay),
             ErrorKind::UpdateRefused,
-            &["node `feed`", "is now pinned memory", "`allow_rebuilds` has forbidden"],
+            &[
+                "node `feed`",
+                "cannot become a copy from pinned memory",
+                "`allow_rebuilds` has forbidden",
+            ],
         );
         assert_eq!((replay.get(value)?, replay.get(source)?), (&0, &device));
         replay.launch(&t.stream)?;
 
         replay.allow_rebuilds(true);
         let Applied::Rebuilt(Reason::Refused(why)) = set(&mut replay)? else { panic!() };
-        assert!(
-            why.to_string()
-                .contains("its source was device pool memory (D) and is now pinned memory (H)"),
-            "{why}"
-        );
+        assert!(why.to_string().contains("cannot become a copy from pinned memory (H)"), "{why}");
         replay.launch(&other)?;
         assert!(!other.completion()?.is_done()?);
         let again = AnyBuffer::from(PinnedBuffer::from_slice(&t.context, &[3])?);

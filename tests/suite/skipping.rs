@@ -38,13 +38,14 @@ fn a_launch_of_no_blocks_runs_nothing_on_every_target() {
             &["threads"],
         );
 
-        // It would not wait for the kernel before it.
-        let idle = graph.add(fold_on(t, none, &state), &[])?;
-        refused(
-            graph.add_edge(&node, &idle, EdgeKind::Started),
-            ErrorKind::InvalidArgument,
-            &["no blocks"],
-        );
+        // What runs in its place waits for the kernel before it, as a later one relies on.
+        let (mut graph, first) = t.graph_of(t.kernels.fold(&state, 1))?;
+        let (idle, last) =
+            (graph.add(fold_on(t, none, &state), &[])?, graph.add(t.kernels.fold(&state, 2), &[])?);
+        graph.add_edge(&first, &idle, EdgeKind::Started)?;
+        graph.add_edge(&idle, &last, EdgeKind::Programmatic)?;
+        let before = state.to_vec()?[0];
+        assert_eq!(t.after(&graph.instantiate()?, &state)?, [folded(before, [1, 2])]);
         Ok(())
     });
 }

@@ -134,6 +134,11 @@ impl Grid {
         Some(self.cluster).filter(|cluster| !cluster.is_none())
     }
 
+    pub(crate) fn block_count(&self) -> u64 {
+        let Dim3 { x, y, z } = self.blocks;
+        (u64::from(x) * u64::from(y)).saturating_mul(z.into())
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         [self.blocks.x, self.blocks.y, self.blocks.z].contains(&0)
     }

@@ -2,15 +2,18 @@
 
 use std::borrow::Cow;
 
-use cuda_handles::{Error, ErrorKind, GraphEditor, Result};
+use cuda_handles::{Error, ErrorKind, GraphEditor, GridWait, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
-use super::work::{Task, Work};
+use super::{
+    overlap::{Obstacle, Overlap},
+    work::{Task, Work},
+};
 use crate::{
     base::id::{GraphId, Slot},
     graph::{Definition, EdgeKind, Graph, Link, NodePosition},
-    op::{Action, Condition, Operation, OperationData},
+    op::{Action, Condition, Operation},
     program::{Dependency, NodeId, Op, Program},
 };
 
@@ -18,12 +21,26 @@ use crate::{
 type Wait = (Slot, Option<(Dependency, NodeId)>);
 type Waits = SmallVec<[Wait; 2]>;
 
+/// What has become of a program's node.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct EmittedNode {
+    /// A parallel or wired part has none.
+    pub(crate) slot: Option<Slot>,
+    /// Whether it runs as a kernel a copy or a fill that the driver could run.
+    pub(crate) is_made_kernel: bool,
+    /// Whether a programmatic edge leads to it.
+    starts_early: bool,
+    /// Why one of the edges to it is not programmatic.
+    pub(crate) obstacle: Option<Obstacle>,
+}
+
 /// What a graph has been given.
-#[derive(Default)]
 pub(crate) struct Emitted {
-    /// By node. A parallel or wired part has none.
-    pub(crate) slots: Vec<Option<Slot>>,
+    pub(crate) nodes: Vec<EmittedNode>,
+    /// The helpers' work has its [placeholders](Condition::placeholder) for the conditions.
+    description: GraphId,
     conditions: Vec<Condition>,
+    pub(crate) overlap: Option<Overlap>,
     /// The outermost nodes that nothing follows.
     pub(crate) ends: Vec<Slot>,
     /// If they were asked for: the graph's edges, each with the program's.
@@ -31,33 +48,47 @@ pub(crate) struct Emitted {
 }
 
 impl Emitted {
-    /// `operation`, with the graph's conditions in the place of the [placeholders](Condition::placeholder) of
-    /// `description`.
+    /// `operation`, as the graph's node must be given it. That can be refused, and then needs a new graph.
     #[inline]
     pub(crate) fn resolved<'a>(
         &self,
-        description: GraphId,
+        node: NodeId,
         operation: &'a Operation,
-    ) -> Cow<'a, Operation> {
-        let mut operation = Cow::Borrowed(operation);
+    ) -> Result<Cow<'a, Operation>> {
+        let (mut operation, node) = (Cow::Borrowed(operation), &self.nodes[node.0]);
         if !self.conditions.is_empty() && operation.0.uses.conditions().next().is_some() {
-            operation.to_mut().0.resolve(description, &self.conditions);
+            operation.to_mut().0.resolve(self.description, &self.conditions);
         }
-        operation
+        if node.is_made_kernel
+            && let Some(overlap) = &self.overlap
+        {
+            overlap.as_kernel(operation.to_mut());
+        }
+        match operation.0.action.as_kernel().map(|kernel| kernel.wait()) {
+            Some(wait) if node.starts_early && wait != GridWait::First => {
+                Err(starts_too_early(wait))
+            }
+            _ => Ok(operation),
+        }
     }
+}
+
+#[cold]
+fn starts_too_early(wait: GridWait) -> Error {
+    let cause = format!("a step starts beside the one before it, and its new kernel {wait}");
+    Error::new(ErrorKind::UpdateRefused, cause)
 }
 
 /// All that can be done before the graph is locked.
 pub(crate) struct Emitter<'a> {
     program: &'a Program,
     work: &'a [Work],
-    description: GraphId,
     /// Of the blocks that allocate.
     recordings: FxHashMap<NodeId, Graph>,
-    /// Whether a helper can start beside the kernel before it, and then waits for that itself.
-    pub(crate) overlaps: bool,
+    /// Whether short copies and fills run as kernels. They can join no chain unless another kernel waits.
+    makes_kernels: bool,
     pub(crate) lists_edges: bool,
-    emitted: Emitted,
+    pub(crate) emitted: Emitted,
 }
 
 impl<'a> Emitter<'a> {
@@ -66,6 +97,7 @@ impl<'a> Emitter<'a> {
         program: &'a Program,
         work: &'a [Work],
         description: GraphId,
+        overlap: Option<Overlap>,
     ) -> Result<Self> {
         let mut recordings = FxHashMap::default();
         for (node, work) in program.ids().zip(work) {
@@ -73,16 +105,17 @@ impl<'a> Emitter<'a> {
                 recordings.insert(node, block.recording().map_err(|e| blame(e, program, node))?);
             }
         }
-        let emitted = Emitted { slots: vec![None; work.len()], ..Emitted::default() };
-        Ok(Self {
-            program,
-            work,
-            description,
-            recordings,
-            overlaps: false,
-            lists_edges: false,
-            emitted,
-        })
+        let (nodes, (conditions, ends, edges)) =
+            (vec![EmittedNode::default(); work.len()], Default::default());
+        let waits = |work: &Work| match &work.task {
+            Task::Operation(it) => {
+                it.0.action.as_kernel().is_some_and(|it| it.function.wait() == GridWait::First)
+            }
+            _ => false,
+        };
+        let makes_kernels = overlap.is_some() && work.iter().any(waits);
+        let emitted = Emitted { nodes, description, conditions, overlap, ends, edges };
+        Ok(Self { program, work, recordings, makes_kernels, lists_edges: false, emitted })
     }
 
     /// Puts the program behind `after`. `root` is the editor of `graph`.
@@ -91,13 +124,17 @@ impl<'a> Emitter<'a> {
         graph: &mut Definition,
         root: &GraphEditor<'_>,
         after: &[Slot],
-    ) -> Result<Emitted> {
+    ) -> Result<()> {
+        // Only ordinary edges count as keeping a graph's allocation alive.
+        if !graph.allocations.is_empty() {
+            (self.emitted.overlap, self.makes_kernels) = (None, false);
+        }
         for (label, initial) in &self.program.conditions {
             self.emitted.conditions.push(graph.add_condition(root, label[..].into(), *initial)?);
         }
         let entry = after.iter().map(|&slot| (slot, None)).collect();
         self.emitted.ends = self.region((graph, root), &self.program.root, None, &entry)?;
-        Ok(std::mem::take(&mut self.emitted))
+        Ok(())
     }
 
     /// Returns the nodes that end it. Its recursion is as deep as the program nests.
@@ -123,7 +160,7 @@ impl<'a> Emitter<'a> {
                 let slot = self
                     .node((graph, root), id, parent, &waits)
                     .map_err(|e| blame(e, program, id))?;
-                self.emitted.slots[id.0] = Some(slot);
+                self.emitted.nodes[id.0].slot = Some(slot);
                 for (body, slot) in
                     program[id].bodies.iter().zip(bodies(graph, slot, &program[id].op))
                 {
@@ -153,7 +190,8 @@ impl<'a> Emitter<'a> {
         node: NodeId,
         inner_ends: &FxHashMap<NodeId, Vec<Slot>>,
     ) -> impl Iterator<Item = Slot> {
-        self.emitted.slots[node.0]
+        self.emitted.nodes[node.0]
+            .slot
             .into_iter()
             .chain(inner_ends.get(&node).into_iter().flatten().copied())
     }
@@ -173,27 +211,27 @@ impl<'a> Emitter<'a> {
         parent: Option<Slot>,
         waits: &Waits,
     ) -> Result<Slot> {
-        let after = position(parent, waits);
+        let mut after = position(parent, waits);
         let slot = match (&self.program[id].op, &self.work[id.0].task) {
             (&Op::Conditional(kind, condition), _) => {
                 graph.add_conditional(root, after, kind, &self.emitted.conditions[condition.0])?
             }
-            (Op::Helper(helper), Task::Operation(launch)) => {
-                let launch = self.emitted.resolved(self.description, launch).into_owned();
-                let launch = launch.label(helper.to_string());
-                match waits[..] {
-                    [(before, _)] if self.overlaps && is_plain_kernel(graph.version(before)) => {
-                        let slot = add(graph, root, position(parent, &[]), launch)?;
-                        graph.add_edge(root, [before, slot], EdgeKind::Started).map(|()| slot)?
-                    }
-                    _ => add(graph, root, after, launch)?,
+            (op, Task::Operation(operation)) => {
+                self.emitted.nodes[id.0].is_made_kernel =
+                    self.makes_kernels && Overlap::prefers_kernel(&operation.0.action);
+                let mut operation = self.emitted.resolved(id, operation)?.into_owned();
+                if let Op::Helper(helper) = op {
+                    operation = operation.label(helper.to_string());
                 }
+                self.overlap(graph, (id, &operation.0.action), &mut after, waits);
+                add(graph, root, after, operation)?
             }
-            (_, Task::Operation(operation)) => add(graph, root, after, operation.clone())?,
             (_, Task::Block(block)) => {
+                self.overlap(graph, (id, &Action::Child), &mut after, waits);
                 graph.embed(root, after, block).map_err(|e| block.blame_embedding(e))?
             }
             _ => {
+                self.overlap(graph, (id, &Action::Child), &mut after, waits);
                 let block = &self.recordings[&id];
                 graph.absorb(root, after, block).map_err(|error| match error.kind() {
                     ErrorKind::Unsupported => {
@@ -206,14 +244,30 @@ impl<'a> Emitter<'a> {
         self.list(waits, slot);
         Ok(slot)
     }
+
+    /// Makes those edges of a new node programmatic that can be. Those from before the program stay as they are.
+    fn overlap(
+        &mut self,
+        graph: &Definition,
+        (id, action): (NodeId, &Action),
+        NodePosition { parent, after }: &mut NodePosition,
+        waits: &Waits,
+    ) {
+        let Emitted { overlap: Some(overlap), nodes, .. } = &mut self.emitted else { return };
+        // A helper has one thread, so it need not wait for a release.
+        let is_helper = matches!(self.program[id].op, Op::Helper(_)) && waits.len() == 1;
+        let kind = if is_helper { EdgeKind::Started } else { EdgeKind::Programmatic };
+        for (link, &(from, _)) in after.iter_mut().zip(waits).filter(|(_, wait)| wait.1.is_some()) {
+            match overlap.allows([&graph.version(from).action, action], parent.is_some()) {
+                Ok(()) => (*link, nodes[id.0].starts_early) = (Link::new(from, kind), true),
+                Err(obstacle) => nodes[id.0].obstacle = Some(obstacle),
+            }
+        }
+    }
 }
 
 fn bodies(graph: &Definition, slot: Slot, op: &Op) -> Vec<Slot> {
     if matches!(op, Op::Conditional(..)) { graph.topology.members(Some(slot)) } else { Vec::new() }
-}
-
-fn is_plain_kernel(OperationData { action, .. }: &OperationData) -> bool {
-    action.as_kernel().is_some() && action.attributes() == Action::NO_ATTRIBUTES
 }
 
 fn position(parent: Option<Slot>, waits: &[Wait]) -> NodePosition {

@@ -7,7 +7,7 @@ use cuda_handles::Result;
 
 use crate::{
     base::{grid::Grid, id::GraphId},
-    device::{builtin::Flow, context::Context},
+    device::context::Context,
     memory::buffer::{DeviceBuffer, PinnedBuffer},
     op::{Arg, Condition, ConstPtr, DevicePtr, Kernel, Launch, Packer, Struct},
     program::{Helper, MAX_SETTERS, MAX_TESTS, Rule, Setter, Status, WordId},
@@ -38,7 +38,6 @@ impl Arg<Condition> for AnyCondition {
 }
 
 pub(crate) struct HelperKernels {
-    pub(crate) can_overlap: bool,
     set: Kernel<(Condition, ConstPtr<u8>)>,
     one: Steer<1, 1>,
     many: Steer<MAX_TESTS, MAX_SETTERS>,
@@ -46,9 +45,8 @@ pub(crate) struct HelperKernels {
 
 impl HelperKernels {
     pub(crate) fn load(context: &Context) -> Result<Self> {
-        let Flow { module, can_overlap } = context.builtins().flow(context.handle())?;
+        let module = context.builtins().flow(context.handle())?;
         Ok(Self {
-            can_overlap: *can_overlap,
             set: Kernel::new(module.function("cuda_graph_set")?)?,
             one: Kernel::new(module.function("cuda_graph_steer_one")?)?,
             many: Kernel::new(module.function("cuda_graph_steer_many")?)?,

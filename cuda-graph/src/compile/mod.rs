@@ -1,7 +1,7 @@
 //! From a program as it was written to a graph.
 //!
 //! ```text
-//! program ─► rest ─► lower ─► (the steps are described) ─► lifetimes ─► order ─► place ─► emit ─► graph
+//! program ─► rest ─► lower ─► (the steps are described) ─► lifetimes ─► order ─► place ─► overlap ─► emit ─► graph
 //! ```
 //!
 //! Lowering comes first, because it does not depend on the parameters' values. So a program keeps its nodes for
@@ -10,12 +10,14 @@
 mod emit;
 mod explain;
 mod helper;
+mod overlap;
 mod work;
 
 pub(crate) use self::{
     emit::{Emitted, Emitter},
     explain::explain,
     helper::{HelperKernels, Operands},
+    overlap::Overlap,
     work::{Allocating, Named, Task, Work},
 };
 use crate::{

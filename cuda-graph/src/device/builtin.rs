@@ -5,23 +5,15 @@ use std::sync::OnceLock;
 
 use cuda_handles::{
     Context, DeviceMemory, Function, MemoryUse, Module, PinnedMemory, Result, recoverably,
-    sys::{CUdevice_attribute as Attribute, Version},
+    sys::CUdevice_attribute as Attribute,
 };
 
 use crate::{base::sync::get_or_make, strided::plan::CopyKernel};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Kernels {
     pub(crate) fill: Function,
     pub(crate) copy: Function,
-}
-
-/// The helper kernels of programs.
-#[derive(Debug)]
-pub(crate) struct Flow {
-    pub(crate) module: Module,
-    /// Whether each can be started beside the kernel before it, and then waits for that itself.
-    pub(crate) can_overlap: bool,
 }
 
 #[derive(Debug, Default)]
@@ -29,7 +21,7 @@ pub(crate) struct Builtins {
     prepared: OnceLock<()>,
     kernels: OnceLock<Kernels>,
     programs: [OnceLock<Function>; CopyKernel::ALL.len()],
-    flow: OnceLock<Flow>,
+    flow: OnceLock<Module>,
     device_scratch: OnceLock<DeviceMemory>,
     pinned_scratch: OnceLock<PinnedMemory>,
 }
@@ -107,30 +99,25 @@ impl Builtins {
     pub(crate) fn program(&self, context: &Context, program: CopyKernel) -> Result<&Function> {
         get_or_make(&self.programs[program as usize], || {
             let (name, builds) = source(program);
-            Module::from_ptx(context, builds[usize::from(capability(context)? >= (8, 9))])?
-                .function(name)
+            Module::from_ptx_with_waits(
+                context,
+                builds[usize::from(capability(context)? >= (8, 9))],
+            )?
+            .function(name)
         })
     }
 
-    pub(crate) fn flow(&self, context: &Context) -> Result<&Flow> {
+    /// The helper kernels of programs.
+    pub(crate) fn flow(&self, context: &Context) -> Result<&Module> {
         get_or_make(&self.flow, || {
-            // Nothing says that an older driver takes programmatic edges in a body.
-            let can_overlap =
-                capability(context)? >= (9, 0) && context.driver().version() >= Version::new(13, 0);
-            let builds = [
-                include_str!("../../kernels/flow.ptx"),
-                include_str!("../../kernels/flow.sm_90.ptx"),
-            ];
-            Ok(Flow {
-                module: Module::from_ptx(context, builds[usize::from(can_overlap)])?,
-                can_overlap,
-            })
+            Module::from_ptx_with_waits(context, include_str!("../../kernels/flow.ptx"))
         })
     }
 
     pub(crate) fn kernels(&self, context: &Context) -> Result<&Kernels> {
         get_or_make(&self.kernels, || {
-            let module = Module::from_ptx(context, include_str!("../../kernels/builtin.ptx"))?;
+            let module =
+                Module::from_ptx_with_waits(context, include_str!("../../kernels/builtin.ptx"))?;
             let fill = module.function("cuda_graph_fill")?;
             Ok(Kernels { fill, copy: module.function("cuda_graph_copy")? })
         })

@@ -155,8 +155,8 @@ impl ReplayBuilder {
     }
 
     /// Turns every optimization on, as it is by default, or off. Without them each statement of a program waits for
-    /// the whole of the one before it, and no two scratch buffers have the same memory. If that changes a result, a
-    /// kernel touches memory that it has not declared.
+    /// the whole of the one before it, no kernel starts early, and no two scratch buffers have the same memory. If that
+    /// changes a result, a kernel touches memory that it has not declared.
     #[must_use]
     pub fn optimize(mut self, optimizes: bool) -> Self {
         self.draft.description.optimizes = optimizes;

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     base::{budget::Budget, sync::get_or_make},
-    compile::{self, Emitter, HelperKernels, Work},
+    compile::{self, Emitter, HelperKernels, Overlap, Work},
     device::context::Context,
     exec::InstantiateOptions,
     graph::{FIRST_WITH_SWITCH, Graph},
@@ -147,9 +147,8 @@ impl Description {
         program: &'a Program,
         work: &'a [Work],
     ) -> Result<Emitter<'a>> {
-        let mut emitter = Emitter::new(program, work, self.parameters.id)?;
-        emitter.overlaps = self.optimizes && self.kernels.get().is_some_and(|it| it.can_overlap);
-        Ok(emitter)
+        let overlap = if self.optimizes { Overlap::of(&self.context)? } else { None };
+        Emitter::new(program, work, self.parameters.id, overlap)
     }
 
     /// Of a scratch buffer, an input or an output.

@@ -49,7 +49,7 @@ impl Definition {
         if topology.would_close_cycle(from, to) {
             return Err(invalid("it would close a cycle"));
         }
-        let is_no_kernel = |&slot: &Slot| self.version(slot).action.as_kernel().is_none();
+        let is_no_kernel = |&slot: &Slot| self.version(slot).action.launch().is_none();
         if let Some(slot) =
             ends.into_iter().find(is_no_kernel).filter(|_| kind != EdgeKind::Completion)
         {

@@ -1,7 +1,7 @@
 //! Enters the nodes that another library has captured, with the owners that it named for them.
 #![allow(unsafe_code)]
 
-use cuda_handles::{Error, ErrorKind, GraphEditor, Result};
+use cuda_handles::{Error, ErrorKind, GraphEditor, GridWait, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
@@ -10,7 +10,7 @@ use super::{
     definition::{Content, Definition, NodePosition},
     foreign_uses::ForeignUses,
     read::Reader,
-    topology::{Link, RawNode, Topology},
+    topology::{EdgeKind, Link, RawNode, Topology},
     transaction::attach,
 };
 use crate::{base::id::Slot, op::Action};
@@ -110,10 +110,18 @@ impl Importer {
         if graph.topology.depth_of(parent) > MAX_DEPTH {
             return Err(too_deep());
         }
-        let (editor, mut new) = (&graph.editor(root, parent), Vec::new());
+        let (editor, mut new, mut edges) = (&graph.editor(root, parent), Vec::new(), Vec::new());
         for raw in nodes {
             // SAFETY: the node is of that graph, and the caller vouches for what it uses.
-            let action = unsafe { reader.action(raw, &graph.allocations) }?;
+            let (mut action, after) = unsafe {
+                (reader.action(raw, &graph.allocations)?, calls::dependencies(editor, raw)?)
+            };
+            // The library that has made such an edge knows its kernel.
+            if let Action::Kernel(kernel) = &mut action
+                && after.iter().any(|&(_, data)| EdgeKind::of(data) != EdgeKind::Completion)
+            {
+                kernel.function.1 = GridWait::Own;
+            }
             let version = declared.parts(action, graph.topology.next_serial())?.into_version();
             let content =
                 Content { attachment: attach(editor, &version)?, version: version.clone() };
@@ -123,6 +131,7 @@ impl Importer {
             self.note(graph, slot);
             self.imported.insert(slot);
             new.push(slot);
+            edges.push(after);
             if version.action == Action::Child {
                 // SAFETY: as above.
                 unsafe {
@@ -133,9 +142,8 @@ impl Importer {
                 }
             }
         }
-        for &slot in &new {
-            // SAFETY: the node is of that graph.
-            for (raw, data) in unsafe { calls::dependencies(editor, graph.topology[slot].raw) }? {
+        for (&slot, after) in new.iter().zip(edges) {
+            for (raw, data) in after {
                 let from = self.slot_of(raw)?;
                 Topology::edit(&mut graph.topology).link(Link::from_raw(from, data), slot);
             }

@@ -3,7 +3,7 @@
 
 use std::{collections::hash_map::Entry, ffi::c_void, ptr, slice};
 
-use cuda_handles::{Error, ErrorKind, GraphEditor, ParamInfo, Result, sys::*};
+use cuda_handles::{Error, ErrorKind, GraphEditor, GridWait, ParamInfo, Result, sys::*};
 use rustc_hash::FxHashMap;
 
 use super::{allocations::Allocations, topology::RawNode};
@@ -128,7 +128,7 @@ impl<'a> Reader<'a> {
             if p.func.is_null() {
                 driver.cuKernelGetFunction(&mut p.func, p.kern)?;
             }
-            let function = RawFunction(p.func);
+            let function = RawFunction(p.func, GridWait::MachineCode);
             let is_cooperative =
                 attribute(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE)?.cooperative != 0;
             // A cooperative node is given its arguments one by one, and so needs them all.

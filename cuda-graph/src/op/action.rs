@@ -5,7 +5,7 @@
 use std::{ffi::c_void, fmt};
 
 use cuda_handles::{
-    Callback, Context, Error, ErrorKind, Result,
+    Callback, Context, Error, ErrorKind, GridWait, Result,
     sys::{CUdeviceptr, CUevent_st, CUgraphNodeType},
 };
 
@@ -122,11 +122,22 @@ impl Action {
 
     /// Refuses, with an error of this kind, what would start too early behind a programmatic edge.
     pub(crate) fn expect_able_to_wait(&self, kind: ErrorKind) -> Result<()> {
-        if self.as_kernel().is_some_and(|kernel| !kernel.is_builtin && kernel.idle.is_none()) {
-            return Ok(());
-        }
-        let cause = format!("only a kernel can wait on a programmatic edge, and this is {self}");
-        Err(Error::new(kind, cause))
+        let error = match self.launch().map(|launch| launch.wait()) {
+            Some(GridWait::First | GridWait::Own) => return Ok(()),
+            Some(wait) => {
+                let cause = format!(
+                    "a kernel behind a programmatic edge must be known to wait, and this one {wait}"
+                );
+                Error::new(kind, cause).advising(
+                    "use `EdgeKind::Completion`, or `Kernel::assume_waits` if it does wait",
+                )
+            }
+            None => Error::new(
+                kind,
+                format!("only a kernel can wait on a programmatic edge, and this is {self}"),
+            ),
+        };
+        Err(error)
     }
 
     /// The size of its clusters and its other attributes. Only a user's kernel has any.
@@ -171,15 +182,6 @@ impl Action {
                 Ok(())
             }
             _ => Ok(()),
-        }
-    }
-
-    /// The launch that stands in for a copy or a fill that the driver cannot do.
-    pub(super) fn stand_in(&self) -> Option<KernelAction> {
-        match self {
-            Self::Copy(copy) => copy.stand_in(),
-            Self::Fill(fill) => fill.stand_in(),
-            _ => None,
         }
     }
 }

@@ -15,8 +15,8 @@ use crate::{
     memory::buffer::{Buffer, Memory, MemoryKind},
 };
 
-/// The bytes that a thread of the copy kernel moves at a time.
-const VECTOR_BYTES: usize = 16;
+/// The bytes that a thread of the copy kernel or the fill kernel writes at a time.
+pub(super) const VECTOR_BYTES: usize = 16;
 
 /// How a copy node has recorded an operand. An executable cannot change that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

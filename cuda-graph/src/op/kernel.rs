@@ -234,6 +234,18 @@ impl<S> Kernel<S> {
         self.function.name()
     }
 
+    /// Lets the kernel start behind a [programmatic edge](crate::EdgeKind::Programmatic), which a
+    /// [`Replay`](crate::Replay) then gives it. This is for machine code, of which the library knows nothing.
+    ///
+    /// # Safety
+    /// Wherever it is launched, each of its threads runs `griddepcontrol.wait` before it ends, before it writes memory
+    /// that other work uses, and before it reads memory that other work writes. It reads no such memory as constant, as
+    /// a texture, or with `ld.global.nc`, which `const` with `__restrict__` can give.
+    #[must_use]
+    pub unsafe fn assume_waits(self) -> Self {
+        Self { function: self.function.waiting_first(), ..self }
+    }
+
     /// The kernel in the layer below, which lends the raw one.
     pub fn handle(&self) -> &Function {
         &self.function

@@ -1,5 +1,6 @@
 //! A kernel's launch as the driver records it.
 
+use cuda_handles::GridWait;
 use smallvec::SmallVec;
 
 use super::function::RawFunction;
@@ -38,7 +39,7 @@ pub(crate) struct KernelAction {
     pub(crate) grid: Grid,
     pub(crate) attributes: Attributes,
     pub(crate) args: ArgBytes,
-    /// If so, it does a copy or a fill, and does not wait for the kernel before it.
+    /// If so, it does a copy or a fill.
     pub(crate) is_builtin: bool,
     /// The priority of the stream that captured it, which holds for each successor that has none of its own.
     pub(crate) inherited: Priority,
@@ -56,8 +57,8 @@ impl KernelAction {
         let flags = u32::from_le_bytes([
             is_cooperative.into(),
             priority.0,
-            self.is_builtin.into(),
-            self.idle.is_some().into(),
+            u8::from(self.is_builtin) | u8::from(self.idle.is_some()) << 1,
+            self.function.wait() as u8,
         ]);
         bytemuck::cast([x, y, z, flags])
     }
@@ -75,6 +76,12 @@ impl KernelAction {
             idle: _,
         } = self;
         !args.spilled()
+    }
+
+    /// That of the kernel which the driver is given.
+    #[inline]
+    pub(crate) fn wait(&self) -> GridWait {
+        self.idle.unwrap_or(self.function).wait()
     }
 
     /// A launch of one of the library's kernels.

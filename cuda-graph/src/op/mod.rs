@@ -19,6 +19,7 @@ mod node_params;
 mod operation;
 mod params;
 mod pattern;
+mod stand_in;
 mod transfer;
 mod uses;
 

@@ -38,11 +38,17 @@ use crate::{
 pub struct Module(handles::Module);
 
 impl Module {
-    /// Compiles and loads PTX.
+    /// Compiles and loads PTX. From compute capability 9.0 on, each kernel first gets a wait for those before it,
+    /// so that a [`Replay`](crate::Replay) can start it early. `docs/overlap.md` says what changes.
     ///
     /// # Errors
     /// [`InvalidModule`](crate::ErrorKind::InvalidModule), with the JIT compiler's log.
     pub fn from_ptx(context: &Context, ptx: &str) -> Result<Self> {
+        handles::Module::from_ptx_with_waits(context.handle(), ptx).map(Self)
+    }
+
+    /// As [`from_ptx`](Self::from_ptx), with the text as it is.
+    pub fn from_ptx_unchanged(context: &Context, ptx: &str) -> Result<Self> {
         handles::Module::from_ptx(context.handle(), ptx).map(Self)
     }
 

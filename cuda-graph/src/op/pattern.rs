@@ -5,7 +5,11 @@ use std::fmt;
 use bytemuck::Pod;
 use cuda_handles::Result;
 
-use super::{copy::Operand, function::RawFunction, kernel_action::KernelAction};
+use super::{
+    copy::{Operand, VECTOR_BYTES},
+    function::RawFunction,
+    kernel_action::KernelAction,
+};
 use crate::base::{error::invalid, grid::Grid};
 
 /// The value of each element.
@@ -81,7 +85,8 @@ impl FillAction {
         let [width, rows, pitch] = [self.width(), self.rows, self.pitch / self.pattern.size];
         let (address, Pattern { bits, size }) = (self.to.address, self.pattern);
         let args = [address, bits, width as u64, rows as u64, pitch as u64, size as u64];
-        Some(KernelAction::builtin(self.kernel?, Grid::striding(width * rows), &args))
+        let grid = Grid::striding(width * rows * size / VECTOR_BYTES);
+        Some(KernelAction::builtin(self.kernel?, grid, &args))
     }
 }
 

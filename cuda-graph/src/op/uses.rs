@@ -244,6 +244,11 @@ impl Uses {
         self.holds.iter().any(|hold| hold.mode == AccessMode::Write)
     }
 
+    /// Whether it uses memory in this way through a pointer within these bytes of a kernel's arguments.
+    pub(crate) fn has(&self, args: &Range<usize>, mode: AccessMode) -> bool {
+        self.holds.iter().any(|hold| hold.field.is_within(args) && hold.mode == mode)
+    }
+
     pub(crate) fn owners_for(&self, field: Field) -> impl Iterator<Item = &Owner> {
         self.holds.iter().filter(move |hold| hold.field == field).map(|hold| &hold.owner)
     }

@@ -29,9 +29,13 @@ impl Assembly {
         let (mut graph, mut emitter) =
             (Graph::bare(&description.context)?, description.emitter(program, work)?);
         emitter.lists_edges = lists_edges;
-        let emitted = graph.edit(|graph, root| emitter.emit(graph, root, &[]))?;
-        let nodes =
-            emitted.slots.iter().map(|slot| slot.map(|it| graph.definition.node(it))).collect();
+        graph.edit(|graph, root| emitter.emit(graph, root, &[]))?;
+        let emitted = emitter.emitted;
+        let nodes = emitted
+            .nodes
+            .iter()
+            .map(|node| node.slot.map(|it| graph.definition.node(it)))
+            .collect();
         let all = program.ids().zip(work).filter(|_| !graph.definition.allocations.is_empty());
         let blocks =
             all.filter(|(_, work)| matches!(work.task, Task::Block(_) | Task::Allocating(_)));

@@ -3,6 +3,7 @@
 mod arena;
 mod assembly;
 mod cache;
+mod explain;
 mod kept;
 mod nesting;
 mod outputs;

@@ -106,7 +106,7 @@ impl Replay {
                 graph.has_foreign_objects = true;
                 root.attach(blocks)?;
             }
-            Ok(emitter.emit(graph, root, after)?.ends)
+            emitter.emit(graph, root, after).map(|()| emitter.emitted.ends)
         })
     }
 }

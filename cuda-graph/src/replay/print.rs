@@ -16,6 +16,14 @@ impl Replay {
         })
     }
 
+    pub(super) fn label_of(&self, node: NodeId) -> Option<&str> {
+        match (&self.running.ordered.program[node].op, &self.running.work[node.0].task) {
+            (Op::Step(_), Task::Operation(operation)) => operation.0.label.as_deref(),
+            (_, Task::Block(block)) => block.label.as_deref(),
+            _ => None,
+        }
+    }
+
     /// What the next launch does, as [`Graph::to_dot`](crate::Graph::to_dot) prints it. Each edge says why it is
     /// there, such as ``read after write of `q` ``.
     pub fn to_dot(&self) -> Result<String> {
@@ -47,12 +55,8 @@ impl Replay {
         }
         let comment = |node: NodeId| {
             let work = &self.running.work[node.0];
-            let label = match (&program[node].op, &work.task) {
-                (Op::Step(_), Task::Operation(operation)) => operation.0.label.as_deref(),
-                (_, Task::Block(block)) => block.label.as_deref(),
-                _ => None,
-            };
-            let start = label
+            let start = self
+                .label_of(node)
                 .map(|it| format!("{it:?}"))
                 .into_iter()
                 .chain(work.is_skipped.then(|| "skipped".into()));

@@ -11,9 +11,10 @@ use scopeguard::{ScopeGuard, guard};
 
 use super::{assembly::Assembly, ring::Ring, superseded::Superseded};
 use crate::{
-    compile::{Ordered, Task, Work},
+    compile::{Emitted, Ordered, Task, Work},
     exec::{Applied, Executable, Reason, SpanCache, SpanVec},
     flow::Description,
+    graph::EdgeKind,
     program::NodeId,
     stream::Stream,
 };
@@ -183,7 +184,7 @@ impl Running {
         let _ = self.catch_up(description);
         self.may_rebuild = may_rebuild;
         // The graph may have the rejected work, from a whole update that was refused.
-        changes.iter().for_each(|&(node, _)| _ = self.save(description, node));
+        changes.iter().for_each(|&(node, _)| _ = self.save(node));
     }
 
     /// Swaps the nodes' work with `changes`, and accounts for the owners.
@@ -209,7 +210,7 @@ impl Running {
                 self.replace_all(description, Reason::OverBudget)
             }
             0 => Ok(Applied::Unchanged),
-            count => match self.patch(description) {
+            count => match self.patch() {
                 Ok(()) => Ok(Applied::Patched(count)),
                 Err(error) => self.replace_all(description, Reason::of(error)?),
             },
@@ -234,7 +235,7 @@ impl Running {
         description: &Description,
         why_whole: Reason,
     ) -> Result<Applied> {
-        let applied = match self.update(description) {
+        let applied = match self.update() {
             Ok(()) => Applied::Updated(why_whole),
             Err(error) if !self.may_rebuild && error.kind() == ErrorKind::UpdateRefused => {
                 return Err(forbid(error));
@@ -266,12 +267,11 @@ impl Running {
     }
 
     #[inline]
-    fn patch(&mut self, description: &Description) -> Result<()> {
+    fn patch(&mut self) -> Result<()> {
         while let Some(&node) = self.behind.last() {
             match &self.work[node.0].task {
                 Task::Operation(operation) => {
-                    let operation =
-                        self.assembly.emitted.resolved(description.parameters.id, operation);
+                    let operation = self.assembly.emitted.resolved(node, operation)?;
                     self.exec.update_node_from(self.assembly.node(node), &operation)?
                 }
                 Task::None => {}
@@ -281,7 +281,7 @@ impl Running {
                     }
                     self.has_let_go = true;
                     // So that the graph lets go of the old block too. The next whole update retries.
-                    let _ = self.save(description, node);
+                    let _ = self.save(node);
                 }
             }
             self.behind.pop();
@@ -290,11 +290,11 @@ impl Running {
     }
 
     #[inline(never)]
-    fn save(&mut self, description: &Description, id: NodeId) -> Result<()> {
+    fn save(&mut self, id: NodeId) -> Result<()> {
         let (assembly, task) = (&mut self.assembly, &self.work[id.0].task);
         match task {
             Task::Operation(operation) => {
-                let operation = assembly.emitted.resolved(description.parameters.id, operation);
+                let operation = assembly.emitted.resolved(id, operation)?;
                 assembly.graph.update_node(&assembly.node(id).clone(), operation.into_owned())?
             }
             Task::None => {}
@@ -308,10 +308,10 @@ impl Running {
         Ok(())
     }
 
-    fn update(&mut self, description: &Description) -> Result<()> {
+    fn update(&mut self) -> Result<()> {
         for node in self.ordered.program.ids() {
             if self.is_unsaved[node.0] {
-                self.save(description, node)?;
+                self.save(node)?;
             }
         }
         // Only a new graph helps one that a failed change has damaged.
@@ -334,6 +334,16 @@ impl Running {
         // The graph has the blocks that allocate, and what it has not caught up with.
         let graphs = blocks.chain([&self.assembly.graph]);
         self.superseded.sizes().chain(graphs.flat_map(|graph| graph.definition.sizes()))
+    }
+
+    pub(super) fn emitted(&self) -> &Emitted {
+        &self.assembly.emitted
+    }
+
+    /// How many of its graph's edges are programmatic, and how many there are.
+    pub(super) fn count_edges(&self) -> [usize; 2] {
+        let edges = self.assembly.graph.edges();
+        [edges.iter().filter(|edge| edge.kind != EdgeKind::Completion).count(), edges.len()]
     }
 
     /// About how much the driver holds for the executable.

@@ -197,6 +197,17 @@ impl Frozen {
         self.graphs().into_iter().flat_map(|graph| &graph.nodes)
     }
 
+    /// A kernel that a programmatic edge leads to, and that does not wait.
+    pub(crate) fn starting_too_early(&self) -> Option<&str> {
+        let starts_early = |node: &&FrozenNode| node.after.iter().any(|&(_, data)| data != [0; 2]);
+        self.all_nodes().filter(starts_early).find_map(|node| match &node.op {
+            Op::Kernel(kernel) if !kernel.launch.bounds.may_start_early => {
+                Some(&*kernel.launch.name)
+            }
+            _ => None,
+        })
+    }
+
     /// The handle of each conditional node.
     pub(crate) fn handles(&self) -> impl Iterator<Item = CUgraphConditionalHandle> {
         self.all_nodes().filter_map(|node| match &node.op {

@@ -81,8 +81,16 @@ impl Launch {
     }
 
     fn run_body(&self, cluster: [u32; 3], find: Find<'_>) -> Result<(), Abort> {
+        let run = |closure: &dyn Fn(&KernelCall<'_>)| {
+            let call = KernelCall { launch: self, cluster, find };
+            panic::catch_unwind(AssertUnwindSafe(|| closure(&call))).map_err(|payload| {
+                let panicked = |_| Abort::Misuse(format!("kernel `{}` panicked", self.name));
+                payload.downcast().map_or_else(panicked, |abort| *abort)
+            })
+        };
         match self.body().map_err(Abort::Misuse)? {
             Body::Compiled(body) => {
+                run(&declare_accesses)?;
                 let args: Vec<_> = self
                     .params
                     .iter()
@@ -92,14 +100,26 @@ impl Launch {
                 // the kernel for what it does with them.
                 if unsafe { body(&self.shape, args.as_ptr()) } { Ok(()) } else { Err(Abort::Trap) }
             }
-            Body::Closure(body) => {
-                let call = KernelCall { launch: self, cluster, find };
-                panic::catch_unwind(AssertUnwindSafe(|| body(&call))).map_err(|payload| {
-                    let panicked = |_| Abort::Misuse(format!("kernel `{}` panicked", self.name));
-                    payload.downcast().map_or_else(panicked, |abort| *abort)
-                })
-            }
+            Body::Closure(body) => run(&**body),
         }
+    }
+}
+
+/// Two of the library's kernels stand in for the driver's fills and copies, and are checked as those are.
+fn declare_accesses(call: &KernelCall<'_>) {
+    let arg = |index| call.arg::<u64>(index);
+    let access =
+        |mode, address, len: u64| drop((len > 0).then(|| call.span(mode, address, len as usize)));
+    match &*call.launch.name {
+        "cuda_graph_fill" => {
+            let [start, width, rows, pitch, size] = [0, 2, 3, 4, 5].map(arg);
+            (0..rows).for_each(|row| access(Mode::Write, start + row * pitch * size, width * size));
+        }
+        "cuda_graph_copy" => {
+            access(Mode::Read, arg(1), arg(2));
+            access(Mode::Write, arg(0), arg(2));
+        }
+        _ => {}
     }
 }
 

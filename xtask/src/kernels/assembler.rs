@@ -8,11 +8,12 @@ use std::{
     process::Command,
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use crate::{wheel, workspace};
 
 const ARCHITECTURES: [u32; 10] = [75, 80, 86, 87, 89, 90, 100, 103, 110, 120];
+const FIRST_WITH_WAITS: u32 = 90;
 
 pub struct Assembler(PathBuf);
 
@@ -21,10 +22,17 @@ impl Assembler {
         Ok(Self(wheel::fetch("nvidia-cuda-nvcc", "13.0.88")?.join("nvidia/cu13/bin")))
     }
 
-    /// Assembles `ptx` for each GPU that it serves.
+    /// Assembles `ptx` for each GPU that it serves, as the library loads it there.
     pub fn check(&self, ptx: &Path, served: Range<u32>) -> Result<()> {
-        let mut served = ARCHITECTURES.into_iter().filter(|number| served.contains(number));
-        served.try_for_each(|number| self.assemble(ptx, number).map(drop))
+        let (text, rewritten) =
+            (fs::read_to_string(ptx)?, workspace::target().join("rewritten.ptx"));
+        let text = cuda_handles::with_waits(&text, 256)
+            .map_err(|why| anyhow!("a kernel of {} {why}", ptx.display()))?;
+        fs::write(&rewritten, text)?;
+        ARCHITECTURES.into_iter().filter(|number| served.contains(number)).try_for_each(|number| {
+            self.assemble(if number < FIRST_WITH_WAITS { ptx } else { &rewritten }, number)
+                .map(drop)
+        })
     }
 
     /// The cubin for one GPU.

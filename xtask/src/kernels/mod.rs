@@ -19,8 +19,8 @@ const FOLDERS: [&str; 3] = ["cuda-graph/kernels", "cuda-graph/examples", "tests/
 const OLDEST: u32 = 75;
 
 /// The sources whose names start so have a second build, for the first GPU with instructions for every
-/// narrow float, or with programmatic edges.
-const NEWER: [(&str, u32); 2] = [("convert_", 89), ("flow.", 90)];
+/// narrow float.
+const NEWER: (&str, u32) = ("convert_", 89);
 
 /// The suite also loads this source as machine code, for each family that the compiler knows.
 const BINARY_SAMPLE: &str = "tests/kernels/sample.cu";
@@ -49,11 +49,11 @@ pub fn run(mode: Mode) -> Result<()> {
         for entry in fs::read_dir(workspace::root().join(folder)).context(folder)? {
             let source = entry?.path();
             let name = source.file_name().unwrap_or_default().to_string_lossy();
-            let newer = NEWER.iter().find(|(start, _)| name.starts_with(start));
+            let newer = name.starts_with(NEWER.0).then_some(NEWER.1);
             let builds = match (name.ends_with(".cu"), newer) {
                 (false, _) => vec![],
                 (true, None) => vec![("ptx".into(), OLDEST..u32::MAX)],
-                (true, Some(&(_, first))) => {
+                (true, Some(first)) => {
                     vec![
                         ("ptx".into(), OLDEST..first),
                         (format!("sm_{first}.ptx"), first..u32::MAX),

@@ -35,7 +35,9 @@ pub enum EdgeKind {
     #[default]
     Completion,
     /// For each block of a kernel to run `griddepcontrol.launch_dependents`, or to end. The later
-    /// kernel overlaps with it, and runs `griddepcontrol.wait` before it reads its results.
+    /// kernel overlaps with it, and runs `griddepcontrol.wait` before it reads its results. So it must be
+    /// known to have such a wait, from [`Module::from_ptx`](crate::Module::from_ptx), from its own PTX or from
+    /// [`Kernel::assume_waits`](crate::Kernel::assume_waits).
     Programmatic,
     /// As `Programmatic`, but only for each block to have started.
     Started,
@@ -70,6 +72,17 @@ pub(crate) fn starts_early(after: &[Link]) -> bool {
     after.iter().any(|link| link.kind() != EdgeKind::Completion)
 }
 
+impl EdgeKind {
+    #[inline]
+    pub(crate) fn of(data: CUgraphEdgeData) -> Self {
+        match (data.from_port, data.type_) {
+            (0, 0) => Self::Completion,
+            (STARTED_PORT, _) => Self::Started,
+            _ => Self::Programmatic,
+        }
+    }
+}
+
 impl Link {
     #[inline]
     pub(crate) fn new(from: Slot, kind: EdgeKind) -> Self {
@@ -87,17 +100,14 @@ impl Link {
         Self { from, mirror: 0, port: data.from_port, edge_type: data.type_ }
     }
 
+    #[inline]
     pub(crate) fn data(self) -> CUgraphEdgeData {
         CUgraphEdgeData { from_port: self.port, type_: self.edge_type, ..Default::default() }
     }
 
     #[inline]
     pub(crate) fn kind(self) -> EdgeKind {
-        match (self.port, self.edge_type) {
-            (0, 0) => EdgeKind::Completion,
-            (STARTED_PORT, _) => EdgeKind::Started,
-            _ => EdgeKind::Programmatic,
-        }
+        EdgeKind::of(self.data())
     }
 }
 

@@ -120,6 +120,10 @@ pub(crate) fn cuGraphLaunch(call: &mut Call<'_>, handle: CUgraphExec, stream: CU
     if conditional::misplaced(&exec.graph).is_some() {
         return Err(Failure::Misuse("an update has given a body what it cannot run".into()));
     }
+    if let Some(name) = exec.graph.starting_too_early() {
+        let what = format!("a programmatic edge leads to kernel `{name}`, which does not wait");
+        return Err(Failure::Misuse(what));
+    }
     let (mut entries, dependencies) = schedule::draw(&exec.graph, &mut exec.rng);
     if !exec.graph.conditions.is_empty() {
         entries.insert(0, Entry::Run(Work::Assign(exec.graph.conditions.clone()).into()));

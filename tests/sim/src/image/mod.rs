@@ -1,5 +1,5 @@
 //! Reads what the driver checks of PTX, a cubin or a fatbin: which GPUs it is for, and its kernels'
-//! names, parameters and launch bounds. The code is not read.
+//! names, parameters and launch bounds. Of the code it reads only whether a kernel has a `griddepcontrol.wait`.
 
 mod binary;
 mod ptx;
@@ -21,6 +21,8 @@ pub(crate) struct Bounds {
     max_cluster_blocks: u32,
     needs_cluster: bool,
     pub(crate) allows_large_clusters: bool,
+    /// Whether it has a wait for the kernels before it, or its code cannot be read.
+    pub(crate) may_start_early: bool,
 }
 
 impl Bounds {
@@ -32,6 +34,7 @@ impl Bounds {
             max_cluster_blocks: if options.compute_capability >= (9, 0) { 16 } else { 0 },
             needs_cluster: false,
             allows_large_clusters: false,
+            may_start_early: true,
         }
     }
 

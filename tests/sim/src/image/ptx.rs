@@ -7,6 +7,9 @@ use cuda_sys::{CUresult, Version};
 use super::{Bounds, Entry, Kernels, MAX_THREADS, Rejection, architecture, volume};
 use crate::Options;
 
+const CONTROL: &str = "griddepcontrol";
+const WAIT: &str = "griddepcontrol.wait";
+
 /// A major and a minor number.
 type Isa = (u32, u32);
 
@@ -79,6 +82,9 @@ fn check_header(code: &str, options: &Options) -> Result<Isa, Rejection> {
         )));
     }
     let ours = architecture(options);
+    if code.contains(CONTROL) && (number < 90 || isa < (7, 8)) {
+        return Err(invalid("griddepcontrol requires .target sm_90 and .version 7.8 or higher"));
+    }
     let is_served = match target.as_bytes().last() {
         Some(b'a') => number == ours,
         Some(b'f') => number <= ours && number / 10 == ours / 10,
@@ -155,9 +161,16 @@ fn bounds(directives: &str, options: &Options) -> Bounds {
     bounds
 }
 
+fn until<'a>(text: &'a str, end: &str) -> &'a str {
+    text.split_once(end).map_or(text, |(start, _)| start)
+}
+
 pub(super) fn read(text: &str, options: &Options) -> Result<Kernels, Rejection> {
     let code = code_of(text);
     let isa = check_header(&code, options)?;
+    // An outline has no code, and a wait in any device function may be that of any kernel.
+    let is_unknown = !code.contains(".target")
+        || code.split(".func").skip(1).any(|text| until(text, ".entry").contains(WAIT));
     let entry = |text: &str| {
         let header = text.split(['{', ';']).next().unwrap_or_default().trim_start();
         let (name, rest) = header.split_at(header.find(['(', '.']).unwrap_or(header.len()));
@@ -165,7 +178,8 @@ pub(super) fn read(text: &str, options: &Options) -> Result<Kernels, Rejection> 
             Some(rest) => rest.split_once(')').ok_or_else(|| invalid("parameters do not end"))?,
             None => ("", rest),
         };
-        let (params, bounds) = (layout(list, isa, options)?, bounds(directives, options));
+        let (params, mut bounds) = (layout(list, isa, options)?, bounds(directives, options));
+        bounds.may_start_early = is_unknown || text.contains(WAIT);
         Ok((name.trim().into(), Entry { params, bounds }))
     };
     code.split(".entry").skip(1).map(entry).collect()

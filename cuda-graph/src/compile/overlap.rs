@@ -1,0 +1,97 @@
+//! Which edges of a program are programmatic, so that a kernel starts beside the one before it and waits on the device.
+//!
+//! The later kernel must wait before it touches memory. Its wait then lasts until the earlier one has ended, whenever
+//! that has released, so the edge orders all that an ordinary one does. Nothing is asked of the earlier kernel.
+
+use std::fmt;
+
+use cuda_handles::{GridWait, Result, sys::Version};
+
+use crate::{
+    device::{builtin::Kernels, context::Context},
+    op::{Action, KernelAction, Operation},
+};
+
+/// Nothing says that an older driver takes programmatic edges in a body.
+const FIRST_IN_BODIES: Version = Version::new(13, 0);
+
+/// A longer copy or fill is left to the driver, and takes long enough to make up for two ordinary edges.
+const MAX_KERNEL_BYTES: usize = 64 << 10;
+
+/// Why an edge stays an ordinary one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Obstacle {
+    NoKernel,
+    BehindNoKernel,
+    Wait(GridWait),
+    Cooperative,
+    /// Its blocks would take the whole device for as long as the earlier kernel runs.
+    LargeBehindSmall,
+    OldDriver,
+}
+
+/// What a device that can overlap kernels offers.
+#[derive(Clone)]
+pub(crate) struct Overlap {
+    /// The most blocks of a kernel that releases early.
+    small_grid: u32,
+    in_bodies: bool,
+    kernels: Kernels,
+}
+
+impl Overlap {
+    pub(crate) fn of(context: &Context) -> Result<Option<Self>> {
+        let Some(small_grid) = context.handle().small_grid()? else { return Ok(None) };
+        let in_bodies = context.handle().driver().version() >= FIRST_IN_BODIES;
+        Ok(Some(Self { small_grid, in_bodies, kernels: context.kernels()?.clone() }))
+    }
+
+    /// Whether a new node runs this copy or fill as a kernel, so that it breaks no chain.
+    pub(super) fn prefers_kernel(action: &Action) -> bool {
+        action.device_bytes().is_some_and(|bytes| bytes <= MAX_KERNEL_BYTES)
+    }
+
+    /// For a node that was made so. It stays a kernel at any size, or else a change of size would need a new graph.
+    pub(super) fn as_kernel(&self, operation: &mut Operation) {
+        operation.0.run_by(&self.kernels);
+    }
+
+    pub(super) fn allows(
+        &self,
+        [before, after]: [&Action; 2],
+        is_in_body: bool,
+    ) -> Result<(), Obstacle> {
+        let after = after.launch().ok_or(Obstacle::NoKernel)?;
+        // That of a launch of no blocks too, so that giving it some is a patch.
+        let waits = [after.function.wait(), after.wait()];
+        if let Some(wait) = waits.into_iter().find(|&wait| wait != GridWait::First) {
+            return Err(Obstacle::Wait(wait));
+        }
+        let before = before.launch().ok_or(Obstacle::BehindNoKernel)?;
+        let is_small = |it: &KernelAction| it.grid.block_count() <= u64::from(self.small_grid);
+        if before.attributes.is_cooperative || after.attributes.is_cooperative {
+            Err(Obstacle::Cooperative)
+        } else if is_small(&before) && !is_small(&after) {
+            Err(Obstacle::LargeBehindSmall)
+        } else if is_in_body && !self.in_bodies {
+            Err(Obstacle::OldDriver)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::NoKernel => "it does not run as a kernel",
+            Self::BehindNoKernel => "it follows a node that does not run as a kernel",
+            Self::Wait(wait) => return write!(f, "its kernel {wait}"),
+            Self::Cooperative => "it or the kernel before it is cooperative",
+            Self::LargeBehindSmall => "its grid would fill the device while a small one runs",
+            Self::OldDriver => {
+                "it is in a loop or a branch, and the driver is for a CUDA before 13.0"
+            }
+        })
+    }
+}

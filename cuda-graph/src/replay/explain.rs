@@ -1,0 +1,179 @@
+//! What each pass has done to a replay's program, and why it has left a step alone.
+#![allow(unsafe_code)]
+
+use std::{
+    collections::{BTreeMap, hash_map::Entry},
+    ops::Range,
+};
+
+use cuda_handles::{AccessMode, Context, Module, Result, Span};
+use rustc_hash::FxHashMap;
+
+use super::Replay;
+use crate::{
+    compile::{Task, Work},
+    op::{Action, Field, KernelAction, RawFunction, Uses},
+    program::{NodeId, Op, Resource},
+};
+
+/// The most steps that a line names.
+const NAMED: usize = 8;
+
+/// Each remark with the steps that it is made of.
+#[derive(Default)]
+struct Remarks(BTreeMap<String, Vec<String>>);
+
+impl Remarks {
+    fn add(&mut self, step: &str, remark: impl ToString) {
+        self.0.entry(remark.to_string()).or_default().push(step.into());
+    }
+
+    fn lines(self) -> String {
+        let line = |(remark, mut steps): (String, Vec<String>)| {
+            let more = steps.len().saturating_sub(NAMED);
+            steps.truncate(NAMED);
+            steps.extend((more > 0).then(|| format!("and {more} more")));
+            format!("  {}: {remark}\n", steps.join(", "))
+        };
+        self.0.into_iter().map(line).collect()
+    }
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Why a step that is a barrier is one.
+fn unknown_work(work: &Work) -> String {
+    let Task::Operation(operation) = &work.task else {
+        return "it is a block, and not all that it touches is known".into();
+    };
+    match &operation.0.action {
+        Action::Kernel(_) if operation.0.uses.spans().any(|it| it == Span::UNKNOWN) => {
+            "it keeps something, and so may touch anything".into()
+        }
+        Action::Kernel(_) => "it declares no write".into(),
+        action => format!("it is {action}"),
+    }
+}
+
+/// A parameter that its kernel never writes through: its place among the arguments, and a remark that says so.
+type Unwritten = (Range<usize>, String);
+
+/// `uses` are those of the launch.
+fn unwritten(context: &Context, launch: &KernelAction, uses: &Uses) -> Result<Vec<Unwritten>> {
+    let Some(module) = uses.owners_for(Field::Function).next() else { return Ok(Vec::new()) };
+    let KernelAction { function, args, .. } = launch;
+    // SAFETY: `uses` holds the kernel.
+    let (name, params) =
+        unsafe { (function.name(context)?, function.params(context, args.len())?) };
+    let describe = |index: usize| {
+        let param = params.get(index)?;
+        let remark = format!(
+            "kernel `{name}` never writes through parameter {index}, which could be a `ConstPtr`"
+        );
+        Some((param.offset..param.offset + param.size, remark))
+    };
+    Ok(Module::unwritten_params_of(module, &name).into_iter().filter_map(describe).collect())
+}
+
+impl Replay {
+    /// What each pass has done to the program, and why it has left a step alone, as text for people to read. `s3` is
+    /// step 3, as in [`to_text`](Self::to_text).
+    ///
+    /// ```text
+    /// lower: 4 steps, 0 conditional nodes and 0 helpers
+    /// order: 3 edges, in at most 1 chain
+    ///   s1 "scale": kernel `scale` never writes through parameter 0, which could be a `ConstPtr`
+    /// place: 0 B for 0 scratch buffers of 0 B in all
+    /// overlap: 2 of 3 edges programmatic, and 1 kernel in the place of copies and fills
+    ///   s3 "gemm": its kernel is machine code or another library's
+    /// ```
+    pub fn explain(&self) -> Result<String> {
+        let nodes = &self.running.ordered.program.nodes;
+        let count = |test: fn(&Op) -> bool| nodes.iter().filter(|node| test(&node.op)).count();
+        let lower = format!(
+            "lower: {}, {} and {}\n",
+            counted(count(|op| matches!(op, Op::Step(_))), "step"),
+            counted(count(|op| matches!(op, Op::Conditional(..))), "conditional node"),
+            counted(count(|op| matches!(op, Op::Helper(_))), "helper")
+        );
+        if !self.description.optimizes {
+            return Ok(lower + "the other passes are turned off by `optimize(false)`\n");
+        }
+        Ok([lower, self.explain_order()?, self.explain_place(), self.explain_overlap()].concat())
+    }
+
+    /// The nodes of steps, each with its step's number and label.
+    fn named_steps(&self) -> impl Iterator<Item = (NodeId, String)> {
+        let program = &self.running.ordered.program;
+        program.ids().filter(|&id| matches!(program[id].op, Op::Step(_))).map(|id| {
+            let label = self.label_of(id).map(|label| format!(" {label:?}"));
+            (id, format!("{}{}", program[id].op, label.unwrap_or_default()))
+        })
+    }
+
+    fn explain_order(&self) -> Result<String> {
+        let (mut remarks, mut known) = (Remarks::default(), FxHashMap::<RawFunction, _>::default());
+        for (id, step) in self.named_steps() {
+            let work = &self.running.work[id.0];
+            if work.accesses.is_barrier {
+                remarks.add(&step, format!("a barrier, because {}", unknown_work(work)));
+                continue;
+            }
+            if work.accesses.iter().any(|it| matches!(it.resource, Resource::Globals(_))) {
+                remarks.add(
+                    &step,
+                    "its module may have variables, so that module's kernels stay in order",
+                );
+            }
+            if let Task::Operation(operation) = &work.task
+                && let Some(launch) = operation.0.action.as_kernel().filter(|it| !it.is_builtin)
+            {
+                let (context, uses) = (self.description.context.handle(), &operation.0.uses);
+                let params = match known.entry(launch.function) {
+                    Entry::Occupied(known) => known.into_mut(),
+                    Entry::Vacant(new) => new.insert(unwritten(context, launch, uses)?),
+                };
+                let loose = params.iter().filter(|(place, _)| uses.has(place, AccessMode::Write));
+                loose.for_each(|(_, remark)| remarks.add(&step, remark));
+            }
+        }
+        let nodes = self.running.ordered.program.nodes.iter();
+        let edges = counted(nodes.clone().map(|node| node.after.len()).sum(), "edge");
+        let lanes = nodes.filter_map(|node| node.lane).max().map_or(0, |last| last + 1);
+        Ok(format!(
+            "order: {edges}, in at most {}\n{}",
+            counted(lanes.into(), "chain"),
+            remarks.lines()
+        ))
+    }
+
+    fn explain_place(&self) -> String {
+        let (sizes, ranges) = (&self.scratch.sizes, &self.scratch.placement.ranges);
+        let arena = ranges.iter().flatten().map(|range| range.end).max().unwrap_or(0);
+        let apart = sizes.iter().zip(ranges).filter(|(_, range)| range.is_none());
+        let taken = arena + apart.map(|(&size, _)| size as u64).sum::<u64>();
+        let (buffers, total) =
+            (counted(sizes.len(), "scratch buffer"), sizes.iter().sum::<usize>());
+        format!("place: {taken} B for {buffers} of {total} B in all\n")
+    }
+
+    fn explain_overlap(&self) -> String {
+        let (emitted, mut remarks) = (self.running.emitted(), Remarks::default());
+        if emitted.overlap.is_none() {
+            return "overlap: none, on a GPU before compute capability 9.0\n".into();
+        }
+        for (id, step) in self.named_steps() {
+            emitted.nodes[id.0].obstacle.inspect(|obstacle| remarks.add(&step, obstacle));
+        }
+        let [early, all] = self.running.count_edges();
+        let kernels = emitted.nodes.iter().filter(|node| node.is_made_kernel).count();
+        format!(
+            "overlap: {early} of {} programmatic, and {} in the place of copies and fills\n{}",
+            counted(all, "edge"),
+            counted(kernels, "kernel"),
+            remarks.lines()
+        )
+    }
+}
