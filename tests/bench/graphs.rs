@@ -26,7 +26,7 @@ pub fn launch_unlent(t: &Rig) -> Result<Medians> {
 
 fn launch_on(t: &Rig, stream: &Stream) -> Result<Medians> {
     const ROUNDS: usize = 5000;
-    let (chain, raw) = (Chain::new(t, 100)?, Raw::new(t));
+    let (chain, raw) = (Chain::new(t, 100)?, Raw::new(t)?);
     let exec = chain.build(t)?.0.instantiate()?;
     let baseline = raw.enter(|| raw.build(&chain)?.with_user_object()?.instantiate())?;
     let then_wait =
@@ -41,7 +41,7 @@ fn launch_on(t: &Rig, stream: &Stream) -> Result<Medians> {
 
 pub fn replay(t: &Rig) -> Result<Medians> {
     const ROUNDS: usize = 500;
-    let (chain, raw) = (Chain::new(t, 1000)?, Raw::new(t));
+    let (chain, raw) = (Chain::new(t, 1000)?, Raw::new(t)?);
     let exec = chain.build(t)?.0.instantiate()?;
     let baseline = raw.enter(|| raw.build(&chain)?.instantiate())?;
     let medians = compare(
@@ -54,7 +54,7 @@ pub fn replay(t: &Rig) -> Result<Medians> {
 
 /// Each graph is built in memory that no earlier one has used, as when a program starts.
 pub fn build(t: &Rig) -> Result<Medians> {
-    let (chain, raw) = (Chain::new(t, 1000)?, Raw::new(t));
+    let (chain, raw) = (Chain::new(t, 1000)?, Raw::new(t)?);
     let (mut ours, mut theirs) = (Vec::new(), Vec::new());
     let medians = compare(
         200,
@@ -68,7 +68,7 @@ pub fn build(t: &Rig) -> Result<Medians> {
 
 /// Each graph is built right after the one before was destroyed, in the memory that it left.
 pub fn build_again(t: &Rig) -> Result<Medians> {
-    let (chain, raw) = (Chain::new(t, 1000)?, Raw::new(t));
+    let (chain, raw) = (Chain::new(t, 1000)?, Raw::new(t)?);
     let medians = compare(
         300,
         || discard(timed(|| chain.build(t))?),
@@ -80,7 +80,7 @@ pub fn build_again(t: &Rig) -> Result<Medians> {
 }
 
 pub fn instantiate(t: &Rig) -> Result<Medians> {
-    let (chain, raw) = (Chain::new(t, 1000)?, Raw::new(t));
+    let (chain, raw) = (Chain::new(t, 1000)?, Raw::new(t)?);
     let (graph, baseline) = (chain.build(t)?.0, raw.enter(|| raw.build(&chain))?);
     let medians = compare(
         200,
@@ -93,7 +93,7 @@ pub fn instantiate(t: &Rig) -> Result<Medians> {
 }
 
 pub fn clone(t: &Rig) -> Result<Medians> {
-    let (chain, raw) = (Chain::new(t, 10_000)?, Raw::new(t));
+    let (chain, raw) = (Chain::new(t, 10_000)?, Raw::new(t)?);
     let (graph, baseline) = (chain.build(t)?.0, raw.enter(|| raw.build(&chain))?);
     let medians = compare(
         20,
@@ -150,7 +150,7 @@ fn random_words(t: &Rig, count: usize) -> Result<Vec<DeviceBuffer<u32>>> {
 }
 
 pub fn node_update(t: &Rig) -> Result<Medians> {
-    let (chain, raw, pair) = (Chain::new(t, 100)?, Raw::new(t), random_words(t, 2)?);
+    let (chain, raw, pair) = (Chain::new(t, 100)?, Raw::new(t)?, random_words(t, 2)?);
     let (mut ours, graph) = (Rebound::new(t, &chain)?, raw.enter(|| raw.build(&chain))?);
     let (baseline, value) = (raw.enter(|| graph.instantiate())?, ours.value);
     let addresses = [pair[0].address(), pair[1].address()];
@@ -203,7 +203,7 @@ pub fn node_update_late(t: &Rig) -> Result<Medians> {
 
 pub fn whole_update(t: &Rig) -> Result<Medians> {
     const ROUNDS: usize = 300;
-    let (chains, raw) = ([Chain::new(t, 1000)?, Chain::new(t, 1000)?], Raw::new(t));
+    let (chains, raw) = ([Chain::new(t, 1000)?, Chain::new(t, 1000)?], Raw::new(t)?);
     let graphs = [chains[0].build(t)?.0, chains[1].build(t)?.0];
     let raw_graphs = raw.enter(|| Ok([raw.build(&chains[0])?, raw.build(&chains[1])?]))?;
     let (mut exec, baseline) =
@@ -232,7 +232,7 @@ pub fn eager_lent(t: &Rig) -> Result<Medians> {
 
 fn eager_on(t: &Rig, stream: &Stream) -> Result<Medians> {
     const ROUNDS: usize = 200;
-    let (chain, raw) = (Chain::new(t, 1000)?, Raw::new(t));
+    let (chain, raw) = (Chain::new(t, 1000)?, Raw::new(t)?);
     let ours = || {
         let submit = |&value| stream.submit(t.kernels.fold(&chain.state, value));
         chain.values.iter().try_for_each(submit).and_then(|()| stream.synchronize())

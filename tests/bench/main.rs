@@ -12,6 +12,8 @@ mod decoder;
 mod flow;
 mod graphs;
 mod link;
+mod loading;
+mod optimizer;
 mod pitches;
 mod raw;
 mod raw_flow;
@@ -58,6 +60,15 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark { name: "replay_build", target: Some(2.5), run: decoder::replay_build },
     Benchmark { name: "resume_call", target: Some(1.5), run: replays::resume_call },
     Benchmark { name: "decoder_ordered", target: Some(0.82), run: decoder::decoder_ordered },
+    Benchmark { name: "chain_small", target: Some(0.82), run: optimizer::chain_small },
+    Benchmark { name: "chain_large", target: Some(1.0), run: optimizer::chain_large },
+    Benchmark { name: "decoder_135m", target: Some(0.68), run: decoder::decoder_135m },
+    Benchmark { name: "decoder_1b", target: Some(0.84), run: decoder::decoder_1b },
+    Benchmark { name: "decoder_8b", target: Some(0.93), run: decoder::decoder_8b },
+    Benchmark { name: "decoder_wired", target: Some(0.87), run: decoder::decoder_wired },
+    Benchmark { name: "never_slower", target: Some(1.05), run: optimizer::never_slower },
+    Benchmark { name: "short_loops", target: Some(1.2), run: optimizer::short_loops },
+    Benchmark { name: "load_ptx", target: Some(1.5), run: loading::load_ptx },
     Benchmark { name: "eager", target: Some(1.05), run: graphs::eager },
     Benchmark { name: "eager_lent", target: None, run: graphs::eager_lent },
     Benchmark { name: "capture", target: None, run: replays::capture },
@@ -108,6 +119,9 @@ fn run() -> Result<()> {
     let (json, no_context) = (flag("--json"), flag("--no-context"));
     if names == [staging::FIRST_COPY] {
         return staging::first_copy();
+    }
+    if names == [loading::LOADS] {
+        return loading::loads();
     }
     let all: Vec<_> = BENCHMARKS
         .iter()

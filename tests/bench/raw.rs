@@ -1,14 +1,21 @@
 //! The baselines' driver calls. They own nothing, and need the context to be current already.
 
-use std::{ffi::c_void, ptr};
+use std::{ffi::c_void, ptr, sync::OnceLock};
 
 use bytemuck::cast_slice;
-use cuda_graph::sys::*;
-use cuda_suite::Rig;
+use cuda_graph::{handles::Module, sys::*};
+use cuda_suite::{PTX, Rig};
 
 use crate::chain::Chain;
 
 type Result<T> = std::result::Result<T, Error>;
+
+/// One of the suite's kernels, from its PTX as it was compiled. It lasts as long as the process, which has one context.
+pub fn function(t: &Rig, name: &str) -> cuda_graph::Result<CUfunction> {
+    static MODULE: OnceLock<cuda_graph::Result<Module>> = OnceLock::new();
+    let module = MODULE.get_or_init(|| Module::from_ptx(t.context.handle(), PTX));
+    Ok(module.clone()?.function(name)?.as_raw())
+}
 
 /// Whoever uses this keeps the buffers alive until the work has ended.
 pub struct Raw<'a> {
@@ -73,9 +80,9 @@ pub fn chain_edges(len: usize) -> Vec<Vec<usize>> {
 }
 
 impl<'a> Raw<'a> {
-    pub fn new(t: &'a Rig) -> Self {
-        let (function, stream) = (t.kernels.fold.handle().as_raw(), t.stream.handle().as_raw());
-        Self { t, driver: t.context.handle().driver(), function, stream }
+    pub fn new(t: &'a Rig) -> cuda_graph::Result<Self> {
+        let (function, stream) = (function(t, "fold")?, t.stream.handle().as_raw());
+        Ok(Self { t, driver: t.context.handle().driver(), function, stream })
     }
 
     /// Makes the context current around `calls`.

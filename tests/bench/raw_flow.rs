@@ -24,7 +24,7 @@ impl RawLaunch {
         [blocks, threads]: [u32; 2],
         args: &[u64],
     ) -> Result<Self> {
-        let func = t.kernels.module.handle().function(name)?.as_raw();
+        let func = crate::raw::function(t, name)?;
         let mut params = CUDA_KERNEL_NODE_PARAMS { func, ..Default::default() };
         [params.gridDimX, params.gridDimY, params.gridDimZ] = [blocks, 1, 1];
         [params.blockDimX, params.blockDimY, params.blockDimZ] = [threads, 1, 1];

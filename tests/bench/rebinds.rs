@@ -3,13 +3,13 @@
 
 use std::time::Duration;
 
-use cuda_graph::{Applied, DeviceBuffer, Parameter, Replay, Values, handles, sys};
-use cuda_suite::{PTX, Rig, folded};
+use cuda_graph::{Applied, DeviceBuffer, Parameter, Replay, Values, sys};
+use cuda_suite::{Rig, folded};
 
 use crate::{
     Result,
     chain::Chain,
-    raw::{PackedLaunch, Raw, chain_edges},
+    raw::{self, PackedLaunch, Raw, chain_edges},
     timing::{Medians, compare, middle, timed},
 };
 
@@ -42,7 +42,7 @@ fn compare_changes(
     pair: &[DeviceBuffer<u32>; 2],
     baseline: impl Fn(usize) -> Result<(), sys::Error>,
 ) -> Result<Medians> {
-    let raw = Raw::new(t);
+    let raw = Raw::new(t)?;
     let (mut our_turns, mut their_turns) = (pair.iter().cycle(), (0..2).cycle());
     let mut ours = |buffer| -> Result<()> {
         let Applied::Patched(3) = replay.rebind().swap(bound, buffer).apply()? else {
@@ -61,7 +61,7 @@ fn compare_changes(
 }
 
 fn with_explicit_edges(t: &Rig, rounds: usize, changes: usize) -> Result<Medians> {
-    let (chain, raw) = (Chain::new(t, STEPS)?, Raw::new(t));
+    let (chain, raw) = (Chain::new(t, STEPS)?, Raw::new(t)?);
     let [ours, theirs] = [[t.word(0)?, t.word(0)?], [t.word(0)?, t.word(0)?]];
 
     let (mut plan, mut last) = (Replay::builder(&t.context), None);
@@ -97,7 +97,7 @@ fn with_explicit_edges(t: &Rig, rounds: usize, changes: usize) -> Result<Medians
 /// step needs the one before, and both sides run a chain.
 fn with_inferred_edges(t: &Rig) -> Result<Medians> {
     let values: Vec<_> = (0..STEPS).map(|_| fastrand::u32(..)).collect();
-    let (our_state, their_state, raw) = (t.word(0)?, t.word(0)?, Raw::new(t));
+    let (our_state, their_state, raw) = (t.word(0)?, t.word(0)?, Raw::new(t)?);
     let [ours, theirs] = [[t.log()?, t.log()?], [t.log()?, t.log()?]];
 
     let mut plan = Replay::builder(&t.context);
@@ -113,16 +113,15 @@ fn with_inferred_edges(t: &Rig) -> Result<Medians> {
         })
     })?;
 
-    let module = handles::Module::from_ptx(t.context.handle(), PTX)?;
-    let (fold, append) = (module.function("fold")?, module.function("append")?);
+    let (fold, append) = (raw::function(t, "fold")?, raw::function(t, "append")?);
     let state = their_state.address();
-    // SAFETY: one thread touches the state, and a log that has room for all rounds. They and the module
+    // SAFETY: one thread touches the state, and a log that has room for all rounds. They
     // are held here, and each round waits for its launch.
     let launch = |index: usize, turn: usize| unsafe {
         if USERS.contains(&index) {
-            PackedLaunch::new(append.as_raw(), [1, 1], &[theirs[turn].address(), state], &[])
+            PackedLaunch::new(append, [1, 1], &[theirs[turn].address(), state], &[])
         } else {
-            PackedLaunch::new(fold.as_raw(), [1, 1], &[state], &[values[index]])
+            PackedLaunch::new(fold, [1, 1], &[state], &[values[index]])
         }
     };
     let launches: Vec<_> = (0..STEPS).map(|index| launch(index, 1)).collect();

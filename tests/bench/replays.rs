@@ -19,7 +19,7 @@ const CHECK: Label = Label(0);
 
 pub fn replay_launch(t: &Rig) -> Result<Medians> {
     const ROUNDS: usize = 5000;
-    let (chain, raw) = (Chain::new(t, 100)?, Raw::new(t));
+    let (chain, raw) = (Chain::new(t, 100)?, Raw::new(t)?);
     let mut replay = Replay::builder(&t.context).program(|p| {
         chain.values.iter().try_for_each(|&value| p.run(t.kernels.fold(&chain.state, value)))
     })?;
@@ -81,7 +81,7 @@ fn calls(
 }
 
 pub fn capture(t: &Rig) -> Result<Medians> {
-    let (chain, raw) = (Chain::new(t, 1000)?, Raw::new(t));
+    let (chain, raw) = (Chain::new(t, 1000)?, Raw::new(t)?);
     let ours = || {
         Graph::capture(&t.context, |capture| {
             let submit = |&value| capture.stream().submit(t.kernels.fold(&chain.state, value));

@@ -1,14 +1,16 @@
 //! The limits on what copies take: memory for staging, and time to compile a kernel.
 
-use std::{env, process::Command};
-
 use cuda_graph::{
     Context, DeviceBuffer,
     half::bf16,
     transfer::{convert, copy, view},
 };
 
-use crate::{Result, link::expect, timing::timed};
+use crate::{
+    Result,
+    link::expect,
+    timing::{timed, without_jit_cache},
+};
 
 /// The argument that makes this program time one copy and end.
 pub const FIRST_COPY: &str = "--first-copy";
@@ -30,13 +32,7 @@ pub fn first_copy() -> Result<()> {
 
 /// `most_staging` is the most pinned memory that the ring had after any benchmark.
 pub fn report(context: &Context, most_staging: usize, json: bool) -> Result<()> {
-    let child = Command::new(env::current_exe()?)
-        .arg(FIRST_COPY)
-        .env("CUDA_CACHE_DISABLE", "1")
-        .output()?;
-    let seconds: f64 = (String::from_utf8_lossy(&child.stdout).trim().parse()).map_err(|_| {
-        format!("the first copy failed: {}", String::from_utf8_lossy(&child.stderr))
-    })?;
+    let [seconds] = without_jit_cache(FIRST_COPY)?;
     let (mebibytes, gpu) = (most_staging >> 20, context.device_name()?);
     if json {
         println!(

@@ -2,6 +2,7 @@
 
 use std::{
     env, fmt,
+    process::Command,
     time::{Duration, Instant},
 };
 
@@ -56,15 +57,34 @@ impl fmt::Display for Spread {
     }
 }
 
-/// Of several runs of one comparison, each with its objects in other places, that with the middle ratio.
-pub fn middle(placements: impl Iterator<Item = Result<Medians>>) -> Result<Medians> {
-    let mut all = placements.collect::<Result<Vec<_>>>()?;
-    all.sort_by(|a, b| a.ratio().total_cmp(&b.ratio()));
+/// From the lowest ratio to the highest.
+fn sorted(cases: impl Iterator<Item = Result<Medians>>) -> Result<Vec<Medians>> {
+    let mut all = cases.collect::<Result<Vec<_>>>()?;
     if env::var_os("BENCH_CASES").is_some() {
         all.iter()
             .for_each(|case| eprintln!("{:.2} against {:.2} µs", case.ours_us, case.baseline_us));
     }
-    Ok(all[all.len() / 2])
+    all.sort_by(|a, b| a.ratio().total_cmp(&b.ratio()));
+    Ok(all)
+}
+
+/// Of several runs of one comparison, each with its objects in other places, that with the middle ratio.
+pub fn middle(placements: impl Iterator<Item = Result<Medians>>) -> Result<Medians> {
+    sorted(placements).map(|all| all[all.len() / 2])
+}
+
+pub fn worst(cases: impl Iterator<Item = Result<Medians>>) -> Result<Medians> {
+    sorted(cases).map(|all| all[all.len() - 1])
+}
+
+/// Runs this program with one argument, and returns the numbers that it prints.
+pub fn without_jit_cache<const N: usize>(argument: &str) -> Result<[f64; N]> {
+    let child =
+        Command::new(env::current_exe()?).arg(argument).env("CUDA_CACHE_DISABLE", "1").output()?;
+    let text = String::from_utf8_lossy(&child.stdout);
+    let numbers = Vec::from_iter(text.split_whitespace().flat_map(str::parse));
+    let failed = |_| format!("`{argument}` failed: {}", String::from_utf8_lossy(&child.stderr));
+    Ok(numbers.try_into().map_err(failed)?)
 }
 
 pub fn timed<T, E>(work: impl FnOnce() -> Result<T, E>) -> Result<(Duration, T), E> {

@@ -239,6 +239,7 @@ pub fn pipeline(t: &Rig) -> Result<Medians> {
         DeviceBuffer::<f32>::zeroed(&t.context, LEN)?,
     );
     let scale = t.kernels.module.kernel::<(DevicePtr<f32>, f32, u32)>("scale")?;
+    let raw_scale = crate::raw::function(t, "scale")?;
     let streams =
         (0..6).map(|_| Stream::non_blocking(&t.context)).collect::<Result<Vec<_>, _>>()?;
     let ([up, work, down], event) =
@@ -263,8 +264,7 @@ pub fn pipeline(t: &Rig) -> Result<Medians> {
     let baseline = || -> Result<Duration> {
         let [up, work, down]: [CUstream; 3] =
             [3, 4, 5].map(|index| streams[index].handle().as_raw());
-        let (event, function, bytes) =
-            (event.handle().as_raw(), scale.handle().as_raw(), 4 * BLOCK);
+        let (event, function, bytes) = (event.handle().as_raw(), raw_scale, 4 * BLOCK);
         // SAFETY: each block lies within both buffers, and these are the kernel's arguments. No guard is
         // held, and the work ends before this returns.
         let run = |driver: &cuda_graph::sys::Driver| unsafe {

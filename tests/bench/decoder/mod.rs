@@ -5,19 +5,23 @@ mod step;
 
 use std::{sync::Arc, time::Duration};
 
-use cuda_graph::{DeviceBuffer, Replay, handles, transfer::copy};
+use cuda_graph::{DeviceBuffer, Module, Replay, handles, transfer::copy};
 use cuda_suite::{Rig, edges_of};
 use fastrand::Rng;
 
+pub use self::step::PTX;
 use self::{
-    model::{Model, SIZES_135M, Sizes, random},
-    step::{Bf16, PTX},
+    model::{Model, SIZES_1B, SIZES_8B, SIZES_135M, Sizes, random},
+    step::Bf16,
 };
 use crate::{
     Result,
     raw::{PackedLaunch, Raw, RawExec, chain_edges},
     timing::{Medians, compare, discard, keep, timed},
 };
+
+/// By step, those that it follows.
+type Edges = Vec<Vec<usize>>;
 
 /// A model, with all that either side needs before it describes a graph.
 struct Decoder<'a> {
@@ -33,7 +37,12 @@ struct Decoder<'a> {
 
 impl<'a> Decoder<'a> {
     fn new(t: &'a Rig, sizes: Sizes) -> cuda_graph::Result<Self> {
-        let model = Model::new(&t.context, sizes)?;
+        Self::of(t, &Module::from_ptx(&t.context, PTX)?, sizes)
+    }
+
+    /// `ours` is the module of our side.
+    fn of(t: &'a Rig, ours: &Module, sizes: Sizes) -> cuda_graph::Result<Self> {
+        let model = Model::new(&t.context, ours, sizes)?;
         let temporaries =
             model.temporaries.iter().map(|&len| DeviceBuffer::zeroed(&t.context, len));
         let temporaries = temporaries.collect::<cuda_graph::Result<Arc<[_]>>>()?;
@@ -60,9 +69,21 @@ impl<'a> Decoder<'a> {
     }
 
     /// What stream capture gives.
-    fn raw_chain<'r>(&self, raw: &'r Raw) -> cuda_graph::Result<RawExec<'r>> {
-        let edges = chain_edges(self.launches.len());
-        raw.enter(|| raw.wire(&self.launches, &edges)?.0.instantiate())
+    fn chain(&self) -> Edges {
+        chain_edges(self.launches.len())
+    }
+
+    /// The edges that our side has, which are those that one would wire by hand.
+    fn branches(&self) -> Result<Edges> {
+        let mut edges = vec![Vec::new(); self.launches.len()];
+        for (from, to, _) in edges_of(&self.replay()?.to_dot()?) {
+            edges.get_mut(to).ok_or("the replay's graph has more nodes than steps")?.push(from);
+        }
+        Ok(edges)
+    }
+
+    fn wired<'r>(&self, raw: &'r Raw, edges: &Edges) -> cuda_graph::Result<RawExec<'r>> {
+        raw.enter(|| raw.wire(&self.launches, edges)?.0.instantiate())
     }
 
     /// Gives the residual the embedding of `token`, and returns the time and the result of `run`, which
@@ -101,27 +122,50 @@ impl<'a> Decoder<'a> {
             Ok(raw.enter(|| timed(|| exec.launch().and_then(|()| raw.synchronize())))?.0)
         })
     }
+
+    /// Each round has a token of its own.
+    fn against(&self, edges: &Edges, rounds: usize) -> Result<Medians> {
+        let raw = Raw::new(self.t)?;
+        let (mut replay, baseline) = (self.replay()?, self.wired(&raw, edges)?);
+        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+        let medians = compare(
+            rounds,
+            || self.ours(ours.len(), &mut replay).map(|run| keep(&mut ours, run)),
+            || self.theirs(theirs.len(), &raw, &baseline).map(|run| keep(&mut theirs, run)),
+        )?;
+        if ours == theirs { Ok(medians) } else { Err("the bits differ from the baseline's".into()) }
+    }
+
+    fn against_chain(&self, rounds: usize) -> Result<Medians> {
+        self.against(&self.chain(), rounds)
+    }
 }
 
-/// Each round has a token of its own.
+/// Its kernels have no waits, so none starts early.
 pub fn decoder_ordered(t: &Rig) -> Result<Medians> {
-    let (decoder, raw) = (Decoder::new(t, SIZES_135M)?, Raw::new(t));
-    let (mut replay, baseline) = (decoder.replay()?, decoder.raw_chain(&raw)?);
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-    let medians = compare(
-        500,
-        || decoder.ours(ours.len(), &mut replay).map(|run| keep(&mut ours, run)),
-        || decoder.theirs(theirs.len(), &raw, &baseline).map(|run| keep(&mut theirs, run)),
-    )?;
-    if ours == theirs { Ok(medians) } else { Err("the bits differ from the baseline's".into()) }
+    Decoder::of(t, &Module::from_ptx_unchanged(&t.context, PTX)?, SIZES_135M)?.against_chain(500)
+}
+
+pub fn decoder_135m(t: &Rig) -> Result<Medians> {
+    Decoder::new(t, SIZES_135M)?.against_chain(500)
+}
+
+pub fn decoder_1b(t: &Rig) -> Result<Medians> {
+    Decoder::new(t, SIZES_1B)?.against_chain(300)
+}
+
+pub fn decoder_8b(t: &Rig) -> Result<Medians> {
+    Decoder::new(t, SIZES_8B)?.against_chain(100)
+}
+
+pub fn decoder_wired(t: &Rig) -> Result<Medians> {
+    let decoder = Decoder::new(t, SIZES_135M)?;
+    decoder.against(&decoder.branches()?, 500)
 }
 
 pub fn replay_build(t: &Rig) -> Result<Medians> {
-    let (decoder, raw) = (Decoder::new(t, SIZES_135M)?, Raw::new(t));
-    let mut edges = vec![Vec::new(); decoder.launches.len()];
-    for (from, to, _) in edges_of(&decoder.replay()?.to_dot()?) {
-        edges.get_mut(to).ok_or("the replay's graph has more nodes than steps")?.push(from);
-    }
+    let (decoder, raw) = (Decoder::new(t, SIZES_135M)?, Raw::new(t)?);
+    let edges = decoder.branches()?;
     let baseline = || {
         let (graph, _) = raw.wire(&decoder.launches, &edges)?;
         Ok((graph.instantiate()?, graph))
@@ -134,7 +178,7 @@ pub fn replay_build(t: &Rig) -> Result<Medians> {
 
     let (mut replay, wired) = (decoder.replay()?, raw.enter(baseline)?.0);
     let results = [decoder.ours(0, &mut replay)?.1, decoder.theirs(1, &raw, &wired)?.1];
-    let chain = decoder.raw_chain(&raw)?;
+    let chain = decoder.wired(&raw, &decoder.chain())?;
     for (token, result) in results.iter().enumerate() {
         if *result != decoder.theirs(token, &raw, &chain)?.1 {
             return Err("the bits differ from a chain's".into());

@@ -1,8 +1,8 @@
 //! The decoder's weights and steps: one token through the layers of a Llama, 18 kernels a layer.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
-use cuda_graph::{Context, DeviceBuffer, Result};
+use cuda_graph::{Context, DeviceBuffer, Module, Result};
 use fastrand::Rng;
 
 use super::step::{Bf16, Kernel, Kernels, Operand, Step};
@@ -25,6 +25,8 @@ pub struct Sizes {
 }
 
 pub const SIZES_135M: Sizes = Sizes { layers: 30, hidden: 576, kv: 192, mlp: 1536, head_len: 64 };
+pub const SIZES_1B: Sizes = Sizes { layers: 16, hidden: 2048, kv: 512, mlp: 8192, head_len: 64 };
+pub const SIZES_8B: Sizes = Sizes { layers: 32, hidden: 4096, kv: 1024, mlp: 14336, head_len: 128 };
 
 pub struct Model {
     /// In the order in which they would go on a stream.
@@ -36,18 +38,24 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn new(context: &Context, sizes: Sizes) -> Result<Self> {
+    pub fn new(context: &Context, module: &Module, sizes: Sizes) -> Result<Self> {
         let Sizes { layers, hidden, kv, mlp, head_len } = sizes;
         // The kernels stay within their operands only with such sizes.
         assert!(head_len.is_multiple_of(CHUNK) && mlp.is_multiple_of(CHUNK));
         assert!(kv.is_multiple_of(head_len) && hidden.is_multiple_of(kv));
 
         let (kernels, residual) =
-            (Kernels::load(context)?, DeviceBuffer::zeroed(context, hidden as usize)?);
+            (Kernels::of(module)?, DeviceBuffer::zeroed(context, hidden as usize)?);
         let angles = Operand::Lasting(DeviceBuffer::from_slice(context, &angles(head_len))?);
         let model = Self { steps: Vec::new(), temporaries: Vec::new(), residual };
-        let mut builder =
-            Builder { context, kernels: &kernels, sizes, rng: Rng::with_seed(1), model };
+        let mut builder = Builder {
+            context,
+            kernels: &kernels,
+            sizes,
+            rng: Rng::with_seed(1),
+            drawn: HashMap::new(),
+            model,
+        };
         for _ in 0..layers {
             builder.attention(&angles)?;
             builder.mlp()?;
@@ -83,6 +91,8 @@ struct Builder<'a> {
     kernels: &'a Kernels,
     sizes: Sizes,
     rng: Rng,
+    /// By length and deviation. Each tensor is another stretch of these, since drawing billions takes long.
+    drawn: HashMap<(usize, u32), Vec<Bf16>>,
     model: Model,
 }
 
@@ -151,8 +161,11 @@ impl Builder<'_> {
     }
 
     fn weights(&mut self, len: usize, deviation: f32) -> Result<Operand> {
-        let elements = random(&mut self.rng, len, deviation);
-        DeviceBuffer::from_slice(self.context, &elements).map(Operand::Lasting)
+        const STARTS: usize = 1 << 20;
+        let draw = || random(&mut self.rng, len + STARTS, deviation);
+        let drawn = self.drawn.entry((len, deviation.to_bits())).or_insert_with(draw);
+        DeviceBuffer::from_slice(self.context, &drawn[self.rng.usize(..STARTS)..][..len])
+            .map(Operand::Lasting)
     }
 
     fn temporary(&mut self, len: u32) -> Operand {

@@ -2,9 +2,7 @@
 
 use std::borrow::Cow;
 
-use cuda_graph::{
-    ConstPtr, Context, DeviceBuffer, DevicePtr, Grid, Launch, Module, Result, handles,
-};
+use cuda_graph::{ConstPtr, DeviceBuffer, DevicePtr, Grid, Launch, Module, Result, handles};
 
 use crate::raw::PackedLaunch;
 
@@ -51,8 +49,7 @@ pub struct Kernels {
 }
 
 impl Kernels {
-    pub fn load(context: &Context) -> Result<Self> {
-        let module = Module::from_ptx(context, PTX)?;
+    pub fn of(module: &Module) -> Result<Self> {
         Ok(Self {
             rms_norm: Kernel::Binary1(module.kernel("rms_norm")?),
             product: Kernel::Binary2(module.kernel("product")?),
