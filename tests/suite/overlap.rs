@@ -180,9 +180,11 @@ fn machine_code_starts_early_once_its_wait_is_vouched_for() {
 }
 
 #[test]
-fn another_librarys_kernel_behind_its_own_programmatic_edge_can_be_changed() {
+fn another_librarys_kernel_behind_its_own_programmatic_edge_can_be_changed_and_takes_no_further_one()
+ {
     run(|t| {
-        let (state, other, fold) = (t.word(0)?, t.word(0)?, |state, it| t.kernels.fold(state, it));
+        let (state, other) = (t.word(0)?, t.word(0)?);
+        let fold = |state: &DeviceBuffer<u32>, value| t.kernels.fold(state, value);
         let (mut theirs, first) = t.graph_of(fold(&state, 1))?;
         let second = theirs.add(fold(&state, 2), &[])?;
         theirs.add_edge(&first, &second, EdgeKind::Programmatic)?;
@@ -194,7 +196,10 @@ fn another_librarys_kernel_behind_its_own_programmatic_edge_can_be_changed() {
         }?;
         // SAFETY: it is a word for `fold`.
         let change = unsafe { Change::new().arg::<DevicePtr<u32>>(0, &other) };
-        graph.change_node(&graph.nodes()[1], change)?;
+        let (theirs, ours) = (graph.nodes().remove(1), graph.add(fold(&t.word(0)?, 3), &[])?);
+        graph.change_node(&theirs, change)?;
+        let further = graph.add_edge(&ours, &theirs, EdgeKind::Programmatic);
+        refused(further, ErrorKind::InvalidArgument, &["another library's"]);
         let mut exec = graph.instantiate()?;
         exec.update(&graph)?;
         assert_eq!((t.after(&exec, &state)?, other.to_vec()?), (vec![1], vec![2]));
@@ -275,6 +280,7 @@ fn short_copies_and_fills_break_no_chain_and_take_any_size_and_alignment_by_a_pa
                 assert!(all.to_vec()? == bytes, "{len} bytes at {fill}, {from} and {to}");
             }
         }
+        assert_eq!(early_edges(&replay), 2);
         let long =
             program_of(t, [Fill::new(&all, 0)?.into(), t.kernels.fold(&t.word(0)?, 1).into()])?;
         let alone = program_of(t, [Fill::new(&t.word(0)?, 0)?.into()])?;
@@ -306,6 +312,39 @@ fn ptx_with_a_byte_order_mark_and_other_line_ends_gets_its_waits() {
         assert_eq!(early_edges(&replay), 1);
         replay.launch(&t.stream)?;
         assert_eq!(state.to_vec()?, [folded(0, [1, 2])]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_replays_copies_join_a_capture_as_copies() {
+    run(|t| {
+        let (state, other) = (t.word(0)?, t.word(0)?);
+        let copy = Transfer::new(&state, &other)?;
+        let [first, second] = [1, 2].map(|value| t.kernels.fold(&state, value).into());
+        let replay = program_of(t, [first, second, copy.clone().into()])?;
+        let (mut graph, ()) =
+            Graph::capture(&t.context, |it| Ok(replay.capture_into(it.stream())?))?;
+        let kinds = Vec::from_iter(graph.edges().iter().map(|edge| edge.kind));
+        assert_eq!(kinds, [EdgeKind::Programmatic, EdgeKind::Completion]);
+        graph.update_node(&graph.nodes()[2], copy)?;
+        assert_eq!(t.after(&graph.instantiate()?, &other)?, [folded(0, [1, 2])]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_disabled_kernel_between_programmatic_edges_keeps_the_others_in_order() {
+    run(|t| {
+        let state = t.word(0)?;
+        // It sleeps before it writes.
+        let (mut graph, first) = t.graph_of(t.kernels.mix(&state, &state, 0, 3))?;
+        let [middle, last] = [1, 2].map(|it| graph.add(t.kernels.fold(&state, it), &[]).unwrap());
+        graph.add_edge(&first, &middle, EdgeKind::Programmatic)?;
+        graph.add_edge(&middle, &last, EdgeKind::Programmatic)?;
+        let mut exec = graph.instantiate()?;
+        exec.set_enabled(&middle, false)?;
+        assert_eq!(t.after(&exec, &state)?, [folded(93, [2])]);
         Ok(())
     });
 }

@@ -1,6 +1,6 @@
 //! Adds the nodes of an ordered program to a graph.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, iter};
 
 use cuda_handles::{Error, ErrorKind, GraphEditor, GridWait, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -43,7 +43,7 @@ pub(crate) struct Emitted {
     pub(crate) overlap: Option<Overlap>,
     /// The outermost nodes that nothing follows.
     pub(crate) ends: Vec<Slot>,
-    /// If they were asked for: the graph's edges, each with the program's.
+    /// For a drawing: the graph's edges, each with the program's.
     pub(crate) edges: Vec<([Slot; 2], (Dependency, NodeId))>,
 }
 
@@ -87,7 +87,8 @@ pub(crate) struct Emitter<'a> {
     recordings: FxHashMap<NodeId, Graph>,
     /// Whether short copies and fills run as kernels. They can join no chain unless another kernel waits.
     makes_kernels: bool,
-    pub(crate) lists_edges: bool,
+    /// For a drawing: the graph of this program whose choices it repeats, though the work may have changed since.
+    pub(crate) original: Option<(&'a Definition, &'a Emitted)>,
     pub(crate) emitted: Emitted,
 }
 
@@ -115,7 +116,7 @@ impl<'a> Emitter<'a> {
         };
         let makes_kernels = overlap.is_some() && work.iter().any(waits);
         let emitted = Emitted { nodes, description, conditions, overlap, ends, edges };
-        Ok(Self { program, work, recordings, makes_kernels, lists_edges: false, emitted })
+        Ok(Self { program, work, recordings, makes_kernels, original: None, emitted })
     }
 
     /// Puts the program behind `after`. `root` is the editor of `graph`.
@@ -127,8 +128,10 @@ impl<'a> Emitter<'a> {
     ) -> Result<()> {
         // Only ordinary edges count as keeping a graph's allocation alive.
         if !graph.allocations.is_empty() {
-            (self.emitted.overlap, self.makes_kernels) = (None, false);
+            self.emitted.overlap = None;
         }
+        // The nodes of a capture are its maker's to update, as the copies and fills that they were given as.
+        self.makes_kernels &= graph.is_bare;
         for (label, initial) in &self.program.conditions {
             self.emitted.conditions.push(graph.add_condition(root, label[..].into(), *initial)?);
         }
@@ -149,7 +152,8 @@ impl<'a> Emitter<'a> {
         // Of the parts that have no node of their own.
         let mut inner_ends = FxHashMap::<NodeId, Vec<Slot>>::default();
         // A drawing has its nodes as they were written.
-        let order = if self.lists_edges { region.into() } else { program.longest_first(region) };
+        let order =
+            if self.original.is_some() { region.into() } else { program.longest_first(region) };
         for &id in &*order {
             let mut waits = if program[id].after.is_empty() { entry.clone() } else { Waits::new() };
             for &dependency in &program[id].after {
@@ -197,7 +201,7 @@ impl<'a> Emitter<'a> {
     }
 
     fn list(&mut self, waits: &Waits, to: Slot) {
-        if self.lists_edges {
+        if self.original.is_some() {
             self.emitted
                 .edges
                 .extend(waits.iter().filter_map(|&(from, edge)| Some(([from, to], edge?))));
@@ -217,8 +221,10 @@ impl<'a> Emitter<'a> {
                 graph.add_conditional(root, after, kind, &self.emitted.conditions[condition.0])?
             }
             (op, Task::Operation(operation)) => {
-                self.emitted.nodes[id.0].is_made_kernel =
-                    self.makes_kernels && Overlap::prefers_kernel(&operation.0.action);
+                self.emitted.nodes[id.0].is_made_kernel = match self.original {
+                    Some((_, original)) => original.nodes[id.0].is_made_kernel,
+                    None => self.makes_kernels && Overlap::prefers_kernel(&operation.0.action),
+                };
                 let mut operation = self.emitted.resolved(id, operation)?.into_owned();
                 if let Op::Helper(helper) = op {
                     operation = operation.label(helper.to_string());
@@ -253,6 +259,11 @@ impl<'a> Emitter<'a> {
         NodePosition { parent, after }: &mut NodePosition,
         waits: &Waits,
     ) {
+        if let Some((graph, original)) = self.original {
+            let links = original.nodes[id.0].slot.iter().flat_map(|&it| &graph.topology[it].after);
+            return iter::zip(after, links)
+                .for_each(|(it, old)| *it = Link::new(it.from, old.kind()));
+        }
         let Emitted { overlap: Some(overlap), nodes, .. } = &mut self.emitted else { return };
         // A helper has one thread, so it need not wait for a release.
         let is_helper = matches!(self.program[id].op, Op::Helper(_)) && waits.len() == 1;

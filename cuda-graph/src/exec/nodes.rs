@@ -164,7 +164,7 @@ impl Nodes {
         self.source
             .map_or(Ok(()), |source| added.try_for_each(|id| conditions.expect(source, id)))?;
         if starts_early(&topology[slot].after) {
-            new.action.expect_able_to_wait(ErrorKind::UpdateRefused)?;
+            new.action.expect_still_able_to_wait()?;
         }
         check_in_body(topology, topology[slot].parent, &new.action, |slot| self.table.name(slot))
     }

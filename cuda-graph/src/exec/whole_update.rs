@@ -3,7 +3,7 @@
 
 use std::{mem, sync::Arc};
 
-use cuda_handles::{Error, ErrorKind, Refusal, Result, recoverably};
+use cuda_handles::{Error, Refusal, Result, recoverably};
 
 use super::{
     Applied, Executable, Reason, callbacks::OwnCallbacks, node_update::source_of, refusal,
@@ -86,7 +86,7 @@ impl Executable {
             let (old, new) = (self.nodes.table.at(ours).current(), pairs.graph.version(theirs));
             let mut checked = refusal::check_change(&old.action, &new.action, &self.options);
             if starts_early(&self.nodes.table.topology[ours].after) {
-                checked = checked.and(new.action.expect_able_to_wait(ErrorKind::UpdateRefused));
+                checked = checked.and(new.action.expect_still_able_to_wait());
             }
             checked.map_err(|error| {
                 let name = pairs.graph.name(theirs);

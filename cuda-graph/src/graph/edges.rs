@@ -59,7 +59,7 @@ impl Definition {
             )));
         }
         if kind != EdgeKind::Completion {
-            self.version(to).action.expect_able_to_wait(ErrorKind::InvalidArgument)?;
+            self.version(to).action.expect_able_to_wait()?;
         }
         let (link, graph) = (Link::new(from, kind), &self.editor(root, topology[to].parent));
         // SAFETY: both nodes are of that graph.

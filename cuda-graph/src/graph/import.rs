@@ -120,7 +120,7 @@ impl Importer {
             if let Action::Kernel(kernel) = &mut action
                 && after.iter().any(|&(_, data)| EdgeKind::of(data) != EdgeKind::Completion)
             {
-                kernel.function.1 = GridWait::Own;
+                kernel.function.1 = GridWait::Inherited;
             }
             let version = declared.parts(action, graph.topology.next_serial())?.into_version();
             let content =

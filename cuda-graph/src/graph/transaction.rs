@@ -112,7 +112,7 @@ impl Definition {
             self.conditions.check(self.shared.id, &version.uses)?;
         }
         if starts_early(&place.after) {
-            version.action.expect_able_to_wait(ErrorKind::InvalidArgument)?;
+            version.action.expect_able_to_wait()?;
         }
         if place.parent.is_some() {
             self.check_in_body(place.parent, &version.action)?;
@@ -158,7 +158,7 @@ impl Definition {
         self.conditions.check(self.shared.id, &new.uses)?;
         self.check_in_body(entry.parent, &new.action)?;
         if starts_early(&entry.after) {
-            new.action.expect_able_to_wait(ErrorKind::UpdateRefused)?;
+            new.action.expect_still_able_to_wait()?;
         }
         new.label = old.label.clone();
         Ok(new.into_version())

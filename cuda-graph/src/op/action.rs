@@ -120,8 +120,18 @@ impl Action {
         self.as_kernel().is_some_and(|kernel| !kernel.is_builtin)
     }
 
-    /// Refuses, with an error of this kind, what would start too early behind a programmatic edge.
-    pub(crate) fn expect_able_to_wait(&self, kind: ErrorKind) -> Result<()> {
+    /// Refuses what would start too early behind a new programmatic edge.
+    pub(crate) fn expect_able_to_wait(&self) -> Result<()> {
+        self.expect_wait(ErrorKind::InvalidArgument)
+    }
+
+    /// As that, for the update of a node that has such an edge.
+    pub(crate) fn expect_still_able_to_wait(&self) -> Result<()> {
+        let is_unchanged = self.as_kernel().is_some_and(|it| it.wait() == GridWait::Inherited);
+        if is_unchanged { Ok(()) } else { self.expect_wait(ErrorKind::UpdateRefused) }
+    }
+
+    fn expect_wait(&self, kind: ErrorKind) -> Result<()> {
         let error = match self.launch().map(|launch| launch.wait()) {
             Some(GridWait::First | GridWait::Own) => return Ok(()),
             Some(wait) => {

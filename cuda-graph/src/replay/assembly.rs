@@ -20,15 +20,16 @@ pub(super) struct Assembly {
 }
 
 impl Assembly {
+    /// If it is for a drawing, it has the kinds of nodes and edges that `original` has.
     pub(super) fn new(
         description: &Description,
         program: &Program,
         work: &[Work],
-        lists_edges: bool,
+        original: Option<&Self>,
     ) -> Result<Self> {
         let (mut graph, mut emitter) =
             (Graph::bare(&description.context)?, description.emitter(program, work)?);
-        emitter.lists_edges = lists_edges;
+        emitter.original = original.map(|it| (&it.graph.definition, &it.emitted));
         graph.edit(|graph, root| emitter.emit(graph, root, &[]))?;
         let emitted = emitter.emitted;
         let nodes = emitted

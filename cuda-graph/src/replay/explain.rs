@@ -9,9 +9,10 @@ use std::{
 use cuda_handles::{AccessMode, Context, Module, Result, Span};
 use rustc_hash::FxHashMap;
 
-use super::Replay;
+use super::{Replay, assembly::Assembly};
 use crate::{
     compile::{Task, Work},
+    graph::EdgeKind,
     op::{Action, Field, KernelAction, RawFunction, Uses},
     program::{NodeId, Op, Resource},
 };
@@ -160,18 +161,20 @@ impl Replay {
     }
 
     fn explain_overlap(&self) -> String {
-        let (emitted, mut remarks) = (self.running.emitted(), Remarks::default());
+        let (Assembly { emitted, graph, .. }, mut remarks) =
+            (&self.running.assembly, Remarks::default());
         if emitted.overlap.is_none() {
             return "overlap: none, on a GPU before compute capability 9.0\n".into();
         }
         for (id, step) in self.named_steps() {
             emitted.nodes[id.0].obstacle.inspect(|obstacle| remarks.add(&step, obstacle));
         }
-        let [early, all] = self.running.count_edges();
+        let edges = graph.edges();
+        let early = edges.iter().filter(|edge| edge.kind != EdgeKind::Completion).count();
         let kernels = emitted.nodes.iter().filter(|node| node.is_made_kernel).count();
         format!(
             "overlap: {early} of {} programmatic, and {} in the place of copies and fills\n{}",
-            counted(all, "edge"),
+            counted(edges.len(), "edge"),
             counted(kernels, "kernel"),
             remarks.lines()
         )

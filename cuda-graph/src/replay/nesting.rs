@@ -97,7 +97,7 @@ impl Replay {
             ));
         }
         // A capture can take no node back, so whatever can be refused is refused in a graph of ours first.
-        Assembly::new(description, program, work, false)?;
+        Assembly::new(description, program, work, None)?;
         let blocks = work.iter().filter_map(|work| work.task.as_block()).cloned();
         let (blocks, mut emitter) = (Vec::from_iter(blocks), description.emitter(program, work)?);
         splice(stream.handle(), work.iter().any(needs_guard), |graph, root, after| {

@@ -31,7 +31,7 @@ impl Replay {
             &self.description,
             &self.running.ordered.program,
             &self.running.work,
-            true,
+            Some(&self.running.assembly),
         )?;
         // An edge from or to a parallel part stands for many of the graph's.
         let mut known = FxHashMap::default();

@@ -11,10 +11,9 @@ use scopeguard::{ScopeGuard, guard};
 
 use super::{assembly::Assembly, ring::Ring, superseded::Superseded};
 use crate::{
-    compile::{Emitted, Ordered, Task, Work},
+    compile::{Ordered, Task, Work},
     exec::{Applied, Executable, Reason, SpanCache, SpanVec},
     flow::Description,
-    graph::EdgeKind,
     program::NodeId,
     stream::Stream,
 };
@@ -55,7 +54,7 @@ pub(super) struct Running {
     /// Whether every node could be within a conditional one. Only a new graph changes that.
     pub(super) fits_in_body: bool,
     pub(super) counts: Counts,
-    assembly: Assembly,
+    pub(super) assembly: Assembly,
     pub(super) exec: Executable,
 }
 
@@ -70,7 +69,7 @@ impl Running {
         work: Vec<Work>,
         rings: &[Ring],
     ) -> Result<Self> {
-        let assembly = Assembly::new(description, &ordered.program, &work, false)?;
+        let assembly = Assembly::new(description, &ordered.program, &work, None)?;
         let exec = assembly.graph.instantiate_with(description.options.clone())?;
         let mut superseded = Superseded::default();
         work.iter().flat_map(Work::holds).for_each(|hold| superseded.hold(&hold.owner));
@@ -222,7 +221,7 @@ impl Running {
         if !self.may_rebuild {
             return Err(forbid(Error::new(ErrorKind::UpdateRefused, Reason::NewEdges.to_string())));
         }
-        let assembly = Assembly::new(description, &reordered.program, &self.work, false)?;
+        let assembly = Assembly::new(description, &reordered.program, &self.work, None)?;
         self.rebuild(assembly)?;
         self.ordered = reordered;
         Ok(self.start_afresh(Applied::Rebuilt(Reason::NewEdges)))
@@ -242,12 +241,7 @@ impl Running {
             }
             Err(error) => {
                 let why_rebuild = Reason::of(error)?;
-                self.rebuild(Assembly::new(
-                    description,
-                    &self.ordered.program,
-                    &self.work,
-                    false,
-                )?)?;
+                self.rebuild(Assembly::new(description, &self.ordered.program, &self.work, None)?)?;
                 Applied::Rebuilt(why_rebuild)
             }
         };
@@ -334,16 +328,6 @@ impl Running {
         // The graph has the blocks that allocate, and what it has not caught up with.
         let graphs = blocks.chain([&self.assembly.graph]);
         self.superseded.sizes().chain(graphs.flat_map(|graph| graph.definition.sizes()))
-    }
-
-    pub(super) fn emitted(&self) -> &Emitted {
-        &self.assembly.emitted
-    }
-
-    /// How many of its graph's edges are programmatic, and how many there are.
-    pub(super) fn count_edges(&self) -> [usize; 2] {
-        let edges = self.assembly.graph.edges();
-        [edges.iter().filter(|edge| edge.kind != EdgeKind::Completion).count(), edges.len()]
     }
 
     /// About how much the driver holds for the executable.

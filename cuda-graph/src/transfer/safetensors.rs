@@ -190,7 +190,7 @@ impl TensorFile {
         let sources = self.tensors.iter().map(Tensor::view).collect::<Result<Vec<_>>>()?;
         let mut in_order: Vec<_> = self.tensors.iter().zip(sources).collect();
         in_order.sort_by_key(|(tensor, _)| tensor.info.data_offsets);
-        // New memory takes a tenth as long to map as to fill. So a helper fills the first quarter meanwhile.
+        // New memory takes a tenth as long to map as to fill. So a helper fills up to a quarter meanwhile.
         let end = |(tensor, _): &(&Tensor, _)| tensor.info.data_offsets.1;
         let limit = (in_order.last().map_or(0, end) / 4).min(MAX_HEAD_BYTES);
         let (head, tail) = in_order.split_at(in_order.partition_point(|it| end(it) < limit));

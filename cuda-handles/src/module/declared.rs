@@ -45,7 +45,7 @@ impl Declarations {
     /// `left_alone` says why it was loaded as it is, if it was.
     pub(super) fn of_ptx(outline: &Outline<'_>, left_alone: Option<GridWait>) -> Self {
         let kernels = outline.entries.iter().map(|entry| {
-            let (params, wait) = (entry.params.len(), outline.wait_of(entry, left_alone));
+            let (params, wait) = (entry.params.len(), entry.wait(left_alone));
             let text = Some(entry.text.into());
             (entry.name.into(), Declared { params, block: entry.block, wait, text })
         });

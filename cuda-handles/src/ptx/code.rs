@@ -1,49 +1,84 @@
-//! What the instructions of a kernel do that decides whether it may start early, or let others.
+//! What the instructions of a function do that decides whether a kernel may start early, or let others.
 
-use super::statement::Instruction;
+use super::{statement::Instruction, tokens::is_name};
+
+#[derive(Clone, Copy)]
+pub(super) enum Trait {
+    /// It loads memory that is taken not to change. ptxas may move that above a wait.
+    Noncoherent,
+    /// It reads constant memory or a texture, which are taken not to change either.
+    Cached,
+    /// It has a `griddepcontrol` of either kind.
+    Control,
+    Wait,
+    /// It may wait for another kernel to store something.
+    Poll,
+    /// It may rely on the threads of a warp to run in lockstep.
+    Lockstep,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Traits(u8);
+
+impl Traits {
+    pub(super) fn has(self, it: Trait) -> bool {
+        self.0 >> it as u8 & 1 == 1
+    }
+
+    fn add_if(&mut self, it: Trait, holds: bool) {
+        self.0 |= u8::from(holds) << it as u8;
+    }
+
+    pub(super) fn with(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    pub(super) fn without(self, it: Trait) -> Self {
+        Self(self.0 & !(1 << it as u8))
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Code<'a> {
-    /// The tokens that mark a load as one of memory that does not change. ptxas may move that above a wait.
+    /// Once the whole module has been read, a kernel also has those of the functions that it can reach.
+    pub(super) traits: Traits,
+    /// The tokens that make its own loads noncoherent.
     pub(super) noncoherent: Vec<&'a str>,
-    /// Whether it reads constant memory or a texture, which are taken not to change either.
-    pub(super) is_cached: bool,
-    /// Whether it has a `griddepcontrol` of either kind.
-    pub(super) has_control: bool,
-    pub(super) has_wait: bool,
     /// Whether every thread waits before it touches memory. It is `None` until an instruction settles that.
     pub(super) waits_first: Option<bool>,
-    /// Whether it may wait for another kernel to store something.
-    pub(super) may_poll: bool,
-    /// Whether it may rely on the threads of a warp to run in lockstep.
-    pub(super) may_need_lockstep: bool,
-    pub(super) has_call: bool,
+    /// The function or the register of each call.
+    pub(super) callees: Vec<&'a str>,
 }
 
 impl<'a> Code<'a> {
     pub(super) fn note(&mut self, it: &Instruction<'a, '_>) {
-        let mut is_wait = false;
+        let (traits, is_wait) =
+            (&mut self.traits, it.opcode == "griddepcontrol" && it.has(&[".wait"]));
         match it.opcode {
-            "griddepcontrol" => (self.has_control, is_wait) = (true, it.has(&[".wait"])),
-            "ld" => {
-                self.noncoherent.extend(it.modifiers.iter().filter(|&&word| word == ".nc"));
-                self.is_cached |= it.has(&[".const"]);
-                self.may_poll |=
-                    it.has(&[".volatile", ".relaxed", ".acquire", ".cv"]) && !it.has(&[".shared"]);
-                self.may_need_lockstep |= it.has(&[".volatile"]);
+            "griddepcontrol" => traits.add_if(Trait::Control, true),
+            "ld" | "ldu" => {
+                let words = it.modifiers.iter().chain([&it.opcode]);
+                self.noncoherent.extend(words.filter(|&&word| word == ".nc" || word == "ldu"));
+                let is_fresh = it.has(&[".volatile", ".relaxed", ".acquire", ".cv"]);
+                traits.add_if(Trait::Noncoherent, !self.noncoherent.is_empty());
+                traits.add_if(Trait::Cached, it.has(&[".const"]));
+                traits.add_if(Trait::Poll, is_fresh && !it.has(&[".shared"]));
+                traits.add_if(Trait::Lockstep, it.has(&[".volatile"]));
             }
-            "ldu" => self.noncoherent.push(it.opcode),
-            "cvta" => self.is_cached |= it.has(&[".const"]),
-            "tex" | "tld4" | "suld" => self.is_cached = true,
-            "atom" => self.may_poll |= !it.has(&[".shared"]),
-            "membar" | "fence" => self.may_poll |= it.has(&[".gl", ".gpu", ".sys"]),
-            "multimem" => self.may_poll = true,
-            "shfl" | "vote" => self.may_need_lockstep |= !it.has(&[".sync"]),
-            "activemask" => self.may_need_lockstep = true,
-            "call" => self.has_call = true,
+            "cvta" => traits.add_if(Trait::Cached, it.has(&[".const"])),
+            "tex" | "tld4" | "suld" => traits.add_if(Trait::Cached, true),
+            "atom" | "multimem" => traits.add_if(Trait::Poll, !it.has(&[".shared"])),
+            "membar" | "fence" => traits.add_if(Trait::Poll, it.has(&[".gl", ".gpu", ".sys"])),
+            "shfl" | "vote" | "activemask" => traits.add_if(Trait::Lockstep, !it.has(&[".sync"])),
+            "call" => {
+                // Its results come first, in parentheses.
+                let has_results = it.operands.first() == Some(&"(");
+                let rest = it.operands.iter().skip_while(|&&token| has_results && token != ")");
+                self.callees.extend(rest.copied().find(|token| is_name(token)));
+            }
             _ => {}
         }
-        self.has_wait |= is_wait;
+        traits.add_if(Trait::Wait, is_wait);
         if self.waits_first.is_none() {
             let leaves = matches!(it.opcode, "bra" | "brx" | "call" | "ret" | "exit");
             let settles = is_wait || leaves || it.touches_memory() && !it.loads_param();

@@ -16,21 +16,34 @@ pub(super) struct Globals<'a> {
 
 impl<'a> Globals<'a> {
     pub(super) fn note(&mut self, statement: &Statement<'a, '_>) {
-        let used = match statement {
-            _ if self.are_writable => return,
-            Statement::Instruction(it) if self.names.is_empty() || it.opcode == "ld" => return,
-            Statement::Instruction(it) => it.operands,
-            Statement::Directive(tokens) => {
-                let end = tokens.iter().position(|&it| it == "=").unwrap_or(tokens.len());
-                let (declaration, initializer) = tokens.split_at(end);
-                let is_constant = |name: &&str| CONSTANTS.iter().any(|it| name.starts_with(it));
-                if declaration.first() == Some(&".global") {
-                    let names = declaration.iter().copied().filter(|it| is_name(it));
-                    self.names.extend(names.filter(|name| !is_constant(name)));
-                }
-                initializer
+        match statement {
+            _ if self.are_writable => {}
+            Statement::Instruction(it) if self.names.is_empty() || it.opcode == "ld" => {}
+            Statement::Instruction(it) => it.operands.iter().for_each(|token| self.note_use(token)),
+            Statement::Directive(tokens) => self.note_declaration(tokens),
+        }
+    }
+
+    fn note_use(&mut self, token: &str) {
+        self.are_writable |= is_name(token) && self.names.contains(token);
+    }
+
+    /// It can have several variables, each with an initializer.
+    fn note_declaration(&mut self, tokens: &[&'a str]) {
+        let (is_global, mut is_initializer, mut depth) =
+            (tokens.first() == Some(&".global"), false, 0i64);
+        for &token in tokens {
+            match token {
+                "{" | "(" => depth += 1,
+                "}" | ")" => depth -= 1,
+                "=" => is_initializer = true,
+                "," if depth == 0 => is_initializer = false,
+                _ if is_initializer => self.note_use(token),
+                // `n<4>` declares `n0` to `n3`, which no compiler does with variables.
+                "<" => self.are_writable |= is_global,
+                _ if CONSTANTS.iter().any(|start| token.starts_with(start)) => {}
+                _ => self.names.extend((is_global && is_name(token)).then_some(token)),
             }
-        };
-        self.are_writable = used.iter().any(|token| is_name(token) && self.names.contains(token));
+        }
     }
 }

@@ -4,6 +4,7 @@
 //! too. It takes time in proportion to the text, and does not recurse. Whatever it cannot read in full is
 //! loaded as it is, and then nothing is known of it.
 
+mod calls;
 mod code;
 mod globals;
 mod outline;

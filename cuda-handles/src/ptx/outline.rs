@@ -1,6 +1,7 @@
 //! A module's header, kernels and variables.
 
 use super::{
+    calls,
     code::Code,
     globals::Globals,
     statement::{Statement, read_body, skip_file},
@@ -14,8 +15,8 @@ pub(crate) struct Outline<'a> {
     /// Such as 90, and the word that says so.
     pub(super) target: Option<(u32, &'a str)>,
     pub(crate) entries: Vec<Entry<'a>>,
-    /// Of all device functions. A kernel that has a call is taken to run them all.
-    pub(super) functions: Code<'a>,
+    /// Each device function's name, for each declaration and for its body.
+    pub(super) functions: Vec<(&'a str, Code<'a>)>,
     globals: Globals<'a>,
 }
 
@@ -68,6 +69,7 @@ impl<'a> Outline<'a> {
                 _ => return None,
             }
         }
+        calls::inherit(this.entries.iter_mut().map(|entry| &mut entry.code), &this.functions);
         Some(this)
     }
 
@@ -110,35 +112,38 @@ impl<'a> Outline<'a> {
                 _ => {}
             }
         };
-        let mut code = Code::default();
-        read_code(tokens, &mut code, &mut self.globals)?;
+        let code = self.read_code(tokens)?;
         let text = &self.text[offset(self.text, directive)..offset(self.text, tokens.rest)];
         self.entries.push(Entry { name, params, block, text, brace, code });
         Some(())
     }
 
     fn read_function(&mut self, tokens: &mut Tokens<'a>) -> Option<()> {
-        loop {
+        let (mut name, mut depth) = (None, 0i64);
+        let code = loop {
             match tokens.next()? {
-                ";" => return Some(()),
-                "{" => return read_code(tokens, &mut self.functions, &mut self.globals),
+                ";" => break Code::default(),
+                "{" => break self.read_code(tokens)?,
                 ".pragma" => tokens.until(";", drop)?,
                 ".entry" | ".func" => return None,
+                "(" => depth += 1,
+                ")" => depth -= 1,
+                word if depth == 0 && is_name(word) => name = name.or(Some(word)),
                 _ => {}
             }
-        }
+        };
+        self.functions.push((name?, code));
+        Some(())
     }
-}
 
-fn read_code<'a>(
-    tokens: &mut Tokens<'a>,
-    code: &mut Code<'a>,
-    globals: &mut Globals<'a>,
-) -> Option<()> {
-    read_body(tokens, |statement| {
-        globals.note(&statement);
-        if let Statement::Instruction(instruction) = &statement {
-            code.note(instruction);
-        }
-    })
+    fn read_code(&mut self, tokens: &mut Tokens<'a>) -> Option<Code<'a>> {
+        let mut code = Code::default();
+        read_body(tokens, |statement| {
+            self.globals.note(&statement);
+            if let Statement::Instruction(instruction) = &statement {
+                code.note(instruction);
+            }
+        })?;
+        Some(code)
+    }
 }

@@ -11,7 +11,7 @@ use std::iter;
 
 use super::{
     GridWait,
-    code::Code,
+    code::Trait,
     outline::{Entry, Outline},
     tokens::offset,
 };
@@ -37,13 +37,12 @@ fn wait_and_release(small_grid: u32) -> String {
 }
 
 impl<'a> Outline<'a> {
-    /// Whether `test` holds for any code that a kernel can run.
-    fn runs(&self, entry: &Entry<'a>, test: fn(&Code<'a>) -> bool) -> bool {
-        test(&entry.code) || entry.code.has_call && test(&self.functions)
-    }
-
-    fn has(&self, test: fn(&Code<'a>) -> bool) -> bool {
-        test(&self.functions) || self.entries.iter().any(|entry| test(&entry.code))
+    /// Whether any function has it, even one that no kernel of the module can reach.
+    fn has(&self, it: Trait) -> bool {
+        let functions = self.functions.iter().map(|(_, code)| code);
+        functions
+            .chain(self.entries.iter().map(|entry| &entry.code))
+            .any(|code| code.traits.has(it))
     }
 
     /// The text with the waits, or why it must stay as it is. A grid of up to `small_grid` blocks releases early.
@@ -53,10 +52,10 @@ impl<'a> Outline<'a> {
         else {
             return Err(GridWait::Unreadable);
         };
-        if self.has(|code| code.has_control) {
+        if self.has(Trait::Control) {
             return Err(GridWait::OthersControl);
         }
-        if target < FIRST_WITHOUT_LOCKSTEP && self.has(|code| code.may_need_lockstep) {
+        if target < FIRST_WITHOUT_LOCKSTEP && self.has(Trait::Lockstep) {
             return Err(GridWait::Lockstep);
         }
 
@@ -67,9 +66,9 @@ impl<'a> Outline<'a> {
             edits.extend(iter::zip(numbers, VERSION.1).filter(|_| version < VERSION.0));
         }
         let coherent = |&token: &&'a str| (token, if token == "ldu" { "ld" } else { "" });
-        edits.extend(self.functions.noncoherent.iter().map(coherent));
-        for entry in self.entries.iter().filter(|it| !self.runs(it, |code| code.is_cached)) {
-            let may_poll = self.runs(entry, |code| code.may_poll);
+        edits.extend(self.functions.iter().flat_map(|(_, code)| &code.noncoherent).map(coherent));
+        for entry in self.entries.iter().filter(|it| !it.code.traits.has(Trait::Cached)) {
+            let may_poll = entry.code.traits.has(Trait::Poll);
             edits.push((entry.brace, if may_poll { WAIT } else { &releasing }));
             edits.extend(entry.code.noncoherent.iter().map(coherent));
         }
@@ -83,16 +82,18 @@ impl<'a> Outline<'a> {
         }
         Ok(text + &self.text[end..])
     }
+}
 
-    /// Of a kernel as it is loaded. `left_alone` says why that is not [with the waits](Self::with_waits), if it is not.
-    pub(crate) fn wait_of(&self, entry: &Entry<'a>, left_alone: Option<GridWait>) -> GridWait {
-        let is_cached = self.runs(entry, |code| code.is_cached);
-        let can_read_early = is_cached || self.runs(entry, |code| !code.noncoherent.is_empty());
+impl Entry<'_> {
+    /// Of the kernel as it is loaded. `left_alone` says why that is not [with the waits](Outline::with_waits), if it is not.
+    pub(crate) fn wait(&self, left_alone: Option<GridWait>) -> GridWait {
+        let traits = self.code.traits;
+        let can_read_early = traits.has(Trait::Cached) || traits.has(Trait::Noncoherent);
         match left_alone {
-            None if is_cached => GridWait::Cached,
+            None if traits.has(Trait::Cached) => GridWait::Cached,
             None => GridWait::First,
-            Some(_) if entry.code.waits_first == Some(true) && !can_read_early => GridWait::First,
-            Some(_) if self.runs(entry, |code| code.has_wait) => GridWait::Own,
+            Some(_) if self.code.waits_first == Some(true) && !can_read_early => GridWait::First,
+            Some(_) if traits.has(Trait::Wait) => GridWait::Own,
             Some(reason) => reason,
         }
     }

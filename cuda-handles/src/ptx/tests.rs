@@ -42,15 +42,16 @@ $L__begin:
 fn wait_of(header: &str, functions: &str, body: &str) -> GridWait {
     let text = format!("{header}{functions}.entry k(.param .u64 p) {{ {body} }}");
     let outline = Outline::of(&text).unwrap();
-    outline.wait_of(&outline.entries[0], outline.with_waits(8).err())
+    outline.entries[0].wait(outline.with_waits(8).err())
 }
 
 /// All that is read of a text, and the tokens of what it becomes.
 fn findings(text: &str) -> Option<String> {
     let outline = Outline::of(text)?;
-    let entries = outline.entries.iter().map(|it| {
-        (it.name, &it.params, it.block, outline.wait_of(it, None), unwritten_params(it.text))
-    });
+    let entries = outline
+        .entries
+        .iter()
+        .map(|it| (it.name, &it.params, it.block, it.wait(None), unwritten_params(it.text)));
     let rewritten = outline.with_waits(8).map(|it| Vec::from_iter(Tokens { rest: &it }).join(" "));
     Some(format!("{:?}", (Vec::from_iter(entries), outline.has_writable_globals(), rewritten)))
 }
@@ -159,9 +160,17 @@ fn a_wait_of_its_own_comes_first_only_if_no_access_can_pass_it() {
         (format!("{wait} ld.global.nc.u32 a, [b];"), GridWait::Own),
         (format!("{wait} call cached;"), GridWait::Own),
         ("call waits;".into(), GridWait::Own),
+        ("call (r), outer, (cached);".into(), GridWait::Own),
+        ("call cached;".into(), GridWait::OthersControl),
+        ("call (r), register, (a), shape;".into(), GridWait::OthersControl),
+        (format!("{wait} call outer;"), GridWait::First),
+        (format!("{wait} call register, shape;"), GridWait::Own),
         (format!("/* {wait} */"), GridWait::OthersControl),
     ];
-    let functions = format!(".func waits {{ {wait} }} .func cached {{ ld.const.u8 a, [c]; }}");
+    let functions = format!(
+        ".func waits; .func (.param .b32 r) outer(.param .b32 a) {{ call outer; call waits; }}
+        .func waits {{ {wait} }} .func cached {{ ld.const.u8 a, [c]; }}"
+    );
     for (body, expected) in cases {
         assert_eq!(wait_of(header, &functions, &body), expected, "{body}");
     }
@@ -196,6 +205,8 @@ fn a_variable_counts_unless_it_is_only_loaded() {
     assert!(module(counter, "st.global.u32 [n+0], 2;"));
     assert!(module(counter, "atom.global.add.u32 %r, [n], 1;"));
     assert!(module("", ".global .u32 n; st.global.u32 [n], 2;"));
+    assert!(module(".global .u32 m[2] = {1, 2}, n = 2;", "st.global.u32 [n], 2;"));
+    assert!(module(".global .u32 n<4>;", "st.global.u32 [n2], 2;"));
     assert!(module(".global.u32 a[4], b[4];", "mov.u64 %rd, b;"));
     assert!(module(".global .attribute(.managed) .u32 n;", "cvta.global.u64 %rd, n;"));
     assert!(module(
@@ -206,13 +217,14 @@ fn a_variable_counts_unless_it_is_only_loaded() {
 
 #[test]
 fn a_parameter_is_written_if_its_pointer_can_reach_a_store_or_a_call() {
-    let cases: [(&str, &[usize]); 10] = [
+    let cases: [(&str, &[usize]); 11] = [
         ("ld.global.u64 x, [a]; ld.v2.u32 {y, z}, [b+8]; st.u64 [x], y;", &[0, 1]),
         ("cvta.to.global.u64 x, b; add.u64 y, x, 4; ld.u32 z, [a]; st.u32 [y], z;", &[0]),
         ("AGAIN: st.u8 [x], 0; mov.u64 x, y; mov.u64 y, a; bra AGAIN;", &[1]),
         ("selp.u64 x, a, b, t; red.add.u32 [x], 1;", &[]),
         ("mov.b64 {x, y}, a; mov.b64 z, {0, y}; atom.inc.u32 w, [z], 1;", &[1]),
         ("st.shared.u64 [s], a;", &[1]),
+        ("mov.b64 x, q; cvta.param.u64 y, x; ld.u64 z, [y]; st.u8 [z], 0;", &[0]),
         ("call f, (b);", &[0]),
         ("mov.u64 x, p; future.u8 y, [x];", &[1]),
         ("cp.async.ca.shared.global [s], [a], 16;", &[0, 1]),
@@ -241,7 +253,21 @@ fn spaces_comments_and_line_ends_change_nothing() {
 fn damaged_text_is_refused_or_else_each_kernel_gets_a_wait_that_comes_first() {
     let cases = std::env::var("PTX_FUZZ_CASES").map_or(5000, |it| it.parse().unwrap());
     let mut pieces = Vec::from_iter(Tokens { rest: SAMPLE });
-    pieces.extend(["/*", "*/", "//", "\"", "\n", "::", "é", ".", "\0", "99999999999", ".const"]);
+    pieces.extend([
+        "/*",
+        "*/",
+        "//",
+        "\"",
+        "\n",
+        "::",
+        "é",
+        ".",
+        "\0",
+        "99999999999",
+        ".nc",
+        "ldu",
+        ".const",
+    ]);
     let mut rewritten = 0;
     for seed in 0..cases {
         let (mut rng, mut chars) = (Rng::with_seed(seed), Vec::from_iter(SAMPLE.chars()));
@@ -257,7 +283,7 @@ fn damaged_text_is_refused_or_else_each_kernel_gets_a_wait_that_comes_first() {
         assert_eq!(old.entries.len(), new.entries.len(), "{text}");
         for (before, after) in old.entries.iter().zip(&new.entries) {
             let is_loaded_as_it_is = Some(GridWait::Cached);
-            assert_eq!(old.wait_of(before, None), new.wait_of(after, is_loaded_as_it_is), "{text}");
+            assert_eq!(before.wait(None), after.wait(is_loaded_as_it_is), "{text}");
         }
         rewritten += 1;
     }

@@ -10,6 +10,8 @@ pub enum GridWait {
     First,
     /// It has a wait where its author saw fit.
     Own,
+    /// Another library has put it behind a programmatic edge, which says nothing of any further one.
+    Inherited,
     #[default]
     MachineCode,
     OldDevice,
@@ -27,7 +29,7 @@ impl fmt::Display for GridWait {
         f.write_str(match self {
             Self::First => "waits before it touches memory",
             Self::Own => "has a wait of its own, and may touch memory before that",
-            Self::MachineCode => "is machine code or another library's",
+            Self::Inherited | Self::MachineCode => "is machine code or another library's",
             Self::OldDevice => "is on a GPU before compute capability 9.0",
             Self::NotAskedFor => "was loaded unchanged",
             Self::Unreadable => "is of PTX that could not be read in full",

@@ -3,6 +3,7 @@
 //! A register may hold a parameter's pointer if any instruction computes it from one that may. A parameter counts
 //! as written if such a register is anywhere in a store, a call or another instruction with an address that is not
 //! known only to read. That covers a pointer that is stored, and used once it has been loaded again.
+//! It also counts as written if its own address is taken.
 
 use std::collections::HashMap;
 
@@ -18,6 +19,8 @@ struct Flow<'a> {
     /// What each is computed from. A result of several registers is computed from a place of its own.
     sources: Vec<Vec<usize>>,
     places: HashMap<&'a str, usize>,
+    /// The first places are those of the parameters.
+    params: usize,
     written: Vec<usize>,
 }
 
@@ -49,6 +52,8 @@ impl<'a> Flow<'a> {
             "call" => it.operands,
             _ if it.loads_param() || !it.touches_memory() => {
                 let sources = self.places(rest);
+                self.written
+                    .extend(sources.iter().filter(|&&at| at < self.params && !it.loads_param()));
                 let result = self.add(sources);
                 return self.places(first).into_iter().for_each(|to| self.sources[to].push(result));
             }
@@ -67,6 +72,7 @@ impl<'a> Flow<'a> {
 pub(crate) fn unwritten_params(text: &str) -> Option<Vec<usize>> {
     let (entry, mut flow) = (Outline::of(text)?.entries.pop()?, Flow::default());
     let params = flow.places(&entry.params);
+    flow.params = flow.sources.len();
     let body = &mut Tokens { rest: &text[offset(text, entry.brace) + 1..] };
     read_body(body, |statement| {
         if let Statement::Instruction(instruction) = statement {
