@@ -37,7 +37,7 @@ impl Executable {
     /// same order, as its conditions were made. The executable does not keep it alive.
     ///
     /// # Errors
-    /// [`UpdateRefused`](ErrorKind::UpdateRefused) if the graphs differ in more than an update can
+    /// [`UpdateRefused`](crate::ErrorKind::UpdateRefused) if the graphs differ in more than an update can
     /// change. The executable is then as it was.
     pub fn update(&mut self, graph: &Graph) -> Result<()> {
         self.try_update(graph).map_err(|error| error.reporting("update an executable from a graph"))
@@ -180,7 +180,7 @@ impl Executable {
     /// executable's nodes are those of `graph`.
     ///
     /// # Errors
-    /// [`Unsupported`](ErrorKind::Unsupported) if a rebuild is needed, and `graph` has allocations or
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if a rebuild is needed, and `graph` has allocations or
     /// conditions, and an executable, even this one. This one is then as it was.
     pub fn update_or_rebuild(&mut self, graph: &Graph) -> Result<Applied> {
         let reason = if self.nodes.table.states().any(|(_, state)| !state.is_enabled) {
