@@ -47,7 +47,7 @@ pub fn replay(t: &Rig) -> Result<Medians> {
     let medians = compare(
         ROUNDS,
         || Ok(timed(|| exec.launch(&t.stream).and_then(|()| t.stream.synchronize()))?.0),
-        || Ok(raw.enter(|| timed(|| baseline.launch().and_then(|()| raw.synchronize())))?.0),
+        || Ok(baseline.run()?),
     )?;
     chain.check(2 * ROUNDS).map(|()| medians)
 }

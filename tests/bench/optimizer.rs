@@ -1,7 +1,5 @@
 //! The benchmarks of plain chains, and of programs against themselves with no optimization.
 
-use std::time::Duration;
-
 use cuda_graph::{
     DeviceBuffer, DevicePtr, Fill, Grid, Kernel, Launch, Module, Replay, Transfer, flow::Sequence,
 };
@@ -11,7 +9,8 @@ use fastrand::Rng;
 use crate::{
     Result,
     raw::{self, PackedLaunch, Raw, chain_edges},
-    timing::{Medians, compare, timed, worst},
+    replays::run,
+    timing::{Medians, compare, worst},
 };
 
 type Built<T = ()> = cuda_graph::Result<T>;
@@ -54,10 +53,6 @@ fn factor(rng: &mut Rng) -> f32 {
     1.0 + (rng.f32() - 0.5) / 1000.0
 }
 
-fn run(t: &Rig, replay: &mut Replay) -> Result<Duration> {
-    Ok(timed(|| replay.launch(&t.stream).and_then(|()| t.stream.synchronize()))?.0)
-}
-
 fn expect_same([ours, theirs]: &[Side; 2]) -> Result<()> {
     let (ours, theirs) = (ours.x.to_vec()?, theirs.x.to_vec()?);
     if ours == theirs && ours.iter().all(|it| it.is_normal()) {
@@ -77,8 +72,7 @@ fn chain(t: &Rig, len: usize) -> Result<Medians> {
         PackedLaunch::new(function, grid, &[theirs.x.address()], &[factor.to_bits(), len as u32])
     }));
     let exec = raw.enter(|| raw.wire(&launches, &chain_edges(launches.len()))?.0.instantiate())?;
-    let baseline = || Ok(raw.enter(|| timed(|| exec.launch().and_then(|()| raw.synchronize())))?.0);
-    let medians = compare(200, || run(t, &mut replay), baseline)?;
+    let medians = compare(200, || Ok(run(t, &mut replay)?), || Ok(exec.run()?))?;
     expect_same(&sides).map(|()| medians)
 }
 
@@ -99,7 +93,7 @@ fn against_itself(
         Replay::builder(&t.context).optimize(optimizes).program(|p| write(side, p))
     };
     let (mut ours, mut theirs) = (build(&sides[0], true)?, build(&sides[1], false)?);
-    let medians = compare(100, || run(t, &mut ours), || run(t, &mut theirs))?;
+    let medians = compare(100, || Ok(run(t, &mut ours)?), || Ok(run(t, &mut theirs)?))?;
     expect_same(sides).map(|()| medians)
 }
 

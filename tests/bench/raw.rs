@@ -1,12 +1,12 @@
 //! The baselines' driver calls. They own nothing, and need the context to be current already.
 
-use std::{ffi::c_void, ptr, sync::OnceLock};
+use std::{ffi::c_void, ptr, sync::OnceLock, time::Duration};
 
 use bytemuck::cast_slice;
 use cuda_graph::{handles::Module, sys::*};
 use cuda_suite::{PTX, Rig};
 
-use crate::chain::Chain;
+use crate::{chain::Chain, timing::timed};
 
 type Result<T> = std::result::Result<T, Error>;
 
@@ -236,6 +236,11 @@ impl RawExec<'_> {
     pub fn launch(&self) -> Result<()> {
         // SAFETY: the executable is ours, and the rig keeps the stream alive.
         unsafe { self.0.driver.cuGraphLaunch(self.1, self.0.stream) }
+    }
+
+    /// Times a launch and a wait.
+    pub fn run(&self) -> cuda_graph::Result<Duration> {
+        Ok(self.0.enter(|| timed(|| self.launch().and_then(|()| self.0.synchronize())))?.0)
     }
 
     pub fn update_node(&self, node: CUgraphNode, state: CUdeviceptr, value: u32) -> Result<()> {

@@ -97,3 +97,8 @@ pub fn capture(t: &Rig) -> Result<Medians> {
     raw.enter(|| raw.capture(&chain)?.instantiate()?.launch())?;
     chain.check(2).map(|()| medians)
 }
+
+/// Times a launch and a wait.
+pub fn run(t: &Rig, replay: &mut Replay) -> cuda_graph::Result<Duration> {
+    Ok(timed(|| replay.launch(&t.stream).and_then(|()| t.stream.synchronize()))?.0)
+}

@@ -3,8 +3,8 @@
 use std::{env, sync::OnceLock};
 
 use cuda_graph::{
-    Context, DeviceBuffer, Executable, Graph, MemoryUse, Node, Operation, Owner, Pod, Result,
-    Stream, flush, handles,
+    Context, DeviceBuffer, Executable, Graph, MemoryUse, Node, Operation, Owner, Pod, Replay,
+    Result, Stream, flush, handles,
     sys::{CUgraphMem_attribute, Driver, Version},
 };
 use cuda_sim::{Options, Sim};
@@ -221,6 +221,12 @@ impl Rig {
         let mut graph = Graph::new(&self.context)?;
         let node = graph.add(operation, &[])?;
         Ok((graph, node))
+    }
+
+    /// A program of these steps, in order.
+    pub fn program_of(&self, steps: impl IntoIterator<Item = Operation>) -> Result<Replay> {
+        Replay::builder(&self.context)
+            .program(|p| steps.into_iter().try_for_each(|step| p.run(step)))
     }
 
     /// A graph of `width` nodes side by side behind an empty one. From 7 on, the driver is slow to destroy

@@ -19,10 +19,6 @@ fn edges(replay: &Replay) -> Vec<String> {
     edges
 }
 
-fn program_of(t: &Rig, steps: impl IntoIterator<Item = Operation>) -> Result<Replay> {
-    Replay::builder(&t.context).program(|p| steps.into_iter().try_for_each(|step| p.run(step)))
-}
-
 #[test]
 fn statements_keep_only_the_edges_that_their_accesses_need() {
     run_without_races(|t| {
@@ -35,7 +31,7 @@ fn statements_keep_only_the_edges_that_their_accesses_need() {
             mix(&q, &k),
             Fill::new(&x, 0)?.into(),
         ];
-        let mut replay = program_of(t, steps.clone())?;
+        let mut replay = t.program_of(steps.clone())?;
         let expected = [
             "0>1 read after write",
             "0>2 read after write",
@@ -73,7 +69,7 @@ fn slices_conflict_only_where_they_overlap_and_borrowings_by_address() {
         }?;
         let fills =
             [all.slice(..4)?, all.slice(4..)?, tail].map(|it| Fill::new(&it, 1).unwrap().into());
-        assert_eq!(edges(&program_of(t, fills)?), ["1>2 write after write"]);
+        assert_eq!(edges(&t.program_of(fills)?), ["1>2 write after write"]);
         Ok(())
     });
 }
@@ -94,7 +90,7 @@ fn work_whose_accesses_are_unknown_is_a_barrier() {
         ];
         let expected = ["0>2 barrier", "1>2 barrier", "2>3 barrier"];
         for barrier in unknown {
-            assert_eq!(edges(&program_of(t, [fold(&a), fold(&b), barrier, fold(&d)])?), expected);
+            assert_eq!(edges(&t.program_of([fold(&a), fold(&b), barrier, fold(&d)])?), expected);
         }
         let kernels = t.kernels.clone();
         let foreign = Replay::builder(&t.context).program(|p| {
@@ -118,7 +114,7 @@ fn the_kernels_of_a_module_with_variables_stay_in_order() {
         let (fold, [a, b, c]) = (module.kernel::<(DevicePtr<u32>, u32)>("fold")?, words(t));
         // SAFETY: one thread touches the one element.
         let theirs = |word| unsafe { fold.launch(Grid::new(1, 1), (word, 1)) }.into();
-        let replay = program_of(t, [theirs(&a), t.kernels.fold(&b, 1).into(), theirs(&c)])?;
+        let replay = t.program_of([theirs(&a), t.kernels.fold(&b, 1).into(), theirs(&c)])?;
         assert_eq!(edges(&replay), ["0>2 write after write of a module's variables"]);
         Ok(())
     });
@@ -156,7 +152,7 @@ fn nothing_runs_beside_a_conditional_node() {
 fn a_region_has_at_most_four_branches() {
     run(|t| {
         let all = words::<6>(t);
-        let replay = program_of(t, all.iter().map(|word| t.kernels.fold(word, 1).into()))?;
+        let replay = t.program_of(all.iter().map(|word| t.kernels.fold(word, 1).into()))?;
         assert_eq!(edges(&replay), ["0>4 limit on branches", "1>5 limit on branches"]);
         Ok(())
     });

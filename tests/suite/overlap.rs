@@ -18,10 +18,6 @@ fn unchanged_fold(t: &Rig) -> Result<Fold> {
     Module::from_ptx_unchanged(&t.context, PTX)?.kernel("fold")
 }
 
-fn program_of(t: &Rig, steps: impl IntoIterator<Item = Operation>) -> Result<Replay> {
-    Replay::builder(&t.context).program(|p| steps.into_iter().try_for_each(|step| p.run(step)))
-}
-
 fn early_edges(replay: &Replay) -> usize {
     replay.to_dot().unwrap().matches("style=dashed").count()
 }
@@ -95,7 +91,7 @@ fn a_step_that_cannot_start_early_is_left_alone_and_the_replay_says_why() {
             Hopper::load(&t.context)?.fold_early(&state, 6)?.reads(&many).into(),
             fold(7).keep(Arc::new(())).into(),
         ];
-        let mut replay = program_of(t, steps)?;
+        let mut replay = t.program_of(steps)?;
         let lines = [
             "lower: 11 steps",
             "  s5: a barrier, because it is an empty node\n",
@@ -123,7 +119,7 @@ fn a_replay_names_the_arguments_that_need_not_count_as_written() {
         // SAFETY: it is never launched.
         let loose = Operation::from(unsafe { append.launch(Grid::new(1, 1), (&log, &value)) });
         let steps = [t.kernels.append(&log, &value).into()].into_iter().chain(vec![loose; 10]);
-        let text = program_of(t, steps)?.explain()?;
+        let text = t.program_of(steps)?.explain()?;
         let line = "  s1, s2, s3, s4, s5, s6, s7, s8, and 2 more: kernel `append` never writes through parameter 1,";
         assert!(text.contains(line) && !text.contains("parameter 0"), "{text}");
         Ok(())
@@ -171,7 +167,7 @@ fn machine_code_starts_early_once_its_wait_is_vouched_for() {
         let vouched = fold_on(&unsafe { kernel.assume_waits() }, &state, 2);
         graph.update_node(&second, &vouched)?;
         graph.add_edge(&first, &second, EdgeKind::Programmatic)?;
-        let mut replay = program_of(t, [t.kernels.fold(&state, 1).into(), vouched.into()])?;
+        let mut replay = t.program_of([t.kernels.fold(&state, 1).into(), vouched.into()])?;
         assert_eq!(early_edges(&replay), 1);
         replay.launch(&t.stream)?;
         assert_eq!(t.after(&graph.instantiate()?, &state)?, [folded(0, [1, 2, 1, 2])]);
@@ -282,8 +278,8 @@ fn short_copies_and_fills_break_no_chain_and_take_any_size_and_alignment_by_a_pa
         }
         assert_eq!(early_edges(&replay), 2);
         let long =
-            program_of(t, [Fill::new(&all, 0)?.into(), t.kernels.fold(&t.word(0)?, 1).into()])?;
-        let alone = program_of(t, [Fill::new(&t.word(0)?, 0)?.into()])?;
+            t.program_of([Fill::new(&all, 0)?.into(), t.kernels.fold(&t.word(0)?, 1).into()])?;
+        let alone = t.program_of([Fill::new(&t.word(0)?, 0)?.into()])?;
         [long, alone].iter().for_each(|it| assert_says(it, &["0 kernels in the place of"]));
         Ok(())
     });
@@ -295,7 +291,7 @@ fn a_fill_that_runs_as_a_kernel_repeats_elements_of_each_size() {
         let buffer = DeviceBuffer::<T>::zeroed(&t.context, 40)?;
         let steps =
             [Fill::new(&buffer.slice(..37)?, value)?.into(), t.kernels.fold(&t.word(0)?, 1).into()];
-        program_of(t, steps)?.launch(&t.stream)?;
+        t.program_of(steps)?.launch(&t.stream)?;
         assert_eq!(buffer.to_vec()?, [vec![value; 37], vec![T::zeroed(); 3]].concat());
         Ok(())
     }
@@ -308,7 +304,7 @@ fn ptx_with_a_byte_order_mark_and_other_line_ends_gets_its_waits() {
         let module =
             Module::from_ptx(&t.context, &format!("\u{feff}{}", PTX.replace('\n', "\r\n")))?;
         let (fold, state) = (module.kernel("fold")?, t.word(0)?);
-        let mut replay = program_of(t, [1, 2].map(|value| fold_on(&fold, &state, value).into()))?;
+        let mut replay = t.program_of([1, 2].map(|value| fold_on(&fold, &state, value).into()))?;
         assert_eq!(early_edges(&replay), 1);
         replay.launch(&t.stream)?;
         assert_eq!(state.to_vec()?, [folded(0, [1, 2])]);
@@ -322,7 +318,7 @@ fn a_replays_copies_join_a_capture_as_copies() {
         let (state, other) = (t.word(0)?, t.word(0)?);
         let copy = Transfer::new(&state, &other)?;
         let [first, second] = [1, 2].map(|value| t.kernels.fold(&state, value).into());
-        let replay = program_of(t, [first, second, copy.clone().into()])?;
+        let replay = t.program_of([first, second, copy.clone().into()])?;
         let (mut graph, ()) =
             Graph::capture(&t.context, |it| Ok(replay.capture_into(it.stream())?))?;
         let kinds = Vec::from_iter(graph.edges().iter().map(|edge| edge.kind));

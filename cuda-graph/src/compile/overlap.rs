@@ -15,11 +15,11 @@ use crate::{
 /// Nothing says that an older driver takes programmatic edges in a body.
 const FIRST_IN_BODIES: Version = Version::new(13, 0);
 
-/// A longer copy or fill is left to the driver, and takes long enough to make up for two ordinary edges.
+/// A longer copy or fill is left to the driver, since its edges are a smaller part of its time.
 const MAX_KERNEL_BYTES: usize = 64 << 10;
 
 /// Why an edge stays an ordinary one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(crate) enum Obstacle {
     NoKernel,
     BehindNoKernel,
@@ -31,7 +31,6 @@ pub(crate) enum Obstacle {
 }
 
 /// What a device that can overlap kernels offers.
-#[derive(Clone)]
 pub(crate) struct Overlap {
     /// The most blocks of a kernel that releases early.
     small_grid: u32,

@@ -20,9 +20,9 @@ pub(super) enum Statement<'a, 'list> {
 impl Instruction<'_, '_> {
     /// `.param` also stands for `.param::entry`, and so on.
     pub(super) fn has(&self, modifiers: &[&str]) -> bool {
-        let stems =
+        let mut stems =
             self.modifiers.iter().map(|it| it.split_once(':').map_or(*it, |(stem, _)| stem));
-        stems.into_iter().any(|stem| modifiers.contains(&stem))
+        stems.any(|stem| modifiers.contains(&stem))
     }
 
     /// Whether it has an address.

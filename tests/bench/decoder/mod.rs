@@ -17,6 +17,7 @@ use self::{
 use crate::{
     Result,
     raw::{PackedLaunch, Raw, RawExec, chain_edges},
+    replays,
     timing::{Medians, compare, discard, keep, timed},
 };
 
@@ -111,16 +112,11 @@ impl<'a> Decoder<'a> {
     }
 
     fn ours(&self, token: usize, replay: &mut Replay) -> Result<(Duration, Vec<Bf16>)> {
-        let stream = &self.t.stream;
-        self.decode(token, || {
-            Ok(timed(|| replay.launch(stream).and_then(|()| stream.synchronize()))?.0)
-        })
+        self.decode(token, || replays::run(self.t, replay))
     }
 
-    fn theirs(&self, token: usize, raw: &Raw, exec: &RawExec) -> Result<(Duration, Vec<Bf16>)> {
-        self.decode(token, || {
-            Ok(raw.enter(|| timed(|| exec.launch().and_then(|()| raw.synchronize())))?.0)
-        })
+    fn theirs(&self, token: usize, exec: &RawExec) -> Result<(Duration, Vec<Bf16>)> {
+        self.decode(token, || exec.run())
     }
 
     /// Each round has a token of its own.
@@ -131,7 +127,7 @@ impl<'a> Decoder<'a> {
         let medians = compare(
             rounds,
             || self.ours(ours.len(), &mut replay).map(|run| keep(&mut ours, run)),
-            || self.theirs(theirs.len(), &raw, &baseline).map(|run| keep(&mut theirs, run)),
+            || self.theirs(theirs.len(), &baseline).map(|run| keep(&mut theirs, run)),
         )?;
         if ours == theirs { Ok(medians) } else { Err("the bits differ from the baseline's".into()) }
     }
@@ -177,10 +173,10 @@ pub fn replay_build(t: &Rig) -> Result<Medians> {
     )?;
 
     let (mut replay, wired) = (decoder.replay()?, raw.enter(baseline)?.0);
-    let results = [decoder.ours(0, &mut replay)?.1, decoder.theirs(1, &raw, &wired)?.1];
+    let results = [decoder.ours(0, &mut replay)?.1, decoder.theirs(1, &wired)?.1];
     let chain = decoder.wired(&raw, &decoder.chain())?;
     for (token, result) in results.iter().enumerate() {
-        if *result != decoder.theirs(token, &raw, &chain)?.1 {
+        if *result != decoder.theirs(token, &chain)?.1 {
             return Err("the bits differ from a chain's".into());
         }
     }
