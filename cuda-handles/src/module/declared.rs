@@ -12,8 +12,18 @@ pub(super) struct Declared {
     /// The one shape of block that it was compiled for.
     pub(super) block: Option<[u32; 3]>,
     pub(super) wait: GridWait,
+    pub(super) has_twin: bool,
     /// Its PTX, for the questions that are seldom asked.
     pub(super) text: Option<Box<str>>,
+}
+
+/// How PTX was given to the driver.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Loaded {
+    AsItIs(GridWait),
+    WithWaits,
+    /// And with waits.
+    WithTwins,
 }
 
 type Kernels = HashMap<Box<str>, Declared>;
@@ -42,12 +52,13 @@ impl Declarations {
         Self { kernels: of_cubin(image).unwrap_or_default(), has_globals, ..unknown }
     }
 
-    /// `left_alone` says why it was loaded as it is, if it was.
-    pub(super) fn of_ptx(outline: &Outline<'_>, left_alone: Option<GridWait>) -> Self {
+    pub(super) fn of_ptx(outline: &Outline<'_>, loaded: Loaded) -> Self {
+        let left_alone = if let Loaded::AsItIs(why) = loaded { Some(why) } else { None };
         let kernels = outline.entries.iter().map(|entry| {
             let (params, wait) = (entry.params.len(), entry.wait(left_alone));
+            let has_twin = loaded == Loaded::WithTwins && entry.can_have_twin();
             let text = Some(entry.text.into());
-            (entry.name.into(), Declared { params, block: entry.block, wait, text })
+            (entry.name.into(), Declared { params, block: entry.block, wait, has_twin, text })
         });
         let has_globals = outline.has_writable_globals();
         Self { kernels: kernels.collect(), has_globals, wait: GridWait::Unreadable }

@@ -57,6 +57,10 @@ impl Module {
                     None => ParamInfo::of_unknown(driver, raw),
                 }
             }?;
+            if declared.is_some_and(|declared| declared.has_twin) {
+                // SAFETY: the context is current, and these are the name and the parameters of `raw`.
+                unsafe { self.find_twin(driver, raw, name, &params) }?;
+            }
             let wait = declared.map_or(self.0.declared.wait, |declared| declared.wait);
             Ok(Inner { raw: Raw(raw), name: name.into(), params, wait, module: self.clone() })
         };

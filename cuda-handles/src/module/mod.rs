@@ -5,16 +5,22 @@ mod declared;
 mod function;
 mod image;
 mod params;
+mod twin;
 
 use std::{
     ffi::{CStr, c_void},
     ptr,
 };
 
-use cuda_sys::{CUdevice_attribute as Attribute, CUjit_option, CUmod_st, CUmodule, Driver};
+use cuda_sys::{
+    CUdevice_attribute as Attribute, CUjit_option, CUmod_st, CUmodule, Driver, Version,
+};
 
-use self::declared::Declarations;
-pub use self::{function::Function, params::ParamInfo};
+use self::{
+    declared::{Declarations, Loaded},
+    twin::Twins,
+};
+pub use self::{function::Function, params::ParamInfo, twin::Twin};
 use crate::{
     base::{
         error::{Error, ErrorKind, Result, recoverably},
@@ -29,6 +35,10 @@ use crate::{
 };
 
 const LOG_BYTES: usize = 16 << 10;
+
+/// Twins double the compiler's work, so it gets this many threads for them. An older driver has no such option.
+const COMPILER_THREADS: usize = 8;
+const FIRST_WITH_TWINS: Version = Version::new(13, 0);
 
 /// What the driver is taken to hold for a module on each side, beyond the size of its image.
 const OVERHEAD_BYTES: usize = 256 << 10;
@@ -47,6 +57,7 @@ struct Inner {
     ownership: Ownership,
     context: Context,
     declared: Declarations,
+    twins: Twins,
 }
 
 impl Resource for Inner {
@@ -82,15 +93,20 @@ impl Release for Inner {
 
 /// # Safety
 /// `image` is PTX with a terminator, or a well-formed cubin or fatbin.
-unsafe fn load(driver: &Driver, image: *const c_void) -> Result<Raw<CUmod_st>> {
+unsafe fn load(driver: &Driver, image: *const c_void, has_twins: bool) -> Result<Raw<CUmod_st>> {
     let mut log = vec![0u8; LOG_BYTES];
-    let mut options =
-        [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
-    let mut values = [log.as_mut_ptr().cast(), ptr::without_provenance_mut(LOG_BYTES - 1)];
-    let mut raw = ptr::null_mut();
-    // SAFETY: the caller vouches for the image, and the log is larger than the driver is told.
+    let mut options = [
+        CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
+        CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+        CUjit_option::CU_JIT_SPLIT_COMPILE,
+    ];
+    let number = ptr::without_provenance_mut;
+    let mut values = [log.as_mut_ptr().cast(), number(LOG_BYTES - 1), number(COMPILER_THREADS)];
+    let (mut raw, count) = (ptr::null_mut(), if has_twins { 3 } else { 2 });
+    // SAFETY: the caller vouches for the image, both lists have `count` entries, and the log is larger than the
+    // driver is told.
     let loaded = unsafe {
-        driver.cuModuleLoadDataEx(&mut raw, image, 2, options.as_mut_ptr(), values.as_mut_ptr())
+        driver.cuModuleLoadDataEx(&mut raw, image, count, options.as_mut_ptr(), values.as_mut_ptr())
     };
     loaded.map(|()| Raw(raw)).map_err(|error| {
         let error = Error::from(error).classified(ErrorKind::InvalidModule);
@@ -136,42 +152,41 @@ impl Module {
     /// # Errors
     /// [`ErrorKind::InvalidModule`], with the JIT compiler's log.
     pub fn from_ptx(context: &Context, ptx: &str) -> Result<Self> {
-        Self::load_ptx(context, ptx, |_| Ok(Err(GridWait::NotAskedFor))).map_err(blame)
+        Self::load_ptx(context, ptx, Err(GridWait::NotAskedFor)).map_err(blame)
     }
 
-    /// As [`from_ptx`](Self::from_ptx), and gives the kernels a wait for those before them where it can.
+    /// As [`from_ptx`](Self::from_ptx), and gives the kernels a wait for those before them and a [`Twin`] where it can.
     #[doc(hidden)]
     pub fn from_ptx_with_waits(context: &Context, ptx: &str) -> Result<Self> {
-        let rewrite = |outline: &Outline<'_>| {
-            Ok(context
-                .small_grid()?
-                .ok_or(GridWait::OldDevice)
-                .and_then(|it| outline.with_waits(it)))
-        };
-        Self::load_ptx(context, ptx, rewrite).map_err(blame)
+        let load =
+            |grid: Option<u32>| Self::load_ptx(context, ptx, grid.ok_or(GridWait::OldDevice));
+        context.small_grid().and_then(load).map_err(blame)
     }
 
-    /// `rewrite` gives the text to try first, or why there is none.
-    fn load_ptx(
-        context: &Context,
-        ptx: &str,
-        rewrite: impl FnOnce(&Outline<'_>) -> Result<Result<String, GridWait>>,
-    ) -> Result<Self> {
+    /// `small_grid` is what the text is rewritten for, or why it is not.
+    fn load_ptx(context: &Context, ptx: &str, small_grid: Result<u32, GridWait>) -> Result<Self> {
         let text = text_of(ptx)?;
         // SAFETY: both are text with the same start, which the driver parses up to the terminator that `load` adds.
         let load = |text: &str, declared| unsafe { Self::load(context, text.as_bytes(), declared) };
         let Some(outline) = &Outline::of(text) else {
             return load(text, Declarations::unknown(GridWait::Unreadable));
         };
-        let why_not = match rewrite(outline)? {
-            Ok(new) => match recoverably(|| load(&new, Declarations::of_ptx(outline, None))) {
-                // If the text is at fault, the error is to be that of the text as it was given.
-                Err(error) if error.kind() == ErrorKind::InvalidModule => GridWait::Rejected,
-                outcome => return outcome,
-            },
-            Err(why_not) => why_not,
+        let (new, small_grid) = match small_grid.and_then(|it| Ok((outline.with_waits(it)?, it))) {
+            Ok(rewritten) => rewritten,
+            Err(why) => return load(text, Declarations::of_ptx(outline, Loaded::AsItIs(why))),
         };
-        load(text, Declarations::of_ptx(outline, Some(why_not)))
+        let can_have_twins = context.driver().version() >= FIRST_WITH_TWINS;
+        let twins = can_have_twins.then(|| outline.twins(small_grid)).flatten();
+        // A kernel may have no room for one more parameter.
+        let with_twins = twins.map(|twins| (new.clone() + &twins, Loaded::WithTwins));
+        for (new, loaded) in with_twins.into_iter().chain([(new, Loaded::WithWaits)]) {
+            match recoverably(|| load(&new, Declarations::of_ptx(outline, loaded))) {
+                Err(error) if error.kind() == ErrorKind::InvalidModule => {}
+                outcome => return outcome,
+            }
+        }
+        // If the text is at fault, the error is to be that of the text as it was given.
+        load(text, Declarations::of_ptx(outline, Loaded::AsItIs(GridWait::Rejected)))
     }
 
     /// Loads a cubin or a fatbin. One that is cut short or in neither format is an error.
@@ -192,18 +207,22 @@ impl Module {
         // Aligned for the binary formats, and terminated for text.
         let mut words = vec![0u64; image.len() / 8 + 1];
         bytemuck::cast_slice_mut(&mut words)[..image.len()].copy_from_slice(image);
+        let has_twins = declared.kernels.values().any(|kernel| kernel.has_twin);
         let raw = context.reclaiming(|| {
             // SAFETY: the caller's promise.
-            context.enter_relaxed(|driver| unsafe { load(driver, words.as_ptr().cast()) })
+            context
+                .enter_relaxed(|driver| unsafe { load(driver, words.as_ptr().cast(), has_twins) })
         })?;
         let (image_bytes, ownership, context) = (image.len(), Ownership::MADE, context.clone());
-        Ok(Self(Handle::new(Inner { raw, image_bytes, ownership, context, declared })))
+        let twins = Twins::default();
+        Ok(Self(Handle::new(Inner { raw, image_bytes, ownership, context, declared, twins })))
     }
 
     /// Another library's.
     fn foreign(context: &Context, raw: Raw<CUmod_st>, ownership: Ownership) -> Self {
         let (context, declared) = (context.clone(), Declarations::unknown(GridWait::MachineCode));
-        Self(Handle::new(Inner { raw, image_bytes: 0, ownership, context, declared }))
+        let twins = Twins::default();
+        Self(Handle::new(Inner { raw, image_bytes: 0, ownership, context, declared, twins }))
     }
 
     /// If `owner` is that of a module whose kernels may write variables of their own, a number for those.

@@ -48,6 +48,8 @@ pub(super) struct Code<'a> {
     pub(super) waits_first: Option<bool>,
     /// The function or the register of each call.
     pub(super) callees: Vec<&'a str>,
+    /// Whether it declares any in global memory.
+    pub(super) has_variables: bool,
 }
 
 impl<'a> Code<'a> {

@@ -14,6 +14,7 @@ pub(crate) struct Outline<'a> {
     pub(super) version: Option<([u32; 2], [&'a str; 2])>,
     /// Such as 90, and the word that says so.
     pub(super) target: Option<(u32, &'a str)>,
+    pub(super) is_for_debugger: bool,
     pub(crate) entries: Vec<Entry<'a>>,
     /// Each device function's name, for each declaration and for its body.
     pub(super) functions: Vec<(&'a str, Code<'a>)>,
@@ -28,6 +29,8 @@ pub(crate) struct Entry<'a> {
     pub(crate) block: Option<[u32; 3]>,
     /// From `.entry` to the closing brace.
     pub(crate) text: &'a str,
+    /// The parenthesis that closes its list of parameters, if it has one.
+    pub(super) list_end: Option<&'a str>,
     /// The opening brace.
     pub(super) brace: &'a str,
     pub(super) code: Code<'a>,
@@ -47,8 +50,8 @@ fn shape(tokens: &mut Tokens<'_>) -> Option<[u32; 3]> {
 impl<'a> Outline<'a> {
     /// Gives `None` unless all of `text` can be read.
     pub(crate) fn of(text: &'a str) -> Option<Self> {
-        let (version, target, entries, functions, globals) = Default::default();
-        let mut this = Self { text, version, target, entries, functions, globals };
+        let (version, target, is_for_debugger, entries, functions, globals) = Default::default();
+        let mut this = Self { text, version, target, is_for_debugger, entries, functions, globals };
         let tokens = &mut Tokens { rest: text };
         while let Some(token) = tokens.next() {
             match token {
@@ -56,8 +59,8 @@ impl<'a> Outline<'a> {
                 ".target" => this.read_target(tokens)?,
                 ".address_size" => _ = tokens.number()?,
                 ".file" => skip_file(tokens)?,
-                ".section" => tokens.until("}", drop)?,
-                ".pragma" | ".alias" => tokens.until(";", drop)?,
+                ".section" => _ = tokens.until("}", drop)?,
+                ".pragma" | ".alias" => _ = tokens.until(";", drop)?,
                 ".visible" | ".extern" | ".weak" | ".common" | ";" => {}
                 ".global" | ".const" | ".shared" | ".local" | ".tex" => {
                     let mut list = vec![token];
@@ -87,6 +90,7 @@ impl<'a> Outline<'a> {
     fn read_target(&mut self, tokens: &mut Tokens<'a>) -> Option<()> {
         loop {
             let word = tokens.next()?;
+            self.is_for_debugger |= word == "debug";
             if let Some(number) = word.strip_prefix("sm_").or(word.strip_prefix("compute_")) {
                 let number = number.trim_end_matches(char::is_alphabetic).parse().ok()?;
                 self.target.replace((number, word)).is_none().then_some(())?;
@@ -99,22 +103,24 @@ impl<'a> Outline<'a> {
 
     fn read_entry(&mut self, directive: &'a str, tokens: &mut Tokens<'a>) -> Option<()> {
         let (name, mut params, mut block) = (tokens.next().filter(|it| is_name(it))?, vec![], None);
+        let mut list_end = None;
         if tokens.take("(") {
-            tokens.until(")", |token| params.extend(is_name(token).then_some(token)))?;
+            list_end =
+                Some(tokens.until(")", |token| params.extend(is_name(token).then_some(token)))?);
         }
         let brace = loop {
             match tokens.next()? {
                 ";" => return Some(()),
                 brace @ "{" => break brace,
                 ".reqntid" => block = shape(&mut tokens.clone()),
-                ".pragma" => tokens.until(";", drop)?,
+                ".pragma" => _ = tokens.until(";", drop)?,
                 ".entry" | ".func" => return None,
                 _ => {}
             }
         };
         let code = self.read_code(tokens)?;
         let text = &self.text[offset(self.text, directive)..offset(self.text, tokens.rest)];
-        self.entries.push(Entry { name, params, block, text, brace, code });
+        self.entries.push(Entry { name, params, block, text, list_end, brace, code });
         Some(())
     }
 
@@ -124,7 +130,7 @@ impl<'a> Outline<'a> {
             match tokens.next()? {
                 ";" => break Code::default(),
                 "{" => break self.read_code(tokens)?,
-                ".pragma" => tokens.until(";", drop)?,
+                ".pragma" => _ = tokens.until(";", drop)?,
                 ".entry" | ".func" => return None,
                 "(" => depth += 1,
                 ")" => depth -= 1,
@@ -140,8 +146,9 @@ impl<'a> Outline<'a> {
         let mut code = Code::default();
         read_body(tokens, |statement| {
             self.globals.note(&statement);
-            if let Statement::Instruction(instruction) = &statement {
-                code.note(instruction);
+            match &statement {
+                Statement::Instruction(instruction) => code.note(instruction),
+                Statement::Directive(tokens) => code.has_variables |= tokens[0] == ".global",
             }
         })?;
         Some(code)

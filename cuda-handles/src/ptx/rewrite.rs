@@ -11,7 +11,7 @@ use std::iter;
 
 use super::{
     GridWait,
-    code::Trait,
+    code::{Code, Trait},
     outline::{Entry, Outline},
     tokens::offset,
 };
@@ -27,7 +27,7 @@ const OLDEST: u32 = 20;
 
 const WAIT: &str = "{ griddepcontrol.wait;";
 
-fn wait_and_release(small_grid: u32) -> String {
+pub(super) fn wait_and_release(small_grid: u32) -> String {
     format!(
         "{{ {{ .reg .b32 x, y, z; .reg .b64 blocks; .reg .pred is_small; \
         mov.u32 x, %nctaid.x; mov.u32 y, %nctaid.y; mov.u32 z, %nctaid.z; \
@@ -36,7 +36,26 @@ fn wait_and_release(small_grid: u32) -> String {
     )
 }
 
-impl<'a> Outline<'a> {
+/// A token, with what replaces it.
+pub(super) type Edit<'a> = (&'a str, &'a str);
+
+fn coherent<'a>(code: &Code<'a>) -> impl Iterator<Item = Edit<'a>> {
+    code.noncoherent.iter().map(|&token| (token, if token == "ldu" { "ld" } else { "" }))
+}
+
+/// The tokens of `edits` are slices of `text`.
+pub(super) fn edited(text: &str, mut edits: Vec<Edit<'_>>) -> String {
+    edits.sort_by_key(|(token, _)| token.as_ptr());
+    let (mut new, mut end) = (String::with_capacity(text.len()), 0);
+    for (token, replacement) in edits {
+        let start = offset(text, token);
+        new.extend([&text[end..start], replacement]);
+        end = start + token.len();
+    }
+    new + &text[end..]
+}
+
+impl Outline<'_> {
     /// Whether any function has it, even one that no kernel of the module can reach.
     fn has(&self, it: Trait) -> bool {
         let functions = self.functions.iter().map(|(_, code)| code);
@@ -59,32 +78,35 @@ impl<'a> Outline<'a> {
             return Err(GridWait::Lockstep);
         }
 
-        // Each token with what replaces it.
         let (mut edits, releasing) = (Vec::new(), wait_and_release(small_grid));
         if target < TARGET.0 {
             edits.push((word, TARGET.1));
             edits.extend(iter::zip(numbers, VERSION.1).filter(|_| version < VERSION.0));
         }
-        let coherent = |&token: &&'a str| (token, if token == "ldu" { "ld" } else { "" });
-        edits.extend(self.functions.iter().flat_map(|(_, code)| &code.noncoherent).map(coherent));
-        for entry in self.entries.iter().filter(|it| !it.code.traits.has(Trait::Cached)) {
-            let may_poll = entry.code.traits.has(Trait::Poll);
-            edits.push((entry.brace, if may_poll { WAIT } else { &releasing }));
-            edits.extend(entry.code.noncoherent.iter().map(coherent));
+        edits.extend(self.functions.iter().flat_map(|(_, code)| coherent(code)));
+        for entry in &self.entries {
+            edits.push((entry.brace, entry.opening(&releasing)));
+            edits.extend(entry.coherent());
         }
-
-        edits.sort_by_key(|(token, _)| token.as_ptr());
-        let (mut text, mut end) = (String::with_capacity(self.text.len()), 0);
-        for (token, replacement) in edits {
-            let start = offset(self.text, token);
-            text.extend([&self.text[end..start], replacement]);
-            end = start + token.len();
-        }
-        Ok(text + &self.text[end..])
+        Ok(edited(self.text, edits))
     }
 }
 
-impl Entry<'_> {
+impl<'a> Entry<'a> {
+    /// What replaces its opening brace.
+    pub(super) fn opening<'b>(&self, releasing: &'b str) -> &'b str {
+        match self.code.traits {
+            traits if traits.has(Trait::Cached) => "{",
+            traits if traits.has(Trait::Poll) => WAIT,
+            _ => releasing,
+        }
+    }
+
+    /// What keeps its own loads behind its wait, if it gets one.
+    pub(super) fn coherent(&self) -> impl Iterator<Item = Edit<'a>> {
+        coherent(&self.code).filter(|_| !self.code.traits.has(Trait::Cached))
+    }
+
     /// Of the kernel as it is loaded. `left_alone` says why that is not [with the waits](Outline::with_waits), if it is not.
     pub(crate) fn wait(&self, left_alone: Option<GridWait>) -> GridWait {
         let traits = self.code.traits;

@@ -88,6 +88,34 @@ fn only_the_header_the_starts_of_kernels_and_noncoherent_loads_change() {
 }
 
 #[test]
+fn a_twin_has_the_code_of_its_kernel_behind_the_wait_and_the_gate() {
+    let (text, debugged) = (SAMPLE.replace(", debug", ""), with_waits(SAMPLE, 8).unwrap());
+    let new = with_waits(&text, 8).unwrap();
+    let twins = new.strip_prefix(&debugged.replace(", debug", "")).unwrap();
+    let (originals, outline) = (Outline::of(&debugged).unwrap(), Outline::of(twins).unwrap());
+    let entries =
+        Vec::from_iter(outline.entries.iter().map(|it| (it.name, &it.params[..], it.block)));
+    let first = ("first$gated", &["p", "q", "$gated"][..], Some([32, 2, 1]));
+    assert_eq!(entries, [first, ("second$gated", &["$gated"], None)]);
+    for (twin, original) in outline.entries.iter().zip(&originals.entries) {
+        let (start, code) = twin.text.split_once("ret.uni; }").unwrap();
+        assert!(original.text.ends_with(code) && code.contains("ld"));
+        assert!(start.find("griddepcontrol.wait").unwrap() < start.find("ld.global").unwrap());
+    }
+}
+
+#[test]
+fn a_kernel_has_no_twin_if_that_would_copy_a_variable_or_take_a_name() {
+    let twins = |text: &str| Outline::of(&format!("{HEADER}{text}")).unwrap().twins(8);
+    let some = twins(".entry a() {} .entry b() { .global .u32 count; } // no line end").unwrap();
+    assert!(
+        some.starts_with("\n.visible .entry a$gated(.param .u64 $gated) {")
+            && !some.contains("count")
+    );
+    assert_eq!(twins(".entry a() {} .entry a$gated() {}"), None);
+}
+
+#[test]
 fn a_header_that_has_the_wait_already_stays() {
     for header in [".version 9.0 .target sm_100f", ".version 8.0 .target sm_90a, debug"] {
         assert!(with_waits(&format!("{header} .entry k {{}}"), 8).unwrap().starts_with(header));
@@ -127,7 +155,8 @@ fn a_kernel_that_reads_through_a_cache_that_no_wait_orders_is_left_alone() {
         assert_eq!(wait_of(HEADER, "", read), GridWait::Cached);
         assert_eq!(wait_of(HEADER, &format!(".func f {{ {read} }}"), "call f;"), GridWait::Cached);
         let kernel = format!(".entry k {{ {read} ld.global.nc.u32 a, [b]; }}");
-        assert!(with_waits(&format!("{HEADER}{kernel}"), 8).unwrap().ends_with(&kernel));
+        let new = with_waits(&format!("{HEADER}{kernel}"), 8).unwrap();
+        assert!(new.contains(&kernel) && !new.contains("griddepcontrol"));
     }
 }
 
@@ -270,7 +299,8 @@ fn damaged_text_is_refused_or_else_each_kernel_gets_a_wait_that_comes_first() {
     ]);
     let mut rewritten = 0;
     for seed in 0..cases {
-        let (mut rng, mut chars) = (Rng::with_seed(seed), Vec::from_iter(SAMPLE.chars()));
+        let sample = SAMPLE.replace(", debug", if seed % 4 == 0 { ", debug" } else { "" });
+        let (mut rng, mut chars) = (Rng::with_seed(seed), Vec::from_iter(sample.chars()));
         for _ in 0..rng.usize(1..4) {
             let start = rng.usize(..chars.len());
             let end = chars.len().min(start + rng.usize(..12) * usize::from(rng.bool()));
@@ -280,8 +310,10 @@ fn damaged_text_is_refused_or_else_each_kernel_gets_a_wait_that_comes_first() {
         findings(&text);
         let Ok(new) = with_waits(&text, 8) else { continue };
         let [old, new] = [&text, &new].map(|text| Outline::of(text).expect(text));
-        assert_eq!(old.entries.len(), new.entries.len(), "{text}");
-        for (before, after) in old.entries.iter().zip(&new.entries) {
+        let twins = old.entries.iter().filter(|it| it.can_have_twin() && !old.is_for_debugger);
+        let expected = Vec::from_iter(old.entries.iter().chain(twins));
+        assert_eq!(expected.len(), new.entries.len(), "{text}");
+        for (before, after) in expected.into_iter().zip(&new.entries) {
             let is_loaded_as_it_is = Some(GridWait::Cached);
             assert_eq!(before.wait(None), after.wait(is_loaded_as_it_is), "{text}");
         }

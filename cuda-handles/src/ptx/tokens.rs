@@ -44,11 +44,11 @@ impl<'a> Tokens<'a> {
         self.next().filter(|it| *it == "0" || !it.starts_with('0'))?.parse().ok()
     }
 
-    /// Takes all up to `end`, and gives each token before that to `visit`.
-    pub(super) fn until(&mut self, end: &str, mut visit: impl FnMut(&'a str)) -> Option<()> {
+    /// Takes all up to `end`, which it returns, and gives each token before that to `visit`.
+    pub(super) fn until(&mut self, end: &str, mut visit: impl FnMut(&'a str)) -> Option<&'a str> {
         loop {
             match self.next()? {
-                token if token == end => return Some(()),
+                token if token == end => return Some(token),
                 token => visit(token),
             }
         }
