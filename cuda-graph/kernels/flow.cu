@@ -1,4 +1,4 @@
-// The helper kernels of a program: they test flags and set conditions. Each runs as one thread.
+// The helper kernels of a program: they test flags, and set conditions and gates. Each runs as one thread.
 
 typedef unsigned long long u64;
 
@@ -13,9 +13,15 @@ struct Test {
 
 enum Rule : unsigned { UNUSED, NON_ZERO, EQUAL, SELECT };
 
+// Where a value goes: to the gate, or to the condition if that is null.
+struct Target {
+    u64 condition;
+    volatile unsigned *gate;
+};
+
 // A null word counts as 1.
 struct Setter {
-    u64 condition;
+    Target target;
     const volatile unsigned *word;
     Rule rule;
     unsigned operand;
@@ -25,7 +31,17 @@ template <class T, int N> struct List {
     T items[N];
 };
 
-// Once the launch has stopped, this is a value with which no body runs.
+// A helper that stands behind no gate has a null one.
+typedef const volatile unsigned *Gate;
+
+static __device__ void set(const Target &target, unsigned value) {
+    if (target.gate)
+        *target.gate = value;
+    else
+        cudaGraphSetConditional(target.condition, value);
+}
+
+// Behind a closed gate, and once the launch has stopped, this is a value with which no body runs.
 static __device__ unsigned value_of(const Setter &setter, unsigned word, bool is_running) {
     if (setter.rule == SELECT) return is_running ? word : ~0u;
     return is_running && (setter.rule == EQUAL ? word == setter.operand : word != 0);
@@ -34,16 +50,16 @@ static __device__ unsigned value_of(const Setter &setter, unsigned word, bool is
 // `stop` carries the status from the helper that yields to the later ones. The last helper of a launch
 // moves it to `report`, so it is zero between launches.
 template <int TESTS, int SETTERS>
-static __device__ void steer(volatile u64 *stop, u64 *report, unsigned may_be_stopped,
+static __device__ void steer(Gate gate, volatile u64 *stop, u64 *report, unsigned may_be_stopped,
                              const List<Test, TESTS> &tests, const List<Setter, SETTERS> &setters) {
     // All loads come first, so that they overlap.
     u64 before = may_be_stopped ? *stop : 0, status = before;
-    unsigned flags[TESTS], words[SETTERS];
+    unsigned is_open = gate ? *gate : 1, flags[TESTS], words[SETTERS];
     for (int i = 0; i < TESTS; i++) flags[i] = tests.items[i].flag ? *tests.items[i].flag : 0;
     for (int i = 0; i < SETTERS; i++) words[i] = setters.items[i].word ? *setters.items[i].word : 1;
 
     for (int i = 0; i < TESTS; i++)
-        if (!status && flags[i]) status = tests.items[i].status;
+        if (is_open && !status && flags[i]) status = tests.items[i].status;
     if (report) {
         *report = status;
         *stop = 0;
@@ -55,22 +71,22 @@ static __device__ void steer(volatile u64 *stop, u64 *report, unsigned may_be_st
 #endif
     for (int i = 0; i < SETTERS; i++) {
         const Setter &setter = setters.items[i];
-        if (setter.rule != UNUSED)
-            cudaGraphSetConditional(setter.condition, value_of(setter, words[i], !status));
+        if (setter.rule != UNUSED) set(setter.target, value_of(setter, words[i], is_open && !status));
     }
 }
 
 // A helper runs in every pass of a loop, so the common ones are as small as can be.
-extern "C" __global__ void cuda_graph_set(u64 condition, const volatile unsigned *word) {
-    cudaGraphSetConditional(condition, *word);
+extern "C" __global__ void cuda_graph_set(Gate gate, Target target, const volatile unsigned *word) {
+    unsigned is_open = gate ? *gate : 1, value = *word;
+    set(target, is_open ? value : 0);
 }
 
-extern "C" __global__ void cuda_graph_steer_one(u64 *stop, u64 *report, unsigned may_be_stopped,
+extern "C" __global__ void cuda_graph_steer_one(Gate gate, u64 *stop, u64 *report, unsigned may_be_stopped,
                                                 List<Test, 1> tests, List<Setter, 1> setters) {
-    steer(stop, report, may_be_stopped, tests, setters);
+    steer(gate, stop, report, may_be_stopped, tests, setters);
 }
 
-extern "C" __global__ void cuda_graph_steer_many(u64 *stop, u64 *report, unsigned may_be_stopped,
+extern "C" __global__ void cuda_graph_steer_many(Gate gate, u64 *stop, u64 *report, unsigned may_be_stopped,
                                                  List<Test, 8> tests, List<Setter, 4> setters) {
-    steer(stop, report, may_be_stopped, tests, setters);
+    steer(gate, stop, report, may_be_stopped, tests, setters);
 }

@@ -79,3 +79,10 @@ pub fn refused<T: Debug>(result: Result<T, Error>, kind: ErrorKind, phrases: &[&
     }
     error
 }
+
+/// Asserts that each of `lines` is in the replay's explanation.
+#[track_caller]
+pub fn assert_says(replay: &cuda_graph::Replay, lines: &[&str]) {
+    let text = replay.explain().unwrap();
+    lines.iter().for_each(|line| assert!(text.contains(line), "{line:?} is not in:\n{text}"));
+}

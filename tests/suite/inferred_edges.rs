@@ -126,10 +126,14 @@ fn nothing_runs_beside_a_conditional_node() {
         let [a, b, c, word] = words(t);
         let fold = |p: &mut flow::Sequence, it| p.run(t.kernels.fold(it, 1));
         type Statement<'a> = &'a dyn Fn(&mut flow::Sequence) -> Result<()>;
-        let statements: [Statement; 4] =
-            [&|p| fold(p, &a), &|p| fold(p, &b), &|p| p.if_then(&word, |p| fold(p, &word)), &|p| {
-                fold(p, &c)
-            }];
+        // No gate can skip it.
+        let cooperative = t.kernels.fold(&word, 1).cooperative();
+        let statements: [Statement; 4] = [
+            &|p| fold(p, &a),
+            &|p| fold(p, &b),
+            &|p| p.if_then(&word, |p| p.run(&cooperative)),
+            &|p| fold(p, &c),
+        ];
         let in_turn = Replay::builder(&t.context)
             .program(|p| statements.iter().try_for_each(|statement| statement(p)))?;
         let as_branches = Replay::builder(&t.context)
@@ -252,7 +256,7 @@ fn a_program_prints_as_text_with_labels_kept_on_their_lines() {
             let (sum, (kernels, x)) = (p.scratch::<u32>("sum", 1), (t.kernels.clone(), x.clone()));
             p.add(move |v| Ok(kernels.mix(&x, &v.scratch(sum)?, 1, 0).label("two\nlines")))?;
             p.resume_point(Label(0))?;
-            p.if_then(&flag, |p| p.run(t.kernels.fold(&flag, 1)))
+            p.if_then(&flag, |p| p.run(t.kernels.fold(&flag, 1).cooperative()))
         })?;
         let text = r#"scratch "sum": 4 B at 0 of the arena
 0: s0  // "zero sum"

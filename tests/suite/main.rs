@@ -30,6 +30,7 @@ mod editing;
 mod foreign_owners;
 mod foreign_steps;
 mod futures;
+mod gates;
 mod graphs;
 mod guards;
 mod handles;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cuda_graph::{flow::Sequence, sys::Version, *};
 use cuda_suite::{
-    Hopper, Outcome, PTX, Rig, folded, refused, run, run_as_sm_75, run_without_races,
+    Hopper, Outcome, PTX, Rig, assert_says, folded, refused, run, run_as_sm_75, run_without_races,
 };
 
 type Fold = Kernel<(DevicePtr<u32>, u32)>;
@@ -20,12 +20,6 @@ fn unchanged_fold(t: &Rig) -> Result<Fold> {
 
 fn early_edges(replay: &Replay) -> usize {
     replay.to_dot().unwrap().matches("style=dashed").count()
-}
-
-#[track_caller]
-fn assert_says(replay: &Replay, lines: &[&str]) {
-    let text = replay.explain().unwrap();
-    lines.iter().for_each(|line| assert!(text.contains(line), "{line:?} is not in:\n{text}"));
 }
 
 fn chain_has(t: &Rig, optimizes: bool, edges: usize, line: &str) -> Outcome {
@@ -60,7 +54,8 @@ fn a_loops_edges_are_programmatic_from_cuda_13_on() {
         };
         let mut replay = Replay::builder(&t.context).program(|p| p.do_while(&count, pass))?;
         if t.has_cuda(Version::new(13, 0)) {
-            assert_eq!(early_edges(&replay), 3);
+            // One pass comes before the loop's node, and four are in its body.
+            assert_eq!(early_edges(&replay), 3 + (4 * 4 - 1));
         } else {
             assert_says(&replay, &["0 of 3 edges", "s1, s2: it is in a loop"]);
         }

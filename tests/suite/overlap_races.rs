@@ -43,11 +43,14 @@ impl Scene<'_> {
 
 type Shape = fn(&Scene, &mut Sequence) -> Result<()>;
 
-const SHAPES: [(&str, Shape); 7] = [
+const SHAPES: [(&str, Shape); 8] = [
     ("a chain", |s, p| s.steps(p, &[(1, 0, SLOW), (2, 1, QUICK), (3, 2, QUICK), (0, 3, QUICK)])),
     ("a join", |s, p| {
-        s.steps(p, &[(1, 0, SLOW), (2, 0, QUICK), (3, 0, SLOW)])?;
-        p.run(mix(&s.kernel, &s.word(0), &s.words.slice(1..4)?, QUICK))
+        // The driver may keep only one of a node's edges programmatic, so each branch is the slow one in turn.
+        (1..=3).try_for_each(|slow| {
+            s.steps(p, &[1, 2, 3].map(|out| (out, 0, if out == slow { SLOW } else { QUICK })))?;
+            p.run(mix(&s.kernel, &s.word(0), &s.words.slice(1..4)?, QUICK))
+        })
     }),
     ("a write after a read", |s, p| s.steps(p, &[(1, 0, SLOW), (0, 0, QUICK)])),
     ("scratch that is used again", |s, p| {
@@ -67,6 +70,16 @@ const SHAPES: [(&str, Shape); 7] = [
             p.run(s.t.kernels.count_down(&s.word(4)).reads(&s.word(2)))
         })?;
         s.steps(p, &[(3, 2, SLOW), (0, 3, QUICK)])
+    }),
+    ("a gate", |s, p| {
+        // The condition is zero and not zero by turns, and comes late.
+        p.run(Fill::new(&s.word(4), 2)?)?;
+        (0..2).try_for_each(|_| {
+            s.steps(p, &[(1, 0, SLOW)])?;
+            p.run(s.t.kernels.count_down(&s.word(4)).reads(&s.word(1)))?;
+            p.if_then(s.word(4), |p| s.steps(p, &[(2, 1, SLOW), (3, 2, QUICK)]))?;
+            s.steps(p, &[(0, 3, QUICK)])
+        })
     }),
     ("one launch after another", |s, p| s.steps(p, &[(1, 0, QUICK), (0, 1, SLOW), (2, 0, QUICK)])),
     ("a copy and a fill", |s, p| {
@@ -112,9 +125,12 @@ fn mix_without_wait(t: &Rig) -> Result<MixKernel> {
 
 fn have_other_bits(t: &Rig) -> Outcome {
     let kernel = mix_without_wait(t)?;
+    let mut unharmed = Vec::new();
     for (name, shape) in SHAPES {
-        assert_ne!(bits(t, &kernel, shape, true)?, bits(t, &kernel, shape, false)?, "{name}");
+        let is_same = bits(t, &kernel, shape, true)? == bits(t, &kernel, shape, false)?;
+        unharmed.extend(is_same.then_some(name));
     }
+    assert_eq!(unharmed, [""; 0]);
     Ok(())
 }
 

@@ -139,14 +139,18 @@ fn paths_to(replay: &Replay, kernel: &str) -> Result<Vec<String>> {
 }
 
 /// `launches` counts the driver's graph launches, where it can.
-fn checkpoint_around_a_loop(t: &Rig, launches: impl Fn() -> Option<usize>) -> Outcome {
+fn checkpoint_around_a_loop(
+    t: &Rig,
+    optimizes: bool,
+    launches: impl Fn() -> Option<usize>,
+) -> Outcome {
     let affine = t.kernels.module.kernel::<(DevicePtr<f64>, f64, f64, u32)>("affine")?;
     let (x, count, flag) = (DeviceBuffer::<f64>::zeroed(&t.context, 64)?, t.word(0)?, t.word(0)?);
     let start = DeviceBuffer::from_slice(&t.context, &Vec::from_iter((0..64).map(f64::from)))?;
     // SAFETY: the kernel touches 64 elements.
     let apply =
         |factor, offset| unsafe { affine.launch(Grid::new(1, 64), (&x, factor, offset, 64)) };
-    let mut replay = Replay::builder(&t.context).program(|p| {
+    let mut replay = Replay::builder(&t.context).optimize(optimizes).program(|p| {
         p.run(Transfer::new(&start, &x)?)?;
         p.checkpoint(CHECK, &flag, |p| {
             p.run(apply(1.0, 1.0))?;
@@ -157,12 +161,15 @@ fn checkpoint_around_a_loop(t: &Rig, launches: impl Fn() -> Option<usize>) -> Ou
             })
         })
     })?;
-    assert_eq!(
-        paths_to(&replay, "affine")?,
-        ["checkpoint 1/then", "checkpoint 1/then > do_while/body"]
-    );
-    let dot = replay.to_dot()?;
-    assert!(dot.contains("checkpoint 1\\nif\"") && dot.contains("do_while\\nwhile\""), "{dot}");
+    let (paths, dot) = (paths_to(&replay, "affine")?, replay.to_dot()?);
+    if optimizes && t.has_cuda(sys::Version::new(13, 0)) {
+        assert_eq!(paths, [&[""; 2][..], &["do_while/body"; 4]].concat());
+        assert_eq!(paths_to(&replay, "affine$gated")?.len(), 5);
+    } else {
+        assert_eq!(paths, ["checkpoint 1/then", "checkpoint 1/then > do_while/body"]);
+        assert!(dot.contains("checkpoint 1\\nif\""), "{dot}");
+    }
+    assert!(dot.contains("do_while\\nwhile\""), "{dot}");
     for launch in 1..=2 {
         assert_eq!(replay.launch_with_outputs(&t.stream)?.wait()?.status()?, Status::Done);
         assert_eq!(
@@ -175,14 +182,16 @@ fn checkpoint_around_a_loop(t: &Rig, launches: impl Fn() -> Option<usize>) -> Ou
 }
 
 #[test]
-fn a_checkpoint_around_a_loop_is_a_while_within_an_if_and_right_at_each_launch() {
-    run(|t| checkpoint_around_a_loop(t, || None));
+fn a_checkpoint_around_a_loop_is_a_while_behind_a_gate_or_within_an_if_and_right_at_each_launch() {
+    for optimizes in [true, false] {
+        run(|t| checkpoint_around_a_loop(t, optimizes, || None));
+    }
 }
 
 #[test]
 fn a_checkpoint_around_a_loop_is_one_graph_launch() {
     cuda_suite::on_sim(Default::default(), |t, sim| {
-        checkpoint_around_a_loop(t, || Some(sim.calls("cuGraphLaunch")))?;
+        checkpoint_around_a_loop(t, true, || Some(sim.calls("cuGraphLaunch")))?;
         assert_eq!(sim.calls("cuLaunchKernel"), 0);
         Ok(())
     });
@@ -192,7 +201,7 @@ fn a_checkpoint_around_a_loop_is_one_graph_launch() {
 fn a_program_without_checkpoints_has_only_the_helper_that_sets_its_condition() {
     run(|t| {
         let (state, count) = (t.word(0)?, DeviceBuffer::from_slice(&t.context, &[-1i32])?);
-        let mut replay = Replay::builder(&t.context).program(|p| {
+        let mut replay = Replay::builder(&t.context).optimize(false).program(|p| {
             p.do_while(&count, |p| {
                 p.run(t.kernels.fold(&state, 1))?;
                 p.if_then(&state.slice(..1)?, |_| Ok(()))?;
@@ -295,7 +304,7 @@ fn of_many_raised_flags_the_outermost_yields_at_the_deepest_nesting() {
     });
 }
 
-/// `early_edges` is how many of the two helpers that follow a slow kernel start beside it.
+/// `early_edges` is how many of the helpers that follow a slow kernel start beside it. An unrolled loop has five.
 fn helpers_see_what_a_slow_kernel_writes_last(t: &Rig, early_edges: usize) -> Outcome {
     let slow = t.kernels.module.kernel::<(DevicePtr<u32>,)>("count_down_slowly")?;
     let (state, count, flag) = (t.word(0)?, t.word(3)?, t.word(1)?);
@@ -316,7 +325,7 @@ fn helpers_see_what_a_slow_kernel_writes_last(t: &Rig, early_edges: usize) -> Ou
 
 #[test]
 fn a_helper_starts_beside_its_kernel_where_it_can_and_waits_for_the_result() {
-    let early_edges = |t: &Rig| if t.has_cuda(sys::Version::new(13, 0)) { 2 } else { 1 };
+    let early_edges = |t: &Rig| if t.has_cuda(sys::Version::new(13, 0)) { 6 } else { 1 };
     run(|t| helpers_see_what_a_slow_kernel_writes_last(t, early_edges(t)));
     cuda_suite::run_as_sm_75(|t| helpers_see_what_a_slow_kernel_writes_last(t, 0));
     cuda_suite::run_as_12_4(|t| helpers_see_what_a_slow_kernel_writes_last(t, 1));

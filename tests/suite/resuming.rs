@@ -75,8 +75,9 @@ fn a_buffer_that_steps_and_a_captured_block_use_grows_between_each_yield_and_its
             assert_eq!(status(program.replay.resume(FULL, &t.stream))?, Status::Done);
             let grown = grown.to_vec()?;
             assert_eq!((grown[0], grown[len * 100 - 1]), (1, folded(0, [2, 1, 2, 1])));
-            // The flag, the count, and the word that carries the status.
-            t.await_device_bytes(len * 400 + 16);
+            // The flag, the count, the word that carries the status, and a gate for each condition of both graphs.
+            let gates = if t.has_cuda(sys::Version::new(13, 0)) { 3 + 5 } else { 0 };
+            t.await_device_bytes(len * 400 + 16 + 4 * gates);
         }
         Ok(())
     });

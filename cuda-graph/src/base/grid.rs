@@ -59,6 +59,10 @@ impl Dim3 {
         let fits = |count: u32, max| count.wrapping_sub(1) < max;
         fits(self.x, max.x) & fits(self.y, max.y) & fits(self.z, max.z)
     }
+
+    pub(crate) fn volume(self) -> u64 {
+        (u64::from(self.x) * u64::from(self.y)).saturating_mul(self.z.into())
+    }
 }
 
 /// How many blocks of how many threads a kernel runs with, their dynamic shared memory, and how
@@ -135,8 +139,7 @@ impl Grid {
     }
 
     pub(crate) fn block_count(&self) -> u64 {
-        let Dim3 { x, y, z } = self.blocks;
-        (u64::from(x) * u64::from(y)).saturating_mul(z.into())
+        self.blocks.volume()
     }
 
     pub(crate) fn is_empty(&self) -> bool {

@@ -1,82 +1,36 @@
 //! Adds the nodes of an ordered program to a graph.
 
-use std::{borrow::Cow, iter};
+use std::iter;
 
 use cuda_handles::{Error, ErrorKind, GraphEditor, GridWait, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::{
-    overlap::{Obstacle, Overlap},
+    emitted::{Emitted, EmittedNode, Instance},
+    gates::{Gates, Gating},
+    overlap::Overlap,
     work::{Task, Work},
 };
 use crate::{
-    base::id::{GraphId, Slot},
+    base::id::{ConditionIndex, GraphId, Slot},
+    device::context::Context,
     graph::{Definition, EdgeKind, Graph, Link, NodePosition},
-    op::{Action, Condition, Operation},
-    program::{Dependency, NodeId, Op, Program},
+    op::{Action, Operation},
+    passes::Form,
+    program::{Cause, Dependency, NodeId, Op, Program},
 };
 
 /// A node to wait for, with the program's edge that asks for it.
 type Wait = (Slot, Option<(Dependency, NodeId)>);
 type Waits = SmallVec<[Wait; 2]>;
 
-/// What has become of a program's node.
+/// Where the nodes of a region go.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct EmittedNode {
-    /// A parallel or wired part has none.
-    pub(crate) slot: Option<Slot>,
-    /// Whether it runs as a kernel a copy or a fill that the driver could run.
-    pub(crate) is_made_kernel: bool,
-    /// Whether a programmatic edge leads to it.
-    starts_early: bool,
-    /// Why one of the edges to it is not programmatic.
-    pub(crate) obstacle: Option<Obstacle>,
-}
-
-/// What a graph has been given.
-pub(crate) struct Emitted {
-    pub(crate) nodes: Vec<EmittedNode>,
-    /// The helpers' work has its [placeholders](Condition::placeholder) for the conditions.
-    description: GraphId,
-    conditions: Vec<Condition>,
-    pub(crate) overlap: Option<Overlap>,
-    /// The outermost nodes that nothing follows.
-    pub(crate) ends: Vec<Slot>,
-    /// For a drawing: the graph's edges, each with the program's.
-    pub(crate) edges: Vec<([Slot; 2], (Dependency, NodeId))>,
-}
-
-impl Emitted {
-    /// `operation`, as the graph's node must be given it. That can be refused, and then needs a new graph.
-    #[inline]
-    pub(crate) fn resolved<'a>(
-        &self,
-        node: NodeId,
-        operation: &'a Operation,
-    ) -> Result<Cow<'a, Operation>> {
-        let (mut operation, node) = (Cow::Borrowed(operation), &self.nodes[node.0]);
-        if !self.conditions.is_empty() && operation.0.uses.conditions().next().is_some() {
-            operation.to_mut().0.resolve(self.description, &self.conditions);
-        }
-        if node.is_made_kernel
-            && let Some(overlap) = &self.overlap
-        {
-            overlap.as_kernel(operation.to_mut());
-        }
-        match operation.0.action.as_kernel().map(|kernel| kernel.wait()) {
-            Some(wait) if node.starts_early && wait != GridWait::First => {
-                Err(starts_too_early(wait))
-            }
-            _ => Ok(operation),
-        }
-    }
-}
-
-#[cold]
-fn starts_too_early(wait: GridWait) -> Error {
-    let cause = format!("a step starts beside the one before it, and its new kernel {wait}");
-    Error::new(ErrorKind::UpdateRefused, cause)
+struct Scope {
+    /// The body that holds them.
+    parent: Option<Slot>,
+    gating: Gating,
 }
 
 /// All that can be done before the graph is locked.
@@ -88,7 +42,7 @@ pub(crate) struct Emitter<'a> {
     /// Whether short copies and fills run as kernels. They can join no chain unless another kernel waits.
     makes_kernels: bool,
     /// For a drawing: the graph of this program whose choices it repeats, though the work may have changed since.
-    pub(crate) original: Option<(&'a Definition, &'a Emitted)>,
+    original: Option<(&'a Definition, &'a Emitted)>,
     pub(crate) emitted: Emitted,
 }
 
@@ -115,8 +69,29 @@ impl<'a> Emitter<'a> {
             _ => false,
         };
         let makes_kernels = overlap.is_some() && work.iter().any(waits);
-        let emitted = Emitted { nodes, description, conditions, overlap, ends, edges };
+        let emitted = Emitted { nodes, description, conditions, overlap, gates: None, ends, edges };
         Ok(Self { program, work, recordings, makes_kernels, original: None, emitted })
+    }
+
+    /// For a replay's own graph. Another could have several executables, which would share the gates.
+    pub(crate) fn choose_gates(&mut self, context: &Context) -> Result<()> {
+        let overlap = self
+            .emitted
+            .overlap
+            .as_ref()
+            .filter(|it| it.has_gates() && !self.program.conditions.is_empty());
+        let choose = |overlap| Gates::new(context, (self.program, self.work), overlap);
+        self.emitted.gates = overlap.map(choose).transpose()?;
+        Ok(())
+    }
+
+    /// For a drawing of the graph that this program has already.
+    pub(crate) fn repeat(&mut self, graph: &'a Definition, emitted: &'a Emitted) {
+        (self.original, self.emitted.gates) = (Some((graph, emitted)), emitted.gates.clone());
+    }
+
+    fn form(&self, condition: ConditionIndex) -> Option<Form> {
+        self.emitted.gates.as_ref().map(|gates| gates.forms[condition.0])
     }
 
     /// Puts the program behind `after`. `root` is the editor of `graph`.
@@ -132,11 +107,14 @@ impl<'a> Emitter<'a> {
         }
         // The nodes of a capture are its maker's to update, as the copies and fills that they were given as.
         self.makes_kernels &= graph.is_bare;
-        for (label, initial) in &self.program.conditions {
-            self.emitted.conditions.push(graph.add_condition(root, label[..].into(), *initial)?);
+        for (index, (label, initial)) in self.program.conditions.iter().enumerate() {
+            let has_node = self.form(ConditionIndex(index)) != Some(Form::Gate);
+            let condition = has_node.then(|| graph.add_condition(root, label[..].into(), *initial));
+            self.emitted.conditions.push(condition.transpose()?);
         }
         let entry = after.iter().map(|&slot| (slot, None)).collect();
-        self.emitted.ends = self.region((graph, root), &self.program.root, None, &entry)?;
+        self.emitted.ends =
+            self.region((graph, root), &self.program.root, Scope::default(), &entry)?;
         Ok(())
     }
 
@@ -145,11 +123,11 @@ impl<'a> Emitter<'a> {
         &mut self,
         (graph, root): (&mut Definition, &GraphEditor<'_>),
         region: &[NodeId],
-        parent: Option<Slot>,
+        scope: Scope,
         entry: &Waits,
     ) -> Result<Vec<Slot>> {
         let program = self.program;
-        // Of the parts that have no node of their own.
+        // Of the nodes that have bodies.
         let mut inner_ends = FxHashMap::<NodeId, Vec<Slot>>::default();
         // A drawing has its nodes as they were written.
         let order =
@@ -160,27 +138,27 @@ impl<'a> Emitter<'a> {
                 let ends = self.ends_of(dependency.from, &inner_ends);
                 waits.extend(ends.map(|slot| (slot, Some((dependency, id)))));
             }
-            if !matches!(program[id].op, Op::Parallel | Op::Wired) {
-                let slot = self
-                    .node((graph, root), id, parent, &waits)
-                    .map_err(|e| blame(e, program, id))?;
-                self.emitted.nodes[id.0].slot = Some(slot);
-                for (body, slot) in
-                    program[id].bodies.iter().zip(bodies(graph, slot, &program[id].op))
-                {
-                    self.region((graph, root), body, Some(slot), &Waits::new())?;
+            match program[id].op {
+                Op::Conditional(_, condition) => {
+                    inner_ends.insert(
+                        id,
+                        self.conditional((graph, root), (id, condition), scope, waits)?,
+                    );
                 }
-                continue;
-            }
-            // Else each of its starts would have an edge from each end before.
-            if waits.len() > 1 {
-                let join = add(graph, root, position(parent, &waits), Operation::empty())?;
-                self.list(&waits, join);
-                waits = Waits::from_elem((join, waits[0].1), 1);
-            }
-            for body in &program[id].bodies {
-                let ends = self.region((graph, root), body, parent, &waits)?;
-                inner_ends.entry(id).or_default().extend(ends);
+                Op::Parallel | Op::Wired => {
+                    // Else each of its starts would have an edge from each end before.
+                    if waits.len() > 1 {
+                        let join =
+                            add(graph, root, position(scope.parent, &waits), Operation::empty())?;
+                        self.list(&waits, join);
+                        waits = Waits::from_elem((join, waits[0].1), 1);
+                    }
+                    for body in &program[id].bodies {
+                        let ends = self.region((graph, root), body, scope, &waits)?;
+                        inner_ends.entry(id).or_default().extend(ends);
+                    }
+                }
+                _ => _ = self.node((graph, root), id, scope, &waits)?,
             }
         }
         let followed = region.iter().flat_map(|&id| &program[id].after).map(|it| it.from);
@@ -189,13 +167,56 @@ impl<'a> Emitter<'a> {
         Ok(last.flat_map(|&id| self.ends_of(id, &inner_ends)).collect())
     }
 
+    /// Returns the nodes that end it.
+    fn conditional(
+        &mut self,
+        (graph, root): (&mut Definition, &GraphEditor<'_>),
+        (id, condition): (NodeId, ConditionIndex),
+        scope: Scope,
+        mut waits: Waits,
+    ) -> Result<Vec<Slot>> {
+        let (program, form) = (self.program, self.form(condition));
+        let bodies = &program[id].bodies;
+        let next_pass = |ends: Vec<Slot>| {
+            let edge = (Dependency { from: id, cause: Cause::NextPass }, id);
+            Waits::from_iter(ends.into_iter().map(|slot| (slot, Some(edge))))
+        };
+        let passes = match form {
+            Some(Form::Gate) => {
+                let gating = Gating { gate: Some(condition), ..scope.gating };
+                return self.region((graph, root), &bodies[0], Scope { gating, ..scope }, &waits);
+            }
+            Some(Form::Unrolled(passes)) => {
+                let starts_itself = program.conditions[condition.0].1 != 0;
+                let gate = if starts_itself { scope.gating.gate } else { Some(condition) };
+                let first = Scope { gating: Gating { gate, is_last_pass: true }, ..scope };
+                waits = next_pass(self.region((graph, root), &bodies[0], first, &waits)?);
+                passes
+            }
+            _ => 1,
+        };
+        let slot = self.node((graph, root), id, scope, &waits)?;
+        for (body, parent) in bodies.iter().zip(graph.topology.members(Some(slot))) {
+            let mut waits = Waits::new();
+            for pass in 1..=passes {
+                let is_last_pass = pass > 1 && pass == passes;
+                let gating = Gating { gate: (pass > 1).then_some(condition), is_last_pass };
+                let scope = Scope { parent: Some(parent), gating };
+                waits = next_pass(self.region((graph, root), body, scope, &waits)?);
+            }
+        }
+        Ok(vec![slot])
+    }
+
+    /// As of the last time that it was emitted.
     fn ends_of(
         &self,
         node: NodeId,
         inner_ends: &FxHashMap<NodeId, Vec<Slot>>,
     ) -> impl Iterator<Item = Slot> {
-        self.emitted.nodes[node.0]
-            .slot
+        let has_bodies = !self.program[node].bodies.is_empty();
+        let own = self.emitted.nodes[node.0].instances.last().filter(|_| !has_bodies);
+        own.map(|it| it.slot)
             .into_iter()
             .chain(inner_ends.get(&node).into_iter().flatten().copied())
     }
@@ -212,29 +233,50 @@ impl<'a> Emitter<'a> {
         &mut self,
         (graph, root): (&mut Definition, &GraphEditor<'_>),
         id: NodeId,
-        parent: Option<Slot>,
+        scope: Scope,
         waits: &Waits,
     ) -> Result<Slot> {
-        let mut after = position(parent, waits);
-        let slot = match (&self.program[id].op, &self.work[id.0].task) {
+        let added = self.add_node((graph, root), id, scope, waits);
+        let slot = added.map_err(|error| blame(error, self.program, id))?;
+        let starts_early =
+            graph.topology[slot].after.iter().any(|it| it.kind() != EdgeKind::Completion);
+        self.emitted.nodes[id.0].instances.push(Instance {
+            slot,
+            gating: scope.gating,
+            starts_early,
+        });
+        self.list(waits, slot);
+        Ok(slot)
+    }
+
+    fn add_node(
+        &mut self,
+        (graph, root): (&mut Definition, &GraphEditor<'_>),
+        id: NodeId,
+        scope: Scope,
+        waits: &Waits,
+    ) -> Result<Slot> {
+        let mut after = position(scope.parent, waits);
+        match (&self.program[id].op, &self.work[id.0].task) {
             (&Op::Conditional(kind, condition), _) => {
-                graph.add_conditional(root, after, kind, &self.emitted.conditions[condition.0])?
+                let condition = self.emitted.conditions[condition.0].as_ref();
+                graph.add_conditional(root, after, kind, condition.expect("only a gate has none"))
             }
             (op, Task::Operation(operation)) => {
                 self.emitted.nodes[id.0].is_made_kernel = match self.original {
                     Some((_, original)) => original.nodes[id.0].is_made_kernel,
                     None => self.makes_kernels && Overlap::prefers_kernel(&operation.0.action),
                 };
-                let mut operation = self.emitted.resolved(id, operation)?.into_owned();
+                let mut operation = self.emitted.placed(id, scope.gating, operation)?.into_owned();
                 if let Op::Helper(helper) = op {
                     operation = operation.label(helper.to_string());
                 }
                 self.overlap(graph, (id, &operation.0.action), &mut after, waits);
-                add(graph, root, after, operation)?
+                add(graph, root, after, operation)
             }
             (_, Task::Block(block)) => {
                 self.overlap(graph, (id, &Action::Child), &mut after, waits);
-                graph.embed(root, after, block).map_err(|e| block.blame_embedding(e))?
+                graph.embed(root, after, block).map_err(|e| block.blame_embedding(e))
             }
             _ => {
                 self.overlap(graph, (id, &Action::Child), &mut after, waits);
@@ -244,11 +286,9 @@ impl<'a> Emitter<'a> {
                         block.blame_embedding(error).advising("give the library memory that lasts")
                     }
                     _ => block.blame_embedding(error),
-                })?
+                })
             }
-        };
-        self.list(waits, slot);
-        Ok(slot)
+        }
     }
 
     /// Makes those edges of a new node programmatic that can be. Those from before the program stay as they are.
@@ -260,7 +300,8 @@ impl<'a> Emitter<'a> {
         waits: &Waits,
     ) {
         if let Some((graph, original)) = self.original {
-            let links = original.nodes[id.0].slot.iter().flat_map(|&it| &graph.topology[it].after);
+            let instance = original.nodes[id.0].instances[self.emitted.nodes[id.0].instances.len()];
+            let links = &graph.topology[instance.slot].after;
             return iter::zip(after, links)
                 .for_each(|(it, old)| *it = Link::new(it.from, old.kind()));
         }
@@ -270,15 +311,11 @@ impl<'a> Emitter<'a> {
         let kind = if is_helper { EdgeKind::Started } else { EdgeKind::Programmatic };
         for (link, &(from, _)) in after.iter_mut().zip(waits).filter(|(_, wait)| wait.1.is_some()) {
             match overlap.allows([&graph.version(from).action, action], parent.is_some()) {
-                Ok(()) => (*link, nodes[id.0].starts_early) = (Link::new(from, kind), true),
+                Ok(()) => *link = Link::new(from, kind),
                 Err(obstacle) => nodes[id.0].obstacle = Some(obstacle),
             }
         }
     }
-}
-
-fn bodies(graph: &Definition, slot: Slot, op: &Op) -> Vec<Slot> {
-    if matches!(op, Op::Conditional(..)) { graph.topology.members(Some(slot)) } else { Vec::new() }
 }
 
 fn position(parent: Option<Slot>, waits: &[Wait]) -> NodePosition {

@@ -19,6 +19,7 @@ pub(crate) fn explain(
     match cause {
         Cause::Given => return "given".into(),
         Cause::InOrder => return "not optimized".into(),
+        Cause::NextPass => return "next pass".into(),
         Cause::Accesses | Cause::Width => {}
     }
     let [first, second] = match conflict() {

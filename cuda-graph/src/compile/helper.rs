@@ -3,20 +3,31 @@
 
 use std::array;
 
-use cuda_handles::Result;
+use cuda_handles::{Result, sys::CUdeviceptr};
 
 use crate::{
-    base::{grid::Grid, id::GraphId},
+    base::{
+        grid::Grid,
+        id::{ConditionIndex, GraphId},
+    },
     device::context::Context,
     memory::buffer::{DeviceBuffer, PinnedBuffer},
-    op::{Arg, Condition, ConstPtr, DevicePtr, Kernel, Launch, Packer, Struct},
+    op::{
+        Action, Arg, Condition, ConstPtr, DevicePtr, Field, Kernel, Launch, OperationData, Packer,
+        Struct,
+    },
     program::{Helper, MAX_SETTERS, MAX_TESTS, Rule, Setter, Status, WordId},
 };
 
+/// The address of a gate, which is null until [`give_gates`] has one.
+type Gate = u64;
+const NO_GATE: Gate = 0;
+
+type Target = Struct<(Condition, Gate)>;
 type Tests<const N: usize> = Struct<[Struct<(ConstPtr<u8>, u64)>; N]>;
-type Setters<const N: usize> = Struct<[Struct<(Condition, ConstPtr<u8>, RawRule, u32)>; N]>;
+type Setters<const N: usize> = Struct<[Struct<(Target, ConstPtr<u8>, RawRule, u32)>; N]>;
 type Steer<const TESTS: usize, const SETTERS: usize> =
-    Kernel<(DevicePtr<u64>, DevicePtr<u64>, u32, Tests<TESTS>, Setters<SETTERS>)>;
+    Kernel<(Gate, DevicePtr<u64>, DevicePtr<u64>, u32, Tests<TESTS>, Setters<SETTERS>)>;
 
 /// The kernels' `Rule`.
 type RawRule = u32;
@@ -38,7 +49,7 @@ impl Arg<Condition> for AnyCondition {
 }
 
 pub(crate) struct HelperKernels {
-    set: Kernel<(Condition, ConstPtr<u8>)>,
+    set: Kernel<(Gate, Target, ConstPtr<u8>)>,
     one: Steer<1, 1>,
     many: Steer<MAX_TESTS, MAX_SETTERS>,
 }
@@ -70,8 +81,9 @@ impl Operands<'_> {
     pub(crate) fn launch(&self, kernels: &HelperKernels, helper: &Helper) -> Result<Launch> {
         let is_plain = helper.tests.is_empty() && !helper.may_be_stopped && !helper.reports;
         match helper.setters[..] {
-            [Setter(index, Rule::NonZero(word) | Rule::Select(word))] if is_plain => {
-                let args = (&Condition::placeholder(self.description, index), &(self.word)(word)?);
+            [Setter(index, Rule::NonZero(word))] if is_plain => {
+                let condition = &Condition::placeholder(self.description, index);
+                let args = (NO_GATE, (condition, NO_GATE), &(self.word)(word)?);
                 // SAFETY: one thread reads one word, and sets a condition of its graph.
                 Ok(unsafe { kernels.set.launch(Grid::new(1, 1), args) })
             }
@@ -102,17 +114,38 @@ impl Operands<'_> {
             *place = (Some(Condition::placeholder(self.description, index)), word, rule, operand);
         }
         let args = (
+            NO_GATE,
             self.stop,
             self.status,
             u32::from(helper.may_be_stopped),
             tests.each_ref().map(|(flag, status)| (flag.as_ref(), *status)),
             setters.each_ref().map(|(condition, word, rule, operand)| {
-                (AnyCondition(condition.clone()), word.as_ref(), *rule, *operand)
+                ((AnyCondition(condition.clone()), NO_GATE), word.as_ref(), *rule, *operand)
             }),
         );
         // SAFETY: one thread touches one element behind each pointer that is not null, and sets
         // conditions of its graph. Only a program with checkpoints tests, stops or reports, and that has
         // `stop`.
         Ok(unsafe { kernel.launch(Grid::new(1, 1), args) })
+    }
+}
+
+/// Puts a helper behind `gate`, and has it set a gate in the place of each condition for which `as_gate` gives one. The
+/// caller gives it the owner of those words.
+pub(super) fn give_gates(
+    OperationData { action, uses, .. }: &mut OperationData,
+    gate: Option<CUdeviceptr>,
+    as_gate: impl Fn(ConditionIndex) -> Option<CUdeviceptr>,
+) {
+    let Action::Kernel(kernel) = action else { return };
+    let mut write = |offset: usize, gate: Gate| {
+        kernel.args[offset..][..size_of::<Gate>()].copy_from_slice(&gate.to_ne_bytes());
+    };
+    write(0, gate.unwrap_or(NO_GATE));
+    let targets =
+        uses.condition_args().filter_map(|(offset, id)| Some((offset, as_gate(id.index)?)));
+    for (offset, gate) in Vec::from_iter(targets) {
+        write(offset + size_of::<u64>(), gate);
+        uses.forget(|field| field == Field::arg(offset));
     }
 }

@@ -1,20 +1,23 @@
 //! From a program as it was written to a graph.
 //!
 //! ```text
-//! program ─► rest ─► lower ─► (the steps are described) ─► lifetimes ─► order ─► place ─► overlap ─► emit ─► graph
+//! program ─► rest ─► lower ─► (the steps are described) ─► lifetimes ─► order ─► place ─► gate ─► overlap ─► emit ─► graph
 //! ```
 //!
 //! Lowering comes first, because it does not depend on the parameters' values. So a program keeps its nodes for
 //! good, and a rebind needs only the later passes.
 
 mod emit;
+mod emitted;
 mod explain;
+mod gates;
 mod helper;
 mod overlap;
 mod work;
 
 pub(crate) use self::{
-    emit::{Emitted, Emitter},
+    emit::Emitter,
+    emitted::Emitted,
     explain::explain,
     helper::{HelperKernels, Operands},
     overlap::Overlap,

@@ -33,7 +33,7 @@ pub(crate) enum Obstacle {
 /// What a device that can overlap kernels offers.
 pub(crate) struct Overlap {
     /// The most blocks of a kernel that releases early.
-    small_grid: u32,
+    pub(super) small_grid: u32,
     in_bodies: bool,
     kernels: Kernels,
 }
@@ -43,6 +43,11 @@ impl Overlap {
         let Some(small_grid) = context.handle().small_grid()? else { return Ok(None) };
         let in_bodies = context.handle().driver().version() >= FIRST_IN_BODIES;
         Ok(Some(Self { small_grid, in_bodies, kernels: context.kernels()?.clone() }))
+    }
+
+    /// Only the drivers that overlap kernels in bodies are given the twins that gates need.
+    pub(super) fn has_gates(&self) -> bool {
+        self.in_bodies
     }
 
     /// Whether a new node runs this copy or fill as a kernel, so that it breaks no chain.

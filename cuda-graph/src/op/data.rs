@@ -93,10 +93,10 @@ impl OperationData {
     }
 
     /// Gives a kernel `conditions` in the place of the placeholders of `description`.
-    pub(crate) fn resolve(&mut self, description: GraphId, conditions: &[Condition]) {
+    pub(crate) fn resolve(&mut self, description: GraphId, conditions: &[Option<Condition>]) {
         let Action::Kernel(kernel) = &mut self.action else { return };
         for (offset, id) in self.uses.condition_args().filter(|(_, id)| id.graph == description) {
-            let Condition { id: real, raw } = &conditions[id.index.0];
+            let Some(Condition { id: real, raw }) = &conditions[id.index.0] else { continue };
             kernel.args[offset..][..size_of_val(raw)].copy_from_slice(&raw.to_ne_bytes());
             id.clone_from(real);
         }

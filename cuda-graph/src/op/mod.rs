@@ -10,6 +10,7 @@ mod enqueue;
 mod event;
 mod fill;
 mod function;
+mod gated;
 mod host;
 mod idle;
 mod kernel;
@@ -29,6 +30,7 @@ pub(crate) use self::{
     copy::{CopyAction, Operand, Pitched, Steps, memory_kind},
     data::{NodeLabel, OperationBox, OperationData, Version},
     function::RawFunction,
+    gated::Ungated,
     kernel_action::{Attributes, KernelAction},
     node_params::attribute_values,
     pattern::{FillAction, Pattern},

@@ -312,7 +312,7 @@ impl Uses {
     }
 
     /// Each condition among a kernel's arguments, with its offset.
-    pub(super) fn condition_args(&mut self) -> impl Iterator<Item = (usize, &mut ConditionId)> {
+    pub(crate) fn condition_args(&mut self) -> impl Iterator<Item = (usize, &mut ConditionId)> {
         let requirements =
             self.constraints.iter_mut().flat_map(|constraints| &mut constraints.requirements);
         requirements.filter_map(|requirement| match requirement {

@@ -1,6 +1,7 @@
 //! Pure functions from one [`Program`](crate::program::Program) to the next. None calls the driver, and
 //! [`compile`](crate::compile) lists them.
 
+mod gate;
 mod history;
 mod lifetimes;
 mod lower;
@@ -12,6 +13,7 @@ mod schedule;
 mod tests;
 
 pub(crate) use self::{
+    gate::{Form, Hindrance, gate},
     lifetimes::{Lifetime, Misuse, User, lifetimes},
     lower::{Target, lower},
     order::{order, summary},

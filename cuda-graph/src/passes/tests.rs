@@ -65,6 +65,34 @@ fn a_checkpoint_around_a_loop_is_a_while_within_an_if() {
     );
 }
 
+/// By condition, where step `n` has the cost `n`, and step 99 cannot stand behind a gate.
+fn forms(w: &Writer, root: &[NodeId]) -> Vec<Form> {
+    let target = Target { has_switch: true, reports: true, may_be_stopped: false };
+    let program = lower(&w.program(root), &[], target);
+    let cost = |node: NodeId| match program[node].op {
+        Op::Step(StepId(number)) if number != 99 => Some(number as u64),
+        _ => None,
+    };
+    gate(&program, &cost)
+}
+
+#[test]
+fn short_branches_become_gates_and_short_innermost_loops_get_several_passes() {
+    use {Form::*, Hindrance::*};
+    let w = Writer::default();
+    let if_then = |body: &[NodeId]| w.node(Op::IfElse(WordId(0)), [body, &[]]);
+    assert_eq!(forms(&w, &w.solver()), [Node(Nested), Gate, Unrolled(2), Gate]);
+    assert_eq!(forms(&w, &[if_then(&[w.step(8)]), if_then(&[w.step(9)])]), [Gate, Node(Long)]);
+    let guards = [w.checkpoint(1, &[w.step(32)]), w.step(33)];
+    assert_eq!(forms(&w, &guards), [Gate, Node(Long)]);
+    let loops = [1, 3, 4, 6, 8].map(|cost| w.do_while(0, &[w.step(cost)]));
+    assert_eq!(forms(&w, &loops), [Unrolled(4), Unrolled(4), Unrolled(3), Unrolled(2), Node(Long)]);
+    let mixed = forms(&w, &[w.do_while(0, &[w.step(99), if_then(&[w.step(1)])])]);
+    assert_eq!(mixed, [Node(Step(NodeId(0))), Gate]);
+    let unstoppable = if_then(&[w.do_while(0, &[w.step(9)])]);
+    assert_eq!(forms(&w, &[unstoppable]), [Node(Long), Node(SelfStarting)]);
+}
+
 #[test]
 fn without_checkpoints_there_is_one_helper_for_each_reading_of_a_condition() {
     let w = Writer::default();

@@ -103,6 +103,8 @@ pub(crate) enum Cause {
     Width,
     /// Its region is not optimized.
     InOrder,
+    /// In an unrolled loop, it starts the pass that follows the other's.
+    NextPass,
 }
 
 /// From an earlier node of the same region.

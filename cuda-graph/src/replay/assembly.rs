@@ -2,6 +2,7 @@
 
 use cuda_handles::{Error, ErrorKind, Result};
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use crate::{
     compile::{Emitted, Task, Work},
@@ -11,8 +12,8 @@ use crate::{
 };
 
 pub(super) struct Assembly {
-    /// By the program's node.
-    nodes: Vec<Option<Node>>,
+    /// By the program's node, and then by instance.
+    nodes: Vec<SmallVec<[Node; 1]>>,
     /// Every block of a graph in which one allocates. The driver lets none of them be replaced.
     fixed: FxHashMap<NodeId, Task>,
     pub(super) emitted: Emitted,
@@ -29,13 +30,16 @@ impl Assembly {
     ) -> Result<Self> {
         let (mut graph, mut emitter) =
             (Graph::bare(&description.context)?, description.emitter(program, work)?);
-        emitter.original = original.map(|it| (&it.graph.definition, &it.emitted));
+        match original {
+            Some(original) => emitter.repeat(&original.graph.definition, &original.emitted),
+            None => emitter.choose_gates(&description.context)?,
+        }
         graph.edit(|graph, root| emitter.emit(graph, root, &[]))?;
         let emitted = emitter.emitted;
         let nodes = emitted
             .nodes
             .iter()
-            .map(|node| node.slot.map(|it| graph.definition.node(it)))
+            .map(|node| node.instances.iter().map(|it| graph.definition.node(it.slot)).collect())
             .collect();
         let all = program.ids().zip(work).filter(|_| !graph.definition.allocations.is_empty());
         let blocks =
@@ -44,10 +48,15 @@ impl Assembly {
         Ok(Self { nodes, fixed, emitted, graph })
     }
 
-    /// Of one that has a task.
+    #[inline]
+    pub(super) fn nodes(&self, node: NodeId) -> &[Node] {
+        &self.nodes[node.0]
+    }
+
+    /// Of a block, which no unrolled loop holds.
     #[inline]
     pub(super) fn node(&self, node: NodeId) -> &Node {
-        self.nodes[node.0].as_ref().expect("a task has a node")
+        &self.nodes[node.0][0]
     }
 
     /// Returns the graph that a block's child node must be given to do `task`, if it needs one.

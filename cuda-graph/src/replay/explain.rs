@@ -11,9 +11,10 @@ use rustc_hash::FxHashMap;
 
 use super::{Replay, assembly::Assembly};
 use crate::{
-    compile::{Task, Work},
+    compile::{Overlap, Task, Work},
     graph::EdgeKind,
     op::{Action, Field, KernelAction, RawFunction, Uses},
+    passes::{Form, Hindrance},
     program::{NodeId, Op, Resource},
 };
 
@@ -102,16 +103,29 @@ impl Replay {
         if !self.description.optimizes {
             return Ok(lower + "the other passes are turned off by `optimize(false)`\n");
         }
-        Ok([lower, self.explain_order()?, self.explain_place(), self.explain_overlap()].concat())
+        Ok([
+            lower,
+            self.explain_order()?,
+            self.explain_place(),
+            self.explain_gates(),
+            self.explain_overlap(),
+        ]
+        .concat())
     }
 
-    /// The nodes of steps, each with its step's number and label.
+    /// Its number and its label.
+    fn name_of(&self, step: NodeId) -> String {
+        let label = self.label_of(step).map(|label| format!(" {label:?}"));
+        format!("{}{}", self.running.ordered.program[step].op, label.unwrap_or_default())
+    }
+
+    /// The nodes of steps, each with its name.
     fn named_steps(&self) -> impl Iterator<Item = (NodeId, String)> {
         let program = &self.running.ordered.program;
-        program.ids().filter(|&id| matches!(program[id].op, Op::Step(_))).map(|id| {
-            let label = self.label_of(id).map(|label| format!(" {label:?}"));
-            (id, format!("{}{}", program[id].op, label.unwrap_or_default()))
-        })
+        program
+            .ids()
+            .filter(|&id| matches!(program[id].op, Op::Step(_)))
+            .map(|id| (id, self.name_of(id)))
     }
 
     fn explain_order(&self) -> Result<String> {
@@ -158,6 +172,46 @@ impl Replay {
         let (buffers, total) =
             (counted(sizes.len(), "scratch buffer"), sizes.iter().sum::<usize>());
         format!("place: {taken} B for {buffers} of {total} B in all\n")
+    }
+
+    fn hindrance(&self, hindrance: Hindrance, overlap: &Overlap) -> String {
+        match hindrance {
+            Hindrance::Switch => "a switch keeps its node".into(),
+            Hindrance::Long => "its body has too many kernels, or too large ones".into(),
+            Hindrance::SelfStarting => "it holds a `do_while` that no helper starts".into(),
+            Hindrance::Nested => "its body holds a conditional node".into(),
+            Hindrance::Step(step) => match self.running.work[step.0].gated_cost(overlap) {
+                Err(why) => format!("it holds {}, and {why}", self.name_of(step)),
+                Ok(_) => format!(
+                    "it holds {}, which had other work when the graph was built",
+                    self.name_of(step)
+                ),
+            },
+        }
+    }
+
+    fn explain_gates(&self) -> String {
+        let (program, emitted) = (&self.running.ordered.program, &self.running.assembly.emitted);
+        let (gates, overlap) = match emitted.gates.as_ref().zip(emitted.overlap.as_ref()) {
+            Some(both) => both,
+            None if program.conditions.is_empty() => return String::new(),
+            None => return "gate: none, without compute capability 9.0 and CUDA 13.0\n".into(),
+        };
+        let mut remarks = Remarks::default();
+        for node in &program.nodes {
+            if let Op::Conditional(_, condition) = node.op
+                && let Form::Node(hindrance) = gates.forms[condition.0]
+            {
+                remarks.add(&node.op.to_string(), self.hindrance(hindrance, overlap));
+            }
+        }
+        let count = |test: fn(&&Form) -> bool| gates.forms.iter().filter(test).count();
+        format!(
+            "gate: {} in the place of conditional nodes, and {} with several passes to a body\n{}",
+            counted(count(|form| **form == Form::Gate), "gate"),
+            counted(count(|form| matches!(form, Form::Unrolled(_))), "loop"),
+            remarks.lines()
+        )
     }
 
     fn explain_overlap(&self) -> String {

@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 use super::{Replay, assembly::Assembly};
 use crate::{
     compile::{Task, explain},
+    passes::Form,
     program::{Dependency, NodeId, Op},
 };
 
@@ -60,6 +61,17 @@ impl Replay {
                 .map(|it| format!("{it:?}"))
                 .into_iter()
                 .chain(work.is_skipped.then(|| "skipped".into()));
+            let start =
+                start.chain(match (&program[node].op, &self.running.assembly.emitted.gates) {
+                    (Op::Conditional(_, condition), Some(gates)) => {
+                        match gates.forms[condition.0] {
+                            Form::Node(_) => None,
+                            Form::Gate => Some("a gate".into()),
+                            Form::Unrolled(passes) => Some(format!("{passes} passes to a body")),
+                        }
+                    }
+                    _ => None,
+                });
             let reasons = program[node]
                 .after
                 .iter()

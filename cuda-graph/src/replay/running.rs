@@ -173,8 +173,9 @@ impl Running {
         was_behind: Vec<NodeId>,
     ) {
         self.exchange(changes);
-        // The nodes that were patched are those that are no longer listed.
+        // The nodes that were patched are those that are no longer listed. One with several instances may be in part.
         let mut unpatched = mem::replace(&mut self.behind, was_behind);
+        unpatched.retain(|&node| self.assembly.nodes(node).len() == 1);
         unpatched.sort_unstable();
         for &(node, _) in changes.iter() {
             self.behind.extend(unpatched.binary_search(&node).is_err().then_some(node));
@@ -265,8 +266,11 @@ impl Running {
         while let Some(&node) = self.behind.last() {
             match &self.work[node.0].task {
                 Task::Operation(operation) => {
-                    let operation = self.assembly.emitted.resolved(node, operation)?;
-                    self.exec.update_node_from(self.assembly.node(node), &operation)?
+                    for (instance, target) in self.assembly.nodes(node).iter().enumerate() {
+                        let operation =
+                            self.assembly.emitted.resolved((node, instance), operation)?;
+                        self.exec.update_node_from(target, &operation)?;
+                    }
                 }
                 Task::None => {}
                 task => {
@@ -288,8 +292,11 @@ impl Running {
         let (assembly, task) = (&mut self.assembly, &self.work[id.0].task);
         match task {
             Task::Operation(operation) => {
-                let operation = assembly.emitted.resolved(id, operation)?;
-                assembly.graph.update_node(&assembly.node(id).clone(), operation.into_owned())?
+                for instance in 0..assembly.nodes(id).len() {
+                    let operation = assembly.emitted.resolved((id, instance), operation)?;
+                    let target = assembly.nodes(id)[instance].clone();
+                    assembly.graph.update_node(&target, operation.into_owned())?;
+                }
             }
             Task::None => {}
             _ => {
@@ -330,8 +337,13 @@ impl Running {
         self.superseded.sizes().chain(graphs.flat_map(|graph| graph.definition.sizes()))
     }
 
+    /// Of its graph.
+    pub(super) fn node_count(&self) -> usize {
+        self.assembly.graph.definition.topology.len()
+    }
+
     /// About how much the driver holds for the executable.
     pub(super) fn executable_bytes(&self) -> usize {
-        cuda_handles::Executable::estimate(self.assembly.graph.definition.topology.len())
+        cuda_handles::Executable::estimate(self.node_count())
     }
 }

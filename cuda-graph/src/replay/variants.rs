@@ -87,9 +87,9 @@ impl Variants {
 
     fn keep(&mut self, variant: Box<Variant>) {
         self.all.push(variant);
-        let mut nodes: usize = self.running().map(|running| running.work.len()).sum();
+        let mut nodes: usize = self.running().map(Running::node_count).sum();
         while self.all.len() > KEPT && nodes > KEPT_NODES {
-            nodes -= self.all.remove(0).running.work.len();
+            nodes -= self.all.remove(0).running.node_count();
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Kernel bodies: closures, or CUDA source compiled for the host.
 
 use std::{
+    cell::Cell,
     ffi::c_void,
     fmt,
     ops::Range,
@@ -44,6 +45,8 @@ pub(crate) enum Body {
 
 pub(crate) struct Launch {
     pub(crate) name: Arc<str>,
+    /// If so, it is the library's twin of the kernel of that name, and its last argument points to a gate.
+    pub(crate) is_gated: bool,
     /// A node can lack one as long as it does not run.
     pub(crate) body: Option<Body>,
     pub(crate) bounds: Bounds,
@@ -88,7 +91,12 @@ impl Launch {
                 payload.downcast().map_or_else(panicked, |abort| *abort)
             })
         };
+        let is_open = Cell::new(true);
+        if self.is_gated {
+            run(&|call| is_open.set(call.read::<u32>(call.arg(self.params.len() - 1), 1) != [0]))?;
+        }
         match self.body().map_err(Abort::Misuse)? {
+            _ if !is_open.get() => Ok(()),
             Body::Compiled(body) => {
                 run(&declare_accesses)?;
                 let args: Vec<_> = self

@@ -1,0 +1,100 @@
+//! What has become of a program's nodes in a graph, and so what those must be given when their work changes.
+
+use std::borrow::Cow;
+
+use cuda_handles::{Error, ErrorKind, GridWait, Result};
+use smallvec::SmallVec;
+
+use super::{
+    gates::{Gates, Gating},
+    overlap::{Obstacle, Overlap},
+};
+use crate::{
+    base::id::{GraphId, Slot},
+    op::{Condition, Operation},
+    program::{Dependency, NodeId},
+};
+
+/// One node of the graph.
+#[derive(Clone, Copy)]
+pub(crate) struct Instance {
+    pub(crate) slot: Slot,
+    pub(super) gating: Gating,
+    /// Whether a programmatic edge leads to it.
+    pub(super) starts_early: bool,
+}
+
+/// What has become of a program's node.
+#[derive(Clone, Default)]
+pub(crate) struct EmittedNode {
+    /// One for each pass of an unrolled loop. A parallel or wired part has none, and neither has a gate.
+    pub(crate) instances: SmallVec<[Instance; 1]>,
+    /// Whether it runs as a kernel a copy or a fill that the driver could run.
+    pub(crate) is_made_kernel: bool,
+    /// Why one of the edges to it is not programmatic.
+    pub(crate) obstacle: Option<Obstacle>,
+}
+
+/// What a graph has been given.
+pub(crate) struct Emitted {
+    pub(crate) nodes: Vec<EmittedNode>,
+    /// The helpers' work has its [placeholders](Condition::placeholder) for the conditions.
+    pub(super) description: GraphId,
+    /// One that is only a gate has none.
+    pub(super) conditions: Vec<Option<Condition>>,
+    pub(crate) overlap: Option<Overlap>,
+    pub(crate) gates: Option<Gates>,
+    /// The outermost nodes that nothing follows.
+    pub(crate) ends: Vec<Slot>,
+    /// For a drawing: the graph's edges, each with the program's.
+    pub(crate) edges: Vec<([Slot; 2], (Dependency, NodeId))>,
+}
+
+impl Emitted {
+    /// `operation`, as this instance of `node` must be given it. That can be refused, and then needs a new graph.
+    #[inline]
+    pub(crate) fn resolved<'a>(
+        &self,
+        (node, instance): (NodeId, usize),
+        operation: &'a Operation,
+    ) -> Result<Cow<'a, Operation>> {
+        let Instance { gating, starts_early, .. } = self.nodes[node.0].instances[instance];
+        let operation = self.placed(node, gating, operation)?;
+        match operation.0.action.as_kernel().map(|kernel| kernel.wait()) {
+            Some(wait) if starts_early && wait != GridWait::First => Err(starts_too_early(wait)),
+            _ => Ok(operation),
+        }
+    }
+
+    /// As [`resolved`](Self::resolved), whatever its edges are.
+    #[inline]
+    pub(super) fn placed<'a>(
+        &self,
+        node: NodeId,
+        gating: Gating,
+        operation: &'a Operation,
+    ) -> Result<Cow<'a, Operation>> {
+        let mut operation = Cow::Borrowed(operation);
+        if self.nodes[node.0].is_made_kernel
+            && let Some(overlap) = &self.overlap
+        {
+            overlap.as_kernel(operation.to_mut());
+        }
+        if self.conditions.is_empty() {
+            return Ok(operation);
+        }
+        if let Some(gates) = &self.gates {
+            gates.apply(node, gating, &mut operation)?;
+        }
+        if operation.0.uses.conditions().next().is_some() {
+            operation.to_mut().0.resolve(self.description, &self.conditions);
+        }
+        Ok(operation)
+    }
+}
+
+#[cold]
+fn starts_too_early(wait: GridWait) -> Error {
+    let cause = format!("a step starts beside the one before it, and its new kernel {wait}");
+    Error::new(ErrorKind::UpdateRefused, cause)
+}

@@ -1,0 +1,94 @@
+//! The gates of one graph, which [`passes::gate`] chooses, and the work that reads and sets them.
+#![allow(unsafe_code)]
+
+use std::borrow::Cow;
+
+use cuda_handles::{DeviceMemory, Result, sys::CUdeviceptr};
+
+use super::{
+    helper,
+    overlap::Overlap,
+    work::{Task, Work},
+};
+use crate::{
+    base::id::ConditionIndex,
+    device::context::Context,
+    op::{Field, Operation, Ungated},
+    passes::{self, Form},
+    program::{NodeId, Op, Program},
+};
+
+/// Where a node stands among the gates.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Gating {
+    /// The innermost one that it stands behind.
+    pub(super) gate: Option<ConditionIndex>,
+    /// Whether it is in a pass after which the WHILE node of an unrolled loop reads its condition.
+    pub(super) is_last_pass: bool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Gates {
+    /// By condition.
+    pub(crate) forms: Vec<Form>,
+    /// By node.
+    is_helper: Vec<bool>,
+    /// One for each condition, if any is a gate. The launches of a graph's one executable run in turn, and so can share them.
+    words: Option<DeviceMemory>,
+}
+
+impl Work {
+    /// The time that it wastes behind a closed gate, as [`passes::gate`] counts it.
+    pub(crate) fn gated_cost(&self, overlap: &Overlap) -> Result<u64, Ungated> {
+        let Task::Operation(operation) = &self.task else { return Err(Ungated::NoKernel) };
+        let mut operation = Cow::Borrowed(operation);
+        if Overlap::prefers_kernel(&operation.0.action) {
+            overlap.as_kernel(operation.to_mut());
+        }
+        let blocks = operation.0.twin()?.map_or(0, |(launch, _)| launch.grid.block_count());
+        Ok(blocks.div_ceil(overlap.small_grid.into()).max(1))
+    }
+}
+
+impl Gates {
+    pub(super) fn new(
+        context: &Context,
+        (program, work): (&Program, &[Work]),
+        overlap: &Overlap,
+    ) -> Result<Self> {
+        let forms = passes::gate(program, &|node| work[node.0].gated_cost(overlap).ok());
+        let has_any = forms.iter().any(|form| !matches!(form, Form::Node(_)));
+        // SAFETY: a helper sets each gate before the nodes that stand behind it.
+        let allocate =
+            || unsafe { DeviceMemory::uninit(context.handle(), forms.len() * size_of::<u32>()) };
+        let words = has_any.then(allocate).transpose()?;
+        let is_helper = program.nodes.iter().map(|node| matches!(node.op, Op::Helper(_))).collect();
+        Ok(Self { forms, is_helper, words })
+    }
+
+    /// Puts the work of `node` behind its gate, and has a helper set the gates among its conditions.
+    pub(super) fn apply(
+        &self,
+        node: NodeId,
+        gating: Gating,
+        operation: &mut Cow<'_, Operation>,
+    ) -> Result<()> {
+        let Some(words) = &self.words else { return Ok(()) };
+        let address =
+            |it: ConditionIndex| words.address() + (it.0 * size_of::<u32>()) as CUdeviceptr;
+        let as_gate = |condition: ConditionIndex| match self.forms[condition.0] {
+            Form::Node(_) => None,
+            Form::Unrolled(_) if gating.is_last_pass => None,
+            Form::Gate | Form::Unrolled(_) => Some(address(condition)),
+        };
+        match gating.gate.map(address) {
+            gate if self.is_helper[node.0] => {
+                helper::give_gates(&mut operation.to_mut().0, gate, as_gate)
+            }
+            Some(gate) => operation.to_mut().0.put_behind(gate, words.context())?,
+            None => return Ok(()),
+        }
+        operation.to_mut().0.uses.keep(Field::Whole, words.owner());
+        Ok(())
+    }
+}
