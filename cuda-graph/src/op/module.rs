@@ -39,7 +39,8 @@ pub struct Module(handles::Module);
 
 impl Module {
     /// Compiles and loads PTX. From compute capability 9.0 on, each kernel first gets a wait for those before it,
-    /// so that a [`Replay`](crate::Replay) can start it early. `docs/overlap.md` says what changes.
+    /// so that a [`Replay`](crate::Replay) can start it early, and a twin that can skip itself in a short loop or branch.
+    /// `docs/overlap.md` says what changes.
     ///
     /// # Errors
     /// [`InvalidModule`](crate::ErrorKind::InvalidModule), with the JIT compiler's log.
