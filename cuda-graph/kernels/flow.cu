@@ -5,9 +5,19 @@ typedef unsigned long long u64;
 // The driver supplies it when it loads the module.
 extern "C" __device__ void cudaGraphSetConditional(u64 condition, unsigned value);
 
+// A load from the cache that all writers go through. A volatile one would count as polling, and so keep the next
+// kernel from starting early.
+template <class T> static __device__ T load(const T *word) {
+#ifdef __CUDA_ARCH__
+    return __ldcg(word);
+#else
+    return *(const volatile T *)word;
+#endif
+}
+
 // A raised flag stops the launch with this status, which is never zero. A null flag is no test.
 struct Test {
-    const volatile unsigned *flag;
+    const unsigned *flag;
     u64 status;
 };
 
@@ -16,13 +26,13 @@ enum Rule : unsigned { UNUSED, NON_ZERO, EQUAL, SELECT };
 // Where a value goes: to the gate, or to the condition if that is null.
 struct Target {
     u64 condition;
-    volatile unsigned *gate;
+    unsigned *gate;
 };
 
 // A null word counts as 1.
 struct Setter {
     Target target;
-    const volatile unsigned *word;
+    const unsigned *word;
     Rule rule;
     unsigned operand;
 };
@@ -31,8 +41,8 @@ template <class T, int N> struct List {
     T items[N];
 };
 
-// A helper that stands behind no gate has a null one.
-typedef const volatile unsigned *Gate;
+// Each kernel's first parameter. A helper that stands behind no gate has a null one.
+typedef const unsigned *Gate;
 
 static __device__ void set(const Target &target, unsigned value) {
     if (target.gate)
@@ -50,13 +60,13 @@ static __device__ unsigned value_of(const Setter &setter, unsigned word, bool is
 // `stop` carries the status from the helper that yields to the later ones. The last helper of a launch
 // moves it to `report`, so it is zero between launches.
 template <int TESTS, int SETTERS>
-static __device__ void steer(Gate gate, volatile u64 *stop, u64 *report, unsigned may_be_stopped,
+static __device__ void steer(Gate gate, u64 *stop, u64 *report, unsigned may_be_stopped,
                              const List<Test, TESTS> &tests, const List<Setter, SETTERS> &setters) {
     // All loads come first, so that they overlap.
-    u64 before = may_be_stopped ? *stop : 0, status = before;
-    unsigned is_open = gate ? *gate : 1, flags[TESTS], words[SETTERS];
-    for (int i = 0; i < TESTS; i++) flags[i] = tests.items[i].flag ? *tests.items[i].flag : 0;
-    for (int i = 0; i < SETTERS; i++) words[i] = setters.items[i].word ? *setters.items[i].word : 1;
+    u64 before = may_be_stopped ? load(stop) : 0, status = before;
+    unsigned is_open = gate ? load(gate) : 1, flags[TESTS], words[SETTERS];
+    for (int i = 0; i < TESTS; i++) flags[i] = tests.items[i].flag ? load(tests.items[i].flag) : 0;
+    for (int i = 0; i < SETTERS; i++) words[i] = setters.items[i].word ? load(setters.items[i].word) : 1;
 
     for (int i = 0; i < TESTS; i++)
         if (is_open && !status && flags[i]) status = tests.items[i].status;
@@ -76,8 +86,8 @@ static __device__ void steer(Gate gate, volatile u64 *stop, u64 *report, unsigne
 }
 
 // A helper runs in every pass of a loop, so the common ones are as small as can be.
-extern "C" __global__ void cuda_graph_set(Gate gate, Target target, const volatile unsigned *word) {
-    unsigned is_open = gate ? *gate : 1, value = *word;
+extern "C" __global__ void cuda_graph_set(Gate gate, Target target, const unsigned *word) {
+    unsigned is_open = gate ? load(gate) : 1, value = load(word);
     set(target, is_open ? value : 0);
 }
 

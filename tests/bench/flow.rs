@@ -291,8 +291,12 @@ fn against_raw_loop(solver: &Solver) -> Result<Medians> {
 }
 
 /// A pass with a second kernel that `wrap` puts in something, against one that has it bare.
-fn wrapped_pass(t: &Rig, wrap: impl FnOnce(&mut Sequence, Launch) -> Built) -> Result<Medians> {
-    const ROUNDS: usize = 20;
+fn wrapped_pass(
+    solver: &Solver,
+    wrap: impl FnOnce(&mut Sequence, Launch) -> Built,
+) -> Result<Medians> {
+    const ROUNDS: usize = 10;
+    let t = solver.t;
     let (count, state) = (t.word(0)?, t.word(0)?);
     let mut wrapped = passes(t, &count, |p| wrap(p, t.kernels.fold(&state, 1)))?;
     let mut bare = passes(t, &count, |p| p.run(t.kernels.fold(&state, 1)))?;
@@ -300,15 +304,16 @@ fn wrapped_pass(t: &Rig, wrap: impl FnOnce(&mut Sequence, Launch) -> Built) -> R
     if state.to_vec()? != [folded(0, vec![1; 2 * ROUNDS * PASSES as usize])] {
         return Err("the device computed a wrong result".into());
     }
+    solver.keep((wrapped, bare));
     Ok(medians.per(PASSES as usize))
 }
 
 pub fn if_pass(t: &Rig) -> Result<Medians> {
-    wrapped_pass(t, |p, work| p.if_then(&t.word(1)?, |p| p.run(work)))
+    middle(t, |it| wrapped_pass(it, |p, work| p.if_then(&it.t.word(1)?, |p| p.run(work))))
 }
 
 pub fn checkpoint_pass(t: &Rig) -> Result<Medians> {
-    wrapped_pass(t, |p, work| p.checkpoint(CHECK, &t.word(0)?, |p| p.run(work)))
+    middle(t, |it| wrapped_pass(it, |p, work| p.checkpoint(CHECK, &it.t.word(0)?, |p| p.run(work))))
 }
 
 /// A resume of the reference step at its top, against a launch. `is_first` gives each a new replay.

@@ -279,6 +279,69 @@ fn a_rebind_patches_each_pass_and_one_to_a_kernel_without_a_twin_is_a_rebuild() 
 }
 
 #[test]
+fn kernels_with_and_without_a_twin_that_take_turns_cost_one_rebuild() {
+    run(|t| {
+        let (mut plan, state, words) =
+            (Replay::builder(&t.context), t.word(0)?, [t.word(0)?, t.word(1)?]);
+        let plain = Module::from_ptx_unchanged(&t.context, PTX)?.kernel("fold")?;
+        let (turn, kernels) = (plan.parameter("turn", 0usize), [t.kernels.fold.clone(), plain]);
+        let mut replay = plan.program(|p| {
+            words.iter().enumerate().try_for_each(|(index, word)| {
+                let (kernels, state) = (kernels.clone(), state.clone());
+                p.if_then(word, |p| {
+                    p.add(move |v| {
+                        let kernel = &kernels[(v.get(turn)? + index) % 2];
+                        // SAFETY: one thread touches the one element.
+                        Ok(unsafe { kernel.launch(Grid::new(1, 1), (&state, 1)) })
+                    })
+                })
+            })
+        })?;
+        for value in 1..6 {
+            // SAFETY: both kernels are `fold`.
+            unsafe { replay.rebind().set(turn, value) }.apply()?;
+            replay.allow_rebuilds(false);
+            replay.launch(&t.stream)?;
+        }
+        assert_eq!(state.to_vec()?, [folded(0, [1; 5])]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_grid_that_grows_large_leaves_its_gate_unless_rebuilds_are_forbidden() {
+    const LARGE: u32 = 1 << 14;
+    run(|t| {
+        let scale = t.kernels.module.kernel::<(DevicePtr<f32>, f32, u32)>("scale")?;
+        let (mut plan, x) = (
+            Replay::builder(&t.context),
+            DeviceBuffer::from_slice(&t.context, &[1.0; LARGE as usize])?,
+        );
+        let (blocks, all) = (plan.parameter("blocks", 0u32), x.clone());
+        let mut replay = plan.program(|p| {
+            p.if_then(&t.word(1)?, |p| {
+                // SAFETY: each block has an element of its own.
+                p.add(move |v| {
+                    Ok(unsafe { scale.launch(Grid::new(*v.get(blocks)?, 1), (&all, 2.0, LARGE)) })
+                })
+            })
+        })?;
+        for (count, may_rebuild, gates) in
+            [(1000, true, 1), (LARGE, false, 1), (LARGE - 1, true, 0), (1, true, 0)]
+        {
+            replay.allow_rebuilds(may_rebuild);
+            // SAFETY: as above.
+            unsafe { replay.rebind().set(blocks, count) }.apply()?;
+            says(t, &replay, &[&format!("gate: {gates} gate")]);
+            replay.launch(&t.stream)?;
+        }
+        let x = x.to_vec()?;
+        assert_eq!([0, 1, 1000, LARGE as usize - 1].map(|at| x[at]), [16.0, 8.0, 4.0, 2.0]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_rebind_that_fails_after_some_passes_leaves_them_all_as_they_were() {
     on_sim(Default::default(), |t, sim| {
         let mut refusals = 0;

@@ -73,14 +73,20 @@ impl<'a> Emitter<'a> {
         Ok(Self { program, work, recordings, makes_kernels, original: None, emitted })
     }
 
-    /// For a replay's own graph. Another could have several executables, which would share the gates.
-    pub(crate) fn choose_gates(&mut self, context: &Context) -> Result<()> {
+    /// For a replay's own graph. Another could have several executables, which would share the gates. `earlier` is
+    /// the graph that it replaces.
+    pub(crate) fn choose_gates(
+        &mut self,
+        context: &Context,
+        earlier: Option<&Emitted>,
+    ) -> Result<()> {
         let overlap = self
             .emitted
             .overlap
             .as_ref()
             .filter(|it| it.has_gates() && !self.program.conditions.is_empty());
-        let choose = |overlap| Gates::new(context, (self.program, self.work), overlap);
+        let earlier = earlier.and_then(|it| it.gates.as_ref());
+        let choose = |overlap| Gates::new(context, (self.program, self.work), overlap, earlier);
         self.emitted.gates = overlap.map(choose).transpose()?;
         Ok(())
     }
@@ -187,20 +193,20 @@ impl<'a> Emitter<'a> {
                 return self.region((graph, root), &bodies[0], Scope { gating, ..scope }, &waits);
             }
             Some(Form::Unrolled(passes)) => {
-                let starts_itself = program.conditions[condition.0].1 != 0;
+                let starts_itself = program.starts_itself(condition);
                 let gate = if starts_itself { scope.gating.gate } else { Some(condition) };
-                let first = Scope { gating: Gating { gate, is_last_pass: true }, ..scope };
+                let first = Scope { gating: Gating { gate, sets_condition: true }, ..scope };
                 waits = next_pass(self.region((graph, root), &bodies[0], first, &waits)?);
-                passes
+                Some(passes)
             }
-            _ => 1,
+            _ => None,
         };
         let slot = self.node((graph, root), id, scope, &waits)?;
         for (body, parent) in bodies.iter().zip(graph.topology.members(Some(slot))) {
             let mut waits = Waits::new();
-            for pass in 1..=passes {
-                let is_last_pass = pass > 1 && pass == passes;
-                let gating = Gating { gate: (pass > 1).then_some(condition), is_last_pass };
+            for pass in 1..=passes.unwrap_or(1) {
+                let sets_condition = Some(pass) == passes;
+                let gating = Gating { gate: (pass > 1).then_some(condition), sets_condition };
                 let scope = Scope { parent: Some(parent), gating };
                 waits = next_pass(self.region((graph, root), body, scope, &waits)?);
             }

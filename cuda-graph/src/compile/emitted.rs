@@ -12,6 +12,7 @@ use super::{
 use crate::{
     base::id::{GraphId, Slot},
     op::{Condition, Operation},
+    passes::MAX_GUARD_COST,
     program::{Dependency, NodeId},
 };
 
@@ -64,6 +65,27 @@ impl Emitted {
             Some(wait) if starts_early && wait != GridWait::First => Err(starts_too_early(wait)),
             _ => Ok(operation),
         }
+    }
+
+    /// Refuses work that would waste too much time behind the closed gates of `node`. It would be right there all the same.
+    #[inline]
+    pub(crate) fn expect_short(&self, node: NodeId, operation: &Operation) -> Result<()> {
+        let Some(overlap) = self.overlap.as_ref().filter(|_| self.gates.is_some()) else {
+            return Ok(());
+        };
+        let EmittedNode { instances, is_made_kernel, .. } = &self.nodes[node.0];
+        let is_long = || {
+            let mut operation = Cow::Borrowed(operation);
+            if *is_made_kernel {
+                overlap.as_kernel(operation.to_mut());
+            }
+            operation.0.action.launch().is_some_and(|launch| overlap.cost(&launch) > MAX_GUARD_COST)
+        };
+        if instances.iter().any(|it| it.gating.gate.is_some()) && is_long() {
+            let cause = "a step stands behind a gate, and its grid has grown too large for that";
+            return Err(Error::new(ErrorKind::UpdateRefused, cause));
+        }
+        Ok(())
     }
 
     /// As [`resolved`](Self::resolved), whatever its edges are.

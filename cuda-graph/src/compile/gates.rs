@@ -23,8 +23,8 @@ use crate::{
 pub(super) struct Gating {
     /// The innermost one that it stands behind.
     pub(super) gate: Option<ConditionIndex>,
-    /// Whether it is in a pass after which the WHILE node of an unrolled loop reads its condition.
-    pub(super) is_last_pass: bool,
+    /// Whether it is in a pass of an unrolled loop that sets the WHILE node's condition, and not the loop's gate.
+    pub(super) sets_condition: bool,
 }
 
 #[derive(Clone)]
@@ -42,11 +42,11 @@ impl Work {
     pub(crate) fn gated_cost(&self, overlap: &Overlap) -> Result<u64, Ungated> {
         let Task::Operation(operation) = &self.task else { return Err(Ungated::NoKernel) };
         let mut operation = Cow::Borrowed(operation);
+        // Helpers wait, so a program that has any runs these as kernels.
         if Overlap::prefers_kernel(&operation.0.action) {
             overlap.as_kernel(operation.to_mut());
         }
-        let blocks = operation.0.twin()?.map_or(0, |(launch, _)| launch.grid.block_count());
-        Ok(blocks.div_ceil(overlap.small_grid.into()).max(1))
+        Ok(operation.0.twin()?.map_or(1, |(launch, _)| overlap.cost(&launch)))
     }
 }
 
@@ -55,8 +55,13 @@ impl Gates {
         context: &Context,
         (program, work): (&Program, &[Work]),
         overlap: &Overlap,
+        earlier: Option<&Self>,
     ) -> Result<Self> {
-        let forms = passes::gate(program, &|node| work[node.0].gated_cost(overlap).ok());
+        let forms = passes::gate(
+            program,
+            &|node| work[node.0].gated_cost(overlap).ok(),
+            earlier.map(|it| &*it.forms),
+        );
         let has_any = forms.iter().any(|form| !matches!(form, Form::Node(_)));
         // SAFETY: a helper sets each gate before the nodes that stand behind it.
         let allocate =
@@ -78,7 +83,7 @@ impl Gates {
             |it: ConditionIndex| words.address() + (it.0 * size_of::<u32>()) as CUdeviceptr;
         let as_gate = |condition: ConditionIndex| match self.forms[condition.0] {
             Form::Node(_) => None,
-            Form::Unrolled(_) if gating.is_last_pass => None,
+            Form::Unrolled(_) if gating.sets_condition => None,
             Form::Gate | Form::Unrolled(_) => Some(address(condition)),
         };
         match gating.gate.map(address) {

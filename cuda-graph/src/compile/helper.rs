@@ -19,7 +19,8 @@ use crate::{
     program::{Helper, MAX_SETTERS, MAX_TESTS, Rule, Setter, Status, WordId},
 };
 
-/// The address of a gate, which is null until [`give_gates`] has one.
+/// The address of a gate, which is null until [`give_gates`] has one. That relies on where it stands: first among a
+/// kernel's parameters, and right behind each condition.
 type Gate = u64;
 const NO_GATE: Gate = 0;
 

@@ -33,7 +33,7 @@ pub(crate) enum Obstacle {
 /// What a device that can overlap kernels offers.
 pub(crate) struct Overlap {
     /// The most blocks of a kernel that releases early.
-    pub(super) small_grid: u32,
+    small_grid: u32,
     in_bodies: bool,
     kernels: Kernels,
 }
@@ -60,6 +60,11 @@ impl Overlap {
         operation.0.run_by(&self.kernels);
     }
 
+    /// How many small grids it has blocks for.
+    pub(super) fn cost(&self, launch: &KernelAction) -> u64 {
+        launch.grid.block_count().div_ceil(self.small_grid.into()).max(1)
+    }
+
     pub(super) fn allows(
         &self,
         [before, after]: [&Action; 2],
@@ -72,7 +77,7 @@ impl Overlap {
             return Err(Obstacle::Wait(wait));
         }
         let before = before.launch().ok_or(Obstacle::BehindNoKernel)?;
-        let is_small = |it: &KernelAction| it.grid.block_count() <= u64::from(self.small_grid);
+        let is_small = |it: &KernelAction| self.cost(it) == 1;
         if before.attributes.is_cooperative || after.attributes.is_cooperative {
             Err(Obstacle::Cooperative)
         } else if is_small(&before) && !is_small(&after) {

@@ -18,8 +18,8 @@ use crate::{
 const NODE_COST: u64 = 7;
 /// The most behind a gate, so that a branch which is not taken takes about as long as with its node.
 const MAX_COST: u64 = 8;
-/// A guard is closed only after a yield.
-const MAX_GUARD_COST: u64 = 32;
+/// A guard is closed only after a yield. No step that costs more stands behind any gate.
+pub(crate) const MAX_GUARD_COST: u64 = 32;
 /// The most for the passes that a body has left when its loop ends.
 const MAX_SPARE_COST: u64 = 12;
 const MAX_PASSES: u64 = 4;
@@ -53,33 +53,40 @@ struct Skipped {
     has_node: bool,
 }
 
-struct Gating<'a> {
+struct Chooser<'a> {
     program: &'a Program,
     cost: &'a dyn Fn(NodeId) -> Option<u64>,
-    /// By condition.
-    is_guard: Vec<bool>,
+    /// By condition, whether only a yield keeps a helper from setting it. An IF with such a one is a guard.
+    is_unconditional: Vec<bool>,
+    earlier: Option<&'a [Form]>,
     forms: Vec<Form>,
 }
 
 /// By condition of a lowered program. `cost` gives that of a step, if it can stand behind a gate.
-pub(crate) fn gate(program: &Program, cost: &dyn Fn(NodeId) -> Option<u64>) -> Vec<Form> {
+///
+/// A node that the program's `earlier` graph has kept stays one. So values that take turns cost one new graph each at most.
+pub(crate) fn gate(
+    program: &Program,
+    cost: &dyn Fn(NodeId) -> Option<u64>,
+    earlier: Option<&[Form]>,
+) -> Vec<Form> {
     let count = program.conditions.len();
-    let (mut is_guard, forms) = (vec![false; count], vec![Form::Gate; count]);
+    let (mut is_unconditional, forms) = (vec![false; count], vec![Form::Gate; count]);
     for node in &program.nodes {
         if let Op::Helper(helper) = &node.op {
             for &Setter(condition, rule) in &helper.setters {
-                is_guard[condition.0] = rule == Rule::Always;
+                is_unconditional[condition.0] = rule == Rule::Always;
             }
         }
     }
-    let mut gating = Gating { program, cost, is_guard, forms };
+    let mut chooser = Chooser { program, cost, is_unconditional, earlier, forms };
     let outermost =
         program.root.iter().filter(|&&id| matches!(program[id].op, Op::Conditional(..)));
-    outermost.for_each(|&node| _ = gating.node(node));
-    gating.forms
+    outermost.for_each(|&node| _ = chooser.node(node));
+    chooser.forms
 }
 
-impl Gating<'_> {
+impl Chooser<'_> {
     /// It goes on after a hindrance, to decide on the conditional nodes behind that.
     fn bodies(&mut self, node: NodeId) -> Result<Skipped, Hindrance> {
         let (program, mut sum) = (self.program, Ok(Skipped::default()));
@@ -97,7 +104,7 @@ impl Gating<'_> {
 
     fn node(&mut self, node: NodeId) -> Result<Skipped, Hindrance> {
         let (kind, condition) = match self.program[node].op {
-            Op::Conditional(kind, condition) => (kind, condition.0),
+            Op::Conditional(kind, condition) => (kind, condition),
             Op::Helper(_) => return Ok(Skipped { cost: 1, has_node: false }),
             Op::Step(_) => {
                 let cost = (self.cost)(node).ok_or(Hindrance::Step(node))?;
@@ -106,7 +113,7 @@ impl Gating<'_> {
             _ => return self.bodies(node),
         };
         let body = self.bodies(node);
-        let limit = if self.is_guard[condition] { MAX_GUARD_COST } else { MAX_COST };
+        let limit = if self.is_unconditional[condition.0] { MAX_GUARD_COST } else { MAX_COST };
         let decide = |body: Skipped| match kind {
             ConditionalKind::While if body.has_node => Err(Hindrance::Nested),
             ConditionalKind::While if body.cost <= MAX_COST => {
@@ -119,14 +126,15 @@ impl Gating<'_> {
             ConditionalKind::If if body.cost <= limit => Ok((Form::Gate, body)),
             _ => Err(Hindrance::Long),
         };
-        let outcome = match kind {
-            ConditionalKind::Switch(_) => Err(Hindrance::Switch),
+        let outcome = match (kind, self.earlier.map(|forms| forms[condition.0])) {
+            (ConditionalKind::Switch(_), _) => Err(Hindrance::Switch),
+            (_, Some(Form::Node(hindrance))) => Err(hindrance),
             _ => body.and_then(decide),
         };
-        self.forms[condition] = outcome.map_or_else(Form::Node, |(form, _)| form);
+        self.forms[condition.0] = outcome.map_or_else(Form::Node, |(form, _)| form);
         match outcome {
             Ok((_, skipped)) => Ok(skipped),
-            Err(_) if self.program.conditions[condition].1 != 0 => Err(Hindrance::SelfStarting),
+            Err(_) if self.program.starts_itself(condition) => Err(Hindrance::SelfStarting),
             Err(_) => Ok(Skipped { cost: NODE_COST, has_node: true }),
         }
     }

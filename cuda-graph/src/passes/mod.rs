@@ -13,7 +13,7 @@ mod schedule;
 mod tests;
 
 pub(crate) use self::{
-    gate::{Form, Hindrance, gate},
+    gate::{Form, Hindrance, MAX_GUARD_COST, gate},
     lifetimes::{Lifetime, Misuse, User, lifetimes},
     lower::{Target, lower},
     order::{order, summary},

@@ -73,7 +73,7 @@ fn forms(w: &Writer, root: &[NodeId]) -> Vec<Form> {
         Op::Step(StepId(number)) if number != 99 => Some(number as u64),
         _ => None,
     };
-    gate(&program, &cost)
+    gate(&program, &cost, None)
 }
 
 #[test]

@@ -143,6 +143,11 @@ impl Program {
         (0..self.nodes.len()).map(NodeId)
     }
 
+    /// Whether it is the condition of a do-while that no helper starts.
+    pub(crate) fn starts_itself(&self, condition: ConditionIndex) -> bool {
+        self.conditions[condition.0].1 != 0
+    }
+
     /// By step, a node that runs it.
     pub(crate) fn step_nodes(&self, steps: usize) -> Vec<Option<NodeId>> {
         let mut nodes = vec![None; steps];

@@ -20,19 +20,29 @@ pub(super) struct Assembly {
     pub(super) graph: Graph,
 }
 
+/// What an assembly is for, with the one that its program has already.
+pub(super) enum Purpose<'a> {
+    First,
+    Rebuild(&'a Assembly),
+    /// It has the same kinds of nodes and edges.
+    Drawing(&'a Assembly),
+}
+
 impl Assembly {
-    /// If it is for a drawing, it has the kinds of nodes and edges that `original` has.
     pub(super) fn new(
         description: &Description,
         program: &Program,
         work: &[Work],
-        original: Option<&Self>,
+        purpose: Purpose<'_>,
     ) -> Result<Self> {
         let (mut graph, mut emitter) =
             (Graph::bare(&description.context)?, description.emitter(program, work)?);
-        match original {
-            Some(original) => emitter.repeat(&original.graph.definition, &original.emitted),
-            None => emitter.choose_gates(&description.context)?,
+        match purpose {
+            Purpose::First => emitter.choose_gates(&description.context, None)?,
+            Purpose::Rebuild(it) => {
+                emitter.choose_gates(&description.context, Some(&it.emitted))?
+            }
+            Purpose::Drawing(it) => emitter.repeat(&it.graph.definition, &it.emitted),
         }
         graph.edit(|graph, root| emitter.emit(graph, root, &[]))?;
         let emitted = emitter.emitted;

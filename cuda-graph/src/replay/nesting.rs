@@ -2,7 +2,11 @@
 
 use cuda_handles::{Error, ErrorKind, Result};
 
-use super::{Replay, assembly::Assembly, placing::Prepared};
+use super::{
+    Replay,
+    assembly::{Assembly, Purpose},
+    placing::Prepared,
+};
 use crate::{
     compile::{Task, Work, arrange},
     flow::{Sequence, Start},
@@ -97,7 +101,7 @@ impl Replay {
             ));
         }
         // A capture can take no node back, so whatever can be refused is refused in a graph of ours first.
-        Assembly::new(description, program, work, None)?;
+        Assembly::new(description, program, work, Purpose::First)?;
         let blocks = work.iter().filter_map(|work| work.task.as_block()).cloned();
         let (blocks, mut emitter) = (Vec::from_iter(blocks), description.emitter(program, work)?);
         splice(stream.handle(), work.iter().any(needs_guard), |graph, root, after| {

@@ -3,7 +3,10 @@
 use cuda_handles::Result;
 use rustc_hash::FxHashMap;
 
-use super::{Replay, assembly::Assembly};
+use super::{
+    Replay,
+    assembly::{Assembly, Purpose},
+};
 use crate::{
     compile::{Task, explain},
     passes::Form,
@@ -32,7 +35,7 @@ impl Replay {
             &self.description,
             &self.running.ordered.program,
             &self.running.work,
-            Some(&self.running.assembly),
+            Purpose::Drawing(&self.running.assembly),
         )?;
         // An edge from or to a parallel part stands for many of the graph's.
         let mut known = FxHashMap::default();

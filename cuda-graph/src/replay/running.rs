@@ -9,7 +9,11 @@ use std::mem;
 use cuda_handles::{Error, ErrorKind, HostEffects, OwnerId, Reach, Result, recoverably};
 use scopeguard::{ScopeGuard, guard};
 
-use super::{assembly::Assembly, ring::Ring, superseded::Superseded};
+use super::{
+    assembly::{Assembly, Purpose},
+    ring::Ring,
+    superseded::Superseded,
+};
 use crate::{
     compile::{Ordered, Task, Work},
     exec::{Applied, Executable, Reason, SpanCache, SpanVec},
@@ -69,7 +73,7 @@ impl Running {
         work: Vec<Work>,
         rings: &[Ring],
     ) -> Result<Self> {
-        let assembly = Assembly::new(description, &ordered.program, &work, None)?;
+        let assembly = Assembly::new(description, &ordered.program, &work, Purpose::First)?;
         let exec = assembly.graph.instantiate_with(description.options.clone())?;
         let mut superseded = Superseded::default();
         work.iter().flat_map(Work::holds).for_each(|hold| superseded.hold(&hold.owner));
@@ -222,7 +226,12 @@ impl Running {
         if !self.may_rebuild {
             return Err(forbid(Error::new(ErrorKind::UpdateRefused, Reason::NewEdges.to_string())));
         }
-        let assembly = Assembly::new(description, &reordered.program, &self.work, None)?;
+        let assembly = Assembly::new(
+            description,
+            &reordered.program,
+            &self.work,
+            Purpose::Rebuild(&self.assembly),
+        )?;
         self.rebuild(assembly)?;
         self.ordered = reordered;
         Ok(self.start_afresh(Applied::Rebuilt(Reason::NewEdges)))
@@ -242,7 +251,12 @@ impl Running {
             }
             Err(error) => {
                 let why_rebuild = Reason::of(error)?;
-                self.rebuild(Assembly::new(description, &self.ordered.program, &self.work, None)?)?;
+                self.rebuild(Assembly::new(
+                    description,
+                    &self.ordered.program,
+                    &self.work,
+                    Purpose::Rebuild(&self.assembly),
+                )?)?;
                 Applied::Rebuilt(why_rebuild)
             }
         };
@@ -266,6 +280,9 @@ impl Running {
         while let Some(&node) = self.behind.last() {
             match &self.work[node.0].task {
                 Task::Operation(operation) => {
+                    if self.may_rebuild {
+                        self.assembly.emitted.expect_short(node, operation)?;
+                    }
                     for (instance, target) in self.assembly.nodes(node).iter().enumerate() {
                         let operation =
                             self.assembly.emitted.resolved((node, instance), operation)?;
@@ -292,6 +309,9 @@ impl Running {
         let (assembly, task) = (&mut self.assembly, &self.work[id.0].task);
         match task {
             Task::Operation(operation) => {
+                if self.may_rebuild {
+                    assembly.emitted.expect_short(id, operation)?;
+                }
                 for instance in 0..assembly.nodes(id).len() {
                     let operation = assembly.emitted.resolved((id, instance), operation)?;
                     let target = assembly.nodes(id)[instance].clone();

@@ -5,6 +5,7 @@
 //! - Only a small grid releases early. The blocks of the next kernel would take the places of a large one's.
 //! - A kernel that may poll never releases early. The next one could fill the device while it waits, and so keep out
 //!   the kernel that this one is polling for.
+//! - A kernel loads its first and its last parameter before the wait, so that the cache has them afterwards.
 //! - Every line stays where it was, for the compiler's messages and for profilers.
 
 use std::iter;
@@ -25,14 +26,25 @@ const FIRST_WITHOUT_LOCKSTEP: u32 = 70;
 /// An older one also has other rules for floats.
 const OLDEST: u32 = 20;
 
-const WAIT: &str = "{ griddepcontrol.wait;";
-
-pub(super) fn wait_and_release(small_grid: u32) -> String {
+/// The compiler keeps a load before the wait only if an instruction there needs it. This one never runs, since a grid is
+/// not empty. The registers have names that hide no parameter.
+fn preload(first: &str, last: &str) -> String {
     format!(
-        "{{ {{ .reg .b32 x, y, z; .reg .b64 blocks; .reg .pred is_small; \
+        "{{ .reg .b32 $sum_, $byte_; .reg .pred $never_; mov.u32 $sum_, %nctaid.x; \
+        ld.param.u8 $byte_, [{first}]; add.u32 $sum_, $sum_, $byte_; \
+        ld.param.u8 $byte_, [{last}]; add.u32 $sum_, $sum_, $byte_; \
+        setp.eq.u32 $never_, $sum_, 0; @$never_ pmevent 0; }}"
+    )
+}
+
+const WAIT: &str = "griddepcontrol.wait;";
+
+fn wait_and_release(small_grid: u32) -> String {
+    format!(
+        "{{ .reg .b32 x, y, z; .reg .b64 blocks; .reg .pred is_small; \
         mov.u32 x, %nctaid.x; mov.u32 y, %nctaid.y; mov.u32 z, %nctaid.z; \
         mul.lo.u32 y, y, z; mul.wide.u32 blocks, x, y; setp.le.u64 is_small, blocks, {small_grid}; \
-        griddepcontrol.wait; @is_small griddepcontrol.launch_dependents; }}"
+        {WAIT} @is_small griddepcontrol.launch_dependents; }}"
     )
 }
 
@@ -78,14 +90,16 @@ impl Outline<'_> {
             return Err(GridWait::Lockstep);
         }
 
-        let (mut edits, releasing) = (Vec::new(), wait_and_release(small_grid));
+        let openings =
+            Vec::from_iter(self.entries.iter().map(|it| ["{", &it.prologue(small_grid)].concat()));
+        let mut edits = Vec::new();
         if target < TARGET.0 {
             edits.push((word, TARGET.1));
             edits.extend(iter::zip(numbers, VERSION.1).filter(|_| version < VERSION.0));
         }
         edits.extend(self.functions.iter().flat_map(|(_, code)| coherent(code)));
-        for entry in &self.entries {
-            edits.push((entry.brace, entry.opening(&releasing)));
+        for (entry, opening) in iter::zip(&self.entries, &openings) {
+            edits.push((entry.brace, opening));
             edits.extend(entry.coherent());
         }
         Ok(edited(self.text, edits))
@@ -93,12 +107,16 @@ impl Outline<'_> {
 }
 
 impl<'a> Entry<'a> {
-    /// What replaces its opening brace.
-    pub(super) fn opening<'b>(&self, releasing: &'b str) -> &'b str {
-        match self.code.traits {
-            traits if traits.has(Trait::Cached) => "{",
-            traits if traits.has(Trait::Poll) => WAIT,
-            _ => releasing,
+    /// What follows its opening brace.
+    pub(super) fn prologue(&self, small_grid: u32) -> String {
+        let wait = match self.code.traits {
+            traits if traits.has(Trait::Cached) => return String::new(),
+            traits if traits.has(Trait::Poll) => WAIT.into(),
+            _ => wait_and_release(small_grid),
+        };
+        match self.params[..] {
+            [] => format!(" {wait}"),
+            [first @ last] | [first, .., last] => format!(" {} {wait}", preload(first, last)),
         }
     }
 

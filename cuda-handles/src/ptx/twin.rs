@@ -6,7 +6,7 @@
 
 use super::{
     outline::{Entry, Outline},
-    rewrite::{edited, wait_and_release},
+    rewrite::edited,
 };
 
 /// It follows the name of a twin's kernel, and is the name of its last parameter.
@@ -23,9 +23,8 @@ impl Outline<'_> {
         if self.is_for_debugger || self.text.contains(GATED) {
             return None;
         }
-        let releasing = wait_and_release(small_grid);
         let twins = self.entries.iter().filter(|entry| entry.can_have_twin());
-        let text = String::from_iter(twins.map(|entry| entry.twin(&releasing)));
+        let text = String::from_iter(twins.map(|entry| entry.twin(small_grid)));
         (!text.is_empty()).then_some(text)
     }
 }
@@ -36,14 +35,14 @@ impl Entry<'_> {
         !self.code.has_variables
     }
 
-    fn twin(&self, releasing: &str) -> String {
+    fn twin(&self, small_grid: u32) -> String {
         let comma = if self.params.is_empty() { "" } else { ", " };
         let list_end = format!("{comma}.param .u64 {GATED})");
         let mut name = format!("{}{GATED}", self.name);
         if self.list_end.is_none() {
             name.extend(["(", &list_end]);
         }
-        let opening = format!("{} {TEST}", self.opening(releasing));
+        let opening = format!("{{{} {TEST}", self.prologue(small_grid));
         let mut edits = vec![(self.name, &*name), (self.brace, &*opening)];
         edits.extend(self.list_end.map(|token| (token, &*list_end)));
         self.coherent().for_each(|edit| edits.push(edit));
