@@ -48,7 +48,7 @@ sanitize_tests() {
 }
 
 # After either of these groups memcheck itself is slow at every launch, so each gets a process of its own.
-conditional=(bodies:: conditional_facts:: conditionals:: edge_model:: foreign_steps:: nesting:: overlap::
+conditional=(bodies:: conditional_facts:: conditionals:: edge_model:: foreign_steps:: gates:: nesting:: overlap::
   overlap_races:: program_model:: program_refusals:: programs:: resuming:: scratch::)
 interop=(cache:: foreign_owners:: futures:: raw_graphs:: raw_handles:: traces::)
 # These assert which calls wait for a held stream, and memcheck changes that.
