@@ -1,6 +1,6 @@
 //! Random programs over buffers that overlap and alias, against an interpreter that runs their steps in order.
 
-use std::{env, ops::Range, sync::Arc};
+use std::{env, ops::Range, sync::Arc, thread};
 
 use cuda_graph::{
     flow::{Label, Sequence, Word},
@@ -368,7 +368,19 @@ fn check(t: &Rig, seed: u64, optimizes: bool) -> Result<usize> {
 #[test]
 fn optimized_programs_give_the_interpreters_bits_through_rebinds_and_resumes() {
     run_without_races(|t| {
-        let reordered = (0..120).map(|seed| check(t, seed, true)).sum::<Result<usize>>()?;
+        // The programs have kernels of one thread, so many can run at once.
+        let share = |first| {
+            let own = Rig {
+                stream: Stream::non_blocking(&t.context)?,
+                context: t.context.clone(),
+                kernels: t.kernels.clone(),
+            };
+            (first..120).step_by(8).map(|seed| check(&own, seed, true)).sum::<Result<usize>>()
+        };
+        let reordered = thread::scope(|scope| {
+            let threads = Vec::from_iter((0..8).map(|first| scope.spawn(move || share(first))));
+            threads.into_iter().map(|it| it.join().unwrap()).sum::<Result<usize>>()
+        })?;
         assert!((100..600).contains(&reordered), "{reordered} of 960 rebinds needed new edges");
         Ok(())
     });

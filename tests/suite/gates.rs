@@ -320,8 +320,8 @@ fn a_grid_that_grows_large_leaves_its_gate_unless_rebuilds_are_forbidden() {
         let (blocks, all) = (plan.parameter("blocks", 0u32), x.clone());
         let mut replay = plan.program(|p| {
             p.if_then(&t.word(1)?, |p| {
-                // SAFETY: each block has an element of its own.
                 p.add(move |v| {
+                    // SAFETY: each block has an element of its own.
                     Ok(unsafe { scale.launch(Grid::new(*v.get(blocks)?, 1), (&all, 2.0, LARGE)) })
                 })
             })

@@ -411,6 +411,8 @@ fn check_program(t: &Rig, seed: u64, counts: &mut BTreeMap<&'static str, usize>)
 fn check_programs(t: &Rig, seeds: std::ops::Range<u64>) -> Outcome {
     let mut counts = BTreeMap::new();
     for seed in seeds {
+        // With `--nocapture`, this names a program that does not end.
+        println!("seed {seed}");
         check_program(t, seed, &mut counts)?;
         // No program runs while the one before it is being released, so that a fault has one seed.
         flush()?;

@@ -26,24 +26,24 @@ const FIRST_WITHOUT_LOCKSTEP: u32 = 70;
 /// An older one also has other rules for floats.
 const OLDEST: u32 = 20;
 
+const WAIT: &str = "griddepcontrol.wait;";
+
 /// The compiler keeps a load before the wait only if an instruction there needs it. This one never runs, since a grid is
 /// not empty. The registers have names that hide no parameter.
 fn preload(first: &str, last: &str) -> String {
     format!(
-        "{{ .reg .b32 $sum_, $byte_; .reg .pred $never_; mov.u32 $sum_, %nctaid.x; \
-        ld.param.u8 $byte_, [{first}]; add.u32 $sum_, $sum_, $byte_; \
-        ld.param.u8 $byte_, [{last}]; add.u32 $sum_, $sum_, $byte_; \
-        setp.eq.u32 $never_, $sum_, 0; @$never_ pmevent 0; }}"
+        "{{ .reg .b32 $a_, $b_; .reg .pred $never_; ld.param.u8 $a_, [{first}]; ld.param.u8 $b_, [{last}]; \
+        and.b32 $a_, $a_, $b_; mov.u32 $b_, %nctaid.x; add.u32 $a_, $a_, $b_; \
+        setp.eq.u32 $never_, $a_, 0; @$never_ pmevent 0; }}"
     )
 }
 
-const WAIT: &str = "griddepcontrol.wait;";
-
+/// Each block pays for these instructions. So the count wraps at 2³² blocks, where an early release does no harm.
 fn wait_and_release(small_grid: u32) -> String {
     format!(
-        "{{ .reg .b32 x, y, z; .reg .b64 blocks; .reg .pred is_small; \
+        "{{ .reg .b32 x, y, z; .reg .pred is_small; \
         mov.u32 x, %nctaid.x; mov.u32 y, %nctaid.y; mov.u32 z, %nctaid.z; \
-        mul.lo.u32 y, y, z; mul.wide.u32 blocks, x, y; setp.le.u64 is_small, blocks, {small_grid}; \
+        mul.lo.u32 y, y, z; mul.lo.u32 x, x, y; setp.le.u32 is_small, x, {small_grid}; \
         {WAIT} @is_small griddepcontrol.launch_dependents; }}"
     )
 }

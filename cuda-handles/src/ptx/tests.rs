@@ -75,6 +75,8 @@ fn only_the_header_the_starts_of_kernels_and_noncoherent_loads_change() {
     assert!(
         start.ends_with("264; griddepcontrol.wait; @is_small griddepcontrol.launch_dependents; }")
     );
+    let before_wait = start.split_once("griddepcontrol").unwrap().0;
+    assert!(before_wait.contains("ld.param.u8 $a_, [p]; ld.param.u8 $b_, [q];"));
     let expected = [
         ".version 7.8",
         ".target sm_90, debug",
