@@ -190,7 +190,8 @@ fn kernels_that_did_not_load_with_the_context_are_reported_and_tried_again() -> 
 #[test]
 fn ptx_that_does_not_compile_with_its_waits_is_loaded_as_it_is() {
     on_sim(Options::default(), |t, sim| {
-        sim.fail_next("cuModuleLoadDataEx", CUresult::CUDA_ERROR_INVALID_PTX);
+        // With its twins, and without them.
+        (0..2).for_each(|_| sim.fail_next("cuModuleLoadDataEx", CUresult::CUDA_ERROR_INVALID_PTX));
         let fold = Module::from_ptx(&t.context, PTX)?.kernel::<(DevicePtr<u32>, u32)>("fold")?;
         let state = t.word(0)?;
         // SAFETY: one thread touches the one element.
