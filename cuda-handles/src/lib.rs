@@ -60,7 +60,7 @@ pub use crate::{
     },
     graph::{Attachment, Graph, GraphEditor, user_object::UserObject},
     memory::{DeviceMemory, PinnedMemory, ReadGuard, Reservation, WriteGuard},
-    module::{Function, Module, ParamInfo, Twin},
+    module::{Function, Module, ParamInfo, Twin, TwinId},
     ownership::{
         handle::Closed,
         owner::{Owner, OwnerId},

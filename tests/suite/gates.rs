@@ -158,7 +158,7 @@ fn work_that_cannot_stand_behind_a_gate_keeps_its_node_and_the_replay_says_why()
         })?;
         let lines = [
             "gate: 0 gates in the place of conditional nodes, and 0 loops",
-            "  if c0: it holds s0 \"plain\", and its kernel has no gated twin\n",
+            "  if c0: it holds s0 \"plain\", and its kernel has no twin\n",
             "  if c1: it holds s1, and it is cooperative\n",
             "  if c2: it holds s2, and it does not run as a kernel\n",
             "  if c3, while c4: its body has too many kernels, or too large ones\n",
@@ -192,7 +192,7 @@ fn an_older_gpu_or_driver_and_a_capture_have_conditional_nodes() {
         let state = t.word(1)?;
         let replay = taken(t, &state)?;
         let (graph, ()) = Graph::capture(&t.context, |it| Ok(replay.capture_into(it.stream())?))?;
-        assert!(graph.to_dot()?.contains("if/then") && !graph.to_dot()?.contains("$gated"));
+        assert!(graph.to_dot()?.contains("if/then") && !graph.to_dot()?.contains("gate c"));
         assert_eq!(t.after(&graph.instantiate()?, &state)?, [folded(1, 0..2)]);
         Ok(())
     });
@@ -266,13 +266,13 @@ fn a_rebind_patches_each_pass_and_one_to_a_kernel_without_a_twin_is_a_rebuild() 
             refused(
                 it.choose(other),
                 ErrorKind::UpdateRefused,
-                &["behind a gate", "no gated twin", "forbidden"],
+                &["behind a gate", "no twin", "forbidden"],
             );
             assert_eq!(it.result(t)?, folded(1, [3; 6]));
         }
         it.replay.allow_rebuilds(true);
         it.choose(other)?;
-        says(t, &it.replay, &["while c0: it holds s2, and its kernel has no gated twin"]);
+        says(t, &it.replay, &["while c0: it holds s2, and its kernel has no twin"]);
         assert_eq!(it.result(t)?, folded(1, [4; 6]));
         Ok(())
     });
@@ -371,7 +371,7 @@ fn a_module_with_no_room_for_a_gate_among_some_parameters_still_gets_its_waits()
         let fold = |value| unsafe { fold.launch(Grid::new(1, 1), (&state, value)) };
         let mut replay = Replay::builder(&t.context)
             .program(|p| p.run(fold(1)).and(p.if_then(&state, |p| p.run(fold(2)))))?;
-        says(t, &replay, &["no gated twin", "overlap: 1 of 2 edges"]);
+        says(t, &replay, &["no twin", "overlap: 1 of 2 edges"]);
         replay.launch(&t.stream)?;
         assert_eq!(state.to_vec()?, [folded(1, [1, 2])]);
         Ok(())

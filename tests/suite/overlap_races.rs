@@ -115,9 +115,11 @@ fn each_has_the_bits_of_its_steps_in_order() {
     });
 }
 
-/// It releases as it does when it is loaded, and does not wait.
+/// It releases as its twin does, and does not wait.
 fn mix_without_wait(t: &Rig) -> Result<MixKernel> {
-    let ptx = handles::with_waits(PTX, 1).unwrap().replace("griddepcontrol.wait;", "");
+    let ptx = handles::with_waits(PTX)
+        .unwrap()
+        .replace("griddepcontrol.wait;", "griddepcontrol.launch_dependents;");
     let kernel = Module::from_ptx_unchanged(&t.context, &ptx)?.kernel("mix")?;
     // SAFETY: this is untrue on purpose. The race is on words that no address depends on.
     Ok(unsafe { kernel.assume_waits() })

@@ -164,7 +164,7 @@ fn checkpoint_around_a_loop(
     let (paths, dot) = (paths_to(&replay, "affine")?, replay.to_dot()?);
     if optimizes && t.has_cuda(sys::Version::new(13, 0)) {
         assert_eq!(paths, [&[""; 2][..], &["do_while/body"; 4]].concat());
-        assert_eq!(paths_to(&replay, "affine$gated")?.len(), 5);
+        assert_eq!(dot.matches("behind gate c1\\nkernel affine").count(), 4);
     } else {
         assert_eq!(paths, ["checkpoint 1/then", "checkpoint 1/then > do_while/body"]);
         assert!(dot.contains("checkpoint 1\\nif\""), "{dot}");

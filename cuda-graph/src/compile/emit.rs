@@ -69,17 +69,22 @@ impl<'a> Emitter<'a> {
             _ => false,
         };
         let makes_kernels = overlap.is_some() && work.iter().any(waits);
-        let emitted = Emitted { nodes, description, conditions, overlap, gates: None, ends, edges };
+        let emitted = Emitted {
+            nodes,
+            description,
+            conditions,
+            overlap,
+            gates: None,
+            runs_twins: false,
+            ends,
+            edges,
+        };
         Ok(Self { program, work, recordings, makes_kernels, original: None, emitted })
     }
 
-    /// For a replay's own graph. Another could have several executables, which would share the gates. `earlier` is
-    /// the graph that it replaces.
-    pub(crate) fn choose_gates(
-        &mut self,
-        context: &Context,
-        earlier: Option<&Emitted>,
-    ) -> Result<()> {
+    /// For a replay's own graph, which runs twins and has gates. Another could have several executables, which would share
+    /// those. `earlier` is the graph that it replaces.
+    pub(crate) fn make_own(&mut self, context: &Context, earlier: Option<&Emitted>) -> Result<()> {
         let overlap = self
             .emitted
             .overlap
@@ -87,7 +92,7 @@ impl<'a> Emitter<'a> {
             .filter(|it| it.has_gates() && !self.program.conditions.is_empty());
         let earlier = earlier.and_then(|it| it.gates.as_ref());
         let choose = |overlap| Gates::new(context, (self.program, self.work), overlap, earlier);
-        self.emitted.gates = overlap.map(choose).transpose()?;
+        (self.emitted.gates, self.emitted.runs_twins) = (overlap.map(choose).transpose()?, true);
         Ok(())
     }
 
@@ -273,9 +278,15 @@ impl<'a> Emitter<'a> {
                     Some((_, original)) => original.nodes[id.0].is_made_kernel,
                     None => self.makes_kernels && Overlap::prefers_kernel(&operation.0.action),
                 };
-                let mut operation = self.emitted.placed(id, scope.gating, operation)?.into_owned();
+                let mut operation =
+                    self.emitted.placed(id, scope.gating, operation)?.into_operation();
                 if let Op::Helper(helper) = op {
                     operation = operation.label(helper.to_string());
+                }
+                if let (Some(ConditionIndex(gate)), Some(_)) = (scope.gating.gate, self.original) {
+                    let name =
+                        operation.0.label.as_deref().map_or_else(|| op.to_string(), String::from);
+                    operation = operation.label(format!("{name}, behind gate c{gate}"));
                 }
                 self.overlap(graph, (id, &operation.0.action), &mut after, waits);
                 add(graph, root, after, operation)

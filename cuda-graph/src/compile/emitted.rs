@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     base::id::{GraphId, Slot},
-    op::{Condition, Operation},
+    op::{Action, Condition, KernelAction, Operation},
     passes::MAX_GUARD_COST,
     program::{Dependency, NodeId},
 };
@@ -45,10 +45,29 @@ pub(crate) struct Emitted {
     pub(super) conditions: Vec<Option<Condition>>,
     pub(crate) overlap: Option<Overlap>,
     pub(crate) gates: Option<Gates>,
+    /// Only a replay's own graph does. The nodes of a capture are its maker's to read and update.
+    pub(super) runs_twins: bool,
     /// The outermost nodes that nothing follows.
     pub(crate) ends: Vec<Slot>,
     /// For a drawing: the graph's edges, each with the program's.
     pub(crate) edges: Vec<([Slot; 2], (Dependency, NodeId))>,
+}
+
+/// The work that a node is given.
+pub(crate) struct Resolved<'a> {
+    pub(crate) operation: Cow<'a, Operation>,
+    /// What runs in the place of its kernel. It stands apart, so that a patch need not clone the operation.
+    pub(crate) twin: Option<KernelAction>,
+}
+
+impl Resolved<'_> {
+    pub(crate) fn into_operation(self) -> Operation {
+        let mut operation = self.operation.into_owned();
+        if let Some(twin) = self.twin {
+            operation.0.action = Action::Kernel(twin);
+        }
+        operation
+    }
 }
 
 impl Emitted {
@@ -58,12 +77,12 @@ impl Emitted {
         &self,
         (node, instance): (NodeId, usize),
         operation: &'a Operation,
-    ) -> Result<Cow<'a, Operation>> {
+    ) -> Result<Resolved<'a>> {
         let Instance { gating, starts_early, .. } = self.nodes[node.0].instances[instance];
-        let operation = self.placed(node, gating, operation)?;
-        match operation.0.action.as_kernel().map(|kernel| kernel.wait()) {
+        let resolved = self.placed(node, gating, operation)?;
+        match resolved.operation.0.action.as_kernel().map(|kernel| kernel.wait()) {
             Some(wait) if starts_early && wait != GridWait::First => Err(starts_too_early(wait)),
-            _ => Ok(operation),
+            _ => Ok(resolved),
         }
     }
 
@@ -95,23 +114,28 @@ impl Emitted {
         node: NodeId,
         gating: Gating,
         operation: &'a Operation,
-    ) -> Result<Cow<'a, Operation>> {
-        let mut operation = Cow::Borrowed(operation);
-        if self.nodes[node.0].is_made_kernel
-            && let Some(overlap) = &self.overlap
-        {
+    ) -> Result<Resolved<'a>> {
+        let (mut operation, is_made_kernel) =
+            (Cow::Borrowed(operation), self.nodes[node.0].is_made_kernel);
+        if is_made_kernel && let Some(overlap) = &self.overlap {
             overlap.as_kernel(operation.to_mut());
         }
-        if self.conditions.is_empty() {
-            return Ok(operation);
-        }
-        if let Some(gates) = &self.gates {
-            gates.apply(node, gating, &mut operation)?;
-        }
-        if operation.0.uses.conditions().next().is_some() {
+        let gate = self.gates.as_ref().and_then(|gates| gates.apply(node, gating, &mut operation));
+        if !self.conditions.is_empty() && operation.0.uses.conditions().next().is_some() {
             operation.to_mut().0.resolve(self.description, &self.conditions);
         }
-        Ok(operation)
+        let Some(overlap) = self.overlap.as_ref().filter(|_| self.runs_twins) else {
+            return Ok(Resolved { operation, twin: None });
+        };
+        // A copy or a fill that can run as a twin is a plain kernel to the graph, so that it can go on to any size.
+        if (is_made_kernel || gate.is_some())
+            && let Some(launch) = operation.0.action.stand_in()
+        {
+            operation.to_mut().0.action = Action::Kernel(launch);
+        }
+        let can_be_twin = gate.is_some() || operation.0.action.as_kernel().is_some();
+        let twin = if can_be_twin { overlap.as_twin(&operation, gate)? } else { None };
+        Ok(Resolved { operation, twin })
     }
 }
 

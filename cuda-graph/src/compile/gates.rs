@@ -71,14 +71,14 @@ impl Gates {
         Ok(Self { forms, is_helper, words })
     }
 
-    /// Puts the work of `node` behind its gate, and has a helper set the gates among its conditions.
+    /// Has a helper read its gate, and set those among its conditions. For a step, returns the gate that its twin must read.
     pub(super) fn apply(
         &self,
         node: NodeId,
         gating: Gating,
         operation: &mut Cow<'_, Operation>,
-    ) -> Result<()> {
-        let Some(words) = &self.words else { return Ok(()) };
+    ) -> Option<CUdeviceptr> {
+        let words = self.words.as_ref()?;
         let address =
             |it: ConditionIndex| words.address() + (it.0 * size_of::<u32>()) as CUdeviceptr;
         let as_gate = |condition: ConditionIndex| match self.forms[condition.0] {
@@ -86,14 +86,13 @@ impl Gates {
             Form::Unrolled(_) if gating.sets_condition => None,
             Form::Gate | Form::Unrolled(_) => Some(address(condition)),
         };
-        match gating.gate.map(address) {
-            gate if self.is_helper[node.0] => {
-                helper::give_gates(&mut operation.to_mut().0, gate, as_gate)
-            }
-            Some(gate) => operation.to_mut().0.put_behind(gate, words.context())?,
-            None => return Ok(()),
+        let (gate, is_helper) = (gating.gate.map(address), self.is_helper[node.0]);
+        if is_helper {
+            helper::give_gates(&mut operation.to_mut().0, gate, as_gate);
         }
-        operation.to_mut().0.uses.keep(Field::Whole, words.owner());
-        Ok(())
+        if is_helper || gate.is_some() {
+            operation.to_mut().0.uses.keep(Field::Whole, words.owner());
+        }
+        gate.filter(|_| !is_helper)
     }
 }

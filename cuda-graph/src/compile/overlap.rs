@@ -5,7 +5,10 @@
 
 use std::fmt;
 
-use cuda_handles::{GridWait, Result, sys::Version};
+use cuda_handles::{
+    GridWait, Result,
+    sys::{CUdevice_attribute as Attribute, CUdeviceptr, Version},
+};
 
 use crate::{
     device::{builtin::Kernels, context::Context},
@@ -17,6 +20,9 @@ const FIRST_IN_BODIES: Version = Version::new(13, 0);
 
 /// A longer copy or fill is left to the driver, since its edges are a smaller part of its time.
 const MAX_KERNEL_BYTES: usize = 64 << 10;
+
+/// In a grid that releases early.
+const BLOCKS_PER_MULTIPROCESSOR: u32 = 2;
 
 /// Why an edge stays an ordinary one.
 #[derive(Clone, Copy)]
@@ -40,7 +46,12 @@ pub(crate) struct Overlap {
 
 impl Overlap {
     pub(crate) fn of(context: &Context) -> Result<Option<Self>> {
-        let Some(small_grid) = context.handle().small_grid()? else { return Ok(None) };
+        if !context.handle().overlaps_kernels()? {
+            return Ok(None);
+        }
+        let multiprocessors =
+            context.handle().attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        let small_grid = multiprocessors.unsigned_abs() * BLOCKS_PER_MULTIPROCESSOR;
         let in_bodies = context.handle().driver().version() >= FIRST_IN_BODIES;
         Ok(Some(Self { small_grid, in_bodies, kernels: context.kernels()?.clone() }))
     }
@@ -58,6 +69,15 @@ impl Overlap {
     /// For a node that was made so. It stays a kernel at any size, or else a change of size would need a new graph.
     pub(super) fn as_kernel(&self, operation: &mut Operation) {
         operation.0.run_by(&self.kernels);
+    }
+
+    #[inline]
+    pub(super) fn as_twin(
+        &self,
+        operation: &Operation,
+        gate: Option<CUdeviceptr>,
+    ) -> Result<Option<KernelAction>> {
+        operation.0.as_twin(gate, self.small_grid, self.kernels.fill.module().context())
     }
 
     /// How many small grids it has blocks for.

@@ -73,7 +73,7 @@ impl Executable {
         if self.inherits_priorities || matches!(new.action, Action::Copy(_) | Action::Fill(_)) {
             new.action.succeed(&self.nodes.state(node)?.current().action, self.handle.context())?;
         }
-        self.set_params(node, &new).map(|state| state.patch = Some(new))?;
+        self.set_params(node, &new, None).map(|state| state.patch = Some(new))?;
         self.nodes.spans.touch(node.slot.index());
         if self.accumulator.is_due {
             let patches = self.nodes.table.states().filter_map(|(_, state)| state.patch.as_ref());
@@ -85,17 +85,28 @@ impl Executable {
 
     /// As [`update_node`](Self::update_node), for a caller that keeps the operation itself, and so
     /// never reads or partly changes the node, and gives each launch its spans. That is not a copy with a
-    /// unified operand.
-    pub(crate) fn update_node_from(&mut self, node: &Node, new: &Operation) -> Result<()> {
-        self.set_params(node, &new.0)
+    /// unified operand. `twin` is what [`OperationData::as_twin`] has given for its kernel.
+    pub(crate) fn update_node_from(
+        &mut self,
+        node: &Node,
+        new: &Operation,
+        twin: Option<&KernelAction>,
+    ) -> Result<()> {
+        self.set_params(node, &new.0, twin)
             .map(drop)
             .map_err(|error| node.name.blame(error, "update", "an executable"))
     }
 
-    fn set_params(&mut self, node: &Node, new: &OperationData) -> Result<&mut State> {
+    #[inline(always)]
+    fn set_params(
+        &mut self,
+        node: &Node,
+        new: &OperationData,
+        twin: Option<&KernelAction>,
+    ) -> Result<&mut State> {
         match &new.action {
             Action::Host(callback) => self.set_callback(node, new, callback),
-            _ => self.set_params_as_given(node, new),
+            _ => self.set_params_as_given(node, new, twin),
         }
     }
 
@@ -108,14 +119,19 @@ impl Executable {
         callback: &Callback,
     ) -> Result<&mut State> {
         let own = OperationData { action: Action::Host(callback.separate()), ..new.clone() };
-        self.set_params_as_given(node, &own)
+        self.set_params_as_given(node, &own, None)
     }
 
-    fn set_params_as_given(&mut self, node: &Node, new: &OperationData) -> Result<&mut State> {
+    fn set_params_as_given(
+        &mut self,
+        node: &Node,
+        new: &OperationData,
+        twin: Option<&KernelAction>,
+    ) -> Result<&mut State> {
         let (state, context) = (self.nodes.state(node)?, self.handle.context());
         let old = &state.current().action;
         new.check(context)?;
-        let kernel = new.action.as_kernel();
+        let kernel = twin.or(new.action.as_kernel());
         let is_routine = new.can_simply_follow(state.current());
         if !is_routine {
             refusal::check_node_change(state, new, &self.options)?;

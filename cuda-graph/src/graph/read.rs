@@ -128,7 +128,7 @@ impl<'a> Reader<'a> {
             if p.func.is_null() {
                 driver.cuKernelGetFunction(&mut p.func, p.kern)?;
             }
-            let function = RawFunction(p.func, GridWait::MachineCode);
+            let function = RawFunction(p.func, GridWait::MachineCode, None);
             let is_cooperative =
                 attribute(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE)?.cooperative != 0;
             // A cooperative node is given its arguments one by one, and so needs them all.

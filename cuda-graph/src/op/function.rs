@@ -4,7 +4,7 @@
 use std::{ffi::CStr, ptr};
 
 use cuda_handles::{
-    Context, Function, GridWait, ParamInfo, Result,
+    Context, Function, GridWait, ParamInfo, Result, TwinId,
     sys::{CUdevice_attribute, CUfunction, CUfunction_attribute as Attribute, Driver},
 };
 
@@ -12,7 +12,11 @@ use crate::base::grid::{BlockLimits, Dim3};
 
 /// It keeps nothing alive. Each `unsafe` method asks that the kernel is alive and of `context`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct RawFunction(pub(crate) CUfunction, pub(crate) GridWait);
+pub(crate) struct RawFunction(
+    pub(crate) CUfunction,
+    pub(crate) GridWait,
+    pub(crate) Option<TwinId>,
+);
 
 // SAFETY: the driver's functions are not tied to a thread.
 unsafe impl Send for RawFunction {}
@@ -22,7 +26,7 @@ unsafe impl Sync for RawFunction {}
 impl RawFunction {
     #[inline]
     pub(crate) fn of(function: &Function) -> Self {
-        Self(function.as_raw(), function.grid_wait())
+        Self(function.as_raw(), function.grid_wait(), function.twin_id())
     }
 
     #[inline]

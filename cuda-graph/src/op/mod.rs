@@ -10,7 +10,6 @@ mod enqueue;
 mod event;
 mod fill;
 mod function;
-mod gated;
 mod host;
 mod idle;
 mod kernel;
@@ -22,6 +21,7 @@ mod params;
 mod pattern;
 mod stand_in;
 mod transfer;
+mod twin;
 mod uses;
 
 pub(crate) use self::{
@@ -30,11 +30,11 @@ pub(crate) use self::{
     copy::{CopyAction, Operand, Pitched, Steps, memory_kind},
     data::{NodeLabel, OperationBox, OperationData, Version},
     function::RawFunction,
-    gated::Ungated,
     kernel_action::{Attributes, KernelAction},
     node_params::attribute_values,
     pattern::{FillAction, Pattern},
     transfer::{CopyUse, lower},
+    twin::Ungated,
     uses::{Field, Hold, Uses},
 };
 pub use self::{

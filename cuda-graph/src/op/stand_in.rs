@@ -19,7 +19,7 @@ fn is_on_device(operand: &Operand) -> bool {
 
 impl Action {
     /// The launch that stands in for a copy or a fill that the driver does not run.
-    pub(super) fn stand_in(&self) -> Option<KernelAction> {
+    pub(crate) fn stand_in(&self) -> Option<KernelAction> {
         match self {
             Self::Copy(copy) => copy.stand_in(),
             Self::Fill(fill) => fill.stand_in(),

@@ -38,10 +38,8 @@ impl Assembly {
         let (mut graph, mut emitter) =
             (Graph::bare(&description.context)?, description.emitter(program, work)?);
         match purpose {
-            Purpose::First => emitter.choose_gates(&description.context, None)?,
-            Purpose::Rebuild(it) => {
-                emitter.choose_gates(&description.context, Some(&it.emitted))?
-            }
+            Purpose::First => emitter.make_own(&description.context, None)?,
+            Purpose::Rebuild(it) => emitter.make_own(&description.context, Some(&it.emitted))?,
             Purpose::Drawing(it) => emitter.repeat(&it.graph.definition, &it.emitted),
         }
         graph.edit(|graph, root| emitter.emit(graph, root, &[]))?;

@@ -284,9 +284,8 @@ impl Running {
                         self.assembly.emitted.expect_short(node, operation)?;
                     }
                     for (instance, target) in self.assembly.nodes(node).iter().enumerate() {
-                        let operation =
-                            self.assembly.emitted.resolved((node, instance), operation)?;
-                        self.exec.update_node_from(target, &operation)?;
+                        let new = self.assembly.emitted.resolved((node, instance), operation)?;
+                        self.exec.update_node_from(target, &new.operation, new.twin.as_ref())?;
                     }
                 }
                 Task::None => {}
@@ -315,7 +314,7 @@ impl Running {
                 for instance in 0..assembly.nodes(id).len() {
                     let operation = assembly.emitted.resolved((id, instance), operation)?;
                     let target = assembly.nodes(id)[instance].clone();
-                    assembly.graph.update_node(&target, operation.into_owned())?;
+                    assembly.graph.update_node(&target, operation.into_operation())?;
                 }
             }
             Task::None => {}

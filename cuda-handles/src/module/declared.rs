@@ -2,7 +2,10 @@
 
 use std::{collections::HashMap, ffi::CStr};
 
-use super::image::{ELF_MAGIC, field};
+use super::{
+    TwinId,
+    image::{ELF_MAGIC, field},
+};
 use crate::ptx::{GridWait, Outline};
 
 #[derive(Debug, Default)]
@@ -12,7 +15,7 @@ pub(super) struct Declared {
     /// The one shape of block that it was compiled for.
     pub(super) block: Option<[u32; 3]>,
     pub(super) wait: GridWait,
-    pub(super) has_twin: bool,
+    pub(super) twin: Option<TwinId>,
     /// Its PTX, for the questions that are seldom asked.
     pub(super) text: Option<Box<str>>,
 }
@@ -54,11 +57,12 @@ impl Declarations {
 
     pub(super) fn of_ptx(outline: &Outline<'_>, loaded: Loaded) -> Self {
         let left_alone = if let Loaded::AsItIs(why) = loaded { Some(why) } else { None };
-        let kernels = outline.entries.iter().map(|entry| {
+        let kernels = outline.entries.iter().enumerate().map(|(index, entry)| {
             let (params, wait) = (entry.params.len(), entry.wait(left_alone));
             let has_twin = loaded == Loaded::WithTwins && entry.can_have_twin();
+            let twin = u16::try_from(index).ok().filter(|_| has_twin).map(TwinId);
             let text = Some(entry.text.into());
-            (entry.name.into(), Declared { params, block: entry.block, wait, has_twin, text })
+            (entry.name.into(), Declared { params, block: entry.block, wait, twin, text })
         });
         let has_globals = outline.has_writable_globals();
         Self { kernels: kernels.collect(), has_globals, wait: GridWait::Unreadable }

@@ -9,7 +9,7 @@ use std::{
 
 use cuda_sys::{CUfunc_st, CUfunction, CUfunction_attribute, Driver};
 
-use super::{Module, ParamInfo};
+use super::{Module, ParamInfo, TwinId};
 use crate::{
     base::{
         custody::{Custody, expect_handle},
@@ -30,6 +30,7 @@ struct Inner {
     name: Box<str>,
     params: Vec<ParamInfo>,
     wait: GridWait,
+    twin: Option<TwinId>,
     module: Module,
 }
 
@@ -57,12 +58,13 @@ impl Module {
                     None => ParamInfo::of_unknown(driver, raw),
                 }
             }?;
-            if declared.is_some_and(|declared| declared.has_twin) {
+            let twin = declared.and_then(|declared| declared.twin);
+            if let Some(id) = twin {
                 // SAFETY: the context is current, and these are the name and the parameters of `raw`.
-                unsafe { self.find_twin(driver, raw, name, &params) }?;
+                unsafe { self.find_twin(driver, (raw, id), name, &params) }?;
             }
             let wait = declared.map_or(self.0.declared.wait, |declared| declared.wait);
-            Ok(Inner { raw: Raw(raw), name: name.into(), params, wait, module: self.clone() })
+            Ok(Inner { raw: Raw(raw), name: name.into(), params, wait, twin, module: self.clone() })
         };
         let context = self.context();
         let inner = context
@@ -94,7 +96,14 @@ impl Function {
                 (CStr::from_ptr(name).to_string_lossy(), ParamInfo::of_unknown(driver, raw)?);
             let (module, wait) =
                 (Module::foreign(context, Raw(module), ownership), GridWait::MachineCode);
-            Ok(Self(Arc::new(Inner { raw: Raw(raw), name: name.into(), params, wait, module })))
+            Ok(Self(Arc::new(Inner {
+                raw: Raw(raw),
+                name: name.into(),
+                params,
+                wait,
+                twin: None,
+                module,
+            })))
         };
         context.enter_relaxed(inspect).map_err(|error| error.reporting("take a raw kernel"))
     }
@@ -122,6 +131,13 @@ impl Function {
         self.0.wait
     }
 
+    /// For [`Module::twin_of`].
+    #[doc(hidden)]
+    #[inline]
+    pub fn twin_id(&self) -> Option<TwinId> {
+        self.0.twin
+    }
+
     /// The same kernel, taken to wait before it touches memory. Nothing in this crate relies on that.
     #[doc(hidden)]
     #[must_use]
@@ -129,7 +145,7 @@ impl Function {
         let (raw, wait) = (Raw(self.as_raw()), GridWait::First);
         let (name, params, module) =
             (self.name().into(), self.params().into(), self.module().clone());
-        Self(Arc::new(Inner { raw, name, params, wait, module }))
+        Self(Arc::new(Inner { raw, name, params, wait, twin: self.0.twin, module }))
     }
 
     /// One of the kernel's attributes.

@@ -10,6 +10,7 @@ mod twin;
 use std::{
     ffi::{CStr, c_void},
     ptr,
+    sync::OnceLock,
 };
 
 use cuda_sys::{
@@ -20,7 +21,11 @@ use self::{
     declared::{Declarations, Loaded},
     twin::Twins,
 };
-pub use self::{function::Function, params::ParamInfo, twin::Twin};
+pub use self::{
+    function::Function,
+    params::ParamInfo,
+    twin::{Twin, TwinId},
+};
 use crate::{
     base::{
         error::{Error, ErrorKind, Result, recoverably},
@@ -134,15 +139,10 @@ fn blame(error: Error) -> Error {
 }
 
 impl Context {
-    /// The most blocks of a kernel that lets the next start at once. It is `None` if the device starts none early.
+    /// Whether the device can start a kernel beside the one before it.
     #[doc(hidden)]
-    pub fn small_grid(&self) -> Result<Option<u32>> {
-        const BLOCKS_PER_MULTIPROCESSOR: u32 = 2;
-        if self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? < 9 {
-            return Ok(None);
-        }
-        let count = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-        Ok(Some(count.unsigned_abs() * BLOCKS_PER_MULTIPROCESSOR))
+    pub fn overlaps_kernels(&self) -> Result<bool> {
+        Ok(self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? >= 9)
     }
 }
 
@@ -152,32 +152,31 @@ impl Module {
     /// # Errors
     /// [`ErrorKind::InvalidModule`], with the JIT compiler's log.
     pub fn from_ptx(context: &Context, ptx: &str) -> Result<Self> {
-        Self::load_ptx(context, ptx, Err(GridWait::NotAskedFor)).map_err(blame)
+        Self::load_ptx(context, ptx, Some(GridWait::NotAskedFor)).map_err(blame)
     }
 
     /// As [`from_ptx`](Self::from_ptx), and gives the kernels a wait for those before them and a [`Twin`] where it can.
     #[doc(hidden)]
     pub fn from_ptx_with_waits(context: &Context, ptx: &str) -> Result<Self> {
-        let load =
-            |grid: Option<u32>| Self::load_ptx(context, ptx, grid.ok_or(GridWait::OldDevice));
-        context.small_grid().and_then(load).map_err(blame)
+        let load = |can: bool| Self::load_ptx(context, ptx, (!can).then_some(GridWait::OldDevice));
+        context.overlaps_kernels().and_then(load).map_err(blame)
     }
 
-    /// `small_grid` is what the text is rewritten for, or why it is not.
-    fn load_ptx(context: &Context, ptx: &str, small_grid: Result<u32, GridWait>) -> Result<Self> {
+    /// `left_alone` says why the text is not to be rewritten, if it is not.
+    fn load_ptx(context: &Context, ptx: &str, left_alone: Option<GridWait>) -> Result<Self> {
         let text = text_of(ptx)?;
         // SAFETY: both are text with the same start, which the driver parses up to the terminator that `load` adds.
         let load = |text: &str, declared| unsafe { Self::load(context, text.as_bytes(), declared) };
         let Some(outline) = &Outline::of(text) else {
             return load(text, Declarations::unknown(GridWait::Unreadable));
         };
-        let (new, small_grid) = match small_grid.and_then(|it| Ok((outline.with_waits(it)?, it))) {
+        let new = match left_alone.map_or_else(|| outline.with_waits(), Err) {
             Ok(rewritten) => rewritten,
             Err(why) => return load(text, Declarations::of_ptx(outline, Loaded::AsItIs(why))),
         };
         let can_have_twins = context.driver().version() >= FIRST_WITH_TWINS;
-        let twins = can_have_twins.then(|| outline.twins(small_grid)).flatten();
-        // A kernel may have no room for one more parameter.
+        let twins = can_have_twins.then(|| outline.twins()).flatten();
+        // A kernel may have no room for more parameters.
         let with_twins = twins.map(|twins| (new.clone() + &twins, Loaded::WithTwins));
         for (new, loaded) in with_twins.into_iter().chain([(new, Loaded::WithWaits)]) {
             match recoverably(|| load(&new, Declarations::of_ptx(outline, loaded))) {
@@ -207,14 +206,21 @@ impl Module {
         // Aligned for the binary formats, and terminated for text.
         let mut words = vec![0u64; image.len() / 8 + 1];
         bytemuck::cast_slice_mut(&mut words)[..image.len()].copy_from_slice(image);
-        let has_twins = declared.kernels.values().any(|kernel| kernel.has_twin);
+        let has_twins = declared.kernels.values().any(|kernel| kernel.twin.is_some());
         let raw = context.reclaiming(|| {
             // SAFETY: the caller's promise.
             context
                 .enter_relaxed(|driver| unsafe { load(driver, words.as_ptr().cast(), has_twins) })
         })?;
         let (image_bytes, ownership, context) = (image.len(), Ownership::MADE, context.clone());
-        let twins = Twins::default();
+        let ids = declared.kernels.values().filter_map(|kernel| kernel.twin);
+        let twins = ids
+            .map(|id| id.0)
+            .max()
+            .into_iter()
+            .flat_map(|last| 0..=last)
+            .map(|_| OnceLock::new())
+            .collect();
         Ok(Self(Handle::new(Inner { raw, image_bytes, ownership, context, declared, twins })))
     }
 

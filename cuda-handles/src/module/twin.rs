@@ -1,27 +1,28 @@
-//! The gated twins of a module's kernels, which `ptx/twin.rs` has written.
+//! The twins of a module's kernels, which `ptx/twin.rs` has written.
 #![allow(unsafe_code)]
 
-use std::{collections::HashMap, ffi::CString, ptr, sync::Mutex};
+use std::{ffi::CString, ptr, sync::OnceLock};
 
 use cuda_sys::{CUfunc_st, CUfunction, CUfunction_attribute as Attribute, Driver};
 
 use super::{Inner, Module, ParamInfo};
 use crate::{
-    base::{error::Result, sync::lock},
+    base::error::Result,
     ownership::{
         handle::{Boxed, Raw},
         owner::Owner,
     },
-    ptx::GATED,
+    ptx::TWIN,
 };
 
-/// A kernel that does what another does, unless the word that its further parameter points to is zero. It lives as
-/// long as its module.
+/// A kernel that does what another does, and has two more parameters. It does nothing if the first points to a word that
+/// is zero, and lets the next kernel start early if the second, a `u32`, is 1. It lives as long as its module.
 #[doc(hidden)]
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Twin {
     raw: Raw<CUfunc_st>,
-    /// Where that parameter lies. The others lie where they do in the original.
+    original: Raw<CUfunc_st>,
+    /// Where the first of those lies. The original's lie where they do there.
     pub gate_offset: usize,
     /// The most that a block can have. The twin may need more registers than the original.
     pub threads: u32,
@@ -29,15 +30,21 @@ pub struct Twin {
     pub shared_bytes: u32,
 }
 
+/// The place of a kernel in its module's text.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TwinId(pub(super) u16);
+
 impl Twin {
     /// The driver's handle.
+    #[inline]
     pub fn as_raw(&self) -> CUfunction {
         self.raw.0
     }
 }
 
-/// By the address of the original, for the kernels that have been taken from a module.
-pub(super) type Twins = Mutex<HashMap<usize, Twin>>;
+/// By [`TwinId`], for the kernels that have been taken from a module.
+pub(super) type Twins = Box<[OnceLock<Twin>]>;
 
 impl Module {
     /// A twin is found along with its original, so that the driver loads both at a time that the caller has chosen.
@@ -47,14 +54,15 @@ impl Module {
     pub(super) unsafe fn find_twin(
         &self,
         driver: &Driver,
-        original: CUfunction,
+        (original, id): (CUfunction, TwinId),
         name: &str,
         params: &[ParamInfo],
     ) -> Result<()> {
-        if lock(&self.0.twins).contains_key(&original.addr()) {
+        let place = &self.0.twins[usize::from(id.0)];
+        if place.get().is_some() {
             return Ok(());
         }
-        let symbol = CString::new([name, GATED].concat()).expect("the original's name has no NUL");
+        let symbol = CString::new([name, TWIN].concat()).expect("the original's name has no NUL");
         let (mut raw, mut limits) = (ptr::null_mut(), [0; 2]);
         let attributes = [
             Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
@@ -66,21 +74,28 @@ impl Module {
             for (limit, attribute) in limits.iter_mut().zip(attributes) {
                 driver.cuFuncGetAttribute(limit, attribute, raw)?;
             }
-            ParamInfo::until(driver, raw, |own| own.len() > params.len())?
+            ParamInfo::until(driver, raw, |own| own.len() == params.len() + 2)?
         };
         // A longer list can lie elsewhere in the constant bank, which moves a parameter that has a large alignment.
-        if let Some(&[gate]) = own.strip_prefix(params) {
+        if let Some(&[gate, _]) = own.strip_prefix(params) {
             let [threads, shared_bytes] = limits.map(i32::unsigned_abs);
-            let twin = Twin { raw: Raw(raw), gate_offset: gate.offset, threads, shared_bytes };
-            lock(&self.0.twins).insert(original.addr(), twin);
+            let (raw, original) = (Raw(raw), Raw(original));
+            place.get_or_init(|| Twin {
+                raw,
+                original,
+                gate_offset: gate.offset,
+                threads,
+                shared_bytes,
+            });
         }
         Ok(())
     }
 
     /// If `owner` is that of the module of `kernel`, the twin of that.
     #[doc(hidden)]
-    pub fn twin_of(owner: &Owner, kernel: CUfunction) -> Option<Twin> {
+    #[inline]
+    pub fn twin_of(owner: &Owner, kernel: CUfunction, id: TwinId) -> Option<&Twin> {
         let module = owner.value().downcast_ref::<Boxed<Inner>>()?;
-        lock(&module.twins).get(&kernel.addr()).cloned()
+        module.twins.get(usize::from(id.0))?.get().filter(|twin| twin.original.0 == kernel)
     }
 }

@@ -166,12 +166,6 @@ unsafe impl<T> Send for Raw<T> {}
 // SAFETY: as for `Send`.
 unsafe impl<T> Sync for Raw<T> {}
 
-impl<T> Clone for Raw<T> {
-    fn clone(&self) -> Self {
-        Self(self.0)
-    }
-}
-
 impl<T> fmt::Debug for Raw<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)

@@ -1,4 +1,4 @@
-//! Reads PTX, and gives its kernels the wait that lets them start early, and gated twins. Nothing here calls the driver.
+//! Reads PTX, and gives its kernels the wait that lets them start early, and twins. Nothing here calls the driver.
 //!
 //! The reader knows every directive, but only those instructions that matter to it, so a later PTX version reads
 //! too. It takes time in proportion to the text, and does not recurse. Whatever it cannot read in full is
@@ -18,11 +18,11 @@ mod wait;
 mod writes;
 
 pub use self::wait::GridWait;
-pub(crate) use self::{outline::Outline, twin::GATED, writes::unwritten_params};
+pub(crate) use self::{outline::Outline, twin::TWIN, writes::unwritten_params};
 
 /// What a module of this text is loaded from on a GPU that can overlap kernels, or why that is the text itself.
 #[doc(hidden)]
-pub fn with_waits(ptx: &str, small_grid: u32) -> Result<String, GridWait> {
+pub fn with_waits(ptx: &str) -> Result<String, GridWait> {
     let outline = Outline::of(ptx).ok_or(GridWait::Unreadable)?;
-    Ok(outline.with_waits(small_grid)? + &outline.twins(small_grid).unwrap_or_default())
+    Ok(outline.with_waits()? + &outline.twins().unwrap_or_default())
 }

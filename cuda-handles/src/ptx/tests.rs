@@ -42,7 +42,7 @@ $L__begin:
 fn wait_of(header: &str, functions: &str, body: &str) -> GridWait {
     let text = format!("{header}{functions}.entry k(.param .u64 p) {{ {body} }}");
     let outline = Outline::of(&text).unwrap();
-    outline.entries[0].wait(outline.with_waits(8).err())
+    outline.entries[0].wait(outline.with_waits().err())
 }
 
 /// All that is read of a text, and the tokens of what it becomes.
@@ -52,7 +52,7 @@ fn findings(text: &str) -> Option<String> {
         .entries
         .iter()
         .map(|it| (it.name, &it.params, it.block, it.wait(None), unwritten_params(it.text)));
-    let rewritten = outline.with_waits(8).map(|it| Vec::from_iter(Tokens { rest: &it }).join(" "));
+    let rewritten = outline.with_waits().map(|it| Vec::from_iter(Tokens { rest: &it }).join(" "));
     Some(format!("{:?}", (Vec::from_iter(entries), outline.has_writable_globals(), rewritten)))
 }
 
@@ -67,21 +67,15 @@ fn comments_strings_and_bodies_declare_nothing() {
 
 #[test]
 fn only_the_header_the_starts_of_kernels_and_noncoherent_loads_change() {
-    let new = with_waits(SAMPLE, 264).unwrap();
+    let new = with_waits(SAMPLE).unwrap();
     assert_eq!(new.lines().count(), SAMPLE.lines().count());
     let changed = new.lines().zip(SAMPLE.lines()).filter(|(new, old)| new != old);
     let changed = Vec::from_iter(changed.map(|(new, _)| new.trim()));
-    let start = changed[3];
-    assert!(
-        start.ends_with("264; griddepcontrol.wait; @is_small griddepcontrol.launch_dependents; }")
-    );
-    let before_wait = start.split_once("griddepcontrol").unwrap().0;
-    assert!(before_wait.contains("ld.param.u8 $a_, [p]; ld.param.u8 $b_, [q];"));
     let expected = [
         ".version 7.8",
         ".target sm_90, debug",
         "ld.global.L2::128B.v2.f32 {%f1, %f2}, [%rd1+-8];",
-        start,
+        "{ griddepcontrol.wait;",
         "ld .global  .u32 %r1, [%rd1];",
         "{ .reg .pred t; @!t bra DONE; ld.global.u32 %r2, [%rd1]; DONE: }",
         ".entry second{ griddepcontrol.wait;ld.volatile.u32 %r, [%rd];}",
@@ -91,38 +85,43 @@ fn only_the_header_the_starts_of_kernels_and_noncoherent_loads_change() {
 
 #[test]
 fn a_twin_has_the_code_of_its_kernel_behind_the_wait_and_the_gate() {
-    let (text, debugged) = (SAMPLE.replace(", debug", ""), with_waits(SAMPLE, 8).unwrap());
-    let new = with_waits(&text, 8).unwrap();
+    let (text, debugged) = (SAMPLE.replace(", debug", ""), with_waits(SAMPLE).unwrap());
+    let new = with_waits(&text).unwrap();
     let twins = new.strip_prefix(&debugged.replace(", debug", "")).unwrap();
     let (originals, outline) = (Outline::of(&debugged).unwrap(), Outline::of(twins).unwrap());
     let entries =
         Vec::from_iter(outline.entries.iter().map(|it| (it.name, &it.params[..], it.block)));
-    let first = ("first$gated", &["p", "q", "$gated"][..], Some([32, 2, 1]));
-    assert_eq!(entries, [first, ("second$gated", &["$gated"], None)]);
+    let first = ("first$twin", &["p", "q", "$gate", "$releases"][..], Some([32, 2, 1]));
+    assert_eq!(entries, [first, ("second$twin", &["$gate", "$releases"], None)]);
     for (twin, original) in outline.entries.iter().zip(&originals.entries) {
         let (start, code) = twin.text.split_once("ret.uni; }").unwrap();
         assert!(original.text.ends_with(code) && code.contains("ld"));
-        assert!(start.find("griddepcontrol.wait").unwrap() < start.find("ld.global").unwrap());
+        let (before, after) = start.split_once("griddepcontrol.wait").unwrap();
+        assert!(
+            before.contains(&format!("$word_, [{}]", twin.params[0]))
+                && !before.contains("griddep")
+        );
+        assert!(after.contains("ld.global") && !before.contains("ld.global"));
     }
 }
 
 #[test]
 fn a_kernel_has_no_twin_if_that_would_copy_a_variable_or_take_a_name() {
-    let twins = |text: &str| Outline::of(&format!("{HEADER}{text}")).unwrap().twins(8);
+    let twins = |text: &str| Outline::of(&format!("{HEADER}{text}")).unwrap().twins();
     let some = twins(".entry a() {} .entry b() { .global .u32 count; } // no line end").unwrap();
     assert!(
-        some.starts_with("\n.visible .entry a$gated(.param .u64 $gated) {")
+        some.starts_with("\n.visible .entry a$twin(.param .u64 $gate, .param .u32 $releases) {")
             && !some.contains("count")
     );
-    assert_eq!(twins(".entry a() {} .entry a$gated() {}"), None);
+    assert_eq!(twins(".entry a() {} .entry a$twin() {}"), None);
 }
 
 #[test]
 fn a_header_that_has_the_wait_already_stays() {
     for header in [".version 9.0 .target sm_100f", ".version 8.0 .target sm_90a, debug"] {
-        assert!(with_waits(&format!("{header} .entry k {{}}"), 8).unwrap().starts_with(header));
+        assert!(with_waits(&format!("{header} .entry k {{}}")).unwrap().starts_with(header));
     }
-    let raised = with_waits(".version 8.8 .target compute_52", 8).unwrap();
+    let raised = with_waits(".version 8.8 .target compute_52").unwrap();
     assert_eq!(raised, ".version 8.8 .target sm_90");
 }
 
@@ -130,7 +129,7 @@ fn a_header_that_has_the_wait_already_stays() {
 fn a_kernel_that_may_poll_does_not_release_early() {
     let releases = |functions: &str, body: &str| {
         let text = format!("{HEADER}{functions}.entry k {{ {body} }}");
-        with_waits(&text, 8).unwrap().contains("launch_dependents")
+        with_waits(&text).unwrap().contains("launch_dependents")
     };
     for poll in [
         "ld.volatile.global.u32 a, [b];",
@@ -157,7 +156,7 @@ fn a_kernel_that_reads_through_a_cache_that_no_wait_orders_is_left_alone() {
         assert_eq!(wait_of(HEADER, "", read), GridWait::Cached);
         assert_eq!(wait_of(HEADER, &format!(".func f {{ {read} }}"), "call f;"), GridWait::Cached);
         let kernel = format!(".entry k {{ {read} ld.global.nc.u32 a, [b]; }}");
-        let new = with_waits(&format!("{HEADER}{kernel}"), 8).unwrap();
+        let new = with_waits(&format!("{HEADER}{kernel}")).unwrap();
         assert!(new.contains(&kernel) && !new.contains("griddepcontrol"));
     }
 }
@@ -217,9 +216,9 @@ fn what_cannot_be_read_in_full_is_not_rewritten() {
         "/* a",
         ".target sm_90",
     ] {
-        assert_eq!(with_waits(&format!("{HEADER}{end}"), 8), Err(GridWait::Unreadable), "{end}");
+        assert_eq!(with_waits(&format!("{HEADER}{end}")), Err(GridWait::Unreadable), "{end}");
     }
-    assert_eq!(with_waits(".version 8.4 .entry k {}", 8), Err(GridWait::Unreadable));
+    assert_eq!(with_waits(".version 8.4 .entry k {}"), Err(GridWait::Unreadable));
 }
 
 #[test]
@@ -310,7 +309,7 @@ fn damaged_text_is_refused_or_else_each_kernel_gets_a_wait_that_comes_first() {
         }
         let text = String::from_iter(chars);
         findings(&text);
-        let Ok(new) = with_waits(&text, 8) else { continue };
+        let Ok(new) = with_waits(&text) else { continue };
         let [old, new] = [&text, &new].map(|text| Outline::of(text).expect(text));
         let twins = old.entries.iter().filter(|it| it.can_have_twin() && !old.is_for_debugger);
         let expected = Vec::from_iter(old.entries.iter().chain(twins));

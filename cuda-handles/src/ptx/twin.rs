@@ -1,31 +1,50 @@
-//! Gives each kernel a gated twin: a copy with one more parameter, which points to a word. Behind its wait, the twin
-//! returns at once if that word is zero.
+//! Gives each kernel a twin for replays to run: a copy with two more parameters, which does more around its wait. That
+//! would slow the kernel itself by 70 ns wherever no programmatic edge makes up for it.
+//!
+//! - Before the wait it loads its first and its last parameter, so that the cache has them afterwards.
+//! - Behind the wait it lets the next kernel start, if `$releases` is 1. So a kernel that has released has seen all
+//!   before it end. One that may poll never does: the next could fill the device, and keep out the one that it polls for.
+//! - Then it returns if `$gate` points to a word that is zero. All threads read the same word, which nothing writes meanwhile.
 //!
 //! The twins stand at the end of their module, so they share its variables and move none of its lines. A second
 //! module could not be loaded when a twin is first needed, because loading waits for the device's running work.
 
 use super::{
+    code::Trait,
     outline::{Entry, Outline},
-    rewrite::edited,
+    rewrite::{WAIT, edited},
 };
 
-/// It follows the name of a twin's kernel, and is the name of its last parameter.
-pub(crate) const GATED: &str = "$gated";
+/// It follows the name of a twin's kernel.
+pub(crate) const TWIN: &str = "$twin";
 
-/// All threads read the same word, which nothing writes while they run.
-const TEST: &str = "{ .reg .b64 gate; .reg .b32 word; .reg .pred is_closed; ld.param.u64 gate, [$gated]; \
-    ld.global.u32 word, [gate]; setp.eq.u32 is_closed, word, 0; @is_closed ret.uni; }";
+const PARAMS: &str = ".param .u64 $gate, .param .u32 $releases)";
+/// Their names hide no parameter.
+const REGISTERS: &str = ".reg .b64 $gate_; .reg .b32 $releases_, $word_; .reg .pred $if_; \
+    ld.param.u64 $gate_, [$gate]; ld.param.u32 $releases_, [$releases];";
+const NAMES: [&str; 5] = [TWIN, "$gate", "$releases", "$word_", "$if_"];
+
+/// The compiler keeps a load before the wait only if an instruction there needs it. This `pmevent` never runs.
+fn preload(first: &str) -> String {
+    format!(
+        "ld.param.u8 $word_, [{first}]; and.b32 $word_, $word_, $releases_; \
+        setp.gt.u32 $if_, $word_, 1; @$if_ pmevent 0;"
+    )
+}
+
+const RELEASE: &str = "setp.ne.u32 $if_, $releases_, 0; @$if_ griddepcontrol.launch_dependents;";
+const GATE: &str = "mov.u32 $word_, 1; setp.ne.u64 $if_, $gate_, 0; @$if_ ld.global.u32 $word_, [$gate_]; \
+    setp.eq.u32 $if_, $word_, 0; @$if_ ret.uni;";
 
 impl Outline<'_> {
     /// What follows the text [with the waits](Self::with_waits), if any kernel can have a twin. A debugger's tables
     /// name the labels of each kernel, so a module that has those gets none.
-    pub(crate) fn twins(&self, small_grid: u32) -> Option<String> {
-        if self.is_for_debugger || self.text.contains(GATED) {
+    pub(crate) fn twins(&self) -> Option<String> {
+        if self.is_for_debugger || NAMES.iter().any(|name| self.text.contains(name)) {
             return None;
         }
         let twins = self.entries.iter().filter(|entry| entry.can_have_twin());
-        let text = String::from_iter(twins.map(|entry| entry.twin(small_grid)));
-        (!text.is_empty()).then_some(text)
+        Some(String::from_iter(twins.map(Entry::twin))).filter(|text| !text.is_empty())
     }
 }
 
@@ -35,14 +54,19 @@ impl Entry<'_> {
         !self.code.has_variables
     }
 
-    fn twin(&self, small_grid: u32) -> String {
-        let comma = if self.params.is_empty() { "" } else { ", " };
-        let list_end = format!("{comma}.param .u64 {GATED})");
-        let mut name = format!("{}{GATED}", self.name);
+    fn twin(&self) -> String {
+        let list_end = format!("{}{PARAMS}", if self.params.is_empty() { "" } else { ", " });
+        let mut name = format!("{}{TWIN}", self.name);
         if self.list_end.is_none() {
             name.extend(["(", &list_end]);
         }
-        let opening = format!("{{{} {TEST}", self.prologue(small_grid));
+        let mut opening = format!("{{ {{ {REGISTERS}");
+        if self.gets_wait() {
+            opening += &preload(self.params.first().unwrap_or(&"$gate"));
+            opening += WAIT;
+            opening += if self.code.traits.has(Trait::Poll) { "" } else { RELEASE };
+        }
+        opening.extend([GATE, " }"]);
         let mut edits = vec![(self.name, &*name), (self.brace, &*opening)];
         edits.extend(self.list_end.map(|token| (token, &*list_end)));
         self.coherent().for_each(|edit| edits.push(edit));

@@ -45,8 +45,8 @@ pub(crate) enum Body {
 
 pub(crate) struct Launch {
     pub(crate) name: Arc<str>,
-    /// If so, it is the library's twin of the kernel of that name, and its last argument points to a gate.
-    pub(crate) is_gated: bool,
+    /// If so, it is the library's twin of the kernel of that name, and its last argument but one can point to a gate.
+    pub(crate) is_twin: bool,
     /// A node can lack one as long as it does not run.
     pub(crate) body: Option<Body>,
     pub(crate) bounds: Bounds,
@@ -92,8 +92,11 @@ impl Launch {
             })
         };
         let is_open = Cell::new(true);
-        if self.is_gated {
-            run(&|call| is_open.set(call.read::<u32>(call.arg(self.params.len() - 1), 1) != [0]))?;
+        if self.is_twin {
+            run(&|call| match call.arg(self.params.len() - 2) {
+                0 => {}
+                gate => is_open.set(call.read::<u32>(gate, 1) != [0]),
+            })?;
         }
         match self.body().map_err(Abort::Misuse)? {
             _ if !is_open.get() => Ok(()),
@@ -158,6 +161,11 @@ impl KernelCall<'_> {
     /// A block's dynamic shared memory.
     pub fn shared_bytes(&self) -> u32 {
         self.launch.shared_bytes
+    }
+
+    /// Whether a replay runs it as a twin that lets the next kernel start early.
+    pub fn releases_early(&self) -> bool {
+        self.launch.is_twin && self.arg::<u32>(self.launch.params.len() - 1) == 1
     }
 
     /// The argument at `index`. A pointer is a `u64`.

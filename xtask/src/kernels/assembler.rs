@@ -26,7 +26,7 @@ impl Assembler {
     pub fn check(&self, ptx: &Path, served: Range<u32>) -> Result<()> {
         let (text, rewritten) =
             (fs::read_to_string(ptx)?, workspace::target().join("rewritten.ptx"));
-        let text = cuda_handles::with_waits(&text, 256)
+        let text = cuda_handles::with_waits(&text)
             .map_err(|why| anyhow!("a kernel of {} {why}", ptx.display()))?;
         fs::write(&rewritten, text)?;
         ARCHITECTURES.into_iter().filter(|number| served.contains(number)).try_for_each(|number| {

@@ -103,10 +103,10 @@ pub(super) unsafe fn kernel(
         }
     }
     let symbol = function.name.to_string_lossy();
-    let original = symbol.strip_suffix("$gated");
-    let (name, is_gated): (Arc<str>, _) = (original.unwrap_or(&symbol).into(), original.is_some());
+    let original = symbol.strip_suffix("$twin");
+    let (name, is_twin): (Arc<str>, _) = (original.unwrap_or(&symbol).into(), original.is_some());
     let (body, params) = (state.bodies.get(&*name).cloned(), function.params.clone());
-    let launch = Launch { name, is_gated, body, bounds, shape, shared_bytes, params, args };
+    let launch = Launch { name, is_twin, body, bounds, shape, shared_bytes, params, args };
     let kernel = KernelWork {
         launch,
         function: handle.into(),
