@@ -39,7 +39,7 @@ pub struct Module(handles::Module);
 
 impl Module {
     /// Compiles and loads PTX. From compute capability 9.0 on, each kernel first gets a wait for those before it,
-    /// so that a [`Replay`](crate::Replay) can start it early, and a twin that can skip itself in a short loop or branch.
+    /// so that a [`Replay`](crate::Replay) can start it early, and a twin for the replay to run.
     /// `docs/overlap.md` says what changes.
     ///
     /// # Errors
