@@ -60,6 +60,7 @@ impl Dim3 {
         fits(self.x, max.x) & fits(self.y, max.y) & fits(self.z, max.z)
     }
 
+    #[inline]
     pub(crate) fn volume(self) -> u64 {
         (u64::from(self.x) * u64::from(self.y)).saturating_mul(self.z.into())
     }
@@ -138,6 +139,7 @@ impl Grid {
         Some(self.cluster).filter(|cluster| !cluster.is_none())
     }
 
+    #[inline]
     pub(crate) fn block_count(&self) -> u64 {
         self.blocks.volume()
     }

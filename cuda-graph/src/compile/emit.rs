@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::{
-    emitted::{Emitted, EmittedNode, Instance},
+    emitted::{Emitted, EmittedNode, Instance, with_twin},
     gates::{Gates, Gating},
     overlap::Overlap,
     work::{Task, Work},
@@ -278,8 +278,7 @@ impl<'a> Emitter<'a> {
                     Some((_, original)) => original.nodes[id.0].is_made_kernel,
                     None => self.makes_kernels && Overlap::prefers_kernel(&operation.0.action),
                 };
-                let mut operation =
-                    self.emitted.placed(id, scope.gating, operation)?.into_operation();
+                let mut operation = self.emitted.place(id, scope.gating, operation, with_twin)?;
                 if let Op::Helper(helper) = op {
                     operation = operation.label(helper.to_string());
                 }

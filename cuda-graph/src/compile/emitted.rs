@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use cuda_handles::{Error, ErrorKind, GridWait, Result};
+use cuda_handles::{Error, ErrorKind, GridWait, Result, sys::CUdeviceptr};
 use smallvec::SmallVec;
 
 use super::{
@@ -53,90 +53,102 @@ pub(crate) struct Emitted {
     pub(crate) edges: Vec<([Slot; 2], (Dependency, NodeId))>,
 }
 
-/// The work that a node is given.
-pub(crate) struct Resolved<'a> {
-    pub(crate) operation: Cow<'a, Operation>,
-    /// What runs in the place of its kernel. It stands apart, so that a patch need not clone the operation.
-    pub(crate) twin: Option<KernelAction>,
-}
-
-impl Resolved<'_> {
-    pub(crate) fn into_operation(self) -> Operation {
-        let mut operation = self.operation.into_owned();
-        if let Some(twin) = self.twin {
-            operation.0.action = Action::Kernel(twin);
-        }
-        operation
-    }
-}
-
 impl Emitted {
-    /// `operation`, as this instance of `node` must be given it. That can be refused, and then needs a new graph.
-    #[inline]
-    pub(crate) fn resolved<'a>(
+    /// Gives `take` the work that this instance of `node` must have to do `operation`, and the twin that runs in the place of
+    /// its kernel. That stands apart, so that a patch need not clone the operation. A refusal calls for a new graph.
+    #[inline(always)]
+    pub(crate) fn resolve<T>(
         &self,
         (node, instance): (NodeId, usize),
-        operation: &'a Operation,
-    ) -> Result<Resolved<'a>> {
+        operation: &Operation,
+        take: impl FnOnce(&Operation, Option<&KernelAction>) -> Result<T>,
+    ) -> Result<T> {
         let Instance { gating, starts_early, .. } = self.nodes[node.0].instances[instance];
-        let resolved = self.placed(node, gating, operation)?;
-        match resolved.operation.0.action.as_kernel().map(|kernel| kernel.wait()) {
-            Some(wait) if starts_early && wait != GridWait::First => Err(starts_too_early(wait)),
-            _ => Ok(resolved),
-        }
-    }
-
-    /// Refuses work that would waste too much time behind the closed gates of `node`. It would be right there all the same.
-    #[inline]
-    pub(crate) fn expect_short(&self, node: NodeId, operation: &Operation) -> Result<()> {
-        let Some(overlap) = self.overlap.as_ref().filter(|_| self.gates.is_some()) else {
-            return Ok(());
-        };
-        let EmittedNode { instances, is_made_kernel, .. } = &self.nodes[node.0];
-        let is_long = || {
-            let mut operation = Cow::Borrowed(operation);
-            if *is_made_kernel {
-                overlap.as_kernel(operation.to_mut());
+        self.place(node, gating, operation, |operation, twin| {
+            match operation.0.action.as_kernel().map(|kernel| kernel.wait()) {
+                Some(wait) if starts_early && wait != GridWait::First => {
+                    Err(starts_too_early(wait))
+                }
+                _ => take(operation, twin),
             }
-            operation.0.action.launch().is_some_and(|launch| overlap.cost(&launch) > MAX_GUARD_COST)
-        };
-        if instances.iter().any(|it| it.gating.gate.is_some()) && is_long() {
-            let cause = "a step stands behind a gate, and its grid has grown too large for that";
-            return Err(Error::new(ErrorKind::UpdateRefused, cause));
-        }
-        Ok(())
+        })
     }
 
-    /// As [`resolved`](Self::resolved), whatever its edges are.
-    #[inline]
-    pub(super) fn placed<'a>(
+    /// As [`resolve`](Self::resolve), whatever its edges are.
+    #[inline(always)]
+    pub(super) fn place<T>(
         &self,
         node: NodeId,
         gating: Gating,
-        operation: &'a Operation,
-    ) -> Result<Resolved<'a>> {
+        operation: &Operation,
+        take: impl FnOnce(&Operation, Option<&KernelAction>) -> Result<T>,
+    ) -> Result<T> {
+        let is_plain = self.conditions.is_empty() && !self.nodes[node.0].is_made_kernel;
+        let (adapted, gate) =
+            if is_plain { (None, None) } else { self.adapted(node, gating, operation) };
+        let operation = adapted.as_ref().unwrap_or(operation);
+        let twin = match &self.overlap {
+            Some(overlap) if self.runs_twins => overlap.as_twin(operation, gate)?,
+            _ => None,
+        };
+        take(operation, twin.as_ref())
+    }
+
+    /// What it becomes, if that is something else, and the gate that its twin must read.
+    #[inline(never)]
+    fn adapted(
+        &self,
+        node: NodeId,
+        gating: Gating,
+        operation: &Operation,
+    ) -> (Option<Operation>, Option<CUdeviceptr>) {
         let (mut operation, is_made_kernel) =
             (Cow::Borrowed(operation), self.nodes[node.0].is_made_kernel);
         if is_made_kernel && let Some(overlap) = &self.overlap {
             overlap.as_kernel(operation.to_mut());
         }
         let gate = self.gates.as_ref().and_then(|gates| gates.apply(node, gating, &mut operation));
-        if !self.conditions.is_empty() && operation.0.uses.conditions().next().is_some() {
+        if operation.0.uses.conditions().next().is_some() {
             operation.to_mut().0.resolve(self.description, &self.conditions);
         }
-        let Some(overlap) = self.overlap.as_ref().filter(|_| self.runs_twins) else {
-            return Ok(Resolved { operation, twin: None });
-        };
         // A copy or a fill that can run as a twin is a plain kernel to the graph, so that it can go on to any size.
-        if (is_made_kernel || gate.is_some())
+        if self.runs_twins
+            && (is_made_kernel || gate.is_some())
             && let Some(launch) = operation.0.action.stand_in()
         {
             operation.to_mut().0.action = Action::Kernel(launch);
         }
-        let can_be_twin = gate.is_some() || operation.0.action.as_kernel().is_some();
-        let twin = if can_be_twin { overlap.as_twin(&operation, gate)? } else { None };
-        Ok(Resolved { operation, twin })
+        (if let Cow::Owned(operation) = operation { Some(operation) } else { None }, gate)
     }
+
+    /// Refuses work that would waste too much time behind the closed gates of `node`. It would be right there all the same.
+    #[inline]
+    pub(crate) fn expect_short(&self, node: NodeId, operation: &Operation) -> Result<()> {
+        if self.gates.is_some() && self.is_too_long(node, operation) {
+            let cause = "a step stands behind a gate, and its grid has grown too large for that";
+            return Err(Error::new(ErrorKind::UpdateRefused, cause));
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn is_too_long(&self, node: NodeId, operation: &Operation) -> bool {
+        let gated = self.nodes[node.0].instances.iter().find(|it| it.gating.gate.is_some());
+        gated.zip(self.overlap.as_ref()).is_some_and(|(instance, overlap)| {
+            let (adapted, _) = self.adapted(node, instance.gating, operation);
+            let launch = adapted.as_ref().unwrap_or(operation).0.action.as_kernel();
+            launch.is_some_and(|launch| overlap.cost(launch) > MAX_GUARD_COST)
+        })
+    }
+}
+
+/// The two as one operation, as a graph takes it.
+pub(crate) fn with_twin(operation: &Operation, twin: Option<&KernelAction>) -> Result<Operation> {
+    let mut operation = operation.clone();
+    if let Some(twin) = twin {
+        operation.0.action = Action::Kernel(twin.clone());
+    }
+    Ok(operation)
 }
 
 #[cold]

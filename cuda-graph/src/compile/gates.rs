@@ -13,7 +13,7 @@ use super::{
 use crate::{
     base::id::ConditionIndex,
     device::context::Context,
-    op::{Field, Operation, Ungated},
+    op::{Action, Field, Operation, Ungated},
     passes::{self, Form},
     program::{NodeId, Op, Program},
 };
@@ -46,7 +46,11 @@ impl Work {
         if Overlap::prefers_kernel(&operation.0.action) {
             overlap.as_kernel(operation.to_mut());
         }
-        Ok(operation.0.twin()?.map_or(1, |(launch, _)| overlap.cost(&launch)))
+        match operation.0.action.launch() {
+            Some(launch) => operation.0.twin(&launch).map(|_| overlap.cost(&launch)),
+            None if operation.0.action == Action::Empty => Ok(1),
+            None => Err(Ungated::NoKernel),
+        }
     }
 }
 

@@ -17,7 +17,7 @@ mod work;
 
 pub(crate) use self::{
     emit::Emitter,
-    emitted::Emitted,
+    emitted::{Emitted, with_twin},
     explain::explain,
     helper::{HelperKernels, Operands},
     overlap::Overlap,

@@ -42,6 +42,7 @@ pub(crate) struct Overlap {
     small_grid: u32,
     in_bodies: bool,
     kernels: Kernels,
+    context: cuda_handles::Context,
 }
 
 impl Overlap {
@@ -53,7 +54,12 @@ impl Overlap {
             context.handle().attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         let small_grid = multiprocessors.unsigned_abs() * BLOCKS_PER_MULTIPROCESSOR;
         let in_bodies = context.handle().driver().version() >= FIRST_IN_BODIES;
-        Ok(Some(Self { small_grid, in_bodies, kernels: context.kernels()?.clone() }))
+        Ok(Some(Self {
+            small_grid,
+            in_bodies,
+            kernels: context.kernels()?.clone(),
+            context: context.handle().clone(),
+        }))
     }
 
     /// Only the drivers that overlap kernels in bodies are given the twins that gates need.
@@ -71,13 +77,13 @@ impl Overlap {
         operation.0.run_by(&self.kernels);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn as_twin(
         &self,
         operation: &Operation,
         gate: Option<CUdeviceptr>,
     ) -> Result<Option<KernelAction>> {
-        operation.0.as_twin(gate, self.small_grid, self.kernels.fill.module().context())
+        operation.0.as_twin(gate, self.small_grid, &self.context)
     }
 
     /// How many small grids it has blocks for.

@@ -10,14 +10,13 @@ use std::{
 
 use bytemuck::Pod;
 use cuda_handles::{AccessMode, Custody, Error, Function, ParamInfo, Result, sys::CUfunction};
-use smallvec::smallvec;
 
 use super::{
     action::Action,
     args::{Args, Extent, Packer, Signature},
     data::OperationData,
     function::RawFunction,
-    kernel_action::{ArgBytes, Attributes, INLINE_ARGS, KernelAction, Priority},
+    kernel_action::{Attributes, KernelAction, Priority, zeroed_args},
     operation::{Operation, operation_type},
     uses::Field,
 };
@@ -86,7 +85,7 @@ fn check_signature(given: &[ParamInfo], params: &[ParamInfo]) -> Result<(), Stri
 /// Moves each argument, with what it uses, from where it was packed to where the kernel reads it.
 fn displace(parts: &mut OperationData, from: &[ParamInfo], to: &[ParamInfo]) {
     let Action::Kernel(kernel) = &mut parts.action else { return };
-    let mut args: ArgBytes = smallvec![0; to.last().map_or(0, |last| last.offset + last.size)];
+    let mut args = zeroed_args(to.last().map_or(0, |last| last.offset + last.size));
     for (from, to) in from.iter().zip(to) {
         args[to.offset..][..to.size].copy_from_slice(&kernel.args[from.offset..][..from.size]);
     }
@@ -115,11 +114,7 @@ fn lower<S: Signature>(function: &Function, grid: Grid, args: impl Args<S>) -> O
             is_builtin: false,
             inherited: Priority::default(),
             idle: None,
-            args: if size <= INLINE_ARGS {
-                ArgBytes::from_buf_and_len([0; INLINE_ARGS], size)
-            } else {
-                smallvec![0; size]
-            },
+            args: zeroed_args(size),
         })
     });
     if let OperationData { action: Action::Kernel(kernel), uses, .. } = &mut *operation.0 {

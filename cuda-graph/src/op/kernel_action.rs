@@ -1,7 +1,7 @@
 //! A kernel's launch as the driver records it.
 
 use cuda_handles::GridWait;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::function::RawFunction;
 use crate::base::grid::{Dim3, Grid};
@@ -9,6 +9,16 @@ use crate::base::grid::{Dim3, Grid};
 /// Arguments of up to this many bytes take no allocation of their own.
 pub(crate) const INLINE_ARGS: usize = 48;
 pub(crate) type ArgBytes = SmallVec<[u8; INLINE_ARGS]>;
+
+#[inline(always)]
+pub(super) fn zeroed_args(len: usize) -> ArgBytes {
+    if len <= INLINE_ARGS {
+        ArgBytes::from_buf_and_len([0; INLINE_ARGS], len)
+    } else {
+        smallvec![0; len]
+    }
+}
+
 /// A kernel's priority, in levels above the default. A level that the device lacks counts as its
 /// highest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]

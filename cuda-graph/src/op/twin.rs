@@ -1,14 +1,18 @@
 //! Kernels, copies and fills that a replay runs as the twins of their kernels, which release early or stand behind a gate.
 #![allow(unsafe_code)]
 
-use std::{borrow::Cow, fmt};
+use std::fmt;
 
 use cuda_handles::{Context, Error, ErrorKind, GridWait, Module, Result, Twin, sys::CUdeviceptr};
 
 use super::{
-    action::Action, data::OperationData, function::RawFunction, kernel_action::KernelAction,
+    action::Action,
+    data::OperationData,
+    function::RawFunction,
+    kernel_action::{KernelAction, zeroed_args},
     uses::Field,
 };
+use crate::base::grid::Grid;
 
 /// Why a step cannot run as a twin, and so cannot stand behind a gate.
 #[derive(Clone, Copy)]
@@ -20,13 +24,9 @@ pub(crate) enum Ungated {
 }
 
 impl OperationData {
-    /// Its launch with the twin of that kernel, or nothing if it does nothing.
-    #[inline]
-    pub(crate) fn twin(&self) -> Result<Option<(Cow<'_, KernelAction>, &Twin)>, Ungated> {
-        if matches!(self.action, Action::Empty) {
-            return Ok(None);
-        }
-        let launch = self.action.launch().ok_or(Ungated::NoKernel)?;
+    /// The twin that can run `launch`, which is its own or its stand-in.
+    #[inline(always)]
+    pub(crate) fn twin(&self, launch: &KernelAction) -> Result<&Twin, Ungated> {
         let RawFunction(kernel, _, Some(id)) = launch.function else { return Err(Ungated::NoTwin) };
         let mut modules = self.uses.owners_for(Field::Function);
         match modules
@@ -36,51 +36,58 @@ impl OperationData {
             // Fewer of the twin's blocks may fit on the device at once.
             _ if launch.attributes.is_cooperative => Err(Ungated::Cooperative),
             twin if launch.grid.threads.volume() > twin.threads.into() => Err(Ungated::LargeBlock),
-            twin => Ok(Some((launch, twin))),
+            twin => Ok(twin),
         }
     }
 
-    /// The launch to run in its place, if a twin gains anything. That does nothing while the word at `gate` is zero,
-    /// whose owner the caller holds. It releases early if it has at most `small_grid` blocks: those of the next kernel
-    /// would take the places of more.
-    #[inline]
+    /// The launch to run in the place of its kernel, if a twin gains anything. That does nothing while the word at `gate` is
+    /// zero, whose owner the caller holds. It releases early if it has at most `small_grid` blocks: those of the next
+    /// kernel would take the places of more.
+    #[inline(always)]
     pub(crate) fn as_twin(
         &self,
         gate: Option<CUdeviceptr>,
         small_grid: u32,
         context: &Context,
     ) -> Result<Option<KernelAction>> {
-        let (launch, twin) = match self.twin() {
-            Ok(Some(found)) => found,
-            Err(why) if gate.is_some() => return Err(refusal(why)),
-            Ok(None) | Err(_) => return Ok(None),
+        let found = self
+            .action
+            .as_kernel()
+            .ok_or(Ungated::NoKernel)
+            .and_then(|it| Ok((it, self.twin(it)?)));
+        let (launch, twin) = match found {
+            Ok(found) => found,
+            Err(why) if gate.is_some() && self.action != Action::Empty => return Err(refusal(why)),
+            Err(_) => return Ok(None),
         };
-        let wait = launch.function.wait();
-        let releases = wait == GridWait::First && launch.grid.block_count() <= small_grid.into();
+        let (grid, wait) = (&launch.grid, launch.function.wait());
+        let releases = wait == GridWait::First && grid.block_count() <= small_grid.into();
         if !releases && gate.is_none() {
             return Ok(None);
         }
-        let mut launch = launch.into_owned();
-        launch.function = RawFunction(twin.as_raw(), wait, None);
-        launch.args.resize(twin.gate_offset, 0);
-        launch.args.extend_from_slice(&gate.unwrap_or(0).to_ne_bytes());
-        launch.args.extend_from_slice(&u32::from(releases).to_ne_bytes());
-        if launch.grid.shared_bytes > twin.shared_bytes || launch.grid.has_large_clusters() {
-            self.raise_limits(&launch, context)?;
+        let function = RawFunction(twin.as_raw(), wait, None);
+        if grid.shared_bytes > twin.shared_bytes || grid.has_large_clusters() {
+            self.raise_limits(function, grid, context)?;
         }
-        Ok(Some(launch))
+        let mut args = zeroed_args(twin.gate_offset + size_of::<u64>() + size_of::<u32>());
+        let (own, further) = args.split_at_mut(twin.gate_offset);
+        own[..launch.args.len()].copy_from_slice(&launch.args);
+        let (gate_bytes, release_bytes) = further.split_at_mut(size_of::<u64>());
+        gate_bytes.copy_from_slice(&gate.unwrap_or(0).to_ne_bytes());
+        release_bytes.copy_from_slice(&u32::from(releases).to_ne_bytes());
+        Ok(Some(KernelAction { function, args, ..*launch }))
     }
 
     /// Gives the twin of its kernel what [`Kernel::launch`](super::Kernel::launch) has given the kernel.
     #[cold]
-    fn raise_limits(&self, twin: &KernelAction, context: &Context) -> Result<()> {
+    fn raise_limits(&self, twin: RawFunction, grid: &Grid, context: &Context) -> Result<()> {
         self.check(context)?;
         // SAFETY: this holds the twin's module, and the check has shown that it is of `context`.
         unsafe {
-            if twin.grid.has_large_clusters() {
-                twin.function.allow_large_clusters(context)?;
+            if grid.has_large_clusters() {
+                twin.allow_large_clusters(context)?;
             }
-            twin.function.raise_limits(context).map(drop)
+            twin.raise_limits(context).map(drop)
         }
     }
 }

@@ -15,7 +15,7 @@ use super::{
     superseded::Superseded,
 };
 use crate::{
-    compile::{Ordered, Task, Work},
+    compile::{Ordered, Task, Work, with_twin},
     exec::{Applied, Executable, Reason, SpanCache, SpanVec},
     flow::Description,
     program::NodeId,
@@ -284,8 +284,11 @@ impl Running {
                         self.assembly.emitted.expect_short(node, operation)?;
                     }
                     for (instance, target) in self.assembly.nodes(node).iter().enumerate() {
-                        let new = self.assembly.emitted.resolved((node, instance), operation)?;
-                        self.exec.update_node_from(target, &new.operation, new.twin.as_ref())?;
+                        self.assembly.emitted.resolve(
+                            (node, instance),
+                            operation,
+                            |new, twin| self.exec.update_node_from(target, new, twin),
+                        )?;
                     }
                 }
                 Task::None => {}
@@ -312,9 +315,10 @@ impl Running {
                     assembly.emitted.expect_short(id, operation)?;
                 }
                 for instance in 0..assembly.nodes(id).len() {
-                    let operation = assembly.emitted.resolved((id, instance), operation)?;
+                    let operation =
+                        assembly.emitted.resolve((id, instance), operation, with_twin)?;
                     let target = assembly.nodes(id)[instance].clone();
-                    assembly.graph.update_node(&target, operation.into_operation())?;
+                    assembly.graph.update_node(&target, operation)?;
                 }
             }
             Task::None => {}

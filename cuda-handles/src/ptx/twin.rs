@@ -19,21 +19,21 @@ use super::{
 pub(crate) const TWIN: &str = "$twin";
 
 const PARAMS: &str = ".param .u64 $gate, .param .u32 $releases)";
-/// Their names hide no parameter.
-const REGISTERS: &str = ".reg .b64 $gate_; .reg .b32 $releases_, $word_; .reg .pred $if_; \
-    ld.param.u64 $gate_, [$gate]; ld.param.u32 $releases_, [$releases];";
+/// The registers' names hide no parameter.
+const START: &str = ".reg .b64 $gate_; .reg .b32 $releases_, $word_; .reg .pred $if_, $gated_; \
+    ld.param.u64 $gate_, [$gate]; ld.param.u32 $releases_, [$releases]; setp.ne.u64 $gated_, $gate_, 0;";
 const NAMES: [&str; 5] = [TWIN, "$gate", "$releases", "$word_", "$if_"];
 
 /// The compiler keeps a load before the wait only if an instruction there needs it. This `pmevent` never runs.
 fn preload(first: &str) -> String {
     format!(
         "ld.param.u8 $word_, [{first}]; and.b32 $word_, $word_, $releases_; \
-        setp.gt.u32 $if_, $word_, 1; @$if_ pmevent 0;"
+        setp.gt.and.u32 $if_, $word_, 1, $gated_; @$if_ pmevent 0;"
     )
 }
 
 const RELEASE: &str = "setp.ne.u32 $if_, $releases_, 0; @$if_ griddepcontrol.launch_dependents;";
-const GATE: &str = "mov.u32 $word_, 1; setp.ne.u64 $if_, $gate_, 0; @$if_ ld.global.u32 $word_, [$gate_]; \
+const GATE: &str = "mov.u32 $word_, 1; @$gated_ ld.global.u32 $word_, [$gate_]; \
     setp.eq.u32 $if_, $word_, 0; @$if_ ret.uni;";
 
 impl Outline<'_> {
@@ -60,7 +60,7 @@ impl Entry<'_> {
         if self.list_end.is_none() {
             name.extend(["(", &list_end]);
         }
-        let mut opening = format!("{{ {{ {REGISTERS}");
+        let mut opening = format!("{{ {{ {START}");
         if self.gets_wait() {
             opening += &preload(self.params.first().unwrap_or(&"$gate"));
             opening += WAIT;
