@@ -49,14 +49,15 @@ sanitize_tests() {
 
 # After either of these groups memcheck itself is slow at every launch, so each gets a process of its own.
 conditional=(bodies:: conditional_facts:: conditionals:: edge_model:: foreign_steps:: gates:: nesting:: overlap::
-  overlap_races:: program_model:: program_refusals:: programs:: resuming:: scratch::)
+  overlap_races:: program_refusals:: programs:: resuming:: scratch::)
 interop=(cache:: foreign_owners:: futures:: raw_graphs:: raw_handles:: traces::)
 # These assert which calls wait for a held stream, and memcheck changes that.
 waiting=(a_read_follows_every_kind_of_write a_stream_takes_1021_kernels a_thread_that_waits_for_room close_destroys_at_once
   no_executable_that_is_destroyed_at_once pinned_buffers_of_growing_sizes the_first_program_is_built
   a_stream_takes_hundreds_of_a_replays_launches a_try_leaves_room_for_the_copy)
-# The first takes over a minute under memcheck, some of the second's programs fault only there, and the third races on purpose.
-unfit=(eight_threads_that_launch_replays_with_loops optimized_programs_give_the_interpreters_bits each_fails_without_the_wait)
+# The first two are too slow under memcheck, some of the third's programs fault only there, and the last races on purpose.
+unfit=(eight_threads_that_launch_replays_with_loops program_model:: optimized_programs_give_the_interpreters_bits
+  each_fails_without_the_wait)
 # The examples that need no input file and no other library.
 examples=(quickstart capture replay raw_graph solver)
 
