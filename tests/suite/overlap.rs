@@ -73,6 +73,22 @@ fn only_a_small_grid_in_a_replays_own_graph_releases_early() {
 }
 
 #[test]
+fn a_twin_of_which_fewer_blocks_would_fit_on_the_device_is_not_used() {
+    cuda_suite::on_sim(Default::default(), |t, _| {
+        // On the simulator they have 30, 32 and 33 registers, and their twins two more.
+        for (params, is_used) in [(14, true), (16, false), (17, true)] {
+            let list = Vec::from_iter((0..params).map(|it| format!(".param .u32 p{it}"))).join(",");
+            let module =
+                Module::from_ptx(&t.context, &format!("{PTX}.entry k({list}) {{ ret; }}"))?;
+            let (kernel, owner) = (module.handle().function("k")?, module.handle().owner());
+            let twin = handles::Module::twin_of(&owner, kernel.as_raw(), kernel.twin_id().unwrap());
+            assert_eq!(twin.is_some(), is_used, "{params}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_loops_edges_are_programmatic_from_cuda_13_on() {
     run(|t| {
         let (state, count) = (t.word(0)?, t.word(3)?);

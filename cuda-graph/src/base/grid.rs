@@ -59,11 +59,6 @@ impl Dim3 {
         let fits = |count: u32, max| count.wrapping_sub(1) < max;
         fits(self.x, max.x) & fits(self.y, max.y) & fits(self.z, max.z)
     }
-
-    #[inline]
-    pub(crate) fn volume(self) -> u64 {
-        (u64::from(self.x) * u64::from(self.y)).saturating_mul(self.z.into())
-    }
 }
 
 /// How many blocks of how many threads a kernel runs with, their dynamic shared memory, and how
@@ -141,7 +136,8 @@ impl Grid {
 
     #[inline]
     pub(crate) fn block_count(&self) -> u64 {
-        self.blocks.volume()
+        let Dim3 { x, y, z } = self.blocks;
+        (u64::from(x) * u64::from(y)).saturating_mul(z.into())
     }
 
     pub(crate) fn is_empty(&self) -> bool {

@@ -20,7 +20,6 @@ pub(crate) enum Ungated {
     NoKernel,
     NoTwin,
     Cooperative,
-    LargeBlock,
 }
 
 impl OperationData {
@@ -33,9 +32,8 @@ impl OperationData {
             .find_map(|module| Module::twin_of(module, kernel, id))
             .ok_or(Ungated::NoTwin)?
         {
-            // Fewer of the twin's blocks may fit on the device at once.
+            // Whether the driver admits it can depend on preferences that only the original has.
             _ if launch.attributes.is_cooperative => Err(Ungated::Cooperative),
-            twin if launch.grid.threads.volume() > twin.threads.into() => Err(Ungated::LargeBlock),
             twin => Ok(twin),
         }
     }
@@ -103,7 +101,6 @@ impl fmt::Display for Ungated {
             Self::NoKernel => "it does not run as a kernel",
             Self::NoTwin => "its kernel has no twin",
             Self::Cooperative => "it is cooperative",
-            Self::LargeBlock => "its blocks are too large for the twin of its kernel",
         })
     }
 }

@@ -16,7 +16,8 @@ use crate::{
 };
 
 /// A kernel that does what another does, and has two more parameters. It does nothing if the first points to a word that
-/// is zero, and lets the next kernel start early if the second, a `u32`, is 1. It lives as long as its module.
+/// is zero, and lets the next kernel start early if the second, a `u32`, is 1. As many of its blocks fit on
+/// the device as of the other's, so blocks that wait for each other still can. It lives as long as its module.
 #[doc(hidden)]
 #[derive(Debug)]
 pub struct Twin {
@@ -24,8 +25,6 @@ pub struct Twin {
     original: Raw<CUfunc_st>,
     /// Where the first of those lies. The original's lie where they do there.
     pub gate_offset: usize,
-    /// The most that a block can have. The twin may need more registers than the original.
-    pub threads: u32,
     /// The dynamic shared memory that a block gets without asking.
     pub shared_bytes: u32,
 }
@@ -46,6 +45,11 @@ impl Twin {
 /// By [`TwinId`], for the kernels that have been taken from a module.
 pub(super) type Twins = Box<[OnceLock<Twin>]>;
 
+/// What a thread with this many registers takes of a multiprocessor. It gets them by eights, and has room for 32 however full that is.
+fn register_share(registers: u32) -> u32 {
+    registers.next_multiple_of(8).max(32)
+}
+
 impl Module {
     /// A twin is found along with its original, so that the driver loads both at a time that the caller has chosen.
     ///
@@ -63,30 +67,26 @@ impl Module {
             return Ok(());
         }
         let symbol = CString::new([name, TWIN].concat()).expect("the original's name has no NUL");
-        let (mut raw, mut limits) = (ptr::null_mut(), [0; 2]);
-        let attributes = [
-            Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
-            Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-        ];
-        // SAFETY: the caller's promise. The module is alive and so is the twin, and each place is valid.
-        let own = unsafe {
-            driver.cuModuleGetFunction(&mut raw, self.as_raw(), symbol.as_ptr())?;
-            for (limit, attribute) in limits.iter_mut().zip(attributes) {
-                driver.cuFuncGetAttribute(limit, attribute, raw)?;
-            }
-            ParamInfo::until(driver, raw, |own| own.len() == params.len() + 2)?
+        let mut raw = ptr::null_mut();
+        // SAFETY: the caller's promise, the module is alive, and `raw` is a valid place.
+        unsafe { driver.cuModuleGetFunction(&mut raw, self.as_raw(), symbol.as_ptr()) }?;
+        // SAFETY: the twin lives as long as the module.
+        let own = unsafe { ParamInfo::until(driver, raw, |own| own.len() == params.len() + 2) }?;
+        let get = |function, attribute| -> Result<u32> {
+            let mut value = 0;
+            // SAFETY: both functions are alive, and `value` is a valid place.
+            unsafe { driver.cuFuncGetAttribute(&mut value, attribute, function) }?;
+            Ok(value.unsigned_abs())
         };
+        let registers = |it| get(it, Attribute::CU_FUNC_ATTRIBUTE_NUM_REGS).map(register_share);
         // A longer list can lie elsewhere in the constant bank, which moves a parameter that has a large alignment.
-        if let Some(&[gate, _]) = own.strip_prefix(params) {
-            let [threads, shared_bytes] = limits.map(i32::unsigned_abs);
+        if let Some(&[gate, _]) = own.strip_prefix(params)
+            && registers(raw)? <= registers(original)?
+        {
+            let shared_bytes =
+                get(raw, Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)?;
             let (raw, original) = (Raw(raw), Raw(original));
-            place.get_or_init(|| Twin {
-                raw,
-                original,
-                gate_offset: gate.offset,
-                threads,
-                shared_bytes,
-            });
+            place.get_or_init(|| Twin { raw, original, gate_offset: gate.offset, shared_bytes });
         }
         Ok(())
     }

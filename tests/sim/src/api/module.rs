@@ -115,6 +115,10 @@ pub(crate) fn cuFuncGetAttribute(
             function.max_shared_bytes
         }
         CUfunction_attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES => 0,
+        // It compiles nothing, and so lets the count grow with the parameters.
+        CUfunction_attribute::CU_FUNC_ATTRIBUTE_NUM_REGS => {
+            16 + function.params.len().min(239) as u32
+        }
         CUfunction_attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH => x,
         CUfunction_attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT => y,
         CUfunction_attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH => z,
