@@ -15,7 +15,7 @@ use super::{
 use crate::{
     base::id::{ConditionIndex, GraphId, Slot},
     device::context::Context,
-    graph::{Definition, EdgeKind, Graph, Link, NodePosition},
+    graph::{Definition, EdgeKind, Graph, Link, NodePosition, starts_early},
     op::{Action, Operation},
     passes::Form,
     program::{Cause, Dependency, NodeId, Op, Program},
@@ -249,12 +249,10 @@ impl<'a> Emitter<'a> {
     ) -> Result<Slot> {
         let added = self.add_node((graph, root), id, scope, waits);
         let slot = added.map_err(|error| blame(error, self.program, id))?;
-        let starts_early =
-            graph.topology[slot].after.iter().any(|it| it.kind() != EdgeKind::Completion);
         self.emitted.nodes[id.0].instances.push(Instance {
             slot,
             gating: scope.gating,
-            starts_early,
+            starts_early: starts_early(&graph.topology[slot].after),
         });
         self.list(waits, slot);
         Ok(slot)

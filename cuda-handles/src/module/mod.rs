@@ -206,21 +206,15 @@ impl Module {
         // Aligned for the binary formats, and terminated for text.
         let mut words = vec![0u64; image.len() / 8 + 1];
         bytemuck::cast_slice_mut(&mut words)[..image.len()].copy_from_slice(image);
-        let has_twins = declared.kernels.values().any(|kernel| kernel.twin.is_some());
+        let ids = declared.kernels.values().filter_map(|kernel| kernel.twin);
+        let count = ids.map(|id| usize::from(id.0) + 1).max().unwrap_or(0);
+        let (twins, has_twins) = ((0..count).map(|_| OnceLock::new()).collect(), count > 0);
         let raw = context.reclaiming(|| {
             // SAFETY: the caller's promise.
             context
                 .enter_relaxed(|driver| unsafe { load(driver, words.as_ptr().cast(), has_twins) })
         })?;
         let (image_bytes, ownership, context) = (image.len(), Ownership::MADE, context.clone());
-        let ids = declared.kernels.values().filter_map(|kernel| kernel.twin);
-        let twins = ids
-            .map(|id| id.0)
-            .max()
-            .into_iter()
-            .flat_map(|last| 0..=last)
-            .map(|_| OnceLock::new())
-            .collect();
         Ok(Self(Handle::new(Inner { raw, image_bytes, ownership, context, declared, twins })))
     }
 
