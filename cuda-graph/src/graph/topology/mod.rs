@@ -37,8 +37,8 @@ pub enum EdgeKind {
     /// For each block of a kernel to run `griddepcontrol.launch_dependents`, or to end. The later
     /// kernel overlaps with it, and runs `griddepcontrol.wait` before it reads its results. So it must be
     /// known to have such a wait, from [`Module::from_ptx`](crate::Module::from_ptx), from its own PTX or from
-    /// [`Kernel::assume_waits`](crate::Kernel::assume_waits). A kernel that has got its wait from the first can
-    /// release as soon as it starts, so the later one must also wait before it overwrites what that one uses.
+    /// [`Kernel::assume_waits`](crate::Kernel::assume_waits). A wait of its own must also come before it
+    /// overwrites what the earlier kernel uses.
     Programmatic,
     /// As `Programmatic`, but only for each block to have started.
     Started,
