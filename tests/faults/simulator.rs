@@ -173,3 +173,18 @@ fn it_reports_a_loop_whose_body_has_separate_parts() {
         Ok(())
     });
 }
+
+#[test]
+fn a_call_that_waits_only_for_an_event_and_a_free_is_no_stall() {
+    on_sim(Options::default(), |t, sim| {
+        let event = cuda_graph::Event::new(&t.context)?;
+        for _ in 0..100 {
+            let (mut pinned, word) = (PinnedBuffer::pin(&t.context, &mut vec![0u8])?, t.word(0)?);
+            drop(word);
+            t.stream.record(&event)?;
+            pinned.unpin()?;
+        }
+        assert_eq!(sim.stalls(), [""; 0]);
+        Ok(())
+    });
+}

@@ -11,7 +11,7 @@ use cuda_sys::{CU_STREAM_LEGACY, CU_STREAM_PER_THREAD, CUresult, CUstream};
 
 use crate::{
     id::Id,
-    objects::{Failure, Item, Mark, Outcome, Stream},
+    objects::{Backlog, Failure, Item, Mark, Outcome, Stream},
     run,
     state::{Shared, State},
     work::{self, HostFn},
@@ -189,8 +189,13 @@ impl Call<'_> {
 
     /// Waits for the work that the device has now, on any stream.
     pub(crate) fn wait_for_device(&mut self) -> Outcome {
-        let marks = self.ends(false);
-        self.stall(&marks)?;
+        let (marks, device) = (self.ends(false), self.device);
+        let has_work = |it: &Backlog| it.device == device && it.finished < it.work_end;
+        if self.state().backlogs.values().any(has_work) {
+            self.stall(&marks)?;
+        } else {
+            self.wait(&marks)?;
+        }
         self.state().races.see_all();
         Ok(())
     }

@@ -120,6 +120,8 @@ pub(crate) struct Backlog {
     pub(crate) items: VecDeque<Item>,
     pub(crate) end: Mark,
     pub(crate) finished: u64,
+    /// The count up to its last item that runs or waits for anything. A device passes an event or a free at once.
+    pub(crate) work_end: u64,
 }
 
 /// It keeps the most that its device has had allocated, until it is trimmed.

@@ -34,6 +34,7 @@ pub(crate) fn enqueue(
         return Err(Failure::Misuse("capturing that call is not simulated".into()));
     }
     let device = state.streams.device_of(id)?;
+    let is_work = !item.steps.is_empty() || !item.after.is_empty();
     item.queued_after = state.races.host.clone();
     if state.streams.get(id)?.is_blocking {
         // The default stream takes turns with every other that is blocking.
@@ -63,12 +64,16 @@ pub(crate) fn enqueue(
                 items: VecDeque::new(),
                 end: stream.end(id),
                 finished,
+                work_end: finished,
             })
         }
     };
     (stream.submitted, stream.stamp) = (stream.submitted + 1, item.stamp.clone());
     backlog.items.push_back(item);
     backlog.end = stream.end(id);
+    if is_work {
+        backlog.work_end = stream.submitted;
+    }
     Ok(stream.end(id))
 }
 
