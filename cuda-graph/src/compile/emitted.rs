@@ -133,11 +133,10 @@ impl Emitted {
 
     #[inline(never)]
     fn is_too_long(&self, node: NodeId, operation: &Operation) -> bool {
-        let gated = self.nodes[node.0].instances.iter().find(|it| it.gating.gate.is_some());
-        gated.zip(self.overlap.as_ref()).is_some_and(|(instance, overlap)| {
-            let (adapted, _) = self.adapted(node, instance.gating, operation);
-            let launch = adapted.as_ref().unwrap_or(operation).0.action.as_kernel();
-            launch.is_some_and(|launch| overlap.cost(launch) > MAX_GUARD_COST)
+        let EmittedNode { instances, is_made_kernel, .. } = &self.nodes[node.0];
+        let is_gated = instances.iter().any(|it| it.gating.gate.is_some());
+        self.overlap.as_ref().filter(|_| is_gated).is_some_and(|overlap| {
+            overlap.gated_cost(operation, *is_made_kernel).is_ok_and(|cost| cost > MAX_GUARD_COST)
         })
     }
 }

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     base::id::ConditionIndex,
     device::context::Context,
-    op::{Action, Field, Operation, Ungated},
+    op::{Field, Operation, Ungated},
     passes::{self, Form},
     program::{NodeId, Op, Program},
 };
@@ -41,16 +41,8 @@ impl Work {
     /// The time that it wastes behind a closed gate, as [`passes::gate`] counts it.
     pub(crate) fn gated_cost(&self, overlap: &Overlap) -> Result<u64, Ungated> {
         let Task::Operation(operation) = &self.task else { return Err(Ungated::NoKernel) };
-        let mut operation = Cow::Borrowed(operation);
-        // Helpers wait, so a program that has any runs these as kernels.
-        if Overlap::prefers_kernel(&operation.0.action) {
-            overlap.as_kernel(operation.to_mut());
-        }
-        match operation.0.action.launch() {
-            Some(launch) => operation.0.twin(&launch).map(|_| overlap.cost(&launch)),
-            None if operation.0.action == Action::Empty => Ok(1),
-            None => Err(Ungated::NoKernel),
-        }
+        // Helpers wait, so a program that has any runs short copies and fills as kernels.
+        overlap.gated_cost(operation, Overlap::prefers_kernel(&operation.0.action))
     }
 }
 

@@ -3,7 +3,7 @@
 //! The later kernel must wait before it touches memory. Its wait then lasts until the earlier one has ended, whenever
 //! that has released, so the edge orders all that an ordinary one does. Nothing is asked of the earlier kernel.
 
-use std::fmt;
+use std::{borrow::Cow, fmt};
 
 use cuda_handles::{
     GridWait, Result,
@@ -12,7 +12,7 @@ use cuda_handles::{
 
 use crate::{
     device::{builtin::Kernels, context::Context},
-    op::{Action, KernelAction, Operation},
+    op::{Action, KernelAction, Operation, Ungated},
 };
 
 /// Nothing says that an older driver takes programmatic edges in a body.
@@ -87,8 +87,25 @@ impl Overlap {
     }
 
     /// How many small grids it has blocks for.
-    pub(super) fn cost(&self, launch: &KernelAction) -> u64 {
+    fn cost(&self, launch: &KernelAction) -> u64 {
         launch.grid.block_count().div_ceil(self.small_grid.into()).max(1)
+    }
+
+    /// That of a step behind a gate, if it can stand there.
+    pub(super) fn gated_cost(
+        &self,
+        operation: &Operation,
+        is_made_kernel: bool,
+    ) -> Result<u64, Ungated> {
+        let mut operation = Cow::Borrowed(operation);
+        if is_made_kernel {
+            self.as_kernel(operation.to_mut());
+        }
+        match operation.0.action.launch() {
+            Some(launch) => operation.0.twin(&launch).map(|_| self.cost(&launch)),
+            None if operation.0.action == Action::Empty => Ok(1),
+            None => Err(Ungated::NoKernel),
+        }
     }
 
     pub(super) fn allows(
