@@ -49,7 +49,7 @@ sanitize_tests() {
 
 # After either of these groups memcheck itself is slow at every launch, so each gets a process of its own.
 conditional=(bodies:: conditional_facts:: conditionals:: edge_model:: foreign_steps:: gates:: nesting:: overlap::
-  overlap_races:: program_refusals:: programs:: resuming:: scratch::)
+  overlap_races:: program_refusals:: programs:: resuming:: scratch:: twins::)
 interop=(cache:: foreign_owners:: futures:: raw_graphs:: raw_handles:: traces::)
 # These assert which calls wait for a held stream, and memcheck changes that.
 waiting=(a_read_follows_every_kind_of_write a_stream_takes_1021_kernels a_thread_that_waits_for_room close_destroys_at_once

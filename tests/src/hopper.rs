@@ -10,6 +10,8 @@ use cuda_sim::Sim;
 
 use crate::folded;
 
+const PTX: &str = include_str!("../kernels/hopper.ptx");
+
 pub(crate) fn define(sim: &Sim) {
     for name in ["cluster_size", "in_pairs", "in_fours", "in_sixteens", "in_warps"] {
         sim.define_kernel(name, |call| {
@@ -34,7 +36,18 @@ pub struct Hopper(Module);
 impl Hopper {
     /// Loads a module of their own.
     pub fn load(context: &Context) -> Result<Self> {
-        Module::from_ptx(context, include_str!("../kernels/hopper.ptx")).map(Self)
+        Module::from_ptx(context, PTX).map(Self)
+    }
+
+    /// As [`load`](Self::load), without the one wait that keeps the module from getting the library's, and twins.
+    pub fn load_rewritten(context: &Context) -> Result<Self> {
+        let lines = PTX.lines().filter(|line| !line.contains("griddepcontrol"));
+        Module::from_ptx(context, &Vec::from_iter(lines).join("\n")).map(Self)
+    }
+
+    /// Their module.
+    pub fn module(&self) -> &Module {
+        &self.0
     }
 
     /// As [`load`](Self::load), from machine code for compute capability 9.0.

@@ -71,6 +71,7 @@ mod tensor_files;
 mod traces;
 mod transfer_nodes;
 mod transfers;
+mod twins;
 mod updates;
 mod views;
 mod yields;

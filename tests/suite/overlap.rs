@@ -45,50 +45,6 @@ fn given_and_inferred_edges_are_programmatic_unless_that_is_turned_off_or_the_gp
 }
 
 #[test]
-fn only_a_small_grid_in_a_replays_own_graph_releases_early() {
-    cuda_suite::on_sim(Default::default(), |t, sim| {
-        sim.define_kernel("dimensions", |call| {
-            call.write(call.arg(0), &[u32::from(call.releases_early())])
-        });
-        let kernel = t.kernels.module.kernel::<(DevicePtr<u32>,)>("dimensions")?;
-        let (out, mut plan) = (t.word(9)?, Replay::builder(&t.context));
-        let (blocks, word) = (plan.parameter("blocks", 1u32), out.clone());
-        // SAFETY: on the simulator it writes one element.
-        let launch = move |blocks| unsafe { kernel.launch(Grid::new(blocks, 1), (&word,)) };
-        t.stream.submit(launch(1))?;
-        assert_eq!(out.to_vec()?, [0]);
-
-        let mut replay = plan.program(|p| p.add(move |v| Ok(launch(*v.get(blocks)?))))?;
-        replay.allow_rebuilds(false);
-        for (count, releases) in [(1, 1), (10_000, 0), (2, 1)] {
-            // SAFETY: as above.
-            unsafe { replay.rebind().set(blocks, count) }.apply()?;
-            replay.launch(&t.stream)?;
-            assert_eq!(out.to_vec()?, [releases]);
-        }
-        let (graph, ()) = Graph::capture(&t.context, |it| Ok(replay.capture_into(it.stream())?))?;
-        assert_eq!(t.after(&graph.instantiate()?, &out)?, [0]);
-        Ok(())
-    });
-}
-
-#[test]
-fn a_twin_of_which_fewer_blocks_would_fit_on_the_device_is_not_used() {
-    cuda_suite::on_sim(Default::default(), |t, _| {
-        // On the simulator they have 30, 32 and 33 registers, and their twins two more.
-        for (params, is_used) in [(14, true), (16, false), (17, true)] {
-            let list = Vec::from_iter((0..params).map(|it| format!(".param .u32 p{it}"))).join(",");
-            let module =
-                Module::from_ptx(&t.context, &format!("{PTX}.entry k({list}) {{ ret; }}"))?;
-            let (kernel, owner) = (module.handle().function("k")?, module.handle().owner());
-            let twin = handles::Module::twin_of(&owner, kernel.as_raw(), kernel.twin_id().unwrap());
-            assert_eq!(twin.is_some(), is_used, "{params}");
-        }
-        Ok(())
-    });
-}
-
-#[test]
 fn a_loops_edges_are_programmatic_from_cuda_13_on() {
     run(|t| {
         let (state, count) = (t.word(0)?, t.word(3)?);

@@ -64,8 +64,11 @@ impl OperationData {
             return Ok(None);
         }
         let function = RawFunction(twin.as_raw(), wait, None);
-        if grid.shared_bytes > twin.shared_bytes || grid.has_large_clusters() {
-            self.raise_limits(function, grid, context)?;
+        if !twin.has_settings()
+            || grid.shared_bytes > twin.shared_bytes
+            || grid.has_large_clusters()
+        {
+            self.prepare((twin, function), grid, context)?;
         }
         let mut args = zeroed_args(twin.gate_offset + size_of::<u64>() + size_of::<u32>());
         let (own, further) = args.split_at_mut(twin.gate_offset);
@@ -76,17 +79,28 @@ impl OperationData {
         Ok(Some(KernelAction { function, args, ..*launch }))
     }
 
-    /// Gives the twin of its kernel what [`Kernel::launch`](super::Kernel::launch) has given the kernel.
+    /// Gives the twin of its kernel what the user and [`Kernel::launch`](super::Kernel::launch) have given the kernel.
     #[cold]
-    fn raise_limits(&self, twin: RawFunction, grid: &Grid, context: &Context) -> Result<()> {
+    fn prepare(
+        &self,
+        (twin, function): (&Twin, RawFunction),
+        grid: &Grid,
+        context: &Context,
+    ) -> Result<()> {
         self.check(context)?;
         // SAFETY: this holds the twin's module, and the check has shown that it is of `context`.
         unsafe {
-            if grid.has_large_clusters() {
-                twin.allow_large_clusters(context)?;
+            if !twin.has_settings() {
+                context.enter(|driver| twin.take_settings(driver))?;
             }
-            twin.raise_limits(context).map(drop)
+            if grid.has_large_clusters() {
+                function.allow_large_clusters(context)?;
+            }
+            if grid.shared_bytes > twin.shared_bytes {
+                function.raise_limits(context)?;
+            }
         }
+        Ok(())
     }
 }
 

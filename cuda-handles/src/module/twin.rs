@@ -15,6 +15,16 @@ use crate::{
     ptx::TWIN,
 };
 
+/// What a user can set through a kernel's raw handle, and its launches then follow.
+const SETTINGS: [Attribute; 6] = [
+    Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+    Attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED,
+    Attribute::CU_FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE,
+    Attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH,
+    Attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT,
+    Attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH,
+];
+
 /// A kernel that does what another does, and has two more parameters. It does nothing if the first points to a word that
 /// is zero, and lets the next kernel start early if the second, a `u32`, is 1. As many of its blocks fit on
 /// the device as of the other's, so blocks that wait for each other still can. It lives as long as its module.
@@ -27,6 +37,7 @@ pub struct Twin {
     pub gate_offset: usize,
     /// The dynamic shared memory that a block gets without asking.
     pub shared_bytes: u32,
+    has_settings: OnceLock<()>,
 }
 
 /// The place of a kernel in its module's text.
@@ -39,6 +50,33 @@ impl Twin {
     #[inline]
     pub fn as_raw(&self) -> CUfunction {
         self.raw.0
+    }
+
+    /// Whether [`take_settings`](Self::take_settings) has succeeded.
+    #[inline]
+    pub fn has_settings(&self) -> bool {
+        self.has_settings.get().is_some()
+    }
+
+    /// Gives it the original's carve-out and clusters. That waits for its first use, since users set those after the lookup.
+    ///
+    /// # Safety
+    /// Its module's context is current.
+    pub unsafe fn take_settings(&self, driver: &Driver) -> Result<()> {
+        for setting in SETTINGS {
+            let (mut own, mut wanted) = (0, 0);
+            // SAFETY: the caller's promise, both functions live as long as `self`, and both places are valid.
+            unsafe {
+                // In this order, it never takes back the large clusters that another thread has just allowed both.
+                driver.cuFuncGetAttribute(&mut own, setting, self.raw.0)?;
+                driver.cuFuncGetAttribute(&mut wanted, setting, self.original.0)?;
+                if own != wanted {
+                    driver.cuFuncSetAttribute(self.raw.0, setting, wanted)?;
+                }
+            }
+        }
+        self.has_settings.get_or_init(|| ());
+        Ok(())
     }
 }
 
@@ -85,8 +123,13 @@ impl Module {
         {
             let shared_bytes =
                 get(raw, Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)?;
-            let (raw, original) = (Raw(raw), Raw(original));
-            place.get_or_init(|| Twin { raw, original, gate_offset: gate.offset, shared_bytes });
+            place.get_or_init(|| Twin {
+                raw: Raw(raw),
+                original: Raw(original),
+                gate_offset: gate.offset,
+                shared_bytes,
+                has_settings: OnceLock::new(),
+            });
         }
         Ok(())
     }

@@ -173,6 +173,9 @@ pub(crate) struct Function {
     pub(crate) params: Arc<[Range<usize>]>,
     pub(crate) bounds: Bounds,
     pub(crate) max_shared_bytes: u32,
+    /// Two preferences, which change nothing here.
+    pub(crate) carve_out: i32,
+    pub(crate) cluster_policy: i32,
     pub(crate) module: Arc<Liveness>,
     pub(crate) module_id: Id,
 }

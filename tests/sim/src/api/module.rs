@@ -80,6 +80,8 @@ pub(crate) unsafe fn cuModuleGetFunction(
         params: entry.params[..].into(),
         bounds: entry.bounds,
         max_shared_bytes: record::DEFAULT_SHARED_BYTES,
+        carve_out: -1,
+        cluster_policy: 0,
         module: module.life.clone(),
         module_id,
     };
@@ -122,6 +124,15 @@ pub(crate) fn cuFuncGetAttribute(
         CUfunction_attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH => x,
         CUfunction_attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT => y,
         CUfunction_attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH => z,
+        CUfunction_attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED => {
+            function.bounds.allows_large_clusters.into()
+        }
+        CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT => {
+            function.carve_out.cast_unsigned()
+        }
+        CUfunction_attribute::CU_FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE => {
+            function.cluster_policy.cast_unsigned()
+        }
         _ => return Err(Failure::Misuse(format!("attribute {} is not simulated", attribute.0))),
     };
     out.set(value.cast_signed())
@@ -142,6 +153,21 @@ pub(crate) fn cuFuncSetAttribute(
         }
         CUfunction_attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED => {
             function.bounds.allows_large_clusters = value != 0;
+        }
+        CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT => {
+            function.carve_out = value
+        }
+        CUfunction_attribute::CU_FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE => {
+            function.cluster_policy = value
+        }
+        CUfunction_attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH => {
+            function.bounds.cluster[0] = value.cast_unsigned()
+        }
+        CUfunction_attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT => {
+            function.bounds.cluster[1] = value.cast_unsigned()
+        }
+        CUfunction_attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH => {
+            function.bounds.cluster[2] = value.cast_unsigned()
         }
         _ => return Err(Failure::Misuse(format!("attribute {} is not simulated", attribute.0))),
     }
