@@ -156,6 +156,12 @@ fn no_call_fails_while_a_raw_kernel_is_taken() {
         take(t, module.kernel::<()>("nothing")?)?;
         take(t, hopper.sum_tile()?)?;
         take(t, hopper.kernel("in_sixteens")?)?;
+        if t.has_cuda(sys::Version::new(13, 0)) {
+            // The driver takes a node of one thread for it, which is how its parameters are found.
+            let (in_warps, out) = (take(t, hopper.kernel("in_warps")?)?, t.word(0)?);
+            // SAFETY: it never runs.
+            t.graph_of(unsafe { in_warps.launch(ONE_THREAD(), (&out,)) })?;
+        }
         let (fold, state) = (take(t, t.kernels.fold.clone())?, t.word(1)?);
         // SAFETY: one thread touches the first element.
         t.stream.submit(unsafe { fold.launch(ONE_THREAD(), (&state, 5)) })?;

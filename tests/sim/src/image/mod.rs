@@ -6,7 +6,7 @@ mod ptx;
 
 use std::{collections::BTreeMap, ffi::CStr, ops::Range};
 
-use cuda_sys::CUresult;
+use cuda_sys::{CUresult, Version};
 
 use crate::Options;
 
@@ -17,6 +17,8 @@ pub(crate) const MAX_THREADS: u32 = 1024;
 pub(crate) struct Bounds {
     pub(crate) max_threads: u32,
     block: [u32; 3],
+    /// Whether a block of one thread passes for the one that it asks for.
+    takes_one_thread: bool,
     pub(crate) cluster: [u32; 3],
     max_cluster_blocks: u32,
     needs_cluster: bool,
@@ -30,6 +32,7 @@ impl Bounds {
         Self {
             max_threads: MAX_THREADS,
             block: [0; 3],
+            takes_one_thread: options.version >= Version::new(13, 0),
             cluster: [0; 3],
             max_cluster_blocks: if options.compute_capability >= (9, 0) { 16 } else { 0 },
             needs_cluster: false,
@@ -39,7 +42,9 @@ impl Bounds {
     }
 
     pub(crate) fn allow_block(&self, threads: [u32; 3]) -> bool {
-        volume(threads) <= self.max_threads && [[0; 3], threads].contains(&self.block)
+        volume(threads) <= self.max_threads
+            && ([[0; 3], threads].contains(&self.block)
+                || self.takes_one_thread && threads == [1; 3])
     }
 
     pub(crate) fn allow_cluster(&self, blocks: [u32; 3], cluster: [u32; 3]) -> bool {
