@@ -326,7 +326,7 @@ fn event_tracking_fails_a_capture() {
         let mut tracked = both.stream.alloc_zeros::<u32>(1)?;
         // SAFETY: the graph is refused.
         let captured = unsafe { both.capture(|_| Ok(both.stream.memset_zeros(&mut tracked)?)) };
-        refused(captured, ErrorKind::CaptureFailed, &["CAPTURE_INVALIDATED"]);
+        refused(captured, ErrorKind::CaptureFailed, &["CAPTURE_INVALIDATED", "event tracking"]);
         let cause = theirs::CUresult::CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
         assert_eq!(device.check_err(), Err(DriverError(cause)));
         Ok(())

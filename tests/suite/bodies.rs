@@ -14,7 +14,6 @@ fn nested(t: &Rig) -> Result<(Graph, Node)> {
     Ok((graph, body))
 }
 
-/// Field case 17.
 #[test]
 fn what_a_body_cannot_hold_is_refused_when_added_with_its_label_the_path_and_the_remedy() {
     run(|t| {

@@ -274,7 +274,6 @@ fn a_twin_with_other_conditional_nodes_is_refused_and_then_rebuilt() {
     });
 }
 
-/// Field case 16.
 #[test]
 fn a_condition_of_another_graph_is_refused_by_name_everywhere() {
     run(|t| {
