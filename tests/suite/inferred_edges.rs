@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use cuda_graph::{flow::Label, *};
-use cuda_suite::{PTX, Rig, edges_of, eventually, folded, mixed, refused, run, run_without_races};
+use cuda_suite::{
+    PTX, RawMemory, Rig, assert_says, edges_of, eventually, folded, mixed, refused, run,
+    run_without_races,
+};
 
 fn words<const N: usize>(t: &Rig) -> [DeviceBuffer<u32>; N] {
     std::array::from_fn(|index| t.word(index as u32).unwrap())
@@ -116,6 +119,36 @@ fn the_kernels_of_a_module_with_variables_stay_in_order() {
         let theirs = |word| unsafe { fold.launch(Grid::new(1, 1), (word, 1)) }.into();
         let replay = t.program_of([theirs(&a), t.kernels.fold(&b, 1).into(), theirs(&c)])?;
         assert_eq!(edges(&replay), ["0>2 write after write of a module's variables"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_librarys_work_on_what_could_be_a_modules_variable_stays_in_order_with_all_kernels() {
+    run(|t| {
+        let ([a, b, c], memory) = (words(t), RawMemory::new(t, &[0; 4])?);
+        // SAFETY: the word is all of that memory.
+        let variable = unsafe { memory.borrow::<u32>(t, 0, 1) }?;
+        let fold = |word| Operation::from(t.kernels.fold(word, 1));
+        let converted = transfer::convert(&variable);
+        let uses: [Operation; 4] = [
+            Fill::new(&variable, 1)?.into(),
+            Transfer::new(&c, &variable)?.into(),
+            Transfer::new(&variable, &c)?.into(),
+            Transfer::new(converted, &DeviceBuffer::<f32>::zeroed(&t.context, 1)?)?.into(),
+        ];
+        for step in uses {
+            let replay = t.program_of([fold(&a), step, fold(&b)])?;
+            assert_eq!(edges(&replay), ["0>1 barrier", "1>2 barrier"]);
+            assert_says(&replay, &["could be a module's variable"]);
+        }
+        assert_eq!(edges(&t.program_of([fold(&a), fold(&variable), fold(&b)])?), [""; 0]);
+
+        for (word, waits) in [(&variable, true), (&c, false)] {
+            let tested = Replay::builder(&t.context)
+                .program(|p| p.run(fold(&a)).and(p.if_then(word, |p| p.run(fold(&b)))))?;
+            assert_eq!(tested.to_text().contains("[c0=w0] after 0"), waits);
+        }
         Ok(())
     });
 }

@@ -139,6 +139,15 @@ fn a_read_of_what_no_step_has_surely_written_is_refused() {
             read_after(&|p, key| fill(p, key, 0..3)),
             read_after(&|p, key| p.if_then(&word, |p| fill(p, key, 0..4))),
             read_after(&|p, key| {
+                let (from, every_third) = (x.slice(..2)?, |it| transfer::view(&it)?.step(0, 3));
+                p.add(move |v| Transfer::new(&from, every_third(v.scratch(key)?)?))
+            }),
+            read_after(&|p, key| {
+                p.add(move |v| {
+                    Fill::rows(&v.scratch(key)?, 7, Rows { count: 2, width: 1, stride: 3 })
+                })
+            }),
+            read_after(&|p, key| {
                 let to = x.clone();
                 p.parallel(|all| {
                     all.branch(|p| fill(p, key, 0..4))?;
@@ -168,6 +177,14 @@ fn a_read_of_what_no_step_has_surely_written_is_refused() {
         })?;
         both.launch(&t.stream)?;
         assert_eq!(x.to_vec()?, [7; 4]);
+        let square = |it| transfer::view(&it)?.reshape(&[2, 2]);
+        let from = square(DeviceBuffer::from_slice(&t.context, &[1, 2, 3, 4])?)?;
+        let mut transposed = read_after(&|p, key| {
+            let from = from.clone();
+            p.add(move |v| Transfer::new(&from, square(v.scratch(key)?)?.permute(&[1, 0])?))
+        })?;
+        transposed.launch(&t.stream)?;
+        assert_eq!(x.to_vec()?, [1, 3, 2, 4]);
         Ok(())
     });
 }

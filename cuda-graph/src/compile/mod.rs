@@ -21,7 +21,7 @@ pub(crate) use self::{
     explain::explain,
     helper::{HelperKernels, Operands},
     overlap::Overlap,
-    work::{Allocating, Named, Task, Work},
+    work::{Allocating, Named, Task, Work, may_use_variable},
 };
 use crate::{
     passes::{self, Lifetime, Placement, Schedule, Target},

@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use cuda_handles::{AccessMode, Error, ErrorKind, Module, Result, Span};
+use cuda_handles::{AccessMode, DeviceMemory, Error, ErrorKind, Module, Result, Span};
 use smallvec::SmallVec;
 
 use crate::{
@@ -83,23 +83,33 @@ fn collect(data: &OperationData, named: &Named, list: &mut SmallVec<[Access; 3]>
             start: start - base,
             end: end.max(start + 1) - base,
             mode,
-            is_nominal: start == end,
+            is_nominal: start == end || mode == AccessMode::Write && data.action.leaves_gaps(),
         });
     }
     // A kernel that declares no write has some effect that it does not declare.
     is_complete && data.uses.has_write()
 }
 
+/// Whether it is work of the library's on memory that could be a module's variable. Kernels do not declare those.
+#[inline]
+pub(crate) fn may_use_variable(data: &OperationData) -> bool {
+    !data.action.is_users_kernel() && data.uses.owners().any(DeviceMemory::may_be_variable)
+}
+
 impl Work {
     #[inline]
     pub(crate) fn of_step(task: Task, named: &Named) -> Self {
-        let mut list = SmallVec::new();
+        let (mut list, mut is_barrier) = (SmallVec::new(), false);
+        let mut add = |data: &OperationData| {
+            is_barrier |= may_use_variable(data);
+            collect(data, named, &mut list)
+        };
         let is_complete = match &task {
-            Task::Operation(operation) => collect(&operation.0, named, &mut list),
+            Task::Operation(operation) => add(&operation.0),
             Task::Block(block) => {
                 let all = block.definition.versions().flatten();
                 let work = all.filter(|it| !matches!(it.action, Action::Child | Action::Empty));
-                work.filter(|it| !collect(it, named, &mut list)).count() == 0
+                work.filter(|it| !add(it)).count() == 0
             }
             Task::None | Task::Allocating(_) => false,
         };
@@ -123,13 +133,15 @@ impl Work {
                 });
             }
         }
-        Self::of(task, Accesses::new(list, !is_complete))
+        Self::of(task, Accesses::new(list, is_barrier || !is_complete))
     }
 
     pub(crate) fn of_helper(helper: &Helper, launch: Operation, named: &Named) -> Self {
         let mut list = SmallVec::new();
         collect(&launch.0, named, &mut list);
-        Self::of(Task::Operation(launch), Accesses::new(list, helper.is_barrier))
+        let is_barrier =
+            helper.is_barrier || launch.0.uses.owners().any(DeviceMemory::may_be_variable);
+        Self::of(Task::Operation(launch), Accesses::new(list, is_barrier))
     }
 
     /// A conditional node is a barrier, because graphs in which other nodes could run beside one have hung on the

@@ -160,9 +160,9 @@ impl Sequence<'_> {
 
     /// As [`scratch`](Self::scratch) without the fill, for a buffer that a step overwrites.
     ///
-    /// A step that reads bytes before any that may write them is refused, and so is one whose writer is
-    /// [skipped](Values::skip_if), or in a branch or a loop that may not run. Bytes that the writer leaves as they are hold any values: those that
-    /// a kernel with a [`DevicePtr`](crate::DevicePtr) does not reach, and the gaps of a strided copy or fill.
+    /// A step that reads bytes before any that may write them is refused. So is one whose writer is [skipped](Values::skip_if), is in a
+    /// branch or a loop that may not run, or is a copy or a fill with gaps. Bytes that a kernel with a
+    /// [`DevicePtr`](crate::DevicePtr) does not reach hold any values.
     pub fn scratch_uninit<T: Pod>(
         &mut self,
         name: impl Into<Arc<str>>,

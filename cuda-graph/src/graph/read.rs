@@ -166,6 +166,7 @@ impl<'a> Reader<'a> {
                 attributes,
                 args,
                 is_builtin: false,
+                leaves_gaps: false,
                 inherited,
                 idle: None,
             })

@@ -120,6 +120,18 @@ impl Action {
         self.as_kernel().is_some_and(|kernel| !kernel.is_builtin)
     }
 
+    /// Whether it is a copy or a fill that passes over bytes of its destination.
+    #[inline]
+    pub(crate) fn leaves_gaps(&self) -> bool {
+        match self {
+            Self::Kernel(kernel) => kernel.leaves_gaps,
+            Self::Copy(copy) => (copy.pitched.as_ref())
+                .is_some_and(|it| it.layers > 1 || it.steps[1].pitch > copy.bytes),
+            Self::Fill(fill) => fill.rows > 1 && fill.pitch > fill.bytes,
+            _ => false,
+        }
+    }
+
     /// Refuses what would start too early behind a new programmatic edge.
     pub(crate) fn expect_able_to_wait(&self) -> Result<()> {
         self.expect_wait(ErrorKind::InvalidArgument)

@@ -112,6 +112,7 @@ fn lower<S: Signature>(function: &Function, grid: Grid, args: impl Args<S>) -> O
             grid,
             attributes: Attributes::default(),
             is_builtin: false,
+            leaves_gaps: false,
             inherited: Priority::default(),
             idle: None,
             args: zeroed_args(size),

@@ -51,6 +51,8 @@ pub(crate) struct KernelAction {
     pub(crate) args: ArgBytes,
     /// If so, it does a copy or a fill.
     pub(crate) is_builtin: bool,
+    /// Whether it does a copy that passes over bytes of its destination.
+    pub(crate) leaves_gaps: bool,
     /// The priority of the stream that captured it, which holds for each successor that has none of its own.
     pub(crate) inherited: Priority,
     /// If the grid has no blocks, which the driver refuses: the library's kernel that does nothing in its place.
@@ -82,6 +84,7 @@ impl KernelAction {
             grid: _,
             attributes: _,
             is_builtin: _,
+            leaves_gaps: _,
             inherited: _,
             idle: _,
         } = self;
@@ -98,7 +101,16 @@ impl KernelAction {
     pub(super) fn builtin(function: RawFunction, grid: Grid, args: &[u64]) -> Self {
         let args = ArgBytes::from_slice(bytemuck::cast_slice(args));
         let (attributes, inherited) = Default::default();
-        Self { function, grid, attributes, args, is_builtin: true, inherited, idle: None }
+        Self {
+            function,
+            grid,
+            attributes,
+            args,
+            is_builtin: true,
+            leaves_gaps: false,
+            inherited,
+            idle: None,
+        }
     }
 
     pub(crate) fn inherit(&mut self, priority: Priority) {

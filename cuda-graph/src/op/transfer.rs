@@ -1,6 +1,6 @@
 //! Copies that the device does in one step.
 
-use cuda_handles::{AccessMode, Result};
+use cuda_handles::{AccessMode, Result, Span};
 
 use super::{
     action::Action,
@@ -81,7 +81,11 @@ fn kernel_action(context: &Context, walk: &Walk, crosses_link: bool) -> Result<O
     let KernelPlan { program, blocks, argument } = KernelPlan::new(walk, crosses_link);
     let function = context.builtins().program(context.handle(), program)?;
     let grid = Grid::new(blocks, KernelPlan::THREADS);
-    let kernel = KernelAction::builtin(RawFunction::of(function), grid, &argument);
+    let Span { start, end, .. } = walk.span(DESTINATION, AccessMode::Write);
+    let kernel = KernelAction {
+        leaves_gaps: (walk.bytes(DESTINATION) as u64) < end - start,
+        ..KernelAction::builtin(RawFunction::of(function), grid, &argument)
+    };
     let mut operation = Operation::new(|| Action::Kernel(kernel));
     operation.0.uses.keep(Field::Function, function.module().owner());
     Ok(operation)

@@ -27,7 +27,7 @@ pub(crate) struct Access {
     /// It lies behind `start`.
     pub(crate) end: u64,
     pub(crate) mode: AccessMode,
-    /// Whether it touches no byte, and only has the edges of one that does.
+    /// Whether it only has the edges of one that touches these bytes: it touches none, or is a write with gaps.
     pub(crate) is_nominal: bool,
 }
 

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Replay, assembly::Assembly};
 use crate::{
-    compile::{Overlap, Task, Work},
+    compile::{Overlap, Task, Work, may_use_variable},
     graph::EdgeKind,
     op::{Action, Field, KernelAction, RawFunction, Uses},
     passes::{Form, Hindrance},
@@ -51,6 +51,10 @@ fn unknown_work(work: &Work) -> String {
         return "it is a block, and not all that it touches is known".into();
     };
     match &operation.0.action {
+        _ if may_use_variable(&operation.0) => {
+            "it uses borrowed memory that is not from a pool, and so could be a module's variable"
+                .into()
+        }
         Action::Kernel(_) if operation.0.uses.spans().any(|it| it == Span::UNKNOWN) => {
             "it keeps something, and so may touch anything".into()
         }

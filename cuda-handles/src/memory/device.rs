@@ -155,6 +155,13 @@ impl DeviceMemory {
         Ok(Self(Handle::new(Inner { address, len, is_pooled, is_lent, ownership, context })))
     }
 
+    /// Whether `owner` is that of memory which could be a module's variable, and so be used by name. The driver does not say.
+    #[doc(hidden)]
+    pub fn may_be_variable(owner: &Owner) -> bool {
+        let memory = owner.value().downcast_ref::<Boxed<Inner>>();
+        memory.is_some_and(|it| !it.ownership.is_ours && !it.is_pooled)
+    }
+
     fn allocate(context: &Context, len: usize, contents: Contents<'_>) -> Result<Self> {
         let allocate = || {
             let (total, is_pooled) = (context.total_memory(), context.pool().exists());
