@@ -66,6 +66,7 @@ pub use crate::{
         budget::Budget,
         grid::{Dim3, Grid},
     },
+    compile::NotImported,
     device::{
         context::Context,
         event::{Event, EventId},
@@ -86,10 +87,10 @@ pub use crate::{
     op::{
         Arg, Args, Change, Condition, ConditionalKind, ConstPtr, CopyOperand, CopyParams,
         DevicePtr, EventRecord, EventWait, Fill, FillParams, HostCall, HostScope, Kernel,
-        KernelParams, Launch, NodeParams, OperandKind, Operation, ParamType, Priority, Rows,
-        Signature, Struct, TensorMap, Transfer, module::Module,
+        KernelCatalog, KernelCode, KernelParams, Launch, NodeParams, OperandKind, Operation,
+        ParamType, Priority, Rows, Signature, Struct, TensorMap, Transfer, module::Module,
     },
-    replay::{CacheBudget, CacheStats, Outputs, Rebind, Replay, ReplayCache},
+    replay::{BlockReport, CacheBudget, CacheStats, Outputs, Rebind, Replay, ReplayCache},
     stream::{
         Stream,
         capture::{Capture, CaptureOptions, Foreign},

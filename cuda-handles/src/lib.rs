@@ -65,6 +65,6 @@ pub use crate::{
         handle::Closed,
         owner::{Owner, OwnerId},
     },
-    ptx::{GridWait, with_waits},
+    ptx::{GridWait, Isolated, isolate, with_waits},
     stream::{ActiveCapture, CaptureId, CaptureMode, CapturePoint, Completion, HostAccess, Stream},
 };

@@ -7,7 +7,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::{
+    block::{Block, Body},
     emitted::{Emitted, EmittedNode, Instance, with_twin},
+    expand::Expanded,
     gates::{Gates, Gating},
     overlap::Overlap,
     work::{Task, Work},
@@ -15,7 +17,7 @@ use super::{
 use crate::{
     base::id::{ConditionIndex, GraphId, Slot},
     device::context::Context,
-    graph::{Definition, EdgeKind, Graph, Link, NodePosition, starts_early},
+    graph::{Definition, EdgeKind, Graph, Link, NodePosition},
     op::{Action, Operation},
     passes::Form,
     program::{Cause, Dependency, NodeId, Op, Program},
@@ -31,13 +33,15 @@ struct Scope {
     /// The body that holds them.
     parent: Option<Slot>,
     gating: Gating,
+    is_in_parallel: bool,
 }
 
 /// All that can be done before the graph is locked.
 pub(crate) struct Emitter<'a> {
     program: &'a Program,
-    work: &'a [Work],
-    /// Of the blocks that allocate.
+    work: &'a [&'a Work],
+    expanded: &'a Expanded<'a>,
+    /// Of the blocks that are moved into the graph.
     recordings: FxHashMap<NodeId, Graph>,
     /// Whether short copies and fills run as kernels. They can join no chain unless another kernel waits.
     makes_kernels: bool,
@@ -49,20 +53,20 @@ pub(crate) struct Emitter<'a> {
 impl<'a> Emitter<'a> {
     /// The helpers' work has the placeholders of `description`.
     pub(crate) fn new(
-        program: &'a Program,
-        work: &'a [Work],
+        expanded: &'a Expanded<'a>,
         description: GraphId,
         overlap: Option<Overlap>,
     ) -> Result<Self> {
+        let (program, work) = (&*expanded.program, &*expanded.work);
         let mut recordings = FxHashMap::default();
         for (node, work) in program.ids().zip(work) {
-            if let Task::Allocating(block) = &work.task {
-                recordings.insert(node, block.recording().map_err(|e| blame(e, program, node))?);
+            if let Some(recording) = work.block().and_then(|it| it.take_recording()) {
+                recordings.insert(node, recording.map_err(|e| blame(e, program, node))?);
             }
         }
-        let (nodes, (conditions, ends, edges)) =
+        let (nodes, (conditions, ends, insertions, edges)) =
             (vec![EmittedNode::default(); work.len()], Default::default());
-        let waits = |work: &Work| match &work.task {
+        let waits = |work: &&Work| match &work.task {
             Task::Operation(it) => {
                 it.0.action.as_kernel().is_some_and(|it| it.function.wait() == GridWait::First)
             }
@@ -77,9 +81,10 @@ impl<'a> Emitter<'a> {
             gates: None,
             runs_twins: false,
             ends,
+            insertions,
             edges,
         };
-        Ok(Self { program, work, recordings, makes_kernels, original: None, emitted })
+        Ok(Self { program, work, expanded, recordings, makes_kernels, original: None, emitted })
     }
 
     /// For a replay's own graph, which runs twins and has gates. Another could have several executables, which would share
@@ -156,7 +161,8 @@ impl<'a> Emitter<'a> {
                         self.conditional((graph, root), (id, condition), scope, waits)?,
                     );
                 }
-                Op::Parallel | Op::Wired => {
+                Op::Parallel | Op::Wired | Op::Imported(_) => {
+                    let is_in_parallel = scope.is_in_parallel || program[id].op == Op::Parallel;
                     // Else each of its starts would have an edge from each end before.
                     if waits.len() > 1 {
                         let join =
@@ -165,7 +171,12 @@ impl<'a> Emitter<'a> {
                         waits = Waits::from_elem((join, waits[0].1), 1);
                     }
                     for body in &program[id].bodies {
-                        let ends = self.region((graph, root), body, scope, &waits)?;
+                        let ends = self.region(
+                            (graph, root),
+                            body,
+                            Scope { is_in_parallel, ..scope },
+                            &waits,
+                        )?;
                         inner_ends.entry(id).or_default().extend(ends);
                     }
                 }
@@ -212,7 +223,7 @@ impl<'a> Emitter<'a> {
             for pass in 1..=passes.unwrap_or(1) {
                 let sets_condition = Some(pass) == passes;
                 let gating = Gating { gate: (pass > 1).then_some(condition), sets_condition };
-                let scope = Scope { parent: Some(parent), gating };
+                let scope = Scope { parent: Some(parent), gating, ..scope };
                 waits = next_pass(self.region((graph, root), body, scope, &waits)?);
             }
         }
@@ -249,12 +260,18 @@ impl<'a> Emitter<'a> {
     ) -> Result<Slot> {
         let added = self.add_node((graph, root), id, scope, waits);
         let slot = added.map_err(|error| blame(error, self.program, id))?;
+        let is_ours = |(link, wait): (&Link, &Wait)| {
+            link.kind() != EdgeKind::Completion && !is_librarys(wait)
+        };
+        let starts_early = iter::zip(&graph.topology[slot].after, waits).any(is_ours);
         self.emitted.nodes[id.0].instances.push(Instance {
             slot,
             gating: scope.gating,
-            starts_early: starts_early(&graph.topology[slot].after),
+            starts_early,
         });
-        self.list(waits, slot);
+        let start =
+            self.emitted.insertions.last().filter(|it| it.0 == id).map_or(slot, |it| it.1[0]);
+        self.list(waits, start);
         Ok(slot)
     }
 
@@ -286,23 +303,56 @@ impl<'a> Emitter<'a> {
                     operation = operation.label(format!("{name}, behind gate c{gate}"));
                 }
                 self.overlap(graph, (id, &operation.0.action), &mut after, waits);
-                add(graph, root, after, operation)
+                let slot = add(graph, root, after, operation)?;
+                let attributes = self.expanded.attributes.get(&id);
+                attributes.map_or(Ok(()), |it| graph.set_rare_attributes(root, slot, it))?;
+                Ok(slot)
             }
             (_, Task::Block(block)) => {
                 self.overlap(graph, (id, &Action::Child), &mut after, waits);
-                graph.embed(root, after, block).map_err(|e| block.blame_embedding(e))
+                self.add_block((graph, root), (id, block), scope, after)
             }
-            _ => {
-                self.overlap(graph, (id, &Action::Child), &mut after, waits);
-                let block = &self.recordings[&id];
-                graph.absorb(root, after, block).map_err(|error| match error.kind() {
-                    ErrorKind::Unsupported => {
-                        block.blame_embedding(error).advising("give the library memory that lasts")
-                    }
-                    _ => block.blame_embedding(error),
-                })
-            }
+            (_, Task::None) => unreachable!("only a node that has bodies has no task"),
         }
+    }
+
+    /// For one that is not imported.
+    fn add_block(
+        &mut self,
+        (graph, root): (&mut Definition, &GraphEditor<'_>),
+        (id, block): (NodeId, &Block),
+        scope: Scope,
+        after: NodePosition,
+    ) -> Result<Slot> {
+        let (added, child) = match &block.body {
+            Body::Child(child) => (graph.embed(root, after, child), &**child),
+            Body::Moved(..) => {
+                let child = &self.recordings[&id];
+                let absorbed =
+                    graph.absorb(root, after, child).map_err(|error| match error.kind() {
+                        ErrorKind::Unsupported => error
+                            .advising("give the library memory that lasts, or a `KernelCatalog`"),
+                        _ => error,
+                    });
+                (absorbed, child)
+            }
+            // Its conditions would not be set anew for each pass of a loop, and work beside it could hang.
+            Body::Inserted(..) if scope.parent.is_some() || scope.is_in_parallel => {
+                let cause = "has a conditional node, and so cannot be within a loop, a branch or a `parallel`, nor in or after a checkpoint";
+                return Err(block
+                    .refuse(ErrorKind::Unsupported, cause)
+                    .advising("write its loop as part of the program"));
+            }
+            Body::Inserted(..) => {
+                let empty = || Operation::empty().label(block.label.clone().unwrap_or_default());
+                let start = add(graph, root, after, empty())?;
+                let end = add(graph, root, position(scope.parent, &[(start, None)]), empty())?;
+                self.emitted.insertions.push((id, [start, end]));
+                return Ok(end);
+            }
+            Body::Imported(_) => unreachable!("its nodes are the program's"),
+        };
+        added.map_err(|error| child.blame_embedding(block.with_reason(error)))
     }
 
     /// Makes those edges of a new node programmatic that can be. Those from before the program stay as they are.
@@ -323,13 +373,24 @@ impl<'a> Emitter<'a> {
         // A helper has one thread, so it need not wait for a release.
         let is_helper = matches!(self.program[id].op, Op::Helper(_)) && waits.len() == 1;
         let kind = if is_helper { EdgeKind::Started } else { EdgeKind::Programmatic };
-        for (link, &(from, _)) in after.iter_mut().zip(waits).filter(|(_, wait)| wait.1.is_some()) {
+        for (link, wait @ &(from, _)) in
+            after.iter_mut().zip(waits).filter(|(_, wait)| wait.1.is_some())
+        {
+            if is_librarys(wait) && overlap.keeps(parent.is_some()) {
+                *link = Link::new(from, kind);
+                continue;
+            }
             match overlap.allows([&graph.version(from).action, action], parent.is_some()) {
                 Ok(()) => *link = Link::new(from, kind),
                 Err(obstacle) => nodes[id.0].obstacle = Some(obstacle),
             }
         }
     }
+}
+
+/// Whether another library has made the edge programmatic.
+fn is_librarys((_, edge): &Wait) -> bool {
+    edge.is_some_and(|(dependency, _)| dependency.cause == Cause::Programmatic)
 }
 
 fn position(parent: Option<Slot>, waits: &[Wait]) -> NodePosition {

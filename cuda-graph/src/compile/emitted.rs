@@ -21,7 +21,7 @@ use crate::{
 pub(crate) struct Instance {
     pub(crate) slot: Slot,
     pub(super) gating: Gating,
-    /// Whether a programmatic edge leads to it.
+    /// Whether a programmatic edge of the replay's own making leads to it.
     pub(super) starts_early: bool,
 }
 
@@ -49,6 +49,8 @@ pub(crate) struct Emitted {
     pub(super) runs_twins: bool,
     /// The outermost nodes that nothing follows.
     pub(crate) ends: Vec<Slot>,
+    /// The blocks that are still to be recorded into the graph, each between these two nodes.
+    pub(crate) insertions: Vec<(NodeId, [Slot; 2])>,
     /// For a drawing: the graph's edges, each with the program's.
     pub(crate) edges: Vec<([Slot; 2], (Dependency, NodeId))>,
 }

@@ -10,7 +10,7 @@ use crate::{
 
 /// Of an edge to the node `to`. `name` gives that of a scratch buffer, an input or an output.
 pub(crate) fn explain(
-    (program, work): (&Program, &[Work]),
+    (program, work): (&Program, &[&Work]),
     (Dependency { from, cause }, to): (Dependency, NodeId),
     name: impl Fn(Resource) -> Option<String>,
 ) -> String {
@@ -20,6 +20,7 @@ pub(crate) fn explain(
         Cause::Given => return "given".into(),
         Cause::InOrder => return "not optimized".into(),
         Cause::NextPass => return "next pass".into(),
+        Cause::Programmatic => return "the library's own programmatic edge".into(),
         Cause::Accesses | Cause::Width => {}
     }
     let [first, second] = match conflict() {

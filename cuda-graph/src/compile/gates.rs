@@ -49,7 +49,7 @@ impl Work {
 impl Gates {
     pub(super) fn new(
         context: &Context,
-        (program, work): (&Program, &[Work]),
+        (program, work): (&Program, &[&Work]),
         overlap: &Overlap,
         earlier: Option<&Self>,
     ) -> Result<Self> {

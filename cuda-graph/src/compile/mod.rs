@@ -1,27 +1,34 @@
 //! From a program as it was written to a graph.
 //!
 //! ```text
-//! program ─► rest ─► lower ─► (the steps are described) ─► lifetimes ─► order ─► place ─► gate ─► overlap ─► emit ─► graph
+//! program ─► rest ─► lower ─► (the steps are described) ─► lifetimes ─► order ─► place ─► expand ─► gate ─► overlap ─► emit ─► graph
 //! ```
 //!
 //! Lowering comes first, because it does not depend on the parameters' values. So a program keeps its nodes for
-//! good, and a rebind needs only the later passes.
+//! good, and a rebind needs only the later passes. A block is [imported](import) when its step is described, and counts as
+//! one node until the program is expanded.
 
+mod block;
 mod emit;
 mod emitted;
+mod expand;
 mod explain;
 mod gates;
 mod helper;
+pub(crate) mod import;
 mod overlap;
 mod work;
 
+pub use self::import::NotImported;
 pub(crate) use self::{
+    block::{Asked, Block, Body, Imported, Outline, Record},
     emit::Emitter,
     emitted::{Emitted, with_twin},
+    expand::Expanded,
     explain::explain,
     helper::{HelperKernels, Operands},
     overlap::Overlap,
-    work::{Allocating, Named, Task, Work, may_use_variable},
+    work::{Named, Task, Work, may_use_variable},
 };
 use crate::{
     passes::{self, Lifetime, Placement, Schedule, Target},

@@ -108,6 +108,11 @@ impl Overlap {
         }
     }
 
+    /// Whether an edge that another library has made programmatic stays so.
+    pub(super) fn keeps(&self, is_in_body: bool) -> bool {
+        self.in_bodies || !is_in_body
+    }
+
     pub(super) fn allows(
         &self,
         [before, after]: [&Action; 2],

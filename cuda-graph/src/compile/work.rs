@@ -1,17 +1,14 @@
 //! What a node does with the parameters' present values, and what it touches.
 
-use std::{
-    ops::Range,
-    sync::{Arc, Mutex},
-};
+use std::{ops::Range, sync::Arc};
 
-use cuda_handles::{AccessMode, DeviceMemory, Error, ErrorKind, Module, Result, Span};
+use cuda_handles::{AccessMode, DeviceMemory, Module, Result, Span};
 use smallvec::SmallVec;
 
+use super::block::{Block, Body, Imported};
 use crate::{
-    base::sync::lock,
     device::context::Context,
-    graph::{Graph, fits_in_body},
+    graph::fits_in_body,
     op::{Action, Field, Hold, Operation, OperationData},
     program::{Access, Accesses, Helper, Resource},
 };
@@ -19,29 +16,13 @@ use crate::{
 /// The replay's own memory that a step has asked for, with its present addresses.
 pub(crate) type Named = SmallVec<[(Resource, Range<u64>); 2]>;
 
-/// A block whose recording has allocations. It is moved into a child node, so each graph needs one of its own.
-pub(crate) struct Allocating {
-    /// Until a graph takes it.
-    pub(crate) first: Mutex<Option<Graph>>,
-    pub(crate) record: Box<dyn Fn() -> Result<Graph> + Send + Sync>,
-}
-
-impl Allocating {
-    pub(super) fn recording(&self) -> Result<Graph> {
-        let first = lock(&self.first).take();
-        first.map_or_else(&self.record, Ok)
-    }
-}
-
 #[derive(Clone, Default)]
 pub(crate) enum Task {
     /// That of a node which only has bodies.
     #[default]
     None,
     Operation(Operation),
-    /// It is embedded as a child node, and may be [bare](Graph::bare).
-    Block(Arc<Graph>),
-    Allocating(Arc<Allocating>),
+    Block(Arc<Block>),
 }
 
 #[derive(Clone, Default)]
@@ -50,6 +31,14 @@ pub(crate) struct Work {
     /// A step that is skipped has those that it would have, so that skipping changes no edge.
     pub(crate) accesses: Accesses,
     pub(crate) is_skipped: bool,
+}
+
+/// The resource that an address is in, and where that starts.
+#[inline]
+fn locate(named: &Named, address: u64) -> (Resource, u64) {
+    let own =
+        named.iter().find(|(_, own)| (own.start..own.end.max(own.start + 1)).contains(&address));
+    own.map_or((Resource::Memory, 0), |(it, own)| (*it, own.start))
 }
 
 /// Adds the accesses of `data`, and returns whether those are all.
@@ -74,9 +63,7 @@ fn collect(data: &OperationData, named: &Named, list: &mut SmallVec<[Access; 3]>
             is_complete = false;
             continue;
         }
-        let own =
-            named.iter().find(|(_, own)| (own.start..own.end.max(own.start + 1)).contains(&start));
-        let (resource, base) = own.map_or((Resource::Memory, 0), |(it, own)| (*it, own.start));
+        let (resource, base) = locate(named, start);
         // An empty buffer counts as its first byte, so that it has the edges that it will need once it grows.
         list.push(Access {
             resource,
@@ -96,22 +83,47 @@ pub(crate) fn may_use_variable(data: &OperationData) -> bool {
     !data.action.is_users_kernel() && data.uses.owners().any(DeviceMemory::may_be_variable)
 }
 
+/// By address alone.
+pub(super) fn accesses_of(data: &OperationData) -> Accesses {
+    let mut list = SmallVec::new();
+    let is_complete = collect(data, &Named::new(), &mut list);
+    Accesses::new(list, !is_complete || may_use_variable(data))
+}
+
+/// As [`collect`], and also returns whether it is a barrier for another reason.
+#[inline(never)]
+fn collect_block(block: &Block, named: &Named, list: &mut SmallVec<[Access; 3]>) -> (bool, bool) {
+    match &block.body {
+        Body::Imported(Imported { import, .. }) => {
+            let all = import.accesses();
+            list.extend(all.iter().map(|it| match it.resource {
+                Resource::Memory => {
+                    let (resource, base) = locate(named, it.start);
+                    Access { resource, start: it.start - base, end: it.end - base, ..it }
+                }
+                _ => it,
+            }));
+            (!all.is_barrier, false)
+        }
+        Body::Child(graph) => {
+            let all = graph.definition.versions().flatten();
+            let work = all.filter(|it| !matches!(it.action, Action::Child | Action::Empty));
+            work.fold((true, false), |(is_complete, is_barrier), it| {
+                (collect(it, named, list) && is_complete, is_barrier || may_use_variable(it))
+            })
+        }
+        Body::Moved(..) | Body::Inserted(..) => (false, false),
+    }
+}
+
 impl Work {
     #[inline]
     pub(crate) fn of_step(task: Task, named: &Named) -> Self {
-        let (mut list, mut is_barrier) = (SmallVec::new(), false);
-        let mut add = |data: &OperationData| {
-            is_barrier |= may_use_variable(data);
-            collect(data, named, &mut list)
-        };
-        let is_complete = match &task {
-            Task::Operation(operation) => add(&operation.0),
-            Task::Block(block) => {
-                let all = block.definition.versions().flatten();
-                let work = all.filter(|it| !matches!(it.action, Action::Child | Action::Empty));
-                work.filter(|it| !add(it)).count() == 0
-            }
-            Task::None | Task::Allocating(_) => false,
+        let mut list = SmallVec::new();
+        let (is_complete, is_barrier) = match &task {
+            Task::Operation(it) => (collect(&it.0, named, &mut list), may_use_variable(&it.0)),
+            Task::Block(block) => collect_block(block, named, &mut list),
+            Task::None => (false, false),
         };
         for &(resource, ref own) in named {
             // Unknown work may write all that it was shown. Other work counts as a user of each scratch buffer that
@@ -151,13 +163,15 @@ impl Work {
     }
 
     #[inline]
-    fn of(task: Task, accesses: Accesses) -> Self {
+    pub(super) fn of(task: Task, accesses: Accesses) -> Self {
         Self { task, accesses, is_skipped: false }
     }
 
-    /// Only its accesses, for work that was described with drafts, which it then no longer holds.
+    /// Only its accesses, for work that was described with drafts, which it then no longer holds. A block that has
+    /// none but that of its temporaries keeps its recording.
     pub(crate) fn drafted(self) -> Self {
-        Self { task: Task::None, ..self }
+        let holds_no_draft = self.imported().is_some_and(|it| it.asked.is_some());
+        if holds_no_draft { self } else { Self { task: Task::None, ..self } }
     }
 
     /// The same nodes, doing nothing.
@@ -165,26 +179,22 @@ impl Work {
     pub(crate) fn skipped(self, context: &Context) -> Result<Self> {
         let task = match &self.task {
             Task::Operation(operation) => Task::Operation(operation.0.skipped(context)?),
-            Task::Block(block) => {
-                let mut idle = block.try_clone()?;
-                // A clone has the user objects of its original, and so none if that has none.
-                idle.definition.is_bare = block.definition.is_bare;
-                for slot in idle.definition.topology.descendants(None) {
-                    let (node, version) =
-                        (idle.definition.node(slot), idle.definition.version(slot).clone());
-                    if version.action != Action::Child {
-                        idle.update_node(&node, version.skipped(context)?)?;
-                    }
-                }
-                Task::Block(Arc::new(idle))
-            }
-            Task::None | Task::Allocating(_) => {
-                let error =
-                    Error::new(ErrorKind::Unsupported, "a block that allocates cannot be skipped");
-                return Err(error.advising("give the library memory that lasts"));
-            }
+            Task::Block(block) => Task::Block(Arc::new(block.skipped(context)?)),
+            Task::None => Task::None,
         };
         Ok(Self { task, is_skipped: true, ..self })
+    }
+
+    pub(crate) fn operation(&self) -> Option<&OperationData> {
+        if let Task::Operation(operation) = &self.task { Some(&operation.0) } else { None }
+    }
+
+    pub(crate) fn block(&self) -> Option<&Arc<Block>> {
+        if let Task::Block(block) = &self.task { Some(block) } else { None }
+    }
+
+    pub(crate) fn imported(&self) -> Option<&Imported> {
+        self.block()?.imported()
     }
 
     /// A block's owners are left out, since recording it again releases them.
@@ -205,8 +215,7 @@ impl Work {
         match &self.task {
             Task::None => true,
             Task::Operation(operation) => fits_in_body(&operation.0.action),
-            Task::Block(block) => block.definition.actions().all(fits_in_body),
-            Task::Allocating(_) => false,
+            Task::Block(block) => block.fits_in_body(),
         }
     }
 
@@ -219,16 +228,10 @@ impl Work {
 }
 
 impl Task {
-    pub(crate) fn as_block(&self) -> Option<&Arc<Graph>> {
-        if let Self::Block(block) = self { Some(block) } else { None }
-    }
-
-    /// A block does the same only if it is the very same recording.
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Operation(old), Self::Operation(new)) => old.0.is_same(&new.0),
-            (Self::Block(old), Self::Block(new)) => Arc::ptr_eq(old, new),
-            (Self::Allocating(old), Self::Allocating(new)) => Arc::ptr_eq(old, new),
+            (Self::Block(old), Self::Block(new)) => old.is_same(new),
             (Self::None, Self::None) => true,
             _ => false,
         }

@@ -24,6 +24,10 @@ impl Holding {
     /// For an update from `graph`. Launches in flight keep the owners that they have.
     pub(super) fn renew(&mut self, context: &Context, graph: &Definition) {
         self.has_user_objects |= graph.has_foreign_objects;
+        self.gather_anew(context);
+    }
+
+    pub(super) fn gather_anew(&mut self, context: &Context) {
         self.owners.take().into_iter().for_each(|old| context.drop_later(old));
     }
 }

@@ -6,7 +6,7 @@ use cuda_handles::{self as handles, Callback, Error, ExecutableEditor, Result, s
 use super::{Executable, nodes::State, refusal, skeleton::Skeleton};
 use crate::{
     base::error::invalid,
-    graph::{Node, RawNode},
+    graph::{Definition, Node, RawNode},
     op::{Action, Change, KernelAction, NodeType, Operation, OperationBox, OperationData},
 };
 
@@ -39,6 +39,35 @@ unsafe fn set_kernel(
             driver.cuGraphExecKernelNodeSetParams(exec.as_raw(), node.0, params).map_err(explain)
         })
     }
+}
+
+/// `kernel` is what runs `new`, if that is a kernel.
+///
+/// # Safety
+/// The executable holds what `new` uses before its next launch, and has its effects.
+#[inline(always)]
+unsafe fn tell_driver(
+    (handle, skeleton): (&mut handles::Executable, &Option<Skeleton>),
+    node: &Node,
+    old: &Action,
+    (new, kernel): (&Action, Option<&KernelAction>),
+) -> Result<()> {
+    let (source, raw) = source_of(skeleton, node);
+    handle.edit(source, |exec| {
+        node.expect_present()?;
+        let (driver, context) = (exec.graph().driver(), exec.graph().context());
+        let explain = |error| refusal::of_patch(error, old, new);
+        // SAFETY: the caller's promise. The node is one that was instantiated and is still there, and both objects
+        // are locked.
+        unsafe {
+            match kernel {
+                Some(kernel) => set_kernel(exec, raw, kernel, explain),
+                None => new.with_node_params(context, |params| {
+                    driver.cuGraphExecNodeSetParams(exec.as_raw(), raw.0, params).map_err(explain)
+                }),
+            }
+        }
+    })
 }
 
 impl Executable {
@@ -97,6 +126,36 @@ impl Executable {
             .map_err(|error| node.name.blame(error, "update", "an executable"))
     }
 
+    /// For the executable of a bare graph. Gives `node` the version that it has in that graph now, and lets go of what it
+    /// has used, as a whole update would.
+    pub(crate) fn update_from_graph(&mut self, node: &Node, graph: &Definition) -> Result<()> {
+        let new = graph.version(node.slot);
+        let mut update = || {
+            let state = self.nodes.state(node)?;
+            if let Action::Host(_) = new.action {
+                return Err(refusal::refuse("it is a host callback of a block"));
+            }
+            if new.action == state.current().action {
+                return Ok(());
+            }
+            refusal::check_node_change(state, new, &self.options)?;
+            // SAFETY: the node takes the version below, and each launch holds those of all nodes.
+            unsafe {
+                tell_driver(
+                    (&mut self.handle, &self.skeleton),
+                    node,
+                    &state.current().action,
+                    (&new.action, new.action.as_kernel()),
+                )
+            }
+        };
+        update().map_err(|error| node.name.blame(error, "update", "an executable"))?;
+        let context = self.handle.context();
+        self.nodes.rebase(context, [(node.slot, new)].into_iter());
+        self.holding.as_mut().expect("its graph is bare").gather_anew(context);
+        Ok(())
+    }
+
     #[inline(always)]
     fn set_params(
         &mut self,
@@ -138,25 +197,11 @@ impl Executable {
             self.nodes.check_place(node.slot, new)?;
         }
 
-        let (source, raw) = source_of(&self.skeleton, node);
         let added = self.accumulator.hold(&self.handle, new.uses.owners());
-        let updated = self.handle.edit(source, |exec| {
-            node.expect_present()?;
-            let (driver, context) = (exec.graph().driver(), exec.graph().context());
-            let explain = |error| refusal::of_patch(error, old, &new.action);
-            // SAFETY: the node is one that was instantiated and is still there, both objects are
-            // locked, the accumulator holds the owners, and the effects are stored below.
-            unsafe {
-                match kernel {
-                    Some(kernel) => set_kernel(exec, raw, kernel, explain),
-                    None => new.action.with_node_params(context, |params| {
-                        driver
-                            .cuGraphExecNodeSetParams(exec.as_raw(), raw.0, params)
-                            .map_err(explain)
-                    }),
-                }
-            }
-        });
+        // SAFETY: the accumulator holds the owners, and the effects are stored below.
+        let updated = unsafe {
+            tell_driver((&mut self.handle, &self.skeleton), node, old, (&new.action, kernel))
+        };
         updated.inspect_err(|_| self.accumulator.undo(&added))?;
         if is_routine && state.effects.is_none() {
             return Ok(self.nodes.table.at_mut(node.slot));

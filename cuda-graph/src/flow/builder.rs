@@ -105,8 +105,9 @@ impl ReplayBuilder {
     /// [another library's calls](Capture::foreign). It is recorded again when a parameter that it has
     /// asked for changes.
     ///
-    /// A block that allocates on its stream needs CUDA 12.9. With one, a change to any block is a rebuild,
-    /// and it is recorded again for each rebuild, resumed label and [`to_dot`](crate::Replay::to_dot).
+    /// Its nodes are imported: they become the replay's own, and what it allocates on its stream becomes scratch
+    /// memory. To find the pointers to that, a block that allocates is recorded twice each time.
+    /// [`Replay::blocks`](crate::Replay::blocks) says why one was not imported, and `docs/blocks.md` what that means.
     pub fn capture(
         &mut self,
         label: impl Into<Arc<str>>,
@@ -203,8 +204,9 @@ impl ReplayBuilder {
         root.extend((!wired.is_empty()).then(|| draft.node(Op::Wired, vec![wired])));
         root.extend(draft.body(write)?);
         draft.description.program.root = root;
+        draft.description.given_parameters = draft.values.len();
+        draft.add_temporaries();
         if draft.has_checkpoint() {
-            // They are the last parameters, which an inclusion leaves out.
             let stop = draft.ring::<u64, DeviceMemory>("stop".into(), 1, RingKind::Private);
             let status = Output(draft.ring::<u64, _>("status".into(), 2, RingKind::Output));
             let word = move |v: &Values<'_>, at| v.output(status)?.slice(at..=at);

@@ -1,33 +1,28 @@
 //! Runs the closures of steps and words, which gives each node its work.
 
-use std::{
-    cell::RefCell,
-    mem,
-    sync::{Arc, Mutex},
-};
+use std::mem;
 
 use cuda_handles::{AccessMode, Error, Result};
 
-use super::{
-    Bound, Description, ScratchView, Values,
-    description::{Block, Recipe},
-    values::Requests,
-};
+use super::{Description, Values, description::Recipe, values::Requests};
 use crate::{
-    compile::{Allocating, Operands, Task, Work},
-    device::context::Context,
-    graph::Graph,
-    memory::buffer::DeviceBuffer,
+    compile::{Operands, Task, Work},
     op::Operation,
     program::{Access, Accesses, Helper, Op, StepId, WordId},
 };
 
 impl Description {
-    /// The work of a lowered node. This leaves in `values` the parameters that it has asked for.
+    /// The work of a lowered node. This leaves in `values` the parameters that it has asked for. `earlier` gives
+    /// the work that it has had, so that a block need not be recorded again.
     #[inline]
-    pub(crate) fn describe(&self, op: &Op, values: &mut Values<'_>) -> Result<Work> {
+    pub(crate) fn describe<'a>(
+        &self,
+        op: &Op,
+        values: &mut Values<'_>,
+        earlier: impl FnOnce() -> Option<&'a Work>,
+    ) -> Result<Work> {
         let work = match *op {
-            Op::Step(step) => self.describe_step(step, values),
+            Op::Step(step) => self.describe_step(step, values, earlier),
             Op::Helper(ref helper) => self.describe_helper(helper, values),
             Op::Conditional(..) => Ok(Work::of_conditional()),
             _ => Ok(Work::default()),
@@ -39,11 +34,16 @@ impl Description {
     }
 
     #[inline]
-    fn describe_step(&self, step: StepId, values: &mut Values<'_>) -> Result<Work> {
+    fn describe_step<'a>(
+        &self,
+        step: StepId,
+        values: &mut Values<'_>,
+        earlier: impl FnOnce() -> Option<&'a Work>,
+    ) -> Result<Work> {
         let blame = |error: Error| error.reporting(format_args!("describe step {}", step.0));
         let task = match &self.steps[step.0] {
             Recipe::Operation(describe) => Task::Operation(describe(values).map_err(blame)?),
-            Recipe::Block(block) => self.record(block, values)?,
+            Recipe::Block(block) => return self.describe_block((step, block), values, earlier()),
             Recipe::Graph(graph) => Task::Block(graph.clone()),
         };
         let Requests { named, skips, .. } = values.requests.get_mut();
@@ -85,49 +85,4 @@ impl Description {
         };
         (0..self.words.len()).map(WordId).map(of_word).collect()
     }
-
-    #[inline(never)]
-    fn record(&self, block: &Arc<Block>, values: &mut Values<'_>) -> Result<Task> {
-        let own = Values { is_block: true, known: None, requests: RefCell::default(), ..*values };
-        let graph = capture(&self.context, block, &own);
-        let (asked, requests) = (own.requests.into_inner(), values.requests.get_mut());
-        requests.parameters.extend_from_slice(&asked.parameters);
-        (requests.named, requests.skips) = (asked.named, asked.skips);
-        requests.lacks_room |= asked.lacks_room;
-        let graph = graph?;
-        if graph.definition.allocations.is_empty() {
-            return Ok(Task::Block(Arc::new(graph.stripped()?)));
-        }
-
-        // It holds no value that it has not asked for.
-        let mut kept = vec![Arc::new(Withheld) as Bound; values.all.len()];
-        asked.parameters.iter().for_each(|index| kept[index.0] = values.all[index.0].clone());
-        let (rooms, sizes): (Vec<DeviceBuffer<u8>>, _) = match values.scratch {
-            ScratchView::Placed(rooms, sizes) if !requests.named.is_empty() => {
-                (rooms.into(), sizes.to_vec())
-            }
-            _ => Default::default(),
-        };
-        let (context, parameters, block) =
-            (self.context.clone(), self.parameters.clone(), block.clone());
-        let record = Box::new(move || {
-            let values = Values::new(&parameters, &kept, ScratchView::Placed(&rooms, &sizes));
-            capture(&context, &block, &Values { is_block: true, ..values })
-        });
-        Ok(Task::Allocating(Arc::new(Allocating { first: Mutex::new(Some(graph)), record })))
-    }
-}
-
-/// Stands for the value of a parameter that a block has not asked for, when that is recorded again.
-struct Withheld;
-
-fn capture(
-    context: &Context,
-    Block { label, options, record }: &Block,
-    values: &Values<'_>,
-) -> Result<Graph> {
-    let (graph, ()) =
-        Graph::capture_with(context, options.clone(), |capture| record(capture, values))
-            .map_err(|e| e.reporting(format_args!("record `{label}`")).with_label(Some(label)))?;
-    Ok(graph.label(label.clone()))
 }

@@ -10,14 +10,14 @@ use super::{
 };
 use crate::{
     base::{budget::Budget, sync::get_or_make},
-    compile::{self, Emitter, HelperKernels, Overlap, Work},
+    compile::{self, Block, Emitter, Expanded, HelperKernels, Overlap},
     device::context::Context,
     exec::InstantiateOptions,
     graph::{FIRST_WITH_SWITCH, Graph},
     memory::buffer::DeviceBuffer,
     op::Operation,
     passes::Target,
-    program::{Label, Program, Resource, StepId},
+    program::{Label, Program, Resource, ScratchId, StepId},
     stream::capture::{Capture, CaptureOptions},
 };
 
@@ -27,7 +27,7 @@ const SLOTS: usize = 16;
 type Describe = dyn Fn(&Values<'_>) -> Result<Operation> + Send + Sync;
 type Record = dyn Fn(&Capture, &Values<'_>) -> CallbackResult + Send + Sync;
 
-pub(super) struct Block {
+pub(super) struct BlockRecipe {
     pub(super) label: Arc<str>,
     pub(super) options: CaptureOptions,
     pub(super) record: Box<Record>,
@@ -37,8 +37,8 @@ pub(super) struct Block {
 #[derive(Clone)]
 pub(super) enum Recipe {
     Operation(Arc<Describe>),
-    Block(Arc<Block>),
-    Graph(Arc<Graph>),
+    Block(Arc<BlockRecipe>),
+    Graph(Arc<Block>),
 }
 
 impl Recipe {
@@ -53,12 +53,13 @@ impl Recipe {
         options: CaptureOptions,
         record: impl Fn(&Capture, &Values<'_>) -> CallbackResult + Send + Sync + 'static,
     ) -> Self {
-        Self::Block(Arc::new(Block { label, options, record: Box::new(record) }))
+        Self::Block(Arc::new(BlockRecipe { label, options, record: Box::new(record) }))
     }
 
     pub(super) fn graph(graph: &Graph) -> Result<Self> {
         let copy = graph.definition.expect_copyable().and_then(|()| graph.try_clone()?.stripped());
-        copy.map(|copy| Self::Graph(Arc::new(copy))).map_err(|error| graph.blame_embedding(error))
+        (copy.and_then(Block::of_graph).map(|block| Self::Graph(Arc::new(block))))
+            .map_err(|error| graph.blame_embedding(error))
     }
 }
 
@@ -87,7 +88,12 @@ pub(crate) struct Description {
     pub(crate) program: Program,
     pub(super) steps: Vec<Recipe>,
     pub(super) words: Vec<Word>,
+    /// Those that the program declares, and then one for the temporaries of each of `blocks`.
     pub(crate) scratch: Vec<ScratchPlan>,
+    /// In order.
+    pub(super) blocks: Vec<StepId>,
+    /// How many of the parameters the builder was given. The rest are the library's own.
+    pub(super) given_parameters: usize,
     /// In the order of their parameters.
     pub(crate) rings: Vec<RingPlan>,
     pub(crate) yielding: Option<Yielding>,
@@ -112,6 +118,8 @@ impl Description {
             steps,
             words,
             scratch,
+            blocks: Vec::new(),
+            given_parameters: 0,
             rings,
             yielding,
             slots: SLOTS,
@@ -130,6 +138,15 @@ impl Description {
         self.steps.len()
     }
 
+    pub(crate) fn declared_scratch(&self) -> &[ScratchPlan] {
+        &self.scratch[..self.scratch.len() - self.blocks.len()]
+    }
+
+    /// The scratch buffer for what the block of `step` allocates.
+    pub(super) fn temporaries_of(&self, step: StepId) -> ScratchId {
+        ScratchId(self.declared_scratch().len() + self.blocks.partition_point(|it| it.0 < step.0))
+    }
+
     pub(crate) fn lower(&self, start: Start) -> Result<Program> {
         let may_be_stopped = start == Start::UnlessYielded;
         let has_switch = self.context.handle().driver().version() >= FIRST_WITH_SWITCH;
@@ -142,13 +159,9 @@ impl Description {
     }
 
     /// For one of its ordered programs, whose nodes have been described.
-    pub(crate) fn emitter<'a>(
-        &self,
-        program: &'a Program,
-        work: &'a [Work],
-    ) -> Result<Emitter<'a>> {
+    pub(crate) fn emitter<'a>(&self, expanded: &'a Expanded<'a>) -> Result<Emitter<'a>> {
         let overlap = if self.optimizes { Overlap::of(&self.context)? } else { None };
-        Emitter::new(program, work, self.parameters.id, overlap)
+        Emitter::new(expanded, self.parameters.id, overlap)
     }
 
     /// Of a scratch buffer, an input or an output.

@@ -110,6 +110,22 @@ impl Draft {
         Scratch(parameter, PhantomData)
     }
 
+    /// Once all steps have been given, gives each block a scratch buffer for what it allocates.
+    pub(super) fn add_temporaries(&mut self) {
+        for step in (0..self.description.steps.len()).map(StepId) {
+            if let Recipe::Block(block) = &self.description.steps[step.0] {
+                let (name, id) = (block.label.clone(), ScratchId(self.description.scratch.len()));
+                let (_, index) = self.parameter::<ScratchId>(name, Arc::new(id));
+                self.description.scratch.push(ScratchPlan::new::<u8>(
+                    index,
+                    Length::from(0usize),
+                    false,
+                ));
+                self.description.blocks.push(step);
+            }
+        }
+    }
+
     pub(super) fn node(&mut self, op: Op, bodies: Vec<Region>) -> NodeId {
         self.description.program.add(op, bodies)
     }

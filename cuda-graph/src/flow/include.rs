@@ -21,21 +21,17 @@ struct Inclusion<'a> {
 }
 
 impl Draft {
-    /// Takes in the parameters of `inner`, except for those of its helpers.
+    /// Takes in the parameters of `inner`, except for the library's own.
     fn include_parameters<'a>(
         &mut self,
         inner: &'a Description,
         values: &[Bound],
     ) -> Result<Inclusion<'a>> {
-        let own = inner.yielding.map(|it| inner.parameters.index_of(it.stop)).transpose()?;
         let (known, is_in_parallel) = (self.values.len(), self.is_in_parallel());
         let (outer, mut indices) = (&mut self.description, Vec::new());
-        let values = &values[..own.map_or(values.len(), |first| first.0)];
-        let managed = inner
-            .rings
-            .iter()
-            .map(|it| it.parameter)
-            .chain(inner.scratch.iter().map(|it| it.parameter));
+        let (values, declared) = (&values[..inner.given_parameters], inner.declared_scratch());
+        let managed =
+            inner.rings.iter().map(|it| it.parameter).chain(declared.iter().map(|it| it.parameter));
         let managed = FxHashSet::from_iter(managed);
         for index in (0..values.len()).map(ParameterIndex).filter(|it| !managed.contains(it)) {
             // The steps of each were vouched for with its own value.
@@ -61,13 +57,13 @@ impl Draft {
         for ring in &inner.rings {
             outer.rings.extend(new(ring.parameter).map(|index| ring.moved_to(index)));
         }
-        for scratch in &inner.scratch {
+        for scratch in declared {
             if let Some(index) = new(scratch.parameter) {
                 self.values[index.0] = Arc::new(ScratchId(outer.scratch.len()));
                 outer.scratch.push(scratch.moved_to(index));
             }
         }
-        if is_in_parallel && inner.scratch.iter().any(|it| new(it.parameter).is_none()) {
+        if is_in_parallel && declared.iter().any(|it| new(it.parameter).is_none()) {
             return Err(invalid(
                 "it is included already, and parallel branches would share its scratch buffers",
             )
@@ -76,7 +72,7 @@ impl Draft {
         let id = |index: ParameterIndex| self.values[indices[index.0].0].downcast_ref().copied();
         Ok(Inclusion {
             inner,
-            scratch: inner.scratch.iter().filter_map(|it| id(it.parameter)).collect(),
+            scratch: declared.iter().filter_map(|it| id(it.parameter)).collect(),
         })
     }
 }
@@ -118,7 +114,7 @@ impl Inclusion<'_> {
             Op::DoWhile(it) => p.do_while(word(it), body),
             Op::Checkpoint(it) => p.checkpoint(it.label, word(it.flag), body),
             Op::ResumePoint(label) => p.resume_point(label),
-            Op::Inside(_) | Op::Helper(_) | Op::Conditional(..) => {
+            Op::Inside(_) | Op::Helper(_) | Op::Conditional(..) | Op::Imported(_) => {
                 unreachable!("only passes make these")
             }
         }

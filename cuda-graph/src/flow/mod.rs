@@ -46,6 +46,7 @@ mod description;
 mod draft;
 mod include;
 pub(crate) mod parameter;
+mod record;
 pub(crate) mod ring;
 pub(crate) mod scratch;
 mod sequence;

@@ -91,7 +91,7 @@ impl<'a> Values<'a> {
     }
 
     #[inline(never)]
-    fn note(&self, index: ParameterIndex) {
+    pub(super) fn note(&self, index: ParameterIndex) {
         self.requests.borrow_mut().parameters.push(index);
     }
 

@@ -19,7 +19,7 @@ use super::{
     definition::{Content, Definition, NodePosition},
     node::Node,
     slot_set::SlotSet,
-    topology::{EdgeKind, Link, Links},
+    topology::{EdgeKind, Link, Links, RawNode},
 };
 use crate::{
     base::{
@@ -187,20 +187,21 @@ impl Definition {
     }
 
     /// Frees what is still allocated.
-    pub(super) fn seal(&self, root: &GraphEditor<'_>) -> Result<()> {
-        let mut after = None;
+    pub(super) fn seal(&self, root: &GraphEditor<'_>) -> Result<Option<RawNode>> {
+        let mut last = None;
         for allocation in self.allocations.all.iter().filter(|a| !a.is_freed.load(Relaxed)) {
             let free = Action::Free { address: allocation.address };
-            let dependencies = after.unwrap_or_else(|| self.ends_of_all_work());
+            let dependencies =
+                last.map_or_else(|| self.ends_of_all_work(), |it| Dependencies::on([it]));
             // SAFETY: the dependencies are of this graph.
             let raw = root
                 .context()
                 .enter_relaxed(|_| unsafe { calls::add(root, &dependencies, &free) })?;
             allocation.is_freed.store(true, Relaxed);
             self.allocations.sealed_at.get_or_init(|| self.topology.next_serial());
-            after = Some(Dependencies::on([raw]));
+            last = Some(raw);
         }
-        Ok(())
+        Ok(last)
     }
 
     /// The outermost nodes that no other waits for in full.

@@ -105,7 +105,7 @@ impl Allocations {
         *self.latest.range(..=address).next_back()?.1
     }
 
-    pub(super) fn contains(&self, address: CUdeviceptr) -> bool {
+    pub(crate) fn contains(&self, address: CUdeviceptr) -> bool {
         self.position_of(address).is_some()
     }
 }

@@ -22,6 +22,7 @@ use rustc_hash::FxHashMap;
 use super::{
     allocations::Allocations,
     conditions::Conditions,
+    foreign_uses::Catalogued,
     node::{Node, NodeName, Shared, removed},
     topology::{EdgeKind, Link, Links, RawNode, Topology},
 };
@@ -61,6 +62,8 @@ pub(crate) struct Definition {
     /// The owners that were named for other libraries' nodes, which do not hold them one by one: by the
     /// child node that they came with, if any.
     pub(super) foreign_sizes: FxHashMap<Option<Slot>, Vec<(OwnerId, usize)>>,
+    /// The nodes that another library has captured with a catalog of its kernels.
+    pub(crate) catalogued: FxHashMap<Slot, Arc<Catalogued>>,
     /// Why the driver's graph may differ from this. It can then no longer run.
     pub(super) damage: Option<Error>,
     /// If so, its own nodes have [no user objects](super::bare).
@@ -93,6 +96,7 @@ impl Definition {
             conditions: Conditions::default(),
             turn: Mutex::default(),
             foreign_sizes: FxHashMap::default(),
+            catalogued: FxHashMap::default(),
             damage,
             is_bare: false,
             has_foreign_objects: false,
@@ -126,6 +130,11 @@ impl Definition {
     /// Whether another library has given it a node of a type that this one does not read.
     pub(crate) fn has_unknown_node(&self) -> bool {
         self.actions().any(|action| matches!(action, Action::Other(_)))
+    }
+
+    /// Whether it has a conditional node, of ours or of another library's.
+    pub(crate) fn has_conditional(&self) -> bool {
+        self.actions().any(|action| action.node_type() == Action::Body.node_type())
     }
 
     /// Each owner with its size, some of them several times.

@@ -21,11 +21,26 @@ use super::{definition::Definition, node::NodeName};
 use crate::{
     base::{id::Serial, sync::lock},
     memory::buffer::{Buffer, Memory, MemoryKind},
-    op::{Action, Field, NodeLabel, Operand, OperandKind, OperationData, Uses},
+    op::{Action, Field, KernelCatalog, NodeLabel, Operand, OperandKind, OperationData, Uses},
 };
 
 /// Addresses, each range with what holds and guards it.
 type DeclaredRanges = Vec<(Range<CUdeviceptr>, Uses)>;
+
+/// A catalog, and the buffers that were declared beside it.
+pub(crate) struct Catalogued {
+    pub(crate) catalog: KernelCatalog,
+    /// Sorted and apart. Buffers that overlap are one, which is written if any of them is.
+    buffers: Vec<(Range<CUdeviceptr>, AccessMode)>,
+}
+
+impl Catalogued {
+    /// The declared memory that `address` points into.
+    pub(crate) fn around(&self, address: CUdeviceptr) -> Option<(Range<CUdeviceptr>, AccessMode)> {
+        let before = &self.buffers[..self.buffers.partition_point(|it| it.0.start <= address)];
+        before.last().filter(|it| it.0.contains(&address)).cloned()
+    }
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct ForeignUses {
@@ -37,6 +52,7 @@ pub(crate) struct ForeignUses {
     holder: Option<Owner>,
     pub(crate) trusts_host_memory: bool,
     pub(crate) label: NodeLabel,
+    pub(crate) catalog: Option<KernelCatalog>,
 }
 
 impl ForeignUses {
@@ -66,6 +82,24 @@ impl ForeignUses {
         let declared = (start..start + len as u64, uses);
         self.writable.extend((mode == AccessMode::Write).then(|| declared.clone()));
         self.readable.push(declared);
+    }
+
+    pub(super) fn catalogued(&self) -> Option<Arc<Catalogued>> {
+        let catalog = self.catalog.clone()?;
+        let with = |mode| move |(bytes, _): &(Range<u64>, Uses)| (bytes.clone(), mode);
+        let (read, written) = (self.readable.iter(), self.writable.iter());
+        let mut buffers = Vec::from_iter(
+            read.map(with(AccessMode::Read)).chain(written.map(with(AccessMode::Write))),
+        );
+        buffers.sort_by_key(|(bytes, _)| bytes.start);
+        buffers.dedup_by(|(next, its_mode), (kept, mode)| {
+            let overlaps = next.start < kept.end;
+            if overlaps {
+                (kept.end, *mode) = (kept.end.max(next.end), (*mode).max(*its_mode));
+            }
+            overlaps
+        });
+        Some(Arc::new(Catalogued { catalog, buffers }))
     }
 
     /// Checks what was declared, before `graph` takes the nodes.

@@ -9,6 +9,7 @@ use super::{
     child::{MAX_DEPTH, too_deep},
     definition::{Content, Definition, NodePosition},
     foreign_uses::ForeignUses,
+    insertion::Insertion,
     read::Reader,
     topology::{EdgeKind, Link, RawNode, Topology},
     transaction::attach,
@@ -38,6 +39,14 @@ impl Importer {
         self.outermost += usize::from(graph.topology[slot].parent.is_none());
     }
 
+    /// For a capture into a graph that has nodes already, of which `graph` comes to know just the one that it follows.
+    pub(crate) fn start_at(&mut self, graph: &mut Definition, insertion: &Insertion) {
+        let slot = graph.adopt_empty(insertion.after);
+        self.note(graph, slot);
+        self.imported.insert(slot);
+        self.outermost = insertion.nodes;
+    }
+
     pub(crate) fn has_imported(&self, slot: Slot) -> bool {
         self.imported.contains(&slot)
     }
@@ -65,13 +74,17 @@ impl Importer {
     ) -> Result<Vec<Slot>> {
         declared.seal(graph, root.context())?;
         // SAFETY: the caller's promise.
-        unsafe {
+        let new = unsafe {
             let new = match self.short_chain(root, end)? {
                 Some(chain) => chain,
                 None => calls::nodes(root)?.into_iter().skip(self.outermost).collect(),
             };
             self.import_within(graph, root, (None, new), declared, &mut Reader::new(root))
+        }?;
+        if let Some(catalogued) = declared.catalogued() {
+            graph.catalogued.extend(new.iter().map(|&slot| (slot, catalogued.clone())));
         }
+        Ok(new)
     }
 
     /// The new outermost nodes, if they are few and form a chain up to `end`. To list all nodes after

@@ -3,6 +3,7 @@
 mod alloc;
 mod allocations;
 mod ancestry;
+mod attributes;
 mod bare;
 mod body;
 pub(crate) mod calls;
@@ -14,6 +15,7 @@ mod dot;
 mod edges;
 mod foreign_uses;
 mod import;
+mod insertion;
 mod node;
 mod read;
 mod slot_set;
@@ -26,12 +28,14 @@ use std::{fmt, sync::Arc};
 use cuda_handles::{self as handles, GraphEditor, Result};
 
 pub(crate) use self::{
+    attributes::RareAttributes,
     body::{check_all_in_body, check_in_body, check_within, fits_in_body},
     conditional::{FIRST_WITH_SWITCH, MAX_CASES},
     conditions::Conditions,
     definition::{Definition, NodePosition, Turn},
-    foreign_uses::ForeignUses,
+    foreign_uses::{Catalogued, ForeignUses},
     import::Importer,
+    insertion::Insertion,
     node::NodeName,
     topology::{Link, RawNode, Topology, starts_early},
 };

@@ -8,7 +8,7 @@ use cuda_handles::{
     sys::{CUdevice_attribute, CUfunction, CUfunction_attribute as Attribute, Driver},
 };
 
-use crate::base::grid::{BlockLimits, Dim3};
+use crate::base::grid::{BlockLimits, Dim3, Grid};
 
 /// It keeps nothing alive. Each `unsafe` method asks that the kernel is alive and of `context`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,6 +72,20 @@ impl RawFunction {
                 },
             })
         })
+    }
+
+    /// Raises the limits that `grid` needs raised.
+    pub(crate) unsafe fn admit(self, context: &Context, grid: &Grid) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if grid.has_large_clusters() {
+                self.allow_large_clusters(context)?;
+            }
+            if grid.shared_bytes > 0 && grid.shared_bytes > self.limits(context)?.shared_bytes {
+                self.raise_limits(context)?;
+            }
+        }
+        Ok(())
     }
 
     /// Allows the kernel clusters that are larger than every GPU with clusters takes.

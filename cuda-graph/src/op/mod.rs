@@ -2,6 +2,7 @@
 
 mod action;
 mod args;
+mod catalog;
 mod change;
 mod condition;
 mod copy;
@@ -27,6 +28,7 @@ mod uses;
 pub(crate) use self::{
     action::{Action, ForeignHost, NodeType, Ptr},
     args::Packer,
+    catalog::{KnownKernel, Writes},
     copy::{CopyAction, Operand, Pitched, Steps, memory_kind},
     data::{NodeLabel, OperationBox, OperationData, Version},
     function::RawFunction,
@@ -39,6 +41,7 @@ pub(crate) use self::{
 };
 pub use self::{
     args::{Arg, Args, ConstPtr, DevicePtr, ParamType, Signature, Struct, TensorMap},
+    catalog::{KernelCatalog, KernelCode},
     change::Change,
     condition::{Condition, ConditionalKind},
     copy::OperandKind,

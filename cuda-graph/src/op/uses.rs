@@ -201,6 +201,14 @@ impl Uses {
         other.defect().inspect(|&defect| self.reject(defect.clone()));
     }
 
+    /// Adds the owners of `other` and its pinned memory, and nothing that belongs to its graph.
+    pub(crate) fn merge_memory(&mut self, other: &Self) {
+        self.holds.extend(other.holds.iter().cloned());
+        for access in other.accesses() {
+            self.require(Field::Whole, Requirement::Unguarded(access));
+        }
+    }
+
     pub(crate) fn forget(&mut self, is_replaced: impl Fn(Field) -> bool) {
         self.holds.retain(|hold| !is_replaced(hold.field));
         if let Some(constraints) = &mut self.constraints {

@@ -75,7 +75,7 @@ struct Walk<'a, 'b> {
     written: Vec<Written>,
 }
 
-/// By scratch buffer, of which there are `count`.
+/// By scratch buffer, of which the program declares `count`. It passes over any others.
 pub(crate) fn lifetimes<'a>(
     program: &Program,
     count: usize,
@@ -194,7 +194,8 @@ impl Walk<'_, '_> {
 
     fn visit(&mut self, user: User) -> Result<(), Misuse> {
         let (accesses, runs) = (self.uses)(user);
-        for (scratch, access) in accesses.of_scratch() {
+        let count = self.tracks.len();
+        for (scratch, access) in accesses.of_scratch().filter(|it| it.0.0 < count) {
             let track = &mut self.tracks[scratch.0];
             if !track.is_in_scope {
                 return Err(Misuse::OutOfScope(scratch, user));

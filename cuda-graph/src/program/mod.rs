@@ -75,6 +75,9 @@ pub(crate) enum Op {
     // And adds these.
     Helper(Helper),
     Conditional(ConditionalKind, ConditionIndex),
+
+    /// Only just before a graph is emitted: a step whose one body has the nodes of its block.
+    Imported(StepId),
 }
 
 impl Op {
@@ -105,6 +108,8 @@ pub(crate) enum Cause {
     InOrder,
     /// In an unrolled loop, it starts the pass that follows the other's.
     NextPass,
+    /// In its block, another library has let it start beside the other.
+    Programmatic,
 }
 
 /// From an earlier node of the same region.

@@ -26,6 +26,7 @@ impl fmt::Display for Op {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Step(step) => write!(f, "s{}", step.0),
+            Self::Imported(step) => write!(f, "block s{}", step.0),
             Self::Parallel => f.write_str("parallel"),
             Self::Wired => f.write_str("wired"),
             Self::Declare(scratch) => write!(f, "scratch t{}", scratch.0),

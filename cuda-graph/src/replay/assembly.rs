@@ -1,21 +1,31 @@
 //! A graph of an ordered program and its nodes' work, with no user objects.
 
+use std::sync::Arc;
+
 use cuda_handles::{Error, ErrorKind, Result};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::{
-    compile::{Emitted, Task, Work},
+    compile::{Block, Body, Emitted, Expanded, Outline, Task, Work, with_twin},
     flow::Description,
     graph::{Graph, Node},
-    program::{NodeId, Program},
+    op::Operation,
+    program::{NodeId, Program, Region},
 };
 
+/// What a graph has of a block.
+enum Assembled {
+    /// A recording with the same outline can take its place. An imported one has these nodes of the expanded program.
+    Replaceable(Outline, Region),
+    /// The driver lets none replace it: it has conditional nodes, or it is a child of a graph that allocates.
+    Fixed(Arc<Block>),
+}
+
 pub(super) struct Assembly {
-    /// By the program's node, and then by instance.
+    /// By the expanded program's node, and then by instance.
     nodes: Vec<SmallVec<[Node; 1]>>,
-    /// Every block of a graph in which one allocates. The driver lets none of them be replaced.
-    fixed: FxHashMap<NodeId, Task>,
+    blocks: FxHashMap<NodeId, Assembled>,
     pub(super) emitted: Emitted,
     pub(super) graph: Graph,
 }
@@ -35,8 +45,9 @@ impl Assembly {
         work: &[Work],
         purpose: Purpose<'_>,
     ) -> Result<Self> {
+        let expanded = Expanded::of(program, work);
         let (mut graph, mut emitter) =
-            (Graph::bare(&description.context)?, description.emitter(program, work)?);
+            (Graph::bare(&description.context)?, description.emitter(&expanded)?);
         match purpose {
             Purpose::First => emitter.make_own(&description.context, None)?,
             Purpose::Rebuild(it) => emitter.make_own(&description.context, Some(&it.emitted))?,
@@ -44,16 +55,36 @@ impl Assembly {
         }
         graph.edit(|graph, root| emitter.emit(graph, root, &[]))?;
         let emitted = emitter.emitted;
+        for &(node, between) in
+            emitted.insertions.iter().filter(|_| !matches!(purpose, Purpose::Drawing(_)))
+        {
+            if let Some(Body::Inserted(_, record)) = work[node.0].block().map(|it| &it.body) {
+                graph.insert(between, |insertion| record(Some(insertion)))?;
+            }
+        }
         let nodes = emitted
             .nodes
             .iter()
             .map(|node| node.instances.iter().map(|it| graph.definition.node(it.slot)).collect())
             .collect();
-        let all = program.ids().zip(work).filter(|_| !graph.definition.allocations.is_empty());
-        let blocks =
-            all.filter(|(_, work)| matches!(work.task, Task::Block(_) | Task::Allocating(_)));
-        let fixed = blocks.map(|(node, work)| (node, work.task.clone())).collect();
-        Ok(Self { nodes, fixed, emitted, graph })
+        let allocates = !graph.definition.allocations.is_empty();
+        let assembled = |(node, work): (NodeId, &Work)| {
+            let (block, parts) = (work.block()?, &expanded.program[node].bodies);
+            let is_replaceable = match block.body {
+                Body::Imported(_) => true,
+                Body::Child(_) => !allocates,
+                Body::Moved(..) | Body::Inserted(..) => false,
+            };
+            Some((
+                node,
+                match is_replaceable {
+                    true => Assembled::Replaceable(block.outline(), parts.concat()),
+                    false => Assembled::Fixed(block.clone()),
+                },
+            ))
+        };
+        let blocks = program.ids().zip(work).filter_map(assembled).collect();
+        Ok(Self { nodes, blocks, emitted, graph })
     }
 
     #[inline]
@@ -61,21 +92,74 @@ impl Assembly {
         &self.nodes[node.0]
     }
 
-    /// Of a block, which no unrolled loop holds.
+    /// Of a block that is a child, which no unrolled loop holds.
     #[inline]
     pub(super) fn node(&self, node: NodeId) -> &Node {
         &self.nodes[node.0][0]
     }
 
-    /// Returns the graph that a block's child node must be given to do `task`, if it needs one.
-    pub(super) fn child_for<'a>(&self, node: NodeId, task: &'a Task) -> Result<Option<&'a Graph>> {
-        match (self.fixed.get(&node), task) {
-            (Some(fixed), _) if fixed.is_same(task) => Ok(None),
-            (None, Task::Block(block)) => Ok(Some(block)),
-            _ => {
-                let cause = "a block has changed, and one of the replay's blocks allocates";
-                Err(Error::new(ErrorKind::UpdateRefused, cause))
+    fn parts(&self, block: NodeId) -> &[NodeId] {
+        if let Assembled::Replaceable(_, parts) = &self.blocks[&block] { parts } else { &[] }
+    }
+
+    /// Those of an imported block.
+    pub(super) fn nodes_within(&self, block: NodeId) -> impl Iterator<Item = &Node> {
+        self.parts(block).iter().flat_map(|&part| self.nodes(part))
+    }
+
+    /// Refuses a `block` that needs a new graph. Returns the graph that its child node must be given, if it needs one.
+    pub(super) fn child_for<'a>(
+        &self,
+        node: NodeId,
+        block: &'a Arc<Block>,
+    ) -> Result<Option<&'a Graph>> {
+        let cause = match (&self.blocks[&node], &block.body) {
+            (Assembled::Fixed(fixed), _) if Arc::ptr_eq(fixed, block) => return Ok(None),
+            (Assembled::Replaceable(outline, _), Body::Imported(_) | Body::Child(_)) => {
+                block.expect_outline(self.graph.context(), outline)?;
+                return Ok(if let Body::Child(child) = &block.body { Some(child) } else { None });
             }
+            (_, Body::Child(_)) => {
+                "has changed, in a graph that allocates or where it had a conditional node"
+            }
+            (_, Body::Imported(_)) => "is now imported",
+            _ => "has changed",
+        };
+        Err(block.refuse(ErrorKind::UpdateRefused, cause))
+    }
+
+    fn save_operation(
+        &mut self,
+        id: NodeId,
+        operation: &Operation,
+        may_rebuild: bool,
+    ) -> Result<()> {
+        if may_rebuild {
+            self.emitted.expect_short(id, operation)?;
         }
+        for (instance, target) in self.nodes[id.0].iter().enumerate() {
+            self.graph
+                .update_node(target, self.emitted.resolve((id, instance), operation, with_twin)?)?;
+        }
+        Ok(())
+    }
+
+    /// Gives the graph the work of a node. Unless it `may_rebuild`, it takes work that a new graph would run faster.
+    pub(super) fn save(&mut self, id: NodeId, task: &Task, may_rebuild: bool) -> Result<()> {
+        let block = match task {
+            Task::Operation(operation) => return self.save_operation(id, operation, may_rebuild),
+            Task::None => return Ok(()),
+            Task::Block(block) => block,
+        };
+        let blame = |error: Error| error.reporting(format_args!("update {}", block.name()));
+        if let Some(child) = self.child_for(id, block)? {
+            return self.graph.update_child(&self.node(id).clone(), child).map_err(blame);
+        }
+        let mut parts = self
+            .parts(id)
+            .to_vec()
+            .into_iter()
+            .zip(block.imported().into_iter().flat_map(|it| &it.parts));
+        parts.try_for_each(|(part, work)| self.save(part, &work.task, may_rebuild)).map_err(blame)
     }
 }

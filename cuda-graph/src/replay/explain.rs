@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Replay, assembly::Assembly};
 use crate::{
-    compile::{Overlap, Task, Work, may_use_variable},
+    compile::{Expanded, Overlap, Task, Work, may_use_variable},
     graph::EdgeKind,
     op::{Action, Field, KernelAction, RawFunction, Uses},
     passes::{Form, Hindrance},
@@ -31,7 +31,12 @@ impl Remarks {
     }
 
     fn lines(self) -> String {
-        let line = |(remark, mut steps): (String, Vec<String>)| {
+        let line = |(remark, steps): (String, Vec<String>)| {
+            let runs = steps.chunk_by(String::eq).map(|run| match run.len() {
+                1 => run[0].clone(),
+                count => format!("{count} nodes of {}", run[0]),
+            });
+            let mut steps = Vec::from_iter(runs);
             let more = steps.len().saturating_sub(NAMED);
             steps.truncate(NAMED);
             steps.extend((more > 0).then(|| format!("and {more} more")));
@@ -56,7 +61,7 @@ fn unknown_work(work: &Work) -> String {
                 .into()
         }
         Action::Kernel(_) if operation.0.uses.spans().any(|it| it == Span::UNKNOWN) => {
-            "it keeps something, and so may touch anything".into()
+            "it keeps something or is another library's, and so may touch anything".into()
         }
         Action::Kernel(_) => "it declares no write".into(),
         action => format!("it is {action}"),
@@ -83,6 +88,20 @@ fn unwritten(context: &Context, launch: &KernelAction, uses: &Uses) -> Result<Ve
     Ok(Module::unwritten_params_of(module, &name).into_iter().filter_map(describe).collect())
 }
 
+impl Expanded<'_> {
+    /// Its number and its label.
+    fn name_of(&self, step: NodeId) -> String {
+        let label = self.label_of(step).map(|label| format!(" {label:?}"));
+        format!("{}{}", self.program[step].op, label.unwrap_or_default())
+    }
+
+    /// The nodes of steps, each with its name. An imported block has many of one name.
+    fn named_steps(&self) -> impl Iterator<Item = (NodeId, String)> {
+        let steps = self.program.ids().filter(|&id| matches!(self.program[id].op, Op::Step(_)));
+        steps.map(|id| (id, self.name_of(id)))
+    }
+}
+
 impl Replay {
     /// What each pass has done to the program, and why it has left a step alone, as text for people to read. `s3` is
     /// step 3, as in [`to_text`](Self::to_text).
@@ -104,38 +123,45 @@ impl Replay {
             counted(count(|op| matches!(op, Op::Conditional(..))), "conditional node"),
             counted(count(|op| matches!(op, Op::Helper(_))), "helper")
         );
+        let (lower, all) = (lower + &self.explain_imports(), &self.expanded());
         if !self.description.optimizes {
             return Ok(lower + "the other passes are turned off by `optimize(false)`\n");
         }
         Ok([
             lower,
-            self.explain_order()?,
+            self.explain_order(all)?,
             self.explain_place(),
-            self.explain_gates(),
-            self.explain_overlap(),
+            self.explain_gates(all),
+            self.explain_overlap(all),
         ]
         .concat())
     }
 
-    /// Its number and its label.
-    fn name_of(&self, step: NodeId) -> String {
-        let label = self.label_of(step).map(|label| format!(" {label:?}"));
-        format!("{}{}", self.running.ordered.program[step].op, label.unwrap_or_default())
+    fn explain_imports(&self) -> String {
+        let (blocks, mut remarks) = (self.blocks(), Remarks::default());
+        if blocks.is_empty() {
+            return String::new();
+        }
+        for block in &blocks {
+            if let Some(why) = &block.not_imported {
+                remarks.add(&format!("s{} {:?}", block.step, block.label), why);
+            }
+        }
+        let all = Vec::from_iter(self.running.work.iter().filter_map(Work::imported));
+        format!(
+            "import: {} of {}, with {} and {}\n{}",
+            all.len(),
+            counted(blocks.len(), "block"),
+            counted(all.iter().map(|it| it.parts.len()).sum(), "node"),
+            counted(all.iter().map(|it| it.import.temporaries.0).sum(), "allocation"),
+            remarks.lines()
+        )
     }
 
-    /// The nodes of steps, each with its name.
-    fn named_steps(&self) -> impl Iterator<Item = (NodeId, String)> {
-        let program = &self.running.ordered.program;
-        program
-            .ids()
-            .filter(|&id| matches!(program[id].op, Op::Step(_)))
-            .map(|id| (id, self.name_of(id)))
-    }
-
-    fn explain_order(&self) -> Result<String> {
+    fn explain_order(&self, all: &Expanded<'_>) -> Result<String> {
         let (mut remarks, mut known) = (Remarks::default(), FxHashMap::<RawFunction, _>::default());
-        for (id, step) in self.named_steps() {
-            let work = &self.running.work[id.0];
+        for (id, step) in all.named_steps() {
+            let work = all.work[id.0];
             if work.accesses.is_barrier {
                 remarks.add(&step, format!("a barrier, because {}", unknown_work(work)));
                 continue;
@@ -158,7 +184,7 @@ impl Replay {
                 loose.for_each(|(_, remark)| remarks.add(&step, remark));
             }
         }
-        let nodes = self.running.ordered.program.nodes.iter();
+        let nodes = all.program.nodes.iter();
         let edges = counted(nodes.clone().map(|node| node.after.len()).sum(), "edge");
         let lanes = nodes.filter_map(|node| node.lane).max().map_or(0, |last| last + 1);
         Ok(format!(
@@ -173,29 +199,30 @@ impl Replay {
         let arena = ranges.iter().flatten().map(|range| range.end).max().unwrap_or(0);
         let apart = sizes.iter().zip(ranges).filter(|(_, range)| range.is_none());
         let taken = arena + apart.map(|(&size, _)| size as u64).sum::<u64>();
-        let (buffers, total) =
-            (counted(sizes.len(), "scratch buffer"), sizes.iter().sum::<usize>());
+        let declared = self.description.declared_scratch().len();
+        let count = declared + sizes[declared..].iter().filter(|&&size| size > 0).count();
+        let (buffers, total) = (counted(count, "scratch buffer"), sizes.iter().sum::<usize>());
         format!("place: {taken} B for {buffers} of {total} B in all\n")
     }
 
-    fn hindrance(&self, hindrance: Hindrance, overlap: &Overlap) -> String {
+    fn hindrance(all: &Expanded<'_>, hindrance: Hindrance, overlap: &Overlap) -> String {
         match hindrance {
             Hindrance::Switch => "a switch keeps its node".into(),
             Hindrance::Long => "its body has too many kernels, or too large ones".into(),
             Hindrance::SelfStarting => "it holds a `do_while` that no helper starts".into(),
             Hindrance::Nested => "its body holds a conditional node".into(),
-            Hindrance::Step(step) => match self.running.work[step.0].gated_cost(overlap) {
-                Err(why) => format!("it holds {}, and {why}", self.name_of(step)),
+            Hindrance::Step(step) => match all.work[step.0].gated_cost(overlap) {
+                Err(why) => format!("it holds {}, and {why}", all.name_of(step)),
                 Ok(_) => format!(
                     "it holds {}, which had other work when the graph was built",
-                    self.name_of(step)
+                    all.name_of(step)
                 ),
             },
         }
     }
 
-    fn explain_gates(&self) -> String {
-        let (program, emitted) = (&self.running.ordered.program, &self.running.assembly.emitted);
+    fn explain_gates(&self, all: &Expanded<'_>) -> String {
+        let (program, emitted) = (&all.program, &self.running.assembly.emitted);
         let (gates, overlap) = match emitted.gates.as_ref().zip(emitted.overlap.as_ref()) {
             Some(both) => both,
             None if program.conditions.is_empty() => return String::new(),
@@ -206,7 +233,7 @@ impl Replay {
             if let Op::Conditional(_, condition) = node.op
                 && let Form::Node(hindrance) = gates.forms[condition.0]
             {
-                remarks.add(&node.op.to_string(), self.hindrance(hindrance, overlap));
+                remarks.add(&node.op.to_string(), Self::hindrance(all, hindrance, overlap));
             }
         }
         let count = |test: fn(&&Form) -> bool| gates.forms.iter().filter(test).count();
@@ -218,13 +245,13 @@ impl Replay {
         )
     }
 
-    fn explain_overlap(&self) -> String {
+    fn explain_overlap(&self, all: &Expanded<'_>) -> String {
         let (Assembly { emitted, graph, .. }, mut remarks) =
             (&self.running.assembly, Remarks::default());
         if emitted.overlap.is_none() {
             return "overlap: none, on a GPU before compute capability 9.0\n".into();
         }
-        for (id, step) in self.named_steps() {
+        for (id, step) in all.named_steps() {
             emitted.nodes[id.0].obstacle.inspect(|obstacle| remarks.add(&step, obstacle));
         }
         let edges = graph.edges();

@@ -2,6 +2,7 @@
 
 mod arena;
 mod assembly;
+mod blocks;
 mod cache;
 mod explain;
 mod kept;
@@ -34,6 +35,7 @@ use self::{
     yields::Watch,
 };
 pub use self::{
+    blocks::BlockReport,
     cache::{CacheBudget, CacheStats, ReplayCache},
     rebind::Rebind,
     ring::Outputs,
@@ -130,7 +132,7 @@ impl Replay {
             rings.push(ring);
         }
         let Prepared { work, ordered, users, scratch, sizes_follow } =
-            Prepared::new(&description, &values)?;
+            Prepared::new(&description, &values, &[])?;
         let running = Running::new(&description, ordered, work, &rings)?;
         let (changes, kept, variants, watch) = Default::default();
         Ok(Self {

@@ -8,7 +8,7 @@ use super::{
     placing::Prepared,
 };
 use crate::{
-    compile::{Task, Work, arrange},
+    compile::{Body, Expanded, Work, arrange},
     flow::{Sequence, Start},
     op::{Action, OperationData},
     stream::{Stream, splice},
@@ -52,11 +52,8 @@ fn needs_guard(work: &Work) -> bool {
     let of = |data: &OperationData| {
         matches!(data.action, Action::Host(_)) || !data.uses.accesses().is_empty()
     };
-    match &work.task {
-        Task::Operation(operation) => of(&operation.0),
-        Task::Block(block) => block.definition.versions().flatten().any(|version| of(version)),
-        Task::None | Task::Allocating(_) => false,
-    }
+    work.operation().is_some_and(of)
+        || work.block().and_then(|it| it.nodes()).into_iter().flatten().any(of)
 }
 
 impl Replay {
@@ -68,7 +65,7 @@ impl Replay {
     /// # Errors
     /// [`InvalidArgument`](ErrorKind::InvalidArgument) if the stream is not being captured.
     /// [`Unsupported`](ErrorKind::Unsupported) if the replay has inputs, outputs, checkpoints or a block that
-    /// allocates, or if it uses pinned memory or a host callback and the capture is another library's. Such a capture
+    /// is recorded for each graph, or if it uses pinned memory or a host callback and the capture is another library's. Such a capture
     /// goes on as it was.
     pub fn capture_into(&self, stream: &Stream) -> Result<()> {
         self.try_capture_into(stream).map_err(|error| error.reporting("add a replay to a capture"))
@@ -81,8 +78,8 @@ impl Replay {
             let cause = "it has inputs, outputs or checkpoints, which need a launch of its own";
             return Err(unsupported(cause, "use device buffers, and a loop or a branch"));
         }
-        let own = (!description.scratch.is_empty())
-            .then(|| Prepared::new(description, &self.values))
+        let own = (!description.declared_scratch().is_empty() || self.scratch.placement.bytes > 0)
+            .then(|| Prepared::new(description, &self.values, &self.running.work))
             .transpose()?;
         let (program, work) = match &own {
             Some(own) => (&own.ordered.program, &own.work),
@@ -94,16 +91,17 @@ impl Replay {
         let in_order =
             in_order.map(|it| arrange(it, |node| &work[node.0].accesses, &[], false).0.program);
         let program = in_order.as_ref().unwrap_or(program);
-        if work.iter().any(|work| matches!(work.task, Task::Allocating(_))) {
-            return Err(unsupported(
-                "one of its blocks allocates",
-                "give the library memory that lasts",
-            ));
+        let blocks = work.iter().filter_map(Work::block);
+        if let Some(block) = blocks.clone().find(|it| it.nodes().is_none()) {
+            return Err(block
+                .refuse(ErrorKind::Unsupported, "allocates or has conditional nodes")
+                .advising("record it into that capture itself"));
         }
         // A capture can take no node back, so whatever can be refused is refused in a graph of ours first.
         Assembly::new(description, program, work, Purpose::First)?;
-        let blocks = work.iter().filter_map(|work| work.task.as_block()).cloned();
-        let (blocks, mut emitter) = (Vec::from_iter(blocks), description.emitter(program, work)?);
+        let children = blocks.filter(|it| matches!(it.body, Body::Child(_))).cloned();
+        let (blocks, expanded) = (Vec::from_iter(children), Expanded::of(program, work));
+        let mut emitter = description.emitter(&expanded)?;
         splice(stream.handle(), work.iter().any(needs_guard), |graph, root, after| {
             if !blocks.is_empty() {
                 // They have no user objects of their own.

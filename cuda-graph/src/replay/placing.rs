@@ -6,6 +6,7 @@
 use std::{mem, sync::Arc};
 
 use cuda_handles::{Error, Result, recoverably};
+use rustc_hash::FxHashMap;
 
 use super::{
     Replay,
@@ -19,7 +20,7 @@ use crate::{
     exec::{Applied, Reason},
     flow::{Bound, Description, Drafts, ParameterIndex, ScratchView, Start, Values},
     passes::{self, Lifetime, Misuse, User},
-    program::{Accesses, NodeId, Program},
+    program::{Accesses, NodeId, Program, ScratchId},
 };
 
 /// All of a replay that comes before its graph.
@@ -32,9 +33,17 @@ pub(super) struct Prepared {
     pub(super) sizes_follow: Vec<bool>,
 }
 
-fn sizes(description: &Description, values: &[Bound], follow: &mut [bool]) -> Result<Arc<[usize]>> {
+/// The temporaries of blocks keep those that they have in `old`. Only [`place`] finds them anew.
+fn sizes(
+    description: &Description,
+    (values, old): (&[Bound], &[usize]),
+    follow: &mut [bool],
+) -> Result<Arc<[usize]>> {
     let mut values = Values::new(&description.parameters, values, ScratchView::Unsized);
-    let sizes = description.scratch.iter().map(|scratch| scratch.bytes(&values)).collect();
+    let declared = description.declared_scratch();
+    let of_blocks =
+        (declared.len()..description.scratch.len()).map(|id| Ok(old.get(id).copied().unwrap_or(0)));
+    let sizes = declared.iter().map(|scratch| scratch.bytes(&values)).chain(of_blocks).collect();
     values.requests.get_mut().parameters.iter().for_each(|asked| follow[asked.0] = true);
     sizes
 }
@@ -50,7 +59,8 @@ fn lifetimes(
     work: &[&Work],
     values: &mut Values<'_>,
 ) -> Result<Vec<Lifetime>> {
-    if description.scratch.is_empty() {
+    let count = description.declared_scratch().len();
+    if count == 0 {
         return Ok(Vec::new());
     }
     let (nodes, words) =
@@ -61,7 +71,7 @@ fn lifetimes(
             .map_or((&nothing, false), |it| (&work[it.0].accesses, !work[it.0].is_skipped)),
         User::Word(word) => (&words[word.0], true),
     };
-    passes::lifetimes(&description.program, description.scratch.len(), &uses).map_err(|misuse| {
+    passes::lifetimes(&description.program, count, &uses).map_err(|misuse| {
         let (Misuse::OutOfScope(scratch, user) | Misuse::Unwritten(scratch, user)) = misuse;
         let name = description.parameters.name(description.scratch[scratch.0].parameter);
         let user = if let User::Step(step) = user {
@@ -85,7 +95,7 @@ fn lifetimes(
     })
 }
 
-/// `work` has been described with `drafts`, and `memory` has the buffers' sizes.
+/// `work` has been described with `drafts`, and `memory` has the sizes of the buffers that the program declares.
 fn place(
     description: &Description,
     (program, work): (Program, &[&Work]),
@@ -93,7 +103,7 @@ fn place(
     memory: &ScratchMemory,
 ) -> Result<(Ordered, ScratchMemory)> {
     let view = ScratchView::Drafted(&drafts, &memory.sizes);
-    let lifetimes = lifetimes(
+    let mut lifetimes = lifetimes(
         description,
         &program,
         work,
@@ -101,6 +111,15 @@ fn place(
     )?;
     // The arena can then have their memory.
     drop(drafts);
+    let (declared, mut sizes) = (lifetimes.len(), memory.sizes.to_vec());
+    sizes[declared..].fill(0);
+    for (ScratchId(id), access) in work.iter().flat_map(|it| it.accesses.of_scratch()) {
+        sizes[id] = if id < declared { sizes[id] } else { access.end as usize };
+    }
+    // Nothing stays in a block's temporaries, not even until a loop's next pass.
+    lifetimes.resize(sizes.len(), Lifetime { loops: usize::MAX, crosses_label: false });
+    let mut memory = memory.clone();
+    memory.sizes = sizes.into();
     let needs = memory.needs(lifetimes);
     let (ordered, placement) =
         arrange(program, |node| &work[node.0].accesses, &needs, description.optimizes);
@@ -131,11 +150,16 @@ fn changed<'a>(work: &'a [Work], changes: &'a Changes) -> Vec<&'a Work> {
 }
 
 impl Prepared {
-    pub(super) fn new(description: &Description, values: &[Bound]) -> Result<Self> {
+    /// `earlier` is the work of another replay of the description, if this is to share the recordings of its blocks.
+    pub(super) fn new(
+        description: &Description,
+        values: &[Bound],
+        earlier: &[Work],
+    ) -> Result<Self> {
         let (program, parameters) = (description.lower(Start::Top)?, &*description.parameters);
         let (mut users, mut sizes_follow) = (Users::new(values.len()), vec![false; values.len()]);
         let (mut memory, drafts) = (ScratchMemory::default(), Drafts::new(&description.context));
-        memory.sizes = sizes(description, values, &mut sizes_follow)?;
+        memory.sizes = sizes(description, (values, &[]), &mut sizes_follow)?;
 
         let (all, mut work) =
             (Vec::from_iter(program.ids()), Vec::with_capacity(program.nodes.len()));
@@ -144,6 +168,7 @@ impl Prepared {
             (description, &program),
             Nodes::Listed(&all),
             &mut Values::new(parameters, values, view),
+            |node| earlier.get(node.0),
             |_, it| {
                 let is_draft = it.accesses.of_scratch().next().is_some();
                 work.push(if is_draft { it.drafted() } else { it })
@@ -157,10 +182,16 @@ impl Prepared {
             &mut Values::new(parameters, values, scratch.view()),
             Vec::from_iter(scratch_parameters(description)),
         );
+        let recorded = FxHashMap::from_iter(
+            (ordered.program.ids().zip(&work))
+                .filter(|(_, it)| it.imported().is_some())
+                .map(|(id, it)| (id, it.clone())),
+        );
         let described = users.describe(
             (description, &ordered.program),
             Nodes::Using(&moved),
             placed,
+            |node| recorded.get(&node),
             |node, new| {
                 let draft = mem::replace(&mut work[node.0], new);
                 is_steady &= keeps_places(&draft, &work[node.0]);
@@ -188,16 +219,17 @@ impl Replay {
         let Self { description, values, users, running, .. } = self;
         let (mut changes, mut fits) = (Changes::new(), true);
         let values = &mut Values::new(&description.parameters, values, memory.view());
+        let earlier = |node: NodeId| match before.binary_search_by_key(&node, |it| it.0) {
+            Ok(index) => &before[index].1,
+            Err(_) => &running.work[node.0],
+        };
         let described = users.describe(
             (description, &running.ordered.program),
             Nodes::Using(parameters),
             values,
+            |node| Some(earlier(node)),
             |node, new| {
-                let draft = before
-                    .binary_search_by_key(&node, |it| it.0)
-                    .ok()
-                    .map(|index| &before[index].1);
-                fits &= keeps_places(draft.unwrap_or(&running.work[node.0]), &new);
+                fits &= keeps_places(earlier(node), &new);
                 changes.extend((!running.work[node.0].is_same(&new)).then_some((node, new)));
             },
         );
@@ -218,7 +250,8 @@ impl Replay {
         let (description, mut parameters, mut memory) =
             (&self.description.clone(), parameters.to_vec(), self.scratch.clone());
         if parameters.iter().any(|it| self.sizes_follow[it.0]) {
-            memory.sizes = sizes(description, &self.values, &mut self.sizes_follow)?;
+            memory.sizes =
+                sizes(description, (&self.values, &memory.sizes), &mut self.sizes_follow)?;
             let pairs =
                 scratch_parameters(description).zip(memory.sizes.iter().zip(&*self.scratch.sizes));
             parameters.extend(pairs.filter(|(_, (new, old))| new != old).map(|(it, _)| it));
@@ -226,11 +259,12 @@ impl Replay {
         if let Some(changes) =
             recoverably(|| self.describe_in(&memory, &parameters, &Changes::new()))?
         {
+            let declared = description.declared_scratch();
             let uninit = |work: &Work| {
                 let accesses = work
                     .accesses
                     .of_scratch()
-                    .filter(|(it, _)| !description.scratch[it.0].is_zeroed);
+                    .filter(|(it, _)| declared.get(it.0).is_some_and(|it| !it.is_zeroed));
                 Vec::from_iter(accesses.map(|(_, access)| (access, work.is_skipped)))
             };
             if changes.iter().any(|(node, new)| uninit(new) != uninit(&self.running.work[node.0])) {
@@ -253,6 +287,7 @@ impl Replay {
             (description, program),
             Nodes::Using(&parameters),
             &mut Values::new(&description.parameters, &self.values, view),
+            |node| Some(&self.running.work[node.0]),
             |node, work| drafted.push((node, work.drafted())),
         )?;
         let work = changed(&self.running.work, &drafted);

@@ -8,24 +8,29 @@ use super::{
     assembly::{Assembly, Purpose},
 };
 use crate::{
-    compile::{Task, explain},
+    compile::{Expanded, Task, explain},
     passes::Form,
     program::{Dependency, NodeId, Op},
 };
 
-impl Replay {
-    fn reason(&self, edge: (Dependency, NodeId)) -> String {
-        explain((&self.running.ordered.program, &self.running.work), edge, |it| {
-            self.description.name_of(it)
-        })
-    }
-
+impl Expanded<'_> {
     pub(super) fn label_of(&self, node: NodeId) -> Option<&str> {
-        match (&self.running.ordered.program[node].op, &self.running.work[node.0].task) {
+        match (&self.program[node].op, &self.work[node.0].task) {
             (Op::Step(_), Task::Operation(operation)) => operation.0.label.as_deref(),
             (_, Task::Block(block)) => block.label.as_deref(),
             _ => None,
         }
+    }
+}
+
+impl Replay {
+    /// Its program as its graph has it.
+    pub(super) fn expanded(&self) -> Expanded<'_> {
+        Expanded::of(&self.running.ordered.program, &self.running.work)
+    }
+
+    fn reason(&self, all: &Expanded<'_>, edge: (Dependency, NodeId)) -> String {
+        explain((&all.program, &all.work), edge, |it| self.description.name_of(it))
     }
 
     /// What the next launch does, as [`Graph::to_dot`](crate::Graph::to_dot) prints it. Each edge says why it is
@@ -38,9 +43,15 @@ impl Replay {
             Purpose::Drawing(&self.running.assembly),
         )?;
         // An edge from or to a parallel part stands for many of the graph's.
-        let mut known = FxHashMap::default();
+        let (mut known, all) = (FxHashMap::default(), self.expanded());
         let reasons = emitted.edges.into_iter().map(|(ends, edge @ (dependency, to))| {
-            (ends, known.entry((dependency.from, to)).or_insert_with(|| self.reason(edge)).clone())
+            (
+                ends,
+                known
+                    .entry((dependency.from, to))
+                    .or_insert_with(|| self.reason(&all, edge))
+                    .clone(),
+            )
         });
         graph.to_dot_with(&reasons.collect())
     }
@@ -48,8 +59,11 @@ impl Replay {
     /// The compiled program as text for people to read: the places of its scratch buffers, and a line for each node
     /// with those that it follows and why. `s3` is step 3, and a [helper kernel](crate::flow) is in brackets.
     pub fn to_text(&self) -> String {
-        let (mut text, program) = (String::new(), &self.running.ordered.program);
-        for (id, scratch) in self.description.scratch.iter().enumerate() {
+        let (mut text, all) = (String::new(), self.expanded());
+        let (program, declared) = (&*all.program, self.description.declared_scratch().len());
+        let scratch = self.description.scratch.iter().enumerate();
+        for (id, scratch) in scratch.filter(|&(id, _)| id < declared || self.scratch.sizes[id] > 0)
+        {
             let name = self.description.parameters.name(scratch.parameter);
             let place = match &self.scratch.placement.ranges[id] {
                 Some(range) => format!("at {} of the arena", range.start),
@@ -58,8 +72,8 @@ impl Replay {
             text += &format!("scratch {name:?}: {} B {place}\n", self.scratch.sizes[id]);
         }
         let comment = |node: NodeId| {
-            let work = &self.running.work[node.0];
-            let start = self
+            let work = all.work[node.0];
+            let start = all
                 .label_of(node)
                 .map(|it| format!("{it:?}"))
                 .into_iter()
@@ -78,7 +92,7 @@ impl Replay {
             let reasons = program[node]
                 .after
                 .iter()
-                .map(|&it| self.reason((it, node)).replace(char::is_control, " "));
+                .map(|&it| self.reason(&all, (it, node)).replace(char::is_control, " "));
             Some(Vec::from_iter(start.chain(reasons)).join("; ")).filter(|it| !it.is_empty())
         };
         // Writing to a string cannot fail.

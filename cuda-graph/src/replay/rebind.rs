@@ -156,6 +156,7 @@ impl Replay {
             (description, &running.ordered.program),
             Nodes::Using(parameters),
             values,
+            |node| Some(&running.work[node.0]),
             |node, work| {
                 if !running.work[node.0].is_same(&work) {
                     changes.push((node, work));

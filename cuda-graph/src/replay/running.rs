@@ -4,9 +4,9 @@
 //! is then brought up before the next launch. The graph is there for its node handles and for whole
 //! updates, and is brought up only for those.
 
-use std::mem;
+use std::{mem, sync::Arc};
 
-use cuda_handles::{Error, ErrorKind, HostEffects, OwnerId, Reach, Result, recoverably};
+use cuda_handles::{Error, ErrorKind, HostEffects, OwnerId, Reach, Result, Span, recoverably};
 use scopeguard::{ScopeGuard, guard};
 
 use super::{
@@ -15,9 +15,10 @@ use super::{
     superseded::Superseded,
 };
 use crate::{
-    compile::{Ordered, Task, Work, with_twin},
+    compile::{Block, Body, Ordered, Task, Work},
     exec::{Applied, Executable, Reason, SpanCache, SpanVec},
     flow::Description,
+    op::Hold,
     program::NodeId,
     stream::Stream,
 };
@@ -104,7 +105,13 @@ impl Running {
                 operation.0.uses.spans().for_each(|span| spans.push(span))
             }
             Task::None => {}
-            _ => self.exec.append_spans_within(self.assembly.node(NodeId(node)), spans),
+            Task::Block(block) => match &block.body {
+                Body::Imported(it) => {
+                    spans.extend(it.parts.iter().flat_map(Work::holds).filter_map(Hold::span))
+                }
+                Body::Inserted(..) => spans.push(Span::UNKNOWN),
+                _ => self.exec.append_spans_within(self.assembly.node(NodeId(node)), spans),
+            },
         });
         self.exec.launch_bare(stream, Reach { lists, loose }, check)
     }
@@ -292,42 +299,35 @@ impl Running {
                     }
                 }
                 Task::None => {}
-                task => {
-                    if let Some(block) = self.assembly.child_for(node, task)? {
-                        self.exec.update_child(self.assembly.node(node), block)?;
-                    }
-                    self.has_let_go = true;
-                    // So that the graph lets go of the old block too. The next whole update retries.
-                    let _ = self.save(node);
-                }
+                Task::Block(block) => self.patch_block(node, &block.clone())?,
             }
             self.behind.pop();
         }
         Ok(())
     }
 
+    /// Unlike other patches, this lets go of the old work, as the graph does.
+    #[inline(never)]
+    fn patch_block(&mut self, node: NodeId, block: &Arc<Block>) -> Result<()> {
+        let blame = |error: Error| error.reporting(format_args!("update {}", block.name()));
+        self.has_let_go = true;
+        if block.imported().is_some() {
+            self.save(node)?;
+            let (graph, mut nodes) =
+                (&self.assembly.graph.definition, self.assembly.nodes_within(node));
+            return nodes.try_for_each(|it| self.exec.update_from_graph(it, graph)).map_err(blame);
+        }
+        if let Some(child) = self.assembly.child_for(node, block)? {
+            self.exec.update_child(self.assembly.node(node), child).map_err(blame)?;
+        }
+        // The next whole update retries.
+        let _ = self.save(node);
+        Ok(())
+    }
+
     #[inline(never)]
     fn save(&mut self, id: NodeId) -> Result<()> {
-        let (assembly, task) = (&mut self.assembly, &self.work[id.0].task);
-        match task {
-            Task::Operation(operation) => {
-                if self.may_rebuild {
-                    assembly.emitted.expect_short(id, operation)?;
-                }
-                for instance in 0..assembly.nodes(id).len() {
-                    let operation =
-                        assembly.emitted.resolve((id, instance), operation, with_twin)?;
-                    let target = assembly.nodes(id)[instance].clone();
-                    assembly.graph.update_node(&target, operation)?;
-                }
-            }
-            Task::None => {}
-            _ => {
-                if let Some(block) = assembly.child_for(id, task)? {
-                    assembly.graph.update_child(&assembly.node(id).clone(), block)?;
-                }
-            }
-        }
+        self.assembly.save(id, &self.work[id.0].task, self.may_rebuild)?;
         self.is_unsaved[id.0] = false;
         Ok(())
     }
@@ -354,8 +354,8 @@ impl Running {
 
     /// Each owner that it holds with its size, some of them several times.
     pub(super) fn sizes(&self) -> impl Iterator<Item = (OwnerId, usize)> {
-        let blocks = self.work.iter().filter_map(|work| work.task.as_block()).map(|block| &**block);
-        // The graph has the blocks that allocate, and what it has not caught up with.
+        let blocks = self.work.iter().filter_map(|work| work.block()?.recording()).map(|it| &**it);
+        // The graph has the blocks that were moved into it, and what it has not caught up with.
         let graphs = blocks.chain([&self.assembly.graph]);
         self.superseded.sizes().chain(graphs.flat_map(|graph| graph.definition.sizes()))
     }

@@ -37,13 +37,15 @@ impl Users {
         nodes
     }
 
-    /// Gives `take` the work of each of `nodes`, and notes what they ask for.
+    /// Gives `take` the work of each of `nodes`, and notes what they ask for. `earlier` gives the work that a node has
+    /// had.
     #[inline]
-    pub(super) fn describe(
+    pub(super) fn describe<'a>(
         &mut self,
         (description, program): (&Description, &Program),
         nodes: Nodes<'_>,
         values: &mut Values<'_>,
+        earlier: impl Fn(NodeId) -> Option<&'a Work>,
         mut take: impl FnMut(NodeId, Work),
     ) -> Result<()> {
         let merged;
@@ -58,7 +60,7 @@ impl Users {
         values.known = known;
         let mut unlisted = Vec::new();
         for &node in nodes {
-            take(node, description.describe(&program[node].op, values)?);
+            take(node, description.describe(&program[node].op, values, || earlier(node))?);
             let asked = &mut values.requests.get_mut().parameters;
             if !asked.is_empty() {
                 let new = asked.drain(..).filter(|&it| self.of(it).binary_search(&node).is_err());

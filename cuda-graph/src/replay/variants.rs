@@ -3,7 +3,7 @@
 //! What is left of a program from a label on is a graph of its own, so the program's graph needs no way
 //! to skip its start. That graph is a variant of the replay's. Its steps take the very work that the
 //! replay's have, so no step's closure runs for it, and a captured block keeps its one workspace. Only a
-//! block that allocates is recorded again.
+//! block that no two graphs can share is recorded again.
 //!
 //! A variant catches up when it is launched, and whenever the replay releases earlier work. So it keeps
 //! alive nothing but that, and what its own budget allows. It looks only at the users of what has changed.
@@ -122,9 +122,13 @@ impl Replay {
             }
         }
         let (mut users, values) = (Users::new(self.values.len()), &mut self.current_values());
-        users.describe((description, &program), Nodes::Listed(&own), values, |node, it| {
-            work[node.0] = self.located(it)
-        })?;
+        users.describe(
+            (description, &program),
+            Nodes::Listed(&own),
+            values,
+            |_| None,
+            |node, it| work[node.0] = self.located(it),
+        )?;
         let (ordered, _) =
             arrange(program, |node| &work[node.0].accesses, &[], description.optimizes);
         let running = Running::new(description, ordered, work, &self.rings)?;
@@ -148,7 +152,13 @@ impl Replay {
             copies.for_each(|&node| take(node, self.running.work[lead.0].clone()));
         }
         let program = (&*self.description, &running.ordered.program);
-        users.describe(program, Nodes::Using(&changed), &mut self.current_values(), take)?;
+        users.describe(
+            program,
+            Nodes::Using(&changed),
+            &mut self.current_values(),
+            |_| None,
+            take,
+        )?;
         running
             .apply(&self.description, &mut changes, None, Due::Now)
             .map(|_| *seen = self.variants.changes)

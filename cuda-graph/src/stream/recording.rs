@@ -20,7 +20,7 @@ use rustc_hash::FxHashMap;
 use crate::{
     base::{id::Slot, sync::lock},
     device::event::EventId,
-    graph::{Definition, Importer, Link, Node, NodePosition},
+    graph::{Definition, Importer, Insertion, Link, Node, NodePosition},
     op::{Action, OperationBox, OperationData, Priority, Ptr},
 };
 
@@ -57,10 +57,16 @@ pub(crate) fn ended() -> Error {
 pub(crate) struct Listing(pub(crate) Arc<Session>);
 
 impl Listing {
-    pub(crate) fn new(id: CaptureId, graph: &handles::Graph) -> Self {
-        let (importer, failure, is_lent, stand_ins, streams, events) = Default::default();
+    pub(crate) fn new(
+        id: CaptureId,
+        graph: &handles::Graph,
+        insertion: Option<&Insertion>,
+    ) -> Self {
+        let (failure, is_lent, stand_ins, streams, events) = Default::default();
+        let mut importer = Importer::default();
         let (context, mut graph) = (graph.context().clone(), Definition::new(graph.clone()));
         graph.is_being_captured = true;
+        insertion.inspect(|it| importer.start_at(&mut graph, it));
         let recording = Recording { graph, importer, failure, is_lent, stand_ins, streams, events };
         let (thread, recording) = (thread::current().id(), Mutex::new(Some(recording)));
         let session = Arc::new(Session { id, context, thread, recording });

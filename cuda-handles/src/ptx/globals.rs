@@ -9,7 +9,7 @@ const CONSTANTS: [&str; 3] = ["$str", "__unnamed_", "__cudart_"];
 
 #[derive(Default)]
 pub(super) struct Globals<'a> {
-    names: HashSet<&'a str>,
+    pub(super) names: HashSet<&'a str>,
     /// Whether one is named anywhere but in its declaration and in plain loads.
     pub(super) are_writable: bool,
 }

@@ -7,6 +7,7 @@
 mod calls;
 mod code;
 mod globals;
+mod isolate;
 mod outline;
 mod rewrite;
 mod statement;
@@ -17,7 +18,10 @@ mod twin;
 mod wait;
 mod writes;
 
-pub use self::wait::GridWait;
+pub use self::{
+    isolate::{Isolated, isolate},
+    wait::GridWait,
+};
 pub(crate) use self::{outline::Outline, twin::TWIN, writes::unwritten_params};
 
 /// What a module of this text is loaded from on a GPU that can overlap kernels, or why that is the text itself.

@@ -18,7 +18,7 @@ pub(crate) struct Outline<'a> {
     pub(crate) entries: Vec<Entry<'a>>,
     /// Each device function's name, for each declaration and for its body.
     pub(super) functions: Vec<(&'a str, Code<'a>)>,
-    globals: Globals<'a>,
+    pub(super) globals: Globals<'a>,
 }
 
 /// A kernel that has a body.

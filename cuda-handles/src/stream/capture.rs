@@ -54,6 +54,8 @@ pub struct ActiveCapture {
     graph: Graph,
     /// `None` once the capture has ended.
     scope: Option<ErrorScope>,
+    /// The graph that the work goes into, if that was there before.
+    target: Option<Graph>,
 }
 
 /// Where a capturing stream stands in its graph.
@@ -187,12 +189,30 @@ impl Stream {
     /// graph's launches would not know of them. Add such a node to the graph afterwards, and name them in
     /// each [launch](crate::Executable::launch).
     pub fn begin_capture(&self, mode: CaptureMode) -> Result<ActiveCapture> {
+        // SAFETY: there is no graph.
+        unsafe { self.begin_capture_in(mode, None) }
+    }
+
+    /// As [`begin_capture`](Self::begin_capture). With a `place`, the work goes into that graph, behind that node, and
+    /// the capture's own graph has no handle. If the capture is invalidated or a fork is not joined, the driver
+    /// destroys that graph, which then has none either.
+    ///
+    /// # Safety
+    /// The node is of the graph, which is of this context. Nothing else uses the graph until the capture has ended.
+    #[doc(hidden)]
+    pub unsafe fn begin_capture_in(
+        &self,
+        mode: CaptureMode,
+        place: Option<(&Graph, CUgraphNode)>,
+    ) -> Result<ActiveCapture> {
         let is_relaxed = mode == CaptureMode::Relaxed;
         let mode = match mode {
             CaptureMode::Global => CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL,
             CaptureMode::ThreadLocal => CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
             CaptureMode::Relaxed => CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
         };
+        let raw_place =
+            place.map(|(graph, node)| graph.edit(|it| Ok((it.as_raw(), node)))).transpose()?;
         let (queue, captures) = (&self.0, self.context().captures());
         let begin = |driver: &Driver| {
             this_thread::may_block()?;
@@ -212,8 +232,20 @@ impl Stream {
             queue.expect_not_capturing(driver)?;
             // The last chance to mark the work that is queued, for whoever comes to need that.
             queue.fence(driver, open)?;
-            // SAFETY: the stream is alive.
-            unsafe { driver.cuStreamBeginCapture(queue.raw.0, mode) }?;
+            // SAFETY: the stream is alive, and the caller vouches for the place.
+            unsafe {
+                match raw_place {
+                    None => driver.cuStreamBeginCapture(queue.raw.0, mode),
+                    Some((graph, node)) => driver.cuStreamBeginCaptureToGraph(
+                        queue.raw.0,
+                        graph,
+                        &node,
+                        ptr::null(),
+                        1,
+                        mode,
+                    ),
+                }
+            }?;
             open.before_capture =
                 queue.capture_id(driver).map(|id| (id, queue.in_flight.submitted()));
             ScopeGuard::into_inner(counted);
@@ -225,6 +257,7 @@ impl Stream {
             stream: self.clone(),
             graph,
             scope: Some(ErrorScope::start(is_relaxed)),
+            target: place.map(|(graph, _)| graph.clone()),
         })
     }
 
@@ -339,8 +372,19 @@ impl ActiveCapture {
             // If it fails, it destroys the graph.
             let ended = context.changing_lineage(end);
             drop(turn);
-            self.graph.fulfil(raw);
-            Ok(ended?)
+            let discards = [
+                CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
+                CUresult::CUDA_ERROR_STREAM_CAPTURE_UNJOINED,
+            ];
+            let ended = ended.map_err(Error::from);
+            match (&self.target, ended.as_ref().err().and_then(Error::code)) {
+                (None, _) => self.graph.fulfil(raw),
+                (Some(target), Some(code)) if discards.contains(&code) => {
+                    target.fulfil(ptr::null_mut())
+                }
+                _ => {}
+            }
+            ended
         })
     }
 }

@@ -89,6 +89,7 @@ pub(crate) struct Attributes {
     pub(crate) cluster: [u32; 3],
     pub(crate) is_cooperative: bool,
     pub(crate) priority: i32,
+    pub(crate) sync_domain: u32,
 }
 
 /// An edge's port and type.

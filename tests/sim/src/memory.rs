@@ -8,7 +8,7 @@ use std::{
     ptr::{self, NonNull},
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU32, Ordering},
+        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering},
     },
 };
 
@@ -64,6 +64,8 @@ pub(crate) struct Allocation {
     layout: Layout,
     /// If so, the bytes are the caller's.
     is_lent: bool,
+    /// No other has it, even at the same address.
+    pub(crate) id: u64,
     pub(crate) place: Place,
     pub(crate) device: usize,
     pub(crate) life: Liveness,
@@ -77,8 +79,10 @@ unsafe impl Sync for Allocation {}
 
 impl Allocation {
     fn new(start: NonNull<u8>, layout: Layout, place: Place, device: usize) -> Self {
+        static LAST_ID: AtomicU64 = AtomicU64::new(0);
         let (life, has_free_node) = Default::default();
         Self {
+            id: LAST_ID.fetch_add(1, Ordering::Relaxed) + 1,
             start,
             layout,
             is_lent: place == Place::Pageable,

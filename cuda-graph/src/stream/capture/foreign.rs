@@ -13,7 +13,7 @@ use super::Capture;
 use crate::{
     graph::{ForeignUses, Node},
     memory::buffer::{AnyBuffer, Buffer, Memory},
-    op::{Ptr, Transfer},
+    op::{KernelCatalog, Ptr, Transfer},
     stream::recording::Recording,
 };
 
@@ -33,6 +33,13 @@ impl Foreign {
     /// The capturing stream. Its context is current.
     pub fn stream(&self) -> CUstream {
         self.stream
+    }
+
+    /// Vouches for what `catalog` says of the work's kernels. In a [block](crate::ReplayBuilder::capture) of a replay,
+    /// those that it knows then get only the edges that their pointers need.
+    pub fn kernels(&mut self, catalog: &KernelCatalog) -> &mut Self {
+        self.declared.catalog = Some(catalog.clone());
+        self
     }
 
     /// Has each launch copy the result at `address` to `buffer` after the work, as many bytes as that has.
@@ -140,6 +147,7 @@ impl Capture {
     /// - All that it uses, its kernels' modules and the host memory of its copies included, is named
     ///   to the [`Foreign`] or outlives every launch. A [`PinnedBuffer`](crate::PinnedBuffer) is
     ///   declared, and the host does not use other host memory while a launch does.
+    /// - Each [catalog](Foreign::kernels) is right about the kernels.
     /// - `work` does not end the capture, change nodes that it did not make, or leave a thread
     ///   behind that adds to it. If this is a fork on another thread, the capture does not end before
     ///   this returns.

@@ -1,12 +1,13 @@
 //! The beginning and the end of a capture, around the caller's closure.
+#![allow(unsafe_code)]
 
-use cuda_handles::{self as handles, CallbackResult, CaptureMode, Error, ErrorKind, Result};
+use cuda_handles::{CallbackResult, CaptureMode, Error, ErrorKind, Result};
 use rustc_hash::FxHashSet;
 
 use super::Capture;
 use crate::{
     device::context::Context,
-    graph::{Graph, RawNode},
+    graph::{Graph, Insertion, RawNode},
     op::Ptr,
     stream::{
         Stream,
@@ -53,16 +54,7 @@ fn failed(cause: impl Into<String>) -> Error {
 
 impl Recording {
     /// For a capture that the driver has ended well, with its first stream behind `ends`.
-    fn finish(
-        &mut self,
-        handle: &handles::Graph,
-        ends: &[RawNode],
-        allows_empty: bool,
-    ) -> Result<()> {
-        if self.is_lent {
-            return Err(failed("another library's work panicked or has not returned"));
-        }
-        handle.edit(|root| self.importer.expect_complete(root))?;
+    fn finish(&mut self, ends: &[RawNode], allows_empty: bool) -> Result<()> {
         let graph = &mut self.graph;
         graph.is_being_captured = false;
         // The driver misses a fork whose nodes were all added directly. NCCL leaves such nodes on purpose.
@@ -119,6 +111,16 @@ impl Graph {
         options: CaptureOptions,
         record: impl FnOnce(&Capture) -> CallbackResult<T>,
     ) -> Result<(Graph, T)> {
+        Self::capture_at(context, options, None, record)
+    }
+
+    /// With an `insertion`, the work goes there. The graph that this gives then only describes it.
+    pub(crate) fn capture_at<T>(
+        context: &Context,
+        options: CaptureOptions,
+        insertion: Option<Insertion>,
+        record: impl FnOnce(&Capture) -> CallbackResult<T>,
+    ) -> Result<(Graph, T)> {
         let blame = |error: Error| error.reporting("capture a graph");
         let stream = options.stream.map_or_else(|| Stream::non_blocking(context), Ok)?;
         context
@@ -128,17 +130,25 @@ impl Graph {
 
         // Declared first, so that it stays listed until the capture has ended.
         let listing;
-        let under_way = stream.handle().begin_capture(options.mode)?;
+        let place = insertion.as_ref().map(|it| (&it.graph, it.after.0));
+        // SAFETY: an insertion's node is of its graph, which nothing else uses meanwhile.
+        let under_way = unsafe { stream.handle().begin_capture_in(options.mode, place) }?;
         let id = stream.handle().at_capture_point(|point| Ok(point.id()));
         listing = Listing::new(
             id.and_then(|id| id.ok_or_else(recording::ended)).map_err(blame)?,
             under_way.graph(),
+            insertion.as_ref(),
         );
         let capture = Capture { stream, session: listing.0.clone() };
         let recorded =
             record(&capture).map_err(|error| Error::from_closure(ErrorKind::CaptureFailed, error));
 
-        let ends = listing.0.at(capture.stream.handle(), |_, point| {
+        let ends = listing.0.at(capture.stream.handle(), |recording, point| {
+            if recording.is_lent {
+                return Err(failed("another library's work panicked or has not returned"));
+            }
+            // SAFETY: the graph is not copied or instantiated.
+            recording.importer.expect_complete(unsafe { point.graph() })?;
             Ok(Vec::from_iter(point.dependencies().iter().map(|&(raw, _)| Ptr(raw))))
         });
         let mut recording = listing.take().ok_or_else(recording::ended).map_err(blame)?;
@@ -148,9 +158,8 @@ impl Graph {
             .chain(recording.failure.take())
             .reduce(Error::or_earlier);
         let outcome = match failure.map_or(recorded, Err) {
-            Ok(value) => under_way.end().and_then(|handle| {
-                let finished =
-                    ends.and_then(|ends| recording.finish(&handle, &ends, options.allows_empty));
+            Ok(value) => under_way.end().and_then(|_| {
+                let finished = ends.and_then(|ends| recording.finish(&ends, options.allows_empty));
                 finished.map(|()| value).map_err(blame)
             }),
             Err(error) => {

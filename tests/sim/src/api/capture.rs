@@ -25,7 +25,39 @@ pub(crate) fn cuStreamBeginCapture(
     stream: CUstream,
     mode: CUstreamCaptureMode,
 ) -> Outcome {
-    let (state, origin) = (call.state(), Id::from(stream));
+    begin(call.state(), stream.into(), mode, None)
+}
+
+pub(crate) unsafe fn cuStreamBeginCaptureToGraph(
+    call: &mut Call<'_>,
+    stream: CUstream,
+    graph: CUgraph,
+    nodes: *const CUgraphNode,
+    edge_data: *const CUgraphEdgeData,
+    count: usize,
+    mode: CUstreamCaptureMode,
+) -> Outcome {
+    let state = call.state();
+    if state.graphs.get(graph)?.is_borrowed || !edge_data.is_null() || count != 1 {
+        return Err(Failure::Misuse(
+            "only a capture behind one node of an outermost graph is simulated".into(),
+        ));
+    }
+    // SAFETY: the list has one entry.
+    let node = Id::from(unsafe { nodes.read() });
+    if state.nodes.get(node)?.graph != graph.into() {
+        return Err(INVALID_VALUE);
+    }
+    begin(state, stream.into(), mode, Some((graph.into(), node)))
+}
+
+/// Without a `place`, the work goes into a new graph.
+fn begin(
+    state: &mut State,
+    origin: Id,
+    mode: CUstreamCaptureMode,
+    place: Option<(Id, Id)>,
+) -> Outcome {
     let device = state.streams.device_of(origin)?;
     if state.is_default_stream(origin) {
         return Err(Failure::Code(CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED));
@@ -33,8 +65,11 @@ pub(crate) fn cuStreamBeginCapture(
     if state.capture_of(origin).is_some() {
         return Err(ILLEGAL_STATE);
     }
-    let graph = state.graphs.insert(device, Graph { is_borrowed: true, ..Graph::default() });
-    let (streams, thread) = (HashMap::from([(origin, Vec::new())]), thread::current().id());
+    let graph =
+        place.map_or_else(|| state.graphs.insert(device, Graph::default()), |(graph, _)| graph);
+    state.graphs.get(graph)?.is_borrowed = true;
+    let after = Vec::from_iter(place.map(|(_, node)| node));
+    let (streams, thread) = (HashMap::from([(origin, after)]), thread::current().id());
     let (recorded, lent) = (Vec::new(), Given(Default::default()));
     state.captures.push(Capture {
         graph,

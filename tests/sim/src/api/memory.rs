@@ -247,6 +247,7 @@ pub(crate) unsafe fn cuPointerGetAttributes(
     let known = known.filter(|allocation| allocation.place != Place::Graph);
     let place = known.as_ref().map_or(Place::Pageable, |allocation| allocation.place);
     let (start, len) = known.as_ref().map_or((0, 0), |known| (known.address(), known.len()));
+    let id = known.as_ref().map_or(0, |known| known.id);
     let owner = known.map(|allocation| &state.devices[allocation.device]);
     let memory_type = match place {
         Place::Pageable => CUmemorytype(0),
@@ -270,6 +271,7 @@ pub(crate) unsafe fn cuPointerGetAttributes(
                 CUpointer_attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR => {
                     out.cast::<u64>().write(start)
                 }
+                CUpointer_attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID => out.cast::<u64>().write(id),
                 CUpointer_attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE => {
                     out.cast::<usize>().write(len)
                 }

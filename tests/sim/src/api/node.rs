@@ -104,6 +104,15 @@ pub(crate) fn cuGraphKernelNodeGetAttribute(
         CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PRIORITY => {
             value.priority = attributes.priority.max(-5)
         }
+        CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN => {
+            value.memSyncDomain = CUlaunchMemSyncDomain(attributes.sync_domain)
+        }
+        // These cannot be set here.
+        CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW
+        | CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE
+        | CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP
+        | CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE
+        | CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT => {}
         _ => return Err(Failure::Misuse(format!("attribute {} is not simulated", id.0))),
     }
     out.set(value)

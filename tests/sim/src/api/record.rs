@@ -133,6 +133,9 @@ pub(super) fn with_attribute(
                 all.is_cooperative = value.cooperative != 0
             }
             CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PRIORITY => all.priority = value.priority,
+            CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN => {
+                all.sync_domain = value.memSyncDomain.0
+            }
             _ => return Err(Failure::Misuse(format!("attribute {} is not simulated", id.0))),
         }
     }

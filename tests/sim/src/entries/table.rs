@@ -90,6 +90,10 @@ entries! {
         cuStreamBeginCapture as PFN_cuStreamBeginCapture_v10010(
             a: CUstream, b: CUstreamCaptureMode
         );
+        cuStreamBeginCaptureToGraph as PFN_cuStreamBeginCaptureToGraph_v12030(
+            a: CUstream, b: CUgraph, c: *const CUgraphNode, d: *const CUgraphEdgeData, e: usize,
+            f: CUstreamCaptureMode
+        );
         cuStreamEndCapture as PFN_cuStreamEndCapture_v10000(a: CUstream, b: *mut CUgraph);
         cuEventCreate as PFN_cuEventCreate_v2000(a: *mut CUevent, b: c_uint);
         cuEventRecord as PFN_cuEventRecord_v2000(a: CUevent, b: CUstream);

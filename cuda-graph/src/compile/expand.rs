@@ -1,0 +1,50 @@
+//! Puts the nodes of imported blocks into the program that has those blocks.
+
+use std::borrow::Cow;
+
+use rustc_hash::FxHashMap;
+
+use super::Work;
+use crate::{
+    graph::RareAttributes,
+    program::{Dependency, NodeId, Op, Program, ProgramNode},
+};
+
+/// An ordered program in which each imported block has its parts as its body. Those come after all other nodes.
+pub(crate) struct Expanded<'a> {
+    pub(crate) program: Cow<'a, Program>,
+    /// By node.
+    pub(crate) work: Vec<&'a Work>,
+    /// Of the parts that have any.
+    pub(super) attributes: FxHashMap<NodeId, &'a RareAttributes>,
+}
+
+impl<'a> Expanded<'a> {
+    pub(crate) fn of(program: &'a Program, work: &'a [Work]) -> Self {
+        let mut this = Self {
+            program: Cow::Borrowed(program),
+            work: work.iter().collect(),
+            attributes: FxHashMap::default(),
+        };
+        for (block, work) in program.ids().zip(work) {
+            let (Op::Step(step), Some(imported)) = (&program[block].op, work.imported()) else {
+                continue;
+            };
+            let (expanded, wiring) = (this.program.to_mut(), &imported.import.wiring);
+            let (first, parts) =
+                (expanded.nodes.len(), &wiring.program.nodes[..imported.parts.len()]);
+            let moved = |it: &Dependency| Dependency { from: NodeId(first + it.from.0), ..*it };
+            let part = |it: &ProgramNode| ProgramNode {
+                after: it.after.iter().map(moved).collect(),
+                ..it.clone()
+            };
+            expanded.nodes.extend(parts.iter().map(part));
+            let ids = Vec::from_iter((first..expanded.nodes.len()).map(NodeId));
+            let attributes = ids.iter().copied().zip(&wiring.attributes);
+            this.attributes.extend(attributes.filter(|(_, it)| !it.is_empty()));
+            this.work.extend(&imported.parts);
+            (expanded[block].op, expanded[block].bodies) = (Op::Imported(*step), vec![ids]);
+        }
+        this
+    }
+}

@@ -1,0 +1,99 @@
+//! Reads the nodes of a recording, with all that is known of them.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use cuda_handles::{Context, Result};
+
+use super::{NotImported, pointees::is_foreign, temporaries::Pointer};
+use crate::{
+    graph::{Catalogued, Definition, EdgeKind, Graph, Link, RareAttributes},
+    op::{Action, KnownKernel, OperationData, Writes},
+};
+
+pub(super) struct Captured<'a> {
+    pub(super) data: &'a OperationData,
+    /// Each is from an earlier node, whose slot is its number.
+    pub(super) after: &'a [Link],
+    /// Of a kernel that a catalog knows, with the buffers that were declared for it.
+    pub(super) known: Option<(Arc<KnownKernel>, &'a Catalogued)>,
+    pub(super) attributes: RareAttributes,
+    /// Those into temporaries, once they have been found.
+    pub(super) pointers: Vec<Pointer>,
+}
+
+impl<'a> Captured<'a> {
+    pub(super) fn of(data: &'a OperationData) -> Self {
+        let (after, known, attributes, pointers) = Default::default();
+        Self { data, after, known, attributes, pointers }
+    }
+
+    /// What it may write, if it is a kernel whose accesses were not declared one by one.
+    pub(super) fn writes(&self) -> Option<&Writes> {
+        let is_undeclared = self.data.action.as_kernel().is_some() && is_foreign(self.data);
+        is_undeclared.then(|| self.known.as_ref().map_or(&Writes::Anything, |it| &it.0.writes))
+    }
+
+    /// Whether it may follow a pointer that no node shows.
+    pub(super) fn is_unknown(&self) -> bool {
+        matches!(self.writes(), Some(Writes::Anything))
+            || matches!(self.data.action, Action::ForeignHost(_))
+    }
+
+    /// The node that the library has let it start beside, if there is one.
+    pub(super) fn starts_beside(&self) -> Option<usize> {
+        self.after.iter().find(|it| it.kind() == EdgeKind::Programmatic).map(|it| it.from.index())
+    }
+}
+
+/// Such as ``node 3 (kernel `scale`)``. `data` is that of a node of a recording that still exists.
+pub(crate) fn name_node(context: &Context, number: usize, data: &OperationData) -> String {
+    let kernel = data.action.as_kernel().filter(|_| data.action.is_users_kernel());
+    // SAFETY: the node holds its kernel, or its maker has vouched that the kernel outlives it.
+    match kernel.and_then(|it| unsafe { it.function.name(context) }.ok()) {
+        Some(name) => format!("node {number} (kernel `{name}`)"),
+        None => format!("node {number} ({})", data.action),
+    }
+}
+
+/// Whether each node follows just the one before it, as the work of one stream does.
+pub(super) fn is_chain(nodes: &[Captured<'_>]) -> bool {
+    let follows = |(number, node): (usize, &Captured<'_>)| {
+        node.after.iter().map(|link| link.from.index()).eq(number.checked_sub(1))
+    };
+    nodes.iter().enumerate().all(follows)
+}
+
+/// The first node that a program cannot have as its own.
+pub(super) fn find_unreadable(context: &Context, graph: &Definition) -> Option<NotImported> {
+    graph.topology.iter().find_map(|(slot, entry)| {
+        let data = graph.version(slot);
+        let why = match data.action {
+            _ if entry.after.iter().any(|link| link.from > slot) => "follows a later node",
+            Action::Free { address } if !graph.allocations.contains(address) => {
+                "frees what the block has not allocated"
+            }
+            Action::Allocation { .. } | Action::Free { .. } => return None,
+            _ if data.action.is_self_contained() => return None,
+            _ => "cannot be read in full",
+        };
+        Some(NotImported::Unreadable(format!("{} {why}", name_node(context, slot.index(), data))))
+    })
+}
+
+pub(super) fn read(graph: &Graph) -> Result<Vec<Captured<'_>>> {
+    let (context, definition) = (graph.handle.context(), &graph.definition);
+    let read = |slot| {
+        let data = &**definition.version(slot);
+        let mut node = Captured { after: &definition.topology[slot].after, ..Captured::of(data) };
+        if let Some(launch) = data.action.as_kernel().filter(|_| is_foreign(data)) {
+            node.attributes = graph.rare_attributes(slot)?;
+            if let Some(declared) = definition.catalogued.get(&slot) {
+                // SAFETY: the node holds its kernel, or its maker has vouched that the kernel outlives it.
+                node.known = Some((unsafe { declared.catalog.find(context, launch) }?, declared));
+            }
+        }
+        Ok(node)
+    };
+    definition.topology.iter().map(|(slot, _)| read(slot)).collect()
+}

@@ -1,0 +1,115 @@
+//! The allocations that another library's nodes point into, and whether those are still there.
+#![allow(unsafe_code)]
+
+use std::{ffi::c_void, ops::Range};
+
+use cuda_handles::{
+    Context, Result, Span,
+    sys::{CUdeviceptr, CUpointer_attribute as Attribute, Driver},
+};
+use rustc_hash::FxHashMap;
+
+use crate::{
+    graph::Definition,
+    op::{Action, OperationData},
+};
+
+/// No allocation lies outside these addresses, which spares most scalars a question to the driver.
+const ADDRESSES: Range<u64> = 1 << 16..1 << 57;
+
+/// An allocation, as the driver knew it when a block was recorded.
+#[derive(Clone, Debug)]
+pub(crate) struct Pointee {
+    pub(crate) addresses: Range<CUdeviceptr>,
+    /// No other allocation of the process ever has it.
+    id: u64,
+    /// The first node that points into it.
+    pub(crate) node: usize,
+}
+
+/// Sorted by address.
+#[derive(Debug, Default)]
+pub(crate) struct Pointees(Vec<Pointee>);
+
+/// Gives zeros for an address that the driver does not know.
+fn ask<const N: usize>(
+    driver: &Driver,
+    mut attributes: [Attribute; N],
+    address: CUdeviceptr,
+) -> Result<[u64; N]> {
+    let mut values = [0u64; N];
+    let mut places = values.each_mut().map(|value| (&raw mut *value).cast::<c_void>());
+    // SAFETY: the callers ask only for attributes of 8 bytes, and the driver takes any address.
+    unsafe {
+        driver.cuPointerGetAttributes(
+            N as u32,
+            attributes.as_mut_ptr(),
+            places.as_mut_ptr(),
+            address,
+        )
+    }?;
+    Ok(values)
+}
+
+/// Whether the library does not know all that it touches.
+pub(super) fn is_foreign(data: &OperationData) -> bool {
+    data.uses.spans().any(|span| span == Span::UNKNOWN)
+}
+
+/// Each aligned word of a kernel's arguments, with its offset.
+pub(super) fn words(args: &[u8]) -> impl Iterator<Item = (usize, u64)> {
+    let whole = args.as_chunks::<8>().0.iter().enumerate();
+    whole.map(|(index, word)| (8 * index, u64::from_ne_bytes(*word)))
+}
+
+/// All that could be a pointer of the work.
+fn candidates(action: &Action) -> Vec<u64> {
+    match action {
+        Action::Kernel(kernel) => words(&kernel.args).map(|(_, word)| word).collect(),
+        Action::Copy(copy) => copy.operands.iter().map(|operand| operand.address).collect(),
+        Action::Fill(fill) => vec![fill.to.address],
+        _ => Vec::new(),
+    }
+}
+
+impl Pointees {
+    pub(crate) fn of(context: &Context, graph: &Definition) -> Result<Self> {
+        let attributes = [
+            Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+            Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+            Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID,
+        ];
+        let mut first_nodes = FxHashMap::default();
+        for (node, data) in graph.versions().flatten().enumerate().filter(|it| is_foreign(it.1)) {
+            let words = candidates(&data.action).into_iter().filter(|it| ADDRESSES.contains(it));
+            words.for_each(|word| _ = first_nodes.entry(word).or_insert(node));
+        }
+        let mut all = Vec::new();
+        context.enter(|driver| {
+            for (word, node) in first_nodes {
+                let [start, len, id] = ask(driver, attributes, word)?;
+                all.extend((id != 0).then(|| Pointee { addresses: start..start + len, id, node }));
+            }
+            Ok(())
+        })?;
+        all.sort_unstable_by_key(|it| (it.addresses.start, it.node));
+        all.dedup_by_key(|it| it.addresses.start);
+        Ok(Self(all))
+    }
+
+    pub(super) fn around(&self, address: CUdeviceptr) -> Option<Range<CUdeviceptr>> {
+        let before = &self.0[..self.0.partition_point(|it| it.addresses.start <= address)];
+        before.last().map(|it| it.addresses.clone()).filter(|it| it.contains(&address))
+    }
+
+    /// One that has been freed since, even if another has its addresses now.
+    pub(crate) fn find_freed(&self, driver: &Driver) -> Result<Option<&Pointee>> {
+        for pointee in &self.0 {
+            let attributes = [Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID];
+            if ask(driver, attributes, pointee.addresses.start)? != [pointee.id] {
+                return Ok(Some(pointee));
+            }
+        }
+        Ok(None)
+    }
+}

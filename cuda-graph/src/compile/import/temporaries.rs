@@ -1,0 +1,224 @@
+//! Finds the pointers to what a block allocates, so that those allocations can be moved.
+//!
+//! Arguments have no types. So the block is recorded twice, which gives each allocation two addresses, and a pointer is
+//! a word that has moved with its allocation.
+
+use std::{collections::BTreeMap, iter};
+
+use cuda_handles::{Context, sys::CUdeviceptr};
+use rustc_hash::FxHashSet;
+
+use super::{
+    NotImported,
+    nodes::{Captured, name_node},
+    pointees::words,
+};
+use crate::{
+    graph::Definition,
+    op::{Action, Field, KernelAction, Operand, Writes},
+};
+
+/// What one node has allocated.
+#[derive(Clone, Copy)]
+pub(super) struct Temporary {
+    pub(super) address: CUdeviceptr,
+    pub(super) bytes: u64,
+    /// In the other recording.
+    other_address: CUdeviceptr,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Pointer {
+    /// An argument, the source or the destination.
+    pub(super) field: Field,
+    pub(super) temporary: usize,
+    pub(super) offset: u64,
+}
+
+/// Where in an action a field has its address, with the kind of memory if it is an operand.
+pub(super) fn operand(action: &mut Action, field: Field) -> Option<&mut Operand> {
+    match (action, field) {
+        (Action::Copy(copy), Field::Source) => Some(&mut copy.operands[0]),
+        (Action::Copy(copy), Field::Destination) => Some(&mut copy.operands[1]),
+        (Action::Fill(fill), Field::Destination) => Some(&mut fill.to),
+        _ => None,
+    }
+}
+
+/// How a node differs between the two recordings, other than by its pointers to temporaries.
+enum Difference {
+    Work,
+    /// At this offset in its arguments.
+    Argument(usize),
+}
+
+struct Walk<'a> {
+    graph: &'a Definition,
+    all: Vec<Temporary>,
+    /// By address, the positions of those that have not been freed.
+    live: BTreeMap<CUdeviceptr, usize>,
+}
+
+impl Walk<'_> {
+    /// One just past an allocation's end counts too, unless the next has moved with it.
+    fn pointer(&self, field: Field, [ours, theirs]: [u64; 2]) -> Option<Pointer> {
+        self.live.range(..=ours).rev().take(2).find_map(|(&start, &temporary)| {
+            let (Temporary { bytes, other_address, .. }, offset) =
+                (self.all[temporary], ours - start);
+            let has_moved = offset <= bytes && theirs == other_address + offset;
+            has_moved.then_some(Pointer { field, temporary, offset })
+        })
+    }
+
+    fn in_arguments(
+        &self,
+        node: &Captured<'_>,
+        [ours, theirs]: [&KernelAction; 2],
+    ) -> Result<Vec<Pointer>, Difference> {
+        if ours.args.len() != theirs.args.len()
+            || *ours != (KernelAction { args: ours.args.clone(), ..*theirs })
+        {
+            return Err(Difference::Work);
+        }
+        // Structs have padding, and cuBLAS leaves pointers of earlier calls in its own.
+        let must_agree = |at: usize| match node.writes() {
+            Some(Writes::Arguments | Writes::Results) => false,
+            Some(Writes::Parameters(all)) => {
+                all.iter().any(|(place, _)| place.len() <= 8 && place.contains(&at))
+            }
+            Some(Writes::Anything) | None => true,
+        };
+        let (mut pointers, mut rest) = (Vec::new(), theirs.args.clone());
+        for ((at, word), (_, other)) in iter::zip(words(&ours.args), words(&theirs.args)) {
+            let pointer = self.pointer(Field::arg(at), [word, other]).filter(|_| word != other);
+            // What points to a temporary that was freed before cannot be in use.
+            let is_stale = self.graph.allocations.contains(word) && !self.is_live(word);
+            if pointer.is_some() || is_stale {
+                rest[at..][..8].copy_from_slice(&word.to_ne_bytes());
+            }
+            pointers.extend(pointer);
+        }
+        match (0..rest.len()).find(|&at| rest[at] != ours.args[at] && must_agree(at)) {
+            Some(at) => Err(Difference::Argument(at)),
+            None => Ok(pointers),
+        }
+    }
+
+    fn is_live(&self, address: CUdeviceptr) -> bool {
+        let before = self.live.range(..=address).next_back();
+        before.is_some_and(|(start, &it)| address - start < self.all[it].bytes)
+    }
+
+    fn visit(&mut self, node: &Captured<'_>, other: &Action) -> Result<Vec<Pointer>, Difference> {
+        let mut pointers = Vec::new();
+        match (&node.data.action, other) {
+            (
+                &Action::Allocation { address, bytes },
+                &Action::Allocation { address: other_address, bytes: other_bytes },
+            ) if bytes == other_bytes && address != other_address => {
+                self.live.insert(address, self.all.len());
+                self.all.push(Temporary { address, bytes: bytes as u64, other_address });
+            }
+            (Action::Free { address }, Action::Free { .. }) => _ = self.live.remove(address),
+            (Action::Kernel(ours), Action::Kernel(theirs)) => {
+                return self.in_arguments(node, [ours, theirs]);
+            }
+            (ours @ (Action::Copy(_) | Action::Fill(_)), theirs) => {
+                let [mut ours, mut theirs] = [ours.clone(), theirs.clone()];
+                for field in [Field::Source, Field::Destination] {
+                    if let Some((a, b)) = operand(&mut ours, field).zip(operand(&mut theirs, field))
+                        && let Some(pointer) = self.pointer(field, [a.address, b.address])
+                    {
+                        b.address = a.address;
+                        pointers.push(pointer);
+                    }
+                }
+                if ours != theirs {
+                    return Err(Difference::Work);
+                }
+            }
+            // Callbacks and events can be made anew for each recording.
+            (ours, theirs)
+                if ours.is_self_contained() && ours.node_type() == theirs.node_type() => {}
+            _ => return Err(Difference::Work),
+        }
+        Ok(pointers)
+    }
+}
+
+/// Gives the nodes of `graph` their pointers. `other` is a recording of the same block with the same values.
+pub(super) fn find(
+    context: &Context,
+    [graph, other]: [&Definition; 2],
+    nodes: &mut [Captured<'_>],
+) -> Result<Vec<Temporary>, NotImported> {
+    let (count, other_count) = (nodes.len(), other.topology.len());
+    if count != other_count {
+        return Err(NotImported::Unsteady(format!(
+            "one has {other_count} nodes and the next {count}"
+        )));
+    }
+    let mut walk = Walk { graph, all: Vec::new(), live: BTreeMap::new() };
+    for (number, (node, other)) in iter::zip(nodes, other.actions()).enumerate() {
+        let name = || name_node(context, number, node.data);
+        let pointers = walk.visit(node, other).map_err(|difference| match difference {
+            Difference::Work => NotImported::Unsteady(format!("{} does other work", name())),
+            Difference::Argument(at) if node.is_unknown() => NotImported::HiddenPointers(format!(
+                "byte {at} of the arguments of {} differs between two recordings, and is no plain pointer to one",
+                name()
+            )),
+            Difference::Argument(at) => {
+                NotImported::Unsteady(format!("byte {at} of the arguments of {} differs", name()))
+            }
+        })?;
+        if node.is_unknown() {
+            let given = FxHashSet::from_iter(pointers.iter().map(|it| it.temporary));
+            if let Some(&hidden) = walk.live.values().find(|it| !given.contains(it)) {
+                return Err(NotImported::HiddenPointers(format!(
+                    "{} runs while one of {} bytes exists, and has no argument that points into it",
+                    name(),
+                    walk.all[hidden].bytes
+                )));
+            }
+        }
+        node.pointers = pointers;
+    }
+    Ok(walk.all)
+}
+
+/// Temporaries that move as one.
+pub(super) struct Groups {
+    /// By group.
+    pub(super) bytes: Vec<u64>,
+    /// By temporary, its group and its offset in that.
+    pub(super) members: Vec<(usize, u64)>,
+}
+
+impl Groups {
+    /// Each by itself, so that no reuse of an address adds an edge.
+    pub(super) fn apart(all: &[Temporary]) -> Self {
+        let members = (0..all.len()).map(|group| (group, 0)).collect();
+        Self { bytes: all.iter().map(|it| it.bytes).collect(), members }
+    }
+
+    /// Those that overlap or touch keep their distances. That takes no more memory than the recording would, and
+    /// a pointer to the end of one and the start of the next stays both.
+    pub(super) fn as_recorded(all: &[Temporary]) -> Self {
+        let mut order = Vec::from_iter(0..all.len());
+        order.sort_unstable_by_key(|&it| all[it].address);
+        let (mut this, mut group) =
+            (Self { bytes: Vec::new(), members: vec![(0, 0); all.len()] }, 0..0);
+        for index in order {
+            let Temporary { address, bytes, .. } = all[index];
+            if address > group.end {
+                group.start = address;
+                this.bytes.push(0);
+            }
+            let last = this.bytes.len() - 1;
+            group.end = group.end.max(address + bytes);
+            (this.bytes[last], this.members[index]) =
+                (group.end - group.start, (last, address - group.start));
+        }
+        this
+    }
+}

@@ -1,0 +1,43 @@
+//! Takes one kernel out of a module's text, so that a copy of it loads quickly.
+
+use super::{
+    outline::Outline,
+    tokens::{Tokens, offset},
+    writes::unwritten_params,
+};
+
+/// What the text of another library's module tells of one of its kernels.
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct Isolated {
+    /// The module without its other kernels.
+    pub text: String,
+    /// The positions of the parameters that it never writes through.
+    pub unwritten: Vec<usize>,
+    /// Whether it may write variables of its module.
+    pub writes_variables: bool,
+    /// Whether it may use any. A copy would have others, which lack what the host has written.
+    pub uses_variables: bool,
+}
+
+/// Gives `None` if the text cannot be read in full, or has no such kernel.
+#[doc(hidden)]
+pub fn isolate(ptx: &str, kernel: &str) -> Option<Isolated> {
+    let ptx = ptx.trim_start_matches('\u{feff}').trim_end_matches('\0');
+    let (entries, mut text, mut from) = (Outline::of(ptx)?.entries, String::new(), 0);
+    for other in entries.iter().filter(|entry| entry.name != kernel) {
+        let before = ptx[from..offset(ptx, other.text)].trim_end();
+        let linkage = [".visible", ".weak"].iter().find_map(|it| before.strip_suffix(it));
+        text.extend([linkage.unwrap_or(before), "\n"]);
+        from = offset(ptx, other.text) + other.text.len();
+    }
+    text += &ptx[from..];
+    let unwritten = unwritten_params(entries.iter().find(|entry| entry.name == kernel)?.text)?;
+    let outline = Outline::of(&text)?;
+    let names = &outline.globals.names;
+    // Each is named once by its declaration.
+    let mentions = Tokens { rest: &text }.filter(|token| names.contains(token)).count();
+    let (writes_variables, uses_variables) =
+        (outline.has_writable_globals(), mentions > names.len());
+    Some(Isolated { text, unwritten, writes_variables, uses_variables })
+}
