@@ -9,10 +9,11 @@ use cuda_suite::{
 
 use crate::Result;
 
-const SCENARIOS: [(Scenario, u32); 5] = [
+const SCENARIOS: [(Scenario, u32); 6] = [
     (scale::chain, 100_000),
     (scale::other_chains, 100_000),
     (scale::program, 100_000),
+    (scale::block, 30_000),
     (scale::owners, 1_000_000),
     (scale::fan, 100_000),
 ];

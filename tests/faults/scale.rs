@@ -32,6 +32,11 @@ fn a_program_of_100_000_steps_is_compiled_and_rebound() {
 }
 
 #[test]
+fn a_block_of_30_000_is_imported_and_patched() {
+    on_a_small_stack(scale::block, 30_000);
+}
+
+#[test]
 fn a_fan_of_100_000_runs_and_is_released() {
     on_a_small_stack(scale::fan, NODES);
 }

@@ -9,7 +9,7 @@ use cuda_graph::{
     *,
 };
 use cuda_sim::Options;
-use cuda_suite::{Hopper, PTX, Rig, TempFile, on_sim};
+use cuda_suite::{Hopper, Library, PTX, Rig, TempFile, on_sim, tensor};
 
 use crate::{
     FAILURE, fail_each_call,
@@ -327,6 +327,25 @@ fn building_and_changing_a_replay() {
     sweep! { t, s, AllOrNothing:
         s.replay.launch_with_outputs(&t.stream);
         s.replay.write(s.keys.input, &[0]).and_then(|()| s.replay.resume(LABEL, &t.stream));
+    }
+}
+
+#[test]
+fn importing_a_block() {
+    sweep! { t, s, Nothing:
+        Library::load(&t.context).and_then(|library| {
+            let (state, catalog) = (s.state.clone(), Library::ptx());
+            // SAFETY: the buffer is declared, and `mix` writes only its first tensor.
+            let record = move |capture: &Capture, _: &Values| unsafe {
+                library.record(capture, Some(&catalog), |calls, work| {
+                    work.writes(&state);
+                    let row = calls.mixed(1, tensor(&state), 1)?;
+                    Ok(calls.copy(tensor(&state), row).and(calls.free(row))?)
+                })
+            };
+            let replay = Replay::builder(&t.context).program(|p| p.capture("model", record))?;
+            replay.check_pointers()
+        });
     }
 }
 

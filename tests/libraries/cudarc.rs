@@ -251,7 +251,9 @@ fn a_step_with_cudarcs_temporaries_and_a_cublas_product_follows_its_parameter_an
         let mut replay = plan.build()?;
         for alpha in [1.0, 1.0, 2.0, 0.5] {
             // SAFETY: any factor does.
-            unsafe { replay.rebind().set(value, alpha) }.apply()?;
+            let applied = unsafe { replay.rebind().set(value, alpha) }.apply()?;
+            assert!(matches!(applied, Applied::Unchanged | Applied::Patched(1)), "{applied}");
+            assert_eq!(replay.blocks()[0].not_imported, None);
             (0..3).try_for_each(|_| replay.launch(&both.ours))?;
             assert!(out.read()?.iter().all(|&sum| sum == alpha * SIDE as f32));
         }

@@ -180,7 +180,37 @@ impl Rank {
         Ok(())
     }
 
-    /// Its block is recorded again, and it is never dropped.
+    /// The all-reduce of an imported block, on temporaries that have been moved.
+    fn reduce_temporaries(&self) -> CallbackResult {
+        let (Reduction { communicator, tensors, out }, stream, probe) = self.prepare()?;
+        let (mut plan, theirs, result) =
+            (Replay::builder(&self.context), self.stream.clone(), out.clone());
+        let record = move |capture: &Capture, _: &Values| {
+            // SAFETY: the work uses only what is kept and its own temporary, and all of it runs on one stream.
+            unsafe {
+                capture.foreign(|work| {
+                    let mut sums = theirs.clone_dtod(&tensors.lock().unwrap()[0])?;
+                    let comm = &communicator.lock().unwrap().comm;
+                    comm.all_reduce_in_place(&mut sums, &ReduceOp::Sum).map_err(describe)?;
+                    work.keep(communicator.clone())
+                        .keep(tensors.clone())
+                        .returns(sums.leak(), &result);
+                    Ok(())
+                })
+            }?;
+            Ok(())
+        };
+        plan.capture_with("reduce", CaptureOptions::new().on(&stream), record, &[]);
+        let mut replay = plan.build()?;
+        println!("rank {} of {}: {}", self.number, self.count(), replay.explain()?);
+        (0..3).try_for_each(|_| replay.launch(&stream))?;
+        drop(replay);
+        self.check(&out)?;
+        probe.await_release();
+        Ok(())
+    }
+
+    /// Its block is imported and recorded again, and it is never dropped.
     fn leave_a_replay(&self) -> CallbackResult {
         let (reduction, stream, _) = self.prepare()?;
         let mut plan = Replay::builder(&self.context);
@@ -193,6 +223,7 @@ impl Rank {
         for _ in 0..3 {
             let fresh = PinnedBuffer::zeroed(&self.context, LEN)?;
             replay.rebind().swap(out, &fresh).apply()?;
+            assert_eq!(replay.blocks()[0].not_imported, None);
             replay.launch(&stream)?;
             self.check(&fresh)?;
         }
@@ -224,6 +255,7 @@ fn main() -> CallbackResult {
     (0..24).try_for_each(|order| rank.drop_in_order(order))?;
     rank.remove_its_nodes()?;
     rank.fail_the_capture()?;
+    rank.reduce_temporaries()?;
     rank.leave_a_replay()?;
     device.check_err()?;
     assert!(

@@ -8,6 +8,7 @@ mod foreign;
 mod gate;
 mod hopper;
 mod kernels;
+mod library;
 mod older;
 mod probe;
 mod raw_conditional;
@@ -37,6 +38,7 @@ pub use crate::{
     gate::Gate,
     hopper::Hopper,
     kernels::{Kernels, MixKernel, PTX, folded, mixed},
+    library::{Calls, Library, Tensor, tensor},
     older::{run_as_12_4, run_as_sm_75, run_from, run_without_failed_calls, run_without_pools},
     probe::Probe,
     raw_conditional::{raw_conditional, raw_handle},

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cuda_graph::{Applied, DeviceBuffer, Graph, Node, Operation, Owner, Replay, Result, flush};
 
-use crate::{Outcome, Rig, eventually, folded};
+use crate::{Library, Outcome, Rig, eventually, folded, mixed, tensor};
 
 /// Is told the name of each phase when that has ended.
 pub type Phases<'a> = &'a mut dyn FnMut(&'static str);
@@ -129,5 +129,36 @@ pub fn owners(t: &Rig, count: u32, ended: Phases<'_>) -> Outcome {
     t.stream.synchronize()?;
     release((), &witness)?;
     ended("the same, each holding the next");
+    Ok(())
+}
+
+/// A tensor library's kernels, of which each allocates its result. Every tenth result lasts until the end.
+pub fn block(t: &Rig, nodes: u32, ended: Phases<'_>) -> Outcome {
+    let (library, catalog, out) = (Library::load(&t.context)?, Library::ptx(), t.word(0)?);
+    let (mut plan, target) = (Replay::builder(&t.context), out.clone());
+    let seed = plan.parameter("seed", 0u32);
+    let record = move |capture: &cuda_graph::Capture, v: &cuda_graph::Values| {
+        // SAFETY: the closure holds the buffer, and `mix` writes only its first tensor.
+        unsafe {
+            library.record(capture, Some(&catalog), |calls, _| {
+                let (mut last, mut kept) = (calls.mixed(1, (0, 0), *v.get(seed)?)?, Vec::new());
+                for number in 1..nodes / 3 {
+                    let input = last;
+                    last = calls.mixed(1, input, 0)?;
+                    if number % 10 == 0 { kept.push(input) } else { calls.free(input)? }
+                }
+                calls.mix(tensor(&target), last, 0, 4)?;
+                Ok(kept.into_iter().chain([last]).try_for_each(|it| calls.free(it))?)
+            })
+        }
+    };
+    plan.capture("model", record, &[]);
+    let mut replay = plan.build()?;
+    ended("import a block with temporaries");
+    // SAFETY: any seed does.
+    assert!(matches!(unsafe { replay.rebind().set(seed, 8) }.apply()?, Applied::Patched(1)));
+    ended("record it again");
+    replay.launch(&t.stream)?;
+    assert_eq!(out.to_vec()?, mixed(&[0], &[8], 0, 4));
     Ok(())
 }

@@ -7,9 +7,9 @@ fn room_for(replays: usize) -> CacheBudget {
     CacheBudget { replays, bytes: usize::MAX }
 }
 
-/// What this many replays from [`shape`] use, if their buffers have `bytes`. Each executable has three nodes.
+/// What this many replays from [`shape`] use, if their buffers have `bytes`. Each executable has two nodes.
 fn shapes(replays: usize, bytes: usize) -> CacheBudget {
-    CacheBudget { replays, bytes: bytes + replays * executable(3) }
+    CacheBudget { replays, bytes: bytes + replays * executable(2) }
 }
 
 fn executable(nodes: usize) -> usize {
@@ -134,7 +134,7 @@ fn a_block_that_is_recorded_again_counts_only_what_it_uses_now() {
         // SAFETY: the kernel touches the first element.
         unsafe { replay.rebind().set(x, t.word(0)?) }.apply()?;
         cache.get_or_build(&2, build)?;
-        assert_eq!((cache.used().bytes, t.device_bytes()), (404 + 2 * executable(2), 404));
+        assert_eq!((cache.used().bytes, t.device_bytes()), (404 + 2 * executable(1), 404));
         Ok(())
     });
 }

@@ -59,6 +59,40 @@ fn step(
     Ok(())
 }
 
+/// As [`step`], with a child node, which keeps its block from being imported.
+fn unimportable_step(
+    capture: &Capture,
+    x: &DeviceBuffer<u32>,
+    filler: u32,
+    out: &Buffer<u32, impl Memory>,
+) -> CallbackResult {
+    let mut child = Graph::new(x.context())?;
+    child.add(Operation::empty(), &[])?;
+    capture.embed(&child)?;
+    step(capture, x, filler, out)
+}
+
+#[test]
+fn the_result_of_an_imported_block_stays_valid_while_other_graphs_allocate() {
+    run(|t| {
+        let (mut plan, out) = (Replay::builder(&t.context), DeviceBuffer::zeroed(&t.context, LEN)?);
+        let (x, other, result) = (plan.parameter("x", t.word(1)?), t.word(0)?, out.clone());
+        plan.capture("mlp", move |capture, v| step(capture, v.get(x)?, 7, &result), &[]);
+        let mut replay = plan.build()?;
+        assert!(matches!(replay.rebind().swap(x, &t.word(2)?).apply()?, Applied::Patched(1)));
+        replay.launch(&t.stream)?;
+        drop(replay);
+        assert_eq!(t.graph_memory()?, 0);
+        Graph::capture(&t.context, |capture| step(capture, &other, 9, &other))?
+            .0
+            .instantiate()?
+            .launch(&t.stream)?;
+        let words = out.to_vec()?;
+        assert_eq!((words[0], words[1], words[LEN - 1]), (2, 7, 7));
+        Ok(())
+    });
+}
+
 #[test]
 fn a_step_that_allocates_frees_and_returns_a_result_replays_and_leaks_nothing() {
     run(|t| {
@@ -110,7 +144,7 @@ fn a_result_that_is_freed_too_small_or_not_the_captures_is_refused() {
 }
 
 #[test]
-fn a_replay_with_a_block_that_allocates_patches_its_other_steps_and_rebuilds_for_its_blocks() {
+fn a_replay_with_a_block_that_is_moved_into_it_patches_its_other_steps_and_rebuilds_for_that_one() {
     cuda_suite::run_from(sys::Version::new(12, 9), |t| {
         let (out, log) = (DeviceBuffer::<u32>::zeroed(&t.context, 2)?, t.log()?);
         let mut plan = Replay::builder(&t.context);
@@ -118,8 +152,11 @@ fn a_replay_with_a_block_that_allocates_patches_its_other_steps_and_rebuilds_for
         let (added, also) = (plan.parameter("added", t.word(10)?), plan.parameter("also", 0u32));
         let [first, second, third] =
             [(); 3].map(|()| (out.clone(), t.kernels.clone(), log.clone()));
-        let block =
-            plan.capture("mlp", move |c, v| step(c, v.get(x)?, *v.get(filler)?, &first.0), &[]);
+        let block = plan.capture(
+            "mlp",
+            move |c, v| unimportable_step(c, v.get(x)?, *v.get(filler)?, &first.0),
+            &[],
+        );
         let plain = plan.capture(
             "plain",
             move |c, v| {
@@ -138,12 +175,12 @@ fn a_replay_with_a_block_that_allocates_patches_its_other_steps_and_rebuilds_for
         replay.launch(&t.stream)?;
         let applied = replay.rebind().swap(x, &t.word(2)?).apply()?;
         assert!(
-            applied.to_string().contains("blocks allocates")
+            applied.to_string().contains("block `mlp` has changed")
                 && matches!(applied, Applied::Rebuilt(_))
         );
         replay.launch(&t.stream)?;
         // SAFETY: any value does.
-        assert!(matches!(unsafe { replay.rebind().set(also, 1) }.apply()?, Applied::Rebuilt(_)));
+        assert!(matches!(unsafe { replay.rebind().set(also, 1) }.apply()?, Applied::Patched(1)));
         replay.launch(&t.stream)?;
 
         replay.allow_rebuilds(false);
@@ -178,7 +215,7 @@ fn a_program_can_allocate_before_its_loops_and_be_resumed_there() {
         let mut replay = Replay::builder(&t.context).program(|p| {
             p.run(t.kernels.fold(&x, 0))?;
             p.resume_point(Label(1))?;
-            p.capture("prefill", move |capture, _| step(capture, &input, 0, &result))?;
+            p.capture("prefill", move |capture, _| unimportable_step(capture, &input, 0, &result))?;
             p.run(Fill::new(&count, 2)?)?;
             p.while_loop(&count, |p| {
                 p.run(t.kernels.fold(&out, 1))?;
@@ -197,22 +234,26 @@ fn a_program_can_allocate_before_its_loops_and_be_resumed_there() {
 }
 
 #[test]
-fn a_block_that_allocates_and_has_a_loop_is_refused_for_the_loop() {
-    cuda_suite::run_from(sys::Version::new(12, 9), |t| {
-        let (mut plan, x, out) = (Replay::builder(&t.context), t.word(2)?, t.word(0)?);
-        let inner = Replay::builder(&t.context)
-            .program(|p| p.do_while(&x, |p| p.run(t.kernels.count_down(&x))))?;
-        let inner = std::sync::Mutex::new(inner);
+fn a_block_can_allocate_and_have_a_loop() {
+    run(|t| {
+        let (mut plan, count, x, out) =
+            (Replay::builder(&t.context), t.word(2)?, t.word(0)?, t.word(0)?);
+        let inner = Replay::builder(&t.context).program(|p| {
+            p.do_while(&count, |p| {
+                p.run(t.kernels.fold(&x, 1)).and(p.run(t.kernels.count_down(&count)))
+            })
+        })?;
+        let (inner, result) = (std::sync::Mutex::new(inner), out.clone());
         let both = move |capture: &Capture, _: &Values| {
             inner.lock().unwrap().capture_into(capture.stream())?;
-            step(capture, &x, 0, &out)
+            step(capture, &x, 0, &result)
         };
         plan.capture("mlp", both, &[]);
-        let built = plan.build();
-        if !t.has_cuda(sys::Version::new(12, 9)) {
-            return Ok(built.map(drop)?);
-        }
-        refused(built, ErrorKind::Unsupported, &["`mlp`", "has conditions"]);
+        let mut replay = plan.build()?;
+        (0..2).try_for_each(|_| replay.launch(&t.stream))?;
+        assert_eq!(out.to_vec()?, [folded(0, [1; 3])]);
+        drop(replay);
+        assert_eq!(t.graph_memory()?, 0);
         Ok(())
     });
 }
@@ -224,7 +265,12 @@ fn a_block_that_allocates_and_later_asks_for_more_is_told_so() {
             (Replay::builder(&t.context), t.word(0)?, AtomicBool::new(false));
         let late = plan.parameter("late", 1u32);
         let record = move |capture: &Capture, v: &Values| {
-            step(capture, &x, if is_warm.swap(true, SeqCst) { *v.get(late)? } else { 0 }, &x)
+            unimportable_step(
+                capture,
+                &x,
+                if is_warm.swap(true, SeqCst) { *v.get(late)? } else { 0 },
+                &x,
+            )
         };
         plan.capture("mlp", record, &[]);
         refused(
@@ -237,10 +283,10 @@ fn a_block_that_allocates_and_later_asks_for_more_is_told_so() {
 }
 
 #[test]
-fn on_an_older_driver_a_block_that_allocates_is_refused_with_the_version() {
+fn on_an_older_driver_a_block_that_allocates_and_is_not_imported_is_refused_with_the_version() {
     run_as_12_4(|t| {
         let (mut plan, x, out) = (Replay::builder(&t.context), t.word(0)?, t.word(0)?);
-        plan.capture("mlp", move |capture, _| step(capture, &x, 0, &out), &[]);
+        plan.capture("mlp", move |capture, _| unimportable_step(capture, &x, 0, &out), &[]);
         refused(plan.build(), ErrorKind::Unsupported, &["`mlp`", "CUDA 12.9", "memory that lasts"]);
         Ok(())
     });

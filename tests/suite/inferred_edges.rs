@@ -104,7 +104,7 @@ fn work_whose_accesses_are_unknown_is_a_barrier() {
             })?;
             p.run(fold(&d))
         })?;
-        assert_eq!(edges(&foreign), ["0>2 barrier", "1>2 barrier", "2>4 barrier"]);
+        assert_eq!(edges(&foreign), expected);
         Ok(())
     });
 }

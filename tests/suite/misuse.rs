@@ -335,12 +335,15 @@ fn a_block_that_unwinds_during_a_rebuild_changes_nothing() {
     cuda_suite::run_from(sys::Version::new(12, 9), |t| {
         let (mut plan, [first, second]) = (Replay::builder(&t.context), [t.word(0)?, t.word(0)?]);
         let (target, recordings) = (plan.parameter("target", first.clone()), Mutex::new(0));
+        let child = t.graph_of(Operation::empty())?.0;
         let driver = t.context.handle().driver().clone();
         let allocates = move |capture: &Capture, _: &Values| {
             let recording = recordings.lock().map(|mut count| mem::replace(&mut *count, 1));
             if recording.is_ok_and(|count| count == 1) {
                 give_up();
             }
+            // With that it is not imported, and so is recorded again for each graph.
+            capture.embed(&child)?;
             // SAFETY: nothing uses the allocation.
             unsafe {
                 capture.foreign(|work| {
@@ -354,7 +357,11 @@ fn a_block_that_unwinds_during_a_rebuild_changes_nothing() {
         let earlier = plan.capture("allocates", allocates, &[]);
         plan.capture(
             "fills",
-            move |c, v| Ok(c.stream().submit(Fill::new(v.get(target)?, 1)?)?),
+            move |c, v| {
+                let mut fill = Graph::new(c.stream().context())?;
+                fill.add(Fill::new(v.get(target)?, 1)?, &[])?;
+                Ok(c.embed(&fill).map(drop)?)
+            },
             &[earlier],
         );
         let mut replay = plan.build()?;

@@ -150,7 +150,10 @@ fn a_callback_an_event_or_an_allocation_is_refused_wherever_it_could_be_skipped_
         probe.await_release();
 
         let driver = t.context.handle().driver().clone();
+        let child = t.graph_of(Operation::empty())?.0;
         let allocating = move |capture: &Capture, _: &Values| {
+            // With that it is not imported.
+            capture.embed(&child)?;
             let mut address = 0;
             // SAFETY: the memory is the capture's own, and nothing uses it.
             unsafe {

@@ -164,7 +164,14 @@ impl<'a> Emitter<'a> {
                 Op::Parallel | Op::Wired | Op::Imported(_) => {
                     let is_in_parallel = scope.is_in_parallel || program[id].op == Op::Parallel;
                     // Else each of its starts would have an edge from each end before.
-                    if waits.len() > 1 {
+                    let starts = program[id]
+                        .bodies
+                        .iter()
+                        .flatten()
+                        .filter(|&&it| program[it].after.is_empty());
+                    let has_one_start =
+                        matches!(program[id].op, Op::Imported(_)) && starts.count() == 1;
+                    if waits.len() > 1 && !has_one_start {
                         let join =
                             add(graph, root, position(scope.parent, &waits), Operation::empty())?;
                         self.list(&waits, join);

@@ -66,6 +66,10 @@ impl Graph {
         }
         let flags = options.flags(has_priorities);
 
+        let idle = matches!(fate, Fate::Emptied)
+            .then(|| self.context().kernels())
+            .transpose()?
+            .map(|it| it.fill.clone());
         // Whatever goes wrong with a skeleton, the graph itself works or gives the better error.
         let is_recyclable =
             matches!(fate, Fate::Emptied) && teardown::can_be_recycled(&nodes.table, options);
@@ -81,6 +85,7 @@ impl Graph {
             options: InstantiateOptions { upload: None, ..options.clone() },
             fate,
             skeleton,
+            idle,
             inherits_priorities,
             allocates: !graph.allocations.is_empty(),
             holding: graph.is_bare.then(|| Holding::new(graph)),
@@ -109,7 +114,7 @@ impl Graph {
                 Some(recycled) => recycled,
                 None => {
                     context.keep_pace_with_leftovers()?;
-                    let skeleton = Skeleton::of(context, &nodes.table)?;
+                    let skeleton = Skeleton::of(context, &nodes.table, None)?;
                     let teardown = Fate::Emptied.teardown();
                     let handle = skeleton.graph.edit(|root| {
                         Ok(handles::Executable::instantiate(root, flags, teardown)?)

@@ -48,6 +48,8 @@ pub struct Executable {
     fate: Fate,
     /// What it was instantiated from, unless that is the program's graph.
     skeleton: Option<Skeleton>,
+    /// If it is to be emptied, the kernel that then takes the place of other libraries'.
+    idle: Option<handles::Function>,
     /// Whether a kernel has the priority of the stream that captured it.
     inherits_priorities: bool,
     allocates: bool,

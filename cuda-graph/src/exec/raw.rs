@@ -28,6 +28,7 @@ impl Executable {
             options: InstantiateOptions::new(),
             fate: Fate::Kept(0),
             skeleton: None,
+            idle: None,
             inherits_priorities: false,
             allocates: false,
             holding: None,

@@ -6,7 +6,7 @@
 #![allow(unsafe_code)]
 
 use cuda_handles::{
-    self as handles, Context, GraphEditor, Owner, Result, sys::CUgraphConditionalHandle,
+    self as handles, Context, Function, GraphEditor, Owner, Result, sys::CUgraphConditionalHandle,
 };
 use rustc_hash::FxHashMap;
 
@@ -17,7 +17,7 @@ use crate::{
         EdgeKind, Link, RawNode,
         calls::{self, Dependencies},
     },
-    op::Action,
+    op::{Action, Field, OperationData},
 };
 
 type Added = FxHashMap<Slot, RawNode>;
@@ -40,13 +40,20 @@ impl Skeleton {
             || matches!(action, Action::Child | Action::Conditional(..) | Action::Body)
     }
 
-    /// Of what the nodes do now.
-    pub(super) fn of(context: &Context, table: &Table) -> Result<Self> {
+    /// Of what the nodes do now. `idle` stands in for the kernels of other libraries, whose modules need only outlive
+    /// the launches.
+    pub(super) fn of(context: &Context, table: &Table, idle: Option<&Function>) -> Result<Self> {
         let (graph, mut nodes) = (handles::Graph::new(context)?, Added::default());
         graph.set_node_count(table.topology.len());
         graph.edit(|root| {
             let conditions = (0..table.conditions.len()).map(|_| calls::create_condition(root, 0));
-            add_members(root, table, None, &conditions.collect::<Result<Vec<_>>>()?, &mut nodes)
+            add_members(
+                root,
+                (table, idle),
+                None,
+                &conditions.collect::<Result<Vec<_>>>()?,
+                &mut nodes,
+            )
         })?;
         Ok(Self { graph, nodes, _named: table.named() })
     }
@@ -77,7 +84,7 @@ impl Unbound {
 /// Its recursion is as deep as child nodes and bodies nest.
 fn add_members(
     graph: &GraphEditor<'_>,
-    table: &Table,
+    (table, idle): (&Table, Option<&Function>),
     parent: Option<Slot>,
     conditions: &[CUgraphConditionalHandle],
     added: &mut Added,
@@ -92,7 +99,12 @@ fn add_members(
         let known: Option<Vec<_>> = table.topology[slot].after.iter().map(known).collect();
         unlinked.extend(known.is_none().then_some(slot));
         let after = &Dependencies::on(known.unwrap_or_default());
-        let action = &table.at(slot).current().action;
+        let OperationData { action, uses, .. } = table.at(slot).current();
+        let is_foreign = uses.owners_for(Field::Foreign).next().is_some();
+        let stand_in = action.as_kernel().zip(idle.filter(|_| is_foreign));
+        let stand_in =
+            stand_in.map(|(it, idle)| it.replaced_by(idle)).transpose()?.map(Action::Kernel);
+        let action = stand_in.as_ref().unwrap_or(action);
         // SAFETY: the table holds what the action uses, and no launch runs the skeleton's nodes as they are. The
         // conditions are of its outermost graph, and the bodies belong to the new node.
         let raw = unsafe {
@@ -101,14 +113,20 @@ fn add_members(
                     let raw = handles::Graph::new(graph.context())?
                         .edit(|empty| calls::add_child(graph, after, empty, calls::COPIED))?;
                     let inner = graph.nested(calls::child_graph(graph, raw)?.0);
-                    add_members(&inner, table, Some(slot), conditions, added)?;
+                    add_members(&inner, (table, idle), Some(slot), conditions, added)?;
                     raw
                 }
                 Action::Conditional(kind, index) => {
                     let (raw, bodies) =
                         calls::add_conditional(graph, after, kind, conditions[index.0])?;
                     for (body, slot) in bodies.iter().zip(table.topology.members(Some(slot))) {
-                        add_members(&graph.nested(body.0), table, Some(slot), conditions, added)?;
+                        add_members(
+                            &graph.nested(body.0),
+                            (table, idle),
+                            Some(slot),
+                            conditions,
+                            added,
+                        )?;
                     }
                     raw
                 }

@@ -182,7 +182,8 @@ impl Executable {
                     let luggage: Luggage = (skeleton.unbind(&table), table.named());
                     Spare { shape: shape(&table, &self.options), luggage: Box::new(luggage) }
                 });
-                let blank = move || Ok(Skeleton::of(&context, &table)?.graph);
+                let idle = self.idle.take();
+                let blank = move || Ok(Skeleton::of(&context, &table, idle.as_ref())?.graph);
                 Remains {
                     nodes,
                     held_bytes: accumulated,

@@ -28,6 +28,13 @@ impl KernelAction {
         let grid = Grid::new(self.grid.cluster().unwrap_or(Dim3::from(1)), 1);
         Box::new(Self { attributes: self.attributes, ..Self::builtin(fill, grid, &[0; 6]) })
     }
+
+    /// What can take its node and names nothing of it. `fill` is the library's kernel, which the caller keeps.
+    pub(crate) fn replaced_by(&self, fill: &handles::Function) -> Result<Self> {
+        let idle = *self.idling(RawFunction::of(fill));
+        // SAFETY: the handle keeps the function alive.
+        unsafe { idle.function.admit(fill.module().context(), &idle.grid) }.map(|()| idle)
+    }
 }
 
 impl FillAction {

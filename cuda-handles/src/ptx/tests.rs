@@ -1,6 +1,6 @@
 use fastrand::Rng;
 
-use super::{GridWait, Outline, tokens::Tokens, unwritten_params, with_waits};
+use super::{GridWait, Outline, isolate, tokens::Tokens, unwritten_params, with_waits};
 
 const HEADER: &str = ".version 8.4\n.target sm_80\n.address_size 64\n";
 
@@ -264,6 +264,34 @@ fn a_parameter_is_written_if_its_pointer_can_reach_a_store_or_a_call() {
         let start = ".entry k(.param .u64 p, .param .b8 q[16]) { ld.param.u64 a, [p]; ld.param.u64 b, [q+8];";
         assert_eq!(unwritten_params(&format!("{start} {code} }}")).unwrap(), expected, "{code}");
     }
+}
+
+#[test]
+fn an_isolated_kernel_keeps_the_header_and_the_variables_and_says_how_it_uses_those() {
+    let module = |code: &str| {
+        let kernel = |name: &str, code: &str| {
+            format!(".visible .entry {name}(.param .u64 p) {{ {code} }}\r\n")
+        };
+        let [before, after] =
+            ["before", "after"].map(|name| kernel(name, "st.global.u32 [table], 1;"));
+        format!("\u{feff}{HEADER}.global .u32 table;\n{before}{}{after}\0", kernel("k", code))
+    };
+    let cases = [
+        ("ret;", [false; 2]),
+        ("ld.global.u32 %r, [table];", [true, false]),
+        ("st.global.u32 [table], 1;", [true; 2]),
+    ];
+    for (code, expected) in cases {
+        let it = isolate(&module(code), "k").unwrap();
+        assert_eq!(
+            ([it.uses_variables, it.writes_variables], &it.unwritten[..]),
+            (expected, &[0][..])
+        );
+        let alone =
+            format!("{HEADER}.global .u32 table; .visible .entry k(.param .u64 p) {{ {code} }}");
+        assert!(Tokens { rest: &it.text }.eq(Tokens { rest: &alone }), "{}", it.text);
+    }
+    assert!(isolate(&module("ret;"), "table").is_none());
 }
 
 #[test]

@@ -222,3 +222,20 @@ impl Groups {
         this
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn temporaries_that_overlap_or_touch_keep_their_distances() {
+        let all = [(4096, 512), (1024, 1024), (1024, 8), (1536, 100), (2048, 8), (2560, 8)];
+        let groups = Groups::as_recorded(&all.map(|(address, bytes)| Temporary {
+            address,
+            bytes,
+            other_address: 0,
+        }));
+        assert_eq!(groups.bytes, [1032, 8, 512]);
+        assert_eq!(groups.members, [(2, 0), (0, 0), (0, 0), (0, 512), (0, 1024), (1, 0)]);
+    }
+}
