@@ -1,0 +1,192 @@
+//! A closure over tensors that runs as a graph.
+
+use std::fmt;
+
+use candle_core::{Device, Result, Tensor, bail};
+
+#[cfg(feature = "cuda")]
+use crate::cuda::{InTurns, Replays};
+use crate::{
+    journal,
+    step::Step,
+    tensors::{self, Tensors},
+};
+
+/// A step of a model, which runs as one graph launch.
+///
+/// The first call with each shape and type of input warms the step up, captures it and optimizes the graph. Later
+/// calls copy their input in, launch, and copy the output out, without waiting for the device. They do not run the
+/// closure, so whatever it reads on the host is fixed by then. To find such values, the
+/// [first calls](GraphedBuilder::checked_calls) also run eagerly, and fail unless the replay gives the same bits.
+///
+/// ```
+/// # use candle_core::{DType, Tensor};
+/// # use cuda_graph_candle::Graphed;
+/// # let device = cuda_graph_candle::device(0)?;
+/// let total = Tensor::zeros(2, DType::F32, &device)?;
+/// let mut add = Graphed::builder(&device).state([total.clone()]).build(move |x: &Tensor| {
+///     total.slice_set(&(&total + x)?, 0, 0)?;
+///     Ok((total.clone(), total.sum_all()?))
+/// })?;
+/// let x = Tensor::new(&[1f32, 2.], &device)?;
+/// let ((first, _), (_, sum)) = (add.run(&x)?, add.run(&x)?);
+/// assert_eq!((first.to_vec1::<f32>()?, sum.to_scalar::<f32>()?), (vec![1., 2.], 6.));
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+///
+/// # Threads
+/// Steps on one device take turns, so each can be on a thread of its own. But a candle device has one stream, and a
+/// capture takes whatever is put on it. So while a call may be building, no other thread may use or drop that device's
+/// tensors by itself: its work would be recorded and not run. Give such a thread [a device](crate::device) of its own.
+pub struct Graphed<I, O> {
+    device: Device,
+    runner: Runner<I, O>,
+    stats: Stats,
+}
+
+enum Runner<I, O> {
+    Eager(Step<I, O>),
+    #[cfg(feature = "cuda")]
+    Replayed(Box<InTurns<Replays<I, O>>>),
+}
+
+/// What has happened in a [`Graphed`] since it was made.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Calls that gave an output.
+    pub calls: u64,
+    /// Those of them that were compared with an eager run.
+    pub checked_calls: u64,
+    /// Graphs that were built: one for each shape, and another after an eviction or a replaced tensor.
+    pub builds: u64,
+    /// Those of them that were imported, and so optimized. The others run as they were captured, and
+    /// [`Graphed::explain`] says why.
+    pub imported: u64,
+}
+
+impl Graphed<(), ()> {
+    /// Begins a step on `device`, which comes from [`device`](crate::device).
+    pub fn builder(device: &Device) -> GraphedBuilder {
+        let options = Options { checked_calls: 3, shapes: 64, bytes: 4 << 30 };
+        GraphedBuilder { device: device.clone(), state: Vec::new(), options }
+    }
+}
+
+impl<I: Tensors, O: Tensors> Graphed<I, O> {
+    /// Runs the step. The output is made of ordinary tensors, which no later call changes. They carry no gradients.
+    ///
+    /// If a tensor that the graph uses has been dropped since, as when a model replaces a weight, it is built again.
+    ///
+    /// # Errors
+    /// Those of the closure, an input on another device, or a full [`KvCache`](crate::KvCache). The declared state
+    /// and the caches are then as before the call.
+    ///
+    /// A step that cannot be replayed gets an error with the cause and its remedy, from this call and every later one,
+    /// and its closure is dropped. If it has stored a tensor of its own making outside the closure, do not use that: one
+    /// that is made in a capture has no memory.
+    pub fn run(&mut self, input: &I) -> Result<O> {
+        expect_outside_a_step()?;
+        tensors::expect_on(&self.device, "input", input)?;
+        let output = match &mut self.runner {
+            Runner::Eager(step) => step.attempt(|undo| step.run_eagerly(input, undo)),
+            #[cfg(feature = "cuda")]
+            Runner::Replayed(replays) => {
+                replays.in_turn(|gpu, replays| replays.run(gpu, input, &mut self.stats))
+            }
+        }?;
+        self.stats.calls += 1;
+        Ok(output)
+    }
+
+    /// The counts of calls and builds.
+    pub fn stats(&self) -> Stats {
+        self.stats
+    }
+
+    /// Says how the latest call ran: whether its graph was imported, and what the optimizer made of it. The text is
+    /// for people, and can change.
+    pub fn explain(&mut self) -> Result<String> {
+        expect_outside_a_step()?;
+        match &mut self.runner {
+            Runner::Eager(_) => Ok(format!("the step runs eagerly on {:?}", self.device)),
+            #[cfg(feature = "cuda")]
+            Runner::Replayed(replays) => replays.in_turn(|_, replays| replays.explain()),
+        }
+    }
+}
+
+fn expect_outside_a_step() -> Result<()> {
+    if journal::is_open() {
+        bail!("cannot use a `Graphed` within the step of another; call its model directly there");
+    }
+    Ok(())
+}
+
+impl<I, O> fmt::Debug for Graphed<I, O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut graphed = f.debug_struct("Graphed");
+        graphed.field("device", &self.device).field("stats", &self.stats).finish_non_exhaustive()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Options {
+    pub checked_calls: usize,
+    pub shapes: usize,
+    pub bytes: usize,
+}
+
+/// The options of a [`Graphed`].
+#[derive(Debug)]
+#[must_use]
+pub struct GraphedBuilder {
+    device: Device,
+    state: Vec<Tensor>,
+    options: Options,
+}
+
+impl GraphedBuilder {
+    /// Declares contiguous tensors that the step writes in place. They are restored after a warm-up, between the two
+    /// runs of a checked call, and after an error. A [`KvCache`](crate::KvCache) needs no declaring.
+    pub fn state(mut self, tensors: impl IntoIterator<Item = Tensor>) -> Self {
+        self.state.extend(tensors);
+        self
+    }
+
+    /// How many calls of each new graph are compared with an eager run: 3 by default. Each waits for the device. A
+    /// value on the host that first changes after them is not noticed.
+    ///
+    /// Zero is for a step whose kernels are not reproducible to the bit.
+    pub fn checked_calls(mut self, calls: usize) -> Self {
+        self.options.checked_calls = calls;
+        self
+    }
+
+    /// How many `shapes` keep their graphs, and how many `bytes` those can take with their inputs, outputs and shared
+    /// temporaries: 64 and 4 GiB by default. Those used longest ago make room, and the newest always stays.
+    pub fn budget(mut self, shapes: usize, bytes: usize) -> Self {
+        (self.options.shapes, self.options.bytes) = (shapes, bytes);
+        self
+    }
+
+    /// Takes the step, which owns or shares all tensors that it uses. It does not run yet.
+    ///
+    /// # Errors
+    /// For a CUDA device that cannot be captured, such as that of `Device::new_cuda`, and for state that is on another
+    /// device or not contiguous.
+    pub fn build<I: Tensors, O: Tensors>(
+        self,
+        step: impl FnMut(&I) -> Result<O> + Send + 'static,
+    ) -> Result<Graphed<I, O>> {
+        let step = Step::new(self.device.clone(), self.state, Box::new(step))?;
+        let runner = match &self.device {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(device) => {
+                Runner::Replayed(Box::new(InTurns::new(device, Replays::new(step, self.options))?))
+            }
+            _ => Runner::Eager(step),
+        };
+        Ok(Graphed { device: self.device, runner, stats: Stats::default() })
+    }
+}

@@ -1,0 +1,32 @@
+//! What needs a GPU. Without one, each test fails.
+
+#[allow(dead_code, reason = "the example uses the rest")]
+#[path = "../../examples/llama/model/mod.rs"]
+mod model;
+
+mod models;
+mod refusals;
+mod tensors;
+
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use candle_core::{Device, Result, Tensor};
+
+/// Tests take turns on one device, which then loads each of candle's modules once.
+fn gpu() -> MutexGuard<'static, Device> {
+    static DEVICE: LazyLock<Mutex<Device>> =
+        LazyLock::new(|| Mutex::new(cuda_graph_candle::device(0).expect("these tests need a GPU")));
+    DEVICE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn floats(tensor: &Tensor) -> Result<Vec<f32>> {
+    tensor.flatten_all()?.to_vec1()
+}
+
+/// Asserts that `result` is an error that has all of `phrases`.
+#[track_caller]
+fn assert_fails<T>(result: Result<T>, phrases: &[&str]) {
+    let Err(error) = result else { panic!("there was no error about {phrases:?}") };
+    let error = error.to_string();
+    assert!(phrases.iter().all(|phrase| error.contains(phrase)), "{phrases:?} is not in: {error}");
+}
