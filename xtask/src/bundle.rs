@@ -1,15 +1,19 @@
-//! `cargo xtask bundle DIR [PART]..`: the suite, examples and benchmarks for a GPU host without Rust.
+//! `cargo xtask bundle DIR [PART]..` and `cargo xtask bundle --candle DIR`: tests, examples and benchmarks for a GPU
+//! host without Rust.
 
 use std::{
     fs,
     path::{Path, PathBuf},
-    process::Stdio,
+    process::{Command, Stdio},
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use crate::workspace::{self, cargo};
+use crate::{
+    candle,
+    workspace::{self, cargo},
+};
 
 const MIB: u64 = 1 << 20;
 
@@ -40,6 +44,12 @@ const PARTS: [Part; 5] = [
     Part { name: "examples", targets: "--examples", programs: &[] },
 ];
 
+const CANDLE: Part = Part {
+    name: "candle",
+    targets: "--test gpu --bench decode --example llama",
+    programs: &["gpu", "decode"],
+};
+
 /// No names select every part.
 fn select(names: &[&str]) -> Result<Vec<&'static Part>> {
     let known = PARTS.each_ref().map(|part| part.name);
@@ -50,8 +60,8 @@ fn select(names: &[&str]) -> Result<Vec<&'static Part>> {
 }
 
 /// Builds the binaries. Returns where each belongs in the bundle, and where it is.
-fn build(parts: &[&Part]) -> Result<Vec<(PathBuf, PathBuf)>> {
-    let output = cargo("build --profile bundle --workspace --exclude xtask --all-features")
+fn build(mut cargo: Command, parts: &[&Part]) -> Result<Vec<(PathBuf, PathBuf)>> {
+    let output = cargo
         .args(parts.iter().flat_map(|part| part.targets.split(' ')))
         .arg("--message-format=json-render-diagnostics")
         .stderr(Stdio::inherit())
@@ -76,8 +86,17 @@ fn build(parts: &[&Part]) -> Result<Vec<(PathBuf, PathBuf)>> {
 }
 
 pub fn run(dir: &Path, parts: &[&str]) -> Result<()> {
-    let mut files = build(&select(parts)?)?;
-    files.push(("run".into(), workspace::root().join("xtask/run.sh")));
+    let cargo = cargo("build --profile bundle --workspace --exclude xtask --all-features");
+    write(dir, build(cargo, &select(parts)?)?, "xtask/run.sh")
+}
+
+pub fn candle(dir: &Path) -> Result<()> {
+    let cargo = candle::cargo_for_cuda("build --release --features cuda")?;
+    write(dir, build(cargo, &[&CANDLE])?, "xtask/run-candle.sh")
+}
+
+fn write(dir: &Path, mut files: Vec<(PathBuf, PathBuf)>, script: &str) -> Result<()> {
+    files.push(("run".into(), workspace::root().join(script)));
 
     let mut total = 0;
     for (_, source) in &files {

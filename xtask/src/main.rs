@@ -3,9 +3,11 @@
 mod bench;
 mod bindgen;
 mod bundle;
+mod candle;
 mod chart;
 mod kernels;
 mod package;
+mod python;
 mod test;
 mod wheel;
 mod workspace;
@@ -24,6 +26,10 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   check-package            build and run outside users from the packages and from a git URL
   bundle DIR [PART]..      binaries and a `run` script for a GPU host without Rust; the parts are
                            suite, libraries, bench, stress and examples, and by default all
+  bundle --candle DIR      the same for cuda-graph-candle: its GPU tests, benchmarks and example
+  candle COMMAND [ARGS]    cargo in cuda-graph-candle, which builds `--features cuda` without a
+                           GPU or a toolkit (needs pip)
+  check-python             ruff and mypy on the PyTorch baseline (needs pip)
   bindgen [--check]        regenerate cuda-sys's bindings (needs pip and libclang)
   chart [--check]          redraw the chart of docs/performance.md from its tables
   kernels [--check]        recompile the committed GPU code (needs pip)";
@@ -34,6 +40,10 @@ fn run(args: &[&str]) -> Result<()> {
         ["test-gpu", rest @ ..] => test::on_gpu(rest),
         ["bench", rest @ ..] => bench::run(rest),
         ["check-package"] => package::run(),
+        ["check-python"] => python::check(),
+        ["candle", command, rest @ ..] => candle::run(command, rest),
+        ["bundle", "--candle", dir] => bundle::candle(Path::new(dir)),
+        ["bundle", "--candle", ..] => bail!("`bundle --candle` takes one folder\n\n{USAGE}"),
         ["bundle", dir, parts @ ..] => bundle::run(Path::new(dir), parts),
         ["bindgen"] => bindgen::run(Mode::Write),
         ["bindgen", "--check"] => bindgen::run(Mode::Check),

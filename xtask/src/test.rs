@@ -2,7 +2,10 @@
 
 use anyhow::Result;
 
-use crate::workspace::{self, cargo};
+use crate::{
+    candle,
+    workspace::{self, cargo},
+};
 
 /// Tells the suite which driver to run on: `sim`, `sim-12.4` or `gpu`.
 const BACKEND: &str = "CUDA_SUITE_BACKEND";
@@ -16,6 +19,7 @@ pub fn without_gpu() -> Result<()> {
     for example in ["quickstart", "capture", "replay", "solver", "raw_graph"] {
         workspace::run(cargo("run --example").arg(example))?;
     }
+    workspace::run(&mut candle::cargo("test"))?;
     workspace::run(
         cargo("test --package cuda-handles --lib --release --target-dir")
             .arg(workspace::target().join("loom"))

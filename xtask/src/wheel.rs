@@ -1,4 +1,4 @@
-//! Fetches NVIDIA's headers and compilers from its Python wheels.
+//! Fetches NVIDIA's headers and compilers, and Python's linters, from their wheels.
 
 use std::{fs, path::PathBuf, process::Command};
 
@@ -8,20 +8,25 @@ use crate::workspace;
 
 /// Unpacks a wheel under `target/`, once, and returns its folder.
 pub fn fetch(name: &str, version: &str) -> Result<PathBuf> {
+    fetch_together(&format!("{name}-{version}"), &[(name, version)])
+}
+
+/// As [`fetch`], for wheels by name and version that must lie in one `folder`.
+pub fn fetch_together(folder: &str, wanted: &[(&str, &str)]) -> Result<PathBuf> {
     let wheels = workspace::target().join("wheels");
-    let dir = wheels.join(format!("{name}-{version}"));
+    let dir = wheels.join(folder);
     if !dir.exists() {
         // An interrupted download must not pass for a whole one.
-        let partial = wheels.join(format!("{name}.partial"));
+        let partial = wheels.join(format!("{folder}.partial"));
         workspace::run(
             Command::new("python3")
                 .env("PIP_ROOT_USER_ACTION", "ignore")
                 .args(["-m", "pip", "install", "--quiet", "--no-deps", "--upgrade"])
                 .args(["--only-binary=:all:", "--target"])
                 .arg(&partial)
-                .arg(format!("{name}=={version}")),
+                .args(wanted.iter().map(|(name, version)| format!("{name}=={version}"))),
         )
-        .with_context(|| format!("cannot fetch {name} {version}, which takes python3 and pip"))?;
+        .with_context(|| format!("cannot fetch {folder}, which takes python3 and pip"))?;
         fs::rename(partial, &dir)?;
     }
     Ok(dir)

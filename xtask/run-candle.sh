@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# The entry point of a bundle made by `cargo xtask bundle --candle`.
+set -euo pipefail
+here=$(cd "$(dirname "$0")" && pwd)
+
+usage() {
+  echo "usage: $0 test [ARGS] | sanitize [ARGS] | bench [ARGS] | example llama [ARGS]" >&2
+  exit 2
+}
+
+[ $# -gt 0 ] || usage
+command=$1
+shift
+
+# candle links cuBLAS, cuRAND and NVRTC, which the loader may not look for in the toolkit.
+export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}${CUDA_HOME:-/usr/local/cuda}/lib64
+missing=$(ldd "$here/bin/gpu" | awk '/not found/ { printf " %s", $1 }')
+if [ -n "$missing" ]; then
+  echo "error: this bundle needs an NVIDIA driver and CUDA 13's libraries, and the loader does not find$missing;" \
+    "set CUDA_HOME or LD_LIBRARY_PATH" >&2
+  exit 1
+fi
+
+export RUST_TEST_THREADS=1
+case $command in
+  test) "$here/bin/gpu" "$@" ;;
+  sanitize)
+    # Tests provoke driver errors on purpose, so only memory errors count. The full-size model is too slow here.
+    [ $# -gt 0 ] || set -- --skip=full_size
+    compute-sanitizer --error-exitcode 1 --target-processes application-only --report-api-errors no "$here/bin/gpu" "$@"
+    ;;
+  bench) "$here/bin/decode" "$@" ;;
+  example)
+    if [ $# -eq 0 ] || [ ! -f "$here/examples/$1" ]; then usage; fi
+    "$here/examples/$1" "${@:2}"
+    ;;
+  *) usage ;;
+esac
