@@ -209,8 +209,8 @@ fn a_block_is_patched_as_its_temporaries_grow_and_can_be_skipped() {
         assert_eq!(out.to_vec()?, expected);
         // Neither an earlier input nor an earlier arena stays.
         let arena = replay.to_text().split_whitespace().nth(2).map(str::parse::<usize>);
-        assert_eq!(arena, Some(Ok(3 * 1280)));
-        t.await_device_bytes(8 + 3 * 1280);
+        assert_eq!(arena, Some(Ok(3 * 2048 + 768)));
+        t.await_device_bytes(8 + 3 * 2048 + 768);
         Ok(())
     });
 }
@@ -234,7 +234,7 @@ fn the_blocks_of_a_cache_share_one_arena_and_move_there_without_being_recorded()
         assert_eq!(out.to_vec()?, expected);
         assert_eq!(Vec::from_iter(counts.iter().map(|it| it.load(SeqCst))), [2; 3]);
         assert_eq!(cache.stats().rebuilds, 0);
-        t.await_device_bytes(4 * 4 + 3 * 4 * 6400);
+        t.await_device_bytes(4 * 4 + 3 * 4 * 6400 + 768);
         Ok(())
     });
 }
@@ -405,6 +405,53 @@ fn a_module_that_is_not_kept_can_go_once_its_launches_have_ended() {
         drop(library);
         t.context.trim()?;
         drop(replay);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_block_that_writes_scratch_buffers_which_touch_has_the_accesses_of_each() {
+    run_without_races(|t| {
+        let (out, mut plan) = (t.word(0)?, Replay::builder(&t.context));
+        let (at, target) = (plan.parameter("at", 40usize), out.clone());
+        let mut replay = plan.program(|p| {
+            let [a, b] = ["a", "b"].map(|name| p.scratch::<u32>(name, 64));
+            p.capture("both", move |capture, v| {
+                capture.submit(Fill::new(&v.scratch(a)?, 1)?)?;
+                Ok(capture.stream().submit(Fill::new(&v.scratch(b)?.slice(..8)?, 2)?)?)
+            })?;
+            p.add(move |v| Transfer::new(&v.scratch(b)?.slice(*v.get(at)?..=*v.get(at)?)?, &target))
+        })?;
+        // SAFETY: the word is within the buffer.
+        unsafe { replay.rebind().set(at, 2) }.apply()?;
+        replay.launch(&t.stream)?;
+        assert_eq!(out.to_vec()?, [2]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_known_kernel_that_is_given_a_scratch_buffer_undeclared_is_ordered_in_a_resume_too() {
+    run_without_races(|t| {
+        let (library, catalog, out) = (Library::load(&t.context)?, Library::ptx(), t.word(0)?);
+        let target = out.clone();
+        let mut replay = Replay::builder(&t.context).program(|p| {
+            p.resume_point(Label(1))?;
+            let [a, b] = ["a", "b"].map(|name| p.scratch::<u32>(name, 8));
+            p.add(move |v| Fill::new(&v.scratch(a)?, 1))?;
+            p.capture("writer", move |capture, v| {
+                let b = tensor(&v.scratch(b)?);
+                // SAFETY: the replay holds its scratch buffers, and `mix` writes only its first tensor.
+                unsafe {
+                    library.record(capture, Some(&catalog), |calls, _| {
+                        Ok(calls.mix(b, (0, 0), 0, 5)?)
+                    })
+                }
+            })?;
+            p.add(move |v| Transfer::new(&v.scratch(b)?.slice(6..7)?, &target))
+        })?;
+        replay.resume(Label(1), &t.stream)?.wait()?;
+        assert_eq!(out.to_vec()?, [11]);
         Ok(())
     });
 }

@@ -56,6 +56,71 @@ fn a_block_that_hides_a_pointer_in_memory_is_not_moved_and_the_report_says_why()
 }
 
 #[test]
+fn a_block_whose_unknown_kernel_could_find_a_table_of_pointers_is_recorded_once_and_not_moved() {
+    run_from(Version::new(12, 9), |t| {
+        for (is_uploaded, why) in
+            [(true, "follows an upload"), (false, "is given memory of the host")]
+        {
+            let (library, out, recordings) =
+                (Library::load(&t.context)?, t.word(0)?, AtomicU32::new(0));
+            let (target, table) = (out.clone(), PinnedBuffer::<u64>::zeroed(&t.context, 1)?);
+            let record = move |capture: &Capture, _: &Values| {
+                assert_eq!(recordings.fetch_add(1, SeqCst), 0);
+                // SAFETY: as above.
+                unsafe {
+                    library.record(capture, None, |calls, work| {
+                        work.writes(&target).reads(&table);
+                        let (start, _) = calls.mixed(4, (0, 0), 7)?;
+                        std::ptr::with_exposed_provenance_mut::<u64>(table.address() as usize)
+                            .write(start + 8);
+                        if is_uploaded {
+                            calls.copy((start, 2), (table.address(), 2))?;
+                        }
+                        calls.follow(
+                            if is_uploaded { start } else { table.address() },
+                            (start + 12, 1),
+                        )?;
+                        Ok(calls
+                            .copy(tensor(&target), (start + 12, 1))
+                            .and(calls.free((start, 4)))?)
+                    })
+                }
+            };
+            let mut replay =
+                Replay::builder(&t.context).program(|p| p.capture("batched", record))?;
+            replay.launch(&t.stream)?;
+            assert_eq!(out.to_vec()?, [9]);
+            assert_says(&replay, &["it may hide a pointer", why]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn work_that_a_library_queues_only_the_first_time_still_runs() {
+    run_from(Version::new(12, 9), |t| {
+        let (library, out, recordings) =
+            (Library::load(&t.context)?, t.word(0)?, AtomicU32::new(0));
+        let target = out.clone();
+        // SAFETY: the buffer is declared.
+        let record = move |capture: &Capture, _: &Values| unsafe {
+            library.record(capture, None, |calls, work| {
+                work.writes(&target);
+                if recordings.fetch_add(1, SeqCst) == 0 {
+                    calls.fill(tensor(&target), 42)?;
+                }
+                Ok(calls.free(calls.allocate(1)?)?)
+            })
+        };
+        let mut replay = Replay::builder(&t.context).program(|p| p.capture("lazy", record))?;
+        replay.launch(&t.stream)?;
+        assert_eq!(out.to_vec()?, [42]);
+        assert_says(&replay, &["one has 3 nodes and the next 2"]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_block_whose_recordings_differ_is_not_moved() {
     run_from(Version::new(12, 9), |t| {
         for (catalog, is_known) in [(Some(Library::ptx()), true), (None, false)] {
@@ -80,7 +145,7 @@ fn a_block_whose_recordings_differ_is_not_moved() {
                 "{why}"
             );
             replay.launch(&t.stream)?;
-            assert_eq!(out.to_vec()?, [2]);
+            assert_eq!(out.to_vec()?, [1]);
         }
         Ok(())
     });
@@ -246,7 +311,15 @@ fn a_block_with_a_conditional_node_is_refused_where_it_would_be_repeated_or_have
             Replay::builder(&t.context)
                 .program(|p| p.parallel(|all| all.branch(|p| p.capture("solver", block)))),
         ];
-        for outcome in outcomes {
+        let wired = |is_in_order: bool| {
+            let mut plan = Replay::builder(&t.context);
+            let first = plan.add(|_| Ok(Operation::empty()), &[]);
+            let solver = plan.capture("solver", looping(t)?, &[first]);
+            plan.add(|_| Ok(Operation::empty()), &[if is_in_order { solver } else { first }]);
+            plan.build()
+        };
+        wired(true)?.launch(&t.stream)?;
+        for outcome in outcomes.into_iter().chain([wired(false)]) {
             refused(
                 outcome,
                 ErrorKind::Unsupported,
@@ -300,7 +373,7 @@ fn the_check_names_the_step_whose_memory_has_been_freed_even_if_its_address_is_i
         t.context.trim()?;
         let _replacement = t.word(6)?;
         let phrases =
-            ["node 1 of step 1, block `model`", "4 bytes", "freed", "record the block again"];
+            ["node 1 of step 1, block `model`", "4 bytes", "freed", "build the replay again"];
         assert_eq!(
             refused(replay.check_pointers(), ErrorKind::Unowned, &phrases).label(),
             Some("model")

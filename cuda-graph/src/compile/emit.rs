@@ -33,6 +33,7 @@ struct Scope {
     /// The body that holds them.
     parent: Option<Slot>,
     gating: Gating,
+    /// Whether the caller has let other nodes run beside them.
     is_in_parallel: bool,
 }
 
@@ -187,7 +188,16 @@ impl<'a> Emitter<'a> {
                         inner_ends.entry(id).or_default().extend(ends);
                     }
                 }
-                _ => _ = self.node((graph, root), id, scope, &waits)?,
+                _ => {
+                    let is_inserted = self.work[id.0]
+                        .block()
+                        .is_some_and(|it| matches!(it.body, Body::Inserted(..)));
+                    let is_wired_beside = is_inserted
+                        && program[id].lane.is_none()
+                        && !program.runs_alone(region, id);
+                    let is_in_parallel = scope.is_in_parallel || is_wired_beside;
+                    self.node((graph, root), id, Scope { is_in_parallel, ..scope }, &waits)?;
+                }
             }
         }
         let followed = region.iter().flat_map(|&id| &program[id].after).map(|it| it.from);
@@ -345,7 +355,7 @@ impl<'a> Emitter<'a> {
             }
             // Its conditions would not be set anew for each pass of a loop, and work beside it could hang.
             Body::Inserted(..) if scope.parent.is_some() || scope.is_in_parallel => {
-                let cause = "has a conditional node, and so cannot be within a loop, a branch or a `parallel`, nor in or after a checkpoint";
+                let cause = "has a conditional node, and so cannot have steps beside it, be in a loop or a branch, or be in or after a checkpoint";
                 return Err(block
                     .refuse(ErrorKind::Unsupported, cause)
                     .advising("write its loop as part of the program"));

@@ -33,14 +33,6 @@ pub(crate) struct Work {
     pub(crate) is_skipped: bool,
 }
 
-/// The resource that an address is in, and where that starts.
-#[inline]
-fn locate(named: &Named, address: u64) -> (Resource, u64) {
-    let own =
-        named.iter().find(|(_, own)| (own.start..own.end.max(own.start + 1)).contains(&address));
-    own.map_or((Resource::Memory, 0), |(it, own)| (*it, own.start))
-}
-
 /// Adds the accesses of `data`, and returns whether those are all.
 #[inline]
 fn collect(data: &OperationData, named: &Named, list: &mut SmallVec<[Access; 3]>) -> bool {
@@ -63,7 +55,9 @@ fn collect(data: &OperationData, named: &Named, list: &mut SmallVec<[Access; 3]>
             is_complete = false;
             continue;
         }
-        let (resource, base) = locate(named, start);
+        let own =
+            named.iter().find(|(_, own)| (own.start..own.end.max(own.start + 1)).contains(&start));
+        let (resource, base) = own.map_or((Resource::Memory, 0), |(it, own)| (*it, own.start));
         // An empty buffer counts as its first byte, so that it has the edges that it will need once it grows.
         list.push(Access {
             resource,
@@ -90,19 +84,34 @@ pub(super) fn accesses_of(data: &OperationData) -> Accesses {
     Accesses::new(list, !is_complete || may_use_variable(data))
 }
 
+/// Adds an access by address, which can span several of the replay's own buffers. Those are sorted.
+fn split(mut rest: Access, named: &Named, list: &mut SmallVec<[Access; 3]>) {
+    let is_by_address = rest.resource == Resource::Memory;
+    for (resource, own) in named.iter().filter(|_| is_by_address) {
+        let (start, end) = (rest.start.max(own.start), rest.end.min(own.end.max(own.start + 1)));
+        if start < end {
+            list.extend((rest.start < start).then_some(Access { end: start, ..rest }));
+            list.push(Access {
+                resource: *resource,
+                start: start - own.start,
+                end: end - own.start,
+                ..rest
+            });
+            rest.start = end;
+        }
+    }
+    list.extend((rest.start < rest.end).then_some(rest));
+}
+
 /// As [`collect`], and also returns whether it is a barrier for another reason.
 #[inline(never)]
 fn collect_block(block: &Block, named: &Named, list: &mut SmallVec<[Access; 3]>) -> (bool, bool) {
     match &block.body {
         Body::Imported(Imported { import, .. }) => {
             let all = import.accesses();
-            list.extend(all.iter().map(|it| match it.resource {
-                Resource::Memory => {
-                    let (resource, base) = locate(named, it.start);
-                    Access { resource, start: it.start - base, end: it.end - base, ..it }
-                }
-                _ => it,
-            }));
+            let mut named = named.clone();
+            named.sort_unstable_by_key(|(_, own)| own.start);
+            all.iter().for_each(|it| split(it, &named, list));
             (!all.is_barrier, false)
         }
         Body::Child(graph) => {

@@ -106,7 +106,7 @@ impl ReplayBuilder {
     /// asked for changes.
     ///
     /// Its nodes are imported: they become the replay's own, and what it allocates on its stream becomes scratch
-    /// memory. To find the pointers to that, a block that allocates is recorded twice each time.
+    /// memory. To find the pointers to that, a block that allocates is recorded at least twice for each change.
     /// [`Replay::blocks`](crate::Replay::blocks) says why one was not imported, and `docs/blocks.md` what that means.
     pub fn capture(
         &mut self,

@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use cuda_handles::{AccessMode, Error, Result, recoverably};
+use cuda_handles::{AccessMode, Error, Result};
 
 use super::{
     Bound, Description, ParameterIndex, ScratchView, Values, description::BlockRecipe,
@@ -14,8 +14,8 @@ use super::{
 use crate::{
     base::error::invalid,
     compile::{
-        Asked, Block, Body, Imported, NotImported, Record, Task, Work,
-        import::{Import, Pointees, Request, find_unreadable},
+        Asked, Block, Body, Imported, Record, Task, Work,
+        import::{Import, Pointees, Request},
     },
     device::context::Context,
     graph::{Graph, Insertion},
@@ -121,30 +121,17 @@ impl Description {
         values: &mut Values<'_>,
         earlier: Option<&Imported>,
     ) -> Result<Block> {
-        let (mut graph, mut other) = (self.capture_with(recipe, values)?, None);
-        let (allocates, mut refusal) =
-            (!graph.definition.allocations.is_empty(), find_unreadable(&graph));
-        if allocates && refusal.is_none() {
-            // The later one is used, since it is the one that the library remembers.
-            match recoverably(|| self.capture_with(recipe, values)) {
-                Ok(again) => other = Some(std::mem::replace(&mut graph, again)),
-                Err(error) => {
-                    refusal =
-                        Some(NotImported::Unsteady(format!("the second has failed ({error})")))
-                }
-            }
-        }
+        let graph = self.capture_with(recipe, values)?;
         let pointees = Arc::new(Pointees::of(self.context.handle(), &graph.definition)?);
-        let graph = Arc::new(if allocates { graph } else { graph.stripped()? });
+        let graph = Arc::new(graph.stripped()?);
         let request = Request {
             step,
             optimizes: self.optimizes,
             earlier: earlier.map(|it| &*it.import.wiring),
+            scratch: values.requests.get_mut().named.clone(),
         };
-        let imported = refusal.map_or_else(
-            || Import::of((&graph, other.as_ref()), &pointees, &request),
-            |why| Ok(Err(why)),
-        );
+        let imported =
+            Import::of((&graph, &pointees), || self.capture_with(recipe, values), &request);
         let blame = |error: Error| {
             error
                 .reporting(format_args!("import `{}`", recipe.label))

@@ -19,8 +19,10 @@ use crate::base::{error::invalid, sync::lock};
 
 /// What is known of one of another library's kernels.
 ///
-/// Each kind but `Unknown` says that the kernel is *direct*: it touches only allocations into which one of its arguments
-/// points, by a plain pointer that is aligned to 8 bytes among them. So it follows no pointer that it finds in memory.
+/// Each kind but `Unknown` says that the kernel is *direct*:
+/// - It touches only memory that its arguments point into: the buffer, where one is declared or is a scratch buffer, and
+///   else the allocation. So it follows no pointer that it finds in memory.
+/// - Those are plain pointers, aligned to 8 bytes among the arguments, and none marks the end of a temporary.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum KernelCode {
@@ -29,7 +31,8 @@ pub enum KernelCode {
     /// It may write whatever it is given, except for buffers that are declared only as [read](crate::Foreign::reads).
     Direct,
     /// It writes only buffers that are declared as [written](crate::Foreign::writes), and those temporaries of its block
-    /// that no kernel with `Ptx` has written before. cuBLAS's products are such, unless they add to their result.
+    /// that no kernel with `Ptx` has written before. cuBLAS's products are such, unless they add to their result or
+    /// are batched through a table of pointers. A workspace from `cublasSetWorkspace` must be declared.
     Results,
     /// This is the text that its module was loaded from, which says what it only reads. Where it can, a replay runs its
     /// own copy of the kernel, with a [wait](crate::Module::from_ptx).

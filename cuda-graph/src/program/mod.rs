@@ -16,7 +16,7 @@ use std::{
     ops::{Index, IndexMut},
 };
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 pub use self::status::{Label, Status};
@@ -181,6 +181,24 @@ impl Program {
         let mut nodes = region.to_vec();
         nodes.sort_by_cached_key(|id| Reverse(lengths.get(id).copied()));
         Cow::Owned(nodes)
+    }
+
+    /// Whether each other node of its `region` either comes before `node` or follows it, by their edges.
+    pub(crate) fn runs_alone(&self, region: &[NodeId], node: NodeId) -> bool {
+        let (mut ordered, at) =
+            (FxHashSet::from_iter([node]), region.partition_point(|&it| it < node));
+        let after = |id: NodeId| self[id].after.iter().map(|it| it.from);
+        for &later in &region[at..] {
+            if after(later).any(|it| ordered.contains(&it)) {
+                ordered.insert(later);
+            }
+        }
+        for &earlier in region[..=at].iter().rev() {
+            if ordered.contains(&earlier) {
+                ordered.extend(after(earlier));
+            }
+        }
+        ordered.len() == region.len()
     }
 
     /// Whether `test` holds for `node` or for one within it.

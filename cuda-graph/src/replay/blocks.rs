@@ -14,7 +14,7 @@ use crate::{
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct BlockReport {
-    /// How many steps the builder was given before it.
+    /// Its number among the steps, which is the 3 of `s3` in [`Replay::to_text`].
     pub step: usize,
     /// The label that it was given.
     pub label: Arc<str>,
@@ -46,7 +46,7 @@ impl Replay {
     }
 
     /// Checks that each allocation into which another library's nodes pointed, when they were captured, is still there.
-    /// That finds a model which has replaced one of its buffers since. It takes under 0.1 µs for each allocation, and
+    /// That finds a model which has replaced one of its buffers since. It asks the driver once for each allocation, and
     /// waits for nothing.
     ///
     /// Arguments have no types, so each aligned word of them that was an address then counts as a pointer.
@@ -66,11 +66,11 @@ impl Replay {
                     );
                     return Err(Error::new(ErrorKind::Unowned, cause)
                         .with_label(block.label.as_deref())
-                        .advising("keep that memory alive, or record the block again"));
+                        .advising("keep that memory alive, make it a parameter, or build the replay again"));
                 }
             }
             Ok(())
         });
-        checked.map_err(|error| error.reporting("confirm the pointers of a replay"))
+        checked.map_err(|error| error.reporting("pass the check of a replay's pointers"))
     }
 }

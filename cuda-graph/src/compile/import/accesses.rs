@@ -13,7 +13,7 @@ use super::{
     temporaries::{Groups, Temporary},
 };
 use crate::{
-    compile::work::accesses_of,
+    compile::work::{Named, accesses_of},
     memory::buffer::MemoryKind,
     op::{Action, Field, Operand, Writes},
     program::{Access, Accesses, Resource, ScratchId},
@@ -23,6 +23,7 @@ struct Reader<'a> {
     temporaries: &'a [Temporary],
     groups: &'a Groups,
     pointees: &'a Pointees,
+    scratch: &'a Named,
     /// By temporary, whether a kernel whose PTX is known may have written it.
     is_settled: Vec<bool>,
 }
@@ -56,7 +57,9 @@ impl Reader<'_> {
                 list.push(self.of_temporary(pointer.temporary, whole, mode(is_written)));
             } else if let Some((_, declared)) = &node.known {
                 let undeclared = || {
-                    Some((self.pointees.around(word)?, mode(!matches!(writes, Writes::Results))))
+                    let own = self.scratch.iter().map(|it| &it.1).find(|it| it.contains(&word));
+                    let bytes = own.or_else(|| Some(&self.pointees.around(word)?.addresses))?;
+                    Some((bytes.clone(), mode(!matches!(writes, Writes::Results))))
                 };
                 let found = declared.around(word).or_else(undeclared);
                 list.extend(found.map(|(bytes, most)| {
@@ -113,13 +116,18 @@ impl Reader<'_> {
     }
 }
 
-/// By node.
+/// By node. `scratch` has the replay's buffers that the block has asked for.
 pub(super) fn find(
     nodes: &[&Captured<'_>],
     (temporaries, groups): (&[Temporary], &Groups),
-    pointees: &Pointees,
+    (pointees, scratch): (&Pointees, &Named),
 ) -> Vec<Accesses> {
-    let mut reader =
-        Reader { temporaries, groups, pointees, is_settled: vec![false; temporaries.len()] };
+    let mut reader = Reader {
+        temporaries,
+        groups,
+        pointees,
+        scratch,
+        is_settled: vec![false; temporaries.len()],
+    };
     nodes.iter().map(|node| reader.of_node(node)).collect()
 }

@@ -15,14 +15,14 @@ mod temporaries;
 
 use std::{fmt, sync::Arc};
 
-use cuda_handles::{AccessMode, Context, GridWait, Owner, Result};
+use cuda_handles::{AccessMode, Context, GridWait, Owner, Result, recoverably};
 
 use self::{
     nodes::Captured,
-    temporaries::{Groups, Temporary},
+    temporaries::{ALIGNMENT, Groups, Temporary},
 };
 pub(crate) use self::{nodes::name_node, pointees::Pointees};
-use super::{Task, Work, arrange};
+use super::{Named, Task, Work, arrange};
 use crate::{
     graph::{Graph, RareAttributes},
     memory::buffer::{DeviceBuffer, MemoryKind},
@@ -34,7 +34,7 @@ use crate::{
 /// Temporaries that are placed one by one may take twice the memory that they did in the recording, and this much more.
 const SPARE_BYTES: u64 = 64 << 20;
 
-/// Why a block runs as the graph that was captured, and not as nodes of its replay. Each names the node.
+/// Why a block runs as the graph that was captured, and not as nodes of its replay. Each has words for people.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum NotImported {
@@ -93,11 +93,8 @@ pub(crate) struct Request<'a> {
     pub(crate) optimizes: bool,
     /// That of the block's last recording. Its edges stay if they can, so that the change is a patch.
     pub(crate) earlier: Option<&'a Wiring>,
-}
-
-/// Says early what [`Import::of`] would refuse, so that such a block is not recorded a second time.
-pub(crate) fn find_unreadable(recording: &Graph) -> Option<NotImported> {
-    nodes::find_unreadable(recording.handle.context(), &recording.definition)
+    /// The scratch buffers that it has asked for.
+    pub(crate) scratch: Named,
 }
 
 /// A program with a node for each of `nodes`, and one around them.
@@ -131,12 +128,14 @@ impl Layout {
         (nodes, program): (&[&Captured<'_>], Program),
         (temporaries, groups): (&[Temporary], Groups),
         pointees: &Pointees,
-        optimizes: bool,
+        request: &Request<'_>,
     ) -> Self {
-        let mut accesses = accesses::find(nodes, (temporaries, &groups), pointees);
+        let mut accesses =
+            accesses::find(nodes, (temporaries, &groups), (pointees, &request.scratch));
         accesses.push(Accesses::default());
         let needs = Vec::from_iter(groups.bytes.iter().map(|&it| (it, Lifetime::default())));
-        let (ordered, placement) = arrange(program, |node| &accesses[node.0], &needs, optimizes);
+        let (ordered, placement) =
+            arrange(program, |node| &accesses[node.0], &needs, request.optimizes);
         Self { groups, accesses, program: ordered.program, placement }
     }
 }
@@ -173,14 +172,14 @@ impl Captured<'_> {
 }
 
 impl Import {
-    /// `other` is an earlier recording with the same values, which a block that allocates must have.
+    /// `again` records the block with the same values, which is needed only if it allocates.
     pub(crate) fn of(
-        (recording, other): (&Arc<Graph>, Option<&Graph>),
-        pointees: &Arc<Pointees>,
+        (recording, pointees): (&Arc<Graph>, &Arc<Pointees>),
+        again: impl FnOnce() -> Result<Graph>,
         request: &Request<'_>,
     ) -> Result<Result<Self, NotImported>> {
         let (context, graph) = (recording.handle.context(), &recording.definition);
-        if let Some(why) = find_unreadable(recording) {
+        if let Some(why) = nodes::find_unreadable(context, graph, pointees) {
             return Ok(Err(why));
         }
         let mut all = nodes::read(recording)?;
@@ -190,7 +189,16 @@ impl Import {
                 "{name} can be updated from the device"
             ))));
         }
-        let found = other.map(|it| temporaries::find(context, [graph, &it.definition], &mut all));
+        // A library that keeps pointers in memory could overwrite them in a second recording.
+        if let Some(why) = temporaries::find_hidden(context, &all, pointees) {
+            return Ok(Err(why));
+        }
+        let found = (!graph.allocations.is_empty()).then(|| {
+            let other = recoverably(again).map_err(|error| {
+                NotImported::Unsteady(format!("the second has failed ({error})"))
+            })?;
+            temporaries::find(context, [graph, &other.definition], &mut all)
+        });
         let temporaries = match found.transpose() {
             Ok(found) => found.unwrap_or_default(),
             Err(why) => return Ok(Err(why)),
@@ -213,12 +221,7 @@ impl Import {
 
         let program = unordered(&nodes, is_chain, request);
         let lay_out = |groups| {
-            Layout::new(
-                (&nodes, program.clone()),
-                (&temporaries, groups),
-                pointees,
-                request.optimizes,
-            )
+            Layout::new((&nodes, program.clone()), (&temporaries, groups), pointees, request)
         };
         let as_recorded = Groups::as_recorded(&temporaries);
         let most = 2 * as_recorded.bytes.iter().sum::<u64>() + SPARE_BYTES;
@@ -248,11 +251,17 @@ impl Import {
                 accesses: placement.locate(accesses),
             });
         }
+        // The scratch buffer is less aligned than they are.
+        let bytes = if placement.bytes > 0 {
+            placement.bytes + ALIGNMENT - cuda_handles::ALIGNMENT as u64
+        } else {
+            0
+        };
         let attributes = nodes.iter().map(|it| it.attributes.clone()).collect();
         Ok(Ok(Self {
             parts,
             wiring: Arc::new(Wiring { program, attributes }),
-            temporaries: (temporaries.len(), placement.bytes as usize),
+            temporaries: (temporaries.len(), bytes as usize),
             recording: recording.clone(),
             pointees: pointees.clone(),
         }))
@@ -274,7 +283,7 @@ impl Import {
             let OperationData { action, uses, .. } = &mut *operation.0;
             if let Some(room) = room.filter(|_| !part.pointers.is_empty()) {
                 for &(field, offset) in &part.pointers {
-                    let address = room.start() + offset;
+                    let address = room.start().next_multiple_of(ALIGNMENT) + offset;
                     if let Some(it) = temporaries::operand(action, field) {
                         (it.address, it.memory) = (address, room.kind());
                         uses.forget(|it| it == field);

@@ -5,7 +5,11 @@ use std::sync::Arc;
 
 use cuda_handles::{Context, Result};
 
-use super::{NotImported, pointees::is_foreign, temporaries::Pointer};
+use super::{
+    NotImported,
+    pointees::{Pointees, candidates, is_foreign},
+    temporaries::Pointer,
+};
 use crate::{
     graph::{Catalogued, Definition, EdgeKind, Graph, Link, RareAttributes},
     op::{Action, KnownKernel, OperationData, Writes},
@@ -65,7 +69,17 @@ pub(super) fn is_chain(nodes: &[Captured<'_>]) -> bool {
 }
 
 /// The first node that a program cannot have as its own.
-pub(super) fn find_unreadable(context: &Context, graph: &Definition) -> Option<NotImported> {
+pub(super) fn find_unreadable(
+    context: &Context,
+    graph: &Definition,
+    pointees: &Pointees,
+) -> Option<NotImported> {
+    let is_elsewhere = |address| {
+        pointees
+            .around(address)
+            .and_then(|it| it.device)
+            .is_some_and(|it| it as usize != context.ordinal())
+    };
     graph.topology.iter().find_map(|(slot, entry)| {
         let data = graph.version(slot);
         let why = match data.action {
@@ -74,6 +88,11 @@ pub(super) fn find_unreadable(context: &Context, graph: &Definition) -> Option<N
                 "frees what the block has not allocated"
             }
             Action::Allocation { .. } | Action::Free { .. } => return None,
+            Action::Copy(_) | Action::Fill(_)
+                if candidates(&data.action).into_iter().any(is_elsewhere) =>
+            {
+                "uses another device's memory"
+            }
             _ if data.action.is_self_contained() => return None,
             _ => "cannot be read in full",
         };

@@ -5,7 +5,7 @@ use std::{ffi::c_void, ops::Range};
 
 use cuda_handles::{
     Context, Result, Span,
-    sys::{CUdeviceptr, CUpointer_attribute as Attribute, Driver},
+    sys::{CUdeviceptr, CUmemorytype, CUpointer_attribute as Attribute, Driver},
 };
 use rustc_hash::FxHashMap;
 
@@ -23,8 +23,11 @@ pub(crate) struct Pointee {
     pub(crate) addresses: Range<CUdeviceptr>,
     /// No other allocation of the process ever has it.
     id: u64,
-    /// The first node that points into it.
+    /// The first node that points into it, and where.
     pub(crate) node: usize,
+    pointer: CUdeviceptr,
+    /// The ordinal of its device, unless it is memory that the host can write.
+    pub(super) device: Option<u32>,
 }
 
 /// Sorted by address.
@@ -39,7 +42,7 @@ fn ask<const N: usize>(
 ) -> Result<[u64; N]> {
     let mut values = [0u64; N];
     let mut places = values.each_mut().map(|value| (&raw mut *value).cast::<c_void>());
-    // SAFETY: the callers ask only for attributes of 8 bytes, and the driver takes any address.
+    // SAFETY: the callers ask only for attributes of up to 8 bytes, and the driver takes any address.
     unsafe {
         driver.cuPointerGetAttributes(
             N as u32,
@@ -63,7 +66,7 @@ pub(super) fn words(args: &[u8]) -> impl Iterator<Item = (usize, u64)> {
 }
 
 /// All that could be a pointer of the work.
-fn candidates(action: &Action) -> Vec<u64> {
+pub(super) fn candidates(action: &Action) -> Vec<u64> {
     match action {
         Action::Kernel(kernel) => words(&kernel.args).map(|(_, word)| word).collect(),
         Action::Copy(copy) => copy.operands.iter().map(|operand| operand.address).collect(),
@@ -78,35 +81,45 @@ impl Pointees {
             Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
             Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
             Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID,
+            Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
+            Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
         ];
         let mut first_nodes = FxHashMap::default();
         for (node, data) in graph.versions().flatten().enumerate().filter(|it| is_foreign(it.1)) {
-            let words = candidates(&data.action).into_iter().filter(|it| ADDRESSES.contains(it));
+            let words = candidates(&data.action)
+                .into_iter()
+                .filter(|it| ADDRESSES.contains(it) && !graph.allocations.contains(*it));
             words.for_each(|word| _ = first_nodes.entry(word).or_insert(node));
         }
         let mut all = Vec::new();
         context.enter(|driver| {
-            for (word, node) in first_nodes {
-                let [start, len, id] = ask(driver, attributes, word)?;
-                all.extend((id != 0).then(|| Pointee { addresses: start..start + len, id, node }));
+            for (pointer, node) in first_nodes {
+                let [start, len, id, memory_type, is_managed, ordinal] =
+                    ask(driver, attributes, pointer)?;
+                let is_on_device = memory_type == u64::from(CUmemorytype::CU_MEMORYTYPE_DEVICE.0)
+                    && is_managed == 0;
+                let (addresses, device) =
+                    (start..start + len, is_on_device.then_some(ordinal as u32));
+                all.extend((id != 0).then_some(Pointee { addresses, id, node, pointer, device }));
             }
             Ok(())
         })?;
-        all.sort_unstable_by_key(|it| (it.addresses.start, it.node));
-        all.dedup_by_key(|it| it.addresses.start);
+        all.sort_unstable_by_key(|it| (it.addresses.start, it.id, it.node));
+        all.dedup_by_key(|it| it.id);
         Ok(Self(all))
     }
 
-    pub(super) fn around(&self, address: CUdeviceptr) -> Option<Range<CUdeviceptr>> {
+    pub(super) fn around(&self, address: CUdeviceptr) -> Option<&Pointee> {
         let before = &self.0[..self.0.partition_point(|it| it.addresses.start <= address)];
-        before.last().map(|it| it.addresses.clone()).filter(|it| it.contains(&address))
+        before.last().filter(|it| it.addresses.contains(&address))
     }
 
     /// One that has been freed since, even if another has its addresses now.
     pub(crate) fn find_freed(&self, driver: &Driver) -> Result<Option<&Pointee>> {
         for pointee in &self.0 {
             let attributes = [Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID];
-            if ask(driver, attributes, pointee.addresses.start)? != [pointee.id] {
+            if ask(driver, attributes, pointee.pointer)? != [pointee.id] {
                 return Ok(Some(pointee));
             }
         }

@@ -6,17 +6,20 @@
 use std::{collections::BTreeMap, iter};
 
 use cuda_handles::{Context, sys::CUdeviceptr};
-use rustc_hash::FxHashSet;
 
 use super::{
     NotImported,
     nodes::{Captured, name_node},
-    pointees::words,
+    pointees::{Pointees, candidates, words},
 };
 use crate::{
     graph::Definition,
+    memory::buffer::MemoryKind,
     op::{Action, Field, KernelAction, Operand, Writes},
 };
+
+/// A temporary keeps its alignment up to this, since a library may have rounded a pointer into it.
+pub(super) const ALIGNMENT: u64 = 1024;
 
 /// What one node has allocated.
 #[derive(Clone, Copy)]
@@ -25,6 +28,8 @@ pub(super) struct Temporary {
     pub(super) bytes: u64,
     /// In the other recording.
     other_address: CUdeviceptr,
+    /// Whether any pointer into it is not to its start.
+    has_inner_pointer: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -96,6 +101,9 @@ impl Walk<'_> {
             if pointer.is_some() || is_stale {
                 rest[at..][..8].copy_from_slice(&word.to_ne_bytes());
             }
+            if word == other && self.is_live(word) && must_agree(at) {
+                return Err(Difference::Argument(at));
+            }
             pointers.extend(pointer);
         }
         match (0..rest.len()).find(|&at| rest[at] != ours.args[at] && must_agree(at)) {
@@ -117,7 +125,12 @@ impl Walk<'_> {
                 &Action::Allocation { address: other_address, bytes: other_bytes },
             ) if bytes == other_bytes && address != other_address => {
                 self.live.insert(address, self.all.len());
-                self.all.push(Temporary { address, bytes: bytes as u64, other_address });
+                self.all.push(Temporary {
+                    address,
+                    bytes: bytes as u64,
+                    other_address,
+                    has_inner_pointer: false,
+                });
             }
             (Action::Free { address }, Action::Free { .. }) => _ = self.live.remove(address),
             (Action::Kernel(ours), Action::Kernel(theirs)) => {
@@ -146,6 +159,50 @@ impl Walk<'_> {
     }
 }
 
+/// The first unknown node that could find the address of a temporary in memory, where nothing would move it.
+pub(super) fn find_hidden(
+    context: &Context,
+    nodes: &[Captured<'_>],
+    pointees: &Pointees,
+) -> Option<NotImported> {
+    let (mut live, mut has_uploaded) = (BTreeMap::new(), false);
+    nodes.iter().enumerate().find_map(|(number, node)| {
+        match node.data.action {
+            Action::Allocation { address, bytes } => _ = live.insert(address, bytes as u64),
+            Action::Free { address } => _ = live.remove(&address),
+            Action::Copy(ref copy) => {
+                has_uploaded |= matches!(
+                    copy.operands[0].memory,
+                    MemoryKind::Pinned | MemoryKind::Managed | MemoryKind::Pageable
+                );
+            }
+            _ => {}
+        }
+        if live.is_empty() || !node.is_unknown() {
+            return None;
+        }
+        let given = candidates(&node.data.action);
+        let is_given = |&(&start, &bytes): &(&u64, &u64)| {
+            given.iter().any(|it| (start..start + bytes).contains(it))
+        };
+        let why = if let Some((_, bytes)) = live.iter().find(|it| !is_given(it)) {
+            format!(
+                "runs while one of {bytes} bytes exists, and has no argument that points into it"
+            )
+        } else if has_uploaded {
+            "follows an upload, which could be a table of pointers".into()
+        } else if given.iter().filter_map(|&it| pointees.around(it)).any(|it| it.device.is_none()) {
+            "is given memory of the host, which could be a table of pointers".into()
+        } else {
+            return None;
+        };
+        Some(NotImported::HiddenPointers(format!(
+            "{} {why}",
+            name_node(context, number, node.data)
+        )))
+    })
+}
+
 /// Gives the nodes of `graph` their pointers. `other` is a recording of the same block with the same values.
 pub(super) fn find(
     context: &Context,
@@ -155,7 +212,7 @@ pub(super) fn find(
     let (count, other_count) = (nodes.len(), other.topology.len());
     if count != other_count {
         return Err(NotImported::Unsteady(format!(
-            "one has {other_count} nodes and the next {count}"
+            "one has {count} nodes and the next {other_count}"
         )));
     }
     let mut walk = Walk { graph, all: Vec::new(), live: BTreeMap::new() };
@@ -171,16 +228,7 @@ pub(super) fn find(
                 NotImported::Unsteady(format!("byte {at} of the arguments of {} differs", name()))
             }
         })?;
-        if node.is_unknown() {
-            let given = FxHashSet::from_iter(pointers.iter().map(|it| it.temporary));
-            if let Some(&hidden) = walk.live.values().find(|it| !given.contains(it)) {
-                return Err(NotImported::HiddenPointers(format!(
-                    "{} runs while one of {} bytes exists, and has no argument that points into it",
-                    name(),
-                    walk.all[hidden].bytes
-                )));
-            }
-        }
+        pointers.iter().for_each(|it| walk.all[it.temporary].has_inner_pointer |= it.offset > 0);
         node.pointers = pointers;
     }
     Ok(walk.all)
@@ -188,7 +236,7 @@ pub(super) fn find(
 
 /// Temporaries that move as one.
 pub(super) struct Groups {
-    /// By group.
+    /// By group. Each is a multiple of the [alignment](ALIGNMENT), and so each place is too.
     pub(super) bytes: Vec<u64>,
     /// By temporary, its group and its offset in that.
     pub(super) members: Vec<(usize, u64)>,
@@ -197,8 +245,9 @@ pub(super) struct Groups {
 impl Groups {
     /// Each by itself, so that no reuse of an address adds an edge.
     pub(super) fn apart(all: &[Temporary]) -> Self {
-        let members = (0..all.len()).map(|group| (group, 0)).collect();
-        Self { bytes: all.iter().map(|it| it.bytes).collect(), members }
+        let offset = |it: &Temporary| if it.has_inner_pointer { it.address % ALIGNMENT } else { 0 };
+        let bytes = all.iter().map(|it| (offset(it) + it.bytes).next_multiple_of(ALIGNMENT));
+        Self { bytes: bytes.collect(), members: all.iter().map(offset).enumerate().collect() }
     }
 
     /// Those that overlap or touch keep their distances. That takes no more memory than the recording would, and
@@ -211,13 +260,15 @@ impl Groups {
         for index in order {
             let Temporary { address, bytes, .. } = all[index];
             if address > group.end {
-                group.start = address;
+                group.start = address - address % ALIGNMENT;
                 this.bytes.push(0);
             }
             let last = this.bytes.len() - 1;
             group.end = group.end.max(address + bytes);
-            (this.bytes[last], this.members[index]) =
-                (group.end - group.start, (last, address - group.start));
+            (this.bytes[last], this.members[index]) = (
+                (group.end - group.start).next_multiple_of(ALIGNMENT),
+                (last, address - group.start),
+            );
         }
         this
     }
@@ -227,15 +278,22 @@ impl Groups {
 mod tests {
     use super::*;
 
+    fn temporary((address, bytes): (u64, u64)) -> Temporary {
+        Temporary { address, bytes, other_address: 0, has_inner_pointer: false }
+    }
+
     #[test]
     fn temporaries_that_overlap_or_touch_keep_their_distances() {
         let all = [(4096, 512), (1024, 1024), (1024, 8), (1536, 100), (2048, 8), (2560, 8)];
-        let groups = Groups::as_recorded(&all.map(|(address, bytes)| Temporary {
-            address,
-            bytes,
-            other_address: 0,
-        }));
-        assert_eq!(groups.bytes, [1032, 8, 512]);
-        assert_eq!(groups.members, [(2, 0), (0, 0), (0, 0), (0, 512), (0, 1024), (1, 0)]);
+        let groups = Groups::as_recorded(&all.map(temporary));
+        assert_eq!(groups.bytes, [2048, 1024, 1024]);
+        assert_eq!(groups.members, [(2, 0), (0, 0), (0, 0), (0, 512), (0, 1024), (1, 512)]);
+    }
+
+    #[test]
+    fn a_pointer_into_a_temporary_that_moves_by_itself_keeps_its_alignment() {
+        let inner = Temporary { has_inner_pointer: true, ..temporary((1536, 1000)) };
+        let groups = Groups::apart(&[temporary((1536, 1000)), inner]);
+        assert_eq!((groups.bytes, groups.members), (vec![1024, 2048], vec![(0, 0), (1, 512)]));
     }
 }

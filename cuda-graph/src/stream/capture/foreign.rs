@@ -35,8 +35,8 @@ impl Foreign {
         self.stream
     }
 
-    /// Vouches for what `catalog` says of the work's kernels. In a [block](crate::ReplayBuilder::capture) of a replay,
-    /// those that it knows then get only the edges that their pointers need.
+    /// Gives the work its one catalog, which the caller of [`Capture::foreign`] vouches for. In a [block](crate::ReplayBuilder::capture) of a replay,
+    /// the kernels that it knows then get only the edges that their pointers need.
     pub fn kernels(&mut self, catalog: &KernelCatalog) -> &mut Self {
         self.declared.catalog = Some(catalog.clone());
         self
