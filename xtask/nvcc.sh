@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The nvcc of `cargo xtask candle`. PTX is compiled by $REAL_NVCC. candle's quantized and mixture-of-experts kernels,
-# which are machine code and take most of its build, become empty objects, and stubs take the place of their entry points.
+# which are machine code and take most of its build, become empty objects. Their entry points are stubs.
 set -euo pipefail
 
 object= output= previous=

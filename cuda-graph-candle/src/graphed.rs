@@ -83,8 +83,8 @@ impl<I: Tensors, O: Tensors> Graphed<I, O> {
     /// and the caches are then as before the call.
     ///
     /// A step that cannot be replayed gets an error with the cause and its remedy, from this call and every later one,
-    /// and its closure is dropped. If it has stored a tensor of its own making outside the closure, do not use that: one
-    /// that is made in a capture has no memory.
+    /// and its closure is dropped. If it has stored a tensor of its own making outside the closure, do not use that:
+    /// one that is made in a capture has no memory.
     pub fn run(&mut self, input: &I) -> Result<O> {
         expect_outside_a_step()?;
         tensors::expect_on(&self.device, "input", input)?;

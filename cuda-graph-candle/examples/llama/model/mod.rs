@@ -153,7 +153,7 @@ impl Llama {
     }
 }
 
-/// An `argmax` in two rounds. candle gives each row one block of threads, which is slow for a row of a whole vocabulary.
+/// An `argmax` in two rounds. candle gives each row one block of threads, which is slow for a whole vocabulary.
 #[derive(Clone)]
 struct Argmax {
     /// The index at which each row starts.
