@@ -11,10 +11,26 @@ usage() {
 [ $# -gt 0 ] || usage
 command=$1
 shift
+case $command in
+  test | sanitize) packed=$here/bin/gpu.gz ;;
+  bench) packed=$here/bin/decode.gz ;;
+  example)
+    if [ $# -eq 0 ] || [ ! -f "$here/examples/$1.gz" ]; then usage; fi
+    packed=$here/examples/$1.gz
+    shift
+    ;;
+  *) usage ;;
+esac
 
-# candle links cuBLAS, cuRAND and NVRTC, which the loader may not look for in the toolkit.
+unpacked=$(mktemp -d)
+trap 'rm -r "$unpacked"' EXIT
+program=$unpacked/$(basename "$packed" .gz)
+gzip --decompress <"$packed" >"$program"
+chmod +x "$program"
+
+# candle links cuBLAS and cuRAND, which the loader may not look for in the toolkit.
 export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}${CUDA_HOME:-/usr/local/cuda}/lib64
-missing=$(ldd "$here/bin/gpu" | awk '/not found/ { printf " %s", $1 }')
+missing=$(ldd "$program" | awk '/not found/ { printf " %s", $1 }')
 if [ -n "$missing" ]; then
   echo "error: this bundle needs an NVIDIA driver and CUDA 13's libraries, and the loader does not find$missing;" \
     "set CUDA_HOME or LD_LIBRARY_PATH" >&2
@@ -22,17 +38,10 @@ if [ -n "$missing" ]; then
 fi
 
 export RUST_TEST_THREADS=1
-case $command in
-  test) "$here/bin/gpu" "$@" ;;
-  sanitize)
-    # Tests provoke driver errors on purpose, so only memory errors count. The full-size model is too slow here.
-    [ $# -gt 0 ] || set -- --skip=full_size
-    compute-sanitizer --error-exitcode 1 --target-processes application-only --report-api-errors no "$here/bin/gpu" "$@"
-    ;;
-  bench) "$here/bin/decode" "$@" ;;
-  example)
-    if [ $# -eq 0 ] || [ ! -f "$here/examples/$1" ]; then usage; fi
-    "$here/examples/$1" "${@:2}"
-    ;;
-  *) usage ;;
-esac
+if [ "$command" = sanitize ]; then
+  # Tests provoke driver errors on purpose, so only memory errors count. The full-size model is too slow here.
+  [ $# -gt 0 ] || set -- --skip=full_size
+  compute-sanitizer --error-exitcode 1 --target-processes application-only --report-api-errors no "$program" "$@"
+else
+  "$program" "$@"
+fi

@@ -92,7 +92,15 @@ pub fn run(dir: &Path, parts: &[&str]) -> Result<()> {
 
 pub fn candle(dir: &Path) -> Result<()> {
     let cargo = candle::cargo_for_cuda("build --release --features cuda")?;
-    write(dir, build(cargo, &[&CANDLE])?, "xtask/run-candle.sh")
+    // Most of each program is candle's PTX, which packs well.
+    let mut packed = Vec::new();
+    for (name, program) in build(cargo, &[&CANDLE])? {
+        let archive = program.with_extension("gz");
+        let file = fs::File::create(&archive)?;
+        workspace::run(Command::new("gzip").stdin(fs::File::open(program)?).stdout(file))?;
+        packed.push((name.with_extension("gz"), archive));
+    }
+    write(dir, packed, "xtask/run-candle.sh")
 }
 
 fn write(dir: &Path, mut files: Vec<(PathBuf, PathBuf)>, script: &str) -> Result<()> {
