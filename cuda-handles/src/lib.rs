@@ -65,6 +65,6 @@ pub use crate::{
         handle::Closed,
         owner::{Owner, OwnerId},
     },
-    ptx::{GridWait, Isolated, isolate, with_waits},
+    ptx::{GridWait, Isolated, WARMED_BYTES, WARMED_INPUTS, isolate, with_waits},
     stream::{ActiveCapture, CaptureId, CaptureMode, CapturePoint, Completion, HostAccess, Stream},
 };

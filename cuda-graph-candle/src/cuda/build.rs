@@ -113,6 +113,8 @@ pub(super) fn build<I: Tensors, O: Tensors>(
     };
     let ports =
         Arc::new(Ports { input: input.map_tensors(port)?, output: output.map_tensors(port)? });
+    // cuBLAS can leave its address among the arguments of a later kernel, where it would count as in use.
+    drop(output);
     let recorder = Arc::new(Recorder {
         step: Arc::downgrade(step),
         ports: Arc::downgrade(&ports),

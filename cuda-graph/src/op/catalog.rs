@@ -35,7 +35,8 @@ pub enum KernelCode {
     /// are batched through a table of pointers. A workspace from `cublasSetWorkspace` must be declared.
     Results,
     /// This is the text that its module was loaded from, which says what it only reads. Where it can, a replay runs its
-    /// own copy of the kernel, with a [wait](crate::Module::from_ptx).
+    /// own copy of the kernel, which has a [wait](crate::Module::from_ptx) and loads small inputs ahead. So each buffer
+    /// or allocation that it is given must exist, even if it does not use that.
     Ptx(Cow<'static, str>),
 }
 
@@ -65,7 +66,7 @@ pub(crate) enum Writes {
 pub(crate) struct KnownKernel {
     pub(crate) name: String,
     pub(crate) writes: Writes,
-    /// The same code with a wait.
+    /// The same code with a wait, and with further parameters for the inputs that it [warms](handles::WARMED_INPUTS).
     pub(crate) copy: Option<Function>,
 }
 
@@ -126,14 +127,15 @@ fn read(
         (it.offset..it.offset + it.size, !kernel.unwritten.contains(&index))
     };
     let writes = Writes::Parameters(params.iter().enumerate().map(place).collect());
-    if kernel.uses_variables || !context.overlaps_kernels()? {
-        return Ok((writes, None));
-    }
-    match recoverably(|| {
-        handles::Module::from_ptx_with_waits(context, &kernel.text)?.function(name)
-    }) {
+    let overlaps = context.overlaps_kernels()?;
+    let Some(text) = kernel.copy.as_ref().filter(|_| overlaps) else { return Ok((writes, None)) };
+    match recoverably(|| handles::Module::from_ptx_with_waits(context, text)?.function(name)) {
         Ok(copy) => {
-            let can_stand_in = copy.grid_wait() == GridWait::First && copy.params() == params;
+            let can_stand_in = copy.grid_wait() == GridWait::First
+                && copy
+                    .params()
+                    .split_last_chunk::<{ 2 * handles::WARMED_INPUTS }>()
+                    .is_some_and(|it| it.0 == params);
             Ok((writes, can_stand_in.then_some(copy)))
         }
         // It may name a kernel that was left out.

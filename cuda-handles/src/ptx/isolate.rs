@@ -3,6 +3,7 @@
 use super::{
     outline::Outline,
     tokens::{Tokens, offset},
+    warm::with_warming,
     writes::unwritten_params,
 };
 
@@ -10,14 +11,13 @@ use super::{
 #[doc(hidden)]
 #[derive(Debug)]
 pub struct Isolated {
-    /// The module without its other kernels.
-    pub text: String,
+    /// A module of just that kernel, which [warms](super::WARMED_INPUTS) the cache. There is none if the kernel may use
+    /// variables of its module: a copy would have others, which lack what the host has written.
+    pub copy: Option<String>,
     /// The positions of the parameters that it never writes through.
     pub unwritten: Vec<usize>,
     /// Whether it may write variables of its module.
     pub writes_variables: bool,
-    /// Whether it may use any. A copy would have others, which lack what the host has written.
-    pub uses_variables: bool,
 }
 
 /// Gives `None` if the text cannot be read in full, or has no such kernel.
@@ -37,7 +37,7 @@ pub fn isolate(ptx: &str, kernel: &str) -> Option<Isolated> {
     let names = &outline.globals.names;
     // Each is named once by its declaration.
     let mentions = Tokens { rest: &text }.filter(|token| names.contains(token)).count();
-    let (writes_variables, uses_variables) =
-        (outline.has_writable_globals(), mentions > names.len());
-    Some(Isolated { text, unwritten, writes_variables, uses_variables })
+    let copy =
+        (mentions == names.len()).then(|| with_warming(&text, outline.entries.first()?)).flatten();
+    Some(Isolated { copy, unwritten, writes_variables: outline.has_writable_globals() })
 }

@@ -16,11 +16,13 @@ mod tests;
 mod tokens;
 mod twin;
 mod wait;
+mod warm;
 mod writes;
 
 pub use self::{
     isolate::{Isolated, isolate},
     wait::GridWait,
+    warm::{WARMED_BYTES, WARMED_INPUTS},
 };
 pub(crate) use self::{outline::Outline, twin::TWIN, writes::unwritten_params};
 

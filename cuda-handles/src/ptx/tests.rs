@@ -284,12 +284,22 @@ fn an_isolated_kernel_keeps_the_header_and_the_variables_and_says_how_it_uses_th
     for (code, expected) in cases {
         let it = isolate(&module(code), "k").unwrap();
         assert_eq!(
-            ([it.uses_variables, it.writes_variables], &it.unwritten[..]),
+            ([it.copy.is_none(), it.writes_variables], &it.unwritten[..]),
             (expected, &[0][..])
         );
-        let alone =
-            format!("{HEADER}.global .u32 table; .visible .entry k(.param .u64 p) {{ {code} }}");
-        assert!(Tokens { rest: &it.text }.eq(Tokens { rest: &alone }), "{}", it.text);
+        if let Some(copy) = &it.copy {
+            let outline = Outline::of(copy).unwrap();
+            assert!(
+                copy.starts_with(HEADER)
+                    && copy.contains("table;")
+                    && !copy.contains(".visible .visible"),
+                "{copy}"
+            );
+            assert_eq!(
+                Vec::from_iter(outline.entries.iter().map(|it| (it.name, it.params.len()))),
+                [("k", 5)]
+            );
+        }
     }
     assert!(isolate(&module("ret;"), "table").is_none());
 }

@@ -12,6 +12,7 @@ mod accesses;
 mod nodes;
 mod pointees;
 mod temporaries;
+mod warming;
 
 use std::{fmt, sync::Arc};
 
@@ -157,7 +158,7 @@ impl Captured<'_> {
             }
         }
         if let Action::Kernel(kernel) = &mut data.action {
-            if let Some(copy) = self.known.as_ref().and_then(|(known, _)| known.copy.as_ref()) {
+            if let Some(copy) = self.copy() {
                 kernel.function = RawFunction::of(copy);
                 data.uses.keep(Field::Function, copy.module().owner());
                 // SAFETY: the operation holds the copy, which is of this context.
@@ -245,11 +246,13 @@ impl Import {
                     false => {}
                 }
             }
-            parts.push(Part {
-                operation: node.operation(context, owner.as_ref())?,
-                pointers: pointers.collect(),
-                accesses: placement.locate(accesses),
-            });
+            let (mut operation, accesses) =
+                (node.operation(context, owner.as_ref())?, placement.locate(accesses));
+            let mut pointers = Vec::from_iter(pointers);
+            if let (Action::Kernel(launch), Some(copy)) = (&mut operation.0.action, node.copy()) {
+                pointers.extend(warming::append(launch, copy, &accesses));
+            }
+            parts.push(Part { operation, pointers, accesses });
         }
         // The scratch buffer is less aligned than they are.
         let bytes = if placement.bytes > 0 {

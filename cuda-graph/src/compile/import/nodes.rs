@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use cuda_handles::{Context, Result};
+use cuda_handles::{Context, Function, Result};
 
 use super::{
     NotImported,
@@ -36,6 +36,11 @@ impl<'a> Captured<'a> {
     pub(super) fn writes(&self) -> Option<&Writes> {
         let is_undeclared = self.data.action.as_kernel().is_some() && is_foreign(self.data);
         is_undeclared.then(|| self.known.as_ref().map_or(&Writes::Anything, |it| &it.0.writes))
+    }
+
+    /// What runs in the place of its kernel.
+    pub(super) fn copy(&self) -> Option<&Function> {
+        self.known.as_ref()?.0.copy.as_ref()
     }
 
     /// Whether it may follow a pointer that no node shows.
