@@ -87,7 +87,7 @@ pub use crate::{
     op::{
         Arg, Args, Change, Condition, ConditionalKind, ConstPtr, CopyOperand, CopyParams,
         DevicePtr, EventRecord, EventWait, Fill, FillParams, HostCall, HostScope, Kernel,
-        KernelCatalog, KernelCode, KernelParams, Launch, NodeParams, OperandKind, Operation,
+        KernelCatalog, KernelKind, KernelParams, Launch, NodeParams, OperandKind, Operation,
         ParamType, Priority, Rows, Signature, Struct, TensorMap, Transfer, module::Module,
     },
     replay::{BlockReport, CacheBudget, CacheStats, Outputs, Rebind, Replay, ReplayCache},

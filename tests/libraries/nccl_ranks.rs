@@ -180,7 +180,7 @@ impl Rank {
         Ok(())
     }
 
-    /// The all-reduce of an imported block, on temporaries that have been moved.
+    /// The all-reduce of a block's temporary.
     fn reduce_temporaries(&self) -> CallbackResult {
         let (Reduction { communicator, tensors, out }, stream, probe) = self.prepare()?;
         let (mut plan, theirs, result) =
@@ -202,7 +202,8 @@ impl Rank {
         };
         plan.capture_with("reduce", CaptureOptions::new().on(&stream), record, &[]);
         let mut replay = plan.build()?;
-        println!("rank {} of {}: {}", self.number, self.count(), replay.explain()?);
+        // Between two ranks, NCCL has a host callback that could know the addresses.
+        assert_eq!(replay.blocks()[0].not_imported.is_none(), self.peer.is_none());
         (0..3).try_for_each(|_| replay.launch(&stream))?;
         drop(replay);
         self.check(&out)?;

@@ -3,7 +3,7 @@
 use std::{ffi::c_void, ptr};
 
 use cuda_graph::{
-    CallbackResult, Capture, Context, Foreign, KernelCatalog, KernelCode, Module, Result,
+    CallbackResult, Capture, Context, Foreign, KernelCatalog, KernelKind, Module, Result,
     handles::Function,
     sys::{self, CUdeviceptr, CUstream},
 };
@@ -37,15 +37,15 @@ impl Library {
     }
 
     /// Says this of `mix`, and nothing of `follow`.
-    pub fn catalog(code: KernelCode) -> KernelCatalog {
+    pub fn catalog(code: KernelKind) -> KernelCatalog {
         KernelCatalog::new(
-            move |_, name| if name == "mix" { code.clone() } else { KernelCode::Unknown },
+            move |_, name| if name == "mix" { code.clone() } else { KernelKind::Unknown },
         )
     }
 
     /// Gives the PTX of `mix`.
     pub fn ptx() -> KernelCatalog {
-        Self::catalog(KernelCode::Ptx(PTX.into()))
+        Self::catalog(KernelKind::Ptx(PTX.into()))
     }
 
     /// Captures the calls of `work`.

@@ -92,7 +92,7 @@ fn make(calls: &[Call], library: &Calls<'_>, mut tensors: Vec<Tensor>) -> Result
 fn random_blocks_give_the_interpreters_bits_in_loops_and_after_they_are_recorded_again() {
     run_without_races(|t| {
         let (library, count) = (Library::load(&t.context)?, t.word(0)?);
-        let catalogs = [Library::ptx(), Library::catalog(KernelCode::Direct)];
+        let catalogs = [Library::ptx(), Library::catalog(KernelKind::Direct)];
         for seed in 0..60u64 {
             let mut rng = Rng::with_seed(seed);
             let mut expected =

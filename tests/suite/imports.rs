@@ -126,8 +126,8 @@ fn a_catalog_gives_a_block_the_branches_that_its_kernels_allow() {
         // Only PTX says that a kernel's result is not written again.
         let cases = [
             (Library::ptx(), fork),
-            (Library::catalog(KernelCode::Direct), chain.clone()),
-            (Library::catalog(KernelCode::Results), chain),
+            (Library::catalog(KernelKind::Direct), chain.clone()),
+            (Library::catalog(KernelKind::Results), chain),
         ];
         for (catalog, expected) in cases {
             let out = t.word(7)?;
@@ -142,10 +142,10 @@ fn a_catalog_gives_a_block_the_branches_that_its_kernels_allow() {
 }
 
 #[test]
-fn products_of_a_known_kernels_result_run_beside_each_other() {
+fn products_run_beside_each_other_and_a_small_kernel_starts_with_them() {
     run_without_races(|t| {
         let (known, blas) = (Library::load(&t.context)?, Library::load(&t.context)?);
-        let (ptx, results) = (Library::ptx(), Library::catalog(KernelCode::Results));
+        let (ptx, results) = (Library::ptx(), Library::catalog(KernelKind::Results));
         let [x, q, k] = [t.word(5)?, t.word(0)?, t.word(0)?];
         let (mut plan, outs) = (Replay::builder(&t.context), [q.clone(), k.clone()]);
         let record = move |capture: &Capture, _: &Values| {
@@ -159,15 +159,19 @@ fn products_of_a_known_kernels_result_run_beside_each_other() {
                     work.writes(&outs[0]).writes(&outs[1]);
                     outs.iter().try_for_each(|out| calls.mix(tensor(out), normed, 0, 2))?;
                     Ok(calls.free(normed)?)
+                })?;
+                known.record(capture, Some(&ptx), |calls, _| {
+                    Ok(calls.mix(tensor(&outs[0]), tensor(&outs[1]), 1, 0)?)
                 })
             }
         };
         plan.capture("attention", record, &[]);
         let mut replay = plan.build()?;
-        assert_eq!(edges(&replay)?, [(0, 1), (0, 2)]);
+        assert_eq!(edges(&replay)?, [(0, 1), (0, 2), (1, 3), (2, 3)]);
+        assert_eq!(replay.to_dot()?.matches("started").count(), 2);
         replay.launch(&t.stream)?;
         let expected = mixed(&[0], &mixed(&[0; 2], &[5], 0, 1), 0, 2);
-        assert_eq!([q.to_vec()?, k.to_vec()?], [expected.clone(), expected]);
+        assert_eq!([q.to_vec()?, k.to_vec()?], [mixed(&expected, &expected, 1, 0), expected]);
         Ok(())
     });
 }
@@ -176,11 +180,11 @@ fn products_of_a_known_kernels_result_run_beside_each_other() {
 fn kernels_whose_ptx_is_known_get_waits_and_others_get_no_programmatic_edge() {
     run(|t| {
         let out = t.word(0)?;
-        let (known, direct) = (Library::ptx(), Library::catalog(KernelCode::Direct));
+        let (known, direct) = (Library::ptx(), Library::catalog(KernelKind::Direct));
         assert_says(&Layered::new(t, known, &out, 4)?.replay, &["5 of 5 edges programmatic"]);
         let lines = ["0 of 5 edges programmatic", "4 nodes of s0: its kernel is machine code"];
         assert_says(&Layered::new(t, direct, &out, 4)?.replay, &lines);
-        let wrong = Library::catalog(KernelCode::Ptx(".version 8.4 .entry other() {}".into()));
+        let wrong = Library::catalog(KernelKind::Ptx(".version 8.4 .entry other() {}".into()));
         let built = Layered::new(t, wrong, &out, 4).map(|it| it.replay);
         refused(built, ErrorKind::InvalidArgument, &["`layer`", "`mix`", "no such kernel"]);
         Ok(())

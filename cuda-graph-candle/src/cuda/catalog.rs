@@ -1,7 +1,7 @@
 //! Tells the optimizer what is known of the kernels that candle launches.
 
 use candle_core::{CudaDevice, cuda::kernels};
-use cuda_graph::{KernelCatalog, KernelCode, sys::CUfunction};
+use cuda_graph::{KernelCatalog, KernelKind, sys::CUfunction};
 
 static MODULES: [kernels::Module; kernels::ALL_IDS.len()] = [
     kernels::AFFINE,
@@ -21,10 +21,10 @@ pub(super) fn of(device: &CudaDevice) -> KernelCatalog {
     let device = device.clone();
     KernelCatalog::new(move |function, name| {
         if is_cublas_product(name) {
-            KernelCode::Results
+            KernelKind::Results
         } else {
             candle_ptx(&device, function, name)
-                .map_or(KernelCode::Unknown, |ptx| KernelCode::Ptx(ptx.into()))
+                .map_or(KernelKind::Unknown, |ptx| KernelKind::Ptx(ptx.into()))
         }
     })
 }

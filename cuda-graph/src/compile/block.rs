@@ -196,6 +196,7 @@ impl Block {
             let differs = |&at: &usize| {
                 new.program.nodes[at] != old.program.nodes[at]
                     || new.attributes[at] != old.attributes[at]
+                    || new.computes_results[at] != old.computes_results[at]
             };
             let first = (0..nodes.len()).find(differs).unwrap_or_default();
             format!("has other edges or attributes at {}", name(first))

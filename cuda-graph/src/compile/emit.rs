@@ -390,13 +390,18 @@ impl<'a> Emitter<'a> {
         // A helper has one thread, so it need not wait for a release.
         let is_helper = matches!(self.program[id].op, Op::Helper(_)) && waits.len() == 1;
         let kind = if is_helper { EdgeKind::Started } else { EdgeKind::Programmatic };
-        for (link, wait @ &(from, _)) in
+        for (link, wait @ &(from, edge)) in
             after.iter_mut().zip(waits).filter(|(_, wait)| wait.1.is_some())
         {
             if is_librarys(wait) && overlap.keeps(parent.is_some()) {
                 *link = Link::new(from, kind);
                 continue;
             }
+            // A product has no release, so a small kernel starts as soon as that has.
+            let follows_product =
+                edge.is_some_and(|(it, _)| self.expanded.products.contains(&it.from));
+            let kind =
+                if follows_product && overlap.is_small(action) { EdgeKind::Started } else { kind };
             match overlap.allows([&graph.version(from).action, action], parent.is_some()) {
                 Ok(()) => *link = Link::new(from, kind),
                 Err(obstacle) => nodes[id.0].obstacle = Some(obstacle),

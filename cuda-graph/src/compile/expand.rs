@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Work;
 use crate::{
@@ -17,6 +17,8 @@ pub(crate) struct Expanded<'a> {
     pub(crate) work: Vec<&'a Work>,
     /// Of the parts that have any.
     pub(super) attributes: FxHashMap<NodeId, &'a RareAttributes>,
+    /// The parts that only [compute results](super::import::Wiring::computes_results).
+    pub(super) products: FxHashSet<NodeId>,
 }
 
 impl<'a> Expanded<'a> {
@@ -25,6 +27,7 @@ impl<'a> Expanded<'a> {
             program: Cow::Borrowed(program),
             work: work.iter().collect(),
             attributes: FxHashMap::default(),
+            products: FxHashSet::default(),
         };
         for (block, work) in program.ids().zip(work) {
             let (Op::Step(step), Some(imported)) = (&program[block].op, work.imported()) else {
@@ -42,6 +45,9 @@ impl<'a> Expanded<'a> {
             let ids = Vec::from_iter((first..expanded.nodes.len()).map(NodeId));
             let attributes = ids.iter().copied().zip(&wiring.attributes);
             this.attributes.extend(attributes.filter(|(_, it)| !it.is_empty()));
+            this.products.extend(
+                ids.iter().zip(&wiring.computes_results).filter(|it| *it.1).map(|it| *it.0),
+            );
             this.work.extend(&imported.parts);
             (expanded[block].op, expanded[block].bodies) = (Op::Imported(*step), vec![ids]);
         }

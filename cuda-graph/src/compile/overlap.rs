@@ -91,6 +91,11 @@ impl Overlap {
         launch.grid.block_count().div_ceil(self.small_grid.into()).max(1)
     }
 
+    /// Whether its blocks leave room for others while they wait.
+    pub(super) fn is_small(&self, action: &Action) -> bool {
+        action.launch().is_some_and(|it| self.cost(&it) == 1)
+    }
+
     /// That of a step behind a gate, if it can stand there.
     pub(super) fn gated_cost(
         &self,

@@ -25,12 +25,12 @@ use crate::base::{error::invalid, sync::lock};
 /// - Those are plain pointers, aligned to 8 bytes among the arguments, and none marks the end of a temporary.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub enum KernelCode {
+pub enum KernelKind {
     /// It may touch anything.
     Unknown,
     /// It may write whatever it is given, except for buffers that are declared only as [read](crate::Foreign::reads).
     Direct,
-    /// It writes only buffers that are declared as [written](crate::Foreign::writes), and those temporaries of its block
+    /// It polls for no other kernel, and writes only buffers that are declared as [written](crate::Foreign::writes), and those temporaries of its block
     /// that no kernel with `Ptx` has written before. cuBLAS's products are such, unless they add to their result or
     /// are batched through a table of pointers. A workspace from `cublasSetWorkspace` must be declared.
     Results,
@@ -40,7 +40,7 @@ pub enum KernelCode {
     Ptx(Cow<'static, str>),
 }
 
-type LookUp = dyn Fn(CUfunction, &str) -> KernelCode + Send + Sync;
+type LookUp = dyn Fn(CUfunction, &str) -> KernelKind + Send + Sync;
 
 /// Says what is known of another library's kernels, for [`Foreign::kernels`](crate::Foreign::kernels).
 ///
@@ -75,7 +75,7 @@ impl KernelCatalog {
     ///
     /// An answer holds for each later kernel with the same handle and name, so keep the library's modules loaded for as
     /// long as the catalog is used.
-    pub fn new(look_up: impl Fn(CUfunction, &str) -> KernelCode + Send + Sync + 'static) -> Self {
+    pub fn new(look_up: impl Fn(CUfunction, &str) -> KernelKind + Send + Sync + 'static) -> Self {
         Self(Arc::new(Entries { look_up: Box::new(look_up), known: Mutex::default() }))
     }
 
@@ -93,10 +93,10 @@ impl KernelCatalog {
             return Ok(known.clone());
         }
         let (writes, copy) = match (self.0.look_up)(function.0, &name) {
-            KernelCode::Unknown => (Writes::Anything, None),
-            KernelCode::Direct => (Writes::Arguments, None),
-            KernelCode::Results => (Writes::Results, None),
-            KernelCode::Ptx(text) => {
+            KernelKind::Unknown => (Writes::Anything, None),
+            KernelKind::Direct => (Writes::Arguments, None),
+            KernelKind::Results => (Writes::Results, None),
+            KernelKind::Ptx(text) => {
                 // SAFETY: the caller's promise.
                 let params = unsafe { function.params(context, launch.args.len()) }?;
                 read(context, &text, &name, &params)
@@ -118,7 +118,7 @@ fn read(
 ) -> Result<(Writes, Option<Function>)> {
     let kernel = handles::isolate(ptx, name).ok_or_else(|| {
         invalid("the text has no such kernel, or cannot be read in full")
-            .advising("give the text of its module, or another `KernelCode`")
+            .advising("give the text of its module, or another `KernelKind`")
     })?;
     if kernel.writes_variables {
         return Ok((Writes::Anything, None));

@@ -41,7 +41,7 @@ pub(crate) use self::{
 };
 pub use self::{
     args::{Arg, Args, ConstPtr, DevicePtr, ParamType, Signature, Struct, TensorMap},
-    catalog::{KernelCatalog, KernelCode},
+    catalog::{KernelCatalog, KernelKind},
     change::Change,
     condition::{Condition, ConditionalKind},
     copy::OperandKind,

@@ -27,7 +27,7 @@ use super::{Named, Task, Work, arrange};
 use crate::{
     graph::{Graph, RareAttributes},
     memory::buffer::{DeviceBuffer, MemoryKind},
-    op::{Action, Field, OperandKind, Operation, OperationData, RawFunction},
+    op::{Action, Field, OperandKind, Operation, OperationData, RawFunction, Writes},
     passes::{Lifetime, Placement},
     program::{Accesses, Cause, Dependency, NodeId, Op, Program, Resource, StepId},
 };
@@ -76,6 +76,9 @@ pub(crate) struct Wiring {
     pub(crate) program: Program,
     /// By part.
     pub(crate) attributes: Vec<RareAttributes>,
+    /// By part, whether it is a kernel that only [computes results](crate::KernelKind::Results). Such a one waits for no
+    /// other, and never lets the next start early.
+    pub(crate) computes_results: Vec<bool>,
 }
 
 pub(crate) struct Import {
@@ -260,10 +263,12 @@ impl Import {
         } else {
             0
         };
+        let computes_results =
+            nodes.iter().map(|it| matches!(it.writes(), Some(Writes::Results))).collect();
         let attributes = nodes.iter().map(|it| it.attributes.clone()).collect();
         Ok(Ok(Self {
             parts,
-            wiring: Arc::new(Wiring { program, attributes }),
+            wiring: Arc::new(Wiring { program, attributes, computes_results }),
             temporaries: (temporaries.len(), bytes as usize),
             recording: recording.clone(),
             pointees: pointees.clone(),
