@@ -94,7 +94,7 @@ impl Model {
             stream.clone_htod(&Vec::from_iter((0..len).map(|_| next())))
         };
 
-        // Without a workspace cuBLAS can allocate one while it is captured, which no loop can hold.
+        // With a workspace of its own cuBLAS allocates nothing, so its kernels can be in a loop with no `KernelCatalog`.
         let (blas, workspace) =
             (CudaBlas::new(stream.clone())?, stream.alloc_zeros::<u8>(WORKSPACE_BYTES)?);
         let start = workspace.device_ptr(stream).0 as _;

@@ -4,6 +4,7 @@
 #[path = "../../examples/llama/model/mod.rs"]
 mod model;
 
+mod custom;
 mod models;
 mod refusals;
 mod tensors;

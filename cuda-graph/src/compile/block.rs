@@ -44,7 +44,7 @@ pub(crate) enum Body {
     Child(Arc<Graph>),
     /// It allocates. It is moved into a child node, so each graph needs a recording of its own. The first is here until
     /// a graph takes it.
-    Moved(Mutex<Option<Graph>>, Record),
+    Moved(Mutex<Option<Arc<Graph>>>, Record),
     /// It has conditional nodes, which no child can have. So it is recorded into each graph.
     Inserted(Arc<Graph>, Record),
 }
@@ -100,10 +100,10 @@ impl Block {
     }
 
     /// Of a block that is moved into its graph.
-    pub(super) fn take_recording(&self) -> Option<Result<Graph>> {
+    pub(super) fn take_recording(&self) -> Option<Result<Arc<Graph>>> {
         let Body::Moved(first, record) = &self.body else { return None };
         let first = lock(first).take();
-        Some(first.map_or_else(|| record(None), Ok))
+        Some(first.map_or_else(|| record(None).map(Arc::new), Ok))
     }
 
     pub(super) fn fits_in_body(&self) -> bool {

@@ -1,6 +1,6 @@
 //! Adds the nodes of an ordered program to a graph.
 
-use std::iter;
+use std::{iter, sync::Arc};
 
 use cuda_handles::{Error, ErrorKind, GraphEditor, GridWait, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -43,7 +43,7 @@ pub(crate) struct Emitter<'a> {
     work: &'a [&'a Work],
     expanded: &'a Expanded<'a>,
     /// Of the blocks that are moved into the graph.
-    recordings: FxHashMap<NodeId, Graph>,
+    recordings: FxHashMap<NodeId, Arc<Graph>>,
     /// Whether short copies and fills run as kernels. They can join no chain unless another kernel waits.
     makes_kernels: bool,
     /// For a drawing: the graph of this program whose choices it repeats, though the work may have changed since.
@@ -344,7 +344,7 @@ impl<'a> Emitter<'a> {
         let (added, child) = match &block.body {
             Body::Child(child) => (graph.embed(root, after, child), &**child),
             Body::Moved(..) => {
-                let child = &self.recordings[&id];
+                let child = &*self.recordings[&id];
                 let absorbed =
                     graph.absorb(root, after, child).map_err(|error| match error.kind() {
                         ErrorKind::Unsupported => error

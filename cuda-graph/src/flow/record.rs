@@ -66,7 +66,7 @@ impl Description {
             None => self.record((step, recipe), values, earlier)?,
         };
         let (Requests { named, skips, .. }, bytes) =
-            (values.requests.get_mut(), block.imported().map_or(0, |it| it.import.temporaries.1));
+            (values.requests.get_mut(), block.imported().map_or(0, |it| it.import.scratch_bytes));
         let mut work = Work::of_step(Task::Block(Arc::new(block)), named);
         if bytes > 0 {
             let whole =
@@ -85,7 +85,7 @@ impl Description {
         (import, asked): (Arc<Import>, Option<Arc<Asked>>),
         values: &mut Values<'_>,
     ) -> Result<Block> {
-        let (id, (_, bytes)) = (self.temporaries_of(step), import.temporaries);
+        let (id, bytes) = (self.temporaries_of(step), import.scratch_bytes);
         if bytes > 0 {
             values.note(self.scratch[id.0].parameter);
         }
@@ -157,7 +157,7 @@ impl Description {
         } else if graph.definition.allocations.is_empty() {
             Body::Child(graph)
         } else {
-            Body::Moved(Mutex::new(Arc::into_inner(graph)), self.recorder(recipe, values))
+            Body::Moved(Mutex::new(Some(graph)), self.recorder(recipe, values))
         };
         Ok(Block { label: Some(recipe.label.clone()), body, not_imported: Some(why), pointees })
     }

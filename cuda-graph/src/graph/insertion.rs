@@ -54,11 +54,10 @@ impl Graph {
             for entry in new.filter(|entry| entry.raw != first) {
                 let before = entry.after.is_empty().then_some([first, entry.raw]);
                 let behind = entry.before.is_empty().then_some([entry.raw, last]);
-                // SAFETY: all three nodes are of that graph.
-                before
-                    .into_iter()
-                    .chain(behind)
-                    .try_for_each(|it| unsafe { calls::add_edge(editor, it, link) })?;
+                for ends in before.into_iter().chain(behind) {
+                    // SAFETY: all three nodes are of that graph.
+                    unsafe { calls::add_edge(editor, ends, link) }?;
+                }
             }
             if !theirs.allocations.is_empty() {
                 if let Some(free) = theirs.seal(editor)? {

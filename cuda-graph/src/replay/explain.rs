@@ -153,7 +153,7 @@ impl Replay {
             all.len(),
             counted(blocks.len(), "block"),
             counted(all.iter().map(|it| it.parts.len()).sum(), "node"),
-            counted(all.iter().map(|it| it.import.temporaries.0).sum(), "allocation"),
+            counted(all.iter().map(|it| it.import.allocations).sum(), "allocation"),
             remarks.lines()
         )
     }

@@ -118,7 +118,7 @@ impl Reader<'_> {
 
 /// By node. `scratch` has the replay's buffers that the block has asked for.
 pub(super) fn find(
-    nodes: &[&Captured<'_>],
+    nodes: &[Captured<'_>],
     (temporaries, groups): (&[Temporary], &Groups),
     (pointees, scratch): (&Pointees, &Named),
 ) -> Vec<Accesses> {

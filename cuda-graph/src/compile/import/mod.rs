@@ -9,6 +9,7 @@
 #![allow(unsafe_code)]
 
 mod accesses;
+mod layout;
 mod nodes;
 mod pointees;
 mod temporaries;
@@ -19,21 +20,18 @@ use std::{fmt, sync::Arc};
 use cuda_handles::{AccessMode, Context, GridWait, Owner, Result, recoverably};
 
 use self::{
+    layout::Layout,
     nodes::Captured,
-    temporaries::{ALIGNMENT, Groups, Temporary},
+    temporaries::{ALIGNMENT, Temporary},
 };
 pub(crate) use self::{nodes::name_node, pointees::Pointees};
-use super::{Named, Task, Work, arrange};
+use super::{Named, Task, Work};
 use crate::{
     graph::{Graph, RareAttributes},
     memory::buffer::{DeviceBuffer, MemoryKind},
     op::{Action, Field, OperandKind, Operation, OperationData, RawFunction, Writes},
-    passes::{Lifetime, Placement},
-    program::{Accesses, Cause, Dependency, NodeId, Op, Program, Resource, StepId},
+    program::{Accesses, Program, Resource, StepId},
 };
-
-/// Temporaries that are placed one by one may take twice the memory that they did in the recording, and this much more.
-const SPARE_BYTES: u64 = 64 << 20;
 
 /// Why a block runs as the graph that was captured, and not as nodes of its replay. Each has words for people.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -84,8 +82,9 @@ pub(crate) struct Wiring {
 pub(crate) struct Import {
     parts: Vec<Part>,
     pub(crate) wiring: Arc<Wiring>,
-    /// How many allocations it has, and the size of their scratch buffer.
-    pub(crate) temporaries: (usize, usize),
+    pub(crate) allocations: usize,
+    /// The size of the scratch buffer for those.
+    pub(crate) scratch_bytes: usize,
     /// What its parts were read from.
     pub(crate) recording: Arc<Graph>,
     pub(crate) pointees: Arc<Pointees>,
@@ -101,55 +100,13 @@ pub(crate) struct Request<'a> {
     pub(crate) scratch: Named,
 }
 
-/// A program with a node for each of `nodes`, and one around them.
-fn unordered(nodes: &[&Captured<'_>], is_chain: bool, request: &Request<'_>) -> Program {
-    let op = if is_chain { Op::Parallel } else { Op::Wired };
-    let fits = |it: &&Program| it.nodes.len() == nodes.len() + 1 && it.nodes[nodes.len()].op == op;
-    if let Some(earlier) = request.earlier.map(|it| &it.program).filter(fits).filter(|_| is_chain) {
-        return earlier.clone();
-    }
-    let mut program = Program::default();
-    let parts =
-        Vec::from_iter(nodes.iter().map(|_| program.add(Op::Step(request.step), Vec::new())));
-    for (node, captured) in program.nodes.iter_mut().zip(nodes).filter(|_| !is_chain) {
-        let given = captured.after.iter().map(|it| NodeId(it.from.index()));
-        node.after = given.map(|from| Dependency { from, cause: Cause::Given }).collect();
-    }
-    program.root = vec![program.add(op, vec![parts])];
-    program
-}
-
-/// The edges and the places for one way to group the temporaries.
-struct Layout {
-    groups: Groups,
-    accesses: Vec<Accesses>,
-    program: Program,
-    placement: Placement,
-}
-
-impl Layout {
-    fn new(
-        (nodes, program): (&[&Captured<'_>], Program),
-        (temporaries, groups): (&[Temporary], Groups),
-        pointees: &Pointees,
-        request: &Request<'_>,
-    ) -> Self {
-        let mut accesses =
-            accesses::find(nodes, (temporaries, &groups), (pointees, &request.scratch));
-        accesses.push(Accesses::default());
-        let needs = Vec::from_iter(groups.bytes.iter().map(|&it| (it, Lifetime::default())));
-        let (ordered, placement) =
-            arrange(program, |node| &accesses[node.0], &needs, request.optimizes);
-        Self { groups, accesses, program: ordered.program, placement }
-    }
-}
-
 impl Captured<'_> {
     /// The same work as a node of any graph. `owner` holds the recording, if another library has a part in that.
     fn operation(&self, context: &Context, owner: Option<&Owner>) -> Result<Operation> {
-        let mut data = match self.data.action {
-            Action::Allocation { .. } | Action::Free { .. } => OperationData::of(Action::Empty),
-            _ => self.data.clone(),
+        let mut data = if self.allocates_or_frees() {
+            OperationData::of(Action::Empty)
+        } else {
+            self.data.clone()
         };
         owner.into_iter().for_each(|it| data.uses.keep(Field::Whole, it.clone()));
         for field in [Field::Source, Field::Destination] {
@@ -175,6 +132,23 @@ impl Captured<'_> {
     }
 }
 
+/// Gives `nodes` their pointers, and returns what those point into.
+fn find_temporaries(
+    (recording, pointees): (&Graph, &Pointees),
+    nodes: &mut [Captured<'_>],
+    again: impl FnOnce() -> Result<Graph>,
+) -> Result<Vec<Temporary>, NotImported> {
+    let (context, graph) = (recording.handle.context(), &recording.definition);
+    if graph.allocations.is_empty() {
+        return Ok(Vec::new());
+    }
+    // A library that keeps pointers in memory could overwrite them in a second recording.
+    temporaries::find_hidden(context, nodes, pointees).map_or(Ok(()), Err)?;
+    let other = recoverably(again)
+        .map_err(|error| NotImported::Unsteady(format!("the second has failed ({error})")))?;
+    temporaries::find(context, [graph, &other.definition], nodes)
+}
+
 impl Import {
     /// `again` records the block with the same values, which is needed only if it allocates.
     pub(crate) fn of(
@@ -182,94 +156,54 @@ impl Import {
         again: impl FnOnce() -> Result<Graph>,
         request: &Request<'_>,
     ) -> Result<Result<Self, NotImported>> {
-        let (context, graph) = (recording.handle.context(), &recording.definition);
-        if let Some(why) = nodes::find_unreadable(context, graph, pointees) {
+        let (context, empty) = (recording.handle.context(), OperationData::of(Action::Empty));
+        if let Some(why) = nodes::find_unreadable(context, &recording.definition, pointees) {
             return Ok(Err(why));
         }
-        let mut all = nodes::read(recording)?;
-        if let Some(number) = all.iter().position(|it| it.attributes.is_updatable()) {
-            let name = name_node(context, number, all[number].data);
-            return Ok(Err(NotImported::Unreadable(format!(
-                "{name} can be updated from the device"
-            ))));
+        let mut nodes = nodes::read(recording)?;
+        if let Some(node) = nodes.iter().find(|it| it.attributes.is_updatable()) {
+            let why = node.name(context) + " can be updated from the device";
+            return Ok(Err(NotImported::Unreadable(why)));
         }
-        // A library that keeps pointers in memory could overwrite them in a second recording.
-        if let Some(why) = temporaries::find_hidden(context, &all, pointees) {
-            return Ok(Err(why));
-        }
-        let found = (!graph.allocations.is_empty()).then(|| {
-            let other = recoverably(again).map_err(|error| {
-                NotImported::Unsteady(format!("the second has failed ({error})"))
-            })?;
-            temporaries::find(context, [graph, &other.definition], &mut all)
-        });
-        let temporaries = match found.transpose() {
-            Ok(found) => found.unwrap_or_default(),
+        let temporaries = match find_temporaries((recording, pointees), &mut nodes, again) {
+            Ok(found) => found,
             Err(why) => return Ok(Err(why)),
         };
 
         // Where the edges stay, a node that allocated or freed stays as an empty one.
-        let is_chain = nodes::is_chain(&all);
-        let is_work = |&number: &usize| {
-            !is_chain
-                || !matches!(
-                    all[number].data.action,
-                    Action::Allocation { .. } | Action::Free { .. }
-                )
-        };
-        let numbers = Vec::from_iter((0..all.len()).filter(is_work));
-        let empty = OperationData::of(Action::Empty);
-        let nothing = Captured::of(&empty);
-        let mut nodes = Vec::from_iter(numbers.iter().map(|&it| &all[it]));
-        nodes.extend(nodes.is_empty().then_some(&nothing));
+        let is_chain = nodes::is_chain(&nodes);
+        nodes.retain(|it| !(is_chain && it.allocates_or_frees()));
+        nodes.extend(nodes.is_empty().then(|| Captured::of(&empty)));
+        let layout = Layout::of((&nodes, is_chain), &temporaries, pointees, request);
 
-        let program = unordered(&nodes, is_chain, request);
-        let lay_out = |groups| {
-            Layout::new((&nodes, program.clone()), (&temporaries, groups), pointees, request)
-        };
-        let as_recorded = Groups::as_recorded(&temporaries);
-        let most = 2 * as_recorded.bytes.iter().sum::<u64>() + SPARE_BYTES;
-        let can_part = is_chain && request.optimizes && !nodes.iter().any(|it| it.is_unknown());
-        let apart = can_part.then(|| lay_out(Groups::apart(&temporaries)));
-        let Layout { groups, accesses, mut program, placement } =
-            apart.filter(|it| it.placement.bytes <= most).unwrap_or_else(|| lay_out(as_recorded));
-
-        let owner = graph.has_foreign_objects.then(|| Owner::new(recording.clone()));
-        let mut parts = Vec::with_capacity(nodes.len());
-        for ((node, accesses), ordered) in nodes.iter().zip(&accesses).zip(&mut program.nodes) {
-            let pointers = node.pointers.iter().map(|it| {
-                let (group, offset) = groups.members[it.temporary];
-                let place = placement.ranges[group].as_ref().expect("the node uses it");
-                (it.field, place.start + offset + it.offset)
-            });
-            for Dependency { from, cause } in &mut ordered.after {
-                match node.starts_beside() == Some(numbers[from.0]) {
-                    true => *cause = Cause::Programmatic,
-                    false if *cause == Cause::Programmatic => *cause = Cause::Accesses,
-                    false => {}
-                }
-            }
+        let owner = recording.definition.has_foreign_objects.then(|| Owner::new(recording.clone()));
+        let part = |(index, node): (usize, &Captured<'_>)| {
             let (mut operation, accesses) =
-                (node.operation(context, owner.as_ref())?, placement.locate(accesses));
-            let mut pointers = Vec::from_iter(pointers);
+                (node.operation(context, owner.as_ref())?, layout.accesses(index));
+            let mut pointers =
+                Vec::from_iter(node.pointers.iter().map(|it| (it.field, layout.offset(it))));
             if let (Action::Kernel(launch), Some(copy)) = (&mut operation.0.action, node.copy()) {
                 pointers.extend(warming::append(launch, copy, &accesses));
             }
-            parts.push(Part { operation, pointers, accesses });
-        }
-        // The scratch buffer is less aligned than they are.
-        let bytes = if placement.bytes > 0 {
-            placement.bytes + ALIGNMENT - cuda_handles::ALIGNMENT as u64
-        } else {
-            0
+            Ok(Part { operation, pointers, accesses })
         };
-        let computes_results =
-            nodes.iter().map(|it| matches!(it.writes(), Some(Writes::Results))).collect();
-        let attributes = nodes.iter().map(|it| it.attributes.clone()).collect();
+        let parts = nodes.iter().enumerate().map(part).collect::<Result<_>>()?;
+        let wiring = Wiring {
+            program: layout.program,
+            attributes: nodes.iter().map(|it| it.attributes.clone()).collect(),
+            computes_results: nodes
+                .iter()
+                .map(|it| matches!(it.writes(), Some(Writes::Results)))
+                .collect(),
+        };
+        // The scratch buffer is less aligned than the temporaries are.
+        let (bytes, slack) =
+            (layout.placement.bytes as usize, ALIGNMENT as usize - cuda_handles::ALIGNMENT);
         Ok(Ok(Self {
             parts,
-            wiring: Arc::new(Wiring { program, attributes, computes_results }),
-            temporaries: (temporaries.len(), bytes as usize),
+            wiring: Arc::new(wiring),
+            allocations: temporaries.len(),
+            scratch_bytes: if bytes > 0 { bytes + slack } else { 0 },
             recording: recording.clone(),
             pointees: pointees.clone(),
         }))

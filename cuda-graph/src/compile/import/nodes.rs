@@ -11,11 +11,14 @@ use super::{
     temporaries::Pointer,
 };
 use crate::{
+    base::id::Slot,
     graph::{Catalogued, Definition, EdgeKind, Graph, Link, RareAttributes},
     op::{Action, KnownKernel, OperationData, Writes},
 };
 
 pub(super) struct Captured<'a> {
+    /// Its place in the recording.
+    pub(super) number: usize,
     pub(super) data: &'a OperationData,
     /// Each is from an earlier node, whose slot is its number.
     pub(super) after: &'a [Link],
@@ -28,14 +31,22 @@ pub(super) struct Captured<'a> {
 
 impl<'a> Captured<'a> {
     pub(super) fn of(data: &'a OperationData) -> Self {
-        let (after, known, attributes, pointers) = Default::default();
-        Self { data, after, known, attributes, pointers }
+        let (number, after, known, attributes, pointers) = Default::default();
+        Self { number, data, after, known, attributes, pointers }
     }
 
     /// What it may write, if it is a kernel whose accesses were not declared one by one.
     pub(super) fn writes(&self) -> Option<&Writes> {
         let is_undeclared = self.data.action.as_kernel().is_some() && is_foreign(self.data);
         is_undeclared.then(|| self.known.as_ref().map_or(&Writes::Anything, |it| &it.0.writes))
+    }
+
+    pub(super) fn allocates_or_frees(&self) -> bool {
+        matches!(self.data.action, Action::Allocation { .. } | Action::Free { .. })
+    }
+
+    pub(super) fn name(&self, context: &Context) -> String {
+        name_node(context, self.number, self.data)
     }
 
     /// What runs in the place of its kernel.
@@ -107,9 +118,13 @@ pub(super) fn find_unreadable(
 
 pub(super) fn read(graph: &Graph) -> Result<Vec<Captured<'_>>> {
     let (context, definition) = (graph.handle.context(), &graph.definition);
-    let read = |slot| {
+    let read = |slot: Slot| {
         let data = &**definition.version(slot);
-        let mut node = Captured { after: &definition.topology[slot].after, ..Captured::of(data) };
+        let mut node = Captured {
+            number: slot.index(),
+            after: &definition.topology[slot].after,
+            ..Captured::of(data)
+        };
         if let Some(launch) = data.action.as_kernel().filter(|_| is_foreign(data)) {
             node.attributes = graph.rare_attributes(slot)?;
             if let Some(declared) = definition.catalogued.get(&slot) {

@@ -9,7 +9,7 @@ use cuda_handles::{Context, sys::CUdeviceptr};
 
 use super::{
     NotImported,
-    nodes::{Captured, name_node},
+    nodes::Captured,
     pointees::{Pointees, candidates, words},
 };
 use crate::{
@@ -166,7 +166,7 @@ pub(super) fn find_hidden(
     pointees: &Pointees,
 ) -> Option<NotImported> {
     let (mut live, mut has_uploaded) = (BTreeMap::new(), false);
-    nodes.iter().enumerate().find_map(|(number, node)| {
+    nodes.iter().find_map(|node| {
         match node.data.action {
             Action::Allocation { address, bytes } => _ = live.insert(address, bytes as u64),
             Action::Free { address } => _ = live.remove(&address),
@@ -196,10 +196,7 @@ pub(super) fn find_hidden(
         } else {
             return None;
         };
-        Some(NotImported::HiddenPointers(format!(
-            "{} {why}",
-            name_node(context, number, node.data)
-        )))
+        Some(NotImported::HiddenPointers(format!("{} {why}", node.name(context))))
     })
 }
 
@@ -216,8 +213,8 @@ pub(super) fn find(
         )));
     }
     let mut walk = Walk { graph, all: Vec::new(), live: BTreeMap::new() };
-    for (number, (node, other)) in iter::zip(nodes, other.actions()).enumerate() {
-        let name = || name_node(context, number, node.data);
+    for (node, other) in iter::zip(nodes, other.actions()) {
+        let name = || node.name(context);
         let pointers = walk.visit(node, other).map_err(|difference| match difference {
             Difference::Work => NotImported::Unsteady(format!("{} does other work", name())),
             Difference::Argument(at) if node.is_unknown() => NotImported::HiddenPointers(format!(
