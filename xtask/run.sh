@@ -47,10 +47,11 @@ sanitize_tests() {
   sanitize --tool "$1" --report-api-errors no "$here/bin/$2" "${@:3}"
 }
 
-# After either of these groups memcheck itself is slow at every launch, so each gets a process of its own.
+# After each of these groups memcheck itself is slow at every launch, so each gets a process of its own.
 conditional=(bodies:: conditional_facts:: conditionals:: edge_model:: foreign_steps:: gates:: nesting:: overlap::
   overlap_races:: program_refusals:: programs:: resuming:: scratch:: twins::)
 interop=(cache:: foreign_owners:: futures:: raw_graphs:: raw_handles:: traces::)
+blocks=(import_model:: imports:: unimported::)
 # These assert which calls wait for a held stream, and memcheck changes that.
 waiting=(a_read_follows_every_kind_of_write a_stream_takes_1021_kernels a_thread_that_waits_for_room close_destroys_at_once
   no_executable_that_is_destroyed_at_once pinned_buffers_of_growing_sizes the_first_program_is_built
@@ -90,7 +91,8 @@ case $command in
         sanitize_tests memcheck suite "$@"
       else
         sanitize_tests memcheck suite "${waiting[@]/#/--skip=}" "${unfit[@]/#/--skip=}" \
-          "${conditional[@]/#/--skip=}" "${interop[@]/#/--skip=}"
+          "${conditional[@]/#/--skip=}" "${interop[@]/#/--skip=}" "${blocks[@]/#/--skip=}"
+        sanitize_tests memcheck suite "${blocks[@]}"
         sanitize_tests memcheck suite "${interop[@]}"
         sanitize_tests memcheck suite "${conditional[@]}" "${waiting[@]/#/--skip=}" "${unfit[@]/#/--skip=}"
       fi

@@ -2,7 +2,8 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    fs,
+    fs::{self, File},
+    io::Read,
     path::{Path, PathBuf},
 };
 
@@ -14,6 +15,9 @@ use serde_json::Value;
 use tokenizers::Tokenizer;
 
 pub const DEFAULT: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+/// How the file starts that Git leaves in the place of a large one.
+const LFS_POINTER: &[u8] = b"version https://git-lfs";
 
 pub enum Checkpoint {
     Folder(PathBuf),
@@ -38,6 +42,13 @@ impl Checkpoint {
             Self::Folder(folder) => {
                 let path = folder.join(name);
                 ensure!(path.is_file(), "{} has no {name}", folder.display());
+                let mut start = Vec::new();
+                File::open(&path)?.take(LFS_POINTER.len() as u64).read_to_end(&mut start)?;
+                ensure!(
+                    start != LFS_POINTER,
+                    "{} is a Git LFS pointer; run `git lfs pull` in its folder",
+                    path.display()
+                );
                 Ok(path)
             }
             Self::Hub(repo) => (repo.download_file().filename(name).send())
@@ -46,7 +57,9 @@ impl Checkpoint {
     }
 
     pub fn text(&self, name: &str) -> Result<String> {
-        fs::read_to_string(self.file(name)?).with_context(|| format!("cannot read {name}"))
+        let text =
+            fs::read_to_string(self.file(name)?).with_context(|| format!("cannot read {name}"))?;
+        Ok(text.trim_start_matches('\u{feff}').into())
     }
 
     fn json(&self, name: &str) -> Result<Value> {
@@ -54,7 +67,7 @@ impl Checkpoint {
     }
 
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::from_file(self.file("tokenizer.json")?)
+        Tokenizer::from_bytes(self.text("tokenizer.json")?)
             .map_err(|error| anyhow!("cannot read tokenizer.json: {error}"))
     }
 

@@ -89,7 +89,7 @@ fn scaled_rotation_an_untied_head_and_a_prefill_in_parts_match_too() -> Result<(
 }
 
 #[test]
-fn a_folder_can_have_shards_and_several_end_tokens() -> Result<()> {
+fn a_folder_can_have_shards_several_end_tokens_and_a_byte_order_mark() -> Result<()> {
     let folder =
         Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("shards-{}", std::process::id()));
     fs::create_dir_all(&folder)?;
@@ -102,11 +102,13 @@ fn a_folder_can_have_shards_and_several_end_tokens() -> Result<()> {
     }
     let index = json!({ "weight_map": { "a": "a.safetensors", "b": "b.safetensors" } });
     fs::write(folder.join("model.safetensors.index.json"), index.to_string())?;
-    fs::write(folder.join("config.json"), small_llama3().to_string())?;
+    fs::write(folder.join("config.json"), format!("\u{feff}{}", small_llama3()))?;
     fs::write(folder.join("generation_config.json"), json!({ "eos_token_id": 11 }).to_string())?;
     let weights = checkpoint.weights(F32, &Cpu)?;
     assert_eq!((weights.get(1, "a")? + weights.get(1, "b")?)?.to_vec1::<f32>()?, [3.]);
     assert_eq!(checkpoint.end_tokens()?, [7, 9, 11]);
+    fs::write(folder.join("b.safetensors"), "version https://git-lfs.github.com/spec/v1\n")?;
+    assert_fails(checkpoint.weights(F32, &Cpu), &["b.safetensors is a Git LFS pointer"]);
     Ok(fs::remove_dir_all(folder)?)
 }
 
