@@ -51,7 +51,7 @@ sanitize_tests() {
 conditional=(bodies:: conditional_facts:: conditionals:: edge_model:: foreign_steps:: gates:: nesting:: overlap::
   overlap_races:: program_refusals:: programs:: resuming:: scratch:: twins::)
 interop=(cache:: foreign_owners:: futures:: raw_graphs:: raw_handles:: traces::)
-blocks=(import_model:: imports:: unimported::)
+blocks=(import_model:: import_owners:: imports:: unimported::)
 # These assert which calls wait for a held stream, and memcheck changes that.
 waiting=(a_read_follows_every_kind_of_write a_stream_takes_1021_kernels a_thread_that_waits_for_room close_destroys_at_once
   no_executable_that_is_destroyed_at_once pinned_buffers_of_growing_sizes the_first_program_is_built

@@ -370,50 +370,6 @@ fn an_imported_kernel_keeps_an_attribute_that_only_its_library_sets() {
 }
 
 #[test]
-fn a_module_that_is_not_kept_can_go_once_its_launches_have_ended() {
-    run(|t| {
-        let (library, word) =
-            (Module::from_ptx_unchanged(&t.context, cuda_suite::PTX)?, t.word(1)?);
-        let (raw, zero) =
-            (library.handle().function("count_down")?.as_raw().expose_provenance(), t.word(0)?);
-        let (driver, target) = (t.context.handle().driver().clone(), word.clone());
-        let record = move |capture: &Capture, _: &Values| {
-            let (kernel, mut address) =
-                (std::ptr::with_exposed_provenance_mut(raw), target.address());
-            let (args, extra) = (&mut [(&raw mut address).cast()], std::ptr::null_mut());
-            // SAFETY: the word is declared, and the module outlives the one launch.
-            unsafe {
-                capture.foreign(|work| {
-                    Ok(driver.cuLaunchKernel(
-                        kernel,
-                        1,
-                        1,
-                        1,
-                        1,
-                        1,
-                        1,
-                        0,
-                        work.writes(&target).stream(),
-                        args.as_mut_ptr(),
-                        extra,
-                    )?)
-                })
-            }?;
-            Ok(())
-        };
-        // With a loop, its executable is emptied and not destroyed.
-        let mut replay = Replay::builder(&t.context)
-            .program(|p| p.do_while(&zero, |p| p.capture("theirs", record)))?;
-        replay.launch(&t.stream)?;
-        assert_eq!(word.to_vec()?, [0]);
-        drop(library);
-        t.context.trim()?;
-        drop(replay);
-        Ok(())
-    });
-}
-
-#[test]
 fn a_block_that_writes_scratch_buffers_which_touch_has_the_accesses_of_each() {
     run_without_races(|t| {
         let (out, mut plan) = (t.word(0)?, Replay::builder(&t.context));

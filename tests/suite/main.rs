@@ -35,6 +35,7 @@ mod graphs;
 mod guards;
 mod handles;
 mod import_model;
+mod import_owners;
 mod imports;
 mod inferred_edges;
 mod kernels;

@@ -27,13 +27,14 @@ pub(crate) struct Asked {
 }
 
 pub(crate) struct Imported {
-    pub(crate) import: Arc<Import>,
     /// `None` if it has asked for a scratch buffer, whose address is part of the recording.
     pub(crate) asked: Option<Arc<Asked>>,
     /// Where its temporaries are.
     pub(crate) room: Option<DeviceBuffer<u8>>,
     /// Empty if it has temporaries that have no place yet.
     pub(crate) parts: Vec<Work>,
+    /// It comes after the parts, since its recording hands their owners' last references to the cleanup thread.
+    pub(crate) import: Arc<Import>,
 }
 
 /// How a block gets into a graph.

@@ -47,12 +47,12 @@ pub(crate) struct ForeignUses {
     all: Uses,
     readable: DeclaredRanges,
     writable: DeclaredRanges,
+    pub(crate) catalog: Option<KernelCatalog>,
     kept: Arc<Mutex<Vec<Owner>>>,
-    /// The graph's share of `kept`. It is dropped after that, and so has the last reference.
+    /// The graph's share of `kept`. It is dropped after that and the catalog, and so has the last reference.
     holder: Option<Owner>,
     pub(crate) trusts_host_memory: bool,
     pub(crate) label: NodeLabel,
-    pub(crate) catalog: Option<KernelCatalog>,
 }
 
 impl ForeignUses {

@@ -85,7 +85,7 @@ pub(crate) struct Import {
     pub(crate) allocations: usize,
     /// The size of the scratch buffer for those.
     pub(crate) scratch_bytes: usize,
-    /// What its parts were read from.
+    /// What its parts were read from. It comes after them, as in a placed block.
     pub(crate) recording: Arc<Graph>,
     pub(crate) pointees: Arc<Pointees>,
 }

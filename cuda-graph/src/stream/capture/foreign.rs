@@ -36,10 +36,10 @@ impl Foreign {
     }
 
     /// Gives the work its one catalog, which the caller of [`Capture::foreign`] vouches for. In a [block](crate::ReplayBuilder::capture) of a replay,
-    /// the kernels that it knows then get only the edges that their pointers need.
+    /// the kernels that it knows then get only the edges that their pointers need. The catalog is [kept](Self::keep).
     pub fn kernels(&mut self, catalog: &KernelCatalog) -> &mut Self {
         self.declared.catalog = Some(catalog.clone());
-        self
+        self.keep(Arc::new(catalog.clone()))
     }
 
     /// Has each launch copy the result at `address` to `buffer` after the work, as many bytes as that has.
