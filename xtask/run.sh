@@ -38,13 +38,15 @@ can_run() {
   return 1
 }
 
+# The first argument names the run. One that fails is noted, so that the others still run.
+unclean=
 sanitize() {
-  compute-sanitizer --error-exitcode 1 --target-processes application-only "$@"
+  compute-sanitizer --error-exitcode 1 --target-processes application-only "${@:2}" || unclean+=" $1"
 }
 
 # Tests provoke driver errors on purpose, so only memory errors and races count there.
 sanitize_tests() {
-  sanitize --tool "$1" --report-api-errors no "$here/bin/$2" "${@:3}"
+  sanitize "$1" --tool "$2" --report-api-errors no "$here/bin/$3" "${@:4}"
 }
 
 # After each of these groups memcheck itself is slow at every launch, so each gets a process of its own.
@@ -79,28 +81,27 @@ case $command in
   sanitize)
     need suite libraries examples
     "$here/examples/devices"
-    unclean=
     if can_run examples; then
       for example in "${examples[@]}"; do
         echo "example $example"
-        sanitize "$here/examples/$example" || unclean+=" $example"
+        sanitize "$example" "$here/examples/$example"
       done
     fi
     if can_run suite; then
       if [ $# -gt 0 ]; then
-        sanitize_tests memcheck suite "$@"
+        sanitize_tests suite memcheck suite "$@"
       else
-        sanitize_tests memcheck suite "${waiting[@]/#/--skip=}" "${unfit[@]/#/--skip=}" \
+        sanitize_tests suite memcheck suite "${waiting[@]/#/--skip=}" "${unfit[@]/#/--skip=}" \
           "${conditional[@]/#/--skip=}" "${interop[@]/#/--skip=}" "${blocks[@]/#/--skip=}"
-        sanitize_tests memcheck suite "${blocks[@]}"
-        sanitize_tests memcheck suite "${interop[@]}"
-        sanitize_tests memcheck suite "${conditional[@]}" "${waiting[@]/#/--skip=}" "${unfit[@]/#/--skip=}"
+        sanitize_tests blocks memcheck suite "${blocks[@]}"
+        sanitize_tests interop memcheck suite "${interop[@]}"
+        sanitize_tests conditional memcheck suite "${conditional[@]}" "${waiting[@]/#/--skip=}" "${unfit[@]/#/--skip=}"
       fi
-      sanitize_tests racecheck suite library_kernels::
+      sanitize_tests races racecheck suite library_kernels::
     fi
-    if can_run libraries; then sanitize_tests memcheck libraries --ignored cudarc::; fi
+    if can_run libraries; then sanitize_tests cudarc memcheck libraries --ignored cudarc::; fi
     if [ -n "$unclean" ]; then
-      echo "error: these examples failed under compute-sanitizer:$unclean" >&2
+      echo "error: these failed under compute-sanitizer:$unclean" >&2
       exit 1
     fi
     ;;
