@@ -4,10 +4,10 @@
 use std::{
     fs,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::Command,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
 use crate::{
@@ -61,16 +61,12 @@ fn select(names: &[&str]) -> Result<Vec<&'static Part>> {
 
 /// Builds the binaries. Returns where each belongs in the bundle, and where it is.
 fn build(mut cargo: Command, parts: &[&Part]) -> Result<Vec<(PathBuf, PathBuf)>> {
-    let output = cargo
-        .args(parts.iter().flat_map(|part| part.targets.split(' ')))
-        .arg("--message-format=json-render-diagnostics")
-        .stderr(Stdio::inherit())
-        .output()
-        .context("cannot start cargo")?;
-    ensure!(output.status.success(), "the build failed");
+    cargo.args(parts.iter().flat_map(|part| part.targets.split(' ')));
+    let output = workspace::output(cargo.arg("--message-format=json-render-diagnostics"))
+        .context("the build failed")?;
 
     let mut binaries = Vec::new();
-    for message in serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>() {
+    for message in serde_json::Deserializer::from_slice(&output).into_iter::<Value>() {
         let message = message?;
         let target = &message["target"];
         if let (Some(path), Some(name)) = (message["executable"].as_str(), target["name"].as_str())

@@ -6,10 +6,10 @@ use std::{
     collections::BTreeSet,
     fs,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::Command,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::Value;
 
 use crate::{wheel, workspace};
@@ -69,12 +69,9 @@ pub fn run(command: &str, args: &[&str]) -> Result<()> {
 
 /// Makes the stubs, once for each version of the crates that declare their functions, and returns their folder.
 fn stubs() -> Result<PathBuf> {
-    let metadata = cargo("metadata --format-version 1 --features cuda")
-        .stderr(Stdio::inherit())
-        .output()
-        .context("cannot start cargo")?;
-    ensure!(metadata.status.success(), "cannot resolve the dependencies of cuda-graph-candle");
-    let metadata: Value = serde_json::from_slice(&metadata.stdout)?;
+    let metadata = workspace::output(&mut cargo("metadata --format-version 1 --features cuda"))
+        .context("cannot resolve the dependencies of cuda-graph-candle")?;
+    let metadata: Value = serde_json::from_slice(&metadata)?;
     let source = |name: &str| {
         let package = metadata["packages"].as_array()?.iter().find(|it| it["name"] == name)?;
         Some(Path::new(package["manifest_path"].as_str()?).with_file_name("src"))

@@ -400,8 +400,8 @@ impl<'a> Emitter<'a> {
             // A product has no release, so a small kernel starts as soon as that has.
             let follows_product =
                 edge.is_some_and(|(it, _)| self.expanded.products.contains(&it.from));
-            let kind =
-                if follows_product && overlap.is_small(action) { EdgeKind::Started } else { kind };
+            let is_small = || action.launch().is_some_and(|it| overlap.is_small(&it));
+            let kind = if follows_product && is_small() { EdgeKind::Started } else { kind };
             match overlap.allows([&graph.version(from).action, action], parent.is_some()) {
                 Ok(()) => *link = Link::new(from, kind),
                 Err(obstacle) => nodes[id.0].obstacle = Some(obstacle),

@@ -92,8 +92,8 @@ impl Overlap {
     }
 
     /// Whether its blocks leave room for others while they wait.
-    pub(super) fn is_small(&self, action: &Action) -> bool {
-        action.launch().is_some_and(|it| self.cost(&it) == 1)
+    pub(super) fn is_small(&self, launch: &KernelAction) -> bool {
+        self.cost(launch) == 1
     }
 
     /// That of a step behind a gate, if it can stand there.
@@ -113,7 +113,7 @@ impl Overlap {
         }
     }
 
-    /// Whether an edge that another library has made programmatic stays so.
+    /// Whether the driver takes a programmatic edge there, which is all that another library's own needs.
     pub(super) fn keeps(&self, is_in_body: bool) -> bool {
         self.in_bodies || !is_in_body
     }
@@ -130,12 +130,11 @@ impl Overlap {
             return Err(Obstacle::Wait(wait));
         }
         let before = before.launch().ok_or(Obstacle::BehindNoKernel)?;
-        let is_small = |it: &KernelAction| self.cost(it) == 1;
         if before.attributes.is_cooperative || after.attributes.is_cooperative {
             Err(Obstacle::Cooperative)
-        } else if is_small(&before) && !is_small(&after) {
+        } else if self.is_small(&before) && !self.is_small(&after) {
             Err(Obstacle::LargeBehindSmall)
-        } else if is_in_body && !self.in_bodies {
+        } else if !self.keeps(is_in_body) {
             Err(Obstacle::OldDriver)
         } else {
             Ok(())

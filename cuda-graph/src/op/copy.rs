@@ -6,7 +6,7 @@ use std::{ffi::c_void, fmt, ptr};
 use bytemuck::Pod;
 use cuda_handles::{
     Context, Error, ErrorKind, Footprint, Repeat, Result,
-    sys::{CUdevice_attribute, CUdeviceptr, CUmemorytype, CUpointer_attribute},
+    sys::{CUdevice_attribute, CUdeviceptr, CUmemorytype, CUpointer_attribute, Driver},
 };
 
 use super::{function::RawFunction, kernel_action::KernelAction};
@@ -76,26 +76,36 @@ impl Operand {
     }
 }
 
+/// Gives zeros for an address that the driver does not know.
+pub(crate) fn pointer_attributes<const N: usize>(
+    driver: &Driver,
+    mut attributes: [CUpointer_attribute; N],
+    address: CUdeviceptr,
+) -> Result<[u64; N]> {
+    let mut values = [0u64; N];
+    let mut places = values.each_mut().map(|value| (&raw mut *value).cast());
+    // SAFETY: the callers ask only for attributes of up to 8 bytes, and the driver takes any address.
+    unsafe {
+        driver.cuPointerGetAttributes(
+            N as u32,
+            attributes.as_mut_ptr(),
+            places.as_mut_ptr(),
+            address,
+        )
+    }?;
+    Ok(values)
+}
+
 /// Asks the driver what lies at `address`. A graph's allocation looks pageable to it.
 pub(crate) fn memory_kind(context: &Context, address: CUdeviceptr) -> Result<MemoryKind> {
-    let mut attributes = [
+    let attributes = [
         CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
         CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
         CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
     ];
-    let (mut memory_type, mut is_managed, mut pool) = (CUmemorytype(0), 0u32, 0usize);
-    let mut places =
-        [(&raw mut memory_type).cast(), (&raw mut is_managed).cast(), (&raw mut pool).cast()];
-    // SAFETY: each place has its attribute's size, and the driver takes any address.
-    context.enter(|driver| unsafe {
-        Ok(driver.cuPointerGetAttributes(
-            3,
-            attributes.as_mut_ptr(),
-            places.as_mut_ptr(),
-            address,
-        )?)
-    })?;
-    Ok(match memory_type {
+    let [memory_type, is_managed, pool] =
+        context.enter(|driver| pointer_attributes(driver, attributes, address))?;
+    Ok(match CUmemorytype(memory_type as u32) {
         _ if is_managed != 0 => MemoryKind::Managed,
         CUmemorytype::CU_MEMORYTYPE_HOST => MemoryKind::Pinned,
         CUmemorytype::CU_MEMORYTYPE_DEVICE if pool != 0 => MemoryKind::Pool,

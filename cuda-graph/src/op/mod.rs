@@ -29,7 +29,7 @@ pub(crate) use self::{
     action::{Action, ForeignHost, NodeType, Ptr},
     args::Packer,
     catalog::{KnownKernel, Writes},
-    copy::{CopyAction, Operand, Pitched, Steps, memory_kind},
+    copy::{CopyAction, Operand, Pitched, Steps, memory_kind, pointer_attributes},
     data::{NodeLabel, OperationBox, OperationData, Version},
     function::RawFunction,
     kernel_action::{Attributes, KernelAction},

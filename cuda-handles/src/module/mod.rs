@@ -124,7 +124,7 @@ unsafe fn load(driver: &Driver, image: *const c_void, has_twins: bool) -> Result
 
 /// Refuses what the driver would not read as PTX, and strips a byte-order mark and terminators.
 fn text_of(ptx: &str) -> Result<&str> {
-    let text = ptx.trim_start_matches('\u{feff}').trim_end_matches('\0');
+    let text = crate::ptx::trimmed(ptx);
     // The driver tells formats apart by their first bytes, and would trust a binary's header.
     let starts_as_text = text.bytes().take(4).all(|b| matches!(b, b'\t'..=b'\r' | b' '..=b'~'));
     if starts_as_text && !text.contains('\0') && text.contains(".version") {

@@ -23,7 +23,7 @@ pub struct Isolated {
 /// Gives `None` if the text cannot be read in full, or has no such kernel.
 #[doc(hidden)]
 pub fn isolate(ptx: &str, kernel: &str) -> Option<Isolated> {
-    let ptx = ptx.trim_start_matches('\u{feff}').trim_end_matches('\0');
+    let ptx = super::trimmed(ptx);
     let (entries, mut text, mut from) = (Outline::of(ptx)?.entries, String::new(), 0);
     for other in entries.iter().filter(|entry| entry.name != kernel) {
         let before = ptx[from..offset(ptx, other.text)].trim_end();

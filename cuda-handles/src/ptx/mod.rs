@@ -26,6 +26,11 @@ pub use self::{
 };
 pub(crate) use self::{outline::Outline, twin::TWIN, writes::unwritten_params};
 
+/// Without a byte-order mark and terminators.
+pub(crate) fn trimmed(ptx: &str) -> &str {
+    ptx.trim_start_matches('\u{feff}').trim_end_matches('\0')
+}
+
 /// What a module of this text is loaded from on a GPU that can overlap kernels, or why that is the text itself.
 #[doc(hidden)]
 pub fn with_waits(ptx: &str) -> Result<String, GridWait> {

@@ -1,7 +1,6 @@
 //! The allocations that another library's nodes point into, and whether those are still there.
-#![allow(unsafe_code)]
 
-use std::{ffi::c_void, ops::Range};
+use std::ops::Range;
 
 use cuda_handles::{
     Context, Result, Span,
@@ -11,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use crate::{
     graph::Definition,
-    op::{Action, OperationData},
+    op::{Action, OperationData, pointer_attributes},
 };
 
 /// No allocation lies outside these addresses, which spares most scalars a question to the driver.
@@ -33,26 +32,6 @@ pub(crate) struct Pointee {
 /// Sorted by address.
 #[derive(Debug, Default)]
 pub(crate) struct Pointees(Vec<Pointee>);
-
-/// Gives zeros for an address that the driver does not know.
-fn ask<const N: usize>(
-    driver: &Driver,
-    mut attributes: [Attribute; N],
-    address: CUdeviceptr,
-) -> Result<[u64; N]> {
-    let mut values = [0u64; N];
-    let mut places = values.each_mut().map(|value| (&raw mut *value).cast::<c_void>());
-    // SAFETY: the callers ask only for attributes of up to 8 bytes, and the driver takes any address.
-    unsafe {
-        driver.cuPointerGetAttributes(
-            N as u32,
-            attributes.as_mut_ptr(),
-            places.as_mut_ptr(),
-            address,
-        )
-    }?;
-    Ok(values)
-}
 
 /// Whether the library does not know all that it touches.
 pub(super) fn is_foreign(data: &OperationData) -> bool {
@@ -96,7 +75,7 @@ impl Pointees {
         context.enter(|driver| {
             for (pointer, node) in first_nodes {
                 let [start, len, id, memory_type, is_managed, ordinal] =
-                    ask(driver, attributes, pointer)?;
+                    pointer_attributes(driver, attributes, pointer)?;
                 let is_on_device = memory_type == u64::from(CUmemorytype::CU_MEMORYTYPE_DEVICE.0)
                     && is_managed == 0;
                 let (addresses, device) =
@@ -119,7 +98,7 @@ impl Pointees {
     pub(crate) fn find_freed(&self, driver: &Driver) -> Result<Option<&Pointee>> {
         for pointee in &self.0 {
             let attributes = [Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID];
-            if ask(driver, attributes, pointee.pointer)? != [pointee.id] {
+            if pointer_attributes(driver, attributes, pointee.pointer)? != [pointee.id] {
                 return Ok(Some(pointee));
             }
         }
