@@ -12,8 +12,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cuda_graph::{sys::CUstreamCaptureMode, *};
-use cuda_suite::{OnDrop, PTX, Probe, eventually, run};
+use cuda_graph::{
+    sys::{CUstream_flags, CUstreamCaptureMode},
+    *,
+};
+use cuda_suite::{OnDrop, PTX, Probe, eventually, on_sim, run};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -196,6 +199,35 @@ fn what_is_kept_outlasts_what_the_library_attaches_however_the_capture_ends() {
                 Err(mpsc::RecvTimeoutError::Disconnected)
             );
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_capture_waits_for_the_module_that_an_idle_context_is_unloading_and_for_no_other() {
+    on_sim(Default::default(), |t, sim| {
+        let (state, flags) = (t.word(0)?, CUstream_flags::CU_STREAM_NON_BLOCKING.0);
+        let modules = [Module::from_ptx(&t.context, PTX)?, Module::from_ptx(&t.context, PTX)?];
+        // SAFETY: the place is valid.
+        let unseen = t.raw_handle(|driver, raw| unsafe { driver.cuStreamCreate(raw, flags) })?;
+        let (hold, is_held) = (sim.hold(unseen).unwrap(), AtomicBool::new(true));
+        let unloads = || sim.calls("cuModuleUnload");
+        drop(modules);
+        eventually("an unload waits for the stream", || unloads() == 1);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                thread::sleep(Duration::from_millis(200));
+                is_held.store(false, SeqCst);
+                drop(hold);
+            });
+            Graph::capture(&t.context, |capture| {
+                assert_eq!((is_held.load(SeqCst), unloads()), (false, 1));
+                Ok(capture.submit(t.kernels.fold(&state, 1))?)
+            })
+        })?;
+        eventually("the other is unloaded", || unloads() == 2);
+        // SAFETY: the stream is the test's.
+        t.raw(|driver| unsafe { driver.cuStreamDestroy(unseen) })?;
         Ok(())
     });
 }

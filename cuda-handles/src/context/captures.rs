@@ -10,6 +10,7 @@ use std::{
 };
 
 use cuda_sys::{CUstream, CUstreamCaptureStatus as Status, Driver};
+use scopeguard::guard;
 
 use crate::base::{
     error,
@@ -53,6 +54,8 @@ struct Turns {
     dropping: DropTurn,
     /// From when on the owners that are waiting go first.
     due: Option<Instant>,
+    /// The captures that are about to begin.
+    waiting: usize,
 }
 
 #[derive(Default)]
@@ -80,10 +83,13 @@ impl Captures {
             Arc::strong_count(&turns.dropping.0) > 1
                 || !is_nested && turns.due.is_some_and(|due| due <= Instant::now())
         };
-        let waited = self.dropped.wait_timeout_while(lock(&self.turns), PATIENCE, must_wait);
+        let mut turns = lock(&self.turns);
+        turns.waiting += 1;
+        let waited = self.dropped.wait_timeout_while(turns, PATIENCE, must_wait);
         let (mut turns, waited) = waited.unwrap_or_else(PoisonError::into_inner);
+        turns.waiting -= 1;
         if waited.timed_out() {
-            *turns = Turns { dropping: DropTurn::default(), due: Some(Instant::now() + RESPITE) };
+            (turns.dropping, turns.due) = (DropTurn::default(), Some(Instant::now() + RESPITE));
         }
         self.under_way.fetch_add(1, Ordering::Relaxed);
     }
@@ -102,6 +108,17 @@ impl Captures {
         // Holding our captures back would not end another library's.
         turns.due = turns.due.filter(|_| !is_foreign).or(Some(Instant::now() + GRACE));
         (was_free && !is_foreign && !self.any()).then(|| turns.dropping.clone())
+    }
+
+    /// Has new captures wait as for a drop, unless one is under way or is waiting already.
+    pub(super) fn keep_out(&self) -> Option<impl Drop> {
+        let turns = lock(&self.turns);
+        let turn = (turns.waiting == 0 && !self.any()).then(|| turns.dropping.clone())?;
+        Some(guard(turn, |turn| {
+            let _turns = lock(&self.turns);
+            drop(turn);
+            self.dropped.notify_all();
+        }))
     }
 
     pub(super) fn dropped(&self, is_any_left: bool) {

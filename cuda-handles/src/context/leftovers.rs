@@ -206,6 +206,14 @@ impl Context {
         let may_go_on = || occasion != Occasion::Idle || self.streams().are_idle();
         let count = lock(pile).len();
         for _ in (0..count).take_while(|_| may_go_on()) {
+            // Some tools wait for the whole context when a module is unloaded, which invalidates a capture.
+            let _captures_wait = match occasion {
+                Occasion::Idle => match self.captures().keep_out() {
+                    None => break,
+                    turn => turn,
+                },
+                _ => None,
+            };
             // Those that stall go first. In an idle context the others could wait only for another library's
             // work, which ours must not wait for too.
             let has_turn = |it: &Leftover| it.object.stalls_launches() == pause.is_some();
@@ -249,7 +257,6 @@ impl Watch for Releaser {
             pile => pile.measure(limit).then_some(Occasion::OverBudget),
         };
         let mut has_served = false;
-        // Some tools wait for the whole context when a module is unloaded, which invalidates a capture.
         let is_idle = context.streams().have_rested() && !context.has_captures();
         *drain = (is_idle || due.is_some())
             .then(|| drain.take().unwrap_or_else(|| work_in_flight(context)));
