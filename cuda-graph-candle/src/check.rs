@@ -115,9 +115,12 @@ pub(crate) fn checked_call<I: Tensors, O: Tensors>(
 
 #[cfg(test)]
 mod tests {
-    use std::sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+    use std::{
+        cell::RefCell,
+        sync::{
+            Arc,
+            atomic::{AtomicUsize, Ordering::Relaxed},
+        },
     };
 
     use candle_core::{DType, Device::Cpu};
@@ -129,7 +132,7 @@ mod tests {
 
     fn step(
         state: &[&Tensor],
-        closure: impl FnMut(&Tensor) -> Result<Tensor> + Send + 'static,
+        closure: impl Fn(&Tensor) -> Result<Tensor> + Send + 'static,
     ) -> Result<Unary> {
         Step::new(Cpu, state.iter().copied().cloned().collect(), Box::new(closure))
     }
@@ -194,10 +197,11 @@ mod tests {
     fn a_growing_cache_fails_the_warm_up_unless_that_is_unchecked() -> Result<()> {
         let x = Tensor::new(&[1f32], &Cpu)?;
         let growing = || {
-            let mut kept = x.clone();
+            let kept = RefCell::new(x.clone());
             step(&[], move |x| {
-                kept = Tensor::cat(&[&kept, x], 0)?;
-                Ok(kept.clone())
+                let all = Tensor::cat(&[&*kept.borrow(), x], 0)?;
+                kept.replace(all.clone());
+                Ok(all)
             })
         };
         let error = warm_up(&growing()?, &x, true).unwrap_err().to_string();

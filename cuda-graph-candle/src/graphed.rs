@@ -5,7 +5,7 @@ use std::fmt;
 use candle_core::{Device, Result, Tensor, bail};
 
 #[cfg(feature = "cuda")]
-use crate::cuda::{InTurns, Replays};
+use crate::cuda::Replays;
 use crate::{
     journal,
     step::Step,
@@ -16,13 +16,13 @@ use crate::{
 ///
 /// The first call with each shape and type of input warms the step up, captures it and optimizes the graph. Later
 /// calls copy their input in, launch, and copy the output out, without waiting for the device. They do not run the
-/// closure, so whatever it reads on the host is fixed by then. To find such values, the
-/// [first calls](GraphedBuilder::checked_calls) also run eagerly, and fail unless the replay gives the same bits.
+/// closure, so whatever it reads on the host is fixed by then. To find such values,
+/// [some calls](GraphedBuilder::checked_calls) also run eagerly, and fail unless the replay gives the same bits.
 ///
 /// ```
-/// # use candle_core::{DType, Tensor};
+/// # use candle_core::{DType, Device, Tensor};
 /// # use cuda_graph_candle::Graphed;
-/// # let device = cuda_graph_candle::device(0)?;
+/// # let device = Device::cuda_if_available(0)?;
 /// let total = Tensor::zeros(2, DType::F32, &device)?;
 /// let mut add = Graphed::builder(&device).state([total.clone()]).build(move |x: &Tensor| {
 ///     total.slice_set(&(&total + x)?, 0, 0)?;
@@ -35,9 +35,11 @@ use crate::{
 /// ```
 ///
 /// # Threads
-/// Steps on one device take turns, so each can be on a thread of its own. But a candle device has one stream, and a
-/// capture takes whatever is put on it. So while a call may be building, no other thread may use or drop that device's
-/// tensors by itself: its work would be recorded and not run. Give such a thread [a device](crate::device) of its own.
+/// Other threads can use the device while a step builds or runs. A call follows the work that any thread has queued on
+/// the device before, and all later work follows the call. So its input can come from any thread, and its output can go
+/// to any. The calls of all steps on one GPU take turns, so a build or a checked call holds up the others.
+///
+/// A capture takes only the calling thread's work, so the closure must not hand tensors to another thread.
 pub struct Graphed<I, O> {
     device: Device,
     runner: Runner<I, O>,
@@ -47,7 +49,7 @@ pub struct Graphed<I, O> {
 enum Runner<I, O> {
     Eager(Step<I, O>),
     #[cfg(feature = "cuda")]
-    Replayed(Box<InTurns<Replays<I, O>>>),
+    Replayed(Box<Replays<I, O>>),
 }
 
 /// What has happened in a [`Graphed`] since it was made.
@@ -66,7 +68,7 @@ pub struct Stats {
 }
 
 impl Graphed<(), ()> {
-    /// Begins a step on `device`, which comes from [`device`](crate::device).
+    /// Begins a step on `device`, such as that of `Device::new_cuda` or `Device::cuda_if_available`.
     pub fn builder(device: &Device) -> GraphedBuilder {
         let options = Options { checked_calls: 3, shapes: 64, bytes: 4 << 30 };
         GraphedBuilder { device: device.clone(), state: Vec::new(), options }
@@ -91,9 +93,7 @@ impl<I: Tensors, O: Tensors> Graphed<I, O> {
         let output = match &mut self.runner {
             Runner::Eager(step) => step.attempt(|undo| step.run_eagerly(input, undo)),
             #[cfg(feature = "cuda")]
-            Runner::Replayed(replays) => {
-                replays.in_turn(|gpu, replays| replays.run(gpu, input, &mut self.stats))
-            }
+            Runner::Replayed(replays) => replays.run(input, &mut self.stats),
         }?;
         self.stats.calls += 1;
         Ok(output)
@@ -111,7 +111,7 @@ impl<I: Tensors, O: Tensors> Graphed<I, O> {
         match &mut self.runner {
             Runner::Eager(_) => Ok(format!("the step runs eagerly on {:?}", self.device)),
             #[cfg(feature = "cuda")]
-            Runner::Replayed(replays) => replays.in_turn(|_, replays| replays.explain()),
+            Runner::Replayed(replays) => replays.explain(),
         }
     }
 }
@@ -154,10 +154,11 @@ impl GraphedBuilder {
         self
     }
 
-    /// How many calls of each new graph are compared with an eager run: 3 by default. Each waits for the device. A
-    /// value on the host that first changes after them is not noticed.
+    /// How many calls of each new graph are compared with an eager run: 3 by default. The first call after
+    /// eager code has advanced its [`KvCache`](crate::KvCache), as a prompt does, is compared too. Each waits for the
+    /// device.
     ///
-    /// Zero is for a step whose kernels are not reproducible to the bit.
+    /// Zero turns all these checks off. It is for a step whose kernels are not reproducible to the bit.
     pub fn checked_calls(mut self, calls: usize) -> Self {
         self.options.checked_calls = calls;
         self
@@ -172,18 +173,32 @@ impl GraphedBuilder {
 
     /// Takes the step, which owns or shares all tensors that it uses. It does not run yet.
     ///
+    /// A replay does not run it, so it cannot change what it has captured, such as a count of its calls:
+    ///
+    /// ```compile_fail,E0594
+    /// # use candle_core::{Device, Tensor};
+    /// let mut calls = 0;
+    /// cuda_graph_candle::Graphed::builder(&Device::Cpu).build(move |x: &Tensor| {
+    ///     calls += 1;
+    ///     if calls < 100 { x.relu() } else { x.neg() }
+    /// });
+    /// ```
+    ///
+    /// Do not give it a setting through a lock or an atomic either, which only the
+    /// [checked calls](Self::checked_calls) read. Pass that as an input tensor, or build another step.
+    ///
     /// # Errors
-    /// For a CUDA device that cannot be captured, such as that of `Device::new_cuda`, and for state that is on another
-    /// device or not contiguous.
+    /// For a CUDA device with a stream other than candle's per-thread ones, as that of `Device::new_cuda_with_stream`
+    /// has, and for state that is on another device or not contiguous.
     pub fn build<I: Tensors, O: Tensors>(
         self,
-        step: impl FnMut(&I) -> Result<O> + Send + 'static,
+        step: impl Fn(&I) -> Result<O> + Send + 'static,
     ) -> Result<Graphed<I, O>> {
         let step = Step::new(self.device.clone(), self.state, Box::new(step))?;
         let runner = match &self.device {
             #[cfg(feature = "cuda")]
             Device::Cuda(device) => {
-                Runner::Replayed(Box::new(InTurns::new(device, Replays::new(step, self.options))?))
+                Runner::Replayed(Box::new(Replays::new(device, step, self.options)?))
             }
             _ => Runner::Eager(step),
         };

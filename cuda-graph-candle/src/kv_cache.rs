@@ -28,9 +28,9 @@ const ROWS: usize = 2;
 /// [state](crate::GraphedBuilder::state).
 ///
 /// ```
-/// # use candle_core::{DType, Tensor};
+/// # use candle_core::{DType, Device, Tensor};
 /// # use cuda_graph_candle::KvCache;
-/// # let device = cuda_graph_candle::device(0)?;
+/// # let device = Device::cuda_if_available(0)?;
 /// let cache = KvCache::new(1, (1, 2, 4, 8), DType::F32, &device)?;
 /// let new = Tensor::ones((1, 2, 3, 8), DType::F32, &device)?;
 /// let positions = cache.advance(3)?;
@@ -49,6 +49,8 @@ struct Inner {
     /// Batch, heads, capacity and head size.
     dims: [usize; 4],
     len: AtomicUsize,
+    /// How often it has been advanced outside a step.
+    prompts: AtomicUsize,
     position: Tensor,
     /// The number of each row.
     rows: Tensor,
@@ -86,6 +88,7 @@ impl KvCache {
             layers: (0..layers).map(|_| Ok([zeros()?, zeros()?])).collect::<Result<_>>()?,
             dims,
             len: AtomicUsize::new(0),
+            prompts: AtomicUsize::new(0),
             position: Tensor::zeros(1, DType::U32, device)?,
             rows: Tensor::arange(0, dims[ROWS] as u32, device)?,
             mask_values: mask_values.to_device(device)?,
@@ -132,12 +135,15 @@ impl KvCache {
             self.0.len.fetch_add(tokens, Relaxed);
         }
         let cache = Arc::downgrade(&self.0);
-        journal::with(|journal| {
+        let noted = journal::with(|journal| {
             match journal.advances.iter_mut().find(|advance| advance.cache.ptr_eq(&cache)) {
                 Some(advance) => advance.tokens += tokens,
                 None => journal.advances.push(Advance { cache, tokens }),
             }
         });
+        if noted.is_none() {
+            self.0.prompts.fetch_add(1, Relaxed);
+        }
         Ok(Positions { cache: self, indices, targets })
     }
 
@@ -289,6 +295,13 @@ impl Advance {
         let Some(cache) = self.cache.upgrade() else { return Ok(Vec::new()) };
         let rows = cache.rows_from(cache.len.load(Relaxed).saturating_sub(self.tokens));
         [Ok(cache.position.clone())].into_iter().chain(rows).collect()
+    }
+
+    /// How often eager code has advanced these caches.
+    #[cfg(feature = "cuda")]
+    pub fn prompts(advances: &[Self]) -> usize {
+        let caches = advances.iter().filter_map(|advance| advance.cache.upgrade());
+        caches.map(|cache| cache.prompts.load(Relaxed)).sum()
     }
 
     /// Does the host's part of `advances` around a `launch` that does the device's.

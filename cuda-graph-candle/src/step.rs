@@ -10,7 +10,7 @@ use crate::{
     tensors::{self, Tensors, duplicate, overwrite},
 };
 
-type Closure<I, O> = Box<dyn FnMut(&I) -> Result<O> + Send>;
+type Closure<I, O> = Box<dyn Fn(&I) -> Result<O> + Send>;
 
 /// Nothing behind this crate's locks is left half changed by a panic.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -38,7 +38,7 @@ impl<I: Tensors, O: Tensors> Step<I, O> {
 
     /// Runs the closure. Returns what it did to caches, even if it then failed.
     pub fn call(&self, mode: Mode, input: &I) -> (Result<O>, Vec<Advance>) {
-        let (output, journal) = journal::keep(mode, || match &mut *lock(&self.closure) {
+        let (output, journal) = journal::keep(mode, || match &*lock(&self.closure) {
             Ok(closure) => closure(input),
             Err(refusal) => Err(Error::msg(refusal)),
         });

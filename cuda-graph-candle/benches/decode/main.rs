@@ -93,6 +93,22 @@ impl Rig {
         let mut step = self.step.borrow_mut();
         self.checked("our", decode(&self.first, &self.cache, |token| Ok(step.run(token)?))?)
     }
+
+    /// The median time of the call that follows an eager one.
+    fn behind_a_prompt(&self) -> Result<Duration> {
+        let mut times = Vec::new();
+        for _ in 0..ROUNDS {
+            self.cache.reset()?;
+            let token = self.model.next_token(&self.first, &self.cache)?;
+            self.device.synchronize()?;
+            let start = Instant::now();
+            let next = self.step.borrow_mut().run(&token)?.to_vec1::<u32>()?;
+            times.push(start.elapsed());
+            ensure!(next == self.expected[1..2], "the token is not the eager run's");
+        }
+        times.sort_unstable();
+        Ok(times[ROUNDS / 2])
+    }
 }
 
 /// The sides take turns at going first. The first tenth of the rounds is a warm-up.
@@ -170,7 +186,7 @@ fn run() -> Result<()> {
     if let Some(unknown) = names.iter().find(|name| !all.contains(&name.as_str())) {
         bail!("there is no benchmark `{unknown}`; there are {}", all.join(", "));
     }
-    let rig = Rig::new(cuda_graph_candle::device(0).context("benchmarks need a GPU")?)?;
+    let rig = Rig::new(Device::new_cuda(0).context("benchmarks need a GPU")?)?;
     let gpu = rig.device.as_cuda_device()?.cuda_stream().context().name()?;
     let first_round = rig.ours();
     if explains {
@@ -178,6 +194,8 @@ fn run() -> Result<()> {
     }
     let (eager, first_round) = (rig.eager.as_secs_f64() * 1e6, first_round? * TOKENS as u32);
     eprintln!("eager: {eager:.0} µs a token; our first round, with its build: {first_round:.2?}");
+
+    eprintln!("a checked call, as behind a prompt: {:.1?}", rig.behind_a_prompt()?);
 
     if !json {
         println!("{gpu}");

@@ -183,7 +183,7 @@ fn with_checkpoint(name: &str, options: &Options, dtype: DType, device: &Device)
 fn run() -> Result<()> {
     let args = std::env::args_os().skip(1).map(|arg| arg.to_string_lossy().into_owned());
     let Some(options) = Options::parse(args)? else { return show(&format!("{USAGE}\n")) };
-    let device = cuda_graph_candle::device(0)?;
+    let device = Device::cuda_if_available(0)?;
     let dtype = options.dtype.unwrap_or(device.bf16_default_to_f32());
     ensure!(
         device.is_cuda() || dtype != DType::BF16,

@@ -6,7 +6,10 @@ use std::{
     sync::{Arc, Mutex, Weak},
 };
 
-use candle_core::{CudaDevice, Error, Result, Tensor, bail};
+use candle_core::{
+    CudaDevice, Error, Result, Tensor, bail,
+    cuda::cudarc::driver::sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_INVALIDATED,
+};
 use cuda_graph::{CaptureOptions, ErrorKind, NotImported, Owner, Replay};
 
 use super::gpu::Gpu;
@@ -31,23 +34,33 @@ pub(super) struct Built<I, O> {
     pub ports: Arc<Ports<I, O>>,
     pub advances: Vec<Advance>,
     pub checks_left: Cell<usize>,
+    /// The [prompts](Advance::prompts) that its caches had had at the latest check.
+    pub checked_prompts: Cell<usize>,
 }
 
 /// Queues the step's work for a capture.
 ///
-/// It owns no tensor, since a replay's owners are dropped on a thread that takes no turns. Launches need none of them
-/// kept: candle frees a tensor on the stream, behind the launches that use it.
+/// It owns no tensor, so that those go as soon as the step does. Launches need none of them kept: candle frees a
+/// tensor on a stream that waits for the launches before.
 struct Recorder<I, O> {
     step: Weak<Step<I, O>>,
     ports: Weak<Ports<I, O>>,
     /// That of the latest recording.
-    outcome: Mutex<Option<Result<Vec<Advance>>>>,
+    outcome: Mutex<Option<Outcome>>,
+}
+
+enum Outcome {
+    Recorded(Vec<Advance>),
+    /// The step cannot be replayed.
+    Refused(Error),
+    /// The driver has ended the capture for a call that may have been another thread's.
+    Spoiled,
 }
 
 impl<I: Tensors, O: Tensors> Recorder<I, O> {
-    fn record(&self, device: &CudaDevice) -> Result<Vec<Advance>> {
+    fn record(&self, device: &CudaDevice) -> Outcome {
         let (Some(step), Some(ports)) = (self.step.upgrade(), self.ports.upgrade()) else {
-            bail!("it has been dropped");
+            return Outcome::Refused(Error::msg("it has been dropped"));
         };
         let _uploads = device.enable_cuda_graph_htod_cache();
         let (output, advances) = step.call(Mode::Recording, &ports.input);
@@ -60,18 +73,31 @@ impl<I: Tensors, O: Tensors> Recorder<I, O> {
             pairs.try_for_each(|(port, tensor)| overwrite(port, tensor))
         });
         // A capture refuses to free what was allocated before it.
-        if Gpu::take_drop_error(device) {
-            bail!("{REPLACES}. {KEPT_TENSORS}");
+        let has_dropped = Gpu::take_drop_error(device);
+        let status = device.cuda_stream().capture_status();
+        match copied {
+            Err(error) if says(&error, &WAITS) => Outcome::Refused(diagnose(error)),
+            _ if status == Ok(CU_STREAM_CAPTURE_STATUS_INVALIDATED) => Outcome::Spoiled,
+            _ if has_dropped => Outcome::Refused(Error::msg(format!("{REPLACES}. {KEPT_TENSORS}"))),
+            Err(error) => Outcome::Refused(diagnose(error)),
+            Ok(()) => Outcome::Recorded(advances),
         }
-        copied.map(|()| advances).map_err(diagnose)
     }
 }
 
-/// For an error of a step in a capture, which it did not have in its warm-up. candle's errors are only text.
-fn diagnose(error: Error) -> Error {
+/// What the error says of a step that waits for the device in a capture.
+const WAITS: [&str; 2] = ["host/device copies are not", "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED"];
+
+/// candle's errors are only text.
+fn says(error: &Error, phrases: &[&str]) -> bool {
     let text = error.to_string();
-    let says = |phrases: &[&str]| phrases.iter().any(|phrase| text.contains(phrase));
-    let cause = if says(&["host/device copies are not", "CUDA_ERROR_STREAM_CAPTURE"]) {
+    phrases.iter().any(|phrase| text.contains(phrase))
+}
+
+/// For an error of a step in a capture, which it did not have in its warm-up.
+fn diagnose(error: Error) -> Error {
+    let says = |phrases: &[&str]| says(&error, phrases);
+    let cause = if says(&WAITS) {
         "it reads a tensor on the host or waits for the device, as `to_scalar`, `to_vec1`, `to_device`, printing \
          and `synchronize` do; return the tensor from the step, and read it after `run`"
             .into()
@@ -90,6 +116,7 @@ fn diagnose(error: Error) -> Error {
     } else {
         return error;
     };
+    let text = error.to_string();
     Error::Msg(format!("{cause} (candle says: {})", text.lines().next().unwrap_or_default()))
 }
 
@@ -132,12 +159,16 @@ pub(super) fn build<I: Tensors, O: Tensors>(
         error
     };
     let (replay, advances) = match (replay, outcome) {
-        (_, Some(Err(error))) => return Err(refuse(error.to_string())),
+        (_, Some(Outcome::Refused(error))) => return Err(refuse(error.to_string())),
+        (_, Some(Outcome::Spoiled)) => bail!(
+            "cannot capture the step: the step or another thread has meanwhile used CUDA's legacy default stream or \
+             waited for the whole GPU, as the drop of a device does; keep such work out of the way, and call `run` again"
+        ),
         (Err(error), _) if error.kind() == ErrorKind::Unowned => {
             return Err(refuse(format!("{REPLACES}. {KEPT_TENSORS} ({error})")));
         }
         (Err(error), _) => return Err(Error::wrap(error)),
-        (Ok(replay), Some(Ok(advances))) => (replay, advances),
+        (Ok(replay), Some(Outcome::Recorded(advances))) => (replay, advances),
         (Ok(_), None) => unreachable!("a build records each block"),
     };
     for block in replay.blocks() {
@@ -145,7 +176,8 @@ pub(super) fn build<I: Tensors, O: Tensors>(
             return Err(refuse(format!("two recordings of it differ ({difference}); {BAKED_IN}")));
         }
     }
-    Ok((replay, Built { ports, advances, checks_left: Cell::new(checked_calls) }))
+    let (checks_left, checked_prompts) = (Cell::new(checked_calls), Cell::new(0));
+    Ok((replay, Built { ports, advances, checks_left, checked_prompts }))
 }
 
 /// `port_bytes` count against the cache's budget.
@@ -156,22 +188,22 @@ fn capture<I: Tensors, O: Tensors>(
 ) -> cuda_graph::Result<Replay> {
     let (device, catalog) = (gpu.device.clone(), gpu.catalog.clone());
     let ports = Arc::new(());
-    let mut plan = Replay::builder(gpu.stream.context());
+    let mut plan = Replay::builder(gpu.default_stream.context());
     plan.capture_with(
         "step",
-        CaptureOptions::new().on(&gpu.stream).allow_empty(),
+        CaptureOptions::new().on(&gpu.thread_stream()?).allow_empty(),
         move |capture, _| {
             let queue = |work: &mut cuda_graph::Foreign| {
                 work.kernels(&catalog).keep(device.clone());
                 work.keep(Owner::with_bytes(ports.clone(), port_bytes));
                 let outcome = recorder.record(&device);
-                let failure = outcome.as_ref().err().map(Error::to_string);
+                let is_recorded = matches!(outcome, Outcome::Recorded(_));
                 *lock(&recorder.outcome) = Some(outcome);
-                failure.map_or(Ok(()), |failure| Err(failure.into()))
+                if is_recorded { Ok(()) } else { Err("the step was not recorded".into()) }
             };
             // SAFETY: the work is that of safe calls of candle, whose modules and handles are kept with the device.
-            // `Replays` checks before each launch that the tensors still exist, and launches on the stream on which
-            // candle frees them. Other steps wait their turn, so nothing else adds to the capture.
+            // `Replays` checks around each launch that the tensors still exist, and launches on the default stream,
+            // for which candle's frees wait. The captured stream is this thread's, so nothing else adds to it.
             unsafe { capture.foreign(queue) }?;
             Ok(())
         },

@@ -1,73 +1,95 @@
-//! A candle device as `cuda-graph` sees it, and the turns that its steps take.
+//! A candle device as `cuda-graph` sees it, and the turns that the steps of a GPU take.
+//!
+//! candle gives each thread a stream of its own, so a capture takes no other thread's work. Those streams all wait for
+//! the default stream, and it waits for them. Graphs are launched there.
 #![allow(unsafe_code)]
 
-use std::{
-    cell::Cell,
-    sync::{Arc, Mutex, Weak},
-};
+use std::sync::{Arc, Mutex, Weak};
 
-use candle_core::{CudaDevice, Device, Error, Result, bail};
-use cuda_graph::{Context, Custody::Borrowed, KernelCatalog, Stream};
+use candle_core::{CudaDevice, Error, Result, bail};
+use cuda_graph::{
+    Context,
+    Custody::Borrowed,
+    Event, HostCall, KernelCatalog, Stream,
+    sys::{CU_STREAM_LEGACY, CU_STREAM_PER_THREAD},
+};
 
 use super::catalog;
 use crate::step::lock;
 
-/// The default, legacy and per-thread streams have the handles up to this.
-const LAST_BUILT_IN_STREAM: usize = 2;
-
-pub(crate) fn open(ordinal: usize) -> Result<Device> {
-    let device = Device::new_cuda_with_stream(ordinal)
-        .map_err(|error| error.context(format!("cannot open GPU {ordinal}")))?;
-    // SAFETY: the device is new and has no tensors. candle allocates, uses and frees them on its one stream, and the
-    // replays are launched there too.
-    unsafe { device.as_cuda_device()?.disable_event_tracking() };
-    Ok(device)
-}
-
 /// What the steps of one candle device share.
-pub(crate) struct Gpu {
+pub(super) struct Gpu {
     /// It owns the modules and the cuBLAS handle that graphs use.
     pub device: Arc<CudaDevice>,
-    pub stream: Stream,
+    pub default_stream: Stream,
     pub catalog: KernelCatalog,
-    /// Held to put work on the stream, which another step could be capturing.
-    turn: Mutex<()>,
+    barrier: Event,
+    /// Held to use the default stream, which would spoil another step's capture. All devices of a GPU have the same.
+    turn: Arc<Mutex<()>>,
 }
 
 static GPUS: Mutex<Vec<Weak<Gpu>>> = Mutex::new(Vec::new());
 
-impl Gpu {
-    fn of(device: &CudaDevice) -> Result<Arc<Self>> {
-        let theirs = device.cuda_stream();
-        let raw = theirs.cu_stream();
-        let defect = match raw.addr() {
-            ..=LAST_BUILT_IN_STREAM => Some("has no stream of its own"),
-            _ => device.is_event_tracking().then_some("has cudarc's event tracking on"),
-        };
-        if let Some(defect) = defect {
-            bail!(
-                "cannot capture the work of {device:?}, which {defect}; open the device with \
-                 `cuda_graph_candle::device`, and load the model on that"
-            );
-        }
+fn expect_capturable(device: &CudaDevice) -> Result<()> {
+    let stream = device.cuda_stream();
+    if stream.cu_stream().cast() != CU_STREAM_PER_THREAD {
+        bail!(
+            "cannot replay a step on {device:?}, whose threads share one stream, so that a capture would take the work \
+             of them all; open a device with `Device::new_cuda`, and load the model on that"
+        );
+    }
+    if stream.context().is_managing_stream_synchronization() {
+        bail!(
+            "cannot replay a step on {device:?}, whose cudarc context has a second stream, and so orders tensors by \
+             events that a graph does not record; make that stream from a `CudaContext` of its own"
+        );
+    }
+    Ok(())
+}
 
+/// A thread that ends with work queued on its stream needs the driver's thread for callbacks, and deadlocks if it has
+/// to start that.
+fn start_callback_thread(context: &Context) -> cuda_graph::Result<()> {
+    let stream = Stream::non_blocking(context)?;
+    stream.submit(HostCall::new(|_| Ok(())))?;
+    stream.synchronize()
+}
+
+impl Gpu {
+    pub fn of(device: &CudaDevice) -> Result<Arc<Self>> {
+        expect_capturable(device)?;
+        let ordinal = |device: &CudaDevice| device.cuda_stream().context().ordinal();
         let mut gpus = lock(&GPUS);
         gpus.retain(|gpu| gpu.strong_count() > 0);
-        let mut known = gpus.iter().filter_map(Weak::upgrade);
-        if let Some(gpu) = known.find(|gpu| gpu.device.id() == device.id()) {
+        let known = || gpus.iter().filter_map(Weak::upgrade);
+        if let Some(gpu) = known().find(|gpu| gpu.device.id() == device.id()) {
             return Ok(gpu);
         }
-        let context = Context::new(theirs.context().ordinal()).map_err(Error::wrap)?;
-        // SAFETY: candle's streams belong to the device's primary context, and the owner keeps this one alive.
-        let stream = unsafe { Stream::from_raw(&context, raw.cast(), Borrowed(theirs)) };
-        let gpu = Arc::new(Self {
-            device: Arc::new(device.clone()),
-            stream: stream.map_err(Error::wrap)?,
-            catalog: catalog::of(device),
-            turn: Mutex::new(()),
-        });
+        let sibling = known().find(|gpu| ordinal(&gpu.device) == ordinal(device));
+        let open = || {
+            let context = Context::new(ordinal(device))?;
+            start_callback_thread(&context)?;
+            Ok::<_, cuda_graph::Error>(Arc::new(Self {
+                device: Arc::new(device.clone()),
+                // SAFETY: every context has this stream.
+                default_stream: unsafe {
+                    Stream::from_raw(&context, CU_STREAM_LEGACY, Borrowed(()))
+                }?,
+                catalog: catalog::of(device),
+                barrier: Event::new(&context)?,
+                turn: sibling.map(|gpu| gpu.turn.clone()).unwrap_or_default(),
+            }))
+        };
+        let gpu = open().map_err(Error::wrap)?;
         gpus.push(Arc::downgrade(&gpu));
         Ok(gpu)
+    }
+
+    /// The one on which candle puts this thread's work.
+    pub fn thread_stream(&self) -> cuda_graph::Result<Stream> {
+        let context = self.default_stream.context();
+        // SAFETY: every context has this stream, and candle's is the same primary one.
+        unsafe { Stream::from_raw(context, CU_STREAM_PER_THREAD, Borrowed(())) }
     }
 
     /// cudarc keeps the error of a failed drop, and fails its next call with it. Returns whether it had one.
@@ -75,42 +97,14 @@ impl Gpu {
         device.cuda_stream().context().check_err().is_err()
     }
 
-    /// A thread that has a turn takes no other. It gets here again when a closure owns a `Graphed` and drops it.
-    fn in_turn<T>(&self, work: impl FnOnce() -> T) -> T {
-        thread_local! {
-            static HAS_TURN: Cell<bool> = const { Cell::new(false) };
-        }
-        struct End;
-        impl Drop for End {
-            fn drop(&mut self) {
-                HAS_TURN.set(false);
-            }
-        }
-        let _turn = (!HAS_TURN.replace(true)).then(|| (End, lock(&self.turn)));
-        work()
-    }
-}
-
-/// A value with tensors, which is used and dropped only while no other step has their device.
-pub(crate) struct InTurns<T> {
-    gpu: Arc<Gpu>,
-    /// Taken by the drop.
-    value: Option<T>,
-}
-
-impl<T> InTurns<T> {
-    pub fn new(device: &CudaDevice, value: T) -> Result<Self> {
-        Ok(Self { gpu: Gpu::of(device)?, value: Some(value) })
-    }
-
-    pub fn in_turn<R>(&mut self, work: impl FnOnce(&Gpu, &mut T) -> R) -> R {
-        let value = self.value.as_mut().expect("only the drop takes the value");
-        self.gpu.in_turn(|| work(&self.gpu, value))
-    }
-}
-
-impl<T> Drop for InTurns<T> {
-    fn drop(&mut self) {
-        self.gpu.in_turn(|| self.value = None);
+    /// What `work` queues runs behind all that any thread has queued before, and ahead of all that any queues later.
+    /// So a step's tensors can come from another thread, and be read or dropped on a third.
+    pub fn in_turn<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        expect_capturable(&self.device)?;
+        let _turn = lock(&self.turn);
+        let barrier = || self.default_stream.record(&self.barrier).map_err(Error::wrap);
+        barrier()?;
+        let (outcome, after) = (work(), barrier());
+        outcome.and_then(|value| after.map(|()| value))
     }
 }

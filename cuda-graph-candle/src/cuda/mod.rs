@@ -6,8 +6,4 @@ mod copy;
 mod gpu;
 mod replays;
 
-pub(crate) use self::{
-    copy::CopyIntegers,
-    gpu::{InTurns, open},
-    replays::Replays,
-};
+pub(crate) use self::{copy::CopyIntegers, replays::Replays};

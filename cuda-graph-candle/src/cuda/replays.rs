@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{Error, Result};
+use candle_core::{CudaDevice, Error, Result, bail};
 use cuda_graph::{CacheBudget, ErrorKind, Replay, ReplayCache};
 
 use super::{
@@ -18,6 +18,7 @@ use crate::{
 };
 
 pub(crate) struct Replays<I, O> {
+    gpu: Arc<Gpu>,
     cache: ReplayCache<Signature, Built<I, O>>,
     step: Arc<Step<I, O>>,
     checked_calls: usize,
@@ -25,14 +26,15 @@ pub(crate) struct Replays<I, O> {
 }
 
 impl<I: Tensors, O: Tensors> Replays<I, O> {
-    pub fn new(step: Step<I, O>, Options { checked_calls, shapes, bytes }: Options) -> Self {
+    pub fn new(device: &CudaDevice, step: Step<I, O>, options: Options) -> Result<Self> {
+        let Options { checked_calls, shapes, bytes } = options;
         let cache = ReplayCache::new(CacheBudget { replays: shapes, bytes });
-        Self { cache, step: Arc::new(step), checked_calls, latest: None }
+        Ok(Self { gpu: Gpu::of(device)?, cache, step: Arc::new(step), checked_calls, latest: None })
     }
 
-    pub fn run(&mut self, gpu: &Gpu, input: &I, stats: &mut Stats) -> Result<O> {
-        let signature = Signature::of(input);
-        let output = self.run_as(&signature, gpu, input, stats);
+    pub fn run(&mut self, input: &I, stats: &mut Stats) -> Result<O> {
+        let (gpu, signature) = (self.gpu.clone(), Signature::of(input));
+        let output = gpu.in_turn(|| self.run_as(&signature, &gpu, input, stats));
         self.latest = Some(signature);
         if output.is_err() && self.step.is_refused() {
             // Each later call then comes to the warm-up, which gives the refusal again.
@@ -66,9 +68,24 @@ impl<I: Tensors, O: Tensors> Replays<I, O> {
             self.cache.remove(key);
             return self.run_as(key, gpu, input, stats);
         }
-        if built.checks_left.get() == 0 {
+        // A server changes its settings between requests, each of which begins with a prompt.
+        let prompts = Advance::prompts(&built.advances);
+        let has_new_prompt = self.checked_calls > 0 && prompts != built.checked_prompts.get();
+        if built.checks_left.get() == 0 && !has_new_prompt {
             launch(gpu, replay, built, input)?;
-            return built.ports.output.map_tensors(duplicate);
+            let output = built.ports.output.map_tensors(duplicate);
+            if has_its_tensors(replay)? {
+                return output;
+            }
+            // Another thread has dropped one just now, and perhaps ahead of the launch.
+            built.advances.iter().try_for_each(Advance::undo)?;
+            if !step.state.is_empty() {
+                bail!(
+                    "another thread has dropped a tensor of the step during this call, so its declared state may be \
+                     wrong; set that again, and replace tensors only between calls"
+                );
+            }
+            return self.run_as(key, gpu, input, stats);
         }
 
         let output = check::checked_call(step, input, |undo| {
@@ -79,7 +96,8 @@ impl<I: Tensors, O: Tensors> Replays<I, O> {
             undo.advances.extend_from_slice(&built.advances);
             built.ports.output.map_tensors(duplicate)
         })?;
-        built.checks_left.set(built.checks_left.get() - 1);
+        built.checks_left.set(built.checks_left.get().saturating_sub(1));
+        built.checked_prompts.set(prompts);
         stats.checked_calls += 1;
         Ok(output)
     }
@@ -95,6 +113,14 @@ impl<I: Tensors, O: Tensors> Replays<I, O> {
             Some(reason) => format!("runs as it was captured: {reason}"),
         };
         Ok(format!("the step for {signature} {how}\n{}", replay.explain().map_err(Error::wrap)?))
+    }
+}
+
+impl<I, O> Drop for Replays<I, O> {
+    /// cudarc frees a tensor in whatever context is current, and this thread may have none.
+    fn drop(&mut self) {
+        let stream = self.gpu.device.cuda_stream();
+        stream.context().record_err(stream.context().bind_to_thread());
     }
 }
 
@@ -115,6 +141,6 @@ fn launch<I: Tensors, O>(
     Advance::replay(&built.advances, || {
         let mut pairs = flatten(&built.ports.input).into_iter().zip(flatten(input));
         pairs.try_for_each(|(port, tensor)| overwrite(port, tensor))?;
-        replay.launch(&gpu.stream).map_err(Error::wrap)
+        replay.launch(&gpu.default_stream).map_err(Error::wrap)
     })
 }

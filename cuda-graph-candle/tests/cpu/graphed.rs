@@ -1,5 +1,7 @@
 //! A step that runs eagerly behaves as a replayed one does.
 
+use std::cell::RefCell;
+
 use candle_core::{DType, Device::Cpu, Result, Tensor, bail};
 use cuda_graph_candle::{Graphed, KvCache};
 
@@ -72,8 +74,8 @@ fn a_step_cannot_use_a_caches_length_on_the_host() -> Result<()> {
 
 #[test]
 fn steps_do_not_nest() -> Result<()> {
-    let mut inner = Graphed::builder(&Cpu).build(Tensor::neg)?;
-    let mut outer = Graphed::builder(&Cpu).build(move |x| inner.run(x))?;
+    let inner = RefCell::new(Graphed::builder(&Cpu).build(Tensor::neg)?);
+    let mut outer = Graphed::builder(&Cpu).build(move |x| inner.borrow_mut().run(x))?;
     assert_fails(outer.run(&Tensor::new(1f32, &Cpu)?), &["within the step of another"]);
     Ok(())
 }

@@ -8,6 +8,7 @@ mod custom;
 mod models;
 mod refusals;
 mod tensors;
+mod threads;
 
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
@@ -16,7 +17,7 @@ use candle_core::{Device, Result, Tensor};
 /// Tests take turns on one device, which then loads each of candle's modules once.
 fn gpu() -> MutexGuard<'static, Device> {
     static DEVICE: LazyLock<Mutex<Device>> =
-        LazyLock::new(|| Mutex::new(cuda_graph_candle::device(0).expect("these tests need a GPU")));
+        LazyLock::new(|| Mutex::new(Device::new_cuda(0).expect("these tests need a GPU")));
     DEVICE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

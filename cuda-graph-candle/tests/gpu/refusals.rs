@@ -1,11 +1,14 @@
 //! Steps that cannot be replayed get errors with the cause and the remedy, and leave the device usable.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+use std::{
+    cell::{Cell, RefCell},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor, cuda::WrapErr};
 use cuda_graph_candle::{Graphed, KvCache};
 
 use crate::{assert_fails, floats, gpu};
@@ -14,7 +17,7 @@ use crate::{assert_fails, floats, gpu};
 #[track_caller]
 fn assert_refused(
     checked_calls: usize,
-    step: impl FnMut(&Tensor) -> Result<Tensor> + Send + 'static,
+    step: impl Fn(&Tensor) -> Result<Tensor> + Send + 'static,
     phrases: &[&str],
 ) -> Result<()> {
     let device = gpu();
@@ -64,13 +67,40 @@ fn a_scalar_that_the_host_changes_between_calls_is_an_error() -> Result<()> {
 }
 
 #[test]
+fn what_the_host_changes_for_a_later_prompt_is_an_error_at_its_first_step() -> Result<()> {
+    let device = gpu();
+    let x = Tensor::new(&[1f32], &device)?;
+    let adapters = [Tensor::new(&[2f32], &device)?, Tensor::new(&[3f32], &device)?];
+    for (factor, adapter) in [(5., &adapters[0]), (1., &adapters[1])] {
+        let cache = KvCache::new(1, (1, 1, 16, 2), DType::F32, &device)?;
+        let settings = Arc::new(Mutex::new((1., adapters[0].clone())));
+        let kept = (cache.clone(), settings.clone());
+        let mut step = Graphed::builder(&device).build(move |x: &Tensor| {
+            kept.0.advance(1)?;
+            let (factor, adapter) = &*kept.1.lock().unwrap();
+            (x * adapter)? * *factor
+        })?;
+        let prompt = || cache.reset().and_then(|()| cache.advance(2).map(drop));
+        for checked_calls in [3, 4, 5] {
+            prompt()?;
+            for _ in 0..10 {
+                assert_eq!(floats(&step.run(&x)?)?, [2.]);
+            }
+            assert_eq!(step.stats().checked_calls, checked_calls);
+        }
+        *settings.lock().unwrap() = (factor, adapter.clone());
+        prompt()?;
+        assert_fails(step.run(&x), &["output 0", "baked in"]);
+        assert_eq!(cache.len(), 2);
+    }
+    Ok(())
+}
+
+#[test]
 fn a_counter_within_the_step_is_an_error_with_and_without_checks() -> Result<()> {
     for (checked_calls, found_by) in [(3, "two eager runs"), (0, "two recordings")] {
-        let mut count = 1.;
-        let step = move |x: &Tensor| {
-            count += 1.;
-            x * count
-        };
+        let count = Cell::new(2.);
+        let step = move |x: &Tensor| x * count.replace(count.get() + 1.);
         assert_refused(checked_calls, step, &[found_by, "baked in"])?;
     }
     Ok(())
@@ -87,17 +117,16 @@ fn reading_on_the_host_is_an_error() -> Result<()> {
     assert_refused(3, step, &["reads a tensor on the host", "after `run`"])?;
     assert_refused(
         3,
-        |x| x.device().synchronize().and_then(|()| x.neg()),
+        |x| x.neg().and_then(|y| x.device().synchronize().and_then(|()| y.neg())),
         &["waits for the device"],
     )
 }
 
 #[test]
 fn an_upload_that_changes_or_is_large_is_an_error() -> Result<()> {
-    let mut position = 0.25f32;
+    let position = Cell::new(1.25f32);
     let step = move |x: &Tensor| {
-        position += 1.;
-        x.broadcast_add(&Tensor::new(position, x.device())?)
+        x.broadcast_add(&Tensor::new(position.replace(position.get() + 1.), x.device())?)
     };
     assert_refused(0, step, &["differs from run to run", "as an input"])?;
     assert_refused(3, |x| Tensor::new(&[1f32; 2048], x.device()), &["4 KiB", "before the step"])
@@ -106,15 +135,16 @@ fn an_upload_that_changes_or_is_large_is_an_error() -> Result<()> {
 #[test]
 fn replacing_a_kept_tensor_is_an_error_with_and_without_checks() -> Result<()> {
     for checked_calls in [3, 0] {
-        let mut kept: Option<Tensor> = None;
+        let kept = RefCell::new(None::<Tensor>);
         let grows = move |x: &Tensor| {
+            let mut kept = kept.borrow_mut();
             let all = kept.as_ref().map_or_else(|| x.neg(), |kept| Tensor::cat(&[kept, x], 0))?;
             Ok(kept.insert(all).clone())
         };
         assert_refused(checked_calls, grows, &["`cat`", "KvCache"])?;
 
-        let mut last = None;
-        let keeps = move |x: &Tensor| Ok(last.insert(x.neg()?).clone());
+        let last = RefCell::new(None);
+        let keeps = move |x: &Tensor| Ok(last.borrow_mut().insert(x.neg()?).clone());
         assert_refused(checked_calls, keeps, &["keeps a tensor that it has made", "in place"])?;
     }
     Ok(())
@@ -123,15 +153,13 @@ fn replacing_a_kept_tensor_is_an_error_with_and_without_checks() -> Result<()> {
 #[test]
 fn a_device_that_cannot_be_captured_is_an_error() -> Result<()> {
     let _turn = gpu();
-    for (device, cause) in [
-        (Device::new_cuda(0)?, "no stream of its own"),
-        (Device::new_cuda_with_stream(0)?, "event tracking"),
-    ] {
-        assert_fails(
-            Graphed::builder(&device).build(Tensor::neg),
-            &[cause, "cuda_graph_candle::device"],
-        );
-    }
+    let shared = Graphed::builder(&Device::new_cuda_with_stream(0)?).build(Tensor::neg);
+    assert_fails(shared, &["share one stream", "`Device::new_cuda`"]);
+
+    let device = Device::new_cuda(0)?;
+    let mut negate = Graphed::builder(&device).build(Tensor::neg)?;
+    let _second = device.as_cuda_device()?.cuda_stream().fork().w()?;
+    assert_fails(negate.run(&Tensor::new(1f32, &device)?), &["second stream", "of its own"]);
     Ok(())
 }
 

@@ -1,9 +1,6 @@
 //! Inputs, outputs and state, and tensors that go away between calls.
 
-use std::{
-    sync::{Arc, Mutex},
-    thread,
-};
+use std::sync::{Arc, Mutex};
 
 use candle_core::{DType, Result, Tensor};
 use cuda_graph_candle::{Graphed, KvCache};
@@ -97,39 +94,5 @@ fn a_cache_that_is_replaced_between_calls_gets_a_new_graph() -> Result<()> {
         *cache.lock().unwrap() = new_cache()?;
     }
     assert_eq!(step.stats().builds, 2);
-    Ok(())
-}
-
-#[test]
-fn a_step_with_a_constant_outlives_the_thread_that_built_it() -> Result<()> {
-    let device = gpu();
-    let x = Tensor::new(&[1f32, 2.], &device)?;
-    let mut step = Graphed::builder(&device)
-        .build(|x: &Tensor| x + Tensor::new(&[10f32, 20.], x.device())?)?;
-    thread::scope(|scope| {
-        scope.spawn(|| (0..5).try_for_each(|_| step.run(&x).map(drop))).join().unwrap()
-    })?;
-    assert_eq!(floats(&step.run(&x)?)?, [11., 22.]);
-    assert_eq!(step.stats().builds, 2);
-    Ok(())
-}
-
-#[test]
-fn steps_on_two_threads_take_turns_with_one_device() -> Result<()> {
-    let device = gpu();
-    let inputs =
-        (1..=12).map(|len| Tensor::full(1f32, len, &device)).collect::<Result<Vec<_>>>()?;
-    let scale = |factor: f64| {
-        let mut step =
-            Graphed::builder(&device).build(move |x: &Tensor| (x * factor)?.sum_all())?;
-        inputs.iter().map(|x| step.run(x)).collect::<Result<Vec<_>>>()
-    };
-    let sums = thread::scope(|scope| {
-        [2., 3.].map(|factor| scope.spawn(move || scale(factor))).map(|it| it.join().unwrap())
-    });
-    for (factor, sums) in [2., 3.].into_iter().zip(sums) {
-        let expected = Vec::from_iter((1..=12u8).map(|len| factor * f32::from(len)));
-        assert_eq!(floats(&Tensor::stack(&sums?, 0)?)?, expected);
-    }
     Ok(())
 }
