@@ -40,8 +40,8 @@ fi
 export RUST_TEST_THREADS=1
 if [ "$command" = sanitize ]; then
   # Tests provoke driver errors on purpose, so only memory errors count. The full-size model is too slow here,
-  # and the other test launches on freed memory on purpose.
-  [ $# -gt 0 ] || set -- --skip=full_size --skip=dropped_just_ahead
+  # and the tool can deadlock when a thread ends while another is in the driver.
+  [ $# -gt 0 ] || set -- --skip=full_size --skip=threads::
   compute-sanitizer --error-exitcode 1 --target-processes application-only --report-api-errors no "$program" "$@"
 else
   "$program" "$@"

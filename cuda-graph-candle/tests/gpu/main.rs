@@ -10,15 +10,41 @@ mod refusals;
 mod tensors;
 mod threads;
 
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::{
+    ops::Deref,
+    sync::{LazyLock, Mutex, MutexGuard, PoisonError},
+    thread,
+};
 
 use candle_core::{Device, Result, Tensor};
 
 /// Tests take turns on one device, which then loads each of candle's modules once.
-fn gpu() -> MutexGuard<'static, Device> {
+fn gpu() -> Turn {
     static DEVICE: LazyLock<Mutex<Device>> =
         LazyLock::new(|| Mutex::new(Device::new_cuda(0).expect("these tests need a GPU")));
-    DEVICE.lock().unwrap_or_else(PoisonError::into_inner)
+    Turn(DEVICE.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+struct Turn(MutexGuard<'static, Device>);
+
+impl Deref for Turn {
+    type Target = Device;
+
+    fn deref(&self) -> &Device {
+        &self.0
+    }
+}
+
+impl Drop for Turn {
+    /// compute-sanitizer can deadlock if the test's thread ends while the cleanup thread is in the driver.
+    fn drop(&mut self) {
+        if !thread::panicking() {
+            self.synchronize().unwrap();
+            cuda_graph::flush().unwrap();
+            cuda_graph::Context::new(0).unwrap().trim().unwrap();
+            cuda_graph::flush().unwrap();
+        }
+    }
 }
 
 fn floats(tensor: &Tensor) -> Result<Vec<f32>> {
