@@ -9,6 +9,7 @@
 //! one node until the program is expanded.
 
 mod block;
+mod decision;
 mod emit;
 mod emitted;
 mod expand;
@@ -22,11 +23,12 @@ mod work;
 pub use self::import::NotImported;
 pub(crate) use self::{
     block::{Asked, Block, Body, Imported, Outline, Record},
+    decision::{Decision, Outcomes, ScalarType, Term},
     emit::Emitter,
     emitted::{Emitted, with_twin},
     expand::Expanded,
     explain::explain,
-    helper::{HelperKernels, Operands},
+    helper::{CANCEL, HelperKernels, Operands},
     overlap::Overlap,
     work::{Named, Task, Work, may_use_variable},
 };

@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     base::{budget::Budget, error::invalid, id::GraphId},
+    compile::CANCEL,
     device::context::Context,
     exec::InstantiateOptions,
     graph::Graph,
@@ -164,6 +165,14 @@ impl ReplayBuilder {
         self
     }
 
+    /// Gives the replay a [`Monitor`](super::Monitor), with which the host watches its loops and cancels its launches. Each
+    /// pass then reads and writes the host's memory. What follows a loop can be skipped, so the rules for what follows a checkpoint hold there.
+    #[must_use]
+    pub fn monitored(mut self) -> Self {
+        self.draft.has_monitor = true;
+        self
+    }
+
     /// Sets how much the replay holds of what it is no longer bound to.
     #[must_use]
     pub fn budget(mut self, budget: Budget) -> Self {
@@ -206,7 +215,13 @@ impl ReplayBuilder {
         draft.description.program.root = root;
         draft.description.given_parameters = draft.values.len();
         draft.add_temporaries();
-        if draft.has_checkpoint() {
+        draft.list_checkpoints()?;
+        if draft.has_monitor {
+            let words = CANCEL + 1 + draft.loop_count;
+            draft.description.monitor =
+                Some(draft.ring("monitor".into(), words, RingKind::Private));
+        }
+        if draft.can_stop() {
             let stop = draft.ring::<u64, DeviceMemory>("stop".into(), 1, RingKind::Private);
             let status = Output(draft.ring::<u64, _>("status".into(), 2, RingKind::Output));
             let word = move |v: &Values<'_>, at| v.output(status)?.slice(at..=at);

@@ -6,8 +6,7 @@ use cuda_handles::{AccessMode, Error, Result};
 
 use super::{Description, Values, description::Recipe, values::Requests};
 use crate::{
-    compile::{Operands, Task, Work},
-    op::Operation,
+    compile::{Decision, Operands, Task, Term, Work},
     program::{Access, Accesses, Helper, Op, StepId, WordId},
 };
 
@@ -55,31 +54,31 @@ impl Description {
     fn describe_helper(&self, helper: &Helper, values: &mut Values<'_>) -> Result<Work> {
         let reported = self.yielding.filter(|_| helper.reports);
         let operands = Operands {
+            helper,
             description: self.parameters.id,
             word: &|word| self.words[word.0].get(values, &self.context),
             stop: self.yielding.map(|yielding| values.get(yielding.stop)).transpose()?,
             status: reported.map(|yielding| values.output(yielding.status)).transpose()?,
+            monitor: self.monitor_words(values)?,
         };
-        let launch = operands.launch(self.kernels()?, helper);
+        let launch = operands.launch(self.kernels()?);
         let launch = launch.map_err(|error| error.reporting("find a condition or flag"))?;
-        Ok(Work::of_helper(helper, Operation::from(launch), &values.requests.get_mut().named))
+        Ok(Work::of_helper(helper, launch, &values.requests.get_mut().named))
     }
 
-    /// By word, its read of a scratch buffer, if it is in one.
+    /// By word, its reads of scratch buffers.
     pub(crate) fn word_accesses(&self, values: &mut Values<'_>) -> Vec<Accesses> {
         let of_word = |word: WordId| {
             // One that fails is not used, or has failed the description of its helper.
-            let start = self.words[word.0].get(values, &self.context).map_or(0, |it| it.start());
-            let named = mem::take(&mut values.requests.get_mut().named).into_iter();
-            let reads = named.filter(|(_, own)| own.contains(&start)).map(|(resource, own)| {
-                let start = start - own.start;
-                Access {
-                    resource,
-                    start,
-                    end: start + size_of::<u32>() as u64,
-                    mode: AccessMode::Read,
-                    is_nominal: false,
-                }
+            let decision = self.words[word.0].get(values, &self.context).ok();
+            let named = mem::take(&mut values.requests.get_mut().named);
+            let numbers = decision.iter().flat_map(Decision::numbers).filter_map(Term::buffer);
+            let reads = numbers.filter_map(|number| {
+                let (resource, own) =
+                    named.iter().find(|(_, own)| own.contains(&number.start()))?;
+                let (start, read) =
+                    (number.start() - own.start, Access::whole(*resource, AccessMode::Read));
+                Some(Access { start, end: start + number.len() as u64, ..read })
             });
             Accesses::new(reads.collect(), false)
         };

@@ -3,9 +3,10 @@
 use std::sync::{Arc, OnceLock};
 
 use cuda_handles::{CallbackResult, Error, ErrorKind, Result};
+use rustc_hash::FxHashMap;
 
 use super::{
-    Output, Parameter, ParameterIndex, Parameters, Values, Word, ring::RingPlan,
+    Output, Parameter, ParameterIndex, Parameters, Predicate, Values, ring::RingPlan,
     scratch::ScratchPlan,
 };
 use crate::{
@@ -14,10 +15,10 @@ use crate::{
     device::context::Context,
     exec::InstantiateOptions,
     graph::{FIRST_WITH_SWITCH, Graph},
-    memory::buffer::DeviceBuffer,
+    memory::buffer::{DeviceBuffer, PinnedBuffer},
     op::Operation,
     passes::Target,
-    program::{Label, Program, Resource, ScratchId, StepId},
+    program::{Checkpoint, Label, Program, Resource, ScratchId, StepId},
     stream::capture::{Capture, CaptureOptions},
 };
 
@@ -63,7 +64,7 @@ impl Recipe {
     }
 }
 
-/// What a program with checkpoints has for its helpers.
+/// What a program that can stop has for its helpers.
 #[derive(Clone, Copy)]
 pub(crate) struct Yielding {
     pub(super) stop: Parameter<DeviceBuffer<u64>>,
@@ -87,7 +88,8 @@ pub(crate) struct Description {
     /// As it was written.
     pub(crate) program: Program,
     pub(super) steps: Vec<Recipe>,
-    pub(super) words: Vec<Word>,
+    pub(super) words: Vec<Predicate>,
+    pub(super) checkpoints: FxHashMap<Label, Checkpoint>,
     /// Those that the program declares, and then one for the temporaries of each of `blocks`.
     pub(crate) scratch: Vec<ScratchPlan>,
     /// In order.
@@ -97,6 +99,7 @@ pub(crate) struct Description {
     /// In the order of their parameters.
     pub(crate) rings: Vec<RingPlan>,
     pub(crate) yielding: Option<Yielding>,
+    pub(super) monitor: Option<Parameter<PinnedBuffer<u32>>>,
     /// How many an input has, and an output keeps.
     pub(crate) slots: usize,
     pub(crate) budget: Budget,
@@ -117,11 +120,13 @@ impl Description {
             program,
             steps,
             words,
+            checkpoints: FxHashMap::default(),
             scratch,
             blocks: Vec::new(),
             given_parameters: 0,
             rings,
             yielding,
+            monitor: None,
             slots: SLOTS,
             budget,
             options,
@@ -147,10 +152,26 @@ impl Description {
         ScratchId(self.declared_scratch().len() + self.blocks.partition_point(|it| it.0 < step.0))
     }
 
+    /// Where a resume at `label` starts.
+    pub(crate) fn start_at(&self, label: Label) -> Start {
+        Start::At(self.checkpoints.get(&label).and_then(|it| it.resume_point).unwrap_or(label))
+    }
+
+    /// The flag of the checkpoint with this label, if there is one.
+    pub(crate) fn flag(
+        &self,
+        label: Label,
+        values: &Values<'_>,
+    ) -> Result<Option<DeviceBuffer<u8>>> {
+        let Some(checkpoint) = self.checkpoints.get(&label) else { return Ok(None) };
+        Ok(self.words[checkpoint.flag.0].get(values, &self.context)?.as_word().cloned())
+    }
+
     pub(crate) fn lower(&self, start: Start) -> Result<Program> {
         let may_be_stopped = start == Start::UnlessYielded;
         let has_switch = self.context.handle().driver().version() >= FIRST_WITH_SWITCH;
-        let target = Target { has_switch, reports: self.yielding.is_some(), may_be_stopped };
+        let (reports, can_be_cancelled) = (self.yielding.is_some(), self.monitor.is_some());
+        let target = Target { has_switch, reports, may_be_stopped, can_be_cancelled };
         let label = if let Start::At(label) = start { Some(label) } else { None };
         let prelude =
             self.yielding.as_ref().filter(|_| may_be_stopped).map_or(&[][..], |it| &it.prelude);

@@ -1,14 +1,15 @@
 //! What a program has been given while it is being written, and what it refuses.
 
-use std::{marker::PhantomData, sync::Arc};
+use std::{marker::PhantomData, mem, sync::Arc};
 
 use bytemuck::Pod;
-use cuda_handles::Result;
+use cuda_handles::{Error, ErrorKind, Result};
 use rustc_hash::FxHashSet;
 
 use super::{
-    Bound, Description, Parameter, ParameterIndex, RingKind, Scratch, Word,
+    Bound, Description, Parameter, ParameterIndex, Predicate, RingKind, Scratch,
     description::Recipe,
+    loops::OpenLoop,
     ring::RingPlan,
     scratch::{Length, ScratchPlan},
 };
@@ -52,11 +53,16 @@ pub(super) struct Draft {
     /// Those that are being written, outermost first.
     open: Vec<Construct>,
     last_checkpoint: Option<Label>,
+    /// The loops among `open`.
+    pub(super) loops: Vec<OpenLoop>,
+    /// How many have been begun.
+    pub(super) loop_count: usize,
+    pub(super) has_monitor: bool,
 }
 
 impl Draft {
     pub(super) fn new(context: &Context) -> Self {
-        let (values, labels, label_order, open, last_checkpoint) = Default::default();
+        let (values, labels, label_order, open, last_checkpoint, loops) = Default::default();
         Self {
             description: Description::new(context),
             values,
@@ -64,6 +70,9 @@ impl Draft {
             label_order,
             open,
             last_checkpoint,
+            loops,
+            loop_count: 0,
+            has_monitor: false,
         }
     }
 
@@ -134,8 +143,30 @@ impl Draft {
         self.open.contains(&Construct::Parallel)
     }
 
-    pub(super) fn has_checkpoint(&self) -> bool {
-        self.last_checkpoint.is_some()
+    /// Whether a launch can end in another way than by running to its end.
+    pub(super) fn can_stop(&self) -> bool {
+        let has_cap = self.description.words.iter().any(|it| it.0.cap_label.is_some());
+        self.last_checkpoint.is_some() || has_cap || self.has_monitor
+    }
+
+    /// Once all statements have been given, lists the checkpoints and checks their resume points.
+    pub(super) fn list_checkpoints(&mut self) -> Result<()> {
+        let Description { program, checkpoints, .. } = &mut self.description;
+        let all = program.nodes.iter().filter_map(|node| match node.op {
+            Op::Checkpoint(checkpoint) => Some(checkpoint),
+            _ => None,
+        });
+        checkpoints.extend(all.clone().map(|it| (it.label, it)));
+        for (label, point) in all.filter_map(|it| Some((it.label, it.resume_point?))) {
+            if !self.labels.contains(&point) || checkpoints.contains_key(&point) {
+                let cause = format!(
+                    "checkpoint {label} resumes at label {point}, which is no resume point"
+                );
+                return Err(Error::new(ErrorKind::NotFound, cause)
+                    .advising("add a `resume_point` with that label"));
+            }
+        }
+        Ok(())
     }
 
     /// If `write` fails, none of its statements stays.
@@ -143,13 +174,15 @@ impl Draft {
         let Description { steps, words, program, .. } = &self.description;
         let (steps, words, nodes, labels) =
             (steps.len(), words.len(), program.nodes.len(), self.label_order.len());
-        let last_checkpoint = self.last_checkpoint;
+        let (last_checkpoint, loop_count) = (self.last_checkpoint, self.loop_count);
+        let uncounted = self.loops.last().is_some_and(OpenLoop::lacks_count);
         write(self).inspect_err(|_| {
             self.description.steps.truncate(steps);
             self.description.words.truncate(words);
             self.description.program.nodes.truncate(nodes);
             self.label_order.drain(labels..).for_each(|label| _ = self.labels.remove(&label));
-            self.last_checkpoint = last_checkpoint;
+            (self.last_checkpoint, self.loop_count) = (last_checkpoint, loop_count);
+            self.loops.last_mut().filter(|_| uncounted).map(mem::take);
         })
     }
 
@@ -201,8 +234,9 @@ impl Draft {
     }
 
     /// For the innermost construct.
-    pub(super) fn word(&mut self, word: Word) -> Result<WordId> {
-        word.check_if_fixed(&self.description.context).map_err(|error| {
+    pub(super) fn word(&mut self, word: Predicate) -> Result<WordId> {
+        let context = &self.description.context;
+        word.0.numbers().try_for_each(|it| it.check_if_fixed(context)).map_err(|error| {
             let name = self.open.last().map(|construct| construct.name()).unwrap_or_default();
             error.reporting(format_args!("add `{name}`"))
         })?;

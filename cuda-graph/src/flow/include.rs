@@ -6,7 +6,7 @@ use cuda_handles::Result;
 use rustc_hash::FxHashSet;
 
 use super::{
-    Bound, Branches, Description, ParameterIndex, Sequence, Word,
+    Bound, Branches, Description, ParameterIndex, Sequence,
     draft::{Construct, Draft},
 };
 use crate::{
@@ -85,7 +85,7 @@ impl Inclusion<'_> {
     fn node(&self, p: &mut Sequence<'_>, id: NodeId) -> Result<()> {
         let Description { program, steps, words, .. } = self.inner;
         let bodies = &program[id].bodies;
-        let word = |word: WordId| Word::clone(&words[word.0]);
+        let word = |word: WordId| words[word.0].clone();
         let body = |p: &mut Sequence<'_>| self.region(p, &bodies[0]);
         let branches = |all: &mut Branches<'_>| {
             bodies.iter().try_for_each(|body| all.branch(|p| self.region(p, body)))
@@ -109,12 +109,18 @@ impl Inclusion<'_> {
                 Ok(())
             }
             Op::IfElse(it) => p.if_else(word(it), body, |p| self.region(p, &bodies[1])),
-            Op::Switch(it) => p.switch(word(it), branches),
-            Op::While(it) => p.while_loop(word(it), body),
-            Op::DoWhile(it) => p.do_while(word(it), body),
-            Op::Checkpoint(it) => p.checkpoint(it.label, word(it.flag), body),
+            Op::Switch(it) => p.switch_on(word(it), branches),
+            Op::While(it) => p.any_loop(("while_loop", Op::While), word(it.word), body),
+            Op::DoWhile(it) => p.any_loop(("do_while", Op::DoWhile), word(it.word), body),
+            Op::Checkpoint(it) => {
+                p.any_checkpoint((it.label, it.resume_point), word(it.flag), body)
+            }
             Op::ResumePoint(label) => p.resume_point(label),
-            Op::Inside(_) | Op::Helper(_) | Op::Conditional(..) | Op::Imported(_) => {
+            Op::Inside(_)
+            | Op::Continue(_)
+            | Op::Helper(_)
+            | Op::Conditional(..)
+            | Op::Imported(_) => {
                 unreachable!("only passes make these")
             }
         }
@@ -130,9 +136,6 @@ impl Sequence<'_> {
     ) -> Result<()> {
         self.draft.description.context.handle().expect_same(inner.context.handle().id(), "it")?;
         let inclusion = self.draft.include_parameters(inner, values)?;
-        let region =
-            self.draft.attempt(|draft| draft.body(|p| inclusion.region(p, &inner.program.root)))?;
-        self.region.extend(region);
-        Ok(())
+        self.all_or_none(|p| inclusion.region(p, &inner.program.root))
     }
 }

@@ -3,12 +3,11 @@
 //! [`ReplayBuilder::program`](crate::ReplayBuilder::program) takes one as nested closures, and gives a
 //! [`Replay`](crate::Replay). Each launch is one graph launch, in which the host decides nothing.
 //! Statements have the result of running in order, and those that touch different memory overlap.
-//! Conditions and flags are 32-bit integers in device memory that the program's own steps write. The
-//! library only reads them.
+//! A [condition](Predicate) is a word or a comparison of numbers in device memory, which the program's own steps write.
 //!
 //! A [checkpoint](Sequence::checkpoint) hands control back to the host when its flag is raised. The
 //! host can then grow or swap buffers, and [resume](crate::Replay::resume) at any label, or
-//! [restart](crate::Replay::restart). Launches that are queued behind one that yields run nothing.
+//! [restart](crate::Replay::restart). [`Replay::run`](crate::Replay::run) does that until the program has ended. Launches that are queued behind one that yields run nothing.
 //! `docs/control-flow.md` has the rules, and what each construct costs.
 //!
 //! ```
@@ -45,7 +44,11 @@ mod describe;
 mod description;
 mod draft;
 mod include;
+mod loops;
+mod monitor;
+mod number;
 pub(crate) mod parameter;
+mod predicate;
 mod record;
 pub(crate) mod ring;
 pub(crate) mod scratch;
@@ -62,7 +65,10 @@ pub(crate) use self::{
     values::Values,
 };
 pub use self::{
+    monitor::Monitor,
+    number::{Number, Scalar},
+    predicate::Predicate,
     sequence::{Branches, Sequence},
     word::Word,
 };
-pub use crate::program::{Label, Status};
+pub use crate::program::{Label, Status, TestPoint};

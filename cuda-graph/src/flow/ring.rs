@@ -69,7 +69,7 @@ impl RingSlot {
 pub(crate) enum RingKind {
     Input,
     Output,
-    /// Device memory for the library's own steps, in one slot.
+    /// Memory for the library's own steps, in one slot.
     Private,
 }
 

@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use cuda_handles::{CallbackResult, Result};
 
 use super::{
-    Scratch, Values, Word,
+    Predicate, Scratch, Values, Word,
     description::Recipe,
     draft::{Construct, Draft},
     scratch::Length,
@@ -63,6 +63,15 @@ impl Draft {
 impl Sequence<'_> {
     pub(super) fn step(&mut self, recipe: Recipe) -> Result<()> {
         self.region.push(self.draft.step(recipe));
+        Ok(())
+    }
+
+    /// Adds the statements of `write`, unless it fails.
+    pub(super) fn all_or_none(
+        &mut self,
+        write: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.region.extend(self.draft.attempt(|draft| draft.body(write))?);
         Ok(())
     }
 
@@ -187,25 +196,30 @@ impl Sequence<'_> {
         })
     }
 
-    /// Runs `body` if `condition` is not zero.
+    /// Runs `body` if `condition` holds.
     pub fn if_then(
         &mut self,
-        condition: impl Into<Word>,
+        condition: impl Into<Predicate>,
         body: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
     ) -> Result<()> {
         self.if_else(condition, body, |_| Ok(()))
     }
 
-    /// Runs `then` if `condition` is not zero, and else `otherwise`. A change that `then` makes to the
+    /// Runs `then` if `condition` holds, and else `otherwise`. A change that `then` makes to the
     /// condition does not run `otherwise`.
     pub fn if_else(
         &mut self,
-        condition: impl Into<Word>,
+        condition: impl Into<Predicate>,
         then: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
         otherwise: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
     ) -> Result<()> {
+        let condition = condition.into();
+        if condition.0.cap.is_some() {
+            let refusal = invalid("its condition has a cap, which only a loop can have");
+            return Err(refusal.advising("leave out `at_most`").reporting("add `if`"));
+        }
         self.nest(Construct::Conditional("if"), |draft| {
-            let word = draft.word(condition.into())?;
+            let word = draft.word(condition)?;
             Ok((Op::IfElse(word), vec![draft.body(then)?, draft.body(otherwise)?]))
         })
     }
@@ -217,30 +231,17 @@ impl Sequence<'_> {
         index: impl Into<Word>,
         cases: impl FnOnce(&mut Branches<'_>) -> Result<()>,
     ) -> Result<()> {
+        self.switch_on(index.into().into(), cases)
+    }
+
+    /// `index` is made of a word.
+    pub(super) fn switch_on(
+        &mut self,
+        index: Predicate,
+        cases: impl FnOnce(&mut Branches<'_>) -> Result<()>,
+    ) -> Result<()> {
         self.nest(Construct::Conditional("switch"), |draft| {
-            Ok((Op::Switch(draft.word(index.into())?), draft.branches(MAX_CASES, cases)?))
-        })
-    }
-
-    /// Runs `body` for as long as `condition` is not zero, which is read before each pass.
-    pub fn while_loop(
-        &mut self,
-        condition: impl Into<Word>,
-        body: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
-    ) -> Result<()> {
-        self.nest(Construct::Conditional("while_loop"), |draft| {
-            Ok((Op::While(draft.word(condition.into())?), vec![draft.body(body)?]))
-        })
-    }
-
-    /// Runs `body` once, and again for as long as `condition` is not zero at its end.
-    pub fn do_while(
-        &mut self,
-        condition: impl Into<Word>,
-        body: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
-    ) -> Result<()> {
-        self.nest(Construct::Conditional("do_while"), |draft| {
-            Ok((Op::DoWhile(draft.word(condition.into())?), vec![draft.body(body)?]))
+            Ok((Op::Switch(draft.word(index)?), draft.branches(MAX_CASES, cases)?))
         })
     }
 
@@ -249,15 +250,41 @@ impl Sequence<'_> {
     ///
     /// The test points are the checkpoint's entry and end, those of the checkpoints within it, and, outside
     /// parallel branches, the entry of each loop within it and the end of each pass. If several flags are
-    /// raised, the outermost checkpoint yields. Clearing the flag is the caller's part.
+    /// raised, the outermost checkpoint yields. [`Replay::run`](crate::Replay::run) clears the flag, and otherwise that is the
+    /// caller's part.
+    ///
+    /// If a step before the checkpoint raises the flag, and must run again, use
+    /// [`checkpoint_resuming_at`](Self::checkpoint_resuming_at).
     pub fn checkpoint(
         &mut self,
         label: Label,
         flag: impl Into<Word>,
         body: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
     ) -> Result<()> {
+        self.any_checkpoint((label, None), flag.into().into(), body)
+    }
+
+    /// As [`checkpoint`](Self::checkpoint), but a resume at `label` starts at `resume_point`, which the program has anywhere. Put that
+    /// before the step that raises the flag, and no resume can skip the step.
+    pub fn checkpoint_resuming_at(
+        &mut self,
+        label: Label,
+        resume_point: Label,
+        flag: impl Into<Word>,
+        body: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.any_checkpoint((label, Some(resume_point)), flag.into().into(), body)
+    }
+
+    /// `flag` is made of a word.
+    pub(super) fn any_checkpoint(
+        &mut self,
+        (label, resume_point): (Label, Option<Label>),
+        flag: Predicate,
+        body: impl FnOnce(&mut Sequence<'_>) -> Result<()>,
+    ) -> Result<()> {
         self.nest(Construct::Checkpoint(label), |draft| {
-            let checkpoint = Checkpoint { label, flag: draft.word(flag.into())? };
+            let checkpoint = Checkpoint { label, flag: draft.word(flag)?, resume_point };
             Ok((Op::Checkpoint(checkpoint), vec![draft.body(body)?]))
         })
     }

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, mem};
 use cuda_handles::AccessMode;
 use rustc_hash::FxHashMap;
 
-use crate::program::{Access, Accesses, NodeId, Op, Program, ScratchId, StepId, WordId};
+use crate::program::{Access, Accesses, Loop, NodeId, Op, Program, ScratchId, StepId, WordId};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Lifetime {
@@ -131,11 +131,11 @@ impl Walk<'_, '_> {
                     self.optional(|walk| walk.region(body))?;
                 }
             }
-            Op::While(word) => {
+            Op::While(Loop { word, .. }) => {
                 self.visit(User::Word(word))?;
                 self.optional(|walk| walk.passes(id, word))?;
             }
-            Op::DoWhile(word) => self.passes(id, word)?,
+            Op::DoWhile(Loop { word, .. }) => self.passes(id, word)?,
             Op::Checkpoint(checkpoint) => {
                 self.visit(User::Word(checkpoint.flag))?;
                 self.region(&bodies[0])?;

@@ -9,6 +9,8 @@
 //!   restores that at the end of each pass.
 //! - A parallel part that has a loop or a branch becomes its branches, one after another, because nothing may run
 //!   beside a conditional node.
+//! - The flag with which the host cancels a launch counts as that of a checkpoint around the whole program, which has no
+//!   test point of its own and also holds the loops of parallel parts.
 
 use std::mem;
 
@@ -18,12 +20,12 @@ use crate::{
     base::id::ConditionIndex,
     op::ConditionalKind,
     program::{
-        Checkpoint, Dependency, Helper, MAX_SETTERS, MAX_TESTS, NodeId, Op, Program, Region, Rule,
-        Setter, StepId, WordId,
+        Checkpoint, Dependency, Flag, Helper, Loop, MAX_SETTERS, MAX_TESTS, NodeId, Op, Program,
+        Region, Rule, Setter, StepId, Test, TestPoint, WordId,
     },
 };
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Target {
     /// Whether the driver has SWITCH nodes.
     pub(crate) has_switch: bool,
@@ -31,6 +33,7 @@ pub(crate) struct Target {
     pub(crate) reports: bool,
     /// Whether it can have stopped before it starts, and then runs nothing.
     pub(crate) may_be_stopped: bool,
+    pub(crate) can_be_cancelled: bool,
 }
 
 /// What the last helpers of a line end.
@@ -48,10 +51,10 @@ struct Line {
     /// One that is open, and takes the next items.
     guard: Option<(ConditionIndex, Region)>,
     /// Tests that no helper has yet.
-    pending: Vec<Checkpoint>,
+    pending: Vec<Test>,
     /// Whether the next item can be reached after a yield.
     may_be_stopped: bool,
-    /// Whether any helper in it has a test.
+    /// Whether any helper in it can stop the launch.
     can_yield: bool,
     /// How many of the held checkpoints, from the outermost, were tested since the last step.
     tested: usize,
@@ -109,9 +112,9 @@ struct Lowering<'a> {
     source: &'a Program,
     target: Target,
     out: Program,
-    /// The checkpoints that hold this place, outermost first.
-    held: Vec<Checkpoint>,
-    /// The last one that was left, which names the guards behind it.
+    /// Those of the checkpoints that hold this place, outermost first.
+    held: Vec<Flag>,
+    /// The last checkpoint that was left, which names the guards behind it.
     left: Option<Checkpoint>,
     /// The do-while loops that the innermost loop must arm for its next pass.
     to_arm: Vec<Setter>,
@@ -133,10 +136,12 @@ fn has(program: &Program, node: NodeId, test: fn(&Op) -> bool) -> bool {
 
 /// The steps of `prelude` come first, and run even in a launch that starts stopped.
 pub(crate) fn lower(source: &Program, prelude: &[StepId], target: Target) -> Program {
-    let (mut out, held, left, to_arm) = <(Program, _, _, _)>::default();
+    let (mut out, left, to_arm) = <(Program, _, _)>::default();
+    let held = Vec::from_iter(target.can_be_cancelled.then_some(Flag::Cancel));
+    let (inherited, may_be_stopped) = (held.len(), target.may_be_stopped);
     let items = prelude.iter().map(|&step| out.add(Op::Step(step), Vec::new())).collect();
     let mut lowering = Lowering { source, target, out, held, left, to_arm };
-    let mut line = Line { items, may_be_stopped: target.may_be_stopped, ..Line::default() };
+    let mut line = Line { items, may_be_stopped, inherited, ..Line::default() };
     lowering.extend(&mut line, &source.root);
     let root =
         line.finish(&mut lowering.out, Vec::new(), target.reports.then_some(End::Report)).items;
@@ -164,23 +169,34 @@ impl Lowering<'_> {
                 Op::Step(_) => self.work(line, |this| [this.out.add(op.clone(), Vec::new())]),
                 Op::Wired => self.work(line, |this| [this.wired(&bodies[0])]),
                 Op::Parallel if has(source, node, runs) => {
-                    self.work(line, |this| this.parallel(node))
+                    let mut can_yield = false;
+                    self.work(line, |this| {
+                        let inner = this.parallel(node);
+                        can_yield = inner.can_yield;
+                        inner.items
+                    });
+                    line.note_yields(can_yield);
                 }
                 Op::IfElse(word) => {
                     let then = ("if".into(), Rule::NonZero(word), &bodies[0]);
                     self.ifs(line, [then, ("else".into(), Rule::Equal(word, 0), &bodies[1])]);
                 }
                 Op::Switch(word) => self.switch(line, word, bodies),
-                Op::While(word) => self.repeat(line, Rule::NonZero(word), word, &bodies[0]),
-                Op::DoWhile(word) => self.repeat(line, Rule::Always, word, &bodies[0]),
+                Op::While(it) => self.repeat(line, Rule::NonZero(it.word), it, &bodies[0]),
+                Op::Continue(it) => self.repeat(line, Rule::Again(it.word), it, &bodies[0]),
+                Op::DoWhile(it) => {
+                    let first = if it.is_counted { Rule::Enter(it.word) } else { Rule::Always };
+                    self.repeat(line, first, it, &bodies[0]);
+                }
                 Op::Checkpoint(checkpoint) | Op::Inside(checkpoint) => {
-                    self.held.push(checkpoint);
+                    self.held.push(Flag::Of(checkpoint));
                     if matches!(op, Op::Checkpoint(..)) {
-                        self.test(line);
+                        self.test(line, TestPoint::Entry);
                     }
                     self.extend(line, &bodies[0]);
-                    self.test(line);
-                    self.left = self.held.pop();
+                    self.test(line, TestPoint::End);
+                    self.held.pop();
+                    self.left = Some(checkpoint);
                     line.tested = self.held.len();
                 }
                 _ => {}
@@ -188,16 +204,20 @@ impl Lowering<'_> {
         }
     }
 
-    /// A test point.
-    fn test(&self, line: &mut Line) {
-        line.pending.extend(&self.held[mem::replace(&mut line.tested, self.held.len())..]);
+    /// A test point, which is the innermost checkpoint's `point`, and is within the others.
+    fn test(&self, line: &mut Line, point: TestPoint) {
+        let untested = &self.held[mem::replace(&mut line.tested, self.held.len())..];
+        if let Some((&innermost, outer)) = untested.split_last() {
+            line.pending.extend(outer.iter().map(|&flag| Test(flag, TestPoint::Within)));
+            line.pending.push(Test(innermost, point));
+        }
     }
 
     fn open_guard(&mut self, line: &mut Line, other: Option<Setter>) {
         let label = match (self.held.last(), self.left) {
-            (Some(holder), _) => format!("checkpoint {}", holder.label),
-            (None, Some(left)) => format!("after checkpoint {}", left.label),
-            (None, None) => "guard".into(),
+            (Some(Flag::Of(holder)), _) => format!("checkpoint {}", holder.label),
+            (_, Some(left)) => format!("after checkpoint {}", left.label),
+            (_, None) => "guard".into(),
         };
         let guard = self.condition(label, 0);
         line.close_guard(&mut self.out);
@@ -234,15 +254,18 @@ impl Lowering<'_> {
         self.out.add(Op::Wired, vec![body])
     }
 
-    fn parallel(&mut self, node: NodeId) -> Region {
-        let (source, held) = (self.source, mem::take(&mut self.held));
-        let branches = source[node].bodies.iter().map(|branch| self.line(branch, 0).items);
-        let branches = Vec::from_iter(branches.filter(|items| !items.is_empty()));
-        self.held = held;
-        match has(source, node, has_condition) {
-            true => branches.concat(),
-            false => vec![self.out.add(Op::Parallel, branches)],
-        }
+    fn parallel(&mut self, node: NodeId) -> Line {
+        let (source, held) =
+            (self.source, self.held.split_off(self.target.can_be_cancelled.into()));
+        let line = if has(source, node, has_condition) {
+            self.body(&Line::default(), &source[node].bodies.concat())
+        } else {
+            let branches = source[node].bodies.iter().map(|branch| self.line(branch, 0).items);
+            let branches = Vec::from_iter(branches.filter(|items| !items.is_empty()));
+            Line { items: vec![self.out.add(Op::Parallel, branches)], ..Line::default() }
+        };
+        self.held.extend(held);
+        line
     }
 
     /// Prepares for a loop or a branch, and returns whether it belongs in a guard.
@@ -307,12 +330,13 @@ impl Lowering<'_> {
         }
     }
 
-    /// `first` decides on the first pass, and `word` on each later one.
-    fn repeat(&mut self, line: &mut Line, first: Rule, word: WordId, region: &[NodeId]) {
-        self.test(line);
+    /// `first` decides on the first pass, and the loop's word on each later one.
+    fn repeat(&mut self, line: &mut Line, first: Rule, it: Loop, region: &[NodeId]) {
+        self.test(line, TestPoint::Within);
         let needs_guard = self.approach(line) && line.guard.is_none() && line.can_be_skipped();
         let starts_itself = first == Rule::Always && !line.can_be_skipped();
-        let label = if first == Rule::Always { "do_while" } else { "while_loop" };
+        let is_do_while = matches!(first, Rule::Always | Rule::Enter(_));
+        let label = if is_do_while { "do_while" } else { "while_loop" };
         let condition = self.condition(label, starts_itself.into());
         match Setter(condition, first) {
             setter if starts_itself => self.to_arm.push(setter),
@@ -323,15 +347,15 @@ impl Lowering<'_> {
         let outer = mem::take(&mut self.to_arm);
         let mut body = self.line(region, self.held.len());
         let mut setters = mem::replace(&mut self.to_arm, outer);
-        setters.insert(0, Setter(condition, Rule::NonZero(word)));
+        setters.insert(0, Setter(condition, Rule::Again(it.word)));
         // Another stream can raise a flag, so even a pass with no step reads them all.
-        body.pending.retain(|checkpoint| !self.held.contains(checkpoint));
-        body.pending.splice(..0, self.held.iter().copied());
+        body.pending.retain(|Test(flag, _)| !self.held.contains(flag));
+        body.pending.splice(..0, self.held.iter().map(|&flag| Test(flag, TestPoint::Within)));
         let body = body.finish(&mut self.out, setters, Some(End::Pass));
 
         line.push(
             self.out.add(Op::Conditional(ConditionalKind::While, condition), vec![body.items]),
         );
-        line.note_yields(body.can_yield);
+        line.note_yields(body.can_yield || it.can_stop);
     }
 }

@@ -31,9 +31,8 @@ fn of_node(source: &Program, id: NodeId, label: Label, out: &mut Program) -> Opt
     let mut inner = node.bodies.iter().find_map(|body| of_region(source, body, label, out))?;
     match node.op {
         Op::Checkpoint(checkpoint) => inner = vec![out.add(Op::Inside(checkpoint), vec![inner])],
-        // The entry of this is the end of the pass that was under way.
-        Op::While(word) | Op::DoWhile(word) => {
-            inner.push(out.add(Op::While(word), node.bodies.clone()));
+        Op::While(it) | Op::DoWhile(it) => {
+            inner.push(out.add(Op::Continue(it), node.bodies.clone()));
         }
         _ => {}
     }

@@ -6,9 +6,13 @@ use cuda_handles::AccessMode::{self, Read, Write};
 
 use super::*;
 use crate::program::{
-    Access, Accesses, Cause, Checkpoint, Label, NodeId, Op, Program, Region, Resource, ScratchId,
-    StepId, WordId, verify,
+    Access, Accesses, Cause, Checkpoint, Label, Loop, NodeId, Op, Program, Region, Resource,
+    ScratchId, StepId, WordId, verify,
 };
+
+fn plain(word: usize) -> Loop {
+    Loop { word: WordId(word), is_counted: false, can_stop: false }
+}
 
 #[derive(Default)]
 struct Writer(RefCell<Program>);
@@ -23,11 +27,14 @@ impl Writer {
     }
 
     fn do_while(&self, word: usize, body: &[NodeId]) -> NodeId {
-        self.node(Op::DoWhile(WordId(word)), [body])
+        self.node(Op::DoWhile(plain(word)), [body])
     }
 
     fn checkpoint(&self, label: u32, body: &[NodeId]) -> NodeId {
-        self.node(Op::Checkpoint(Checkpoint { label: Label(label), flag: WordId(9) }), [body])
+        self.node(
+            Op::Checkpoint(Checkpoint { label: Label(label), flag: WordId(9), resume_point: None }),
+            [body],
+        )
     }
 
     fn program(&self, root: &[NodeId]) -> Program {
@@ -37,7 +44,11 @@ impl Writer {
     fn lowered_for(&self, root: &[NodeId], has_switch: bool, may_be_stopped: bool) -> String {
         let program = self.program(root);
         let reports = program.to_string().contains("checkpoint");
-        let lowered = lower(&program, &[], Target { has_switch, reports, may_be_stopped });
+        let lowered = lower(
+            &program,
+            &[],
+            Target { has_switch, reports, may_be_stopped, ..Target::default() },
+        );
         verify::lowered(&lowered).map(|()| lowered.to_line()).unwrap()
     }
 
@@ -60,14 +71,14 @@ fn a_checkpoint_around_a_loop_is_a_while_within_an_if() {
          [stopped? c3=1] if c3 { s5 } [stopped? c0=w0] } [stopped? report]"
     );
     assert_eq!(
-        w.lowered(&[w.checkpoint(1, &[w.node(Op::While(WordId(0)), [&[w.step(0)]])])]),
+        w.lowered(&[w.checkpoint(1, &[w.node(Op::While(plain(0)), [&[w.step(0)]])])]),
         "[test 1 c1=1 c0=w0] if c1 { while c0 { s0 [test 1 c0=w0] } } [stopped? report]"
     );
 }
 
 /// By condition, where step `n` has the cost `n`, and step 99 cannot stand behind a gate.
 fn forms(w: &Writer, root: &[NodeId]) -> Vec<Form> {
-    let target = Target { has_switch: true, reports: true, may_be_stopped: false };
+    let target = Target { has_switch: true, reports: true, ..Target::default() };
     let program = lower(&w.program(root), &[], target);
     let cost = |node: NodeId| match program[node].op {
         Op::Step(StepId(number)) if number != 99 => Some(number as u64),
@@ -144,6 +155,28 @@ fn a_parallel_part_with_a_loop_becomes_a_sequence_and_one_without_stays_whole() 
 }
 
 #[test]
+fn what_follows_a_loop_with_a_cap_can_be_skipped() {
+    let w = Writer::default();
+    let capped = Op::DoWhile(Loop { is_counted: true, can_stop: true, ..plain(0) });
+    assert_eq!(
+        w.lowered(&[w.node(capped, [&[w.step(0)]]), w.step(1)]),
+        "[c0=1] while c0 { s0 [c0=w0] } [stopped? c1=1] if c1 { s1 }"
+    );
+}
+
+#[test]
+fn every_loop_asks_whether_it_is_cancelled_also_in_a_parallel_branch() {
+    let w = Writer::default();
+    let branches = w.node(Op::Parallel, [&[w.do_while(0, &[w.step(1)])], &[w.step(2)]]);
+    let target = Target { reports: true, can_be_cancelled: true, ..Target::default() };
+    assert_eq!(
+        lower(&w.program(&[w.step(0), branches, w.step(3)]), &[], target).to_line(),
+        "s0 [cancelled? c0=1] while c0 { s1 [cancelled? c0=w0] } [stopped? c1=1] if c1 { s2 } \
+         [stopped? c2=1] if c2 { s3 } [stopped? report]"
+    );
+}
+
+#[test]
 fn a_switch_becomes_ifs_where_the_driver_has_none() {
     let w = Writer::default();
     let switch = [w.node(Op::Switch(WordId(0)), [&[w.step(0)], &[], &[w.step(1)]])];
@@ -170,7 +203,7 @@ fn the_rest_of_a_pass_comes_before_the_loop() {
     let w = Writer::default();
     let (solver, checkpoint) =
         (w.program(&w.solver()), "checkpoint 1 w9 { s2 do_while w1 { s3 s4 } }");
-    let expected = format!("{checkpoint} s5 while_loop w0 {{ s1 {checkpoint} s5 }}");
+    let expected = format!("{checkpoint} s5 continue w0 {{ s1 {checkpoint} s5 }}");
     assert_eq!(rest(&solver, Label(1)).unwrap().to_line(), expected);
     assert_eq!(rest(&solver, Label(2)), None);
 }
@@ -188,11 +221,7 @@ fn a_launch_that_can_start_stopped_has_no_step_outside_a_guard_or_a_loop() {
 fn a_test_and_the_end_of_a_pass_wait_for_all_before_them_and_another_setter_does_not() {
     let w = Writer::default();
     let barriers = |root: &[NodeId]| {
-        let lowered = lower(
-            &w.program(root),
-            &[],
-            Target { has_switch: true, reports: false, may_be_stopped: false },
-        );
+        let lowered = lower(&w.program(root), &[], Target::default());
         let helpers = lowered
             .nodes
             .into_iter()
@@ -200,7 +229,7 @@ fn a_test_and_the_end_of_a_pass_wait_for_all_before_them_and_another_setter_does
         Vec::from_iter(helpers.map(|helper| helper.is_barrier))
     };
     assert_eq!(barriers(&[w.checkpoint(1, &[w.do_while(0, &[w.step(0)])])]), [true, true]);
-    assert_eq!(barriers(&[w.node(Op::While(WordId(0)), [&[w.step(0)]])]), [false, true]);
+    assert_eq!(barriers(&[w.node(Op::While(plain(0)), [&[w.step(0)]])]), [false, true]);
 }
 
 fn chain(steps: usize) -> Program {

@@ -1,13 +1,13 @@
 //! What a helper kernel does: it tests flags, and steers conditional nodes.
 
-use super::{Checkpoint, WordId};
+use super::{Checkpoint, TestPoint, WordId};
 use crate::base::id::ConditionIndex;
 
 /// What the larger helper kernel has room for.
 pub(crate) const MAX_TESTS: usize = 8;
 pub(crate) const MAX_SETTERS: usize = 4;
 
-/// When a conditional node runs a body. After a yield none does.
+/// When a conditional node runs a body. Once the launch has stopped, none does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Rule {
     Always,
@@ -15,7 +15,32 @@ pub(crate) enum Rule {
     Equal(WordId, u32),
     /// The word is the number of the body.
     Select(WordId),
+    /// At the entry of a do-while that counts its passes: always, if its cap allows one.
+    Enter(WordId),
+    /// As `NonZero`, at the end of a pass, which it counts.
+    Again(WordId),
 }
+
+impl Rule {
+    pub(crate) fn word(self) -> Option<WordId> {
+        use Rule::*;
+        match self {
+            Always => None,
+            NonZero(word) | Equal(word, _) | Select(word) | Enter(word) | Again(word) => Some(word),
+        }
+    }
+}
+
+/// What stops a launch if it is raised.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Flag {
+    Of(Checkpoint),
+    /// The host's, in a program that has a monitor.
+    Cancel,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Test(pub(crate) Flag, pub(crate) TestPoint);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Setter(pub(crate) ConditionIndex, pub(crate) Rule);
@@ -23,9 +48,10 @@ pub(crate) struct Setter(pub(crate) ConditionIndex, pub(crate) Rule);
 /// One kernel: it tests the flags in order, and then sets the conditions.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Helper {
-    /// Whether an earlier one can have yielded.
+    /// Whether an earlier one can have stopped the launch.
     pub(crate) may_be_stopped: bool,
-    pub(crate) tests: Vec<Checkpoint>,
+    pub(crate) tests: Vec<Test>,
+    /// Those that have a word have the same one.
     pub(crate) setters: Vec<Setter>,
     /// Whether it gives the host the status, as the last node of the launch.
     pub(crate) reports: bool,

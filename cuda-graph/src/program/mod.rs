@@ -19,10 +19,10 @@ use std::{
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
-pub use self::status::{Label, Status};
+pub use self::status::{Label, Status, TestPoint};
 pub(crate) use self::{
     access::{Access, Accesses, Conflict, Resource},
-    helper::{Helper, MAX_SETTERS, MAX_TESTS, Rule, Setter},
+    helper::{Flag, Helper, MAX_SETTERS, MAX_TESTS, Rule, Setter, Test},
     status::{AT_END, AT_START},
 };
 use crate::{base::id::ConditionIndex, op::ConditionalKind};
@@ -47,6 +47,17 @@ pub(crate) struct ScratchId(pub(crate) usize);
 pub(crate) struct Checkpoint {
     pub(crate) label: Label,
     pub(crate) flag: WordId,
+    /// Where a resume at its label starts, if not at its entry.
+    pub(crate) resume_point: Option<Label>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Loop {
+    pub(crate) word: WordId,
+    /// Whether its helpers count its passes.
+    pub(crate) is_counted: bool,
+    /// Whether it has a cap that stops the launch.
+    pub(crate) can_stop: bool,
 }
 
 /// Nodes whose result is that of running them in this order.
@@ -65,8 +76,10 @@ pub(crate) enum Op {
     Declare(ScratchId),
     IfElse(WordId),
     Switch(WordId),
-    While(WordId),
-    DoWhile(WordId),
+    While(Loop),
+    DoWhile(Loop),
+    /// The rest of a loop, whose entry is the end of a pass.
+    Continue(Loop),
     Checkpoint(Checkpoint),
     /// The rest of a checkpoint, whose entry lies behind.
     Inside(Checkpoint),

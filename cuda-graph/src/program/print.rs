@@ -4,16 +4,21 @@
 
 use std::fmt::{self, Write};
 
-use super::{Helper, NodeId, Op, Program, Region, Rule, Setter};
+use super::{Flag, Helper, NodeId, Op, Program, Region, Rule, Setter, Test};
 use crate::base::id::ConditionIndex;
 
 /// Such as `[stopped? test 1 c0=w2 report]`.
 impl fmt::Display for Helper {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let tests = self.tests.iter().map(|checkpoint| format!("test {}", checkpoint.label));
+        let tests = self.tests.iter().map(|Test(flag, _)| match flag {
+            Flag::Of(checkpoint) => format!("test {}", checkpoint.label),
+            Flag::Cancel => "cancelled?".into(),
+        });
         let setters = self.setters.iter().map(|&Setter(ConditionIndex(index), rule)| match rule {
-            Rule::Always => format!("c{index}=1"),
-            Rule::NonZero(word) | Rule::Select(word) => format!("c{index}=w{}", word.0),
+            Rule::Always | Rule::Enter(_) => format!("c{index}=1"),
+            Rule::NonZero(word) | Rule::Select(word) | Rule::Again(word) => {
+                format!("c{index}=w{}", word.0)
+            }
             Rule::Equal(word, value) => format!("c{index}=(w{}=={value})", word.0),
         });
         let first = self.may_be_stopped.then(|| "stopped?".into()).into_iter();
@@ -32,8 +37,9 @@ impl fmt::Display for Op {
             Self::Declare(scratch) => write!(f, "scratch t{}", scratch.0),
             Self::IfElse(word) => write!(f, "if_else w{}", word.0),
             Self::Switch(word) => write!(f, "switch w{}", word.0),
-            Self::While(word) => write!(f, "while_loop w{}", word.0),
-            Self::DoWhile(word) => write!(f, "do_while w{}", word.0),
+            Self::While(it) => write!(f, "while_loop w{}", it.word.0),
+            Self::DoWhile(it) => write!(f, "do_while w{}", it.word.0),
+            Self::Continue(it) => write!(f, "continue w{}", it.word.0),
             Self::Checkpoint(it) => write!(f, "checkpoint {} w{}", it.label, it.flag.0),
             Self::Inside(it) => write!(f, "inside checkpoint {} w{}", it.label, it.flag.0),
             Self::ResumePoint(label) => write!(f, "resume_point {label}"),

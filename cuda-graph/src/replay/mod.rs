@@ -41,10 +41,11 @@ pub use self::{
     ring::Outputs,
 };
 use crate::{
-    base::budget::Budget,
+    base::{budget::Budget, error::invalid},
     device::context::Context,
     flow::{
-        Bound, Description, Input, Output, Parameter, ReplayBuilder, RingKind, Sequence, Value,
+        Bound, Description, Input, Monitor, Output, Parameter, ReplayBuilder, RingKind, Sequence,
+        Value,
     },
     memory::buffer::{PinnedBuffer, check_lengths},
     stream::Stream,
@@ -96,7 +97,7 @@ pub struct Replay {
     description: Arc<Description>,
     running: Running,
     variants: Variants,
-    /// Of a program with checkpoints, once it has been launched.
+    /// Of a program that can stop, once it has been launched.
     watch: Option<Watch>,
 }
 
@@ -311,6 +312,18 @@ impl Replay {
     /// Its own graph, and those of its variants.
     fn all_running(&self) -> impl Iterator<Item = &Running> {
         iter::once(&self.running).chain(self.variants.running())
+    }
+
+    /// What watches this replay's loops and cancels its launches. Each [instance](Self::instance) has its own.
+    ///
+    /// # Errors
+    /// If the replay was not built to be [`monitored`](ReplayBuilder::monitored).
+    pub fn monitor(&self) -> Result<Monitor> {
+        self.description.monitor(&self.current_values())?.ok_or_else(|| {
+            invalid("it was built without one")
+                .advising("call `monitored` on its builder")
+                .reporting("give a replay's monitor")
+        })
     }
 
     /// The context that the replay belongs to.

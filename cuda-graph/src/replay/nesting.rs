@@ -64,7 +64,7 @@ impl Replay {
     ///
     /// # Errors
     /// [`InvalidArgument`](ErrorKind::InvalidArgument) if the stream is not being captured.
-    /// [`Unsupported`](ErrorKind::Unsupported) if the replay has inputs, outputs, checkpoints or a block that
+    /// [`Unsupported`](ErrorKind::Unsupported) if the replay has inputs, outputs, checkpoints, caps, a monitor or a block that
     /// is recorded for each graph, or if it uses pinned memory or a host callback and the capture is another library's. Such a capture
     /// goes on as it was.
     pub fn capture_into(&self, stream: &Stream) -> Result<()> {
@@ -75,7 +75,7 @@ impl Replay {
         let description = &*self.description;
         description.context.handle().expect_same(stream.handle().context().id(), "the stream")?;
         if !self.rings.is_empty() {
-            let cause = "it has inputs, outputs or checkpoints, which need a launch of its own";
+            let cause = "it has inputs, outputs, checkpoints, caps or a monitor, which need a launch of its own";
             return Err(unsupported(cause, "use device buffers, and a loop or a branch"));
         }
         let own = (!description.declared_scratch().is_empty() || self.scratch.placement.bytes > 0)

@@ -3,11 +3,83 @@
 use cuda_handles::{Completion, Error, Result, recoverably};
 
 use super::{Replay, ring::Outputs, yields::Watch};
-use crate::{flow::Start, program::Label, stream::Stream};
+use crate::{
+    flow::Start,
+    op::Fill,
+    program::{Label, Status},
+    stream::Stream,
+};
 
 impl Replay {
+    /// Runs the replay's [program](crate::flow) to its end, and waits for that. At each yield it calls `on_yield` with the checkpoint's label
+    /// and that launch's outputs, clears the checkpoint's flag, and [resumes](Self::resume) at the label.
+    ///
+    /// It returns the last launch's status and outputs. The status is [`Done`](Status::Done), unless a loop has reached its cap or
+    /// the program was cancelled.
+    ///
+    /// ```
+    /// # use cuda_graph::*;
+    /// use cuda_graph::flow::{Label, Status};
+    /// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+    /// # let stream = Stream::new(&context)?;
+    ///
+    /// const ASSEMBLY: Label = Label(0);
+    /// const OVERFLOW: Label = Label(1);
+    /// let is_full = DeviceBuffer::<u32>::zeroed(&context, 1)?;
+    /// let (mut plan, theirs) = (Replay::builder(&context), is_full.clone());
+    /// let room = plan.parameter("room", 100u32);
+    /// let mut replay = plan.program(|p| {
+    ///     p.resume_point(ASSEMBLY)?;
+    ///     p.add(move |v| Fill::new(&theirs, (*v.get(room)? < 300).into()))?;
+    ///     p.checkpoint_resuming_at(OVERFLOW, ASSEMBLY, &is_full, |_| Ok(()))
+    /// })?;
+    ///
+    /// let (status, _) = replay.run(&stream, |replay, _label, _outputs| {
+    ///     let doubled = 2 * replay.get(room)?;
+    ///     // SAFETY: no kernel depends on the room.
+    ///     unsafe { replay.rebind().set(room, doubled) }.apply().map(drop)
+    /// })?;
+    /// assert_eq!((status, *replay.get(room)?), (Status::Done, 400));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// One from `on_yield` ends the run, and leaves the program as the yield left it, with its flag raised.
+    pub fn run(
+        &mut self,
+        stream: &Stream,
+        mut on_yield: impl FnMut(&mut Self, Label, &Outputs) -> Result<()>,
+    ) -> Result<(Status, Outputs)> {
+        let mut launch = self.launch_with_outputs(stream)?;
+        loop {
+            let outputs = launch.wait()?;
+            let label = match outputs.status()? {
+                Status::Yielded(label) => label,
+                status => return Ok((status, outputs)),
+            };
+            on_yield(self, label, &outputs)?;
+            // The resume then need not copy them.
+            drop(outputs);
+            self.clear_flag(label, stream).map_err(|error| {
+                error.reporting(format_args!("clear the flag of checkpoint {label}"))
+            })?;
+            launch = self.resume(label, stream)?;
+        }
+    }
+
+    fn clear_flag(&mut self, label: Label, stream: &Stream) -> Result<()> {
+        // A flag in a scratch buffer that has moved would be copied over the cleared one.
+        self.carry_scratch(stream)?;
+        let Some(flag) = self.description.flag(label, &self.current_values())? else {
+            return Ok(());
+        };
+        self.follow_launches(stream)?;
+        self.submit_before_launch(Fill::new(&flag, 0)?.into(), stream)
+    }
+
     /// As [`launch_with_outputs`](Self::launch_with_outputs), for a launch that starts at a resume point of the replay's
-    /// [program](crate::flow), or at a checkpoint's entry test. Any label can be resumed at any time.
+    /// [program](crate::flow), at a checkpoint's entry test or [own resume point](crate::flow::Sequence::checkpoint_resuming_at), or
+    /// behind a loop with a cap. Any label can be resumed at any time.
     ///
     /// Nothing before the label runs, and no condition is read on the way in: a loop around it is in
     /// mid-pass, and a branch around it is taken. Later passes run whole. The outputs start as the launch
@@ -21,7 +93,9 @@ impl Replay {
         let blame =
             |error: Error| error.reporting(format_args!("resume a replay at label {label}"));
         self.expect_nothing_lost().map_err(blame)?;
-        recoverably(|| self.launch_from(Start::At(label), stream, None).map_err(blame))?;
+        recoverably(|| {
+            self.launch_from(self.description.start_at(label), stream, None).map_err(blame)
+        })?;
         self.watch_anew();
         self.completion(stream, false)
     }
@@ -53,7 +127,7 @@ impl Replay {
     /// The replay keeps these graphs for the 128 labels that were used last, and for more as long as they
     /// have under 65,536 nodes in all. One is instantiated again only after a change that needs a rebuild.
     pub fn prepare_resume(&mut self, label: Label) -> Result<()> {
-        self.select_variant(Start::At(label))
+        self.select_variant(self.description.start_at(label))
             .and_then(|()| self.bring_up_selected())
             .map_err(|error| error.reporting(format_args!("prepare a resume at label {label}")))
     }

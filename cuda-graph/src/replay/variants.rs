@@ -103,7 +103,7 @@ impl Replay {
         work
     }
 
-    fn current_values(&self) -> Values<'_> {
+    pub(super) fn current_values(&self) -> Values<'_> {
         Values::new(&self.description.parameters, &self.values, self.scratch.view())
     }
 

@@ -3,6 +3,8 @@
 //! If the launch before is known to be done, the program's own graph is launched. If it is still under way,
 //! a variant is, which reads that launch's status on the device and after a yield only passes it on. So
 //! the bound slot of the status always gets the status of the latest launch, and a yield stays there.
+//!
+//! A launch that reaches a cap or is cancelled counts as yielding here.
 #![allow(unsafe_code)]
 
 use std::{
@@ -19,14 +21,14 @@ use super::{Replay, ring::Outputs};
 use crate::{
     flow::{Output, Start},
     memory::buffer::PinnedBuffer,
-    program::{AT_END, AT_START, Label, Status},
+    program::{AT_END, AT_START, Status, TestPoint},
     stream::Stream,
 };
 
 /// The one yield that can happen from a launch that surely runs up to the next such launch.
 #[derive(Debug, Default)]
 struct Yield {
-    label: OnceLock<Label>,
+    status: OnceLock<Status>,
     /// Whether [`Outputs::status`] has given it.
     is_seen: AtomicBool,
 }
@@ -63,15 +65,14 @@ impl Check for StatusCheck {
         // SAFETY: the slot is alive, and the host has the same address for it. No guard writes it, and a
         // later launch stores the word whole.
         let word = unsafe { words.add(AT_END).read_volatile() };
-        let Status::Yielded(label) = Status::decode(word) else { return None };
-        self.watch.shared.label.get_or_init(|| label);
-        self.watch.alarm.as_ref()?.get_or_init(|| Some(Failure::new(unseen(label)))).clone()
+        let status = Some(Status::decode(word)).filter(|&it| it != Status::Done)?;
+        self.watch.shared.status.get_or_init(|| status);
+        self.watch.alarm.as_ref()?.get_or_init(|| Some(Failure::new(unseen(status)))).clone()
     }
 }
 
-fn unseen(label: Label) -> Error {
-    let cause =
-        format!("a program has yielded at label {label}, and no launch of it has run since");
+fn unseen(status: Status) -> Error {
+    let cause = format!("a program has {status}, and no launch of it has run since");
     Error::new(ErrorKind::Yielded, cause).advising(
         "`resume` or `restart` it, and use `launch_with_outputs` to get each launch's status",
     )
@@ -85,11 +86,11 @@ pub(super) struct Report {
 }
 
 impl Outputs {
-    /// How the launch ended. Without checkpoints that is always [`Done`](Status::Done). Once this has given a
-    /// yield, the next [launch](Replay::launch) starts the program over.
+    /// How the launch ended. Without checkpoints, caps and a monitor that is always [`Done`](Status::Done). Once this has given
+    /// another status, the next [launch](Replay::launch) starts the program over.
     ///
     /// # Errors
-    /// [`Yielded`](ErrorKind::Yielded) if the launch ran nothing, because an earlier one yielded.
+    /// [`Yielded`](ErrorKind::Yielded) if the launch ran nothing, because an earlier one stopped.
     pub fn status(&self) -> Result<Status> {
         let Some(report) = &self.report else { return Ok(Status::Done) };
         self.expect_run().map_err(|error| error.reporting("give a launch's status"))?;
@@ -98,14 +99,22 @@ impl Outputs {
         Ok(status)
     }
 
+    /// If the launch has [yielded](Status::Yielded), the test point of that checkpoint at which it did.
+    pub fn yielded_at(&self) -> Result<Option<TestPoint>> {
+        let (Status::Yielded(_), Some(report)) = (self.status()?, &self.report) else {
+            return Ok(None);
+        };
+        Ok(Some(TestPoint::decode(self.slot_of(report.status)?[AT_END])))
+    }
+
     #[inline]
     pub(super) fn expect_run(&self) -> Result<()> {
         let Some(Report { status, may_be_skipped: true, .. }) = self.report else { return Ok(()) };
-        let Status::Yielded(label) = Status::decode(self.slot_of(status)?[AT_START]) else {
+        let earlier = Status::decode(self.slot_of(status)?[AT_START]);
+        if earlier == Status::Done {
             return Ok(());
-        };
-        let cause =
-            format!("the launch ran nothing, since an earlier one yielded at label {label}");
+        }
+        let cause = format!("the launch ran nothing, since an earlier one {earlier}");
         Err(Error::new(ErrorKind::Yielded, cause)
             .advising("`resume` or `restart` the program, and then launch it again"))
     }
@@ -147,8 +156,8 @@ impl Replay {
             self.watch.iter_mut().for_each(Watch::silence);
         }
         match latest {
-            Some(Status::Yielded(label)) => return Err(blame(unseen(label))),
             Some(Status::Done) => self.watch = None,
+            Some(stopped) => return Err(blame(unseen(stopped))),
             None => {}
         }
         let mut watch = self.watch.clone().unwrap_or_default();
@@ -173,8 +182,8 @@ impl Replay {
     fn latest_status(&self, status: Output<u64>) -> Result<Option<Status>> {
         let watch = self.watch.as_ref().filter(|watch| !watch.shared.is_seen.load(Relaxed));
         let Some(Watch { shared, .. }) = watch else { return Ok(Some(Status::Done)) };
-        if let Some(&label) = shared.label.get() {
-            return Ok(Some(Status::Yielded(label)));
+        if let Some(&status) = shared.status.get() {
+            return Ok(Some(status));
         }
         let slot = self.get(status.0)?;
         let words = match slot.try_read()? {
@@ -188,7 +197,7 @@ impl Replay {
     /// Whether a launch would now wait for the one before.
     pub(super) fn must_await_status(&self) -> Result<bool> {
         let is_open = |watch: &&Watch| {
-            !watch.shared.is_seen.load(Relaxed) && watch.shared.label.get().is_none()
+            !watch.shared.is_seen.load(Relaxed) && watch.shared.status.get().is_none()
         };
         let Some((status, _)) = self.status_output().zip(self.watch.as_ref().filter(is_open))
         else {

@@ -132,7 +132,9 @@ impl Sim {
                 cuda_graph_convert_tiles,
                 cuda_graph_set,
                 cuda_graph_steer_one,
-                cuda_graph_steer_many
+                cuda_graph_steer_many,
+                cuda_graph_decide,
+                cuda_graph_steer_all
             )
         };
         Ok(sim)

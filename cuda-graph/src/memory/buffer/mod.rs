@@ -6,6 +6,7 @@ mod graph;
 mod kind;
 mod memory;
 mod pinned;
+mod shared;
 
 use std::{
     any::type_name,
@@ -17,7 +18,6 @@ use std::{
 use bytemuck::Pod;
 use cuda_handles::{ALIGNMENT, Error, ErrorKind, Owner, Result, sys::CUdeviceptr};
 
-pub(crate) use self::memory::{Requirement, Storage};
 pub use self::{
     any::AnyBuffer,
     device::DeviceBuffer,
@@ -25,6 +25,10 @@ pub use self::{
     kind::MemoryKind,
     memory::{Allocate, AnyMemory, GraphMemory, Memory},
     pinned::PinnedBuffer,
+};
+pub(crate) use self::{
+    memory::{Requirement, Storage},
+    shared::SharedWords,
 };
 use crate::{device::context::Context, strided::layout::resolve};
 

@@ -59,7 +59,7 @@ pub enum ErrorKind {
     /// Another library's work uses host or managed memory that nothing keeps alive, or leaves an
     /// allocation behind.
     Unowned,
-    /// A program has yielded, and has been neither resumed nor restarted.
+    /// A program has yielded, reached a cap or been cancelled, and has been neither resumed nor restarted.
     Yielded,
     /// A host callback panicked or returned an error.
     CallbackFailed,

@@ -1,0 +1,93 @@
+//! The conditions of loops and branches.
+
+use std::ops::Not;
+
+use cuda_handles::Result;
+
+use super::{
+    Values, Word,
+    number::{Lookup, Number, Scalar},
+};
+use crate::{
+    compile::{Decision, Outcomes, ScalarType, Term},
+    device::context::Context,
+    program::Label,
+};
+
+/// The condition of a loop or a branch: that a [`Word`] is not zero, or a comparison of two [`Number`]s. `!` gives its opposite.
+///
+/// Floats compare as in Rust and C, so only `not_equal` holds for a NaN. A loop on `greater(residual, tolerance)` then ends as
+/// if it had converged, and one on `!less_or_equal(residual, tolerance)` goes on to its [cap](Self::at_most).
+///
+/// ```
+/// # use cuda_graph::*;
+/// use cuda_graph::flow::{Label, Predicate, Status};
+/// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+/// # let stream = Stream::new(&context)?;
+///
+/// const NEWTON: Label = Label(0);
+/// let residual = DeviceBuffer::from_slice(&context, &[1.0f64])?;
+/// let mut plan = Replay::builder(&context);
+/// let tolerance = plan.parameter("tolerance", 1e-6);
+/// let mut replay = plan.program(|p| {
+///     let is_far = Predicate::greater(&residual, tolerance);
+///     p.while_loop(is_far.at_most(20, NEWTON), |p| p.run(Fill::new(&residual, 1e-3)?))
+/// })?;
+/// assert_eq!(replay.launch_with_outputs(&stream)?.wait()?.status()?, Status::Capped(NEWTON));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Predicate(pub(super) Decision<Lookup>);
+
+macro_rules! comparisons {
+    ($($name:ident $sign:literal $outcomes:expr;)*) => {$(
+        #[doc = concat!("`left ", $sign, " right`")]
+        pub fn $name<T: Scalar>(left: impl Into<Number<T>>, right: impl Into<Number<T>>) -> Self {
+            Self(Decision::of([left.into().0, right.into().0], T::TYPE, $outcomes))
+        }
+    )*};
+}
+
+impl Predicate {
+    comparisons! {
+        less "<" Outcomes::LESS;
+        less_or_equal "<=" Outcomes::LESS.or(Outcomes::SAME);
+        greater ">" Outcomes::GREATER;
+        greater_or_equal ">=" Outcomes::GREATER.or(Outcomes::SAME);
+        equal "==" Outcomes::SAME;
+        not_equal "!=" Outcomes::SAME.inverse();
+    }
+
+    /// Gives the loop that has this condition a cap. If the condition still holds after this many passes, the launch stops with
+    /// [`Capped`](super::Status::Capped) and `label`. A [resume](crate::Replay::resume) at that label goes on behind the loop.
+    ///
+    /// What follows such a loop can be skipped, so the rules for what follows a checkpoint hold there.
+    pub fn at_most(self, passes: impl Into<Number<u32>>, label: Label) -> Self {
+        Self(Decision { cap: Some(passes.into().0), cap_label: Some(label), ..self.0 })
+    }
+
+    /// That of a loop which makes just this many passes.
+    pub(super) fn times(passes: Number<u32>) -> Self {
+        Self(Decision { cap: Some(passes.0), ..Self::equal::<u32>(0, 0).0 })
+    }
+
+    pub(super) fn get(&self, values: &Values<'_>, context: &Context) -> Result<Decision<Term>> {
+        self.0.try_map(|number| number.get(values, context))
+    }
+}
+
+impl<W: Into<Word>> From<W> for Predicate {
+    fn from(word: W) -> Self {
+        let sides = [word.into().0, Lookup::Constant(0)];
+        Self(Decision::of(sides, ScalarType::U32, Outcomes::SAME.inverse()))
+    }
+}
+
+impl Not for Predicate {
+    type Output = Self;
+
+    fn not(self) -> Self {
+        Self(Decision { outcomes: self.0.outcomes.inverse(), ..self.0 })
+    }
+}
