@@ -120,7 +120,7 @@ fn fault(rig: Rig) -> Outcome {
     refused(awaited, ErrorKind::DeviceFault, &[]);
     refused(completion.wait_timeout(Duration::MAX), ErrorKind::DeviceFault, &[]);
     refused(completion.wait(), ErrorKind::DeviceFault, &[]);
-    refused(rig.stream.synchronize(), ErrorKind::DeviceFault, &[]);
+    refused(rig.stream.synchronize(), ErrorKind::DeviceFault, &["CUDA_GRAPH_CHECK=faults"]);
     refused(outputs.wait(), ErrorKind::DeviceFault, &[]);
     refused(rig.word(0), ErrorKind::DeviceFault, &[]);
     probe.assert_cleaned_up();
@@ -129,6 +129,36 @@ fn fault(rig: Rig) -> Outcome {
     refused(output.read(), ErrorKind::DeviceFault, &[]);
     drop(output);
     Ok(flush()?)
+}
+
+/// The environment has turned the checking mode on.
+fn checked_fault(rig: Rig, traps: bool) -> Outcome {
+    let (module, state) = (&rig.kernels.module, rig.word(0)?);
+    let (trap, store) = (module.kernel::<()>("fault")?, module.kernel::<(u64, u32)>("store")?);
+    // SAFETY: the first touches no memory, and the second none that is mapped.
+    let (trap, store) =
+        unsafe { (trap.launch(Grid::new(1, 1), ()), store.launch(Grid::new(2, 32), (64, 5))) };
+    let mut replay = Replay::builder(&rig.context).program(|p| {
+        p.repeat(9, |p| {
+            let is_due = flow::Predicate::equal(p.pass()?, 6);
+            p.run(rig.kernels.fold(&state, 1))?;
+            p.if_then(is_due, |p| p.run(if traps { trap } else { store }.label("culprit")))?;
+            p.run(rig.kernels.fold(&state, 2))
+        })
+    })?;
+    let error = replay.launch(&rig.stream).unwrap_err();
+    assert_eq!(error.label(), Some("culprit"));
+    let work = if traps {
+        "kernel `fault` on 1 x 1 threads"
+    } else {
+        "kernel `store` on 2 x 32 threads, with (64, 5)"
+    };
+    refused::<()>(
+        Err(error),
+        ErrorKind::DeviceFault,
+        &["step 2 `culprit`, in pass 6 of its loop", work],
+    );
+    Ok(())
 }
 
 /// Has the cleanup thread run `action`, before all that is dropped later.
@@ -235,11 +265,17 @@ fn main() -> Outcome {
         Some("abrupt") => exit_abruptly(rig()?),
         Some("copy") => exit_with_a_copy_queued(),
         Some("fault") => fault(rig()?),
+        Some("trap") => checked_fault(rig()?, true),
+        Some("address") => checked_fault(rig()?, false),
+        Some("misspelt") => {
+            refused(rig()?.program_of([]), ErrorKind::InvalidArgument, &["CUDA_GRAPH_CHECK is \"yes\"", "`faults`"]);
+            Ok(())
+        }
         Some("slow") => slow_cleanup(rig()?),
         Some("blocked") => blocked_cleanup(rig()?),
         Some("leftovers") => leftovers_beside_blocked_cleanup(),
         #[cfg(unix)]
         Some("fork") => fork(rig()?),
-        _ => Err("usage: teardown exit|abrupt|copy|fault|slow|blocked|leftovers|fork".into()),
+        _ => Err("usage: teardown exit|abrupt|copy|fault|trap|address|misspelt|slow|blocked|leftovers|fork".into()),
     }
 }

@@ -48,11 +48,17 @@ mod graph;
 mod memory;
 mod op;
 mod passes;
+mod probe;
 mod program;
 mod replay;
 mod stream;
 mod strided;
 pub mod transfer;
+
+/// What [`Replay::profile`], [`Replay::set_checking`] and [`Replay::compare_with_plain`] take and give.
+pub mod debug {
+    pub use crate::replay::{Checking, Difference, Profile, StepTime};
+}
 
 pub use bytemuck::{self, Pod};
 pub use cuda_handles::{

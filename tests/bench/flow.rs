@@ -8,8 +8,8 @@ use std::{
 };
 
 use cuda_graph::{
-    DeviceBuffer, DevicePtr, Grid, Launch, PinnedBuffer, Replay,
-    flow::{Label, Sequence, Status},
+    DeviceBuffer, DevicePtr, Grid, Launch, PinnedBuffer, Replay, ReplayBuilder,
+    flow::{Label, Predicate, Sequence, Status},
     sys::CUgraphConditionalNodeType as Kind,
 };
 use cuda_suite::{Rig, folded};
@@ -314,6 +314,52 @@ pub fn if_pass(t: &Rig) -> Result<Medians> {
 
 pub fn checkpoint_pass(t: &Rig) -> Result<Medians> {
     middle(t, |it| wrapped_pass(it, |p, work| p.checkpoint(CHECK, &it.t.word(0)?, |p| p.run(work))))
+}
+
+/// A pass of a loop on a comparison with a cap, against one on a word.
+fn capped_pass_in(solver: &Solver, plan: ReplayBuilder) -> Result<Medians> {
+    let (t, count) = (solver.t, solver.t.word(0)?);
+    let mut capped = plan.program(|p| {
+        p.run(store(t, &count, PASSES)?)?;
+        p.do_while(Predicate::greater(&count, 0).at_most(PASSES, CHECK), |p| {
+            p.run(t.kernels.count_down(&count))
+        })
+    })?;
+    let mut plain = passes(t, &count, |_| Ok(()))?;
+    let checked = |replay: &mut Replay| {
+        let time = run(t, replay, None)?;
+        if count.to_vec()? == [0] { Ok(time) } else { Err("a loop ended early".into()) }
+    };
+    let medians = compare(10, || checked(&mut capped), || checked(&mut plain))?;
+    solver.keep((capped, plain));
+    Ok(medians.per(PASSES as usize))
+}
+
+pub fn capped_pass(t: &Rig) -> Result<Medians> {
+    middle(t, |it| capped_pass_in(it, Replay::builder(&it.t.context)))
+}
+
+pub fn monitored_pass(t: &Rig) -> Result<Medians> {
+    middle(t, |it| capped_pass_in(it, Replay::builder(&it.t.context).monitored()))
+}
+
+/// The launches of the reference step within a profile, against those of another replay.
+pub fn profiled(t: &Rig) -> Result<Medians> {
+    middle(t, |solver| {
+        let (mut timed, mut plain, mut medians) = (solver.program()?, solver.program()?, None);
+        let step = |replay: &mut Replay| solver.counted(run(solver.t, replay, None));
+        let profile = timed.profile(|timed| {
+            medians = Some(compare(100, || step(timed), || step(&mut plain)));
+            Ok(())
+        })?;
+        let runs_per_launch = 1 + OUTER_PASSES * (3 + 4 * INNER_PASSES);
+        if profile.steps().iter().map(|it| it.runs).sum::<u64>() != 100 * u64::from(runs_per_launch)
+        {
+            return Err("the profile has missed a step".into());
+        }
+        solver.keep((timed, plain));
+        solver.check().and(medians.ok_or("nothing was timed")?)
+    })
 }
 
 /// A resume of the reference step at its top, against a launch. `is_first` gives each a new replay.

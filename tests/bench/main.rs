@@ -15,6 +15,7 @@ mod link;
 mod loading;
 mod optimizer;
 mod pitches;
+mod profile;
 mod raw;
 mod raw_flow;
 mod rebinds;
@@ -80,6 +81,10 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark { name: "while_pass", target: Some(0.65), run: flow::while_pass },
     Benchmark { name: "if_pass", target: Some(1.5), run: flow::if_pass },
     Benchmark { name: "checkpoint_pass", target: Some(1.5), run: flow::checkpoint_pass },
+    Benchmark { name: "capped_pass", target: None, run: flow::capped_pass },
+    Benchmark { name: "monitored_pass", target: None, run: flow::monitored_pass },
+    Benchmark { name: "profiled", target: Some(3.0), run: flow::profiled },
+    Benchmark { name: "profile_error", target: Some(1.1), run: profile::profile_error },
     Benchmark { name: "resume", target: None, run: flow::resume },
     Benchmark { name: "first_resume", target: None, run: flow::first_resume },
     Benchmark { name: "upload_pinned", target: Some(1.02), run: transfers::upload_pinned },

@@ -77,6 +77,13 @@ pub fn worst(cases: impl Iterator<Item = Result<Medians>>) -> Result<Medians> {
     sorted(cases).map(|all| all[all.len() - 1])
 }
 
+/// The case whose ratio is furthest from 1, either way.
+pub fn furthest(cases: impl Iterator<Item = Result<Medians>>) -> Result<Medians> {
+    let all = sorted(cases)?;
+    let (lowest, highest) = (all[0], all[all.len() - 1]);
+    Ok(if 1.0 - lowest.ratio() > highest.ratio() - 1.0 { lowest } else { highest })
+}
+
 /// Runs this program with one argument, and returns the numbers that it prints.
 pub fn without_jit_cache<const N: usize>(argument: &str) -> Result<[f64; N]> {
     let child =

@@ -166,7 +166,7 @@ fn a_replay_joins_a_capture_of_ours_unless_it_needs_its_own_launch() {
         refused(
             plan.build()?.capture_into(&t.stream),
             ErrorKind::Unsupported,
-            &["inputs, outputs or checkpoints"],
+            &["inputs, outputs, checkpoints"],
         );
         Ok(())
     });

@@ -4,9 +4,15 @@ use std::{env, process::Command};
 
 #[track_caller]
 fn ends_quietly(scenario: &str) {
+    ends_quietly_checking(scenario, "off");
+}
+
+#[track_caller]
+fn ends_quietly_checking(scenario: &str, checking: &str) {
     let built = env!("CARGO_BIN_EXE_teardown").into();
     let program = env::var_os("CUDA_SUITE_TEARDOWN").unwrap_or(built);
-    let output = Command::new(program).arg(scenario).output().unwrap();
+    let output =
+        Command::new(program).arg(scenario).env("CUDA_GRAPH_CHECK", checking).output().unwrap();
     let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert_eq!((output.status.code(), &*printed), (Some(0), ""));
 }
@@ -29,6 +35,21 @@ fn a_later_exit_handler_can_wait_for_a_stream_that_has_a_copy_queued() {
 #[test]
 fn after_a_trap_each_wait_reports_it_and_each_drop_returns() {
     ends_quietly("fault");
+}
+
+#[test]
+fn in_the_checking_mode_a_trap_names_its_step_and_its_pass() {
+    ends_quietly_checking("trap", "faults");
+}
+
+#[test]
+fn in_the_checking_mode_an_illegal_address_names_the_kernels_arguments() {
+    ends_quietly_checking("address", "floats");
+}
+
+#[test]
+fn an_unknown_checking_mode_is_refused() {
+    ends_quietly_checking("misspelt", "yes");
 }
 
 #[test]

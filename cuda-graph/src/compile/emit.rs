@@ -11,7 +11,7 @@ use super::{
     emitted::{Emitted, EmittedNode, Instance, with_twin},
     expand::Expanded,
     gates::{Gates, Gating},
-    overlap::Overlap,
+    overlap::{Obstacle, Overlap},
     work::{Task, Work},
 };
 use crate::{
@@ -387,9 +387,13 @@ impl<'a> Emitter<'a> {
                 .for_each(|(it, old)| *it = Link::new(it.from, old.kind()));
         }
         let Emitted { overlap: Some(overlap), nodes, .. } = &mut self.emitted else { return };
-        // A helper has one thread, so it need not wait for a release.
-        let is_helper = matches!(self.program[id].op, Op::Helper(_)) && waits.len() == 1;
-        let kind = if is_helper { EdgeKind::Started } else { EdgeKind::Programmatic };
+        // These have one thread, so they need not wait for a release.
+        let is_single = match self.program[id].op {
+            Op::Probe => action.as_kernel().is_some_and(|it| it.grid.block_count() == 1),
+            ref op => matches!(op, Op::Helper(_)),
+        };
+        let kind =
+            if is_single && waits.len() == 1 { EdgeKind::Started } else { EdgeKind::Programmatic };
         for (link, wait @ &(from, edge)) in
             after.iter_mut().zip(waits).filter(|(_, wait)| wait.1.is_some())
         {
@@ -404,6 +408,13 @@ impl<'a> Emitter<'a> {
             let kind = if follows_product && is_small() { EdgeKind::Started } else { kind };
             match overlap.allows([&graph.version(from).action, action], parent.is_some()) {
                 Ok(()) => *link = Link::new(from, kind),
+                // A probe is soon over, and a later start would count as the step's time.
+                Err(Obstacle::LargeBehindSmall)
+                    if edge.is_some_and(|(it, _)| self.program[it.from].op == Op::Probe)
+                        && overlap.keeps(parent.is_some()) =>
+                {
+                    *link = Link::new(from, kind)
+                }
                 Err(obstacle) => nodes[id.0].obstacle = Some(obstacle),
             }
         }

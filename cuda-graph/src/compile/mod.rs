@@ -18,6 +18,7 @@ mod gates;
 mod helper;
 pub(crate) mod import;
 mod overlap;
+mod probing;
 mod work;
 
 pub use self::import::NotImported;
@@ -30,6 +31,7 @@ pub(crate) use self::{
     explain::explain,
     helper::{CANCEL, HelperKernels, Operands},
     overlap::Overlap,
+    probing::{ProbeSpot, Probing},
     work::{Named, Task, Work, may_use_variable},
 };
 use crate::{

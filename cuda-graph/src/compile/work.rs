@@ -198,6 +198,11 @@ impl Work {
         if let Task::Operation(operation) = &self.task { Some(&operation.0) } else { None }
     }
 
+    /// Its operation, or those of its block, as far as they are known.
+    pub(crate) fn operations(&self) -> Vec<&OperationData> {
+        self.block().and_then(|it| it.nodes()).unwrap_or_else(|| Vec::from_iter(self.operation()))
+    }
+
     pub(crate) fn block(&self) -> Option<&Arc<Block>> {
         if let Task::Block(block) = &self.task { Some(block) } else { None }
     }

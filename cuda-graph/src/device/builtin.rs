@@ -22,6 +22,7 @@ pub(crate) struct Builtins {
     kernels: OnceLock<Kernels>,
     programs: [OnceLock<Function>; CopyKernel::ALL.len()],
     flow: OnceLock<Module>,
+    probes: OnceLock<Module>,
     device_scratch: OnceLock<DeviceMemory>,
     pinned_scratch: OnceLock<PinnedMemory>,
 }
@@ -111,6 +112,13 @@ impl Builtins {
     pub(crate) fn flow(&self, context: &Context) -> Result<&Module> {
         get_or_make(&self.flow, || {
             Module::from_ptx_with_waits(context, include_str!("../../kernels/flow.ptx"))
+        })
+    }
+
+    /// They are not loaded with the others, since all that uses them waits for the device anyway.
+    pub(crate) fn probes(&self, context: &Context) -> Result<&Module> {
+        get_or_make(&self.probes, || {
+            Module::from_ptx_with_waits(context, include_str!("../../kernels/probe.ptx"))
         })
     }
 

@@ -143,6 +143,15 @@ impl Description {
         self.steps.len()
     }
 
+    /// Whether the builder was given it. The others are the library's own.
+    pub(crate) fn is_given(&self, step: StepId) -> bool {
+        self.yielding.is_none_or(|it| !it.prelude.contains(&step))
+    }
+
+    pub(crate) fn word_count(&self) -> usize {
+        self.words.len()
+    }
+
     pub(crate) fn declared_scratch(&self) -> &[ScratchPlan] {
         &self.scratch[..self.scratch.len() - self.blocks.len()]
     }
@@ -180,8 +189,13 @@ impl Description {
     }
 
     /// For one of its ordered programs, whose nodes have been described.
-    pub(crate) fn emitter<'a>(&self, expanded: &'a Expanded<'a>) -> Result<Emitter<'a>> {
-        let overlap = if self.optimizes { Overlap::of(&self.context)? } else { None };
+    pub(crate) fn emitter<'a>(
+        &self,
+        expanded: &'a Expanded<'a>,
+        may_overlap: bool,
+    ) -> Result<Emitter<'a>> {
+        let overlap =
+            if self.optimizes && may_overlap { Overlap::of(&self.context)? } else { None };
         Emitter::new(expanded, self.parameters.id, overlap)
     }
 

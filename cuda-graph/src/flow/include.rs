@@ -120,7 +120,8 @@ impl Inclusion<'_> {
             | Op::Continue(_)
             | Op::Helper(_)
             | Op::Conditional(..)
-            | Op::Imported(_) => {
+            | Op::Imported(_)
+            | Op::Probe => {
                 unreachable!("only passes make these")
             }
         }

@@ -33,6 +33,7 @@ pub(crate) use self::{
     conditional::{FIRST_WITH_SWITCH, MAX_CASES},
     conditions::Conditions,
     definition::{Definition, NodePosition, Turn},
+    dot::{Annotations, Highlight},
     foreign_uses::{Catalogued, ForeignUses},
     import::Importer,
     insertion::Insertion,

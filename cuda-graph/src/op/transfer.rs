@@ -17,6 +17,7 @@ use crate::{
         buffer::{AnyMemory, Memory, MemoryKind, Storage},
         view::{IntoView, Pair, Source, trace},
     },
+    strided::element::Item,
     strided::plan::{DESTINATION, KernelPlan, SOURCE, Walk, has_long_rows, stays_linear},
 };
 
@@ -112,7 +113,13 @@ pub(crate) fn lower(
     ];
     for (side, field, mode) in sides {
         let bytes = || walk.footprint(side, memory[side].address());
-        operation.0.uses.strided(field, context, memory[side], bytes, walk.span(side, mode));
+        operation.0.uses.strided(
+            field,
+            context,
+            memory[side],
+            bytes,
+            (walk.span(side, mode), None),
+        );
     }
     Ok(operation)
 }
@@ -173,7 +180,10 @@ impl Transfer {
             }
             _ => lower(context, &pair.walk, memory, target),
         };
-        let operation = operation?;
+        let mut operation = operation?;
+        if let Item::Number(element) = pair.ends[DESTINATION].item {
+            operation.0.uses.note_element(Field::Destination, element);
+        }
         trace::lowered(pair, &operation.0.action);
         Ok(Self { operation })
     }

@@ -13,6 +13,7 @@ use smallvec::SmallVec;
 use crate::{
     base::id::{AllocationId, ConditionId},
     memory::buffer::{Buffer, Memory, Requirement},
+    strided::element::ElementType,
 };
 
 /// A partial update lets go of what was used for the fields that it replaces.
@@ -50,6 +51,8 @@ pub(crate) struct Hold {
     addresses: Range<u64>,
     mode: AccessMode,
     field: Field,
+    /// That of the buffer, if it is known.
+    pub(crate) element: Option<ElementType>,
 }
 
 impl Hold {
@@ -57,6 +60,10 @@ impl Hold {
     pub(crate) fn into_operand(self) -> (Owner, Option<Span>) {
         let span = self.span();
         (self.owner, span)
+    }
+
+    pub(crate) fn field(&self) -> Field {
+        self.field
     }
 
     /// As [`span`](Self::span), also for an empty buffer.
@@ -108,22 +115,42 @@ impl Uses {
     }
 
     #[inline(always)]
-    pub(crate) fn access(&mut self, field: Field, owner: Owner, Span { start, end, mode }: Span) {
+    pub(crate) fn access(&mut self, field: Field, owner: Owner, span: Span) {
+        self.hold(field, owner, span, None);
+    }
+
+    #[inline(always)]
+    fn hold(
+        &mut self,
+        field: Field,
+        owner: Owner,
+        Span { start, end, mode }: Span,
+        element: Option<ElementType>,
+    ) {
         #[cold]
         fn spill(uses: &mut Uses, hold: Hold) {
             uses.holds.push(hold);
         }
         let len = self.holds.len();
         if self.holds.spilled() || len == self.holds.inline_size() {
-            return spill(self, Hold { owner, addresses: start..end, mode, field });
+            return spill(self, Hold { owner, addresses: start..end, mode, field, element });
         }
         // `push` makes it on the stack, and the copy from there has to wait for those stores.
         // SAFETY: the list has room for one more, which this initializes.
         unsafe {
             let place = self.holds.as_mut_ptr().add(len);
-            place.write(Hold { owner, addresses: start..end, mode, field });
+            place.write(Hold { owner, addresses: start..end, mode, field, element });
             self.holds.set_len(len + 1);
         }
+    }
+
+    /// Notes the type of the elements that the operation has for `field`.
+    #[inline]
+    pub(super) fn note_element(&mut self, field: Field, element: ElementType) {
+        self.holds
+            .iter_mut()
+            .filter(|it| it.field == field)
+            .for_each(|it| it.element = Some(element));
     }
 
     /// Notes where an empty operand lies, in an operation that holds other memory in its place.
@@ -155,7 +182,13 @@ impl Uses {
         mode: AccessMode,
     ) {
         let span = Span::new(buffer.start(), buffer.bytes().len(), mode);
-        self.strided(field, buffer.context(), buffer.memory(), || Ok(buffer.bytes().into()), span);
+        self.strided(
+            field,
+            buffer.context(),
+            buffer.memory(),
+            || Ok(buffer.bytes().into()),
+            (span, ElementType::of::<T>()),
+        );
     }
 
     /// As [`buffer`](Self::buffer), for bytes with gaps within `span`. Few kinds of memory ask what they are.
@@ -166,9 +199,9 @@ impl Uses {
         context: &crate::device::context::Context,
         memory: &impl Memory,
         bytes: impl FnOnce() -> Result<Footprint>,
-        span: Span,
+        (span, element): (Span, Option<ElementType>),
     ) {
-        self.access(field, memory.owner(), span);
+        self.hold(field, memory.owner(), span, element);
         self.expect_context(context.handle().id());
         match memory.requirement(bytes, span.mode) {
             Some(Ok(requirement)) => self.require(field, requirement),

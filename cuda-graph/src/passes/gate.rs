@@ -106,8 +106,10 @@ impl Chooser<'_> {
         let (kind, condition) = match self.program[node].op {
             Op::Conditional(kind, condition) => (kind, condition),
             Op::Helper(_) => return Ok(Skipped { cost: 1, has_node: false }),
-            Op::Step(_) => {
+            ref op @ (Op::Step(_) | Op::Probe) => {
                 let cost = (self.cost)(node).ok_or(Hindrance::Step(node))?;
+                // A program that is profiled keeps the gates that it has otherwise.
+                let cost = if *op == Op::Probe { 0 } else { cost };
                 return Ok(Skipped { cost, has_node: false });
             }
             _ => return self.bodies(node),

@@ -91,6 +91,8 @@ pub(crate) enum Op {
 
     /// Only just before a graph is emitted: a step whose one body has the nodes of its block.
     Imported(StepId),
+    /// Only then too: a kernel of the library's that times or checks the steps around it.
+    Probe,
 }
 
 impl Op {
@@ -157,7 +159,7 @@ impl Program {
         NodeId(self.nodes.len() - 1)
     }
 
-    pub(crate) fn ids(&self) -> impl Iterator<Item = NodeId> + use<> {
+    pub(crate) fn ids(&self) -> impl Iterator<Item = NodeId> + Clone + use<> {
         (0..self.nodes.len()).map(NodeId)
     }
 
@@ -199,7 +201,7 @@ impl Program {
     /// Whether each other node of its `region` either comes before `node` or follows it, by their edges.
     pub(crate) fn runs_alone(&self, region: &[NodeId], node: NodeId) -> bool {
         let (mut ordered, at) =
-            (FxHashSet::from_iter([node]), region.partition_point(|&it| it < node));
+            (FxHashSet::from_iter([node]), region.iter().take_while(|&&it| it != node).count());
         let after = |id: NodeId| self[id].after.iter().map(|it| it.from);
         for &later in &region[at..] {
             if after(later).any(|it| ordered.contains(&it)) {

@@ -32,6 +32,7 @@ impl fmt::Display for Op {
         match self {
             Self::Step(step) => write!(f, "s{}", step.0),
             Self::Imported(step) => write!(f, "block s{}", step.0),
+            Self::Probe => f.write_str("probe"),
             Self::Parallel => f.write_str("parallel"),
             Self::Wired => f.write_str("wired"),
             Self::Declare(scratch) => write!(f, "scratch t{}", scratch.0),

@@ -11,6 +11,7 @@ use crate::{
     flow::Description,
     graph::{Graph, Node},
     op::Operation,
+    probe::{Probes, Suspect},
     program::{NodeId, Program, Region},
 };
 
@@ -28,11 +29,14 @@ pub(super) struct Assembly {
     blocks: FxHashMap<NodeId, Assembled>,
     pub(super) emitted: Emitted,
     pub(super) graph: Graph,
+    /// What its probes belong to, if it has any.
+    pub(super) probes: Option<Arc<Probes>>,
+    pub(super) suspects: Vec<Suspect>,
 }
 
 /// What an assembly is for, with the one that its program has already.
 pub(super) enum Purpose<'a> {
-    First,
+    First(Option<&'a Arc<Probes>>),
     Rebuild(&'a Assembly),
     /// It has the same kinds of nodes and edges.
     Drawing(&'a Assembly),
@@ -45,11 +49,22 @@ impl Assembly {
         work: &[Work],
         purpose: Purpose<'_>,
     ) -> Result<Self> {
-        let expanded = Expanded::of(program, work);
+        let probes = match purpose {
+            Purpose::First(probes) => probes.cloned(),
+            Purpose::Rebuild(it) | Purpose::Drawing(it) => it.probes.clone(),
+        };
+        let (probing, mut suspects, mut may_overlap);
+        let mut expanded = Expanded::of(program, work);
+        (suspects, may_overlap) = (Vec::new(), true);
+        if let Some(probes) = &probes {
+            (probing, suspects) = probes.plan(description, &expanded)?;
+            may_overlap = !probing.is_serial;
+            expanded.insert(&probing);
+        }
         let (mut graph, mut emitter) =
-            (Graph::bare(&description.context)?, description.emitter(&expanded)?);
+            (Graph::bare(&description.context)?, description.emitter(&expanded, may_overlap)?);
         match purpose {
-            Purpose::First => emitter.make_own(&description.context, None)?,
+            Purpose::First(_) => emitter.make_own(&description.context, None)?,
             Purpose::Rebuild(it) => emitter.make_own(&description.context, Some(&it.emitted))?,
             Purpose::Drawing(it) => emitter.repeat(&it.graph.definition, &it.emitted),
         }
@@ -84,7 +99,7 @@ impl Assembly {
             ))
         };
         let blocks = program.ids().zip(work).filter_map(assembled).collect();
-        Ok(Self { nodes, blocks, emitted, graph })
+        Ok(Self { nodes, blocks, emitted, graph, probes, suspects })
     }
 
     #[inline]

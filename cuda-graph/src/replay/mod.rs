@@ -4,12 +4,15 @@ mod arena;
 mod assembly;
 mod blocks;
 mod cache;
+mod checking;
+mod comparison;
 mod explain;
 mod kept;
 mod nesting;
 mod outputs;
 mod placing;
 mod print;
+mod profile;
 mod rebind;
 mod resume;
 mod ring;
@@ -37,6 +40,9 @@ use self::{
 pub use self::{
     blocks::BlockReport,
     cache::{CacheBudget, CacheStats, ReplayCache},
+    checking::Checking,
+    comparison::Difference,
+    profile::{Profile, StepTime},
     rebind::Rebind,
     ring::Outputs,
 };
@@ -45,9 +51,10 @@ use crate::{
     device::context::Context,
     flow::{
         Bound, Description, Input, Monitor, Output, Parameter, ReplayBuilder, RingKind, Sequence,
-        Value,
+        Start, Value,
     },
     memory::buffer::{PinnedBuffer, check_lengths},
+    probe::Probes,
     stream::Stream,
 };
 
@@ -99,6 +106,8 @@ pub struct Replay {
     variants: Variants,
     /// Of a program that can stop, once it has been launched.
     watch: Option<Watch>,
+    /// While it is profiled, checked or compared.
+    probes: Option<Arc<Probes>>,
 }
 
 impl ReplayBuilder {
@@ -110,9 +119,9 @@ impl ReplayBuilder {
     /// Builds the replay from a [program](crate::flow), which `write` gives to the sequence. The builder's own steps
     /// together count as its first statement.
     pub fn program(self, write: impl FnOnce(&mut Sequence<'_>) -> Result<()>) -> Result<Replay> {
-        (self
-            .finish(write)
-            .and_then(|(description, values)| Replay::of(Arc::new(description), values)))
+        (self.finish(write).and_then(|(description, values)| {
+            Replay::of(Arc::new(description), values, Checking::from_environment()?)
+        }))
         .map_err(|error| error.reporting("build a replay"))
     }
 }
@@ -123,7 +132,11 @@ impl Replay {
         ReplayBuilder::new(context)
     }
 
-    fn of(description: Arc<Description>, mut values: Vec<Bound>) -> Result<Self> {
+    fn of(
+        description: Arc<Description>,
+        mut values: Vec<Bound>,
+        checking: Checking,
+    ) -> Result<Self> {
         let mut rings = Vec::new();
         for plan in &description.rings {
             let name = description.parameters.name(plan.parameter);
@@ -134,7 +147,8 @@ impl Replay {
         }
         let Prepared { work, ordered, users, scratch, sizes_follow } =
             Prepared::new(&description, &values, &[])?;
-        let running = Running::new(&description, ordered, work, &rings)?;
+        let running = Running::new(&description, ordered, work, &rings, None)?;
+        let probes = checking.probes(&description)?;
         let (changes, kept, variants, watch) = Default::default();
         Ok(Self {
             values,
@@ -148,6 +162,7 @@ impl Replay {
             running,
             variants,
             watch,
+            probes,
         })
     }
 
@@ -155,7 +170,7 @@ impl Replay {
     /// with the values that this has now, so the two share buffers until one is given its own. Its
     /// inputs, outputs and scratch buffers are its own.
     pub fn instance(&self) -> Result<Self> {
-        let mut instance = Self::of(self.description.clone(), self.values.clone())
+        let mut instance = Self::of(self.description.clone(), self.values.clone(), self.checking())
             .map_err(|error| error.reporting("make an instance of a replay"))?;
         instance.allow_rebuilds(self.running.may_rebuild);
         Ok(instance)
@@ -233,7 +248,8 @@ impl Replay {
         match self.status_output() {
             None => self.launch_from_top(stream, None),
             Some(status) => recoverably(|| self.launch_watched(status, stream, true)).map(drop),
-        }
+        }?;
+        self.check_launch(stream)
     }
 
     /// As [`launch`](Self::launch), but gives `false` and queues nothing where that would wait for
@@ -254,6 +270,9 @@ impl Replay {
     }
 
     fn launch_from_top(&mut self, stream: &Stream, watch: Option<&Watch>) -> Result<()> {
+        if self.probes.is_some() {
+            return self.launch_probed(stream, watch);
+        }
         let mut prepare = || {
             self.carry_scratch(stream)?;
             self.free_outputs(stream, false)?;
@@ -273,6 +292,13 @@ impl Replay {
             .map(|()| self.kept.lost = None)
     }
 
+    #[cold]
+    fn launch_probed(&mut self, stream: &Stream, watch: Option<&Watch>) -> Result<()> {
+        recoverably(|| self.launch_from(Start::Top, stream, watch))
+            .map(|()| self.kept.lost = None)
+            .map_err(|error| error.reporting("launch a replay"))
+    }
+
     /// As [`launch`](Self::launch), and returns the completion of that launch, with its outputs and
     /// its [status](Outputs::status). That takes about 2 µs more. An error in marking the completion
     /// leaves the launch queued. A yield is no error of a wait here, since the status tells of it.
@@ -287,6 +313,7 @@ impl Replay {
     /// Of the launch that has just been queued.
     #[inline]
     fn completion(&self, stream: &Stream, may_be_skipped: bool) -> Result<Completion<Outputs>> {
+        self.check_launch(stream)?;
         let rings = self.description.rings.iter().zip(&self.rings);
         let outputs = rings.filter(|(plan, _)| plan.kind == RingKind::Output);
         let slots = outputs.map(|(plan, ring)| (plan.parameter, ring.bound().clone())).collect();

@@ -52,8 +52,7 @@ fn needs_guard(work: &Work) -> bool {
     let of = |data: &OperationData| {
         matches!(data.action, Action::Host(_)) || !data.uses.accesses().is_empty()
     };
-    work.operation().is_some_and(of)
-        || work.block().and_then(|it| it.nodes()).into_iter().flatten().any(of)
+    work.operations().into_iter().any(of)
 }
 
 impl Replay {
@@ -98,10 +97,10 @@ impl Replay {
                 .advising("record it into that capture itself"));
         }
         // A capture can take no node back, so whatever can be refused is refused in a graph of ours first.
-        Assembly::new(description, program, work, Purpose::First)?;
+        Assembly::new(description, program, work, Purpose::First(None))?;
         let children = blocks.filter(|it| matches!(it.body, Body::Child(_))).cloned();
         let (blocks, expanded) = (Vec::from_iter(children), Expanded::of(program, work));
-        let mut emitter = description.emitter(&expanded)?;
+        let mut emitter = description.emitter(&expanded, true)?;
         splice(stream.handle(), work.iter().any(needs_guard), |graph, root, after| {
             if !blocks.is_empty() {
                 // They have no user objects of their own.

@@ -9,6 +9,7 @@ use super::{
 };
 use crate::{
     compile::{Expanded, Task, explain},
+    graph::{Annotations, Highlight},
     passes::Form,
     program::{Dependency, NodeId, Op},
 };
@@ -36,6 +37,14 @@ impl Replay {
     /// What the next launch does, as [`Graph::to_dot`](crate::Graph::to_dot) prints it. Each edge says why it is
     /// there, such as ``read after write of `q` ``.
     pub fn to_dot(&self) -> Result<String> {
+        self.draw([])
+    }
+
+    /// The nodes are those of its [expanded](Self::expanded) program.
+    pub(super) fn draw(
+        &self,
+        highlights: impl IntoIterator<Item = (NodeId, Highlight)>,
+    ) -> Result<String> {
         let Assembly { graph, emitted, .. } = Assembly::new(
             &self.description,
             &self.running.ordered.program,
@@ -53,7 +62,13 @@ impl Replay {
                     .clone(),
             )
         });
-        graph.to_dot_with(&reasons.collect())
+        let highlights = highlights.into_iter().flat_map(|(node, highlight)| {
+            emitted.nodes[node.0].instances.iter().map(move |it| (it.slot, highlight.clone()))
+        });
+        graph.to_dot_with(&Annotations {
+            reasons: reasons.collect(),
+            highlights: highlights.collect(),
+        })
     }
 
     /// The compiled program as text for people to read: the places of its scratch buffers, and a line for each node

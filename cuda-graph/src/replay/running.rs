@@ -19,6 +19,7 @@ use crate::{
     exec::{Applied, Executable, Reason, SpanCache, SpanVec},
     flow::Description,
     op::Hold,
+    probe::Probes,
     program::NodeId,
     stream::Stream,
 };
@@ -73,8 +74,9 @@ impl Running {
         ordered: Ordered,
         work: Vec<Work>,
         rings: &[Ring],
+        probes: Option<&Arc<Probes>>,
     ) -> Result<Self> {
-        let assembly = Assembly::new(description, &ordered.program, &work, Purpose::First)?;
+        let assembly = Assembly::new(description, &ordered.program, &work, Purpose::First(probes))?;
         let exec = assembly.graph.instantiate_with(description.options.clone())?;
         let mut superseded = Superseded::default();
         work.iter().flat_map(Work::holds).for_each(|hold| superseded.hold(&hold.owner));

@@ -7,8 +7,10 @@
 //!
 //! A variant catches up when it is launched, and whenever the replay releases earlier work. So it keeps
 //! alive nothing but that, and what its own budget allows. It looks only at the users of what has changed.
+//!
+//! While a replay has probes, each launch is that of a variant with them, also one from the top.
 
-use std::{collections::BTreeMap, iter, mem};
+use std::{collections::BTreeMap, iter, mem, sync::Arc};
 
 use cuda_handles::{ErrorKind, Launches, Result, recoverably};
 use rustc_hash::FxHashMap;
@@ -23,7 +25,9 @@ use super::{
 use crate::{
     compile::{Work, arrange},
     flow::{ParameterIndex, Start, Values},
+    probe::Probes,
     program::{NodeId, Op},
+    stream::Stream,
 };
 
 /// The variants that were used longest ago go while there are more than this, with more nodes in all.
@@ -39,6 +43,12 @@ struct Variant {
     /// Of the rest, which are the library's own.
     users: Users,
     running: Running,
+}
+
+impl Variant {
+    fn has(&self, probes: Option<&Arc<Probes>>) -> bool {
+        self.running.assembly.probes.as_ref().map(Arc::as_ptr) == probes.map(Arc::as_ptr)
+    }
 }
 
 #[derive(Default)]
@@ -107,7 +117,7 @@ impl Replay {
         Values::new(&self.description.parameters, &self.values, self.scratch.view())
     }
 
-    fn new_variant(&self, start: Start) -> Result<Box<Variant>> {
+    fn new_variant(&self, start: Start, probes: Option<&Arc<Probes>>) -> Result<Box<Variant>> {
         let (description, program) = (&*self.description, self.description.lower(start)?);
         let leads = self.running.ordered.program.step_nodes(description.step_count());
         let (mut work, mut own) = (vec![Work::default(); program.nodes.len()], Vec::new());
@@ -131,11 +141,12 @@ impl Replay {
         )?;
         let (ordered, _) =
             arrange(program, |node| &work[node.0].accesses, &[], description.optimizes);
-        let running = Running::new(description, ordered, work, &self.rings)?;
+        let running = Running::new(description, ordered, work, &self.rings, probes)?;
         Ok(Box::new(Variant { start, seen: self.variants.changes, copies, users, running }))
     }
 
-    fn bring_up(&self, Variant { seen, copies, users, running, .. }: &mut Variant) -> Result<()> {
+    fn bring_up(&self, variant: &mut Variant) -> Result<()> {
+        let Variant { start, seen, copies, users, running } = variant;
         if *seen == self.variants.changes && !running.is_due(&self.description) {
             return Ok(());
         }
@@ -159,6 +170,11 @@ impl Replay {
             |_| None,
             take,
         )?;
+        if let Some(probes) = &running.assembly.probes
+            && !changes.iter().all(|(node, new)| probes.serve_for(&running.work[node.0], new))
+        {
+            return self.new_variant(*start, Some(probes)).map(|new| *variant = *new);
+        }
         running
             .apply(&self.description, &mut changes, None, Due::Now)
             .map(|_| *seen = self.variants.changes)
@@ -166,20 +182,43 @@ impl Replay {
 
     /// Makes the variant of `start` the one that was used last.
     pub(super) fn select_variant(&mut self, start: Start) -> Result<()> {
-        if let Some(index) = self.variants.all.iter().rposition(|known| known.start == start) {
+        let probes = self.probes.as_ref();
+        if let Some(index) =
+            self.variants.all.iter().rposition(|it| it.start == start && it.has(probes))
+        {
             self.variants.all[index..].rotate_left(1);
             return Ok(());
         }
-        let variant = match recoverably(|| self.new_variant(start)) {
+        let variant = match recoverably(|| self.new_variant(start, probes)) {
             Err(error)
                 if error.kind() == ErrorKind::OutOfMemory && !self.variants.all.is_empty() =>
             {
                 self.variants.all.clear();
-                self.new_variant(start)
+                self.new_variant(start, probes)
             }
             made => made,
         };
         variant.map(|variant| self.variants.keep(variant))
+    }
+
+    /// Gives later launches these probes, and drops the variants that have those before.
+    pub(super) fn set_probes(&mut self, probes: Option<Arc<Probes>>) {
+        if let Some(retired) = mem::replace(&mut self.probes, probes) {
+            self.variants.all.retain(|variant| !variant.has(Some(&retired)));
+        }
+    }
+
+    /// Gives `launch` the replay with these probes, and waits for its launches.
+    pub(super) fn with_probes<T>(
+        &mut self,
+        probes: &Arc<Probes>,
+        launch: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let outer = self.probes.replace(probes.clone());
+        let mut this = scopeguard::guard(self, |this| this.set_probes(outer));
+        let (value, stream) = (launch(&mut this)?, Stream::new(this.context())?);
+        this.follow_launches(&stream)?;
+        stream.synchronize().map(|()| value)
     }
 
     /// Brings up the variant that has just been selected, or drops it.

@@ -133,14 +133,16 @@ codes! {
         CUDA_ERROR_ILLEGAL_ADDRESS
             | CUDA_ERROR_MISALIGNED_ADDRESS
             | CUDA_ERROR_INVALID_ADDRESS_SPACE => "a kernel, perhaps of an earlier call, used a bad \
-            address; restart the process, and find the kernel with compute-sanitizer",
+            address; restart the process, with CUDA_GRAPH_CHECK=faults to have a replay name the step, \
+            or under compute-sanitizer",
         CUDA_ERROR_LAUNCH_FAILED | CUDA_ERROR_ILLEGAL_INSTRUCTION | CUDA_ERROR_INVALID_PC => "a \
             kernel, perhaps of an earlier call, trapped or ran what it cannot; restart the process, \
-            and find the kernel with compute-sanitizer",
+            with CUDA_GRAPH_CHECK=faults to have a replay name the step, or under compute-sanitizer",
         CUDA_ERROR_ASSERT => "a kernel's assertion failed, and standard error says which; restart \
-            the process",
+            the process, with CUDA_GRAPH_CHECK=faults to have a replay name the step",
         CUDA_ERROR_HARDWARE_STACK_ERROR => "a kernel overran or damaged its stack; restart the \
-            process, and recurse less or raise CU_LIMIT_STACK_SIZE",
+            process, and recurse less or raise CU_LIMIT_STACK_SIZE; with CUDA_GRAPH_CHECK=faults a \
+            replay names the step",
         CUDA_ERROR_LAUNCH_TIMEOUT => "a kernel ran for longer than a GPU with a display allows; \
             restart the process, and split the work",
         CUDA_ERROR_TENSOR_MEMORY_LEAK => "a kernel ended without freeing its tensor memory; restart \

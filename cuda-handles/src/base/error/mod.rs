@@ -70,6 +70,8 @@ pub enum ErrorKind {
     Forked,
     /// Work on the device faulted. The context is unusable from here on.
     DeviceFault,
+    /// In the checking mode, a step has written a NaN or an infinity.
+    NotFinite,
     /// A file cannot be read, or is truncated or malformed.
     File,
     /// The system refused a resource, such as a thread.

@@ -1,0 +1,171 @@
+//! Runs a program optimized and in plain order from the same state, and compares what its steps write.
+#![allow(unsafe_code)]
+
+use std::{cmp::Reverse, fmt, sync::Arc};
+
+use cuda_handles::{Error, ErrorKind, Result, Span};
+use rustc_hash::FxHashMap;
+
+use super::Replay;
+use crate::{
+    memory::buffer::DeviceBuffer,
+    op::{ConstPtr, DevicePtr, Kernel, Operation},
+    probe::{self, Digester, LOG_ENTRIES, Probes, Site, striding},
+    stream::Stream,
+};
+
+/// The first step that wrote other bytes when its program was optimized, from [`Replay::compare_with_plain`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Difference {
+    /// Its number, which is the 3 of `s3` in [`Replay::to_text`]. The steps of a `parallel` count as the first of them.
+    pub step: usize,
+    /// Its label, if it has one, and its kernel's name or what it does.
+    pub name: String,
+    /// How often it had run before, in a loop.
+    pub run: usize,
+    /// Whether two runs in plain order agree on it. If not, the optimizer is not the cause.
+    pub is_steady: bool,
+}
+
+impl fmt::Display for Difference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { step, name, run, is_steady } = self;
+        write!(f, "run {run} of step {step} ({name}) writes other bytes ")?;
+        f.write_str(match is_steady {
+            true => "when the program is optimized; it or a step before it touches memory that it has not declared",
+            false => "even in plain order; it depends on the order of its threads, or on state that no step declares",
+        })
+    }
+}
+
+/// The digests of one launch.
+struct Run {
+    /// Each step that ran, with how often it had before.
+    order: Vec<(usize, usize)>,
+    /// By step.
+    digests: FxHashMap<usize, Vec<u64>>,
+    is_whole: bool,
+}
+
+impl Run {
+    fn get(&self, (step, run): (usize, usize)) -> Option<u64> {
+        self.digests.get(&step)?.get(run).copied()
+    }
+
+    fn agrees(&self, other: &Self, at: (usize, usize)) -> bool {
+        let is_unknown = |run: &Self| !run.is_whole && run.get(at).is_none();
+        self.get(at) == other.get(at) || is_unknown(self) || is_unknown(other)
+    }
+}
+
+impl Replay {
+    /// Runs the program in plain order, where each step waits for the whole of the one before it, and then optimized from the
+    /// same state. It returns the first step whose output differs, if any does. Such a step, or one before it, touches memory that it has not declared.
+    ///
+    /// It runs three times in all, each time as a [`restart`](Self::restart) would, up to its end or its first yield, and waits
+    /// for that. It then puts back all that the steps declare that they write, and takes as much device memory for that. It cannot
+    /// put back a module's variables, or what a host callback or another library's unknown kernel has done.
+    ///
+    /// # Errors
+    /// [`Unsupported`](ErrorKind::Unsupported) if the first 1,048,576 runs of steps agree, and there are more.
+    pub fn compare_with_plain(&mut self, stream: &Stream) -> Result<Option<Difference>> {
+        self.compare(stream)
+            .map_err(|error| error.reporting("compare a program with its plain order"))
+    }
+
+    fn compare(&mut self, stream: &Stream) -> Result<Option<Difference>> {
+        // The launches then write the memory that the steps have now.
+        self.follow_launches(stream)?;
+        self.carry_scratch(stream)?;
+        self.free_outputs(stream, true)?;
+        let restores = self.save_state(stream)?;
+        let mut run = |is_plain| {
+            let run = self.digest(stream, is_plain);
+            let restored = restores
+                .iter()
+                .try_for_each(|it| stream.submit(it))
+                .and_then(|()| stream.synchronize());
+            run.and_then(|run| restored.map(|()| run))
+        };
+        let (plain, again, optimized) = (run(true)?, run(true)?, run(false)?);
+
+        let all = plain.order.iter().chain(&optimized.order).copied();
+        let mut differing = all.filter(|&at| !plain.agrees(&optimized, at));
+        let first =
+            differing.clone().find(|&at| plain.agrees(&again, at)).or_else(|| differing.next());
+        let Some((step, run)) = first else {
+            let cause = format!(
+                "the first {LOG_ENTRIES} runs of its steps agree, and no more can be compared"
+            );
+            let refusal = || {
+                Error::new(ErrorKind::Unsupported, cause).advising("give its loops fewer passes")
+            };
+            return (plain.is_whole && optimized.is_whole).then_some(None).ok_or_else(refusal);
+        };
+        let nodes = self.running.ordered.program.step_nodes(self.description.step_count());
+        let site =
+            nodes[step].map(|node| Site::of(self.context(), step, &self.running.work[node.0]));
+        let name = site.transpose()?.map(|it| it.name()).unwrap_or_default();
+        Ok(Some(Difference { step, name, run, is_steady: plain.agrees(&again, (step, run)) }))
+    }
+
+    /// Copies all that the steps write, and returns the operations that put it back.
+    fn save_state(&self, stream: &Stream) -> Result<Vec<Operation>> {
+        let (context, mut restores, mut saved_to) = (self.context(), Vec::new(), 0);
+        let copy = &context.kernels()?.copy;
+        let save = Kernel::<(DevicePtr<u8>, u64, u64)>::new(copy.clone())?;
+        let restore = Kernel::<(u64, ConstPtr<u8>, u64)>::new(copy.clone())?;
+        let all = self
+            .running
+            .work
+            .iter()
+            .flat_map(|work| probe::written(work).into_iter().map(move |it| (it, work)));
+        let mut all = Vec::from_iter(all);
+        all.sort_by_key(|(span, _)| (span.start, Reverse(span.end)));
+        for (Span { start, end, .. }, work) in all {
+            let start = start.max(saved_to);
+            if start >= end {
+                continue;
+            }
+            let (bytes, grid) = (end - start, striding((end - start).div_ceil(16)));
+            // SAFETY: the first launch writes all of it, and nothing else reads it before.
+            let saved = unsafe { DeviceBuffer::<u8>::uninit(context, bytes as usize) }?;
+            // SAFETY: both sides have that many bytes. Each launch is given the step's owners and guards below.
+            let launches = unsafe {
+                [
+                    save.launch(grid, (&saved, start, bytes)),
+                    restore.launch(grid, (start, &saved, bytes)),
+                ]
+            };
+            let [save, restore] = launches.map(|launch| {
+                let mut operation = Operation::from(launch);
+                let is_there = |it: Span| it.start < end && start < it.end;
+                let users =
+                    work.operations().into_iter().filter(|it| it.uses.spans().any(is_there));
+                users.for_each(|it| operation.0.uses.merge_memory(&it.uses));
+                operation
+            });
+            stream.submit(save)?;
+            restores.push(restore);
+            saved_to = end;
+        }
+        Ok(restores)
+    }
+
+    fn digest(&mut self, stream: &Stream, is_plain: bool) -> Result<Run> {
+        let probes = Arc::new(Probes::Digester(Digester::new(self.context(), is_plain)?));
+        // A yield counts as seen once its status is read.
+        let _ = self.with_probes(&probes, |this| this.restart(stream)?.wait()?.status())?;
+        let Probes::Digester(digester) = &*probes else { unreachable!("it was made so") };
+        let ((all, is_whole), mut digests) =
+            (digester.digests()?, FxHashMap::<_, Vec<_>>::default());
+        let number = |(step, digest)| {
+            let runs = digests.entry(step).or_default();
+            runs.push(digest);
+            (step, runs.len() - 1)
+        };
+        let order = all.into_iter().map(number).collect();
+        Ok(Run { order, digests, is_whole })
+    }
+}

@@ -1,0 +1,54 @@
+//! The critical path of a program, by the total time of each step.
+
+use std::time::Duration;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{StepTime, by_place};
+use crate::{
+    probe::Site,
+    program::{NodeId, Op, Program},
+};
+
+/// Its length, and the nodes on it that have no bodies.
+type Path = (Duration, Vec<NodeId>);
+
+/// Its recursion is as deep as the program nests.
+fn longest(program: &Program, region: &[NodeId], times: &FxHashMap<NodeId, Duration>) -> Path {
+    // By node, the length of the longest path that ends with it, the node before it there, and its own part of that path.
+    let mut ends = FxHashMap::<NodeId, (Duration, Option<NodeId>, Vec<NodeId>)>::default();
+    for &id in region {
+        let bodies = program[id].bodies.iter().map(|body| longest(program, body, times));
+        let (time, nodes) = match program[id].op {
+            _ if program[id].bodies.is_empty() => {
+                (times.get(&id).copied().unwrap_or_default(), vec![id])
+            }
+            Op::Parallel => bodies.max().unwrap_or_default(),
+            // The bodies of a switch take turns.
+            _ => bodies.fold(Path::default(), |(time, nodes), more| {
+                (time + more.0, [nodes, more.1].concat())
+            }),
+        };
+        let before = program[id].after.iter().map(|edge| edge.from).max_by_key(|it| ends[it].0);
+        ends.insert(id, (before.map_or(Duration::ZERO, |it| ends[&it].0) + time, before, nodes));
+    }
+    let mut last = region.iter().copied().max_by_key(|it| ends[it].0);
+    let mut path = (last.map_or(Duration::ZERO, |it| ends[&it].0), Vec::new());
+    while let Some((_, before, nodes)) = last.and_then(|it| ends.remove(&it)) {
+        path.1.extend(nodes);
+        last = before;
+    }
+    path
+}
+
+/// `sites` are those of `program`.
+pub(super) fn mark(program: &Program, sites: &[(NodeId, Site)], steps: &mut [StepTime]) {
+    let (times, place) = (by_place(steps), |site: &Site| (site.step, site.part));
+    let times = sites.iter().map(|(node, site)| (*node, times[&place(site)].total)).collect();
+    let path = FxHashSet::from_iter(longest(program, &program.root, &times).1);
+    let places =
+        FxHashSet::from_iter(sites.iter().filter(|it| path.contains(&it.0)).map(|it| place(&it.1)));
+    for step in steps {
+        step.is_critical = step.runs > 0 && places.contains(&(step.step, step.node));
+    }
+}
