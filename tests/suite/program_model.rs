@@ -2,12 +2,13 @@
 //!
 //! All of a program's conditions, flags, counters and logs are words of one buffer, which is compared
 //! whole after each launch. A parallel branch has a log of its own, and writes no word that another
-//! reads. Each pass of a loop counts its condition down, so every loop ends.
+//! reads. Each pass of a loop counts its condition down, so every loop ends. Some programs have a monitor,
+//! and some are profiled or checked, none of which may change what they do.
 
 use std::collections::BTreeMap;
 
 use cuda_graph::{
-    flow::{Branches, Label, Sequence, Status},
+    flow::{Branches, Label, Predicate, Sequence, Status},
     *,
 };
 use cuda_suite::{Outcome, Rig, run, run_as_12_4};
@@ -40,11 +41,21 @@ type Block = Vec<Statement>;
 
 #[derive(Debug)]
 enum Statement {
-    Step { action: Action, is_captured: bool },
+    Step {
+        action: Action,
+        is_captured: bool,
+    },
     Parallel(Vec<Block>),
     IfElse(At, Vec<Block>),
     Switch(At, Vec<Block>),
-    Loop { count: At, is_do: bool, body: Block },
+    /// `shown` gets the number of each pass, at its start.
+    Loop {
+        count: At,
+        is_do: bool,
+        cap: Option<(u32, Label)>,
+        shown: Option<At>,
+        body: Block,
+    },
     Checkpoint(Label, At, Block),
     ResumePoint(Label),
 }
@@ -123,7 +134,10 @@ impl Generator {
         scope.counts.push(count);
         let (mut body, down) = (self.block(&scope), self.step(Action::CountDown(count)));
         body.insert(self.rng.usize(..=body.len()), down);
-        Statement::Loop { count, is_do: self.rng.bool(), body }
+        let cap = (!scope.is_parallel && self.rng.u8(..4) == 0)
+            .then(|| (self.rng.u32(..4), self.label()));
+        let shown = (self.rng.u8(..3) == 0).then(|| self.word(9));
+        Statement::Loop { count, is_do: self.rng.bool(), cap, shown, body }
     }
 
     /// The lengths of the logs show whether a branch follows the fork, and the join the branch.
@@ -185,6 +199,8 @@ struct Interpreter<'a> {
     /// Until this label is reached, nothing runs and nothing is read.
     sought: Option<Label>,
     held: Vec<(Label, At)>,
+    /// By the word of each loop. They last from one launch to the next.
+    passes: &'a mut BTreeMap<At, u32>,
     /// How often each construct ran.
     counts: &'a mut BTreeMap<&'static str, usize>,
 }
@@ -213,14 +229,19 @@ impl Interpreter<'_> {
         }
     }
 
-    fn test(&mut self, place: &'static str) -> Result<(), Label> {
+    fn test(&mut self, place: &'static str) -> Result<(), Status> {
         let raised = self.held.iter().find(|&&(_, flag)| self.memory[flag] != 0);
         let Some(&(label, _)) = raised.filter(|_| self.sought.is_none()) else { return Ok(()) };
         self.count(place);
-        Err(label)
+        Err(Status::Yielded(label))
     }
 
-    fn branch(&mut self, bodies: &[Block], chosen: usize, what: &'static str) -> Result<(), Label> {
+    fn branch(
+        &mut self,
+        bodies: &[Block],
+        chosen: usize,
+        what: &'static str,
+    ) -> Result<(), Status> {
         for (index, body) in bodies.iter().enumerate() {
             if self.sought.is_some() || index == chosen {
                 self.block(body)?;
@@ -233,11 +254,11 @@ impl Interpreter<'_> {
         Ok(())
     }
 
-    fn block(&mut self, block: &Block) -> Result<(), Label> {
+    fn block(&mut self, block: &Block) -> Result<(), Status> {
         block.iter().try_for_each(|statement| self.statement(statement))
     }
 
-    fn statement(&mut self, statement: &Statement) -> Result<(), Label> {
+    fn statement(&mut self, statement: &Statement) -> Result<(), Status> {
         match *statement {
             Statement::Step { .. } | Statement::Parallel(_) if self.sought.is_some() => {}
             Statement::Step { action, .. } => self.act(action),
@@ -253,15 +274,27 @@ impl Interpreter<'_> {
             Statement::Switch(at, ref bodies) => {
                 self.branch(bodies, self.memory[at] as usize, "switch")?
             }
-            Statement::Loop { count, is_do, ref body } => {
+            Statement::Loop { count, is_do, cap, shown, ref body } => {
+                self.passes.extend(self.sought.is_none().then_some((count, 0)));
                 self.test("a yield at a loop's entry")?;
                 let mut again = self.sought.is_some() || is_do || self.memory[count] != 0;
                 while again {
+                    let pass = *self.passes.entry(count).or_default();
+                    if let Some((_, label)) = cap.filter(|it| self.sought.is_none() && pass >= it.0)
+                    {
+                        self.count("a cap");
+                        return Err(Status::Capped(label));
+                    }
+                    if let (Some(at), None) = (shown, self.sought) {
+                        self.memory[at] = pass;
+                    }
                     self.block(body)?;
                     self.test("a yield at the end of a pass")?;
+                    self.passes.insert(count, pass + u32::from(self.sought.is_none()));
                     again = self.sought.is_none() && self.memory[count] != 0;
                     again.then(|| self.count("a later pass"));
                 }
+                self.sought.take_if(|&mut sought| cap.is_some_and(|it| it.1 == sought));
             }
             Statement::Checkpoint(label, flag, ref body) => {
                 self.sought.take_if(|sought| *sought == label);
@@ -329,11 +362,20 @@ impl Writer<'_> {
             Statement::Switch(at, ref blocks) => {
                 p.switch(self.word(at), |all| self.branches(all, blocks))
             }
-            Statement::Loop { count, is_do: true, ref body } => {
-                p.do_while(self.word(count), |p| self.block(p, body))
-            }
-            Statement::Loop { count, ref body, .. } => {
-                p.while_loop(self.word(count), |p| self.block(p, body))
+            Statement::Loop { count, is_do, cap, shown, ref body } => {
+                let word = self.word(count);
+                let condition = match cap {
+                    Some((most, label)) => Predicate::greater(word, 0).at_most(most, label),
+                    None => word.into(),
+                };
+                let body = |p: &mut Sequence| {
+                    if let Some(at) = shown {
+                        let (pass, to) = (p.pass()?, self.word(at));
+                        p.add(move |v| Transfer::new(&v.scratch(pass)?, &to))?;
+                    }
+                    self.block(p, body)
+                };
+                if is_do { p.do_while(condition, body) } else { p.while_loop(condition, body) }
             }
             Statement::Checkpoint(label, flag, ref body) => {
                 p.checkpoint(label, self.word(flag), |p| self.block(p, body))
@@ -354,11 +396,35 @@ fn check_program(t: &Rig, seed: u64, counts: &mut BTreeMap<&'static str, usize>)
         counts: vec![],
         flags: vec![],
     });
-    let Generator { mut rng, memory: start, flags, logs, labels } = generator;
-    let (mut memory, device) = (start.clone(), DeviceBuffer::from_slice(&t.context, &start)?);
-    let mut replay = Replay::builder(&t.context)
+    let device = DeviceBuffer::from_slice(&t.context, &generator.memory)?;
+    let plan = Replay::builder(&t.context);
+    let mut replay = if seed % 3 == 1 { plan.monitored() } else { plan }
         .program(|p| Writer { t, memory: &device }.block(p, &program))?;
+    let launch = |replay: &mut Replay| {
+        check_launches(t, (seed, generator), (replay, &device), &program, counts)
+    };
+    match seed % 8 {
+        0 => replay.profile(launch).map(drop),
+        1 => replay.set_checking(debug::Checking::Floats).and_then(|()| launch(&mut replay)),
+        _ => launch(&mut replay),
+    }?;
+    Ok(())
+}
 
+fn check_launches(
+    t: &Rig,
+    (seed, Generator { mut rng, memory: start, flags, logs, labels }): (u64, Generator),
+    (replay, device): (&mut Replay, &DeviceBuffer<u32>),
+    program: &Block,
+    counts: &mut BTreeMap<&'static str, usize>,
+) -> Result<()> {
+    let (mut memory, passes) = (start.clone(), &mut BTreeMap::new());
+    let mut interpret = |memory: &mut [u32], sought| {
+        Interpreter { memory, sought, held: vec![], passes, counts }
+            .block(program)
+            .err()
+            .unwrap_or(Status::Done)
+    };
     // From the top, from every label, and from the top again. A yield is resumed a few times.
     for first in [None].into_iter().chain(labels.into_iter().map(Some)).chain([None]) {
         if rng.bool() {
@@ -368,41 +434,31 @@ fn check_program(t: &Rig, seed: u64, counts: &mut BTreeMap<&'static str, usize>)
         for _ in 0..4 {
             flags.iter().for_each(|&flag| memory[flag] = if rng.u8(..12) == 0 { 256 } else { 0 });
             logs.iter().for_each(|&log| memory[log] = 0);
-            transfer::copy(&memory[..], &device, None)?;
+            transfer::copy(&memory[..], device, None)?;
             let launch = match from {
                 Some(label) => replay.resume(label, &t.stream),
                 None => replay.launch_with_outputs(&t.stream),
             };
-            let mut interpreter =
-                Interpreter { memory: &mut memory, sought: from, held: vec![], counts };
-            let yielded = interpreter.block(&program).err();
-            let expected = yielded.map_or(Status::Done, Status::Yielded);
+            let expected = interpret(&mut memory, from);
             assert_eq!(launch?.wait()?.status()?, expected, "seed {seed}, from {from:?}");
             assert!(device.to_vec()? == memory, "seed {seed}, from {from:?}: {program:#?}");
-            from = yielded;
-            if from.is_none() {
-                break;
-            }
+            let (Status::Yielded(label) | Status::Capped(label)) = expected else { break };
+            from = Some(label);
         }
     }
 
-    // Launches that are queued without a wait run up to the first yield.
-    transfer::copy(&start[..], &device, None)?;
+    // Launches that are queued without a wait run up to the first that stops.
+    transfer::copy(&start[..], device, None)?;
     memory = start;
     let mut launches = vec![replay.restart(&t.stream)];
     launches.extend([(); 2].map(|()| replay.launch_with_outputs(&t.stream)));
-    let mut has_yielded = false;
+    let mut expected = Ok(Status::Done);
     for launch in launches {
         let status = launch.and_then(|launch| launch.wait()?.status()).map_err(|e| e.kind());
-        if has_yielded {
-            assert_eq!(status, Err(ErrorKind::Yielded), "seed {seed}");
-            continue;
-        }
-        let mut interpreter =
-            Interpreter { memory: &mut memory, sought: None, held: vec![], counts };
-        let yielded = interpreter.block(&program).err();
-        assert_eq!(status, Ok(yielded.map_or(Status::Done, Status::Yielded)), "seed {seed}");
-        has_yielded = yielded.is_some();
+        expected = (expected == Ok(Status::Done))
+            .then(|| interpret(&mut memory, None))
+            .ok_or(ErrorKind::Yielded);
+        assert_eq!(status, expected, "seed {seed}");
     }
     assert!(device.to_vec()? == memory, "seed {seed}, queued: {program:#?}");
     Ok(())
@@ -418,7 +474,7 @@ fn check_programs(t: &Rig, seeds: std::ops::Range<u64>) -> Outcome {
         flush()?;
     }
     assert!(
-        counts.len() == 9 && counts.values().all(|&count| count >= 10),
+        counts.len() == 10 && counts.values().all(|&count| count >= 10),
         "some case hardly ran: {counts:?}"
     );
     Ok(())
