@@ -50,8 +50,8 @@ sanitize_tests() {
 }
 
 # After each of these groups memcheck itself is slow at every launch, so each gets a process of its own.
-conditional=(bodies:: conditional_facts:: conditionals:: edge_model:: foreign_steps:: gates:: nesting:: overlap::
-  overlap_races:: program_refusals:: programs:: resuming:: scratch:: twins::)
+conditional=(bodies:: checking:: conditional_facts:: conditionals:: edge_model:: foreign_steps:: gates:: loops:: nesting::
+  overlap:: overlap_races:: profiles:: program_refusals:: programs:: resuming:: running:: scratch:: twins::)
 interop=(cache:: foreign_owners:: futures:: raw_graphs:: raw_handles:: traces::)
 blocks=(import_model:: import_owners:: imports:: unimported::)
 # These assert which calls wait for a held stream, and memcheck changes that.
