@@ -28,6 +28,8 @@ mod exec;
 mod graph;
 mod memory;
 mod module;
+#[doc(hidden)]
+pub mod nvrtc;
 mod ownership;
 mod ptx;
 mod stream;
@@ -60,11 +62,11 @@ pub use crate::{
     },
     graph::{Attachment, Graph, GraphEditor, user_object::UserObject},
     memory::{DeviceMemory, PinnedMemory, ReadGuard, Reservation, WriteGuard},
-    module::{Function, Module, ParamInfo, Twin, TwinId},
+    module::{Function, Module, ParamInfo, Twin, TwinId, readable_name},
     ownership::{
         handle::Closed,
         owner::{Owner, OwnerId},
     },
-    ptx::{GridWait, Isolated, WARMED_BYTES, WARMED_INPUTS, isolate, with_waits},
+    ptx::{GridWait, Isolated, ParamKind, WARMED_BYTES, WARMED_INPUTS, isolate, with_waits},
     stream::{ActiveCapture, CaptureId, CaptureMode, CapturePoint, Completion, HostAccess, Stream},
 };

@@ -1,12 +1,16 @@
 //! What an image declares of its kernels and variables, and the driver does not tell. A kernel can be missing.
 
-use std::{collections::HashMap, ffi::CStr};
+use std::{collections::HashMap, ffi::CStr, sync::OnceLock};
 
 use super::{
     TwinId,
     image::{ELF_MAGIC, field},
+    names::{self, Instances, Names},
 };
-use crate::ptx::{GridWait, Outline};
+use crate::{
+    base::error::{Error, Result},
+    ptx::{self, GridWait, Outline, ParamKind, Word},
+};
 
 #[derive(Debug, Default)]
 pub(super) struct Declared {
@@ -18,6 +22,18 @@ pub(super) struct Declared {
     pub(super) twin: Option<TwinId>,
     /// Its PTX, for the questions that are seldom asked.
     pub(super) text: Option<Box<str>>,
+    /// That of each parameter, if it has PTX.
+    pub(super) kinds: Box<[ParamKind]>,
+    /// Once a signature with a `ConstPtr` has been checked.
+    written: OnceLock<Vec<Word>>,
+}
+
+impl Declared {
+    /// Whether it certainly has a store through the pointer in this word of its arguments.
+    pub(super) fn writes_through(&self, word: Word) -> bool {
+        let find = || self.text.as_deref().and_then(ptx::written_pointers).unwrap_or_default();
+        self.written.get_or_init(find).binary_search(&word).is_ok()
+    }
 }
 
 /// How PTX was given to the driver.
@@ -37,11 +53,48 @@ pub(super) struct Declarations {
     pub(super) has_globals: bool,
     /// That of a kernel that is missing.
     pub(super) wait: GridWait,
+    /// Whether the image could be read, so that `kernels` is not empty for want of that.
+    is_read: bool,
+    instances: Instances,
+    /// Once a kernel has been asked for by what is not its symbol.
+    names: OnceLock<Names>,
 }
 
 impl Declarations {
     pub(super) fn unknown(wait: GridWait) -> Self {
-        Self { kernels: Kernels::new(), has_globals: true, wait }
+        let (kernels, instances, names) = Default::default();
+        Self { kernels, has_globals: true, wait, is_read: false, instances, names }
+    }
+
+    fn symbols(&self) -> impl Iterator<Item = &str> {
+        self.kernels.keys().map(|symbol| &**symbol)
+    }
+
+    /// The symbol of the kernel that has this C++ name, or else `name` itself.
+    pub(super) fn symbol<'a>(&'a self, name: &'a str) -> Result<&'a str> {
+        if self.kernels.contains_key(name) {
+            return Ok(name);
+        }
+        let names = self.names.get_or_init(|| Names::new(self.symbols(), &self.instances));
+        Ok(names.find(name)?.unwrap_or(name))
+    }
+
+    /// Adds what the module does have to the driver's error for a kernel that it lacks.
+    pub(super) fn explain_miss(&self, error: Error, name: &str) -> Error {
+        if !self.is_read {
+            return error.advising(
+                "the kernels of this image cannot be listed, so give the mangled name, or declare the kernel extern \"C\"",
+            );
+        }
+        let error = match self.kernels.is_empty() {
+            true => error.explained("the module has no kernels"),
+            false => error
+                .explained(format_args!("the module has {}", names::listed(self.symbols(), name))),
+        };
+        error.advising(
+            "a template has only the instances that are asked for, with `Source::instantiate(\"name<float>\")` or with \
+            `template __global__ void name<float>(float *);` in its source",
+        )
     }
 
     /// Those of a fatbin are unknown, since the driver chooses among its images, which are often compressed.
@@ -52,7 +105,13 @@ impl Declarations {
             return unknown;
         }
         let has_globals = image.windows(GLOBALS.len()).any(|name| name == GLOBALS);
-        Self { kernels: of_cubin(image).unwrap_or_default(), has_globals, ..unknown }
+        let kernels = of_cubin(image);
+        Self {
+            is_read: kernels.is_some(),
+            kernels: kernels.unwrap_or_default(),
+            has_globals,
+            ..unknown
+        }
     }
 
     pub(super) fn of_ptx(outline: &Outline<'_>, loaded: Loaded) -> Self {
@@ -61,11 +120,17 @@ impl Declarations {
             let (params, wait) = (entry.params.len(), entry.wait(left_alone));
             let has_twin = loaded == Loaded::WithTwins && entry.can_have_twin();
             let twin = u16::try_from(index).ok().filter(|_| has_twin).map(TwinId);
-            let text = Some(entry.text.into());
-            (entry.name.into(), Declared { params, block: entry.block, wait, twin, text })
+            let (text, kinds) = (Some(entry.text.into()), entry.kinds.as_slice().into());
+            let (block, written) = (entry.block, OnceLock::new());
+            (entry.name.into(), Declared { params, block, wait, twin, text, kinds, written })
         });
-        let has_globals = outline.has_writable_globals();
-        Self { kernels: kernels.collect(), has_globals, wait: GridWait::Unreadable }
+        Self {
+            kernels: kernels.collect(),
+            has_globals: outline.has_writable_globals(),
+            is_read: true,
+            instances: names::instances_in(outline.text),
+            ..Self::unknown(GridWait::Unreadable)
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 
 use cuda_sys::{CUfunc_st, CUfunction, CUfunction_attribute, Driver};
 
-use super::{Module, ParamInfo, TwinId};
+use super::{Module, ParamInfo, TwinId, declared::Declared};
 use crate::{
     base::{
         custody::{Custody, expect_handle},
@@ -17,7 +17,7 @@ use crate::{
     },
     context::{Context, ownership::Ownership},
     ownership::handle::Raw,
-    ptx::GridWait,
+    ptx::{GridWait, ParamKind},
 };
 
 /// A kernel. It holds its module.
@@ -35,9 +35,10 @@ struct Inner {
 }
 
 impl Module {
-    /// The kernel of this name.
+    /// The kernel of this name, which is its symbol, or in PTX or a cubin its C++ name, such as `blas::scale<float>`.
     pub fn function(&self, name: &str) -> Result<Function> {
         let find = |driver: &Driver| {
+            let name = self.0.declared.symbol(name)?;
             let symbol = CString::new(name)
                 .map_err(|_| Error::new(ErrorKind::InvalidArgument, "the name holds a NUL"))?;
             let mut raw = ptr::null_mut();
@@ -45,7 +46,7 @@ impl Module {
             unsafe { driver.cuModuleGetFunction(&mut raw, self.as_raw(), symbol.as_ptr()) }
                 .map_err(Error::from)
                 .map_err(|error| match error.kind() {
-                    ErrorKind::NotFound => error.explained("is it declared extern \"C\"?"),
+                    ErrorKind::NotFound => self.0.declared.explain_miss(error, name),
                     _ => error,
                 })?;
             let declared = self.0.declared.kernels.get(name);
@@ -108,7 +109,7 @@ impl Function {
         context.enter_relaxed(inspect).map_err(|error| error.reporting("take a raw kernel"))
     }
 
-    /// The kernel's name.
+    /// The kernel's symbol, which is mangled unless it is declared `extern "C"`.
     pub fn name(&self) -> &str {
         &self.0.name
     }
@@ -121,7 +122,23 @@ impl Function {
     /// The one shape of block that it was compiled for, if its PTX or cubin says so.
     #[doc(hidden)]
     pub fn required_block(&self) -> Option<[u32; 3]> {
-        self.module().0.declared.kernels.get(self.name())?.block
+        self.declared()?.block
+    }
+
+    /// The kind of each parameter if the kernel has PTX, and otherwise nothing.
+    #[doc(hidden)]
+    pub fn param_kinds(&self) -> &[ParamKind] {
+        self.declared().map_or(&[], |declared| &declared.kinds)
+    }
+
+    /// Whether its PTX certainly has a store through the pointer at this offset within this parameter.
+    #[doc(hidden)]
+    pub fn writes_through(&self, param: usize, offset: usize) -> bool {
+        self.declared().is_some_and(|declared| declared.writes_through((param, offset)))
+    }
+
+    fn declared(&self) -> Option<&Declared> {
+        self.module().0.declared.kernels.get(self.name())
     }
 
     /// Whether it waits on the device for the kernels before it.

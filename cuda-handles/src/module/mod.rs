@@ -4,6 +4,7 @@
 mod declared;
 mod function;
 mod image;
+mod names;
 mod params;
 mod twin;
 
@@ -17,12 +18,14 @@ use cuda_sys::{
     CUdevice_attribute as Attribute, CUjit_option, CUmod_st, CUmodule, Driver, Version,
 };
 
+pub(crate) use self::names::instance_line;
 use self::{
     declared::{Declarations, Loaded},
     twin::Twins,
 };
 pub use self::{
     function::Function,
+    names::readable_name,
     params::ParamInfo,
     twin::{Twin, TwinId},
 };
@@ -36,7 +39,7 @@ use crate::{
         handle::{Boxed, Closed, Handle, Raw, Resource},
         owner::Owner,
     },
-    ptx::{self, GridWait, Outline},
+    ptx::{self, GridWait, Outline, ParamKind},
 };
 
 const LOG_BYTES: usize = 16 << 10;
@@ -239,6 +242,14 @@ impl Module {
         let module = owner.value().downcast_ref::<Boxed<Inner>>();
         let text = module.and_then(|it| it.declared.kernels.get(kernel)?.text.as_ref());
         text.and_then(|text| ptx::unwritten_params(text)).unwrap_or_default()
+    }
+
+    /// If `owner` is that of a module of PTX, the kind of each parameter of the kernel that has this symbol. Otherwise
+    /// it is empty.
+    #[doc(hidden)]
+    pub fn param_kinds_of<'a>(owner: &'a Owner, kernel: &str) -> &'a [ParamKind] {
+        let module = owner.value().downcast_ref::<Boxed<Inner>>();
+        module.and_then(|it| it.declared.kernels.get(kernel)).map_or(&[], |it| &it.kinds)
     }
 
     /// The context that the module belongs to.

@@ -8,9 +8,11 @@ mod calls;
 mod code;
 mod globals;
 mod isolate;
+mod kind;
 mod outline;
 mod rewrite;
 mod statement;
+mod stores;
 #[cfg(test)]
 mod tests;
 mod tokens;
@@ -21,10 +23,16 @@ mod writes;
 
 pub use self::{
     isolate::{Isolated, isolate},
+    kind::ParamKind,
     wait::GridWait,
     warm::{WARMED_BYTES, WARMED_INPUTS},
 };
-pub(crate) use self::{outline::Outline, twin::TWIN, writes::unwritten_params};
+pub(crate) use self::{
+    outline::Outline,
+    stores::{Word, written_pointers},
+    twin::TWIN,
+    writes::unwritten_params,
+};
 
 /// Without a byte-order mark and terminators.
 pub(crate) fn trimmed(ptx: &str) -> &str {

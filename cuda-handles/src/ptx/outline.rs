@@ -4,12 +4,13 @@ use super::{
     calls,
     code::Code,
     globals::Globals,
+    kind::ParamKind,
     statement::{Statement, read_body, skip_file},
     tokens::{Tokens, is_name, offset},
 };
 
 pub(crate) struct Outline<'a> {
-    pub(super) text: &'a str,
+    pub(crate) text: &'a str,
     /// The major and the minor number, and where they stand.
     pub(super) version: Option<([u32; 2], [&'a str; 2])>,
     /// Such as 90, and the word that says so.
@@ -25,6 +26,8 @@ pub(crate) struct Outline<'a> {
 pub(crate) struct Entry<'a> {
     pub(crate) name: &'a str,
     pub(crate) params: Vec<&'a str>,
+    /// That of each parameter.
+    pub(crate) kinds: Vec<ParamKind>,
     /// The one shape of block that it is compiled for.
     pub(crate) block: Option<[u32; 3]>,
     /// From `.entry` to the closing brace.
@@ -103,10 +106,15 @@ impl<'a> Outline<'a> {
 
     fn read_entry(&mut self, directive: &'a str, tokens: &mut Tokens<'a>) -> Option<()> {
         let (name, mut params, mut block) = (tokens.next().filter(|it| is_name(it))?, vec![], None);
-        let mut list_end = None;
+        let (mut list_end, mut kinds) = (None, Vec::new());
         if tokens.take("(") {
-            list_end =
-                Some(tokens.until(")", |token| params.extend(is_name(token).then_some(token)))?);
+            list_end = Some(tokens.until(")", |token| {
+                params.extend(is_name(token).then_some(token));
+                kinds.extend((token == ".param").then(ParamKind::default));
+                if let Some(kind) = kinds.last_mut() {
+                    *kind = kind.after(token);
+                }
+            })?);
         }
         let brace = loop {
             match tokens.next()? {
@@ -120,7 +128,7 @@ impl<'a> Outline<'a> {
         };
         let code = self.read_code(tokens)?;
         let text = &self.text[offset(self.text, directive)..offset(self.text, tokens.rest)];
-        self.entries.push(Entry { name, params, block, text, list_end, brace, code });
+        self.entries.push(Entry { name, params, kinds, block, text, list_end, brace, code });
         Some(())
     }
 

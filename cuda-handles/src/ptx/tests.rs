@@ -1,6 +1,9 @@
 use fastrand::Rng;
 
-use super::{GridWait, Outline, isolate, tokens::Tokens, unwritten_params, with_waits};
+use super::{
+    GridWait, Outline, ParamKind, isolate, tokens::Tokens, unwritten_params, with_waits,
+    written_pointers,
+};
 
 const HEADER: &str = ".version 8.4\n.target sm_80\n.address_size 64\n";
 
@@ -48,10 +51,10 @@ fn wait_of(header: &str, functions: &str, body: &str) -> GridWait {
 /// All that is read of a text, and the tokens of what it becomes.
 fn findings(text: &str) -> Option<String> {
     let outline = Outline::of(text)?;
-    let entries = outline
-        .entries
-        .iter()
-        .map(|it| (it.name, &it.params, it.block, it.wait(None), unwritten_params(it.text)));
+    let entries = outline.entries.iter().map(|it| {
+        let uses = (unwritten_params(it.text), written_pointers(it.text));
+        (it.name, &it.params, &it.kinds, it.block, it.wait(None), uses)
+    });
     let rewritten = outline.with_waits().map(|it| Vec::from_iter(Tokens { rest: &it }).join(" "));
     Some(format!("{:?}", (Vec::from_iter(entries), outline.has_writable_globals(), rewritten)))
 }
@@ -63,6 +66,15 @@ fn comments_strings_and_bodies_declare_nothing() {
         Vec::from_iter(outline.entries.iter().map(|it| (it.name, &it.params[..], it.block)));
     assert_eq!(entries, [("first", &["p", "q"][..], Some([32, 2, 1])), ("second", &[], None)]);
     assert!(!outline.has_writable_globals());
+}
+
+#[test]
+fn a_parameter_has_a_kind_only_if_it_is_one_float_integer_or_pointer() {
+    use ParamKind::{Float, Integer, Untyped};
+    let text = ".entry k(.param .f32 a, .param .s8 b, .param .b32 c, .param .b64 .ptr .align 1 d, \
+        .param .align 4 .f32 e[2], .param .texref f) {}";
+    let kinds = &Outline::of(text).unwrap().entries[0].kinds;
+    assert_eq!(kinds, &[Float, Integer, Untyped, Integer, Untyped, Untyped]);
 }
 
 #[test]

@@ -28,6 +28,7 @@ pub(crate) type Parcel = Mutex<Option<Box<dyn Any + Send>>>;
 #[non_exhaustive]
 pub enum ErrorKind {
     /// There is no driver or no device to be had, or the driver cannot start, is too old or lacks a function.
+    /// Or there is no NVRTC that fits them.
     Unavailable,
     /// An argument is out of range or does not fit the others.
     InvalidArgument,
@@ -40,7 +41,7 @@ pub enum ErrorKind {
     /// The driver does not allow this for a graph of that content or on that device, or a file's tensor
     /// has a type that this library lacks.
     Unsupported,
-    /// A module's image cannot be loaded.
+    /// A module's image cannot be loaded, or its source has errors.
     InvalidModule,
     /// A module has no kernel of that name, a file no tensor, or a program no label.
     NotFound,
