@@ -32,7 +32,8 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   check-python             ruff and mypy on the PyTorch baseline (needs pip)
   bindgen [--check]        regenerate cuda-sys's bindings (needs pip and libclang)
   chart [--check]          redraw the chart of docs/performance.md from its tables
-  kernels [--check]        recompile the committed GPU code (needs pip)";
+  kernels [--check]        recompile the committed GPU code (needs pip)
+  nvrtc                    fetch NVRTC, so that plain `cargo test` finds it (needs pip)";
 
 fn run(args: &[&str]) -> Result<()> {
     match args {
@@ -51,6 +52,7 @@ fn run(args: &[&str]) -> Result<()> {
         ["chart", "--check"] => chart::run(Mode::Check),
         ["kernels"] => kernels::run(Mode::Write),
         ["kernels", "--check"] => kernels::run(Mode::Check),
+        ["nvrtc"] => wheel::nvrtc().map(|folder| println!("NVRTC is in {}", folder.display())),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");
             Ok(())

@@ -3,18 +3,27 @@
 use anyhow::Result;
 
 use crate::{
-    candle,
+    candle, wheel,
     workspace::{self, cargo},
 };
 
 /// Tells the suite which driver to run on: `sim`, `sim-12.4` or `gpu`.
 const BACKEND: &str = "CUDA_SUITE_BACKEND";
 
+/// Tells the library where to look for NVRTC first.
+const NVRTC: &str = "NVRTC_PATH";
+
 pub fn without_gpu() -> Result<()> {
-    workspace::run(cargo("test --workspace --exclude xtask --all-features").env(BACKEND, "sim"))?;
+    let nvrtc = wheel::nvrtc()?;
+    workspace::run(
+        cargo("test --workspace --exclude xtask --all-features")
+            .env(BACKEND, "sim")
+            .env(NVRTC, &nvrtc),
+    )?;
     workspace::run(
         cargo("test --workspace --exclude xtask --all-features --test suite")
-            .env(BACKEND, "sim-12.4"),
+            .env(BACKEND, "sim-12.4")
+            .env(NVRTC, &nvrtc),
     )?;
     for example in ["quickstart", "capture", "replay", "solver", "raw_graph"] {
         workspace::run(cargo("run --example").arg(example))?;
@@ -34,7 +43,7 @@ pub fn on_gpu(harness_args: &[&str]) -> Result<()> {
     workspace::run(
         cargo("test --release --package cuda-suite --test suite --test libraries -- --include-ignored")
             .args(harness_args)
-            .env(BACKEND, "gpu")
+            .env(BACKEND, "gpu").env(NVRTC, wheel::nvrtc()?)
             // Tests share the device, and some hold it busy.
             .env("RUST_TEST_THREADS", "1"),
     )

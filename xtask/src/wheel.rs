@@ -11,6 +11,17 @@ pub fn fetch(name: &str, version: &str) -> Result<PathBuf> {
     fetch_together(&format!("{name}-{version}"), &[(name, version)])
 }
 
+/// NVRTC and its headers for the oldest supported driver and for a current one. `.cargo/config.toml` names this folder too.
+pub fn nvrtc() -> Result<PathBuf> {
+    let wheels = [
+        ("nvidia-cuda-nvrtc-cu12", "12.4.127"),
+        ("nvidia-cuda-runtime-cu12", "12.4.127"),
+        ("nvidia-cuda-nvrtc", "13.0.88"),
+        ("nvidia-cuda-runtime", "13.0.96"),
+    ];
+    fetch_together("nvrtc-12.4-13.0", &wheels)
+}
+
 /// As [`fetch`], for wheels by name and version that must lie in one `folder`.
 pub fn fetch_together(folder: &str, wanted: &[(&str, &str)]) -> Result<PathBuf> {
     let wheels = workspace::target().join("wheels");

@@ -2,13 +2,14 @@
 #![allow(unsafe_code)]
 
 use std::{
-    ffi::{CStr, CString, c_char, c_int, c_void},
+    ffi::{CString, c_char, c_int, c_void},
     fs,
     path::Path,
     ptr,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Error, Result};
+use cuda_handles::nvrtc::{Code, Nvrtc, Unit};
 use libloading::Library;
 
 use crate::wheel;
@@ -38,73 +39,40 @@ pub enum Output {
 }
 
 pub struct Compiler {
-    nvrtc: Library,
+    nvrtc: &'static Nvrtc,
     fatbin: Library,
-    /// NVRTC opens this by name, and finds it only if it is loaded already.
-    _builtins: Library,
-}
-
-/// Reads an output through one function that gives its size and one that copies it.
-///
-/// # Safety
-/// `handle` is a live object of `library`, for which that pair exists.
-unsafe fn read(library: &Library, handle: Handle, sizer: &str, getter: &str) -> Result<Vec<u8>> {
-    let mut size = 0;
-    // SAFETY: the caller vouches for the handle, and the buffer has the size that was asked for.
-    unsafe {
-        call!(library, sizer, handle => Handle, &mut size => *mut usize)?;
-        let mut bytes = vec![0; size];
-        call!(library, getter, handle => Handle, bytes.as_mut_ptr() => *mut u8)?;
-        Ok(bytes)
-    }
 }
 
 impl Compiler {
     pub fn fetch() -> Result<Self> {
-        let nvrtc = wheel::fetch("nvidia-cuda-nvrtc-cu12", VERSION)?.join("nvidia/cuda_nvrtc/lib");
+        let nvrtc = wheel::nvrtc()?.join("nvidia/cuda_nvrtc/lib");
         let fatbin = wheel::fetch("nvidia-nvfatbin-cu12", VERSION)?.join("nvidia/nvfatbin/lib");
         // SAFETY: NVIDIA's libraries ask nothing of the program that loads them.
         unsafe {
             Ok(Self {
-                _builtins: Library::new(nvrtc.join("libnvrtc-builtins.so.12.4"))?,
-                nvrtc: Library::new(nvrtc.join("libnvrtc.so.12"))?,
+                nvrtc: Nvrtc::open(&nvrtc.join("libnvrtc.so.12")).map_err(Error::msg)?,
                 fatbin: Library::new(fatbin.join("libnvfatbin.so.12"))?,
             })
         }
     }
 
     pub fn compile(&self, path: &Path, output: Output) -> Result<Vec<u8>> {
-        let source = CString::new(fs::read(path)?)?;
-        let name = CString::new(path.file_name().context("no file name")?.as_encoded_bytes())?;
-        let (target, getter) = match output {
-            Output::Ptx(architecture) => (format!("compute_{architecture}"), "nvrtcGetPTX"),
-            Output::Cubin(architecture) => (format!("sm_{architecture}"), "nvrtcGetCUBIN"),
+        let (target, code) = match output {
+            Output::Ptx(architecture) => (format!("compute_{architecture}"), Code::Ptx),
+            Output::Cubin(architecture) => (format!("sm_{architecture}"), Code::Cubin),
         };
-        let target = CString::new(format!("--gpu-architecture={target}"))?;
-        let folder = path.parent().context("no folder")?.display();
-        let headers = CString::new(format!("--include-path={folder}"))?;
-        let options = [&*target, &*headers, c"--std=c++17", c"--device-as-default-execution-space"]
-            .map(CStr::as_ptr);
-        let (nvrtc, mut program) = (&self.nvrtc, ptr::null_mut());
-        // SAFETY: the signatures are those of nvrtc.h, and the strings outlive the calls.
-        let mut code = unsafe {
-            call!(nvrtc, "nvrtcCreateProgram", &mut program => *mut Handle, source.as_ptr() => Text,
-                name.as_ptr() => Text, 0 => c_int, ptr::null() => *const Text,
-                ptr::null() => *const Text)?;
-            let compiled = call!(nvrtc, "nvrtcCompileProgram", program => Handle,
-                options.len() as c_int => c_int, options.as_ptr() => *const Text);
-            if compiled.is_err() {
-                let log = read(nvrtc, program, "nvrtcGetProgramLogSize", "nvrtcGetProgramLog")?;
-                bail!("{}", CStr::from_bytes_until_nul(&log)?.to_string_lossy());
-            }
-            let code = read(nvrtc, program, &format!("{getter}Size"), getter)?;
-            call!(nvrtc, "nvrtcDestroyProgram", &mut program => *mut Handle)?;
-            code
+        let unit = Unit {
+            name: path.file_name().context("no file name")?.to_string_lossy().into(),
+            text: fs::read_to_string(path)?,
+            options: vec![
+                format!("--gpu-architecture={target}"),
+                format!("--include-path={}", path.parent().context("no folder")?.display()),
+                "--std=c++17".into(),
+                "--device-as-default-execution-space".into(),
+            ],
+            ..Unit::default()
         };
-        if let Output::Ptx(_) = output {
-            ensure!(code.pop() == Some(0), "the PTX has no terminator");
-        }
-        Ok(code)
+        Ok(self.nvrtc.compile(&unit, code)?.code)
     }
 
     /// Wraps PTX in an uncompressed fatbin.
@@ -112,14 +80,18 @@ impl Compiler {
         let ptx = CString::new(ptx)?;
         let options = [c"-compress=false".as_ptr()];
         let (library, mut handle) = (&self.fatbin, ptr::null_mut());
-        // SAFETY: the signatures are those of nvFatbin.h, and the strings outlive the calls.
+        // SAFETY: the signatures are those of nvFatbin.h, the strings outlive the calls, and the buffer has the size
+        // that was asked for.
         unsafe {
             call!(library, "nvFatbinCreate", &mut handle => *mut Handle,
                 options.as_ptr() => *const Text, options.len() => usize)?;
             call!(library, "nvFatbinAddPTX", handle => Handle, ptx.as_ptr() => Text,
                 ptx.count_bytes() + 1 => usize, c"75".as_ptr() => Text,
                 c"sample".as_ptr() => Text, c"".as_ptr() => Text)?;
-            let fatbin = read(library, handle, "nvFatbinSize", "nvFatbinGet")?;
+            let mut size = 0;
+            call!(library, "nvFatbinSize", handle => Handle, &mut size => *mut usize)?;
+            let mut fatbin = vec![0; size];
+            call!(library, "nvFatbinGet", handle => Handle, fatbin.as_mut_ptr() => *mut u8)?;
             call!(library, "nvFatbinDestroy", &mut handle => *mut Handle)?;
             Ok(fatbin)
         }
