@@ -85,10 +85,10 @@ pub use crate::{
         MemoryKind, PinnedBuffer,
     },
     op::{
-        Arg, Args, Change, Condition, ConditionalKind, ConstPtr, CopyOperand, CopyParams,
+        Arg, Args, Change, Compiled, Condition, ConditionalKind, ConstPtr, CopyOperand, CopyParams,
         DevicePtr, EventRecord, EventWait, Fill, FillParams, HostCall, HostScope, Kernel,
         KernelCatalog, KernelKind, KernelParams, Launch, NodeParams, OperandKind, Operation,
-        ParamType, Priority, Rows, Signature, Struct, TensorMap, Transfer, module::Module,
+        ParamType, Priority, Rows, Signature, Source, Struct, TensorMap, Transfer, module::Module,
     },
     replay::{BlockReport, CacheBudget, CacheStats, Outputs, Rebind, Replay, ReplayCache},
     stream::{

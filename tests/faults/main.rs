@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod codes;
+mod compilers;
 mod copies;
 mod editing;
 mod images;

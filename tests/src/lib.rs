@@ -58,6 +58,7 @@ pub use crate::{
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/interop.md")]
+#[doc = include_str!("../../docs/kernels.md")]
 #[doc = include_str!("../../docs/simulator.md")]
 struct Manual;
 

@@ -4,10 +4,11 @@
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
-use cuda_handles::{AccessMode, sys::CUtensorMap};
+use cuda_handles::{AccessMode, ParamKind, sys::CUtensorMap};
 
 use super::{
     condition::Condition,
+    signature::Given,
     uses::{Field, Uses},
 };
 use crate::memory::buffer::{Buffer, Memory, Requirement};
@@ -80,6 +81,8 @@ impl<'a> Packer<'a> {
 pub trait ParamType {
     #[doc(hidden)]
     fn extent() -> Extent;
+    #[doc(hidden)]
+    fn given() -> Given;
 }
 
 /// A value for a parameter of type `P`.
@@ -93,6 +96,8 @@ pub trait Arg<P> {
 pub trait Signature {
     #[doc(hidden)]
     fn extents(visit: impl FnMut(Extent));
+    #[doc(hidden)]
+    fn all_given() -> Vec<Given>;
 }
 
 /// One [`Arg`] for each parameter of the signature `S`.
@@ -105,6 +110,10 @@ pub trait Args<S> {
 impl<T: Pod> ParamType for T {
     fn extent() -> Extent {
         Extent::of::<T>()
+    }
+
+    fn given() -> Given {
+        Given::plain::<T>()
     }
 }
 
@@ -121,7 +130,7 @@ impl<T: Pod> Arg<T> for T {
 pub struct DevicePtr<T>(PhantomData<T>);
 
 /// A parameter `const T*`. As [`DevicePtr`], but a pinned buffer counts as only read, so the host
-/// can read it meanwhile.
+/// can read it meanwhile. [`Module::kernel`](crate::Module::kernel) refuses it where the PTX has a store through it.
 #[derive(Debug)]
 pub struct ConstPtr<T>(PhantomData<T>);
 
@@ -161,6 +170,11 @@ macro_rules! pointer {
             fn extent() -> Extent {
                 Extent { writes: $mode == AccessMode::Write, ..Extent::of::<u64>() }
             }
+
+            fn given() -> Given {
+                let const_pointers = Vec::from_iter(($mode == AccessMode::Read).then_some(0));
+                Given { const_pointers, ..Given::of::<Self>(ParamKind::Integer) }
+            }
         }
 
         impl<T: Pod, M: Memory> Arg<$pointer<T>> for &Buffer<T, M> {
@@ -175,6 +189,10 @@ macro_rules! pointer {
             fn extent() -> Extent {
                 const { assert!(ALIGN == 64 || ALIGN == 128, "a tensor map is aligned to 64 or 128") };
                 Extent { size: size_of::<CUtensorMap>(), align: ALIGN, writes: $mode == AccessMode::Write }
+            }
+
+            fn given() -> Given {
+                Given::of::<Self>(ParamKind::Untyped)
             }
         }
 
@@ -205,6 +223,10 @@ pointer!(ConstPtr, AccessMode::Read);
 impl ParamType for Condition {
     fn extent() -> Extent {
         Extent::of::<u64>()
+    }
+
+    fn given() -> Given {
+        Given::of::<Self>(ParamKind::Integer)
     }
 }
 
@@ -241,6 +263,17 @@ impl<S: Signature> ParamType for Struct<S> {
         let extent = Extent::of_all::<S>();
         Extent { size: extent.size.next_multiple_of(extent.align), ..extent }
     }
+
+    fn given() -> Given {
+        let (mut whole, mut all) = (Given::of::<Self>(ParamKind::Untyped), Extent::EMPTY);
+        let mut fields = S::all_given().into_iter();
+        S::extents(|extent| {
+            let start = all.append(extent);
+            let offsets = fields.next().into_iter().flat_map(|field| field.const_pointers);
+            whole.const_pointers.extend(offsets.map(|offset| start + offset));
+        });
+        whole
+    }
 }
 
 impl<S: Signature, A: Args<S>> Arg<Struct<S>> for A {
@@ -257,6 +290,10 @@ impl<P: ParamType, const N: usize> Signature for [P; N] {
     fn extents(visit: impl FnMut(Extent)) {
         std::iter::repeat_n(P::extent(), N).for_each(visit);
     }
+
+    fn all_given() -> Vec<Given> {
+        vec![P::given(); N]
+    }
 }
 
 impl<P, A: Arg<P>, const N: usize> Args<[P; N]> for [A; N] {
@@ -267,6 +304,10 @@ impl<P, A: Arg<P>, const N: usize> Args<[P; N]> for [A; N] {
 
 impl Signature for () {
     fn extents(_: impl FnMut(Extent)) {}
+
+    fn all_given() -> Vec<Given> {
+        Vec::new()
+    }
 }
 
 impl Args<()> for () {
@@ -287,6 +328,10 @@ macro_rules! tuple {
             #[inline]
             fn extents(mut visit: impl FnMut(Extent)) {
                 $(visit($param::extent());)+
+            }
+
+            fn all_given() -> Vec<Given> {
+                vec![$($param::given()),+]
             }
         }
 

@@ -9,7 +9,9 @@ use std::{
 };
 
 use bytemuck::Pod;
-use cuda_handles::{AccessMode, Custody, Error, Function, ParamInfo, Result, sys::CUfunction};
+use cuda_handles::{
+    AccessMode, Custody, Error, Function, ParamInfo, Result, readable_name, sys::CUfunction,
+};
 
 use super::{
     action::Action,
@@ -18,6 +20,7 @@ use super::{
     function::RawFunction,
     kernel_action::{Attributes, KernelAction, Priority, zeroed_args},
     operation::{Operation, operation_type},
+    signature,
     uses::Field,
 };
 use crate::{
@@ -60,26 +63,6 @@ fn c_layout<S: Signature>() -> Vec<ParamInfo> {
     let (mut params, mut all) = (Vec::new(), Extent::EMPTY);
     S::extents(|extent| params.push(ParamInfo { offset: all.append(extent), size: extent.size }));
     params
-}
-
-/// Compares a signature with what the driver knows of the kernel: sizes, but not types.
-fn check_signature(given: &[ParamInfo], params: &[ParamInfo]) -> Result<(), String> {
-    if given.len() != params.len() {
-        return Err(format!(
-            "it has {} parameters and the signature has {}",
-            params.len(),
-            given.len()
-        ));
-    }
-    for (index, (param, given)) in params.iter().zip(given).enumerate() {
-        if param.size != given.size {
-            return Err(format!(
-                "its parameter {index} has {} bytes, and the signature's has {}",
-                param.size, given.size
-            ));
-        }
-    }
-    Ok(())
 }
 
 /// Moves each argument, with what it uses, from where it was packed to where the kernel reads it.
@@ -127,10 +110,12 @@ fn lower<S: Signature>(function: &Function, grid: Grid, args: impl Args<S>) -> O
 
 impl<S: Signature> Kernel<S> {
     pub(crate) fn new(function: Function) -> Result<Self> {
-        let blame =
-            |error: Error| error.reporting(format_args!("use kernel `{}`", function.name()));
+        let blame = |error: Error| {
+            error.reporting(format_args!("use kernel `{}`", readable_name(function.name())))
+        };
         let packed = c_layout::<S>();
-        check_signature(&packed, function.params()).map_err(|cause| blame(invalid(cause)))?;
+        signature::check(&function, packed.iter().map(|it| it.size), &S::all_given())
+            .map_err(blame)?;
         // SAFETY: the handle keeps the function alive.
         let limits = unsafe { RawFunction::of(&function).limits(function.module().context()) };
         let displaced_from = (packed != function.params()).then(|| packed.into());
@@ -147,7 +132,7 @@ impl<S: Signature> Kernel<S> {
         })
     }
 
-    /// Another library's kernel. Its signature is checked as in [`Module::kernel`](crate::Module::kernel).
+    /// Another library's kernel. The number and the sizes of its parameters are checked.
     ///
     /// # Safety
     /// As for [`Function::from_raw`].
@@ -194,8 +179,9 @@ impl<S: Signature> Kernel<S> {
         } else {
             &self.limits
         };
-        (grid.check_block(self.required_block).and_then(|()| grid.check(limits)))
-            .map_err(|cause| invalid(format!("for kernel `{}`, {cause}", self.name())))?;
+        (grid.check_block(self.required_block).and_then(|()| grid.check(limits))).map_err(
+            |cause| invalid(format!("for kernel `{}`, {cause}", readable_name(self.name()))),
+        )?;
         if grid.has_large_clusters() {
             // SAFETY: as above.
             get_or_make(&self.large_clusters, || unsafe { raw.allow_large_clusters(context) })?;
@@ -225,7 +211,7 @@ impl<S: Signature> Kernel<S> {
 }
 
 impl<S> Kernel<S> {
-    /// The kernel's name.
+    /// The kernel's symbol, which is mangled unless it is declared `extern "C"`.
     pub fn name(&self) -> &str {
         self.function.name()
     }
@@ -262,7 +248,7 @@ impl<S> Clone for Kernel<S> {
 
 impl<S> fmt::Debug for Kernel<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Kernel({})", self.function.name())
+        write!(f, "Kernel({})", readable_name(self.name()))
     }
 }
 

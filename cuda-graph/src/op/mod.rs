@@ -20,6 +20,8 @@ mod node_params;
 mod operation;
 mod params;
 mod pattern;
+mod signature;
+mod source;
 mod stand_in;
 mod transfer;
 mod twin;
@@ -52,5 +54,6 @@ pub use self::{
     kernel_action::Priority,
     operation::Operation,
     params::{CopyOperand, CopyParams, FillParams, KernelParams, NodeParams},
+    source::{Compiled, Source},
     transfer::Transfer,
 };

@@ -5,7 +5,7 @@ use cuda_handles::{self as handles, Result};
 
 use crate::{
     device::context::Context,
-    op::{Kernel, Signature},
+    op::{Kernel, Signature, Source},
 };
 
 /// Loaded GPU code. Its kernels, and the work that runs them, keep it alive.
@@ -38,6 +38,30 @@ use crate::{
 pub struct Module(handles::Module);
 
 impl Module {
+    /// Compiles CUDA C++ with NVRTC, and loads the PTX as [`from_ptx`](Self::from_ptx) does. `source` is a string, or a
+    /// [`Source`] with headers, defines, options and instances of templates.
+    ///
+    /// NVRTC is opened at run time, from a CUDA toolkit or from NVIDIA's Python wheel. `docs/kernels.md` says where the library
+    /// looks for it, and how to do without it.
+    ///
+    /// ```
+    /// use cuda_graph::{DevicePtr, Module};
+    /// # let context = cuda_graph::Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+    ///
+    /// let module = Module::compile(&context, "__global__ void halve(float *x) { *x /= 2; }")?;
+    /// let halve = module.kernel::<(DevicePtr<f32>,)>("halve")?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`InvalidModule`](crate::ErrorKind::InvalidModule), with the compiler's messages and their lines.
+    /// - [`Unavailable`](crate::ErrorKind::Unavailable) if no NVRTC fits the driver and the device, with how to get one.
+    /// - [`InvalidArgument`](crate::ErrorKind::InvalidArgument) for an unknown option or a NUL within a text, and
+    ///   [`File`](crate::ErrorKind::File) for a folder of headers that does not exist.
+    pub fn compile(context: &Context, source: impl Into<Source>) -> Result<Self> {
+        Self::from_ptx(context, &source.into().compile(context)?.ptx)
+    }
+
     /// Compiles and loads PTX. From compute capability 9.0 on, each kernel first gets a wait for those before it,
     /// so that a [`Replay`](crate::Replay) can start it early, and a twin for the replay to run.
     /// `docs/overlap.md` says what changes.
@@ -64,10 +88,16 @@ impl Module {
 
     /// The kernel of this name, with parameters of the types `S`.
     ///
+    /// The name is the kernel's symbol or its C++ name, such as `blas::scale<float>`. One of several overloads is named with its
+    /// parameters, as in `fill(int*, int)`. A fatbin's kernels have only their symbols.
+    ///
+    /// Each argument goes where the driver says, whatever its type's alignment.
+    ///
     /// # Errors
-    /// If the number or the sizes of the parameters differ from the kernel's. The driver does not know
-    /// their types, so `f32` passes for `u32`. Each argument goes where the driver says, whatever its
-    /// type's alignment.
+    /// - [`NotFound`](crate::ErrorKind::NotFound), with the kernels that the module has.
+    /// - [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the name fits several kernels, or the number or the sizes of
+    ///   the parameters differ from the kernel's. With PTX, also if `S` has a float for an integer or a pointer, one of those
+    ///   for a float, or a [`ConstPtr`](crate::ConstPtr) that the kernel has a store through.
     pub fn kernel<S: Signature>(&self, name: &str) -> Result<Kernel<S>> {
         Kernel::new(self.0.function(name)?)
     }

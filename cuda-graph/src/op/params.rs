@@ -206,6 +206,7 @@ impl fmt::Display for NodeParams {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Kernel(KernelParams { name, grid, .. }) => {
+                let name = cuda_handles::readable_name(name);
                 write!(f, "kernel {name}, {} x {}", grid.blocks, grid.threads)
             }
             Self::Copy(CopyParams { source, destination, bytes, rows, layers }) => {

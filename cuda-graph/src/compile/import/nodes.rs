@@ -71,7 +71,7 @@ pub(crate) fn name_node(context: &Context, number: usize, data: &OperationData) 
     let kernel = data.action.as_kernel().filter(|_| data.action.is_users_kernel());
     // SAFETY: the node holds its kernel, or its maker has vouched that the kernel outlives it.
     match kernel.and_then(|it| unsafe { it.function.name(context) }.ok()) {
-        Some(name) => format!("node {number} (kernel `{name}`)"),
+        Some(name) => format!("node {number} (kernel `{}`)", cuda_handles::readable_name(&name)),
         None => format!("node {number} ({})", data.action),
     }
 }

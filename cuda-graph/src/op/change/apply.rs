@@ -180,7 +180,7 @@ impl Change {
         if let Some(function) = &self.function {
             context.expect_same(function.module().context().id(), "the kernel")?;
             if function.params() != params {
-                let name = function.name();
+                let name = cuda_handles::readable_name(function.name());
                 return Err(invalid(format!(
                     "the parameters of `{name}` are laid out differently"
                 )));
