@@ -1,21 +1,16 @@
 // Newton's method with PCG for Bratu's problem, on a square grid with zeros around it.
 
-// The conditions, the flag and the counters, as `solver.rs` reads them.
-struct Words {
-    unsigned triplets, is_full, pcg_goes_on, newton_goes_on, newton_steps, pcg_passes;
-};
-
-// Each Newton step notes its residual's norm after `rz`.
-struct Scalars {
-    double rz, residuals[1];
+// What `solver.rs` compares, and what PCG keeps from pass to pass.
+struct Norms {
+    double at_start, left, goal, rz;
 };
 
 // What a pass of PCG changes, and the preconditioner.
 struct Pcg {
     double *du, *r, *p;
+    Norms *norms;
     const double *diagonal;
-    Scalars *scalars;
-    Words *words;
+    unsigned len;
 };
 
 struct Triplet {
@@ -30,12 +25,10 @@ struct Row {
 
 // The kernels that sum run as one block of this many threads, so each run adds in the same order.
 const int THREADS = 512;
-const unsigned MAX_PCG_PASSES = 5000;
 
 // One thread a row. A row that finds no room raises the flag, and writes no triplet.
-extern "C" __global__ void assemble(const double *u, double *r, double *diagonal, Row *rows,
-                                    Triplet *triplets, unsigned room, Words *words, unsigned side,
-                                    double load) {
+__global__ void assemble(const double *u, double *r, double *diagonal, Row *rows, Triplet *triplets,
+                         unsigned room, unsigned *taken, unsigned *is_full, unsigned side, double load) {
     unsigned row = blockIdx.x * blockDim.x + threadIdx.x, columns[4], count = 0;
     if (row >= side * side) return;
     if (row % side > 0) columns[count++] = row - 1;
@@ -48,10 +41,10 @@ extern "C" __global__ void assemble(const double *u, double *r, double *diagonal
     r[row] = residual;
     diagonal[row] = 4 - source;
 
-    unsigned start = atomicAdd(&words->triplets, count + 1);
+    unsigned start = atomicAdd(taken, count + 1);
     rows[row] = {start, count + 1};
     if (start + count + 1 > room) {
-        words->is_full = 1;
+        *is_full = 1;
         return;
     }
     triplets[start] = {row, row, 4 - source};
@@ -59,8 +52,7 @@ extern "C" __global__ void assemble(const double *u, double *r, double *diagonal
 }
 
 // q = A p. It trusts the rows, so it must not run after an overflow.
-extern "C" __global__ void multiply(double *q, const double *p, const Row *rows,
-                                    const Triplet *triplets, unsigned len) {
+__global__ void multiply(double *q, const double *p, const Row *rows, const Triplet *triplets, unsigned len) {
     unsigned row = blockIdx.x * blockDim.x + threadIdx.x;
     if (row >= len) return;
     double sum = 0;
@@ -82,11 +74,11 @@ static __device__ double block_sum(double value) {
     return value;
 }
 
-#define FOR_EACH_ROW(i) for (unsigned i = threadIdx.x; i < len; i += THREADS)
+#define FOR_EACH_ROW(i) for (unsigned i = threadIdx.x; i < s.len; i += THREADS)
 
-// Makes the next direction, and decides whether there is another pass.
-static __device__ void turn(Pcg s, unsigned len, bool is_start) {
-    double old_rz = s.scalars->rz, rz = 0, rr = 0;
+// Makes the next direction, and returns the residual's norm.
+static __device__ double turn(Pcg s, bool is_start) {
+    double old_rz = s.norms->rz, rz = 0, rr = 0;
     FOR_EACH_ROW(i) {
         rz += s.r[i] * s.r[i] / s.diagonal[i];
         rr += s.r[i] * s.r[i];
@@ -94,34 +86,28 @@ static __device__ void turn(Pcg s, unsigned len, bool is_start) {
     rz = block_sum(rz);
     rr = block_sum(rr);
     FOR_EACH_ROW(i) s.p[i] = s.r[i] / s.diagonal[i] + (is_start ? 0 : rz / old_rz * s.p[i]);
-    if (threadIdx.x > 0) return;
-    double *first = s.scalars->residuals + s.words->newton_steps;
-    if (is_start) *first = sqrt(rr);
-    s.scalars->rz = rz;
-    s.words->pcg_passes += !is_start;
-    s.words->pcg_goes_on = sqrt(rr) > 1e-6 * *first && s.words->pcg_passes < MAX_PCG_PASSES;
+    if (threadIdx.x == 0) s.norms->rz = rz, s.norms->left = sqrt(rr);
+    return sqrt(rr);
 }
 
-extern "C" __global__ void start_pcg(Pcg s, unsigned len) {
+__global__ void start_pcg(Pcg s, const unsigned *newton_step, double *history) {
     FOR_EACH_ROW(i) s.du[i] = 0;
-    turn(s, len, true);
+    double norm = turn(s, true);
+    if (threadIdx.x == 0) history[*newton_step] = s.norms->at_start = norm, s.norms->goal = 1e-6 * norm;
 }
 
-extern "C" __global__ void advance_pcg(Pcg s, const double *q, unsigned len) {
+__global__ void advance_pcg(Pcg s, const double *q) {
     double pq = 0;
     FOR_EACH_ROW(i) pq += s.p[i] * q[i];
-    double alpha = s.scalars->rz / block_sum(pq);
+    double alpha = s.norms->rz / block_sum(pq);
     FOR_EACH_ROW(i) {
         s.du[i] += alpha * s.p[i];
         s.r[i] -= alpha * q[i];
     }
-    turn(s, len, false);
+    turn(s, false);
 }
 
-extern "C" __global__ void advance_newton(double *u, const double *du, const Scalars *scalars,
-                                          Words *words, unsigned len, unsigned max_steps) {
-    FOR_EACH_ROW(i) u[i] += du[i];
-    if (threadIdx.x > 0) return;
-    double residual = *(scalars->residuals + words->newton_steps++);
-    words->newton_goes_on = residual > 1e-10 && words->newton_steps < max_steps;
+__global__ void advance_newton(double *u, const double *du, unsigned len) {
+    unsigned row = blockIdx.x * blockDim.x + threadIdx.x;
+    if (row < len) u[row] += du[row];
 }

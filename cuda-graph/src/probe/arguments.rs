@@ -1,7 +1,7 @@
 //! A step's work in words, with its kernel's arguments.
 #![allow(unsafe_code)]
 
-use cuda_handles::{Context, ParamInfo, Result, Span};
+use cuda_handles::{Context, Module, ParamInfo, ParamKind, Result, Span, readable_name};
 
 use crate::op::{Field, Hold, NodeParams, OperationData};
 
@@ -48,20 +48,20 @@ pub(super) fn describe(context: &Context, data: &OperationData) -> Result<String
     };
     // SAFETY: the operation holds its kernel, or its maker has vouched that the kernel outlives it.
     let params = unsafe { launch.function.params(context, launch.args.len()) }?;
-    let floats: Vec<usize> = {
-        let _ = Field::Function;
-        Vec::new()
-    };
+    let module = data.uses.owners_for(Field::Function).next();
+    let kinds = module.map_or(&[][..], |module| Module::param_kinds_of(module, &kernel.name));
     let argument = |(index, (&ParamInfo { offset, size }, bytes)): (usize, (_, &Vec<u8>))| {
         let holds =
             data.uses.holds.iter().filter(|it| it.field().is_within(&(offset..offset + size)));
         match Vec::from_iter(holds.filter_map(buffer)).join(" and ") {
-            buffers if buffers.is_empty() => scalar(bytes, floats.contains(&index)),
+            buffers if buffers.is_empty() => {
+                scalar(bytes, kinds.get(index) == Some(&ParamKind::Float))
+            }
             buffers if size == size_of::<u64>() => buffers,
             buffers => format!("a struct with {buffers}"),
         }
     };
     let args = Vec::from_iter(params.iter().zip(&kernel.args).enumerate().map(argument)).join(", ");
-    let (name, grid) = (&kernel.name, kernel.grid);
+    let (name, grid) = (readable_name(&kernel.name), kernel.grid);
     Ok(format!("kernel `{name}` on {} x {} threads, with ({args})", grid.blocks, grid.threads))
 }

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use cuda_handles::Result;
+use cuda_handles::{Result, readable_name};
 
 use crate::{
     compile::{Expanded, Work},
@@ -33,7 +33,7 @@ impl Site {
             Some((_, Action::Fill(_))) => "a fill".into(),
             Some((_, Action::Kernel(kernel))) if kernel.is_builtin => "a copy".into(),
             Some((data, action)) => match data.describe(context.handle())? {
-                NodeParams::Kernel(kernel) => kernel.name,
+                NodeParams::Kernel(kernel) => readable_name(&kernel.name).into(),
                 _ => action.to_string(),
             },
         };

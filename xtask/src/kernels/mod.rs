@@ -3,7 +3,7 @@
 mod assembler;
 mod nvidia;
 
-use std::fs;
+use std::{collections::BTreeSet, fs};
 
 use anyhow::{Context, Result};
 
@@ -46,8 +46,9 @@ const HOPPER: &str = "tests/kernels/hopper.ptx";
 pub fn run(mode: Mode) -> Result<()> {
     let (compiler, assembler) = (Compiler::fetch()?, Assembler::fetch()?);
     for folder in FOLDERS {
-        for entry in fs::read_dir(workspace::root().join(folder)).context(folder)? {
-            let source = entry?.path();
+        let entries = fs::read_dir(workspace::root().join(folder)).context(folder)?;
+        // NVRTC numbers calls across all that it compiles, so the order shows in its output.
+        for source in entries.map(|it| Ok(it?.path())).collect::<Result<BTreeSet<_>>>()? {
             let name = source.file_name().unwrap_or_default().to_string_lossy();
             let newer = name.starts_with(NEWER.0).then_some(NEWER.1);
             let builds = match (name.ends_with(".cu"), newer) {
