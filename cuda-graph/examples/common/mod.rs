@@ -1,14 +1,12 @@
 //! What the examples share: a device to run on, and a way to end.
 
-mod simulated;
-
 use std::{error::Error, process::ExitCode};
 
 use cuda_graph::{Context, ErrorKind};
 
 pub type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
-/// The GPU if there is one, and else the simulator, with the kernels written again in Rust.
+/// The GPU if there is one, and else the simulator, which runs the same PTX.
 pub fn open_device() -> Outcome<Context> {
     match Context::new(0) {
         Err(error) if error.kind() == ErrorKind::Unavailable => {
@@ -20,9 +18,7 @@ pub fn open_device() -> Outcome<Context> {
             return Ok(context);
         }
     }
-    let sim = cuda_sim::Sim::new()?;
-    simulated::define(&sim);
-    Ok(Context::with_driver(sim.driver(), 0)?)
+    Ok(Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?)
 }
 
 /// Prints `ok`, or the error.

@@ -1,4 +1,4 @@
-//! Kernel bodies: closures, or CUDA source compiled for the host.
+//! Kernel bodies: closures, CUDA source compiled for the host, or the kernel's own PTX.
 
 use std::{
     cell::Cell,
@@ -10,11 +10,13 @@ use std::{
 };
 
 use bytemuck::Pod;
+use cuda_sys::CUresult;
 
 use crate::{
     conditional,
     image::Bounds,
-    memory::{Miss, Span},
+    memory::{Allocation, Miss, Span},
+    ptx,
     races::{Actor, Mode},
 };
 
@@ -41,6 +43,7 @@ macro_rules! define_compiled {
 pub(crate) enum Body {
     Closure(Arc<dyn Fn(&KernelCall<'_>) + Send + Sync>),
     Compiled(CompiledKernel),
+    Ptx(Arc<ptx::Kernel>),
 }
 
 pub(crate) struct Launch {
@@ -60,7 +63,10 @@ pub(crate) struct Launch {
 /// Why a kernel did not run to its end.
 pub(crate) enum Abort {
     Trap,
+    /// The device faults with an illegal address.
     Misuse(String),
+    /// A misuse with a code of its own.
+    Fault(CUresult, String),
 }
 
 /// Finds the bytes that a kernel is about to access.
@@ -73,8 +79,14 @@ impl Launch {
         self.body.as_ref().ok_or_else(missing)
     }
 
-    pub(crate) fn run(&self, cluster: [u32; 3], find: Find<'_>) -> Result<(), Abort> {
-        let outcome = self.run_body(cluster, find);
+    /// `pointees` are the allocations that its arguments point into.
+    pub(crate) fn run(
+        &self,
+        cluster: [u32; 3],
+        pointees: &[Arc<Allocation>],
+        find: Find<'_>,
+    ) -> Result<(), Abort> {
+        let outcome = self.run_body(cluster, pointees, find);
         conditional::take_stray().map_or(outcome, |handle| {
             let name = &self.name;
             Err(Abort::Misuse(format!(
@@ -83,7 +95,12 @@ impl Launch {
         })
     }
 
-    fn run_body(&self, cluster: [u32; 3], find: Find<'_>) -> Result<(), Abort> {
+    fn run_body(
+        &self,
+        cluster: [u32; 3],
+        pointees: &[Arc<Allocation>],
+        find: Find<'_>,
+    ) -> Result<(), Abort> {
         let run = |closure: &dyn Fn(&KernelCall<'_>)| {
             let call = KernelCall { launch: self, cluster, find };
             panic::catch_unwind(AssertUnwindSafe(|| closure(&call))).map_err(|payload| {
@@ -92,7 +109,8 @@ impl Launch {
             })
         };
         let is_open = Cell::new(true);
-        if self.is_twin {
+        // The PTX of a twin reads its gate itself.
+        if self.is_twin && !matches!(self.body, Some(Body::Ptx(_))) {
             run(&|call| match call.arg(self.params.len() - 2) {
                 0 => {}
                 gate => is_open.set(call.read::<u32>(gate, 1) != [0]),
@@ -109,10 +127,27 @@ impl Launch {
                     .collect();
                 // SAFETY: whoever defined the body vouched for its parameters, and whoever launched
                 // the kernel for what it does with them.
-                if unsafe { body(&self.shape, args.as_ptr()) } { Ok(()) } else { Err(Abort::Trap) }
+                let has_ended = unsafe { body(&self.shape, args.as_ptr()) };
+                pointees.iter().try_for_each(|allocation| self.check_guards(allocation))?;
+                if has_ended { Ok(()) } else { Err(Abort::Trap) }
             }
             Body::Closure(body) => run(&**body),
+            // A panic would end the stream's thread, and leave all that waits for it waiting.
+            Body::Ptx(kernel) => panic::catch_unwind(AssertUnwindSafe(|| {
+                ptx::run(kernel, self, cluster, pointees, find)
+            }))
+            .unwrap_or_else(|_| Err(Abort::Misuse(format!("kernel `{}` panicked", self.name)))),
         }
+    }
+
+    fn check_guards(&self, allocation: &Allocation) -> Result<(), Abort> {
+        let Some(offset) = allocation.damaged_guard() else { return Ok(()) };
+        let (address, len) =
+            (allocation.address().wrapping_add_signed(offset as i64), allocation.len());
+        Err(Abort::Misuse(format!(
+            "kernel `{}` goes out of bounds: it writes at {address:#x}, at offset {offset} of a buffer of {len} bytes",
+            self.name
+        )))
     }
 }
 

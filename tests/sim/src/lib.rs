@@ -7,7 +7,8 @@
 //!
 //! ```
 //! let sim = cuda_sim::Sim::new()?;
-//! // `Context::with_driver(sim.driver(), 0)` opens it. Kernels are found by their names in the PTX.
+//! // `Context::with_driver(sim.driver(), 0)` opens it. Kernels run from their PTX, unless they
+//! // are given a body:
 //! sim.define_kernel("double", |call| {
 //!     let (data, len) = (call.arg::<u64>(0), call.arg::<u32>(1));
 //!     let doubled: Vec<f32> = call.read::<f32>(data, len as usize).iter().map(|x| 2.0 * x).collect();
@@ -34,13 +35,14 @@ mod image;
 mod kernel;
 mod memory;
 mod objects;
+mod ptx;
 mod races;
 mod run;
 mod schedule;
 mod state;
 mod work;
 
-use std::{fmt, sync::Arc, thread};
+use std::{fmt, sync::Arc, thread, time::Duration};
 
 use cuda_sys::{CUresult, CUstream, Driver, Error, Version};
 
@@ -50,6 +52,8 @@ use crate::{
     state::{Injection, Shared, Trigger},
     work::{Gate, Work},
 };
+
+const MULTIPROCESSORS: u32 = 132;
 
 /// What a [`Sim`] poses as.
 #[derive(Clone, Debug)]
@@ -72,6 +76,9 @@ pub struct Options {
     /// Decides the order in which independent nodes of a graph run: 0 by default. Each launch draws a new
     /// one, and an executable's launches draw the same ones whenever the seed is the same.
     pub seed: u64,
+    /// How long a kernel may run from its PTX before it is taken to hang, and faults the device: a minute by
+    /// default.
+    pub kernel_timeout: Duration,
 }
 
 impl Default for Options {
@@ -84,6 +91,7 @@ impl Default for Options {
             concurrent_managed_access: true,
             memory_pools: true,
             seed: 0,
+            kernel_timeout: Duration::from_secs(60),
         }
     }
 }
@@ -143,8 +151,8 @@ impl Sim {
         &self.driver
     }
 
-    /// Gives the kernel of this name a body, which runs once for the whole grid. Call it before the
-    /// kernel is launched or put in a graph. A panic in the body faults the device.
+    /// Gives the kernel of this name a body, which runs in place of its PTX, once for the whole grid. Call it
+    /// before the kernel is launched or put in a graph. A panic in the body faults the device.
     pub fn define_kernel(
         &self,
         name: &str,
@@ -226,7 +234,8 @@ impl Sim {
     }
 
     /// Each misuse so far: a use after free, a double destroy, a call from a callback or without a
-    /// context, a context released before its objects, a kernel's access out of bounds.
+    /// context, a context released before its objects, a kernel's access out of bounds or
+    /// misaligned, a barrier that can never complete.
     pub fn violations(&self) -> Vec<String> {
         self.shared.lock().violations.clone()
     }
@@ -234,9 +243,9 @@ impl Sim {
     /// The races in the work that has run so far: two accesses to the same bytes, at least one of them a
     /// write, that no edge, event or wait orders. Each is listed once, up to 100.
     ///
-    /// It knows the accesses of copies, fills and [closures](Self::define_kernel), and none of a compiled
-    /// kernel's. A race is no [violation](Self::violations), because some are meant, as when a flag is
-    /// raised for a running loop.
+    /// It knows the accesses of copies, fills, kernels that run from their PTX and
+    /// [closures](Self::define_kernel), and none of a compiled kernel's. A race is no
+    /// [violation](Self::violations), because some are meant, as when a flag is raised for a running loop.
     pub fn races(&self) -> Vec<String> {
         self.shared.lock().races.reports.messages.clone()
     }

@@ -16,7 +16,9 @@ use crate::races::History;
 
 const ALIGNMENT: usize = 256;
 /// New memory is not zero.
-const JUNK: u8 = 0xCD;
+pub(crate) const JUNK: u8 = 0xCD;
+/// What lies before and after each allocation. It keeps them apart, and shows where a compiled kernel has written.
+const GUARD: [u8; 64] = [0xA7; 64];
 const QUARANTINE_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,9 +63,9 @@ impl Liveness {
 #[derive(Debug)]
 pub(crate) struct Allocation {
     start: NonNull<u8>,
-    layout: Layout,
-    /// If so, the bytes are the caller's.
-    is_lent: bool,
+    len: usize,
+    /// The host's block that has it and its guards, unless the bytes are the caller's.
+    block: Option<(NonNull<u8>, Layout)>,
     /// No other has it, even at the same address.
     pub(crate) id: u64,
     pub(crate) place: Place,
@@ -78,19 +80,52 @@ unsafe impl Send for Allocation {}
 unsafe impl Sync for Allocation {}
 
 impl Allocation {
-    fn new(start: NonNull<u8>, layout: Layout, place: Place, device: usize) -> Self {
+    /// Of the caller's bytes.
+    fn new(start: NonNull<u8>, len: usize, place: Place, device: usize) -> Self {
         static LAST_ID: AtomicU64 = AtomicU64::new(0);
         let (life, has_free_node) = Default::default();
         Self {
             id: LAST_ID.fetch_add(1, Ordering::Relaxed) + 1,
             start,
-            layout,
-            is_lent: place == Place::Pageable,
+            len,
+            block: None,
             place,
             device,
             life,
             has_free_node,
         }
+    }
+
+    /// Of new bytes, between guards.
+    fn guarded(len: usize, place: Place, device: usize) -> Option<Self> {
+        let layout = Layout::array::<u8>(len.checked_add(ALIGNMENT + 2 * GUARD.len())?).ok()?;
+        // SAFETY: the size is not zero, and has room for the first guard, the alignment, the bytes and the second.
+        unsafe {
+            let block = NonNull::new(alloc::alloc(layout))?;
+            let skipped =
+                (block.addr().get() + GUARD.len()).next_multiple_of(ALIGNMENT) - block.addr().get();
+            let mut this = Self::new(block.add(skipped), len, place, device);
+            this.block = Some((block, layout));
+            this.start.write_bytes(JUNK, len);
+            this.guard_offsets()
+                .into_iter()
+                .for_each(|at| this.start.offset(at).cast().write(GUARD));
+            Some(this)
+        }
+    }
+
+    fn guard_offsets(&self) -> [isize; 2] {
+        [self.len.cast_signed(), -GUARD.len().cast_signed()]
+    }
+
+    /// The offset from its start of a byte of its guards that has been overwritten.
+    pub(crate) fn damaged_guard(&self) -> Option<isize> {
+        self.block?;
+        self.guard_offsets().into_iter().find_map(|at| {
+            // SAFETY: its block has a guard there.
+            let guard = unsafe { self.start.offset(at).cast::<[u8; GUARD.len()]>().read() };
+            (at..).zip(guard).find(|&(_, byte)| byte != GUARD[0]).map(|(offset, _)| offset)
+        })
     }
 
     /// Maps or unmaps a graph's allocation, and returns whether it was mapped.
@@ -105,19 +140,19 @@ impl Allocation {
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.layout.size()
+        self.len
     }
 
-    fn addresses(&self) -> Range<u64> {
+    pub(crate) fn addresses(&self) -> Range<u64> {
         self.address()..self.address() + self.len() as u64
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if !self.is_lent {
+        if let Some((block, layout)) = self.block {
             // SAFETY: it was allocated with this layout.
-            unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) };
+            unsafe { alloc::dealloc(block.as_ptr(), layout) };
         }
     }
 }
@@ -133,7 +168,8 @@ pub(crate) struct Span {
 impl Span {
     pub(crate) fn pageable(address: u64, len: usize) -> Option<Self> {
         let start = NonNull::new(ptr::with_exposed_provenance_mut(address as usize))?;
-        let allocation = Allocation::new(start, Layout::array::<u8>(len).ok()?, Place::Pageable, 0);
+        let allocation =
+            Allocation::new(start, Layout::array::<u8>(len).ok()?.size(), Place::Pageable, 0);
         Some(Self { allocation: Arc::new(allocation), offset: 0, len })
     }
 
@@ -173,11 +209,7 @@ pub(crate) struct Heap {
 
 impl Heap {
     pub(crate) fn allocate(&mut self, place: Place, device: usize, len: usize) -> Option<u64> {
-        let layout = Layout::from_size_align(len, ALIGNMENT).ok().filter(|_| len > 0)?;
-        // SAFETY: the size is not zero, and the junk covers exactly the new bytes.
-        let start =
-            unsafe { NonNull::new(alloc::alloc(layout)).inspect(|p| p.write_bytes(JUNK, len)) }?;
-        let allocation = Allocation::new(start, layout, place, device);
+        let allocation = Allocation::guarded(Some(len).filter(|&len| len > 0)?, place, device)?;
         if place == Place::Graph {
             allocation.life.end();
             if self.live.len() >= self.sweep_at {
@@ -199,8 +231,8 @@ impl Heap {
     /// Makes the caller's bytes pinned memory.
     pub(crate) fn register(&mut self, start: *mut u8, device: usize, len: usize) -> Option<()> {
         let layout = Layout::array::<u8>(len).ok().filter(|_| len > 0)?;
-        let mut allocation = Allocation::new(NonNull::new(start)?, layout, Place::Pinned, device);
-        allocation.is_lent = true;
+        let allocation =
+            Allocation::new(NonNull::new(start)?, layout.size(), Place::Pinned, device);
         self.live.insert(allocation.address(), Arc::new(allocation));
         Some(())
     }
@@ -216,7 +248,7 @@ impl Heap {
         let Some(freed) = self.live.remove(&address) else { return false };
         allocation.life.end();
         self.history.forget(allocation.addresses());
-        if allocation.is_lent {
+        if allocation.block.is_none() {
             return true;
         }
         self.freed.insert(address, freed);

@@ -14,6 +14,7 @@ use crate::{
     id::Id,
     image::{Bounds, Kernels},
     memory::{Allocation, Liveness},
+    ptx::Program,
     races::{Clock, Dependencies, Stamp},
     work::{HostFn, Step, Work},
 };
@@ -172,6 +173,7 @@ pub(crate) struct Function {
     pub(crate) name: CString,
     pub(crate) params: Arc<[Range<usize>]>,
     pub(crate) bounds: Bounds,
+    pub(crate) program: Option<Arc<Program>>,
     pub(crate) max_shared_bytes: u32,
     /// Two preferences, which change nothing here.
     pub(crate) carve_out: i32,

@@ -144,6 +144,10 @@ fn run_step(shared: &Shared, device: usize, tracker: &RefCell<Tracker<'_>>, step
     let code = match outcome {
         Ok(()) => return true,
         Err(Abort::Trap) => CUresult::CUDA_ERROR_LAUNCH_FAILED,
+        Err(Abort::Fault(code, what)) => {
+            state.violations.push(what);
+            code
+        }
         Err(Abort::Misuse(what)) => {
             state.violations.push(what);
             CUresult::CUDA_ERROR_ILLEGAL_ADDRESS

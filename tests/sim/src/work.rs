@@ -160,8 +160,10 @@ impl Work {
     pub(crate) fn run(&self, find: Find<'_>) -> Result<(), Abort> {
         self.check_alive()?;
         match self {
-            Self::Kernel(kernel, [0, 0, 0]) => kernel.launch.run(kernel.required_cluster, find)?,
-            Self::Kernel(kernel, cluster) => kernel.launch.run(*cluster, find)?,
+            Self::Kernel(kernel, [0, 0, 0]) => {
+                kernel.launch.run(kernel.required_cluster, &kernel.pointees, find)?
+            }
+            Self::Kernel(kernel, cluster) => kernel.launch.run(*cluster, &kernel.pointees, find)?,
             Self::Copy { spans: [from, to], rows } => {
                 for (&source, &destination) in rows[0].offsets.iter().zip(&*rows[1].offsets) {
                     // SAFETY: the rows lie within the spans, which hold their allocations.

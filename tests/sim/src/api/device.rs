@@ -74,7 +74,9 @@ pub(crate) fn cuDeviceGetAttribute(
         CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR => {
             call.shared.options.compute_capability.1.into()
         }
-        CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT => 132,
+        CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT => {
+            crate::MULTIPROCESSORS.cast_signed()
+        }
         CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN => {
             record::MAX_SHARED_BYTES.cast_signed()
         }

@@ -13,6 +13,7 @@ use crate::{
     graph::Attributes,
     image,
     objects::{Failure, Function, INVALID_VALUE, Module, Outcome},
+    ptx::Program,
 };
 
 pub(crate) unsafe fn cuModuleLoadDataEx(
@@ -53,6 +54,8 @@ pub(crate) fn cuModuleUnload(call: &mut Call<'_>, module: CUmodule) -> Outcome {
     let state = call.state();
     let module = state.modules.remove(module)?;
     module.life.end();
+    let program = module.kernels.values().find_map(|entry| entry.program.as_deref());
+    program.into_iter().flat_map(Program::allocations).for_each(|it| _ = state.heap.free(it));
     module.functions.into_iter().try_for_each(|function| state.functions.remove(function).map(drop))
 }
 
@@ -79,6 +82,7 @@ pub(crate) unsafe fn cuModuleGetFunction(
         name: name.into(),
         params: entry.params[..].into(),
         bounds: entry.bounds,
+        program: entry.program.clone(),
         max_shared_bytes: record::DEFAULT_SHARED_BYTES,
         carve_out: -1,
         cluster_policy: 0,

@@ -13,7 +13,7 @@ use crate::{
     graph::{Attributes, Given, Op},
     id::Id,
     image::MAX_THREADS,
-    kernel::Launch,
+    kernel::{Body, Launch},
     memory::{Allocation, Miss, Place, Span},
     objects::{Failure, INVALID_VALUE, Outcome},
     races::Actor,
@@ -22,7 +22,7 @@ use crate::{
 
 pub(super) const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
 pub(super) const MAX_SHARED_BYTES: u32 = 227 << 10;
-const MAX_RESIDENT_BLOCKS: u64 = 132 * 32;
+const MAX_RESIDENT_BLOCKS: u64 = crate::MULTIPROCESSORS as u64 * 32;
 
 const INVALID_CLUSTER_SIZE: Failure = Failure::Code(CUresult::CUDA_ERROR_INVALID_CLUSTER_SIZE);
 
@@ -105,7 +105,11 @@ pub(super) unsafe fn kernel(
     let symbol = function.name.to_string_lossy();
     let original = symbol.strip_suffix("$twin");
     let (name, is_twin): (Arc<str>, _) = (original.unwrap_or(&symbol).into(), original.is_some());
-    let (body, params) = (state.bodies.get(&*name).cloned(), function.params.clone());
+    let params = function.params.clone();
+    let body = state.bodies.get(&*name).cloned().or_else(|| {
+        let program = function.program.as_ref()?;
+        program.kernel((&symbol, &name), &params, &mut state.heap, owner).map(Body::Ptx)
+    });
     let launch = Launch { name, is_twin, body, bounds, shape, shared_bytes, params, args };
     let kernel = KernelWork {
         launch,

@@ -70,7 +70,7 @@ unsafe fn entry(attributes: Place, len: usize, options: &Options) -> Entry {
         }
         next += 4 + if int(0, 1) == SIZED_VALUE { int(2, 2) } else { 0 };
     }
-    Entry { params: params.into_values().collect(), bounds }
+    Entry { params: params.into_values().collect(), bounds, program: None }
 }
 
 /// Each kernel has a section `.nv.info.NAME` of attributes.

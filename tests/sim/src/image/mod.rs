@@ -4,11 +4,11 @@
 mod binary;
 mod ptx;
 
-use std::{collections::BTreeMap, ffi::CStr, ops::Range};
+use std::{collections::BTreeMap, ffi::CStr, ops::Range, sync::Arc};
 
 use cuda_sys::{CUresult, Version};
 
-use crate::Options;
+use crate::{Options, ptx::Program};
 
 pub(crate) const MAX_THREADS: u32 = 1024;
 
@@ -67,6 +67,8 @@ pub(crate) struct Entry {
     /// As ranges of its packed arguments.
     pub(crate) params: Vec<Range<usize>>,
     pub(crate) bounds: Bounds,
+    /// Its module, unless that is machine code.
+    pub(crate) program: Option<Arc<Program>>,
 }
 
 pub(crate) type Kernels = BTreeMap<String, Entry>;

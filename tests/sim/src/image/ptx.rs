@@ -1,11 +1,11 @@
 //! The directives of PTX that the driver checks before it compiles any code.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use cuda_sys::{CUresult, Version};
 
 use super::{Bounds, Entry, Kernels, MAX_THREADS, Rejection, architecture, volume};
-use crate::Options;
+use crate::{Options, ptx::Program};
 
 const CONTROL: &str = "griddepcontrol";
 const WAIT: &str = "griddepcontrol.wait";
@@ -171,6 +171,7 @@ pub(super) fn read(text: &str, options: &Options) -> Result<Kernels, Rejection> 
     // An outline has no code, and a wait in any device function may be that of any kernel.
     let is_unknown = !code.contains(".target")
         || code.split(".func").skip(1).any(|text| until(text, ".entry").contains(WAIT));
+    let program = Arc::new(Program::new(text, options));
     let entry = |text: &str| {
         let header = text.split(['{', ';']).next().unwrap_or_default().trim_start();
         let (name, rest) = header.split_at(header.find(['(', '.']).unwrap_or(header.len()));
@@ -180,7 +181,7 @@ pub(super) fn read(text: &str, options: &Options) -> Result<Kernels, Rejection> 
         };
         let (params, mut bounds) = (layout(list, isa, options)?, bounds(directives, options));
         bounds.may_start_early = is_unknown || text.contains(WAIT);
-        Ok((name.trim().into(), Entry { params, bounds }))
+        Ok((name.trim().into(), Entry { params, bounds, program: Some(program.clone()) }))
     };
     code.split(".entry").skip(1).map(entry).collect()
 }

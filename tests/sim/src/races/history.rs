@@ -13,6 +13,18 @@ const MAX_SEGMENTS_PER_READ: usize = 1024;
 pub(crate) enum Mode {
     Write,
     Read,
+    /// Like a read, it does not conflict with others of its kind.
+    Atomic,
+}
+
+impl Mode {
+    pub(crate) fn verb(self) -> &'static str {
+        match self {
+            Self::Write => "writes",
+            Self::Read => "reads",
+            Self::Atomic => "atomically updates",
+        }
+    }
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,12 +43,12 @@ pub(super) struct Origin {
     pub(super) node: Option<(Id, usize)>,
 }
 
-/// Bytes that have had the same accesses: the last write, and reads since.
+/// Bytes that have had the same accesses: the last write, and reads and atomics since.
 #[derive(Clone)]
 struct Segment {
     end: u64,
     writer: Option<Arc<Origin>>,
-    readers: Vec<Arc<Origin>>,
+    readers: Vec<(Arc<Origin>, Mode)>,
 }
 
 /// An earlier access that is not ordered before the present one, and the bytes that they share.
@@ -64,7 +76,7 @@ impl History {
         if mode == Mode::Write {
             while let Some((start, Segment { end, writer, readers })) = self.take_first(&bytes) {
                 writer.iter().for_each(|writer| check(writer, Mode::Write, start..end));
-                readers.iter().for_each(|reader| check(reader, Mode::Read, start..end));
+                readers.iter().for_each(|(reader, mode)| check(reader, *mode, start..end));
             }
             let writer = Some(origin.clone());
             self.0.insert(bytes.start, Segment { end: bytes.end, writer, readers: Vec::new() });
@@ -78,13 +90,20 @@ impl History {
                 gaps.extend((next < start).then_some(next..start));
                 next = segment.end;
                 segment.writer.iter().for_each(|writer| check(writer, Mode::Write, start..next));
-                // A write that follows this read follows those before it too.
-                segment.readers.retain(|reader| !is_ordered(reader));
+                let others = segment.readers.iter().filter(|(_, its_mode)| *its_mode != mode);
+                others.for_each(|(other, its_mode)| check(other, *its_mode, start..next));
+                // What follows this access follows those before it too.
+                segment
+                    .readers
+                    .retain(|(reader, its_mode)| *its_mode != mode || !is_ordered(reader));
                 segment.readers.truncate(MAX_READERS - 1);
-                segment.readers.push(origin.clone());
+                segment.readers.push((origin.clone(), mode));
             }
             for Range { start, end } in gaps.into_iter().chain((next < end).then_some(next..end)) {
-                self.0.insert(start, Segment { end, writer: None, readers: vec![origin.clone()] });
+                self.0.insert(
+                    start,
+                    Segment { end, writer: None, readers: vec![(origin.clone(), mode)] },
+                );
             }
         }
         if self.0.len() > MAX_SEGMENTS {
@@ -118,7 +137,8 @@ impl History {
 
     fn forget_older_half(&mut self) {
         let latest = |segment: &Segment| {
-            segment.writer.iter().chain(&segment.readers).map(|origin| origin.tick).max()
+            let readers = segment.readers.iter().map(|(reader, _)| reader);
+            segment.writer.iter().chain(readers).map(|origin| origin.tick).max()
         };
         let mut ticks = Vec::from_iter(self.0.values().map(latest));
         let median = *ticks.select_nth_unstable(self.0.len() / 2).1;

@@ -14,7 +14,7 @@ pub(crate) struct Reports {
 }
 
 fn describe((actor, mode): &(Actor, Mode)) -> String {
-    let verb = if *mode == Mode::Write { "writes" } else { "reads" };
+    let verb = mode.verb();
     match actor {
         Actor::Kernel(name) => format!("kernel `{name}` {verb}"),
         Actor::Copy => format!("a copy {verb}"),
