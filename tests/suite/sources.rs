@@ -86,13 +86,16 @@ fn headers_defines_and_options_reach_the_compiler_and_the_last_of_a_name_counts(
 fn a_file_includes_the_headers_beside_it() {
     run(|t| {
         let text = format!("\u{feff}#include \"value.h\"\r\n{STORE}\r\n");
-        let files: [(_, &[u8]); 3] = [
+        let files: [(_, &[u8]); 4] = [
             ("main.cu", text.as_bytes()),
-            ("value.h", b"\xEF\xBB\xBF#define VALUE \\\r\n 8\r\n"),
+            ("value.h", b"#define VALUE \\\r\n 8\r\n"),
+            ("marked.h", b"\xEF\xBB\xBF#define VALUE 8\r\n"),
             ("wide.cu", b"\xFF\xFEa\0"),
         ];
         let folder = Folder::with("file", &files);
         assert_eq!(value_of(t, Source::from_file(folder.0.join("main.cu"))?)?, 8);
+        let marked = Source::new("#include <marked.h>").include_dir(&folder.0);
+        refused(value_of(t, marked), ErrorKind::InvalidModule, &["marked.h(1)", "byte-order mark"]);
         refused(
             Source::from_file(folder.0.join("wide.cu")),
             ErrorKind::File,

@@ -60,6 +60,12 @@ pub struct Compiled {
 /// Says what to do about the compiler's messages that do not tell.
 fn advised(error: Error, has_cuda_headers: bool) -> Error {
     let message = error.to_string();
+    if message.contains('\u{feff}') {
+        return error.advising(
+            "NVRTC cannot read a header from a folder if it starts with a byte-order mark: save it without one, or give \
+            its text with `Source::header`",
+        );
+    }
     let missing =
         message.split_once("open source file \"").and_then(|(_, rest)| rest.split_once('"'));
     let Some((header, _)) = missing else { return error };
