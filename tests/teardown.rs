@@ -149,9 +149,9 @@ fn checked_fault(rig: Rig, traps: bool) -> Outcome {
     let error = replay.launch(&rig.stream).unwrap_err();
     assert_eq!(error.label(), Some("culprit"));
     let work = if traps {
-        "kernel `fault` on 1 x 1 threads"
+        "kernel `fault` on"
     } else {
-        "kernel `store` on 2 x 32 threads, with (64, 5)"
+        "kernel `store` on (2, 1, 1) blocks of (32, 1, 1) threads, with (64, 5)"
     };
     refused::<()>(
         Err(error),

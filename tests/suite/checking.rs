@@ -2,7 +2,7 @@
 
 use cuda_graph::{
     debug::Checking,
-    flow::{Label, Predicate, Status},
+    flow::{Label, Status},
     half::{bf16, f16},
     *,
 };
@@ -154,12 +154,11 @@ fn the_step_that_reads_what_it_has_not_declared_is_the_first_to_differ() {
         };
         let program = |follow: Launch| {
             Replay::builder(&t.context).program(|p| {
-                p.repeat(3, |p| {
-                    let pass = p.pass()?;
-                    p.if_then(Predicate::greater(pass, 0), |p| {
-                        // The simulator takes a random order, which is then unlikely to have all of these first.
-                        (0..12).try_for_each(|_| p.run(&slow))?;
-                        p.run(follow.label("peek"))?;
+                // The simulator runs each of these in a random order, which can be the plain one.
+                (0..16).try_for_each(|_| {
+                    p.repeat(2, |p| {
+                        p.run(&slow)?;
+                        p.run(follow.clone().label("peek"))?;
                         p.run(Transfer::new(&seen, &copy)?)
                     })
                 })
@@ -167,8 +166,8 @@ fn the_step_that_reads_what_it_has_not_declared_is_the_first_to_differ() {
         };
         let difference = program(follow.clone())?.compare_with_plain(&t.stream)?.unwrap();
         assert_eq!(
-            (difference.step, &*difference.name, difference.run, difference.is_steady),
-            (13, "peek: follow", 0, true)
+            (difference.step % 4, &*difference.name, difference.is_steady),
+            (2, "peek: follow", true)
         );
         assert!(difference.to_string().contains("has not declared"));
         assert_eq!(program(follow.reads(&count))?.compare_with_plain(&t.stream)?, None);

@@ -143,24 +143,24 @@ fn the_critical_path_takes_the_slowest_branch_which_the_table_and_the_drawing_sh
             p.run(t.kernels.fold(&words, 1).label("end"))
         })?;
         let profile = replay.profile(|it| it.launch(&t.stream))?;
-        let off_the_path = profile.steps().iter().filter(|it| !it.is_critical);
-        assert_eq!(Vec::from_iter(off_the_path.map(|it| &*it.name)), ["quick: fold"]);
-        // Each of those kernels watches the clock for that long.
+        // The simulator runs one kernel at a time, so the time of one branch can take in the other's.
+        let (quick, slow) = (&profile.steps()[1], &profile.steps()[2..52]);
+        let is_slower = slow.iter().map(|it| it.total).sum::<Duration>() > quick.total;
         assert!(
-            profile.steps()[2..52].iter().all(|it| it.mean() >= Duration::from_millis(1)),
+            quick.is_critical != is_slower && slow.iter().all(|it| it.is_critical == is_slower),
             "{profile}"
         );
+        // Each of those kernels watches the clock for that long.
+        assert!(slow.iter().all(|it| it.mean() >= Duration::from_millis(1)), "{profile}");
         assert!(profile.elapsed() >= Duration::from_millis(50));
 
         let table = profile.to_string();
         let rows = Vec::from_iter(table.lines().map(|it| Vec::from_iter(it.split_whitespace())));
-        assert_eq!((&rows[1][..3], &rows[2][..2]), (&["*", "s0", "1"][..], &["s1", "1"][..]));
+        assert_eq!((&rows[1][..3], rows[2][0] == "*"), (&["*", "s0", "1"][..], quick.is_critical));
         let dot = profile.to_dot(&replay)?;
-        let line = |label: &str| dot.lines().find(|it| it.contains(label)).unwrap();
-        assert!(
-            line("quick").ends_with("penwidth=1];") && line("end").ends_with("penwidth=3];"),
-            "{dot}"
-        );
+        let is_bold =
+            |label| dot.lines().any(|it| it.contains(label) && it.ends_with("penwidth=3];"));
+        assert_eq!(["quick", "slowly", "end"].map(is_bold), [!is_slower, is_slower, true], "{dot}");
         assert!(dot.contains("fillcolor=\"#ff5050\"") && !replay.to_dot()?.contains("fillcolor"));
         refused(profile.to_dot(&t.program_of([])?), ErrorKind::WrongGraph, &["another replay"]);
 

@@ -39,7 +39,7 @@ fn scalar(bytes: &[u8], is_float: bool) -> String {
     }
 }
 
-/// Such as ``kernel `scale` on 1 x 256 threads, with (100 f32 at 0x7f00, 2.0, 100)``.
+/// Such as ``kernel `scale` on (1, 1, 1) blocks of (256, 1, 1) threads, with (100 f32 at 0x7f00, 2.0, 100)``.
 pub(super) fn describe(context: &Context, data: &OperationData) -> Result<String> {
     let described = data.describe(context)?;
     let launch = data.action.as_kernel().filter(|it| !it.is_builtin);
@@ -63,5 +63,8 @@ pub(super) fn describe(context: &Context, data: &OperationData) -> Result<String
     };
     let args = Vec::from_iter(params.iter().zip(&kernel.args).enumerate().map(argument)).join(", ");
     let (name, grid) = (readable_name(&kernel.name), kernel.grid);
-    Ok(format!("kernel `{name}` on {} x {} threads, with ({args})", grid.blocks, grid.threads))
+    Ok(format!(
+        "kernel `{name}` on {} blocks of {} threads, with ({args})",
+        grid.blocks, grid.threads
+    ))
 }

@@ -6,7 +6,7 @@ use std::{
     ops::Range,
 };
 
-use cuda_handles::{AccessMode, Context, Module, Result, Span};
+use cuda_handles::{AccessMode, Context, Module, Result, Span, readable_name};
 use rustc_hash::FxHashMap;
 
 use super::{Replay, assembly::Assembly};
@@ -81,7 +81,8 @@ fn unwritten(context: &Context, launch: &KernelAction, uses: &Uses) -> Result<Ve
     let describe = |index: usize| {
         let param = params.get(index)?;
         let remark = format!(
-            "kernel `{name}` never writes through parameter {index}, which could be a `ConstPtr`"
+            "kernel `{}` never writes through parameter {index}, which could be a `ConstPtr`",
+            readable_name(&name)
         );
         Some((param.offset..param.offset + param.size, remark))
     };

@@ -52,3 +52,36 @@ pub(super) fn mark(program: &Program, sites: &[(NodeId, Site)], steps: &mut [Ste
         step.is_critical = step.runs > 0 && places.contains(&(step.step, step.node));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        base::id::ConditionIndex,
+        op::ConditionalKind,
+        program::{Cause, Dependency, StepId},
+    };
+
+    #[test]
+    fn the_path_takes_the_slower_of_two_branches_and_every_case_of_a_switch() {
+        let mut program = Program::default();
+        let [a, b, c, d, e, f, g] = [(); 7].map(|()| program.add(Op::Step(StepId(0)), Vec::new()));
+        let parallel = program.add(Op::Parallel, vec![vec![c], vec![d]]);
+        let switch = program.add(
+            Op::Conditional(ConditionalKind::Switch(2), ConditionIndex(0)),
+            vec![vec![e], vec![f]],
+        );
+        for (from, to) in [(a, b), (a, parallel), (b, switch), (parallel, switch)] {
+            program[to].after.push(Dependency { from, cause: Cause::Accesses });
+        }
+        let path = |seconds: [u64; 7]| {
+            let times = program.ids().zip(seconds.map(Duration::from_secs)).collect();
+            let (time, mut nodes) = longest(&program, &[a, b, parallel, switch, g], &times);
+            nodes.sort();
+            (time.as_secs(), nodes)
+        };
+        assert_eq!(path([1, 5, 3, 4, 1, 2, 8]), (9, vec![a, b, e, f]));
+        assert_eq!(path([1, 5, 3, 6, 1, 2, 8]), (10, vec![a, d, e, f]));
+        assert_eq!(path([1, 5, 3, 6, 1, 2, 11]), (11, vec![g]));
+    }
+}
