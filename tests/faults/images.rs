@@ -155,12 +155,12 @@ fn only_a_later_driver_updates_a_fill_of_rows() {
 }
 
 #[test]
-fn a_kernel_of_a_fatbin_needs_its_body_only_when_it_runs() -> Result<()> {
+fn a_kernel_of_machine_code_needs_its_body_only_when_it_runs() -> Result<()> {
     let sim = Sim::new()?;
     let context = Context::with_driver(sim.driver(), 0)?;
     // SAFETY: it is as the compiler wrote it.
     let module =
-        unsafe { Module::from_binary(&context, include_bytes!("../kernels/sample.fatbin")) }?;
+        unsafe { Module::from_binary(&context, include_bytes!("../kernels/sample.lz4.fatbin")) }?;
     let sample = module.kernel::<(DevicePtr<u32>, u32)>("sample")?;
     assert_eq!(sim.violations(), [""; 0]);
     // SAFETY: it has no body to run.

@@ -7,6 +7,7 @@ mod editing;
 mod images;
 mod injected;
 mod interop;
+mod mistakes;
 mod programs;
 mod races;
 mod reclaiming;

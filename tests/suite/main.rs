@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod accumulator;
+mod algorithms;
 mod allocations;
 mod attributes;
 mod batches;
@@ -38,6 +39,7 @@ mod import_model;
 mod import_owners;
 mod imports;
 mod inferred_edges;
+mod instructions;
 mod kernels;
 mod layouts;
 mod library_kernels;

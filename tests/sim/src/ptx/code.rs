@@ -2,7 +2,13 @@
 //!
 //! Each operand is a register, even a constant. A statement of PTX becomes one instruction or a few.
 
-use std::{collections::HashMap, iter, ops::Range, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    iter,
+    ops::Range,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use super::number::Type;
 
@@ -70,6 +76,8 @@ pub(crate) struct Kernel {
     pub(super) text: Arc<str>,
     pub(super) files: HashMap<u64, String>,
     pub(super) timeout: Duration,
+    /// The registers of warps that have ended. Setting up new ones would take longer than many kernels.
+    pub(super) spare_registers: Mutex<Vec<Vec<Lanes>>>,
 }
 
 #[derive(Default)]

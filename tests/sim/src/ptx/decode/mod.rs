@@ -70,6 +70,7 @@ pub(super) fn kernel(
         text: program.text.clone(),
         files: outline.files.clone(),
         timeout: program.timeout,
+        spare_registers: Default::default(),
     };
     let mut decoder = Decoder {
         text: &program.text,

@@ -33,13 +33,13 @@ macro_rules! with_atomic {
     };
 }
 
-fn generic(space: Space, address: u64) -> u64 {
-    let within = u64::from(address as u32);
+/// What makes addresses like this one generic: the bits to add, and those to keep.
+fn window(space: Space, address: u64) -> (u64, u64) {
     match space {
-        Space::Generic | Space::Global => address,
-        Space::Shared => SHARED + within,
-        Space::Param if window_of(address) == ARGUMENTS => address,
-        Space::Local | Space::Param => LOCAL + within,
+        Space::Generic | Space::Global => (0, u64::MAX),
+        Space::Param if window_of(address) == ARGUMENTS => (0, u64::MAX),
+        Space::Shared => (SHARED, u32::MAX.into()),
+        Space::Local | Space::Param => (LOCAL, u32::MAX.into()),
     }
 }
 
@@ -175,8 +175,9 @@ impl Warp {
         mask: Mask,
     ) -> Faults<Places> {
         let (mut addresses, mut places) = (self.registers[access.base], [ptr::null_mut(); WARP]);
+        let (window, kept) = window(access.space, addresses[mask.trailing_zeros() as usize]);
         for address in &mut addresses {
-            *address = generic(access.space, address.wrapping_add(access.offset));
+            *address = window | address.wrapping_add(access.offset) & kept;
         }
         let len = (count * access.ty.bytes()) as u64;
         self.locate(scope, (access.space, &addresses), (len, mode), mask, &mut places)?;

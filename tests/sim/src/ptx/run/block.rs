@@ -96,6 +96,13 @@ impl Block {
         Self { index: [0; 3], warps, shared: Segments::default(), barriers: Default::default() }
     }
 
+    /// Leaves its registers to the kernel's next launch.
+    pub(super) fn retire(self, kernel: &Kernel) {
+        if let Ok(mut spare) = kernel.spare_registers.lock() {
+            spare.extend(self.warps.into_iter().map(|warp| warp.registers));
+        }
+    }
+
     /// It is new, or has ended.
     pub(super) fn start(&mut self, grid: &Grid<'_>, index: [u32; 3]) {
         (self.index, self.barriers) = (index, Default::default());

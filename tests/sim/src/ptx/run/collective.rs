@@ -26,6 +26,7 @@ fn partner(kind: CollectiveKind, lane: usize, [step, bounds]: [u64; 2]) -> Optio
 }
 
 /// One lane's result and predicate.
+#[inline]
 fn outcome(
     it: &Collective,
     lane: usize,

@@ -10,7 +10,7 @@ use crate::{
 
 const MODES: [Mode; 3] = [Mode::Write, Mode::Read, Mode::Atomic];
 /// Of the separate runs of bytes that are used in one way in one allocation, only so many are declared.
-const MAX_RUNS: usize = 1024;
+const MAX_RUNS: usize = 64;
 /// An address that is no further from an allocation is described by it.
 const NEAR: u64 = 1 << 16;
 const WORD: u64 = u64::BITS as u64;
@@ -42,18 +42,21 @@ impl Footprint {
         let mut runs = Vec::<Range<u64>>::new();
         for index in self.used.take().unwrap_or_default() {
             let word = &mut self.words[index];
+            if runs.len() > MAX_RUNS {
+                *word = 0;
+            }
             while *word != 0 {
                 let skipped = word.trailing_zeros();
                 let len = (*word >> skipped).trailing_ones();
                 *word &= u64::MAX.checked_shl(skipped + len).unwrap_or(0);
                 let start = self.origin + index as u64 * WORD + u64::from(skipped);
-                let has_room = runs.len() < MAX_RUNS;
                 match runs.last_mut() {
                     Some(last) if last.end == start => last.end += u64::from(len),
-                    _ => runs.extend(has_room.then_some(start..start + u64::from(len))),
+                    _ => runs.push(start..start + u64::from(len)),
                 }
             }
         }
+        runs.truncate(MAX_RUNS);
         runs
     }
 }

@@ -88,6 +88,7 @@ impl Grid<'_> {
                 resident.push(block);
             }
             if resident.is_empty() {
+                spare.into_iter().take(1).for_each(|block: Block| block.retire(self.kernel));
                 return Ok(());
             }
             let mut all_poll = true;

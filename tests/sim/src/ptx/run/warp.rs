@@ -81,8 +81,12 @@ pub(super) struct Warp {
 
 impl Warp {
     pub(super) fn new(kernel: &Kernel, index: usize) -> Self {
-        let mut registers = vec![[0; WARP]; kernel.registers];
-        kernel.constants.iter().for_each(|(&value, &register)| registers[register] = [value; WARP]);
+        let spare = kernel.spare_registers.lock().ok().and_then(|mut spare| spare.pop());
+        let registers = spare.unwrap_or_else(|| {
+            let mut registers = vec![[0; WARP]; kernel.registers];
+            kernel.constants.iter().for_each(|(&value, &at)| registers[at] = [value; WARP]);
+            registers
+        });
         let (threads, groups) = Default::default();
         Self { index, registers, threads, groups, position: 0, polls: 0, wakes_at: None }
     }
