@@ -48,11 +48,17 @@ mod graph;
 mod memory;
 mod op;
 mod passes;
+mod probe;
 mod program;
 mod replay;
 mod stream;
 mod strided;
 pub mod transfer;
+
+/// What [`Replay::profile`], [`Replay::set_checking`] and [`Replay::compare_with_plain`] take and give.
+pub mod debug {
+    pub use crate::replay::{Checking, Difference, Profile, StepTime};
+}
 
 pub use bytemuck::{self, Pod};
 pub use cuda_handles::{
@@ -85,10 +91,10 @@ pub use crate::{
         MemoryKind, PinnedBuffer,
     },
     op::{
-        Arg, Args, Change, Condition, ConditionalKind, ConstPtr, CopyOperand, CopyParams,
+        Arg, Args, Change, Compiled, Condition, ConditionalKind, ConstPtr, CopyOperand, CopyParams,
         DevicePtr, EventRecord, EventWait, Fill, FillParams, HostCall, HostScope, Kernel,
         KernelCatalog, KernelKind, KernelParams, Launch, NodeParams, OperandKind, Operation,
-        ParamType, Priority, Rows, Signature, Struct, TensorMap, Transfer, module::Module,
+        ParamType, Priority, Rows, Signature, Source, Struct, TensorMap, Transfer, module::Module,
     },
     replay::{BlockReport, CacheBudget, CacheStats, Outputs, Rebind, Replay, ReplayCache},
     stream::{

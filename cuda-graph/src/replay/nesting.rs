@@ -52,8 +52,7 @@ fn needs_guard(work: &Work) -> bool {
     let of = |data: &OperationData| {
         matches!(data.action, Action::Host(_)) || !data.uses.accesses().is_empty()
     };
-    work.operation().is_some_and(of)
-        || work.block().and_then(|it| it.nodes()).into_iter().flatten().any(of)
+    work.operations().into_iter().any(of)
 }
 
 impl Replay {
@@ -64,7 +63,7 @@ impl Replay {
     ///
     /// # Errors
     /// [`InvalidArgument`](ErrorKind::InvalidArgument) if the stream is not being captured.
-    /// [`Unsupported`](ErrorKind::Unsupported) if the replay has inputs, outputs, checkpoints or a block that
+    /// [`Unsupported`](ErrorKind::Unsupported) if the replay has inputs, outputs, checkpoints, caps, a monitor or a block that
     /// is recorded for each graph, or if it uses pinned memory or a host callback and the capture is another library's. Such a capture
     /// goes on as it was.
     pub fn capture_into(&self, stream: &Stream) -> Result<()> {
@@ -75,7 +74,7 @@ impl Replay {
         let description = &*self.description;
         description.context.handle().expect_same(stream.handle().context().id(), "the stream")?;
         if !self.rings.is_empty() {
-            let cause = "it has inputs, outputs or checkpoints, which need a launch of its own";
+            let cause = "it has inputs, outputs, checkpoints, caps or a monitor, which need a launch of its own";
             return Err(unsupported(cause, "use device buffers, and a loop or a branch"));
         }
         let own = (!description.declared_scratch().is_empty() || self.scratch.placement.bytes > 0)
@@ -98,10 +97,10 @@ impl Replay {
                 .advising("record it into that capture itself"));
         }
         // A capture can take no node back, so whatever can be refused is refused in a graph of ours first.
-        Assembly::new(description, program, work, Purpose::First)?;
+        Assembly::new(description, program, work, Purpose::First(None))?;
         let children = blocks.filter(|it| matches!(it.body, Body::Child(_))).cloned();
         let (blocks, expanded) = (Vec::from_iter(children), Expanded::of(program, work));
-        let mut emitter = description.emitter(&expanded)?;
+        let mut emitter = description.emitter(&expanded, true)?;
         splice(stream.handle(), work.iter().any(needs_guard), |graph, root, after| {
             if !blocks.is_empty() {
                 // They have no user objects of their own.
