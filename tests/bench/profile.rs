@@ -30,7 +30,7 @@ fn profiled(t: &Rig, replay: &mut Replay) -> Result<Duration> {
     Ok(step.ok_or("the profile has missed a step")?.mean())
 }
 
-/// Of kernels from just over 20 µs to some milliseconds, with large grids and with one thread, that on which the two differ most.
+/// Of kernels from under 20 µs to nearly a millisecond, with large grids and with one thread, that on which the two differ most.
 pub fn profile_error(t: &Rig) -> Result<Medians> {
     let scale = t.kernels.module.kernel::<(DevicePtr<f32>, f32, u32)>("scale")?;
     let (x, words) = (

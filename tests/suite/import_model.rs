@@ -128,7 +128,18 @@ fn random_blocks_give_the_interpreters_bits_in_loops_and_after_they_are_recorded
                 })
             })?;
             for round in 0..2 {
-                replay.launch(&t.stream)?;
+                // Probes between the nodes change nothing.
+                match seed % 6 {
+                    0 => _ = replay.profile(|replay| replay.launch(&t.stream))?,
+                    1 => replay
+                        .set_checking(debug::Checking::Faults)
+                        .and_then(|()| replay.launch(&t.stream))?,
+                    2 => {
+                        assert_eq!(replay.compare_with_plain(&t.stream)?, None, "seed {seed}");
+                        replay.launch(&t.stream)?;
+                    }
+                    _ => replay.launch(&t.stream)?,
+                }
                 for seed in [seeds; 2].concat() {
                     interpret(
                         &random_calls(&mut Rng::with_seed(*replay.get(seed)?)),
