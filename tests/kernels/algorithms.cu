@@ -135,6 +135,37 @@ KERNEL(meet, unsigned, unsigned) {
     if (threadIdx.x == blockDim.x - 1) out[blockIdx.x] = mail[(blockIdx.x + 1) % n];
 }
 
+// What `this_grid().sync()` of the cooperative groups does. It traps unless the launch is cooperative.
+static __device__ void sync_grid() {
+    unsigned high, low;
+    asm("mov.u32 %0, %%envreg1; mov.u32 %1, %%envreg2;" : "=r"(high), "=r"(low));
+    unsigned *workspace = (unsigned *)((u64)high << 32 | low);
+    if (!workspace) __trap();
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        // The blocks' shares add up to the top bit.
+        unsigned share = blockIdx.x == 0 ? (1u << 31) - (gridDim.x - 1) : 1;
+        __threadfence();
+        unsigned before = atomicAdd(workspace + 1, share);
+        while ((before ^ ((volatile unsigned *)workspace)[1]) >> 31 == 0) {}
+        __threadfence();
+    }
+    __syncthreads();
+}
+
+// Moves each element `n` blocks towards the start, one block at a time.
+KERNEL(rotate, unsigned, unsigned) {
+    volatile unsigned *ring = out;
+    unsigned value = in[index()];
+    for (unsigned i = 0; i < n; i++) {
+        ring[index()] = value;
+        sync_grid();
+        value = ring[(index() + blockDim.x) % (gridDim.x * blockDim.x)];
+        sync_grid();
+    }
+    ring[index()] = value;
+}
+
 // Eight results for each thread of a block of whole warps.
 KERNEL(votes, unsigned, unsigned) {
     unsigned value = in[threadIdx.x], odd = __ballot_sync(ALL, value % 2);

@@ -131,6 +131,22 @@ fn lanes_warps_and_blocks_that_spin_let_those_that_they_wait_for_run() {
 }
 
 #[test]
+fn the_blocks_of_a_cooperative_launch_meet_at_the_barrier_of_their_grid() {
+    run(|t| {
+        let mut values = random(20 * 64);
+        let input = DeviceBuffer::from_slice(&t.context, &values)?;
+        let out = DeviceBuffer::<u32>::zeroed(&t.context, values.len())?;
+        let module = Module::from_ptx(&t.context, PTX)?;
+        t.stream.submit(
+            launch(&module, ("rotate", Grid::new(20, 64)), (&out, &input, 3))?.cooperative(),
+        )?;
+        values.rotate_left(3 * 64);
+        assert_eq!(out.to_vec()?, values);
+        Ok(())
+    });
+}
+
+#[test]
 fn votes_matches_and_shuffles_see_their_own_lanes_and_barriers_the_whole_block() {
     let input = random(96);
     let results = |thread: usize| {

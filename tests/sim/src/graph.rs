@@ -12,6 +12,7 @@ use cuda_sys::*;
 use crate::{
     conditional::Conditional,
     id::Id,
+    kernel::Teams,
     memory::Allocation,
     objects::Mark,
     work::{HostFn, KernelWork, Work},
@@ -72,7 +73,18 @@ impl Op {
     /// `None` for what does nothing, or needs more than its stream's thread.
     pub(crate) fn work(&self, attributes: Attributes) -> Option<Work> {
         match self {
-            Self::Kernel(kernel) => Some(Work::Kernel(kernel.clone(), attributes.cluster)),
+            Self::Kernel(kernel) => {
+                let cluster = if attributes.cluster == [0; 3] {
+                    kernel.required_cluster
+                } else {
+                    attributes.cluster
+                };
+                let teams = Teams {
+                    cluster: cluster.map(|size| size.max(1)),
+                    is_cooperative: attributes.is_cooperative,
+                };
+                Some(Work::Kernel(kernel.clone(), teams))
+            }
             Self::Copy(work, _) | Self::Fill(work, _) => Some(work.clone()),
             Self::Host(function) => Some(Work::Host(*function)),
             Self::Allocate(allocation) => Some(Work::Map(allocation.clone(), true)),

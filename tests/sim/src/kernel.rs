@@ -60,6 +60,14 @@ pub(crate) struct Launch {
     pub(crate) args: Vec<u8>,
 }
 
+/// Which blocks of a launch can wait for each other.
+#[derive(Clone, Copy)]
+pub(crate) struct Teams {
+    /// In blocks: ones if there are no clusters.
+    pub(crate) cluster: [u32; 3],
+    pub(crate) is_cooperative: bool,
+}
+
 /// Why a kernel did not run to its end.
 pub(crate) enum Abort {
     Trap,
@@ -82,11 +90,11 @@ impl Launch {
     /// `pointees` are the allocations that its arguments point into.
     pub(crate) fn run(
         &self,
-        cluster: [u32; 3],
+        teams: Teams,
         pointees: &[Arc<Allocation>],
         find: Find<'_>,
     ) -> Result<(), Abort> {
-        let outcome = self.run_body(cluster, pointees, find);
+        let outcome = self.run_body(teams, pointees, find);
         conditional::take_stray().map_or(outcome, |handle| {
             let name = &self.name;
             Err(Abort::Misuse(format!(
@@ -97,12 +105,12 @@ impl Launch {
 
     fn run_body(
         &self,
-        cluster: [u32; 3],
+        teams: Teams,
         pointees: &[Arc<Allocation>],
         find: Find<'_>,
     ) -> Result<(), Abort> {
         let run = |closure: &dyn Fn(&KernelCall<'_>)| {
-            let call = KernelCall { launch: self, cluster, find };
+            let call = KernelCall { launch: self, cluster: teams.cluster, find };
             panic::catch_unwind(AssertUnwindSafe(|| closure(&call))).map_err(|payload| {
                 let panicked = |_| Abort::Misuse(format!("kernel `{}` panicked", self.name));
                 payload.downcast().map_or_else(panicked, |abort| *abort)
@@ -134,7 +142,7 @@ impl Launch {
             Body::Closure(body) => run(&**body),
             // A panic would end the stream's thread, and leave all that waits for it waiting.
             Body::Ptx(kernel) => panic::catch_unwind(AssertUnwindSafe(|| {
-                ptx::run(kernel, self, cluster, pointees, find)
+                ptx::run(kernel, self, teams, pointees, find)
             }))
             .unwrap_or_else(|_| Err(Abort::Misuse(format!("kernel `{}` panicked", self.name)))),
         }
@@ -190,7 +198,7 @@ impl KernelCall<'_> {
 
     /// A cluster's dimensions, in blocks: ones if there are no clusters.
     pub fn cluster(&self) -> [u32; 3] {
-        self.cluster.map(|size| size.max(1))
+        self.cluster
     }
 
     /// A block's dynamic shared memory.

@@ -9,7 +9,7 @@ use std::{
 use crate::{
     conditional::{self, Conditional},
     id::Id,
-    kernel::{Abort, Find, Launch},
+    kernel::{Abort, Find, Launch, Teams},
     memory::{Allocation, Liveness, Place, Span},
     races::Actor,
 };
@@ -86,8 +86,7 @@ impl Rows {
 
 #[derive(Clone)]
 pub(crate) enum Work {
-    /// With the size of its clusters, or zeros.
-    Kernel(Arc<KernelWork>, [u32; 3]),
+    Kernel(Arc<KernelWork>, Teams),
     /// The source comes first.
     Copy {
         spans: [Span; 2],
@@ -160,10 +159,7 @@ impl Work {
     pub(crate) fn run(&self, find: Find<'_>) -> Result<(), Abort> {
         self.check_alive()?;
         match self {
-            Self::Kernel(kernel, [0, 0, 0]) => {
-                kernel.launch.run(kernel.required_cluster, &kernel.pointees, find)?
-            }
-            Self::Kernel(kernel, cluster) => kernel.launch.run(*cluster, &kernel.pointees, find)?,
+            Self::Kernel(kernel, teams) => kernel.launch.run(*teams, &kernel.pointees, find)?,
             Self::Copy { spans: [from, to], rows } => {
                 for (&source, &destination) in rows[0].offsets.iter().zip(&*rows[1].offsets) {
                     // SAFETY: the rows lie within the spans, which hold their allocations.

@@ -35,6 +35,8 @@ pub(super) const SHARED: u64 = 0xF1 << 56;
 pub(super) const LOCAL: u64 = 0xF2 << 56;
 pub(super) const ARGUMENTS: u64 = 0xF3 << 56;
 pub(super) const FUNCTIONS: u64 = 0xF4 << 56;
+/// Where the driver gives a cooperative launch the words of its grid's barrier.
+pub(super) const WORKSPACE: u64 = 0xF5 << 56;
 
 pub(super) fn window_of(address: u64) -> u64 {
     address >> 32 << 32
@@ -208,6 +210,8 @@ pub(super) enum Special {
     LaneMask([bool; 3]),
     ActiveMask,
     DynamicSharedBytes,
+    /// The address of the workspace or else zero, shifted right by so many bits.
+    Workspace(u32),
     /// Nanoseconds, shifted right by so many bits.
     Time(u32),
 }

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use super::tokens::Tokens;
 use crate::{
     Options, image,
-    kernel::{Abort, Launch},
+    kernel::{Abort, Launch, Teams},
     memory::{Heap, Place},
 };
 
@@ -84,7 +84,8 @@ fn run_all(text: String) -> Vec<Result<(), Abort>> {
             params: entry.params.into(),
             args,
         };
-        Some(super::run(&kernel, &launch, [0; 3], &[], &|_, _, address, len| {
+        let teams = Teams { cluster: [1; 3], is_cooperative: true };
+        Some(super::run(&kernel, &launch, teams, &[], &|_, _, address, len| {
             heap.find(address, len)
         }))
     };

@@ -38,6 +38,8 @@ fn special(name: &str) -> Option<Special> {
         "%lanemask_eq" => Special::LaneMask([false, true, false]),
         "%lanemask_ge" => Special::LaneMask([false, true, true]),
         "%lanemask_gt" => Special::LaneMask([false, false, true]),
+        "%envreg1" => Special::Workspace(32),
+        "%envreg2" => Special::Workspace(0),
         "%dynamic_smem_size" => Special::DynamicSharedBytes,
         "%clock" | "%clock64" | "%globaltimer" | "%globaltimer_lo" => Special::Time(0),
         "%clock_hi" | "%globaltimer_hi" => Special::Time(32),

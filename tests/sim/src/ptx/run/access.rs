@@ -86,6 +86,7 @@ impl Warp {
         let segments = match window {
             SHARED => &mut *scope.shared,
             LOCAL => &mut self.threads[attempt.lane].memory,
+            WORKSPACE => &mut scope.grid.workspace,
             _ => &mut scope.grid.arguments,
         };
         let Some((index, place, len)) = segments.nearest(attempt.address as u32) else {
@@ -100,6 +101,7 @@ impl Warp {
             (SHARED, 0) => "dynamic shared memory".into(),
             (SHARED, _) => format!("shared variable `{}`", kernel.shared[index - 1].0),
             (LOCAL, _) if index % 2 == 1 => "local memory".into(),
+            (WORKSPACE, _) => "the grid's workspace".into(),
             _ => "parameters".to_owned(),
         };
         Err(self.out_of_bounds(attempt, Some((&what, addresses))))
@@ -135,20 +137,21 @@ impl Warp {
                 return Err(self.fault(lane, CUresult::CUDA_ERROR_MISALIGNED_ADDRESS, what));
             }
             let window = window_of(attempt.address);
-            let (bounds, place, mut footprint) = match window {
-                SHARED | LOCAL if space != Space::Global => self
-                    .find_segment(scope, attempt)
-                    .map(|(bounds, place)| (bounds, place, None))?,
-                ARGUMENTS if mode == Mode::Read => self
-                    .find_segment(scope, attempt)
-                    .map(|(bounds, place)| (bounds, place, None))?,
-                _ => match scope.grid.global.find(attempt.address, len, mode) {
+            let is_segment = match window {
+                SHARED | LOCAL => space != Space::Global,
+                ARGUMENTS => mode == Mode::Read,
+                _ => window == WORKSPACE,
+            };
+            let (bounds, place, mut footprint) = if is_segment {
+                self.find_segment(scope, attempt).map(|(bounds, place)| (bounds, place, None))?
+            } else {
+                match scope.grid.global.find(attempt.address, len, mode) {
                     Ok((bounds, footprint)) => {
                         let place = ptr::with_exposed_provenance_mut(bounds.start as usize);
                         (bounds, place, Some(footprint))
                     }
                     Err(miss) => return Err(self.missed(scope, attempt, miss)),
-                },
+                }
             };
             // The lanes that follow are mostly in the same place, but each has local memory of its own.
             let last_offset = bounds.end - bounds.start - len;

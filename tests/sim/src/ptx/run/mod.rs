@@ -30,13 +30,15 @@ use self::{
 use super::code::Kernel;
 use crate::{
     MULTIPROCESSORS,
-    kernel::{Abort, Find, Launch},
+    kernel::{Abort, Find, Launch, Teams},
     memory::Allocation,
 };
 
 /// What a multiprocessor holds at once.
 const RESIDENT_BLOCKS: u32 = 32;
 const RESIDENT_THREADS: u32 = 2048;
+
+const WORKSPACE_BYTES: usize = 8;
 
 /// A grid that only polls leaves the host's core to others, once in so many turns.
 const TURNS_PER_REST: u64 = 256;
@@ -46,8 +48,9 @@ const REST: Duration = Duration::from_micros(50);
 struct Grid<'a> {
     kernel: &'a Kernel,
     launch: &'a Launch,
-    cluster: [u32; 3],
+    teams: Teams,
     arguments: Segments,
+    workspace: Segments,
     global: Global<'a>,
 }
 
@@ -61,14 +64,15 @@ fn coordinates(index: u64, shape: [u32; 3]) -> [u32; 3] {
 pub(crate) fn run(
     kernel: &Kernel,
     launch: &Launch,
-    cluster: [u32; 3],
+    teams: Teams,
     pointees: &[Arc<Allocation>],
     find: Find<'_>,
 ) -> Result<(), Abort> {
-    let mut arguments = Segments::default();
+    let (mut arguments, mut workspace) = (Segments::default(), Segments::default());
     arguments.push(launch.args.len()).copy_from_slice(&launch.args);
-    let (cluster, global) = (cluster.map(|size| size.max(1)), Global::new(launch, pointees, find));
-    let mut grid = Grid { kernel, launch, cluster, arguments, global };
+    workspace.push(WORKSPACE_BYTES).fill(0);
+    let global = Global::new(launch, pointees, find);
+    let mut grid = Grid { kernel, launch, teams, arguments, workspace, global };
     grid.run_blocks()?;
     grid.global.finish()
 }

@@ -24,7 +24,7 @@ impl Warp {
         mask: Mask,
     ) {
         let ([blocks, threads], block, cluster) =
-            (scope.grid.launch.shape, scope.block, scope.grid.cluster);
+            (scope.grid.launch.shape, scope.block, scope.grid.teams.cluster);
         let first_thread = self.index * WARP;
         let uniform = match special {
             Special::Thread(0) if threads[1..] == [1, 1] => {
@@ -60,6 +60,8 @@ impl Warp {
             Special::Warp => self.index as u32,
             Special::Multiprocessor => rank(block, blocks) % MULTIPROCESSORS,
             Special::ActiveMask => mask,
+            Special::Workspace(_) if !scope.grid.teams.is_cooperative => 0,
+            Special::Workspace(shift) => ((WORKSPACE + segment_address(0)) >> shift) as u32,
             Special::DynamicSharedBytes => scope.grid.launch.shared_bytes,
         };
         self.set(to, mask, |_| uniform.into());
