@@ -302,10 +302,8 @@ fn a_kernel_steers_the_loop_that_it_is_in() {
         let again = graph.condition("again", 1)?;
         let (_, body) = graph.add_while(&again, &[])?;
         // SAFETY: there is a number for each thread.
-        graph.add(
-            unsafe { halve.launch(Grid::new(1, 70), (&again, &numbers, &passes)) },
-            &[&body],
-        )?;
+        let step = unsafe { halve.launch(Grid::new(1, 70), (&again, &numbers, &passes)) };
+        graph.add(step, &[&body])?;
         assert_eq!(t.after(&graph.instantiate()?, &passes)?, [7]);
         Ok(())
     });
