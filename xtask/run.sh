@@ -50,8 +50,9 @@ sanitize_tests() {
 }
 
 # After each of these groups memcheck itself is slow at every launch, so each gets a process of its own.
-conditional=(bodies:: checking:: conditional_facts:: conditionals:: edge_model:: foreign_steps:: gates:: loops:: nesting::
-  overlap:: overlap_races:: profiles:: program_refusals:: programs:: resuming:: running:: scratch:: twins::)
+conditional=(bodies:: conditional_facts:: conditionals:: edge_model:: foreign_steps:: gates:: nesting:: overlap::
+  overlap_races:: program_refusals:: programs:: resuming:: scratch:: twins::)
+counted=(checking:: loops:: profiles:: running::)
 interop=(cache:: foreign_owners:: futures:: raw_graphs:: raw_handles:: traces::)
 blocks=(import_model:: import_owners:: imports:: unimported::)
 # These assert which calls wait for a held stream, and memcheck changes that.
@@ -92,7 +93,8 @@ case $command in
         sanitize_tests suite memcheck suite "$@"
       else
         sanitize_tests suite memcheck suite "${waiting[@]/#/--skip=}" "${unfit[@]/#/--skip=}" \
-          "${conditional[@]/#/--skip=}" "${interop[@]/#/--skip=}" "${blocks[@]/#/--skip=}"
+          "${conditional[@]/#/--skip=}" "${interop[@]/#/--skip=}" "${blocks[@]/#/--skip=}" "${counted[@]/#/--skip=}"
+        sanitize_tests counted memcheck suite "${counted[@]}"
         sanitize_tests blocks memcheck suite "${blocks[@]}"
         sanitize_tests interop memcheck suite "${interop[@]}"
         sanitize_tests conditional memcheck suite "${conditional[@]}" "${waiting[@]/#/--skip=}" "${unfit[@]/#/--skip=}"

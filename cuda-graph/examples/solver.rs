@@ -13,8 +13,8 @@ use std::{env, fs::File, process::ExitCode, time::Instant};
 
 use common::Outcome;
 use cuda_graph::{
-    ConstPtr, DeviceBuffer, DevicePtr, ErrorKind, Fill, Grid, Kernel, Module, Parameter, Replay,
-    Result, Stream, Struct,
+    ConstPtr, DeviceBuffer, DevicePtr, ErrorKind, Fill, Grid, Module, Parameter, Replay, Result,
+    Stream, Struct,
     flow::{Label, Predicate, Status},
 };
 
@@ -34,6 +34,7 @@ type Out<T = f64> = DevicePtr<T>;
 type Row = [u32; 2];
 /// A row and a column, and a value.
 type Triplet = [u64; 2];
+type Assemble = (In, Out, Out, Out<Row>, Out<Triplet>, u32, Out<u32>, Out<u32>, u32, f64);
 type Pcg = Struct<(Out, Out, Out, Out, In, u32)>;
 
 /// It leaves the solution in `u`, and each Newton step's residual in `history`. The parameter is the room for triplets.
@@ -42,22 +43,11 @@ fn solver(
     u: &DeviceBuffer<f64>,
     history: &DeviceBuffer<f64>,
 ) -> Result<(Replay, Parameter<usize>)> {
-    let assemble: Kernel<(
-        In,
-        Out,
-        Out,
-        Out<Row>,
-        Out<Triplet>,
-        u32,
-        Out<u32>,
-        Out<u32>,
-        u32,
-        f64,
-    )> = module.kernel("assemble")?;
-    let multiply: Kernel<(Out, In, In<Row>, In<Triplet>, u32)> = module.kernel("multiply")?;
-    let start_pcg: Kernel<(Pcg, In<u32>, Out)> = module.kernel("start_pcg")?;
-    let advance_pcg: Kernel<(Pcg, In)> = module.kernel("advance_pcg")?;
-    let advance_newton: Kernel<(Out, In, u32)> = module.kernel("advance_newton")?;
+    let assemble = module.kernel::<Assemble>("assemble")?;
+    let multiply = module.kernel::<(Out, In, In<Row>, In<Triplet>, u32)>("multiply")?;
+    let start_pcg = module.kernel::<(Pcg, In<u32>, Out)>("start_pcg")?;
+    let advance_pcg = module.kernel::<(Pcg, In)>("advance_pcg")?;
+    let advance_newton = module.kernel::<(Out, In, u32)>("advance_newton")?;
 
     let (context, len) = (u.context(), LEN as u32);
     let vector = || DeviceBuffer::<f64>::zeroed(context, LEN);
@@ -168,7 +158,7 @@ fn run() -> Outcome {
     }
     println!("a run that never overflows gives the same bits, in {:.2?}", start.elapsed());
     if let Some(path) = trace {
-        let profile = replay.profile(|replay| replay.launch(&stream))?;
+        let (profile, ()) = replay.profile(|replay| replay.launch(&stream))?;
         let written = File::create(&path).and_then(|file| profile.write_trace(file));
         written.map_err(|error| format!("cannot write {path}: {error}"))?;
         println!("{profile}\nthe trace is in {path}");

@@ -346,19 +346,17 @@ pub fn monitored_pass(t: &Rig) -> Result<Medians> {
 /// The launches of the reference step within a profile, against those of another replay.
 pub fn profiled(t: &Rig) -> Result<Medians> {
     middle(t, |solver| {
-        let (mut timed, mut plain, mut medians) = (solver.program()?, solver.program()?, None);
+        let (mut timed, mut plain) = (solver.program()?, solver.program()?);
         let step = |replay: &mut Replay| solver.counted(run(solver.t, replay, None));
-        let profile = timed.profile(|timed| {
-            medians = Some(compare(100, || step(timed), || step(&mut plain)));
-            Ok(())
-        })?;
+        let (profile, medians) =
+            timed.profile(|timed| Ok(compare(100, || step(timed), || step(&mut plain))))?;
         let runs_per_launch = 1 + OUTER_PASSES * (3 + 4 * INNER_PASSES);
         if profile.steps().iter().map(|it| it.runs).sum::<u64>() != 100 * u64::from(runs_per_launch)
         {
             return Err("the profile has missed a step".into());
         }
         solver.keep((timed, plain));
-        solver.check().and(medians.ok_or("nothing was timed")?)
+        solver.check().and(medians)
     })
 }
 

@@ -25,7 +25,7 @@ fn between_events(t: &Rig, launch: &Launch) -> Result<Duration> {
 
 /// The mean of the loop's one step.
 fn profiled(t: &Rig, replay: &mut Replay) -> Result<Duration> {
-    let profile = replay.profile(|replay| replay.launch(&t.stream))?;
+    let (profile, ()) = replay.profile(|replay| replay.launch(&t.stream))?;
     let step = profile.steps().iter().find(|step| step.runs == u64::from(RUNS));
     Ok(step.ok_or("the profile has missed a step")?.mean())
 }

@@ -84,7 +84,7 @@ fn a_resume_that_fails_runs_whole_or_not_at_all_and_can_be_repeated() {
 #[test]
 fn a_profile_a_check_or_a_comparison_that_fails_leaves_a_replay_that_works() {
     let calls: [fn(&mut Replay, &Stream) -> Result<()>; 3] = [
-        |replay, stream| replay.profile(|it| it.run(stream, |_, _, _| Ok(())).map(drop)).map(drop),
+        |replay, stream| replay.profile(|it| it.run(stream, |_, _, _| Ok(()))).map(drop),
         |replay, stream| {
             replay.set_checking(debug::Checking::Floats).and_then(|()| replay.launch(stream))
         },

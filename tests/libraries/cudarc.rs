@@ -257,7 +257,7 @@ fn a_step_with_cudarcs_temporaries_and_a_cublas_product_follows_its_parameter_an
             (0..3).try_for_each(|_| replay.launch(&both.ours))?;
             assert!(out.read()?.iter().all(|&sum| sum == alpha * SIDE as f32));
         }
-        let profile = replay.profile(|replay| replay.launch(&both.ours))?;
+        let (profile, ()) = replay.profile(|replay| replay.launch(&both.ours))?;
         let steps = profile.steps();
         assert!(steps.len() >= 3 && steps.iter().all(|it| it.runs == 1), "{profile}");
         assert!(steps.iter().any(|it| it.name.contains("gemm")), "{profile}");

@@ -1,12 +1,14 @@
 //! The check for floats that are not finite, and the comparison with the plain order. `process.rs` has the device faults.
 
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
 use cuda_graph::{
     debug::Checking,
     flow::{Label, Status},
     half::{bf16, f16},
     *,
 };
-use cuda_suite::{Outcome, Rig, folded, refused, run};
+use cuda_suite::{Library, Outcome, Rig, folded, refused, run, run_from, tensor};
 
 fn scale(t: &Rig, x: &DeviceBuffer<f32>, factor: f32) -> Result<Launch> {
     let kernel = t.kernels.module.kernel::<(DevicePtr<f32>, f32, u32)>("scale")?;
@@ -89,6 +91,11 @@ fn floats_of_each_size_are_checked_in_copies_and_blocks_and_integers_are_not() {
         let block = [scale(t, &x, 2.0)?, scale(t, &x, f32::MAX)?];
         let mut replay = Replay::builder(&t.context).program(|p| {
             p.run(Fill::new(&t.word(0)?, u32::MAX)?)?;
+            // Floats that are not aligned are passed over.
+            let bytes = DeviceBuffer::<u8>::zeroed(&t.context, 5)?.slice(1..)?;
+            let unaligned =
+                transfer::view(&bytes)?.reinterpret(transfer::ElementType::F32, &[1])?;
+            p.run(Transfer::new(transfer::view(&x)?.untyped()?, unaligned)?)?;
             p.capture("block", move |c, _| {
                 Ok(block.iter().try_for_each(|it| c.stream().submit(it))?)
             })
@@ -97,7 +104,7 @@ fn floats_of_each_size_are_checked_in_copies_and_blocks_and_integers_are_not() {
         refused(
             replay.launch(&t.stream),
             ErrorKind::NotFinite,
-            &["node 1 of step 1 `block`, wrote an infinity"],
+            &["node 1 of step 2 `block`, wrote an infinity"],
         );
         Ok(())
     });
@@ -190,6 +197,91 @@ fn a_step_that_differs_in_plain_order_too_is_not_blamed_on_the_optimizer() {
             (difference.step, &*difference.name, difference.is_steady),
             (1, "a copy", false)
         );
+        Ok(())
+    });
+}
+
+#[test]
+fn steps_beside_each_other_that_add_to_one_word_are_no_difference() {
+    run(|t| {
+        let module = Module::compile(
+            &t.context,
+            "__global__ void add(unsigned *x, unsigned v) { atomicAdd(x, v); }",
+        )?;
+        let (add, sum) = (module.kernel::<(DevicePtr<u32>, u32)>("add")?, t.word(0)?);
+        // SAFETY: one thread touches the one element.
+        let adds = Vec::from_iter(
+            (1..9).map(|value| unsafe { add.launch(Grid::new(1, 1), (&sum, value)) }),
+        );
+        let mut plan = Replay::builder(&t.context);
+        for add in adds.clone() {
+            plan.add(move |_| Ok(add.clone()), &[]);
+        }
+        let mut replay = plan.program(|p| {
+            p.parallel(|all| adds.iter().try_for_each(|add| all.branch(|p| p.run(add))))
+        })?;
+        assert_eq!((replay.compare_with_plain(&t.stream)?, sum.to_vec()?), (None, vec![0]));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_comparison_leaves_a_yield_as_seen_or_as_unseen_as_it_was() {
+    run(|t| {
+        let flag = t.word(1)?;
+        let mut replay =
+            Replay::builder(&t.context).program(|p| p.checkpoint(Label(0), &flag, |_| Ok(())))?;
+        let outputs = replay.launch_with_outputs(&t.stream)?.wait()?;
+        t.stream.submit(Fill::new(&flag, 0)?)?;
+        assert_eq!(replay.compare_with_plain(&t.stream)?, None);
+        refused(replay.launch(&t.stream), ErrorKind::Yielded, &[]);
+        assert_eq!(outputs.status()?, Status::Yielded(Label(0)));
+        assert_eq!(replay.compare_with_plain(&t.stream)?, None);
+        assert_eq!(replay.launch_with_outputs(&t.stream)?.wait()?.status()?, Status::Done);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_comparison_puts_back_what_a_library_declares_and_leaves_its_other_memory_alone() {
+    run(|t| {
+        let (library, state) = (Library::load(&t.context)?, t.word(5)?);
+        let (theirs, host) = (state.clone(), std::sync::Arc::new(AtomicU32::new(0)));
+        // SAFETY: the buffer is declared, the host's word is kept, and `mix` writes only its first tensor.
+        let record = move |capture: &Capture, _: &Values| unsafe {
+            library.record(capture, Some(&Library::ptx()), |calls, work| {
+                work.writes(&theirs).keep(host.clone()).trust_pageable();
+                calls.mix(tensor(&theirs), (0, 0), 3, 1)?;
+                Ok(calls.copy((host.as_ptr().expose_provenance() as u64, 1), tensor(&theirs))?)
+            })
+        };
+        let mut replay = Replay::builder(&t.context).program(|p| p.capture("block", record))?;
+        assert_eq!((replay.compare_with_plain(&t.stream)?, state.to_vec()?), (None, vec![5]));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_comparison_is_refused_for_a_block_whose_writes_are_not_known() {
+    run_from(sys::Version::new(12, 9), |t| {
+        let (library, state) = (Library::load(&t.context)?, t.word(0)?);
+        let (fold, seed) = (t.kernels.fold(&state, 1), AtomicU32::new(0));
+        let record = move |capture: &Capture, _: &Values| {
+            capture.stream().submit(&fold)?;
+            // SAFETY: the tensor is the work's own. Its seed differs each time, so the block is not imported.
+            unsafe {
+                library.record(capture, Some(&Library::ptx()), |calls, _| {
+                    Ok(calls.free(calls.mixed(1, (0, 0), seed.fetch_add(1, Relaxed))?)?)
+                })
+            }
+        };
+        let mut replay = Replay::builder(&t.context).program(|p| p.capture("block", record))?;
+        refused(
+            replay.compare_with_plain(&t.stream),
+            ErrorKind::Unsupported,
+            &["block `block`", "not imported"],
+        );
+        assert_eq!(state.to_vec()?, [0]);
         Ok(())
     });
 }

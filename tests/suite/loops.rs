@@ -68,7 +68,8 @@ fn each_entry_of_a_loop_counts_from_zero_and_a_count_can_be_on_the_device() {
 
 fn compares_as_rust_does<T: Scalar + PartialOrd + Debug>(t: &Rig, values: &[T]) -> Outcome {
     type Compare<T> = fn(Number<T>, Number<T>) -> Predicate;
-    let all: [(Compare<T>, fn(Option<Ordering>) -> bool); 7] = [
+    type Holds = fn(Option<Ordering>) -> bool;
+    let all: [(Compare<T>, Holds); 7] = [
         (|a, b| Predicate::less(a, b), |it| it.is_some_and(Ordering::is_lt)),
         (|a, b| Predicate::less_or_equal(a, b), |it| it.is_some_and(Ordering::is_le)),
         (|a, b| Predicate::greater(a, b), |it| it.is_some_and(Ordering::is_gt)),

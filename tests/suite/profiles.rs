@@ -79,9 +79,9 @@ fn each_step_is_counted_within_loops_branches_and_blocks_and_across_resumes() {
                     Ok(skipped.clone())
                 })
             })?;
-            let (text, mut status) = (replay.to_text(), None);
-            let profile = replay
-                .profile(|it| it.run(&t.stream, |_, _, _| Ok(())).map(|it| status = Some(it.0)))?;
+            let text = replay.to_text();
+            let (profile, (status, _)) =
+                replay.profile(|it| it.run(&t.stream, |_, _, _| Ok(())))?;
             let expected = [
                 ("start", 1),
                 ("inner", 15),
@@ -95,7 +95,7 @@ fn each_step_is_counted_within_loops_branches_and_blocks_and_across_resumes() {
             ];
             assert_eq!(
                 (status, profile.launches(), runs(&profile)),
-                (Some(Status::Done), 2, expected.into())
+                (Status::Done, 2, expected.into())
             );
             let parts = profile.steps().iter().filter(|it| it.node.is_some());
             assert_eq!(
@@ -142,7 +142,7 @@ fn the_critical_path_takes_the_slowest_branch_which_the_table_and_the_drawing_sh
             (0..50).try_for_each(|_| p.run(slow(t, &right)?))?;
             p.run(t.kernels.fold(&words, 1).label("end"))
         })?;
-        let profile = replay.profile(|it| it.launch(&t.stream))?;
+        let (profile, ()) = replay.profile(|it| it.launch(&t.stream))?;
         // The simulator runs one kernel at a time, so the time of one branch can take in the other's.
         let (quick, slow) = (&profile.steps()[1], &profile.steps()[2..52]);
         let is_slower = slow.iter().map(|it| it.total).sum::<Duration>() > quick.total;
@@ -194,7 +194,7 @@ fn a_profile_follows_rebinds_inputs_and_launches_that_are_queued_on_other_stream
             p.checkpoint(Label(0), &t.word(0)?, |_| Ok(()))
         })?;
         let mut launches = Vec::new();
-        let profile = replay.profile(|replay| {
+        let (profile, ()) = replay.profile(|replay| {
             let _gate = t.gate()?;
             (1..=4).try_for_each(|number| {
                 // SAFETY: the kernel takes any value.
@@ -219,7 +219,7 @@ fn a_label_stays_text_in_the_trace_and_the_table() {
     run(|t| {
         const LABEL: &str = "\"},{\\ \n\u{1}é";
         let mut replay = t.program_of([t.kernels.fold(&t.word(0)?, 1).label(LABEL).into()])?;
-        let profile = replay.profile(|it| it.launch(&t.stream))?;
+        let (profile, ()) = replay.profile(|it| it.launch(&t.stream))?;
         assert_eq!(
             Vec::from_iter(slices(&profile).into_iter().map(|it| it.1)),
             ["launch".into(), format!("{LABEL}: fold")]
@@ -238,7 +238,7 @@ fn a_profile_that_fails_or_launches_nothing_leaves_the_replay_as_it_was() {
         let failed =
             replay.profile(|it| it.launch(&t.stream).and(it.set_checking(debug::Checking::Faults)));
         refused(failed, ErrorKind::InvalidArgument, &["being profiled"]);
-        let empty = replay.profile(|_| Ok(()))?;
+        let (empty, ()) = replay.profile(|_| Ok(()))?;
         assert_eq!(
             (empty.launches(), runs(&empty), slices(&empty).len()),
             (0, vec![("fold", 0)], 0)

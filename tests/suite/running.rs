@@ -159,7 +159,7 @@ fn a_run_clears_a_flag_in_a_scratch_buffer_that_its_handler_has_moved() {
 }
 
 #[test]
-fn a_run_ends_at_a_cap_at_a_cancel_and_at_an_error_of_its_handler() {
+fn a_run_ends_at_a_cap_at_a_cancel_and_at_an_error_of_its_handler_and_can_go_on() {
     run(|t| {
         let (flag, always, state) = (t.word(0)?, t.word(1)?, t.word(0)?);
         let mut replay = Replay::builder(&t.context).monitored().program(|p| {
@@ -173,7 +173,14 @@ fn a_run_ends_at_a_cap_at_a_cancel_and_at_an_error_of_its_handler() {
         refused(failed, ErrorKind::Other, &["no more room"]);
         assert_eq!((flag.to_vec()?, state.to_vec()?), (vec![1], vec![0]));
 
-        assert_eq!(replay.run(&t.stream, |_, _, _| Ok(()))?.0, Status::Capped(AGAIN));
+        let never = |_: &mut Replay, _, _: &Outputs| panic!("it has started over");
+        assert_eq!(replay.run_from(FULL, &t.stream, never)?.0, Status::Capped(AGAIN));
+        assert_eq!(replay.run_from(AGAIN, &t.stream, never)?.0, Status::Done);
+        refused(
+            replay.run_from(Label(9), &t.stream, never),
+            ErrorKind::NotFound,
+            &["no such label"],
+        );
         let cancelled =
             replay.run(&t.stream, |replay, _, _| replay.monitor().map(|it| it.cancel()))?;
         assert_eq!((cancelled.0, state.to_vec()?), (Status::Cancelled, vec![folded(0, [1, 1])]));

@@ -66,7 +66,7 @@ const WRITERS: [&str; 8] = [
 ];
 
 /// In these the second pointer is near a store, and is not certainly its address.
-const BYSTANDERS: [&str; 9] = [
+const BYSTANDERS: [&str; 10] = [
     "if (in == out) out[0] = 1; else out[n] = in[1];",
     "for (const float *at = in; at != in + n; at++) out[at - in] = *at;",
     "out[(const float *)n - in] = 1;",
@@ -76,6 +76,7 @@ const BYSTANDERS: [&str; 9] = [
     "out[(size_t)in % 16] = 1; ((char *)out)[(size_t)in & 15] = 2;",
     "float *both[] = {out, (float *)in}; *both[n % 2] = *both[1 - n % 2];",
     "*out = atomicAdd((int *)in, 0) + atomicCAS((int *)in + 1, 0, 0);",
+    "*out = atomicAdd((float *)in, 0.0f) + atomicAdd((double *)in + 1, 0.0) + atomicMax((unsigned *)in + 4, 0u);",
 ];
 
 #[test]

@@ -61,6 +61,7 @@ impl Predicate {
 
     /// Gives the loop that has this condition a cap. If the condition still holds after this many passes, the launch stops with
     /// [`Capped`](super::Status::Capped) and `label`. A [resume](crate::Replay::resume) at that label goes on behind the loop.
+    /// A `do_while` with a cap of 0 stops so at once.
     ///
     /// What follows such a loop can be skipped, so the rules for what follows a checkpoint hold there.
     pub fn at_most(self, passes: impl Into<Number<u32>>, label: Label) -> Self {

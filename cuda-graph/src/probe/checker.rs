@@ -76,7 +76,8 @@ fn written_floats(work: &Work) -> Vec<(&Hold, Floats)> {
     let floats = holds.filter_map(|hold| {
         let (Span { start, end, mode }, element) = (hold.span()?, hold.element?);
         let ((exponent, fraction), size) = (masks(element)?, element.size() as u32);
-        (mode == AccessMode::Write)
+        // A view of bytes can have its elements anywhere.
+        (mode == AccessMode::Write && start.is_multiple_of(size.into()))
             .then_some((hold, (start, (end - start) / u64::from(size), exponent, fraction, size)))
     });
     floats.take(1 << (u64::BITS - BUFFER_KEY - 1)).collect()

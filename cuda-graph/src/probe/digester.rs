@@ -1,6 +1,8 @@
 //! Probes that log a digest of what each step has written, each time that it runs.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeSet;
+
 use cuda_handles::{AccessMode, Result, Span};
 
 use super::{
@@ -13,7 +15,8 @@ use crate::{
     device::context::Context,
     flow::Description,
     memory::buffer::DeviceBuffer,
-    program::{Access, NodeId, Op, Resource},
+    op::OperationData,
+    program::{NodeId, Op, StepId},
 };
 
 pub(crate) struct Digester {
@@ -23,20 +26,61 @@ pub(crate) struct Digester {
     is_serial: bool,
 }
 
-/// The bytes that it is known to write. A block's temporaries are not among them.
-pub(crate) fn written(work: &Work) -> Vec<Span> {
-    let mut spans = match work.imported() {
-        _ if work.is_idle() => Vec::new(),
-        Some(imported) => {
-            let all = imported.import.accesses();
-            let is_empty = |it: &Access| it.is_nominal && it.end - it.start == 1;
-            let known = all.iter().filter(|it| it.resource == Resource::Memory && !is_empty(it));
-            Vec::from_iter(known.map(|it| Span { start: it.start, end: it.end, mode: it.mode }))
-        }
-        None => work.operations().into_iter().flat_map(|it| it.uses.spans()).collect(),
+/// The bytes that it declares that it writes, each with the operation that does. A block's temporaries are not among them.
+pub(crate) fn written(work: &Work) -> Vec<(Span, &OperationData)> {
+    let (imported, mut all) = (work.imported(), Vec::new());
+    let temporaries = imported.and_then(|it| it.room.as_ref()).map(DeviceBuffer::start);
+    let is_kept = |it: &Span| {
+        it.mode == AccessMode::Write && *it != Span::UNKNOWN && Some(it.start) != temporaries
     };
-    spans.retain(|&span| span.mode == AccessMode::Write && span != Span::UNKNOWN);
-    spans
+    for (part, data) in work.operations().into_iter().enumerate().filter(|_| !work.is_idle()) {
+        let foreign = imported.map_or(&[][..], |it| it.import.declared_writes(part));
+        all.extend(
+            data.uses.spans().chain(foreign.iter().copied()).filter(is_kept).map(|it| (it, data)),
+        );
+    }
+    all
+}
+
+/// A step, or a parallel or wired part, whose digest is logged each time that it has run.
+///
+/// Steps that run beside each other may write the same bytes, as with atomics. So theirs count only if that of the whole differs too.
+pub(crate) struct Unit<'a> {
+    node: NodeId,
+    /// For a step this is its number. For a part, it is the number of steps in the program and that of the part's first.
+    pub(crate) id: usize,
+    /// Each with its number.
+    pub(crate) steps: Vec<(usize, &'a Work)>,
+}
+
+/// Each comes before the part that it is within.
+pub(crate) fn units<'a>(description: &Description, all: &Expanded<'a>) -> Vec<Unit<'a>> {
+    /// Its recursion is as deep as the program nests.
+    fn visit<'a>(
+        all: &Expanded<'a>,
+        (node, part_ids): (NodeId, Option<usize>),
+        units: &mut Vec<Unit<'a>>,
+    ) {
+        let (op, first) = (&all.program[node].op, units.len());
+        if let &(Op::Step(StepId(id)) | Op::Imported(StepId(id))) = op {
+            return units.push(Unit { node, id, steps: vec![(id, all.work[node.0])] });
+        }
+        let is_part = matches!(op, Op::Parallel | Op::Wired);
+        for &inner in all.program[node].bodies.iter().flatten() {
+            visit(all, (inner, part_ids.filter(|_| !is_part)), units);
+        }
+        if let Some((ids, start)) = part_ids.filter(|_| is_part).zip(units.get(first)) {
+            let (id, steps) =
+                (ids + start.id, units[first..].iter().flat_map(|it| it.steps.clone()).collect());
+            units.push(Unit { node, id, steps });
+        }
+    }
+    let mut units = Vec::new();
+    all.program
+        .root
+        .iter()
+        .for_each(|&node| visit(all, (node, Some(description.step_count())), &mut units));
+    units
 }
 
 impl Digester {
@@ -51,46 +95,34 @@ impl Digester {
     }
 
     pub(super) fn plan(&self, description: &Description, all: &Expanded<'_>) -> Result<Probing> {
-        let (program, mut pending) = (&*all.program, all.program.root.clone());
-        let digests = DeviceBuffer::<u64>::zeroed(&description.context, description.step_count())?;
+        let digests =
+            DeviceBuffer::<u64>::zeroed(&description.context, 2 * description.step_count())?;
         let mut probing = if self.is_serial { Probing::serial() } else { Probing::default() };
-        while let Some(id) = pending.pop() {
-            // The branches of a parallel part may write the same bytes, so it counts as one step, which is its first.
-            if !matches!(program[id].op, Op::Step(_) | Op::Imported(_) | Op::Parallel) {
-                pending.extend(program[id].bodies.iter().flatten());
-                continue;
-            }
-            let mut steps = Vec::new();
-            steps_within(all, id, &mut steps);
-            let Some(&(step, _)) = steps.first() else { continue };
-            let digest = digests.slice(step..=step)?;
-            for Span { start, end, .. } in steps.iter().flat_map(|it| written(it.1)) {
+        for Unit { node, id, steps } in units(description, all) {
+            let digest = digests.slice(id..=id)?;
+            let spans = BTreeSet::from_iter(
+                steps.iter().flat_map(|it| written(it.1)).map(|(it, _)| (it.start, it.end)),
+            );
+            for (start, end) in spans {
                 let size = if (start | end).is_multiple_of(4) { 4 } else { 1 };
                 let len = (end - start) / u64::from(size);
                 // SAFETY: it reads aligned elements that the step holds.
                 let launch =
                     unsafe { self.digest.launch(striding(len), (start, len, size, &digest)) };
-                probing.add(ProbeSpot::After(id), launch);
+                probing.add(ProbeSpot::After(node), launch);
             }
-            let args = (self.log.argument(), &digest, step as u32);
+            let args = (self.log.argument(), &digest, id as u32);
             // SAFETY: one thread touches the digest, and an entry that the log has room for.
-            probing.add(ProbeSpot::After(id), unsafe {
+            probing.add(ProbeSpot::After(node), unsafe {
                 self.log_digest.launch(Grid::new(1, 1), args)
             });
         }
         Ok(probing)
     }
 
-    /// Each run's step and digest in the order of their ends, and whether those are all. The launches have ended.
+    /// Each run's unit and digest in the order of their ends, and whether those are all. The launches have ended.
     pub(crate) fn digests(&self) -> Result<(Vec<(usize, u64)>, bool)> {
         let (entries, is_whole) = self.log.read()?;
         Ok((entries.iter().map(|it| (it.sites[0] as usize, it.values[0])).collect(), is_whole))
-    }
-}
-
-fn steps_within<'a>(all: &Expanded<'a>, id: NodeId, steps: &mut Vec<(usize, &'a Work)>) {
-    match all.program[id].op {
-        Op::Step(step) | Op::Imported(step) => steps.push((step.0, all.work[id.0])),
-        _ => all.program[id].bodies.iter().flatten().for_each(|&it| steps_within(all, it, steps)),
     }
 }

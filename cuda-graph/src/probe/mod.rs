@@ -14,7 +14,7 @@ use cuda_handles::Result;
 
 pub(crate) use self::{
     checker::{Checker, Suspect},
-    digester::{Digester, written},
+    digester::{Digester, units, written},
     kernels::striding,
     log::LOG_ENTRIES,
     site::{Site, sites},

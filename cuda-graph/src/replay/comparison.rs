@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::Replay;
 use crate::{
+    compile::Work,
     memory::buffer::DeviceBuffer,
     op::{ConstPtr, DevicePtr, Kernel, Operation},
     probe::{self, Digester, LOG_ENTRIES, Probes, Site, striding},
@@ -18,7 +19,7 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Difference {
-    /// Its number, which is the 3 of `s3` in [`Replay::to_text`]. The steps of a `parallel` count as the first of them.
+    /// Its number, which is the 3 of `s3` in [`Replay::to_text`].
     pub step: usize,
     /// Its label, if it has one, and its kernel's name or what it does.
     pub name: String,
@@ -41,16 +42,16 @@ impl fmt::Display for Difference {
 
 /// The digests of one launch.
 struct Run {
-    /// Each step that ran, with how often it had before.
+    /// Each [unit](probe::units) that ran, with how often it had before.
     order: Vec<(usize, usize)>,
-    /// By step.
+    /// By unit.
     digests: FxHashMap<usize, Vec<u64>>,
     is_whole: bool,
 }
 
 impl Run {
-    fn get(&self, (step, run): (usize, usize)) -> Option<u64> {
-        self.digests.get(&step)?.get(run).copied()
+    fn get(&self, (unit, run): (usize, usize)) -> Option<u64> {
+        self.digests.get(&unit)?.get(run).copied()
     }
 
     fn agrees(&self, other: &Self, at: (usize, usize)) -> bool {
@@ -63,25 +64,38 @@ impl Replay {
     /// Runs the program in plain order, where each step waits for the whole of the one before it, and then optimized from the
     /// same state. It returns the first step whose output differs, if any does. Such a step, or one before it, touches memory that it has not declared.
     ///
-    /// It runs three times in all, each time as a [`restart`](Self::restart) would, up to its end or its first yield, and waits
+    /// It runs three times in all, each time from the top up to its end or its first yield, and waits
     /// for that. It then puts back all that the steps declare that they write, and takes as much device memory for that. It cannot
-    /// put back a module's variables, or what a host callback or another library's unknown kernel has done.
+    /// put back a module's variables, or what a host callback has done. Of another library's kernels it puts back only the declared writes of those that a
+    /// [`KernelCatalog`](crate::KernelCatalog) knows, in a block that is imported.
     ///
     /// # Errors
-    /// [`Unsupported`](ErrorKind::Unsupported) if the first 1,048,576 runs of steps agree, and there are more.
+    /// [`Unsupported`](ErrorKind::Unsupported) if the first 1,048,576 runs of steps agree, and there are more, or if a block
+    /// is recorded for each graph.
     pub fn compare_with_plain(&mut self, stream: &Stream) -> Result<Option<Difference>> {
         self.compare(stream)
             .map_err(|error| error.reporting("compare a program with its plain order"))
     }
 
     fn compare(&mut self, stream: &Stream) -> Result<Option<Difference>> {
+        if let Some(block) =
+            self.running.work.iter().filter_map(Work::block).find(|it| it.nodes().is_none())
+        {
+            return Err(block.refuse(
+                ErrorKind::Unsupported,
+                "is recorded for each graph, so what it writes is not known",
+            ));
+        }
         // The launches then write the memory that the steps have now.
         self.follow_launches(stream)?;
         self.carry_scratch(stream)?;
         self.free_outputs(stream, true)?;
-        let restores = self.save_state(stream)?;
+        // What earlier launches have to tell is read before these overwrite the status.
+        stream.synchronize()?;
+        let (restores, lost) = (self.save_state(stream)?, self.kept.lost);
         let mut run = |is_plain| {
             let run = self.digest(stream, is_plain);
+            self.kept.lost = lost;
             let restored = restores
                 .iter()
                 .try_for_each(|it| stream.submit(it))
@@ -90,11 +104,25 @@ impl Replay {
         };
         let (plain, again, optimized) = (run(true)?, run(true)?, run(false)?);
 
-        let all = plain.order.iter().chain(&optimized.order).copied();
-        let mut differing = all.filter(|&at| !plain.agrees(&optimized, at));
-        let first =
-            differing.clone().find(|&at| plain.agrees(&again, at)).or_else(|| differing.next());
-        let Some((step, run)) = first else {
+        let (all, steps) = (self.expanded(), self.description.step_count());
+        let parts = probe::units(&self.description, &all).into_iter().filter(|it| it.id >= steps);
+        let parts = FxHashMap::from_iter(
+            parts.flat_map(|it| it.steps.into_iter().map(move |step| (step.0, it.id))),
+        );
+        let differs = |other: &Run, (unit, run)| {
+            [Some(&unit), parts.get(&unit)]
+                .into_iter()
+                .flatten()
+                .all(|&it| !plain.agrees(other, (it, run)))
+        };
+        let mut differing = plain
+            .order
+            .iter()
+            .chain(&optimized.order)
+            .copied()
+            .filter(|&at| differs(&optimized, at));
+        let first = differing.clone().find(|&at| !differs(&again, at)).or_else(|| differing.next());
+        let Some((unit, run)) = first else {
             let cause = format!(
                 "the first {LOG_ENTRIES} runs of its steps agree, and no more can be compared"
             );
@@ -103,11 +131,11 @@ impl Replay {
             };
             return (plain.is_whole && optimized.is_whole).then_some(None).ok_or_else(refusal);
         };
-        let nodes = self.running.ordered.program.step_nodes(self.description.step_count());
+        let (step, nodes) = (unit % steps, self.running.ordered.program.step_nodes(steps));
         let site =
             nodes[step].map(|node| Site::of(self.context(), step, &self.running.work[node.0]));
         let name = site.transpose()?.map(|it| it.name()).unwrap_or_default();
-        Ok(Some(Difference { step, name, run, is_steady: plain.agrees(&again, (step, run)) }))
+        Ok(Some(Difference { step, name, run, is_steady: !differs(&again, (unit, run)) }))
     }
 
     /// Copies all that the steps write, and returns the operations that put it back.
@@ -116,14 +144,9 @@ impl Replay {
         let copy = &context.kernels()?.copy;
         let save = Kernel::<(DevicePtr<u8>, u64, u64)>::new(copy.clone())?;
         let restore = Kernel::<(u64, ConstPtr<u8>, u64)>::new(copy.clone())?;
-        let all = self
-            .running
-            .work
-            .iter()
-            .flat_map(|work| probe::written(work).into_iter().map(move |it| (it, work)));
-        let mut all = Vec::from_iter(all);
+        let mut all = Vec::from_iter(self.running.work.iter().flat_map(probe::written));
         all.sort_by_key(|(span, _)| (span.start, Reverse(span.end)));
-        for (Span { start, end, .. }, work) in all {
+        for (Span { start, end, .. }, writer) in all {
             let start = start.max(saved_to);
             if start >= end {
                 continue;
@@ -131,7 +154,7 @@ impl Replay {
             let (bytes, grid) = (end - start, striding((end - start).div_ceil(16)));
             // SAFETY: the first launch writes all of it, and nothing else reads it before.
             let saved = unsafe { DeviceBuffer::<u8>::uninit(context, bytes as usize) }?;
-            // SAFETY: both sides have that many bytes. Each launch is given the step's owners and guards below.
+            // SAFETY: both sides have that many bytes. Each launch is given the writer's owners and guards below.
             let launches = unsafe {
                 [
                     save.launch(grid, (&saved, start, bytes)),
@@ -140,10 +163,7 @@ impl Replay {
             };
             let [save, restore] = launches.map(|launch| {
                 let mut operation = Operation::from(launch);
-                let is_there = |it: Span| it.start < end && start < it.end;
-                let users =
-                    work.operations().into_iter().filter(|it| it.uses.spans().any(is_there));
-                users.for_each(|it| operation.0.uses.merge_memory(&it.uses));
+                operation.0.uses.merge_memory(&writer.uses);
                 operation
             });
             stream.submit(save)?;
@@ -155,15 +175,14 @@ impl Replay {
 
     fn digest(&mut self, stream: &Stream, is_plain: bool) -> Result<Run> {
         let probes = Arc::new(Probes::Digester(Digester::new(self.context(), is_plain)?));
-        // A yield counts as seen once its status is read.
-        let _ = self.with_probes(&probes, |this| this.restart(stream)?.wait()?.status())?;
+        self.with_probes(&probes, |this| this.launch_from_top(stream, None))?;
         let Probes::Digester(digester) = &*probes else { unreachable!("it was made so") };
         let ((all, is_whole), mut digests) =
             (digester.digests()?, FxHashMap::<_, Vec<_>>::default());
-        let number = |(step, digest)| {
-            let runs = digests.entry(step).or_default();
+        let number = |(unit, digest)| {
+            let runs = digests.entry(unit).or_default();
             runs.push(digest);
-            (step, runs.len() - 1)
+            (unit, runs.len() - 1)
         };
         let order = all.into_iter().map(number).collect();
         Ok(Run { order, digests, is_whole })

@@ -44,13 +44,35 @@ impl Replay {
     /// ```
     ///
     /// # Errors
-    /// One from `on_yield` ends the run, and leaves the program as the yield left it, with its flag raised.
+    /// One from `on_yield` ends the run, and leaves the program as the yield left it, with its flag raised. Another `run` then
+    /// starts at the top, and [`run_from`](Self::run_from) goes on.
     pub fn run(
         &mut self,
         stream: &Stream,
+        on_yield: impl FnMut(&mut Self, Label, &Outputs) -> Result<()>,
+    ) -> Result<(Status, Outputs)> {
+        let launch = self.launch_with_outputs(stream)?;
+        self.finish_run(launch, stream, on_yield)
+    }
+
+    /// As [`run`](Self::run), for a program that goes on at `label`, as after a cap or an error of the handler. If the label is a
+    /// checkpoint's, it first clears that flag.
+    pub fn run_from(
+        &mut self,
+        label: Label,
+        stream: &Stream,
+        on_yield: impl FnMut(&mut Self, Label, &Outputs) -> Result<()>,
+    ) -> Result<(Status, Outputs)> {
+        let launch = self.clear_and_resume(label, stream)?;
+        self.finish_run(launch, stream, on_yield)
+    }
+
+    fn finish_run(
+        &mut self,
+        mut launch: Completion<Outputs>,
+        stream: &Stream,
         mut on_yield: impl FnMut(&mut Self, Label, &Outputs) -> Result<()>,
     ) -> Result<(Status, Outputs)> {
-        let mut launch = self.launch_with_outputs(stream)?;
         loop {
             let outputs = launch.wait()?;
             let label = match outputs.status()? {
@@ -60,11 +82,15 @@ impl Replay {
             on_yield(self, label, &outputs)?;
             // The resume then need not copy them.
             drop(outputs);
-            self.clear_flag(label, stream).map_err(|error| {
-                error.reporting(format_args!("clear the flag of checkpoint {label}"))
-            })?;
-            launch = self.resume(label, stream)?;
+            launch = self.clear_and_resume(label, stream)?;
         }
+    }
+
+    fn clear_and_resume(&mut self, label: Label, stream: &Stream) -> Result<Completion<Outputs>> {
+        self.clear_flag(label, stream).map_err(|error| {
+            error.reporting(format_args!("clear the flag of checkpoint {label}"))
+        })?;
+        self.resume(label, stream)
     }
 
     fn clear_flag(&mut self, label: Label, stream: &Stream) -> Result<()> {

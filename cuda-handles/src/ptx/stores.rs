@@ -132,7 +132,12 @@ fn destination<'a, 'list>(
     match (it.opcode, operands) {
         _ if space.is_some_and(|&space| space != ".global") => None,
         // These are ways to read a word that other threads write.
-        ("atom", [_, _, ["0"]]) if it.has(&[".add", ".or", ".xor"]) => None,
+        ("atom", [_, _, ["0" | "0f00000000" | "0d0000000000000000"]])
+            if it.has(&[".add", ".or", ".xor"]) =>
+        {
+            None
+        }
+        ("atom", [_, _, ["0"]]) if it.has(&[".max"]) && it.has(&[".u32", ".u64"]) => None,
         ("atom", [_, _, old, new]) if it.has(&[".cas"]) && old == new => None,
         ("atom", [_, address, ..]) | ("st" | "red", [address, ..]) => Some(address),
         ("wmma", [address, ..]) if it.has(&[".store"]) => Some(address),

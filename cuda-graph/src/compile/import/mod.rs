@@ -17,7 +17,7 @@ mod warming;
 
 use std::{fmt, sync::Arc};
 
-use cuda_handles::{AccessMode, Context, GridWait, Owner, Result, recoverably};
+use cuda_handles::{AccessMode, Context, GridWait, Owner, Result, Span, recoverably};
 
 use self::{
     layout::Layout,
@@ -30,7 +30,7 @@ use crate::{
     graph::{Graph, RareAttributes},
     memory::buffer::{DeviceBuffer, MemoryKind},
     op::{Action, Field, OperandKind, Operation, OperationData, RawFunction, Writes},
-    program::{Accesses, Program, Resource, StepId},
+    program::{Access, Accesses, Program, Resource, StepId},
 };
 
 /// Why a block runs as the graph that was captured, and not as nodes of its replay. Each has words for people.
@@ -65,6 +65,8 @@ struct Part {
     /// The fields that point into the temporaries, each with its offset in their scratch buffer.
     pointers: Vec<(Field, u64)>,
     accesses: Accesses,
+    /// Those of its writes that another library's kernel makes to buffers which were declared for it.
+    declared_writes: Vec<Span>,
 }
 
 /// All of a block that no patch can change.
@@ -185,7 +187,14 @@ impl Import {
             if let (Action::Kernel(launch), Some(copy)) = (&mut operation.0.action, node.copy()) {
                 pointers.extend(warming::append(launch, copy, &accesses));
             }
-            Ok(Part { operation, pointers, accesses })
+            let declared = |it: Access| {
+                let (_, mode) = node.known.as_ref()?.1.around(it.start)?;
+                let is_write =
+                    it.resource == Resource::Memory && it.mode.min(mode) == AccessMode::Write;
+                is_write.then_some(Span { start: it.start, end: it.end, mode })
+            };
+            let declared_writes = accesses.iter().filter_map(declared).collect();
+            Ok(Part { operation, pointers, accesses, declared_writes })
         };
         let parts = nodes.iter().enumerate().map(part).collect::<Result<_>>()?;
         let wiring = Wiring {
@@ -216,6 +225,10 @@ impl Import {
             all.iter().filter(|it| it.resource != Resource::Arena).collect(),
             all.is_barrier,
         )
+    }
+
+    pub(crate) fn declared_writes(&self, part: usize) -> &[Span] {
+        &self.parts[part].declared_writes
     }
 
     /// The work of its parts, with the temporaries in `room`. It has one if it has any of those.

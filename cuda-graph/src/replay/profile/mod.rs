@@ -63,7 +63,7 @@ impl Replay {
     /// let x = DeviceBuffer::<f32>::zeroed(&context, 1024)?;
     /// let mut replay = Replay::builder(&context).program(|p| p.repeat(5, |p| p.run(Fill::new(&x, 1.0)?.label("ones"))))?;
     ///
-    /// let profile = replay.profile(|replay| replay.launch(&stream))?;
+    /// let (profile, ()) = replay.profile(|replay| replay.launch(&stream))?;
     /// println!("{profile}");
     /// let ones = profile.steps().iter().find(|step| step.name.starts_with("ones")).unwrap();
     /// assert_eq!(ones.runs, 5);
@@ -71,12 +71,16 @@ impl Replay {
     /// ```
     ///
     /// The first launch within it instantiates a graph with those kernels, which is dropped at its end. So does the first resume at each label.
-    pub fn profile(&mut self, launch: impl FnOnce(&mut Self) -> Result<()>) -> Result<Profile> {
+    /// The [checking mode](Self::set_checking) is off meanwhile.
+    pub fn profile<T>(
+        &mut self,
+        launch: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<(Profile, T)> {
         let blame = |error: Error| error.reporting("profile a replay");
         let probes = Arc::new(Probes::Timer(Timer::new(self.context()).map_err(blame)?));
-        self.with_probes(&probes, launch)?;
+        let value = self.with_probes(&probes, launch)?;
         let Probes::Timer(timer) = &*probes else { unreachable!("it was made so") };
-        self.read_profile(timer).map_err(blame)
+        Ok((self.read_profile(timer).map_err(blame)?, value))
     }
 
     fn read_profile(&self, timer: &Timer) -> Result<Profile> {
