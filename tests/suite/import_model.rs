@@ -103,6 +103,8 @@ fn random_blocks_give_the_interpreters_bits_in_loops_and_after_they_are_recorded
                 .collect::<Result<Vec<_>>>()?;
             let mut plan = Replay::builder(&t.context).optimize(seed % 5 != 4);
             let seeds = [0, 1].map(|block| plan.parameter("seed", 2 * seed + block));
+            // A comparison puts back only what is declared.
+            let declared = if seed % 6 == 2 { LASTING } else { 1 };
             let mut replay = plan.program(|p| {
                 p.run(Fill::new(&count, 2)?)?;
                 p.while_loop(&count, |p| {
@@ -117,8 +119,8 @@ fn random_blocks_give_the_interpreters_bits_in_loops_and_after_they_are_recorded
                             // SAFETY: the buffers are kept, and `mix` writes only its first tensor.
                             unsafe {
                                 library.record(capture, Some(&catalog), |library, work| {
-                                    work.writes(&buffers[0])
-                                        .keep(std::sync::Arc::new(buffers.clone()));
+                                    buffers[..declared].iter().for_each(|it| _ = work.writes(it));
+                                    work.keep(std::sync::Arc::new(buffers.clone()));
                                     Ok(make(&calls, library, buffers.iter().map(tensor).collect())?)
                                 })
                             }

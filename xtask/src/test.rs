@@ -28,6 +28,9 @@ pub fn without_gpu() -> Result<()> {
     for example in ["quickstart", "capture", "replay", "solver", "raw_graph"] {
         workspace::run(cargo("run --example").arg(example))?;
     }
+    let trace = workspace::target().join("solver.json");
+    // As on a machine that has no NVRTC of ours.
+    workspace::run(cargo("run --example solver -- --profile").arg(trace).env(NVRTC, ""))?;
     workspace::run(&mut candle::cargo("test"))?;
     workspace::run(
         cargo("test --package cuda-handles --lib --release --target-dir")

@@ -113,8 +113,9 @@ impl Sequence<'_> {
         let written = self.draft.within(Construct::Conditional(name), |draft| {
             draft.loop_count += 1;
             condition.0.watched_at = draft.has_monitor.then_some(CANCEL + draft.loop_count);
-            let (is_counted, word) = (condition.0.passes.is_some(), draft.word(condition.clone())?);
-            let needs_count = !is_counted && (draft.has_monitor || condition.0.cap.is_some());
+            let needs_count =
+                condition.0.passes.is_none() && (draft.has_monitor || condition.0.cap.is_some());
+            let word = draft.word(condition)?;
             let body = draft.body(|p| {
                 needs_count.then(|| p.pass()).transpose()?;
                 body(p)

@@ -53,16 +53,16 @@ impl Assembly {
             Purpose::First(probes) => probes.cloned(),
             Purpose::Rebuild(it) | Purpose::Drawing(it) => it.probes.clone(),
         };
-        let (probing, mut suspects, mut may_overlap);
         let mut expanded = Expanded::of(program, work);
-        (suspects, may_overlap) = (Vec::new(), true);
-        if let Some(probes) = &probes {
-            (probing, suspects) = probes.plan(description, &expanded)?;
-            may_overlap = !probing.is_serial;
+        let planned = probes.as_ref().map(|it| it.plan(description, &expanded)).transpose()?;
+        let (probing, suspects) = planned.unwrap_or_default();
+        if probes.is_some() {
             expanded.insert(&probing);
         }
-        let (mut graph, mut emitter) =
-            (Graph::bare(&description.context)?, description.emitter(&expanded, may_overlap)?);
+        let (mut graph, mut emitter) = (
+            Graph::bare(&description.context)?,
+            description.emitter(&expanded, !probing.is_serial)?,
+        );
         match purpose {
             Purpose::First(_) => emitter.make_own(&description.context, None)?,
             Purpose::Rebuild(it) => emitter.make_own(&description.context, Some(&it.emitted))?,
