@@ -134,6 +134,15 @@ impl PinnedMemory {
         Ok(memory)
     }
 
+    /// `len` bytes of whatever was there before.
+    ///
+    /// # Safety
+    /// Each byte is written before anything reads it.
+    #[doc(hidden)]
+    pub unsafe fn uninit(context: &Context, len: usize) -> Result<Self> {
+        Self::allocate(context, len)
+    }
+
     /// The caller initializes all `len` bytes before anyone else sees them.
     fn allocate(context: &Context, len: usize) -> Result<Self> {
         let block = (context.take_block(len))
