@@ -46,3 +46,37 @@ extern "C" __global__ void cuda_graph_copy(char *destination, const char *source
     done += copy<unsigned>(destination + done, source + done, bytes - done);
     copy<char>(destination + done, source + done, bytes - done);
 }
+
+// As many as fit a kernel's arguments. `op/blocks.rs` has the same number.
+constexpr unsigned MOST_BLOCKS = 170;
+
+struct Blocks {
+    u64 count;
+    struct {
+        u64 source, destination, bytes;
+    } all[MOST_BLOCKS];
+};
+
+// As `copy`, by the threads of one block. Several loads are under way at once, since the link is slow to answer.
+template <class T> static __device__ unsigned copy_block(u64 destination, u64 source, unsigned bytes) {
+    if ((destination | source) % sizeof(T) != 0) return 0;
+    constexpr unsigned DEPTH = 4;
+    unsigned len = bytes / sizeof(T);
+    for (unsigned first = threadIdx.x; first < len; first += DEPTH * blockDim.x) {
+        T values[DEPTH] = {};
+        for (unsigned n = 0, i = first; n < DEPTH; n++, i += blockDim.x)
+            if (i < len) values[n] = reinterpret_cast<const T *>(source)[i];
+        for (unsigned n = 0, i = first; n < DEPTH; n++, i += blockDim.x)
+            if (i < len) reinterpret_cast<T *>(destination)[i] = values[n];
+    }
+    return len * sizeof(T);
+}
+
+extern "C" __global__ void cuda_graph_copy_blocks(const __grid_constant__ Blocks blocks) {
+    for (unsigned n = blockIdx.x; n < blocks.count; n += gridDim.x) {
+        u64 to = blocks.all[n].destination, from = blocks.all[n].source;
+        unsigned bytes = blocks.all[n].bytes, done = copy_block<Vector>(to, from, bytes);
+        done += copy_block<unsigned>(to + done, from + done, bytes - done);
+        copy_block<char>(to + done, from + done, bytes - done);
+    }
+}

@@ -68,5 +68,8 @@ pub use crate::{
         owner::{Owner, OwnerId},
     },
     ptx::{GridWait, Isolated, ParamKind, WARMED_BYTES, WARMED_INPUTS, isolate, with_waits},
-    stream::{ActiveCapture, CaptureId, CaptureMode, CapturePoint, Completion, HostAccess, Stream},
+    stream::{
+        ActiveCapture, CaptureId, CaptureMode, CapturePoint, Completion, HostAccess, Rounds,
+        Stream, Tickets,
+    },
 };

@@ -14,6 +14,7 @@ use crate::{base::sync::get_or_make, strided::plan::CopyKernel};
 pub(crate) struct Kernels {
     pub(crate) fill: Function,
     pub(crate) copy: Function,
+    pub(crate) copy_blocks: Function,
 }
 
 #[derive(Debug, Default)]
@@ -127,7 +128,8 @@ impl Builtins {
             let module =
                 Module::from_ptx_with_waits(context, include_str!("../../kernels/builtin.ptx"))?;
             let fill = module.function("cuda_graph_fill")?;
-            Ok(Kernels { fill, copy: module.function("cuda_graph_copy")? })
+            let copy = module.function("cuda_graph_copy")?;
+            Ok(Kernels { fill, copy, copy_blocks: module.function("cuda_graph_copy_blocks")? })
         })
     }
 }

@@ -130,7 +130,7 @@ impl StagingRing {
         for (index, (memory, last)) in part.shelved.iter().enumerate() {
             if *last == stream && in_order {
                 usable.insert(0, index);
-            } else if memory.is_unused(false)? {
+            } else if memory.is_unused()? {
                 usable.push(index);
             } else {
                 queued += usize::from(*last == stream);
@@ -181,8 +181,8 @@ impl StagingRing {
 
 impl StagingSlot<'_> {
     /// Waits for the work that is queued on it.
-    pub(crate) fn wait(&self) -> Result<()> {
-        self.memory.is_unused(true).map(drop)
+    pub(crate) fn wait(&self, sleeps: bool) -> Result<()> {
+        self.memory.await_unused(sleeps)
     }
 }
 
@@ -190,7 +190,7 @@ impl Drop for StagingSlot<'_> {
     fn drop(&mut self) {
         // A copy that fails must not go on writing once it has returned. If even the wait fails, the work
         // keeps the slot.
-        let is_kept = self.stream.is_some() || self.wait().is_ok();
+        let is_kept = self.stream.is_some() || self.wait(false).is_ok();
         let mut part = lock(self.ring.part(self.stream));
         let was_full = part.shelved.is_empty();
         if is_kept {

@@ -2,6 +2,7 @@
 
 mod action;
 mod args;
+mod blocks;
 mod catalog;
 mod change;
 mod condition;
@@ -30,6 +31,7 @@ mod uses;
 pub(crate) use self::{
     action::{Action, ForeignHost, NodeType, Ptr},
     args::Packer,
+    blocks::{Block, MOST_BLOCKS, footprints, lower_blocks},
     catalog::{KnownKernel, Writes},
     copy::{CopyAction, Operand, Pitched, Steps, memory_kind, pointer_attributes},
     data::{NodeLabel, OperationBox, OperationData, Version},

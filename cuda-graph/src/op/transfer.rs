@@ -157,6 +157,7 @@ impl Transfer {
             return Err(invalid("an operand is not a buffer"));
         };
         let (context, memory) = (&to.context, [&from.memory, &to.memory]);
+        pair.expect_one_context()?;
         pair.expect_apart()?;
         let layouts = pair.ends.each_ref().map(|end| &end.layout);
         let operation = match pair.walk.conversion {

@@ -1,12 +1,13 @@
 //! Many copies as one pipeline.
 #![allow(unsafe_code)]
 
-use std::{fmt, marker::PhantomData, mem};
+use std::{fmt, marker::PhantomData};
 
-use cuda_handles::{Completion, Error, FootprintSet, Result};
+use cuda_handles::{AccessMode, Error, FootprintSet, Result, Span};
 use scopeguard::{ScopeGuard, guard};
 
 use super::{
+    direct::DirectCopies,
     eager::check,
     pipeline::{self, Lane},
     task::Task,
@@ -14,9 +15,8 @@ use super::{
 use crate::{
     base::error::invalid,
     memory::view::{IntoView, Pair, Source, Writable, trace},
-    op::{CopyUse, Transfer},
     stream::Stream,
-    strided::plan::{DESTINATION, Route, SLOT_BYTES, SOURCE, Site},
+    strided::plan::{DESTINATION, Route, SOURCE, Site},
 };
 
 /// Copies that run together, so that the link stays busy from one to the next. They are in no order,
@@ -52,31 +52,31 @@ pub struct Progress {
     pub total: usize,
 }
 
-/// Queues the copies that the device does alone. Returns points to report, each with the bytes since the
-/// one before.
-fn submit_all(stream: &Stream, copies: Vec<(&Pair, Transfer)>) -> Result<Vec<(Completion, usize)>> {
-    let (mut marks, mut bytes, mut copies) = (Vec::new(), 0, copies.into_iter());
-    while let Some((pair, transfer)) = copies.next() {
-        stream.submit_now(transfer.into())?;
-        bytes += pair.walk.bytes(DESTINATION);
-        if bytes >= SLOT_BYTES || copies.len() == 0 {
-            marks.push((stream.completion()?, mem::take(&mut bytes)));
-        }
-    }
-    Ok(marks)
-}
-
 /// Refuses a destination that overlaps any other operand.
 fn expect_apart(pairs: &[Pair]) -> Result<()> {
-    let mut destinations = FootprintSet::<usize>::default();
-    // Sources may overlap each other, so they are only looked up.
-    for (side, name) in [(DESTINATION, "destination"), (SOURCE, "source")] {
-        for (number, pair) in pairs.iter().enumerate() {
-            if pair.ends[side].store.mapped().is_none() {
-                continue;
-            }
-            let bytes = pair.ends[side].addresses()?;
+    let mut spans = Vec::with_capacity(2 * pairs.len());
+    for (number, pair) in pairs.iter().enumerate() {
+        for side in
+            [SOURCE, DESTINATION].into_iter().filter(|&it| pair.ends[it].store.mapped().is_some())
+        {
+            spans.push((pair.walk.span(side, AccessMode::Read), side, number));
+        }
+    }
+    // Only operands whose spans form a chain need a closer look, and most have none but their own.
+    spans.sort_unstable_by_key(|(span, ..)| span.start);
+    let mut end = 0;
+    let is_chained = |(before, ..): &(Span, _, _), (next, ..): &(Span, _, _)| {
+        end = end.max(before.end);
+        next.start < end
+    };
+    for chain in spans.chunk_by_mut(is_chained).filter(|chain| chain.len() > 1) {
+        // Sources may overlap each other, so they come last and are only looked up.
+        chain.sort_unstable_by_key(|&(_, side, number)| (side == SOURCE, number));
+        let mut destinations = FootprintSet::<usize>::default();
+        for &(_, side, number) in &*chain {
+            let bytes = pairs[number].ends[side].addresses()?;
             if let Some((_, other)) = destinations.overlapping(&bytes).next() {
+                let name = if side == SOURCE { "source" } else { "destination" };
                 return Err(invalid(format!(
                     "the destination of copy {other} overlaps the {name} of copy {number}"
                 )));
@@ -103,7 +103,8 @@ impl<'a> Batch<'a> {
         D: IntoView<Element = S::Element, Place: Writable + 'a>,
     {
         let number = self.pairs.len();
-        let pair = Pair::of(source, destination);
+        let pair =
+            Pair::of(source, destination).and_then(|it| it.expect_one_context().map(|()| it));
         self.pairs
             .push(pair.map_err(|e| e.reporting(format_args!("add copy {number} to a batch")))?);
         Ok(())
@@ -151,30 +152,36 @@ impl<'a> Batch<'a> {
             self.pairs.iter().try_for_each(|pair| check(pair, context))?;
             expect_apart(&self.pairs)?;
             let (mut tasks, mut direct, total) = (Vec::new(), Vec::new(), self.total());
+            let mut blocks = [Vec::new(), Vec::new()];
             for pair in self.pairs.iter().filter(|pair| !pair.is_empty()) {
                 let sites = pair.sites();
                 let route = Route::of(&pair.walk, sites, false);
                 trace::routed(pair, route);
-                let host = match route {
-                    Route::Direct => {
-                        direct.push((pair, Transfer::of(pair, CopyUse::Stream)?));
-                        continue;
-                    }
-                    Route::Host => None,
-                    _ => Some(if sites[SOURCE] == Site::Device { DESTINATION } else { SOURCE }),
-                };
-                tasks.push(Task::new(pair, host, total / pair.walk.bytes(DESTINATION)));
+                let host = if sites[SOURCE] == Site::Device { DESTINATION } else { SOURCE };
+                let peers = total / pair.walk.bytes(DESTINATION);
+                match route {
+                    Route::Direct => direct.push(pair),
+                    Route::Host => tasks.push(Task::new(pair, None, peers)),
+                    _ if pair.walk.is_block() => blocks[host].push(pair),
+                    _ => tasks.push(Task::new(pair, Some(host), peers)),
+                }
+            }
+            for host in [SOURCE, DESTINATION] {
+                tasks.extend(Task::of_blocks(&blocks[host], host, total));
             }
             let lane = context.map(|context| Lane { context, stream });
             lane.map_or(Ok(()), |lane| lane.catch_up(&self.pairs))?;
             let _reservations = tasks.iter().map(Task::reserve).collect::<Result<Vec<_>>>()?;
-            direct.iter().try_for_each(|(pair, _)| pair.expect_unguarded())?;
 
-            let queue =
-                lane.filter(|_| !direct.is_empty()).map(|lane| lane.stream(SOURCE)).transpose()?;
+            let direct_lane = lane.filter(|_| !direct.is_empty());
+            let copies =
+                direct_lane.map(|it| DirectCopies::new(it.context, &direct, stream.is_some()));
+            let queue = direct_lane.map(|lane| lane.stream(SOURCE)).transpose()?;
+            let copies = copies.transpose()?;
             // However the batch ends, what it has queued ends first.
             let queue = guard(queue, |queue| drop(queue.map(|queue| queue.synchronize())));
-            let marks = queue.as_ref().map_or(Ok(Vec::new()), |queue| submit_all(queue, direct))?;
+            let marks = copies.zip(queue.as_ref());
+            let marks = marks.map_or(Ok(Vec::new()), |(copies, queue)| copies.submit(queue))?;
             let mut done = total.saturating_sub(marks.iter().map(|(_, bytes)| bytes).sum());
             // SAFETY: `self` borrows the host memory, and the rest was checked and reserved above.
             unsafe {

@@ -1,27 +1,46 @@
 //! Copies through the ring that are queued whole, so that the call need not wait for the stream.
 //!
-//! The threads' part is a relayed callback for each round of chunks, and the stream's order alone keeps a
-//! slot from being used twice at once. So the two legs take turns. A second stream would let them overlap,
-//! but while it waited it would hold up the program's streams that share its queue on the device.
+//! The slots are split among a few rounds of chunks. While the device does its legs of one round, the threads do
+//! theirs of the others, and the stream's tickets keep a slot from being used twice at once. A second stream is no
+//! way to that: while it waited it would hold up the program's streams that share its queue on the device.
 #![allow(unsafe_code)]
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+use std::{
+    ops::Range,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    thread,
+    time::{Duration, Instant},
 };
 
-use cuda_handles::{Access, AccessMode, Callback, Owner, Result};
+use cuda_handles::{Access, AccessMode, Owner, Result, Rounds, Tickets};
 
 use super::task::Task;
 use crate::{
+    base::sync::lock,
     device::staging::StagingSlot,
     memory::view::{Handover, Loan, Pair},
+    op::Hold,
     stream::Stream,
     strided::{
         host::{self, Stores},
-        plan::{DESTINATION, SLOT_BYTES, SOURCE, Side, Walk},
+        plan::{Chunks, DESTINATION, SLOT_BYTES, SOURCE, Side, Walk},
     },
 };
+
+/// How many rounds are under way at once.
+const DEPTH: usize = 3;
+
+/// The chunks of one submission, which must fit a stream even if each is a round.
+const SEGMENT: usize = 240;
+
+/// How long a thread sleeps before it looks for the next round again.
+const NAP: Duration = Duration::from_micros(20);
+
+/// After this long without one it leaves, since the stream may have stalled.
+const PATIENCE: Duration = Duration::from_millis(1);
 
 /// What keeps the host's side valid, and others away from it.
 #[derive(Clone)]
@@ -30,48 +49,129 @@ enum Claim {
     Pinned(Access, Owner),
 }
 
-/// # Safety
-/// As for [`host::copy`], of each.
-unsafe fn copy_all(walks: &[Walk], stores: Stores) {
-    let next = AtomicUsize::new(0);
-    let work = || {
-        while let Some(walk) = walks.get(next.fetch_add(1, Relaxed)) {
-            // SAFETY: the caller's promise.
-            unsafe { host::copy(walk, stores) };
-        }
-    };
-    host::share(walks.len(), &work, work);
+/// The host's legs of some rounds, in pieces that threads take in turn.
+struct Pieces {
+    /// Each with its round, in order.
+    all: Vec<(usize, Walk)>,
+    next: AtomicUsize,
+    stores: Stores,
+    /// How many rounds are done, and the pieces of each that are not.
+    left: Mutex<(usize, Vec<usize>)>,
 }
 
+impl Pieces {
+    /// A round has a piece for each thread, so that it ends as soon as it can.
+    fn new(legs: &[Walk], per_round: usize, host: Side, stores: Stores) -> Self {
+        let (mut all, mut left) = (Vec::new(), Vec::new());
+        for (round, legs) in legs.chunks(per_round).enumerate() {
+            let before = all.len();
+            for chunks in legs.iter().map(|leg| Chunks::new(leg, host, legs.len())) {
+                all.extend((0..chunks.len()).map(|index| (round, chunks.direct(index))));
+            }
+            left.push(all.len() - before);
+        }
+        Self { all, next: AtomicUsize::new(0), stores, left: Mutex::new((0, left)) }
+    }
+
+    /// Takes pieces until there are none, or the stream has released none for a while.
+    ///
+    /// # Safety
+    /// As for [`host::copy`], of each piece whose round is released and not finished.
+    unsafe fn work(&self, tickets: &Tickets<'_>) {
+        let mut idle_since = None;
+        loop {
+            let index = self.next.load(Relaxed);
+            let Some(&(round, ref walk)) = self.all.get(index) else { return };
+            if round >= tickets.released() {
+                if idle_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+                    return;
+                }
+                thread::sleep(NAP);
+            } else if self.next.compare_exchange(index, index + 1, Relaxed, Relaxed).is_ok() {
+                // SAFETY: the caller's promise, and no other thread has this piece.
+                unsafe { host::copy(walk, self.stores) };
+                let (done, left) = &mut *lock(&self.left);
+                left[round] -= 1;
+                *done += left[*done..].iter().take_while(|&&pieces| pieces == 0).count();
+                tickets.finish(*done);
+                idle_since = None;
+            }
+        }
+    }
+
+    /// Has the threads do what they can now. Returns how many rounds are done.
+    ///
+    /// # Safety
+    /// As for [`work`](Self::work).
+    unsafe fn share(&self, tickets: &Tickets<'_>) -> usize {
+        // SAFETY: the caller's promise.
+        let work = || unsafe { self.work(tickets) };
+        host::share(self.all.len() - self.next.load(Relaxed), &work, work);
+        lock(&self.left).0
+    }
+}
+
+/// Queues some of the task's chunks as one submission.
+///
 /// # Safety
-/// The walks are between the slots and what `claim` is for. All other work on those slots is on `stream`.
-unsafe fn relay(
+/// `claim` is for the task's `host` side. All other work on the slots is on `stream`.
+unsafe fn submit(
+    (task, chunks): (&Task<'_>, Range<usize>),
+    host: Side,
     stream: &Stream,
-    walks: Vec<Walk>,
-    stores: Stores,
     slots: &[StagingSlot<'_>],
     claim: Claim,
 ) -> Result<()> {
-    let access = |slot: &StagingSlot<'_>| slot.memory.access(0..SLOT_BYTES, AccessMode::Write);
-    let mut declared = slots.iter().map(access).collect::<Result<Vec<_>>>()?;
-    let mut owners: Vec<_> = slots.iter().map(|slot| slot.memory.owner()).collect();
-    if let Claim::Pinned(access, owner) = &claim {
-        declared.push(access.clone());
-        owners.push(owner.clone());
+    let per_round = (slots.len() / DEPTH).max(1);
+    let depth = slots.len() / per_round;
+    let (mut walks, mut legs) = (Vec::new(), Vec::new());
+    for (chunk, slot) in chunks.zip(slots[..depth * per_round].iter().cycle()) {
+        let (ours, theirs) = task.legs(chunk, host, slot)?;
+        walks.extend(ours.walks.into_iter().map(|(walk, _)| walk));
+        legs.push(theirs.0);
     }
-    let callback = Callback::new(declared, move |scope| {
-        let _held = &owners;
-        // SAFETY: the caller's promise. A loan that stands has the `Vec`, which nothing else uses.
-        // Pinned memory is declared, so it has no guard, and other callbacks wait their turn.
-        let work = || unsafe { copy_all(&walks, stores) };
-        match &claim {
-            Claim::Vec(loan) => loan.using(work),
-            Claim::Pinned(access, _) => scope.in_turn(access, work)?,
+    let (count, calls) = (legs.len().div_ceil(per_round), legs.len());
+    let rounds = Rounds { count, depth, is_host_first: host == SOURCE, calls };
+
+    let access = |slot: &StagingSlot<'_>| slot.memory.access(0..SLOT_BYTES, AccessMode::Write);
+    let mut accesses = slots.iter().map(access).collect::<Result<Vec<_>>>()?;
+    let mut owners: Vec<_> = slots.iter().map(|slot| slot.memory.owner()).collect();
+    match &claim {
+        Claim::Vec(loan) => owners.push(Owner::new(loan.clone())),
+        Claim::Pinned(access, owner) => {
+            accesses.push(access.clone());
+            owners.push(owner.clone());
         }
-        Ok(())
-    });
-    // SAFETY: the callback holds all that it uses. If this fails, the caller revokes the loan.
-    unsafe { stream.handle().relay(&callback) }
+    }
+    let mut operands = Vec::from_iter(owners.iter().map(|owner| (owner.clone(), None)));
+    for leg in &mut legs {
+        leg.check(stream.context().handle())?;
+        accesses.extend(leg.uses.accesses());
+        operands.extend(leg.uses.holds.drain(..).map(Hold::into_operand));
+    }
+
+    let pieces = Pieces::new(&walks, per_round, host, task.stores);
+    let on_host = move |tickets: &Tickets<'_>| {
+        let _held = &owners;
+        // SAFETY: the caller's promise, and the device keeps off the slots of a released round. A loan that stands
+        // has the `Vec`, which nothing else uses. Pinned memory is declared, so it has no guard, and callbacks wait.
+        let work = || unsafe { pieces.share(tickets) };
+        match &claim {
+            Claim::Vec(loan) => loan.using(work).unwrap_or_else(|| tickets.released()),
+            Claim::Pinned(access, _) => {
+                let _turn = access.lock_for_copy();
+                work()
+            }
+        }
+    };
+    // SAFETY: these are the owners and accesses of both parts, all of the stream's context. If this fails, the caller
+    // revokes the loan, and the destination may hold anything.
+    unsafe {
+        stream.handle().relay(rounds, operands, accesses, on_host, |driver, raw, round| {
+            let mut legs = legs[round * per_round..].iter().take(per_round);
+            legs.try_for_each(|leg| leg.action.enqueue(driver, raw))
+        })
+    }
 }
 
 /// Queues the copy, unless other streams hold all the slots that can be queued. Returns whether it did.
@@ -86,12 +186,8 @@ pub(super) unsafe fn run(
     handover: &mut Handover,
 ) -> Result<bool> {
     let (task, context) = (Task::new(pair, Some(host), 1), stream.context());
-    let slots = context.ring().take_ahead(
-        context.handle(),
-        stream.handle().id(),
-        [1, task.chunks.len()],
-        true,
-    )?;
+    let slots =
+        context.ring().take_ahead(context.handle(), stream.handle().id(), [1, task.len()], true)?;
     if slots.is_empty() {
         return Ok(false);
     }
@@ -102,18 +198,10 @@ pub(super) unsafe fn run(
         }
         None => Claim::Vec(handover.loan.insert(Arc::default()).clone()),
     };
-    for first in (0..task.chunks.len()).step_by(slots.len()) {
-        let legs = (first..task.chunks.len())
-            .zip(&slots)
-            .map(|(chunk, slot)| task.legs(chunk, host, slot));
-        let (walks, operations): (Vec<_>, Vec<_>) = legs.collect::<Result<_>>()?;
+    for first in (0..task.len()).step_by(SEGMENT) {
+        let chunks = first..task.len().min(first + SEGMENT);
         // SAFETY: the caller's promise, and any unfinished work on the slots is on this stream.
-        let on_host = || unsafe { relay(stream, walks, task.stores(), &slots, claim.clone()) };
-        let on_device = || operations.into_iter().try_for_each(|leg| stream.submit_now(leg));
-        match host {
-            SOURCE => on_host().and_then(|()| on_device()),
-            _ => on_device().and_then(|()| on_host()),
-        }?;
+        unsafe { submit((&task, chunks), host, stream, &slots, claim.clone()) }?;
     }
     Ok(true)
 }

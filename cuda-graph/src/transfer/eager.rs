@@ -7,6 +7,8 @@ use cuda_handles::{AccessMode, Error, ErrorKind, HostAccess, Owner, Result};
 
 use super::{
     deferred,
+    linear::temporary,
+    peer,
     pipeline::{self, Lane},
     snapshot::snapshot,
     task::Task,
@@ -15,14 +17,14 @@ use crate::{
     base::error::{invalid, outside_its_graph},
     device::context::Context,
     memory::{
-        buffer::{DeviceBuffer, MemoryKind, Storage},
-        view::{End, Handover, IntoView, Pair, Place, Source, Store, Writable, trace},
+        buffer::{MemoryKind, Storage},
+        view::{Handover, IntoView, Mapped, Pair, Place, Source, Store, Writable, trace},
     },
     op::{CopyUse, Operation, Transfer},
     stream::Stream,
     strided::{
         host::pointer,
-        layout::Layout,
+        layout::Order,
         plan::{DESTINATION, Route, SOURCE, Site},
     },
 };
@@ -39,6 +41,7 @@ type Outcome<S, D> = <D as Place>::Outcome<<S as Place>::Outcome<()>>;
 ///   it returns when it is done with that, which for a download or a large upload means a wait for the
 ///   stream. A download also follows the writes to its source on every other [`Stream`].
 /// - **In a capture** it becomes a node. A borrowed source is then a [snapshot](Transfer::snapshot).
+/// - **Between two devices** it waits for the stream, which can be of either, and then is as without one.
 ///
 /// It returns `()`, or a [`Completion`](crate::Completion) with the `Vec` if one is
 /// [handed over](super::hand_over). Of two, it takes only the destination's.
@@ -81,23 +84,35 @@ pub(super) fn check(pair: &Pair, context: Option<&Context>) -> Result<()> {
         if let Some(context) = context {
             context.handle().expect_same(mapped.context.handle().id(), "an operand")?;
         }
-        if mapped.memory.kind() == MemoryKind::Graph {
-            return Err(outside_its_graph("a graph allocation"));
-        }
+        expect_runnable(mapped)?;
     }
     Ok(())
+}
+
+pub(super) fn expect_runnable(operand: &Mapped) -> Result<()> {
+    match operand.memory.kind() {
+        MemoryKind::Graph => Err(outside_its_graph("a graph allocation")),
+        _ => Ok(()),
+    }
 }
 
 /// # Safety
 /// The pair's borrowed memory is valid until this returns, and a `Vec` that is handed over for as long
 /// as a loan that this leaves in `handover` stands.
-unsafe fn run(pair: &Pair, stream: Option<&Stream>, handover: &mut Handover) -> Result<()> {
+pub(super) unsafe fn run(
+    pair: &Pair,
+    stream: Option<&Stream>,
+    handover: &mut Handover,
+) -> Result<()> {
     let sites = pair.sites();
     if let Some(stream) = stream
         && stream.handle().is_capturing()?
     {
         // SAFETY: the caller's promise.
         return stream.submit(unsafe { recorded(pair, sites) }?);
+    }
+    if let Some(sides) = pair.peers() {
+        return peer::run(pair, sides, stream);
     }
     check(pair, stream.map(Stream::context))?;
     match pair.context() {
@@ -134,11 +149,9 @@ unsafe fn recorded(pair: &Pair, sites: [Site; 2]) -> Result<Transfer> {
 /// For two views of one buffer.
 fn through_temporary(pair: &Pair, context: &Context, stream: Option<&Stream>) -> Result<()> {
     let [from, to] = pair.ends.clone();
-    let bytes = from.layout.len() * from.layout.size;
     // SAFETY: the first copy writes all that the second reads.
-    let store = unsafe { DeviceBuffer::<u8>::uninit(context, bytes) }?.into_view()?.end.store;
-    let layout = Layout::dense(0..bytes, from.layout.size, &from.layout.shape)?;
-    let temporary = End { store, layout, item: from.item };
+    let mut temporary = unsafe { temporary(context, &from, from.layout.len()) }?;
+    temporary.layout.reshape(&from.layout.shape, Order::RowMajor)?;
     [Pair::new([from, temporary.clone()], None)?, Pair::new([temporary, to], pair.overflow)?]
         .iter()
         // SAFETY: nothing is borrowed.

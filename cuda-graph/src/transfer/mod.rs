@@ -23,18 +23,23 @@
 
 mod batch;
 mod deferred;
+mod direct;
 mod eager;
+mod linear;
+mod peer;
 mod pipeline;
 #[cfg(feature = "safetensors")]
 pub mod safetensors;
 mod snapshot;
 mod task;
+mod whole;
 
 use cuda_handles::Result;
 
 pub use self::{
     batch::{Batch, Progress},
     eager::copy,
+    linear::copy_linear,
 };
 use crate::device::context::Context;
 pub use crate::{

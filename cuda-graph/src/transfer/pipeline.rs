@@ -17,7 +17,7 @@ use std::{
 
 use cuda_handles::{Error, HostAccess, Result};
 
-use super::task::Task;
+use super::task::{HostLeg, Task};
 use crate::{
     base::sync::lock,
     device::{context::Context, staging::StagingSlot},
@@ -25,12 +25,15 @@ use crate::{
     stream::Stream,
     strided::{
         host,
-        plan::{DESTINATION, SOURCE, Side, Walk},
+        plan::{DESTINATION, SOURCE, Side},
     },
 };
 
 /// How long a thread spins for its turn. A turn takes microseconds, and waking up up to hundreds.
 const SPIN: Duration = Duration::from_micros(200);
+
+/// In copies of more than this, threads sleep while they wait for the link. A shorter one would end noticeably later.
+const SLEEP_BYTES: usize = 16 << 20;
 
 /// Where the device's legs run.
 #[derive(Clone, Copy)]
@@ -58,7 +61,7 @@ impl Lane<'_> {
 struct Flight<'a> {
     slot: StagingSlot<'a>,
     /// The host's leg, if that comes second.
-    unpacking: Option<(&'a Task<'a>, Walk)>,
+    unpacking: Option<HostLeg<'a>>,
 }
 
 impl<'a> Flight<'a> {
@@ -66,10 +69,10 @@ impl<'a> Flight<'a> {
     ///
     /// # Safety
     /// As for [`run`].
-    unsafe fn land(self) -> Result<StagingSlot<'a>> {
-        self.slot.wait()?;
+    unsafe fn land(self, sleeps: bool) -> Result<StagingSlot<'a>> {
+        self.slot.wait(sleeps)?;
         // SAFETY: the caller's promise, and the slot is this thread's and has no work queued.
-        self.unpacking.map_or(Ok(()), |(task, walk)| unsafe { task.on_host(&walk) })?;
+        self.unpacking.map_or(Ok(()), |leg| unsafe { leg.run() })?;
         Ok(self.slot)
     }
 }
@@ -79,6 +82,7 @@ struct Flights<'a> {
     all: VecDeque<Flight<'a>>,
     /// How many slots the thread tries to have.
     wanted: usize,
+    sleeps: bool,
 }
 
 impl<'a> Flights<'a> {
@@ -100,7 +104,7 @@ impl<'a> Flights<'a> {
             self.wanted = 1;
         }
         // SAFETY: the caller's promise.
-        self.all.pop_front().map(|flight| unsafe { flight.land() }).transpose()
+        self.all.pop_front().map(|flight| unsafe { flight.land(self.sleeps) }).transpose()
     }
 }
 
@@ -109,6 +113,7 @@ struct ChunkQueue<'a> {
     tasks: &'a [Task<'a>],
     /// For each task, how many chunks it and those before have.
     ends: Vec<usize>,
+    sleeps: bool,
     next: AtomicUsize,
     turn: Mutex<()>,
     failure: Mutex<Option<Error>>,
@@ -118,11 +123,12 @@ impl<'a> ChunkQueue<'a> {
     fn new(tasks: &'a [Task<'a>]) -> Self {
         let mut sum = 0;
         let ends = tasks.iter().map(|task| {
-            sum += task.chunks.len();
+            sum += task.len();
             sum
         });
         let (next, turn, failure) = Default::default();
-        Self { tasks, ends: ends.collect(), next, turn, failure }
+        let bytes = tasks.iter().map(|task| task.bytes(None)).fold(0, usize::saturating_add);
+        Self { tasks, ends: ends.collect(), sleeps: bytes > SLEEP_BYTES, next, turn, failure }
     }
 
     fn len(&self) -> usize {
@@ -142,7 +148,7 @@ impl<'a> ChunkQueue<'a> {
         let number = self.next.fetch_add(1, Relaxed);
         let index = self.ends.partition_point(|&end| end <= number);
         let task = self.tasks.get(index)?;
-        Some((task, number + task.chunks.len() - self.ends[index]))
+        Some((task, number + task.len() - self.ends[index]))
     }
 
     /// Threads describe and queue their work one at a time, so that only one loads a kernel.
@@ -165,18 +171,18 @@ impl<'a> ChunkQueue<'a> {
     /// As for [`run`]. The chunk is one from [`pop`](Self::pop), and the slot is idle.
     unsafe fn launch(
         &self,
-        (task, chunk): (&Task<'_>, usize),
+        (task, chunk): (&Task<'a>, usize),
         host: Side,
         slot: &StagingSlot<'_>,
         lane: Lane<'_>,
-    ) -> Result<Option<Walk>> {
-        let (walk, operation) = self.in_turn(|| task.legs(chunk, host, slot))?;
+    ) -> Result<Option<HostLeg<'a>>> {
+        let (leg, operation) = self.in_turn(|| task.legs(chunk, host, slot))?;
         if host == SOURCE {
             // SAFETY: the caller's promise, and the slot is this thread's.
-            unsafe { task.on_host(&walk) }?;
+            unsafe { leg.run() }?;
         }
         self.in_turn(|| lane.stream(host)?.submit_now(operation))?;
-        Ok((host == DESTINATION).then_some(walk))
+        Ok((host == DESTINATION).then_some(leg))
     }
 
     /// Runs `own` on this thread and `help` on others, until one fails.
@@ -209,7 +215,7 @@ impl<'a> ChunkQueue<'a> {
         is_helper: bool,
         mut is_enough: impl FnMut(usize) -> bool,
     ) -> Result<()> {
-        let mut flights = Flights { all: VecDeque::new(), wanted: 2 };
+        let mut flights = Flights { all: VecDeque::new(), wanted: 2, sleeps: self.sleeps };
         // SAFETY: the caller's promise. Chunks have no element of a destination in common.
         unsafe {
             while !self.is_empty() {
@@ -223,18 +229,16 @@ impl<'a> ChunkQueue<'a> {
                 let Some((task, chunk)) = self.pop() else { break };
                 match (task.host, slot.zip(lane)) {
                     (Some(host), Some((slot, lane))) => {
-                        let walk = self.launch((task, chunk), host, &slot, lane)?;
-                        flights
-                            .all
-                            .push_back(Flight { slot, unpacking: walk.map(|walk| (task, walk)) });
+                        let unpacking = self.launch((task, chunk), host, &slot, lane)?;
+                        flights.all.push_back(Flight { slot, unpacking });
                     }
-                    _ => task.on_host(&task.chunks.direct(chunk))?,
+                    _ => task.direct(chunk).run()?,
                 }
-                if is_enough(task.chunks.bytes(chunk)) {
+                if is_enough(task.bytes(Some(chunk))) {
                     break;
                 }
             }
-            flights.all.into_iter().try_for_each(|flight| flight.land().map(drop))
+            flights.all.into_iter().try_for_each(|flight| flight.land(self.sleeps).map(drop))
         }
     }
 }
@@ -286,7 +290,7 @@ pub(super) unsafe fn run_ahead(task: &Task<'_>, stream: &Stream) -> Result<bool>
     if task.host != Some(SOURCE) {
         return Ok(false);
     }
-    let (context, count) = (stream.context(), [task.chunks.len(); 2]);
+    let (context, count) = (stream.context(), [task.len(); 2]);
     let slots = context.ring().take_ahead(context.handle(), stream.handle().id(), count, false)?;
     if slots.is_empty() {
         return Ok(false);

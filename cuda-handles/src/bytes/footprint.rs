@@ -1,13 +1,14 @@
-//! Sets of bytes that repeat at strides, and whether two of them meet.
+//! Sets of bytes that repeat at strides or are listed, and whether two of them meet.
 
-use std::{cmp::Reverse, fmt, ops::Range};
+use std::{cmp::Reverse, fmt, ops::Range, sync::Arc};
 
 use crate::base::error::{Error, ErrorKind, Result};
 
 /// How many guesses a search makes before it takes two footprints to overlap.
 const GUESSES: usize = 100_000;
 
-/// The bytes of an allocation that a strided view covers: one run, repeated along any number of axes.
+/// The bytes of an allocation that a strided view covers: one run, repeated along any number of axes. Or those that
+/// many blocks cover.
 #[doc(hidden)]
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Footprint {
@@ -15,6 +16,8 @@ pub struct Footprint {
     run: usize,
     /// The longest stride first. Each has a count of 2 or more.
     repeats: Vec<Repeat>,
+    /// If there are any, it has only these parts of its one run. They are in order, and apart.
+    blocks: Option<Arc<Vec<(usize, usize)>>>,
 }
 
 /// One axis of a [`Footprint`].
@@ -83,7 +86,21 @@ impl Footprint {
         while let Some(adjacent) = repeats.pop_if(|repeat| repeat.stride == run) {
             run *= adjacent.count;
         }
-        Ok(Self { span: (start, end), run, repeats })
+        Ok(Self { span: (start, end), run, repeats, blocks: None })
+    }
+
+    /// The bytes of these ranges, in any order.
+    pub fn of_blocks(blocks: impl IntoIterator<Item = Range<usize>>) -> Self {
+        let filled = blocks.into_iter().filter(|block| !block.is_empty());
+        let mut blocks = Vec::from_iter(filled.map(|block| (block.start, block.end)));
+        blocks.sort_unstable();
+        blocks.dedup_by(|next, kept| {
+            let touches = next.0 <= kept.1;
+            kept.1 = if touches { kept.1.max(next.1) } else { kept.1 };
+            touches
+        });
+        let span = blocks.first().zip(blocks.last()).map_or(0..0, |(first, last)| first.0..last.1);
+        Self { blocks: (blocks.len() > 1).then(|| Arc::new(blocks)), ..span.into() }
     }
 
     /// From the first byte to the last.
@@ -101,8 +118,8 @@ impl Footprint {
 
     /// Whether it certainly has every byte of `other`.
     pub(crate) fn contains(&self, other: &Self) -> bool {
-        self == other
-            || self.repeats.is_empty() && self.span.0 <= other.span.0 && other.span.1 <= self.span.1
+        let is_solid = self.repeats.is_empty() && self.blocks.is_none();
+        self == other || is_solid && self.span.0 <= other.span.0 && other.span.1 <= self.span.1
     }
 
     /// Whether the two have a byte in common. In general that is a knapsack problem, so the search
@@ -110,6 +127,13 @@ impl Footprint {
     pub fn overlaps(&self, other: &Self) -> bool {
         if self.span.0.max(other.span.0) >= self.span.1.min(other.span.1) {
             return false;
+        }
+        for (listed, other) in [(self, other), (other, self)] {
+            if let Some(blocks) = &listed.blocks {
+                let later = &blocks[blocks.partition_point(|block| block.1 <= other.span.0)..];
+                let mut near = later.iter().take_while(|block| block.0 < other.span.1);
+                return near.any(|&(start, end)| other.overlaps(&(start..end).into()));
+            }
         }
         // A byte is in both if its distances from this start and from the other's last byte add up.
         let repeats = self.repeats.iter().chain(&other.repeats).filter(|r| r.stride > 0);
@@ -145,13 +169,15 @@ impl Footprint {
 impl From<Range<usize>> for Footprint {
     fn from(bytes: Range<usize>) -> Self {
         let run = bytes.len();
-        Self { span: (bytes.start, bytes.start + run), run, repeats: Vec::new() }
+        Self { span: (bytes.start, bytes.start + run), run, repeats: Vec::new(), blocks: None }
     }
 }
 
 impl fmt::Display for Footprint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if !self.repeats.is_empty() {
+        if let Some(blocks) = &self.blocks {
+            write!(f, "{} blocks in ", blocks.len())?;
+        } else if !self.repeats.is_empty() {
             write!(f, "runs of {} in ", self.run)?;
         }
         write!(f, "bytes {:?}", self.span())
@@ -166,6 +192,12 @@ mod tests {
 
     /// With each of its bytes, as often as it has them.
     fn random(rng: &mut fastrand::Rng) -> (Footprint, Vec<usize>) {
+        if rng.usize(..4) == 0 {
+            let block = |start| start..start + start % 5;
+            let blocks = Vec::from_iter((0..rng.usize(..6)).map(|_| block(rng.usize(..90))));
+            let bytes = BTreeSet::from_iter(blocks.iter().cloned().flatten());
+            return (Footprint::of_blocks(blocks), Vec::from_iter(bytes));
+        }
         let (start, run) = (rng.usize(..40), rng.usize(..4));
         let repeats: Vec<_> = (0..rng.usize(..4))
             .map(|_| Repeat { count: rng.usize(1..5), stride: rng.usize(..30) })

@@ -9,6 +9,7 @@ mod leftovers;
 mod mapping;
 mod open;
 pub(crate) mod ownership;
+mod peer;
 mod pile;
 mod pinned_cache;
 mod pool;

@@ -7,9 +7,9 @@ use std::{
 };
 
 use cuda_sys::{
-    CUdevice, CUdevice_attribute, CUdeviceptr, CUmemAllocationType, CUmemLocationType,
-    CUmemPool_attribute as Attribute, CUmemPoolHandle_st, CUmemPoolProps, CUstream_flags,
-    CUstream_st, Driver,
+    CUdevice, CUdevice_attribute, CUdeviceptr, CUmemAccess_flags, CUmemAccessDesc,
+    CUmemAllocationType, CUmemLocationType, CUmemPool_attribute as Attribute, CUmemPoolHandle_st,
+    CUmemPoolProps, CUstream_flags, CUstream_st, Driver,
 };
 use scopeguard::{ScopeGuard, guard};
 
@@ -72,6 +72,23 @@ impl Pool {
                 .inspect_err(|_| drop(driver.cuMemFreeAsync(address, stream.0)))?;
         }
         Ok(address)
+    }
+
+    /// Lets another device, which is a peer, read and write its memory.
+    pub(super) fn open_to(&self, driver: &Driver, device: CUdevice) -> Result<()> {
+        let Some((pool, _)) = &self.raw else { return Ok(()) };
+        let mut access = CUmemAccessDesc::default();
+        access.location.type_ = CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+        access.location.id = device;
+        // SAFETY: the places are valid, and the pool lives as long as `self`.
+        unsafe {
+            driver.cuMemPoolGetAccess(&mut access.flags, pool.0, &mut access.location)?;
+            if access.flags != CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE {
+                access.flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+                driver.cuMemPoolSetAccess(pool.0, &access, 1)?;
+            }
+        }
+        Ok(())
     }
 
     /// Without a pool this waits for the device.

@@ -195,7 +195,9 @@ impl Access {
         self.region.mode
     }
 
-    pub(crate) fn lock_for_copy(&self) -> MutexGuard<'_, ()> {
+    /// Keeps host callbacks from copying to or from this allocation.
+    #[doc(hidden)]
+    pub fn lock_for_copy(&self) -> MutexGuard<'_, ()> {
         lock(&self.ledger.copying)
     }
 

@@ -171,11 +171,6 @@ impl Callback {
         &self.0.body.scope.declared
     }
 
-    /// Runs it on this thread, as the driver would on its own.
-    pub(crate) fn run(&self) {
-        self.0.tally.run();
-    }
-
     pub(crate) fn has_run(&self, run: Run) -> bool {
         lock(&self.0.tally.outcomes).ran >= run
     }
@@ -211,15 +206,6 @@ impl fmt::Debug for Callback {
 }
 
 impl CallbackScope {
-    /// Runs `work` while no other callback copies to or from the memory of `access`, which this one
-    /// has declared. So `work` can use those bytes through their address. It must not call this scope.
-    #[doc(hidden)]
-    pub fn in_turn<T>(&self, access: &Access, work: impl FnOnce() -> T) -> Result<T> {
-        self.expect_declared(access)?;
-        let _turn = access.lock_for_copy();
-        Ok(work())
-    }
-
     pub(crate) fn expect_declared(&self, access: &Access) -> Result<()> {
         if self.declared.iter().any(|declared| declared.covers(access)) {
             return Ok(());

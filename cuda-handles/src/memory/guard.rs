@@ -14,6 +14,7 @@ use super::PinnedMemory;
 use crate::{
     base::{
         error::{Error, ErrorKind, Result},
+        poll::poll_until,
         this_thread,
     },
     bytes::{
@@ -121,10 +122,24 @@ impl PinnedMemory {
             .map_err(|error| blame(error, mode))
     }
 
-    /// Waits until no queued work uses the memory, or only asks. It leaves callbacks' failures to others.
+    /// Whether no queued work uses the memory. It leaves callbacks' failures to others.
     #[doc(hidden)]
-    pub fn is_unused(&self, waits: bool) -> Result<bool> {
-        let patience = if waits { Patience::Wait } else { Patience::Poll };
+    pub fn is_unused(&self) -> Result<bool> {
+        self.reach_uses(Patience::Poll)
+    }
+
+    /// Waits for that. It sleeps between questions if it `sleeps` or the thread is capturing, and otherwise
+    /// waits in the driver, which spins and ends some 50 µs sooner.
+    #[doc(hidden)]
+    pub fn await_unused(&self, sleeps: bool) -> Result<()> {
+        if !sleeps && this_thread::expect_not_capturing().is_ok() {
+            return self.reach_uses(Patience::Wait).map(drop);
+        }
+        let outcome = || Some(self.is_unused()).filter(|unused| !matches!(unused, Ok(false)));
+        poll_until(None, outcome).unwrap_or_else(|| Err(ended_early())).map(drop)
+    }
+
+    fn reach_uses(&self, patience: Patience) -> Result<bool> {
         (self.access(0..self.len(), AccessMode::Write).and_then(|all| self.exclude(all, patience)))
             .map(|reservation| reservation.is_some())
             .map_err(|error| blame(error, AccessMode::Write))

@@ -29,6 +29,7 @@ pub use self::{
     capture::{ActiveCapture, CaptureId, CaptureMode, CapturePoint},
     completion::Completion,
     host_access::HostAccess,
+    relay::{Rounds, Tickets},
 };
 pub(crate) use self::{
     drain::{Drain, GLANCE},

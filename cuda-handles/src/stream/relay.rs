@@ -1,19 +1,20 @@
-//! Runs a callback in a stream's order, on a thread of the library's.
+//! Work in rounds that a stream and a thread of the library's do together.
 //!
 //! The driver has one thread for all of a context's host functions, so one that is slow holds up those of
-//! every stream. Here the stream writes a ticket to pinned memory, and then waits for a thread of its own to
-//! write it back. That thread makes no driver call, so nothing that waits for the device can block it.
+//! every stream, and its own stream does nothing meanwhile. Here each round has a ticket. The stream writes it to
+//! pinned memory when the host may begin that round, goes on with others, and waits for the thread to write it
+//! back only when it needs the result. That thread makes no driver call, so nothing that waits for the device can block it.
 #![allow(unsafe_code)]
 
 use std::{
     collections::VecDeque,
-    hint, slice,
+    slice,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicU32, Ordering},
+        atomic::{AtomicU32, AtomicUsize, Ordering},
     },
     thread,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use cuda_sys::{CUstream, CUstreamWaitValue_flags, Driver};
@@ -30,13 +31,64 @@ use crate::{
         sync::lock,
         trace,
     },
+    bytes::span::Span,
     cleanup,
     context::{Block, Context},
-    effects::{HostEffects, callback::Callback},
+    effects::{HostEffects, access::Access},
+    ownership::owner::Owner,
 };
 
-/// How long the thread spins for a ticket before it begins to sleep. A round of copies takes less.
-const SPIN: Duration = Duration::from_millis(1);
+/// How the host and the device share some work.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct Rounds {
+    /// How many there are, at least one.
+    pub count: usize,
+    /// A round begins once the one that is this far before it has ended.
+    pub depth: usize,
+    /// Whether the host's part of a round comes before the device's.
+    pub is_host_first: bool,
+    /// The driver calls of all the device's parts. With two for each round they must fit a stream.
+    pub calls: usize,
+}
+
+/// What the host's part knows of the stream, and tells it.
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct Tickets<'a> {
+    words: &'a [AtomicU32; 2],
+    /// The one before the first round's.
+    base: u32,
+    count: usize,
+}
+
+impl Tickets<'_> {
+    /// How many rounds the host may have begun.
+    pub fn released(&self) -> usize {
+        let released = self.words[0].load(Ordering::Acquire).wrapping_sub(self.base).cast_signed();
+        usize::try_from(released).unwrap_or(0).min(self.count)
+    }
+
+    /// Says that the host has done this many rounds, which is no fewer than it has said before. The stream
+    /// hears of the last one only when the host's part has returned and been dropped.
+    pub fn finish(&self, rounds: usize) {
+        self.write_back(rounds.min(self.count.saturating_sub(1)));
+    }
+
+    fn write_back(&self, rounds: usize) {
+        self.words[1].store(self.base.wrapping_add(rounds as u32), Ordering::Release);
+    }
+}
+
+type HostPart = Box<dyn FnMut(&Tickets<'_>) -> usize + Send>;
+
+struct Job {
+    base: u32,
+    /// How many rounds the stream releases. That is fewer than planned if it could not be given them all.
+    count: AtomicUsize,
+    /// Without one, rounds count as done when they are released.
+    on_host: Mutex<Option<HostPart>>,
+}
 
 /// Those that have a thread.
 static SERVED: Mutex<Vec<Arc<Relay>>> = Mutex::new(Vec::new());
@@ -50,13 +102,13 @@ fn unblock_relayed_streams() {
 
 #[derive(Default)]
 struct Jobs {
-    waiting: VecDeque<(u32, Callback)>,
+    waiting: VecDeque<Arc<Job>>,
     last_ticket: u32,
     has_thread: bool,
 }
 
 pub(super) struct Relay {
-    /// The last ticket that the stream has reached, and the last whose callback has run.
+    /// The last ticket that the stream has released, and the last that the host has finished.
     words: Block,
     jobs: Mutex<Jobs>,
     context: Context,
@@ -82,31 +134,42 @@ impl Relay {
         unsafe { &*self.words.start().cast() }
     }
 
-    /// Runs the first job if the stream has reached it. Returns whether it did, or `None` at the end.
-    fn step(&self) -> Option<bool> {
-        let ([reached, finished], mut jobs) = (self.words(), lock(&self.jobs));
-        let first = jobs.waiting.front().filter(|_| self.context.health().is_ok());
-        let Some(&(ticket, _)) = first else {
+    /// Works on the first job, of which `done` rounds are done, if the stream has released more. Returns whether
+    /// it had, or `None` at the end.
+    fn step(&self, done: &mut usize) -> Option<bool> {
+        let mut jobs = lock(&self.jobs);
+        let Some(job) = jobs.waiting.front().filter(|_| self.context.health().is_ok()).cloned()
+        else {
             jobs.has_thread = false;
             return None;
         };
-        if reached.load(Ordering::Acquire).wrapping_sub(ticket).cast_signed() < 0 {
+        drop(jobs);
+        let mut on_host = lock(&job.on_host);
+        let count = job.count.load(Ordering::Relaxed);
+        let tickets = Tickets { words: self.words(), base: job.base, count };
+        let released = tickets.released();
+        if released == *done && *done < count {
             return Some(false);
         }
-        let job = jobs.waiting.pop_front();
-        drop(jobs);
-        job.into_iter().for_each(|(_, callback)| callback.run());
-        finished.store(ticket, Ordering::Release);
+        *done = on_host.as_mut().map_or(released, |on_host| on_host(&tickets));
+        if *done < count {
+            tickets.write_back(*done);
+        } else {
+            // So a wait for the stream finds nothing held here.
+            (*on_host, *done) = (None, 0);
+            lock(&self.jobs).waiting.pop_front();
+            tickets.write_back(count);
+        }
         Some(true)
     }
 
     fn serve(self: Arc<Self>) {
-        let mut since = Instant::now();
-        while let Some(has_run) = cleanup::unless_exiting(|| self.step()).flatten() {
-            match since.elapsed() {
-                _ if has_run => since = Instant::now(),
-                waited if waited < SPIN => hint::spin_loop(),
-                waited => thread::sleep(pause_after(waited)),
+        let (mut since, mut done) = (Instant::now(), 0);
+        while let Some(has_run) = cleanup::unless_exiting(|| self.step(&mut done)).flatten() {
+            if has_run {
+                since = Instant::now();
+            } else {
+                thread::sleep(pause_after(since.elapsed()));
             }
         }
         cleanup::unless_exiting(|| {
@@ -115,8 +178,7 @@ impl Relay {
         });
     }
 
-    /// Returns the job's ticket.
-    fn list(self: &Arc<Self>, callback: &Callback) -> Result<u32> {
+    fn list(self: &Arc<Self>, count: usize, on_host: HostPart) -> Result<Arc<Job>> {
         let mut jobs = lock(&self.jobs);
         if !jobs.has_thread {
             let relay = self.clone();
@@ -128,54 +190,101 @@ impl Relay {
             lock(&SERVED).push(self.clone());
             jobs.has_thread = true;
         }
-        let ticket = jobs.last_ticket.wrapping_add(1);
-        jobs.last_ticket = ticket;
-        jobs.waiting.push_back((ticket, callback.clone()));
-        Ok(ticket)
+        let (base, on_host) = (jobs.last_ticket, Mutex::new(Some(on_host)));
+        let job = Arc::new(Job { base, count: count.into(), on_host });
+        jobs.last_ticket = base.wrapping_add(count as u32);
+        jobs.waiting.push_back(job.clone());
+        Ok(job)
     }
 
+    /// If this fails, the host's part has ended, and the stream can run what it has been given.
+    ///
     /// # Safety
     /// `stream` is this relay's, and is locked.
     unsafe fn enqueue(
-        self: &Arc<Self>,
-        driver: &Driver,
-        stream: CUstream,
-        callback: &Callback,
-    ) -> Result<()> {
-        // The job is listed first, because a debugging tool may make the calls below wait.
-        let ticket = cleanup::unless_exiting(|| self.list(callback))
-            .unwrap_or_else(|| Err(Error::new(ErrorKind::System, "the process is exiting")))?;
-        let [reached, finished] = self.words().each_ref().map(|word| word.as_ptr().addr() as u64);
-        let at_least = CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ.0;
-        // SAFETY: the caller's promise, and the stream's queue holds the words until it is destroyed.
-        let queued = unsafe {
-            (driver.cuStreamWriteValue32(stream, reached, ticket, 0))
-                .and_then(|()| driver.cuStreamWaitValue32(stream, finished, ticket, at_least))
+        &self,
+        (driver, stream): (&Driver, CUstream),
+        job: &Job,
+        Rounds { count, depth, is_host_first, .. }: Rounds,
+        mut on_device: impl FnMut(usize) -> Result<(), cuda_sys::Error>,
+    ) -> Result<(), cuda_sys::Error> {
+        let words = self.words().each_ref().map(|word| word.as_ptr().addr() as u64);
+        let (ticket, mut released) = (|rounds: usize| job.base.wrapping_add(rounds as u32), 0);
+        let mut release = |rounds| {
+            if rounds > released {
+                // SAFETY: the caller's promise, and the stream's queue holds the words until it is destroyed.
+                unsafe { driver.cuStreamWriteValue32(stream, words[0], ticket(rounds), 0) }?;
+                released = rounds;
+            }
+            Ok(())
         };
-        Ok(queued.inspect_err(|_| lock(&self.jobs).waiting.retain(|job| job.0 != ticket))?)
+        let await_host = |rounds| match rounds {
+            0 => Ok(()),
+            // SAFETY: as above.
+            _ => unsafe {
+                let at_least = CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ.0;
+                driver.cuStreamWaitValue32(stream, words[1], ticket(rounds), at_least)
+            },
+        };
+        let queued = (0..count).try_for_each(|round| {
+            if is_host_first {
+                release(count.min(round + depth))?;
+                await_host(round + 1)?;
+                return on_device(round);
+            }
+            await_host((round + 1).saturating_sub(depth))?;
+            on_device(round)?;
+            release(round + 1)
+        });
+        queued.and_then(|()| await_host(if is_host_first { 0 } else { count })).inspect_err(|_| {
+            let mut on_host = lock(&job.on_host);
+            *on_host = None;
+            job.count.store(released, Ordering::Relaxed);
+        })
     }
 }
 
 impl Stream {
-    /// Queues `callback`, which waits for no other stream's callbacks. A capturing stream refuses it.
+    /// Queues work of the host and the device as one submission. A capturing stream refuses it.
+    ///
+    /// `on_device` queues the device's part of a round. `on_host` is called whenever rounds have been released that
+    /// it has not done. It does at least those, and returns how many are done in all. It must not panic, call the
+    /// driver or wait long for the stream.
     ///
     /// # Safety
-    /// It holds all that it uses. If this fails it may have run all the same, so it must then do no harm.
+    /// As for [`submit_declared`](Self::submit_declared), of both parts, and `on_host` also holds what it uses. If this
+    /// fails, any of the device's parts may run, with or without the host's.
     #[doc(hidden)]
-    pub unsafe fn relay(&self, callback: &Callback) -> Result<()> {
+    pub unsafe fn relay(
+        &self,
+        rounds: Rounds,
+        operands: Vec<(Owner, Option<Span>)>,
+        accesses: Vec<Access>,
+        on_host: impl FnMut(&Tickets<'_>) -> usize + Send + 'static,
+        mut on_device: impl FnMut(&Driver, CUstream, usize) -> Result<(), cuda_sys::Error>,
+    ) -> Result<()> {
         let relay = match self.0.relay.get() {
             Some(relay) => relay,
             None => Relay::new(self.context()).map(|relay| self.0.relay.get_or_init(|| relay))?,
         };
-        let effects = HostEffects::of_callback(callback, None);
+        let (effects, mut queued) = (HostEffects::of_accesses(accesses, None), Ok(()));
         let submission = Submission {
-            load: Load::Calls(2),
+            load: Load::Calls((rounds.calls + 2 * rounds.count) as u64),
             effects: slice::from_ref(&effects),
-            ..Submission::of_nothing(InCapture::Refuse("its graph would not run the callback"))
+            ..Submission::of_nothing(InCapture::Refuse("its graph would not run the host's part"))
         };
-        // SAFETY: `submit_as` runs this with the stream locked.
-        let enqueue = |driver: &Driver, raw| unsafe { relay.enqueue(driver, raw, callback) };
+        let enqueue = |driver: &Driver, raw| {
+            // The job is listed first, because a debugging tool may make the driver's calls wait.
+            let job = cleanup::unless_exiting(|| relay.list(rounds.count, Box::new(on_host)))
+                .unwrap_or_else(|| Err(Error::new(ErrorKind::System, "the process is exiting")))?;
+            let on_device = |round| on_device(driver, raw, round);
+            // SAFETY: `submit_as` runs this with the stream locked.
+            queued = unsafe { relay.enqueue((driver, raw), &job, rounds, on_device) };
+            // Even after a failure some of it may be queued, so the stream must hold the operands.
+            Ok(())
+        };
         // SAFETY: the caller's promise.
-        unsafe { self.submit_as(submission, [], enqueue) }.map(drop)
+        unsafe { self.submit_as(submission, operands, enqueue) }?;
+        queued.map_err(Error::from).inspect_err(|error| self.context().note_fault(error))
     }
 }

@@ -34,6 +34,7 @@ static unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
 
 CUDA_SIM_KERNEL(cuda_graph_fill)
 CUDA_SIM_KERNEL(cuda_graph_copy)
+CUDA_SIM_KERNEL(cuda_graph_copy_blocks)
 CUDA_SIM_KERNEL(cuda_graph_move)
 CUDA_SIM_KERNEL(cuda_graph_transpose)
 CUDA_SIM_KERNEL(cuda_graph_transpose_wide)

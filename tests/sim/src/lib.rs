@@ -63,6 +63,8 @@ pub struct Options {
     pub version: Version,
     /// How many devices there are: 1 by default.
     pub devices: u8,
+    /// Whether they can reach each other's memory, as they can by default.
+    pub peers: bool,
     /// The major and minor compute capability that each reports: 9.0 by default. A module must be
     /// built for it.
     pub compute_capability: (u8, u8),
@@ -86,6 +88,7 @@ impl Default for Options {
         Self {
             version: Version::new(13, 0),
             devices: 1,
+            peers: true,
             compute_capability: (9, 0),
             device_memory: 1 << 30,
             concurrent_managed_access: true,
@@ -132,6 +135,7 @@ impl Sim {
                 sim,
                 cuda_graph_fill,
                 cuda_graph_copy,
+                cuda_graph_copy_blocks,
                 cuda_graph_move,
                 cuda_graph_transpose,
                 cuda_graph_transpose_wide,

@@ -129,6 +129,8 @@ pub(crate) struct Backlog {
 #[derive(Default)]
 pub(crate) struct Pool {
     pub(crate) reserved: usize,
+    /// The other devices that can reach it.
+    pub(crate) open_to: std::collections::BTreeSet<usize>,
 }
 
 pub(crate) struct Stream {

@@ -40,13 +40,23 @@ pub(crate) struct Device {
     /// The work of its blocking streams, and of its default stream, up to when each last had no backlog.
     pub(crate) blocking_work: Clock,
     pub(crate) default_work: Clock,
+    /// The contexts that it has been given access to.
+    pub(crate) peers: std::collections::BTreeSet<usize>,
 }
 
 impl Device {
     pub(crate) fn new(ordinal: usize, retains: usize) -> Self {
-        let (context, blocking_work, default_work) =
-            (Id::new(), Clock::default(), Clock::default());
-        Self { context, ordinal, retains, fault: None, running: 0, blocking_work, default_work }
+        let (context, (blocking_work, default_work, peers)) = (Id::new(), Default::default());
+        Self {
+            context,
+            ordinal,
+            retains,
+            fault: None,
+            running: 0,
+            blocking_work,
+            default_work,
+            peers,
+        }
     }
 }
 

@@ -4,7 +4,7 @@
 use std::any::type_name;
 
 use bytemuck::Pod;
-use cuda_handles::{Custody, DeviceMemory, Error, ErrorKind, Result, sys::CUdeviceptr};
+use cuda_handles::{Custody, DeviceMemory, Result, sys::CUdeviceptr};
 
 use super::{Buffer, byte_len};
 use crate::{base::error::invalid, device::context::Context};
@@ -66,32 +66,5 @@ impl<T: Pod> DeviceBuffer<T> {
                 Err(error)
             }
         }
-    }
-
-    /// Downloads the elements, once the queued work that writes them has finished, on whichever stream. If
-    /// the buffer is another library's, or its [address](Self::address) has been taken, that includes all the
-    /// work on the streams that another library can know.
-    ///
-    /// # Errors
-    /// A device fault, or a failure of a host callback before that work that no wait has reported yet.
-    pub fn to_vec(&self) -> Result<Vec<T>> {
-        self.download(DeviceMemory::copy_to)
-    }
-
-    /// Downloads what the elements are now, and waits for no queued work. This is for watching a running
-    /// kernel or loop, so an element of more than one word can be torn.
-    pub fn peek(&self) -> Result<Vec<T>> {
-        self.download(DeviceMemory::peek)
-    }
-
-    fn download(&self, copy: fn(&DeviceMemory, usize, &mut [u8]) -> Result<()>) -> Result<Vec<T>> {
-        let mut elements = Vec::new();
-        elements.try_reserve_exact(self.len()).map_err(|error| {
-            Error::new(ErrorKind::OutOfMemory, error.to_string())
-                .reporting(format_args!("download {} bytes", self.bytes.len()))
-        })?;
-        elements.resize(self.len(), T::zeroed());
-        copy(&self.memory, self.bytes.start, bytemuck::cast_slice_mut(&mut elements))?;
-        Ok(elements)
     }
 }

@@ -1,4 +1,5 @@
 //! The kinds of memory that a buffer can be in.
+#![allow(unsafe_code)]
 
 use std::{any::Any, sync::Arc};
 
@@ -19,6 +20,10 @@ pub trait Allocate: Memory {
     fn zeroed(context: &Context, len: usize) -> Result<Self>;
     #[doc(hidden)]
     fn from_bytes(context: &Context, bytes: &[u8]) -> Result<Self>;
+    /// # Safety
+    /// Each byte is written before anything reads it.
+    #[doc(hidden)]
+    unsafe fn uninit(context: &Context, len: usize) -> Result<Self>;
 }
 
 /// The memory of a [`GraphBuffer`](crate::GraphBuffer).
@@ -93,6 +98,11 @@ macro_rules! allocatable {
 
             fn from_bytes(context: &Context, bytes: &[u8]) -> Result<Self> {
                 $memory::from_bytes(context, bytes)
+            }
+
+            unsafe fn uninit(context: &Context, len: usize) -> Result<Self> {
+                // SAFETY: the caller's promise.
+                unsafe { $memory::uninit(context, len) }
             }
         }
 

@@ -74,13 +74,6 @@ impl<T: Pod, M: Allocate> Buffer<T, M> {
     pub fn zeroed(context: &Context, len: usize) -> Result<Self> {
         Self::allocate(context, len, |bytes| M::zeroed(context.handle(), bytes))
     }
-
-    /// A copy of `elements`. The buffer is ready for any stream.
-    pub fn from_slice(context: &Context, elements: &[T]) -> Result<Self> {
-        Self::allocate(context, elements.len(), |_| {
-            M::from_bytes(context.handle(), bytemuck::cast_slice(elements))
-        })
-    }
 }
 
 impl<T: Pod, M: Memory> Buffer<T, M> {

@@ -1,8 +1,8 @@
 //! A source and a destination that fit each other.
 
-use cuda_handles::{AccessMode, HostAccess, Result};
+use cuda_handles::{AccessMode, Error, ErrorKind, HostAccess, Result};
 
-use super::{End, IntoView, Source, Store};
+use super::{End, IntoView, Mapped, Source, Store};
 use crate::{
     base::error::{invalid, overlapping},
     device::context::Context,
@@ -15,7 +15,7 @@ use crate::{
 
 /// Its ends have lost their lifetimes, so it must not outlast the operands that it was made of.
 pub(crate) struct Pair {
-    /// The destination does not overlap itself, and both are of one context, if of any.
+    /// The destination does not overlap itself, and both are of one context, if of any, or are [peers](Self::peers).
     pub(crate) ends: [End; 2],
     pub(crate) overflow: Option<F8Overflow>,
     pub(crate) walk: Walk,
@@ -54,7 +54,11 @@ impl Pair {
             _ => {}
         }
         if let Some((from, to)) = from.store.mapped().zip(to.store.mapped()) {
-            from.context.handle().expect_same(to.context.handle().id(), "the destination")?;
+            let [ours, theirs] = [from, to].map(|side| side.context.handle());
+            let is_on_device = |side: &Mapped| side.memory.pinned().is_none();
+            if !(is_on_device(from) && is_on_device(to) && ours.driver() == theirs.driver()) {
+                ours.expect_same(theirs.id(), "the destination")?;
+            }
         }
         if to.layout.strides[..] != [1] {
             to.layout.expect_distinct().map_err(|e| invalid(format!("the destination {e}")))?;
@@ -67,6 +71,24 @@ impl Pair {
     #[inline]
     pub(crate) fn context(&self) -> Option<&Context> {
         self.ends.iter().find_map(|end| Some(&end.store.mapped()?.context))
+    }
+
+    /// Both sides, if they are the device memory of two contexts.
+    #[inline]
+    pub(crate) fn peers(&self) -> Option<[&Mapped; 2]> {
+        let (from, to) =
+            (self.ends[SOURCE].store.mapped()?, self.ends[DESTINATION].store.mapped()?);
+        (from.context.handle() != to.context.handle()).then_some([from, to])
+    }
+
+    /// For all but a copy that runs now, by itself.
+    pub(crate) fn expect_one_context(&self) -> Result<()> {
+        if self.peers().is_none() {
+            return Ok(());
+        }
+        let cause = "the source and the destination belong to different contexts";
+        Err(Error::new(ErrorKind::WrongContext, cause)
+            .advising("copy between two with `copy`, outside a capture"))
     }
 
     #[inline]

@@ -124,11 +124,9 @@ impl Loan {
     }
 
     /// Runs `work`, which may use the elements, unless the caller has kept them.
-    pub(crate) fn using(&self, work: impl FnOnce()) {
+    pub(crate) fn using<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
         let is_revoked = self.is_revoked.read().unwrap_or_else(PoisonError::into_inner);
-        if !*is_revoked {
-            work();
-        }
+        (!*is_revoked).then(work)
     }
 }
 

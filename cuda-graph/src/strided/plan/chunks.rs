@@ -11,6 +11,11 @@ const LEAST_BYTES: usize = 256 << 10;
 /// A smaller copy is cut into this many pieces, so that it still has all the threads.
 const PIECES: usize = 14;
 
+/// How much a piece takes of a slot, where pieces of `total` bytes run together.
+pub(crate) fn chunk_bytes(total: usize) -> usize {
+    total.div_ceil(PIECES).clamp(LEAST_BYTES, SLOT_BYTES)
+}
+
 /// Each piece is a box of the walk that follows the host side's memory, so the host reads or writes in
 /// order, and the device does any transposing.
 pub(crate) struct Chunks {

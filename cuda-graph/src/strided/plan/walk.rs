@@ -123,6 +123,12 @@ impl Walk {
         self.conversion.is_none() && self.runs().1.is_empty()
     }
 
+    /// Whether it is one run that is too short to be worth a driver call of its own.
+    #[inline]
+    pub(crate) fn is_block(&self) -> bool {
+        self.is_linear() && self.bytes(SOURCE) <= 128 << 10
+    }
+
     /// The bytes that one side covers of the memory at `base`.
     pub(crate) fn footprint(&self, side: Side, base: u64) -> Result<Footprint> {
         let backwards = self.dims.iter().filter(|dim| dim.strides[side] < 0);

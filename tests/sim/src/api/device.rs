@@ -15,7 +15,7 @@ use crate::{
     state::{Device, State},
 };
 
-fn index(call: &mut Call<'_>, device: CUdevice) -> Outcome<usize> {
+pub(super) fn index(call: &mut Call<'_>, device: CUdevice) -> Outcome<usize> {
     let index =
         usize::try_from(device).ok().filter(|&index| index < call.shared.options.devices.into());
     index.ok_or(Failure::Code(CUresult::CUDA_ERROR_INVALID_DEVICE))
@@ -154,7 +154,7 @@ pub(crate) fn cuCtxCreate(
     Ok(())
 }
 
-fn live(state: &State, context: CUcontext) -> Outcome<usize> {
+pub(super) fn live(state: &State, context: CUcontext) -> Outcome<usize> {
     let index = state.devices.iter().position(|d| d.context == Id::from(context) && d.retains > 0);
     index.ok_or(Failure::Misuse("the context was released or never existed".into()))
 }

@@ -71,7 +71,7 @@ pub(crate) unsafe fn cuMemPoolGetAttribute(
 pub(crate) fn cuMemPoolTrimTo(call: &mut Call<'_>, pool: CUmemoryPool, keep: usize) -> Outcome {
     let state = call.state();
     let used = state.heap.device_bytes(state.pools.device_of(pool)?);
-    let Pool { reserved } = state.pools.get(pool)?;
+    let Pool { reserved, .. } = state.pools.get(pool)?;
     *reserved = keep.min(*reserved).max(used);
     Ok(())
 }
@@ -100,7 +100,7 @@ pub(crate) fn cuMemAllocFromPoolAsync(
         return Err(OUT_OF_MEMORY);
     }
     let address = state.heap.allocate(Place::Pool, device, len).ok_or(OUT_OF_MEMORY)?;
-    let Pool { reserved } = state.pools.get(pool)?;
+    let Pool { reserved, .. } = state.pools.get(pool)?;
     *reserved = state.heap.device_bytes(device).max(*reserved);
     out.set(address)
 }

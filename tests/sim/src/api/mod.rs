@@ -12,6 +12,7 @@ mod mapping;
 mod memory;
 mod module;
 mod node;
+mod peer;
 mod record;
 mod stream;
 mod tensor_map;
@@ -20,7 +21,7 @@ mod user_object;
 
 pub(crate) use self::{
     capture::*, conditional::*, copy::*, device::*, exec::*, graph::*, mapping::*, memory::*,
-    module::*, node::*, stream::*, tensor_map::*, update::*, user_object::*,
+    module::*, node::*, peer::*, stream::*, tensor_map::*, update::*, user_object::*,
 };
 use crate::objects::{INVALID_VALUE, Outcome};
 

@@ -31,9 +31,14 @@ fn freed(address: u64) -> Failure {
 }
 
 pub(super) fn span(call: &mut Call<'_>, address: u64, len: usize) -> Outcome<Span> {
+    let span = span_of_any_context(call, address, len)?;
+    call.expect_current(span.allocation.device).map(|()| span)
+}
+
+pub(super) fn span_of_any_context(call: &mut Call<'_>, address: u64, len: usize) -> Outcome<Span> {
     match call.state().heap.find(address, len) {
         Ok(_) if len == 0 => Err(INVALID_VALUE),
-        Ok(span) => call.expect_current(span.allocation.device).map(|()| span),
+        Ok(span) => Ok(span),
         Err(Miss::Freed) => Err(freed(address)),
         Err(Miss::Outside) => Err(INVALID_VALUE),
     }

@@ -79,6 +79,19 @@ entries! {
         cuStreamWaitValue32 as PFN_cuStreamWaitValue32_v11070(
             a: CUstream, b: CUdeviceptr, c: cuuint32_t, d: c_uint
         );
+        cuDeviceCanAccessPeer as PFN_cuDeviceCanAccessPeer_v4000(
+            a: *mut c_int, b: CUdevice, c: CUdevice
+        );
+        cuCtxEnablePeerAccess as PFN_cuCtxEnablePeerAccess_v4000(a: CUcontext, b: c_uint);
+        cuMemPoolGetAccess as PFN_cuMemPoolGetAccess_v11020(
+            a: *mut CUmemAccess_flags, b: CUmemoryPool, c: *mut CUmemLocation
+        );
+        cuMemPoolSetAccess as PFN_cuMemPoolSetAccess_v11020(
+            a: CUmemoryPool, b: *const CUmemAccessDesc, c: usize
+        );
+        cuMemcpyPeerAsync as PFN_cuMemcpyPeerAsync_v4000(
+            a: CUdeviceptr, b: CUcontext, c: CUdeviceptr, d: CUcontext, e: usize, f: CUstream
+        );
         cuMemGetInfo as PFN_cuMemGetInfo_v3020(a: *mut usize, b: *mut usize);
         cuMemPoolGetAttribute as PFN_cuMemPoolGetAttribute_v11020(
             a: CUmemoryPool, b: CUmemPool_attribute, c: *mut c_void

@@ -33,10 +33,26 @@ fn unreadable(error: io::Error) -> Error {
     Error::new(ErrorKind::File, error.to_string())
 }
 
+/// The threads keep the disk busy with reads of their own. The system's guesses only get in their way, and read what
+/// a load of some tensors does not need.
+fn ask_for_no_read_ahead(_file: &File) {
+    // SAFETY: the descriptor is open. The advice may be refused.
+    #[cfg(target_os = "linux")]
+    let _ = unsafe {
+        libc::posix_fadvise(std::os::fd::AsRawFd::as_raw_fd(_file), 0, 0, libc::POSIX_FADV_RANDOM)
+    };
+}
+
 #[cfg_attr(not(feature = "safetensors"), expect(dead_code))]
 impl SourceFile {
     pub(crate) fn open(path: &Path) -> Result<Self> {
+        // Opening a pipe would wait for a writer.
+        if !path.metadata().map_err(unreadable)?.is_file() {
+            return Err(Error::new(ErrorKind::File, "it is not a regular file")
+                .advising("save its contents to one, which can be read at any offset"));
+        }
         let file = File::open(path).map_err(unreadable)?;
+        ask_for_no_read_ahead(&file);
         let stamp = Stamp::settled(&file).map_err(unreadable)?;
         Ok(Self { file, path: std::path::absolute(path).map_err(unreadable)?, stamp })
     }

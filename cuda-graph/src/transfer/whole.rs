@@ -1,0 +1,95 @@
+//! Whole buffers from slices and into `Vec`s.
+#![allow(unsafe_code)]
+
+use bytemuck::Pod;
+use cuda_handles::{DeviceMemory, Error, ErrorKind, Result};
+
+use super::{
+    pipeline::{self, Lane},
+    task::Task,
+};
+use crate::{
+    device::context::Context,
+    memory::{
+        buffer::{Allocate, Buffer, DeviceBuffer},
+        view::{IntoView, Pair},
+    },
+    strided::{
+        host,
+        plan::{DESTINATION, SOURCE},
+    },
+};
+
+/// From this size on, the ring's threads are faster than the one that the driver stages with.
+const LARGE_BYTES: usize = 1 << 20;
+
+impl<T: Pod, M: Allocate> Buffer<T, M> {
+    /// A copy of `elements`. The buffer is ready for any stream.
+    pub fn from_slice(context: &Context, elements: &[T]) -> Result<Self> {
+        if size_of_val(elements) < LARGE_BYTES {
+            return Self::allocate(context, elements.len(), |_| {
+                M::from_bytes(context.handle(), bytemuck::cast_slice(elements))
+            });
+        }
+        // SAFETY: the buffer is returned only if the copy below has written all of it.
+        let uninit = |bytes| unsafe { M::uninit(context.handle(), bytes) };
+        let buffer = Self::allocate(context, elements.len(), uninit)?;
+        let from = bytemuck::cast_slice::<T, u8>(elements).into_view()?.end;
+        let mut to = buffer.as_bytes().into_view()?.end;
+        let host = buffer.memory().device().map(|_| SOURCE);
+        if host.is_none() {
+            to.store = to.store.as_host();
+        }
+        let (pair, lane) = (Pair::new([from, to], None)?, Lane { context, stream: None });
+        // SAFETY: the source is borrowed. Nobody else has the new memory, so there is no work to follow.
+        unsafe { pipeline::run(&[Task::new(&pair, host, 1)], Some(lane), None) }
+            .map_err(|error| error.reporting("fill a new buffer"))?;
+        Ok(buffer)
+    }
+}
+
+impl<T: Pod> DeviceBuffer<T> {
+    /// Downloads the elements, once the queued work that writes them has finished, on whichever stream. If
+    /// the buffer is another library's, or its [address](Self::address) has been taken, that includes all the
+    /// work on the streams that another library can know.
+    ///
+    /// # Errors
+    /// A device fault, or a failure of a host callback before that work that no wait has reported yet.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        if self.bytes().len() < LARGE_BYTES {
+            return self.download(DeviceMemory::copy_to);
+        }
+        let mut elements = self.zeroed_vec()?;
+        let pair = Pair::of(&self.as_bytes(), bytemuck::cast_slice_mut::<T, u8>(&mut elements))?;
+        let (task, lane) = (
+            Task::new(&pair, Some(DESTINATION), 1),
+            Lane { context: self.context(), stream: None },
+        );
+        // SAFETY: nothing else uses the new `Vec` meanwhile, and the lane has caught up.
+        (lane.catch_up([&pair]).and_then(|()| unsafe { pipeline::run(&[task], Some(lane), None) }))
+            .map_err(|error| error.reporting("read device memory"))?;
+        Ok(elements)
+    }
+
+    /// Downloads what the elements are now, and waits for no queued work. This is for watching a running
+    /// kernel or loop, so an element of more than one word can be torn.
+    pub fn peek(&self) -> Result<Vec<T>> {
+        self.download(DeviceMemory::peek)
+    }
+
+    fn download(&self, copy: fn(&DeviceMemory, usize, &mut [u8]) -> Result<()>) -> Result<Vec<T>> {
+        let mut elements = self.zeroed_vec()?;
+        copy(self.memory(), self.bytes().start, bytemuck::cast_slice_mut(&mut elements))?;
+        Ok(elements)
+    }
+
+    /// A large one is untouched, so the threads that fill it share the faults of its pages.
+    fn zeroed_vec(&self) -> Result<Vec<T>> {
+        let mut elements = bytemuck::try_zeroed_vec(self.len()).map_err(|()| {
+            Error::new(ErrorKind::OutOfMemory, "the host has too little memory")
+                .reporting(format_args!("download {} bytes", self.bytes().len()))
+        })?;
+        host::prefer_huge_pages(bytemuck::cast_slice_mut(&mut elements));
+        Ok(elements)
+    }
+}
