@@ -47,7 +47,7 @@ pub use crate::{
         wants_gpu,
     },
     stress::{Length, Mix, Progress, stress},
-    tensor_files::TempFile,
+    tensor_files::{TempFile, TempFolder, TensorEntry, safetensors_bytes},
     topology::{Lanes, TOPOLOGIES, Topology},
     traces::Traces,
     traffic::{Traffic, TrafficLog},

@@ -79,6 +79,8 @@ mod sources;
 mod streams;
 mod stress;
 mod tensor_files;
+mod tensor_folders;
+mod tensor_slices;
 mod traces;
 mod transfer_nodes;
 mod transfers;

@@ -4,9 +4,9 @@ use std::{fs, io::Write};
 
 use cuda_graph::{
     DeviceBuffer, ErrorKind, Fill, Graph,
-    transfer::{ElementType, convert, copy, safetensors::TensorFile, view},
+    transfer::{ElementType, MAX_RANK, convert, copy, safetensors::TensorFile, view},
 };
-use cuda_suite::{TempFile, refused, run};
+use cuda_suite::{TempFile, TensorEntry, refused, run};
 
 #[test]
 fn every_type_has_its_name_in_a_file() {
@@ -60,7 +60,13 @@ fn a_truncated_or_malformed_file_is_refused_with_the_numbers() {
         (TempFile::with_header("{\"a\": ", &[]), "header is malformed"),
         (TempFile::with_header("[]", &[]), "header is malformed"),
         (file(r#""__metadata__": {"n": 1}"#, 0), "`__metadata__` is malformed"),
-        (file(&entry("F17", "[2]", "[0, 8]"), 8), "unknown variant `F17`"),
+        (
+            TempFile::new(b"\x80\x02\0\0\0\0\0\0{\"a"),
+            "truncated to 3 of the 640 bytes of its header",
+        ),
+        (file(&entry("F17", "[2]", "[8, 0]"), 8), "8..0 run backwards"),
+        (file(&good.replace("\"F32\"", "32"), 8), "`dtype` is not a string"),
+        (file(&format!("{good}, {}", entry("F32", "[2]", "[8, 16]")), 16), "tensor `a` twice"),
         (file(&entry("F32", "[-2]", "[0, 8]"), 8), "entry `a` is malformed"),
         (file(&good, 7), "it ends at byte 8, and the file is truncated to 7"),
         (file(&good, 9), "its tensors take 8 bytes, and it has 9"),
@@ -82,18 +88,45 @@ fn a_truncated_or_malformed_file_is_refused_with_the_numbers() {
 }
 
 #[test]
-fn a_tensor_that_no_view_can_hold_is_refused_and_still_has_its_bytes() {
+fn a_tensor_that_no_view_can_hold_loads_as_its_bytes() {
     run(|t| {
-        let file = TempFile::with_tensors(&[
-            ("packed", "F4", &[4], &[1, 2]),
-            ("tall", "U8", &[1; 9], &[3]),
-        ]);
-        let (file, mut bytes) = (TensorFile::open(&file)?, [0; 2]);
-        refused(file.load(&t.context), ErrorKind::Unsupported, &["`packed`", "F4, of 4 bits"]);
-        refused(file.tensor("tall")?.view(), ErrorKind::InvalidArgument, &["`tall`", "9 axes"]);
-        refused(file.tensor("none"), ErrorKind::NotFound, &["`none`"]);
-        copy(file.tensor("packed")?.bytes(), &mut bytes, None)?;
-        assert_eq!(bytes, [1, 2]);
+        let mut tall = [1; MAX_RANK + 1];
+        tall[1] = 3;
+        let data = Vec::from_iter(1..=16);
+        // Each with the shape of its bytes.
+        let tensors: [(TensorEntry, &[usize]); 10] = [
+            (("packed", "F4", &[2, 4], &data[..4]), &[2, 2]),
+            (("ragged", "F4", &[2, 3], &data[..3]), &[3]),
+            (("six", "F6_E2M3", &[2, 4], &data[..6]), &[2, 3]),
+            (("scales", "F8_E8M0", &[3, 2], &data[..6]), &[3, 2]),
+            (("complex", "C64", &[2, 1], &data), &[2, 8]),
+            (("scalar", "C64", &[], &data[..8]), &[8]),
+            (("empty", "F4", &[0, 8], &[]), &[0, 4]),
+            (("future", "Q3_K", &[4, 4], &data[..7]), &[7]),
+            (("tall", "F16", &tall, &data[..6]), &[6]),
+            (("vast", "F32", &[0, usize::MAX, usize::MAX], &[]), &[0]),
+        ];
+        let file = TensorFile::open(TempFile::with_tensors(&tensors.map(|(entry, _)| entry)))?;
+        let loaded = file.load(&t.context)?;
+        for ((name, type_name, shape, bytes), arrived) in tensors {
+            let tensor = file.tensor(name)?;
+            assert_eq!((&tensor.type_name()[..], tensor.shape()), (type_name, shape));
+            assert_eq!(loaded[name].shape(), arrived);
+            assert_eq!(loaded[name].clone().typed::<u8>()?.to_buffer()?.to_vec()?, bytes);
+        }
+        let view = |name| file.tensor(name)?.view();
+        refused(
+            view("packed"),
+            ErrorKind::Unsupported,
+            &["`packed`", "F4, of 4 bits", "its bytes"],
+        );
+        refused(view("future"), ErrorKind::Unsupported, &["`future`", "Q3_K is none"]);
+        refused(
+            view("tall"),
+            ErrorKind::InvalidArgument,
+            &["`tall`", &format!("{} axes", tall.len())],
+        );
+        refused(view("none"), ErrorKind::NotFound, &["`none`"]);
         Ok(())
     });
 }
