@@ -16,6 +16,8 @@ mod scale;
 mod scene;
 mod simulator;
 mod sweep;
+#[cfg(target_os = "linux")]
+mod tensor_files;
 
 use cuda_graph::sys::{CUresult, CUstream_flags};
 use cuda_sim::{Hold, Sim};

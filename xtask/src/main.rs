@@ -6,6 +6,7 @@ mod bundle;
 mod candle;
 mod chart;
 mod kernels;
+mod models;
 mod package;
 mod python;
 mod test;
@@ -29,7 +30,9 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   bundle --candle DIR      the same for cuda-graph-candle: its GPU tests, benchmarks and example
   candle COMMAND [ARGS]    cargo in cuda-graph-candle, which builds `--features cuda` without a
                            GPU or a toolkit (needs pip)
-  check-python             ruff and mypy on the PyTorch baseline (needs pip)
+  check-models             load real models on the simulator, and compare them with what Python
+                           reads (needs pip and the Hugging Face hub)
+  check-python             ruff and mypy on the Python files (needs pip)
   bindgen [--check]        regenerate cuda-sys's bindings (needs pip and libclang)
   chart [--check]          redraw the chart of docs/performance.md from its tables
   kernels [--check]        recompile the committed GPU code (needs pip)
@@ -41,6 +44,7 @@ fn run(args: &[&str]) -> Result<()> {
         ["test-gpu", rest @ ..] => test::on_gpu(rest),
         ["bench", rest @ ..] => bench::run(rest),
         ["check-package"] => package::run(),
+        ["check-models"] => models::check(),
         ["check-python"] => python::check(),
         ["candle", command, rest @ ..] => candle::run(command, rest),
         ["bundle", "--candle", dir] => bundle::candle(Path::new(dir)),

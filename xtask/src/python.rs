@@ -1,10 +1,10 @@
-//! `cargo xtask check-python`: formats, lints and types the PyTorch baseline.
+//! `cargo xtask check-python`: formats, lints and types the Python files.
 
 use std::process::Command;
 
 use anyhow::Result;
 
-use crate::{candle, wheel, workspace};
+use crate::{candle, models, wheel, workspace};
 
 /// ruff and mypy, with what mypy needs.
 const TOOLS: [(&str, &str); 5] = [
@@ -17,19 +17,19 @@ const TOOLS: [(&str, &str); 5] = [
 
 pub fn check() -> Result<()> {
     let tools = wheel::fetch_together("ruff-0.14-mypy-1.18", &TOOLS)?;
-    let script = candle::folder().join("benches/decode/baseline.py");
+    let scripts = [candle::folder().join("benches/decode/baseline.py"), models::script()];
     for check in ["format --check", "check"] {
         let mut ruff = Command::new(tools.join("bin/ruff"));
         workspace::run(
-            ruff.args(check.split(' ')).args(["--no-cache", "--line-length=120"]).arg(&script),
+            ruff.args(check.split(' ')).args(["--no-cache", "--line-length=120"]).args(&scripts),
         )?;
     }
-    // PyTorch is not installed, so its types are not known.
+    // The packages that they import are not installed, so their types are not known.
     workspace::run(
         Command::new("python3")
             .env("PYTHONPATH", &tools)
             .args(["-m", "mypy", "--strict", "--ignore-missing-imports", "--cache-dir"])
             .arg(workspace::target().join("mypy"))
-            .arg(&script),
+            .args(&scripts),
     )
 }

@@ -1,4 +1,4 @@
-//! Fetches NVIDIA's headers and compilers, and Python's linters, from their wheels.
+//! Fetches NVIDIA's headers and compilers, and Python's linters and packages, from their wheels.
 
 use std::{fs, path::PathBuf, process::Command};
 
