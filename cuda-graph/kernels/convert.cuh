@@ -29,8 +29,8 @@ INLINE float to_odd_float(double value) {
     return __uint_as_float((__float_as_uint(nearest) - is_larger) | (is_larger || is_smaller));
 }
 
-template <class Word, class Real, u32 N>
-INLINE void write_integers(const Walk &walk, const Real (&values)[N], Word (&words)[N]) {
+template <class Word, class Real, u32 N, u32 AXES>
+INLINE void write_integers(const WalkOf<AXES> &walk, const Real (&values)[N], Word (&words)[N]) {
     if (walk.types[DESTINATION] == BOOL) {
         EACH(k, N) words[k] = values[k] != 0;
         return;
@@ -57,7 +57,8 @@ INLINE void write_narrow(const float (&values)[N], Word (&words)[N], bool satura
 
 // Each word comes with an element in its low bits and zeros above, and leaves with anything above.
 // A `Word` of four bytes serves the types of up to four, and N is even.
-template <class Word, u32 N> INLINE void convert(const Walk &walk, Word (&words)[N]) {
+template <class Word, u32 N, u32 AXES>
+INLINE void convert(const WalkOf<AXES> &walk, Word (&words)[N]) {
     constexpr bool IS_WIDE = sizeof(Word) == 8;
     const u32 from = walk.types[SOURCE], to = walk.types[DESTINATION];
     float values[N];

@@ -21,8 +21,9 @@ constexpr u32 THREADS = 1;
 
 #define INLINE static __device__ __forceinline__
 #define EACH(k, count) UNROLL for (u32 k = 0; k < (count); k++)
-#define KERNEL(name, registers) \
-    extern "C" __global__ void __maxnreg__(registers) name(const __grid_constant__ Walk walk)
+#define KERNEL_OF(Argument, name, registers) \
+    extern "C" __global__ void __maxnreg__(registers) name(const __grid_constant__ Argument walk)
+#define KERNEL(name, registers) KERNEL_OF(Walk, name, registers)
 
 constexpr u32 SOURCE = 0, DESTINATION = 1;
 
@@ -34,7 +35,7 @@ struct Axis {
     i64 strides[2];
 };
 
-struct Walk {
+template <u32 AXES> struct WalkOf {
     u64 starts[2];
     // Of elements, or of tiles.
     u64 count;
@@ -54,8 +55,13 @@ struct Walk {
     u32 tile_bits;
     u32 unused;
     // The fastest first.
-    Axis axes[9];
+    Axis axes[AXES];
 };
+
+// A launch copies its whole argument, so only `deep.cu` has room for all axes that a view can have.
+// An element's bytes can be one more.
+typedef WalkOf<9> Walk;
+typedef WalkOf<33> DeepWalk;
 
 template <class T, u32 N> struct alignas(sizeof(T) * N) Group {
     T at[N];
@@ -70,7 +76,8 @@ INLINE u64 peel(const Axis &axis, u64 &index) {
 }
 
 // Moves the addresses by the coordinates that each index has on the axes from `first` on.
-template <u32 N> INLINE void locate(const Walk &walk, u32 first, u64 (&index)[N], u64 (&at)[2][N]) {
+template <u32 N, u32 AXES>
+INLINE void locate(const WalkOf<AXES> &walk, u32 first, u64 (&index)[N], u64 (&at)[2][N]) {
     ROLLED for (u32 number = first; number < walk.rank; number++) {
         const Axis &axis = walk.axes[number];
         u64 coordinate[N];
@@ -85,7 +92,7 @@ template <u32 N> INLINE void locate(const Walk &walk, u32 first, u64 (&index)[N]
 
 // Gives `body` the addresses of N items at a time, and how many of them are real. The others repeat
 // the last item, so that all can be loaded at once.
-template <u32 N, class Body> INLINE void for_items(const Walk &walk, Body body) {
+template <u32 N, u32 AXES, class Body> INLINE void for_items(const WalkOf<AXES> &walk, Body body) {
     if (threadIdx.x >= THREADS) return;
     u64 first = u64(blockIdx.x) * N * THREADS + threadIdx.x;
     ROLLED for (; first < walk.count; first += u64(gridDim.x) * N * THREADS) {

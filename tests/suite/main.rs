@@ -25,6 +25,7 @@ mod contexts;
 mod conversions;
 mod copies;
 mod copy_cases;
+mod deep_views;
 mod default_stream;
 mod driver_facts;
 mod edge_model;

@@ -102,7 +102,7 @@ fn ndarrays_are_operands_as_they_are() -> Outcome {
     let mut flags = Array::from_elem((4, 6), false);
     copy(convert(&source), &mut flags, None)?;
     assert_eq!(flags, source.mapv(|value| value != 0.0));
-    refused(view(&ArrayD::<u8>::zeros(vec![1; 9])), InvalidArgument, &["9 axes", "limit is 8"]);
+    refused(view(&ArrayD::<u8>::zeros(vec![1; 33])), InvalidArgument, &["33 axes", "limit is 32"]);
     Ok(())
 }
 
@@ -131,14 +131,14 @@ fn what_is_out_of_bounds_or_overflows_is_refused_with_the_numbers() -> Outcome {
         (matrix().permute(&[1, 1]), "[1, 1] does not name each of 2 axes once"),
         (matrix().reshape(&[5, 2]), "[3, 4] has 12 elements, and [5, 2] has 10"),
         (matrix().reshape(&[max, 2]), "overflows"),
-        (matrix().reshape(&[1; 9]), "9 axes"),
+        (matrix().reshape(&[1; 33]), "33 axes"),
         (matrix().transpose().reshape(&[12]), "no strides give [12] of [4, 3]"),
         (matrix().broadcast(&[3, 8]), "[3, 4] does not broadcast to [3, 8]"),
         (matrix().broadcast(&[max / 8, 3, 4]), "overflows"),
         (matrix().flip(0)?.strided(0, &[1], &[1]), "is not contiguous"),
         (flat.clone().strided(1, &[3, 4], &[4, 1]), "elements 1 to 12, out of bounds of 12"),
         (flat.clone().strided(1, &[3], &[-1]), "elements -1 to 1"),
-        (flat.clone().strided(max, &[3; 8], &[isize::MIN; 8]), "out of bounds"),
+        (flat.clone().strided(max, &[3; 32], &[isize::MIN; 32]), "out of bounds"),
         (flat.clone().strided(0, &[3], &[1, 1]), "differ in rank"),
     ] {
         refused(outcome, InvalidArgument, &[cause]);

@@ -49,6 +49,7 @@ fn source(program: CopyKernel) -> (&'static str, [&'static str; 2]) {
         CopyKernel::ConvertGroups => source!("convert_groups", ".sm_89"),
         CopyKernel::ConvertElements => source!("convert_elements", ".sm_89"),
         CopyKernel::ConvertTiles => source!("convert_tiles", ".sm_89"),
+        CopyKernel::Deep => source!("deep", ""),
     }
 }
 

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use crate::base::error::invalid;
 
 /// The most axes that a view can have.
-pub const MAX_RANK: usize = 8;
+pub const MAX_RANK: usize = 32;
 
 type PerAxis<T> = SmallVec<[T; 4]>;
 
@@ -39,7 +39,10 @@ pub(crate) struct Layout {
 /// The bytes that a shape's elements take.
 pub(crate) fn byte_count(shape: &[usize], size: usize) -> Result<usize> {
     if shape.len() > MAX_RANK {
-        return Err(invalid(format!("it has {} axes, and the limit is {MAX_RANK}", shape.len())));
+        let cause = format!("it has {} axes, and the limit is {MAX_RANK}", shape.len());
+        return Err(
+            invalid(cause).advising("merge neighbouring axes, or leave out those of length 1")
+        );
     }
     let bytes = shape.iter().try_fold(size, |bytes, &len| bytes.checked_mul(len.max(1)));
     match bytes.filter(|&bytes| isize::try_from(bytes).is_ok()) {

@@ -27,6 +27,7 @@ static unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
 #include "convert_elements.cu"
 #include "convert_groups.cu"
 #include "convert_tiles.cu"
+#include "deep.cu"
 #include "flow.cu"
 #include "move.cu"
 #include "transpose.cu"
@@ -40,6 +41,7 @@ CUDA_SIM_KERNEL(cuda_graph_transpose_wide)
 CUDA_SIM_KERNEL(cuda_graph_convert_elements)
 CUDA_SIM_KERNEL(cuda_graph_convert_groups)
 CUDA_SIM_KERNEL(cuda_graph_convert_tiles)
+CUDA_SIM_KERNEL(cuda_graph_deep)
 CUDA_SIM_KERNEL(cuda_graph_set)
 CUDA_SIM_KERNEL(cuda_graph_steer_one)
 CUDA_SIM_KERNEL(cuda_graph_steer_many)

@@ -136,6 +136,7 @@ impl Sim {
                 cuda_graph_transpose,
                 cuda_graph_transpose_wide,
                 cuda_graph_convert_elements,
+                cuda_graph_deep,
                 cuda_graph_convert_groups,
                 cuda_graph_convert_tiles,
                 cuda_graph_set,

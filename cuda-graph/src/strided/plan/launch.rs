@@ -22,6 +22,10 @@ const FULL_BLOCKS: usize = 8192;
 /// A smaller matrix is transposed well enough by the cache.
 const LEAST_TILED: usize = 1024;
 
+/// The axes in the argument of [`CopyKernel::Deep`], where an element's bytes can be one, and in that of the others.
+const DEEP_AXES: usize = MAX_RANK + 1;
+const AXES: usize = 9;
+
 /// The transfer kernels. Each has the file of its name in `kernels/`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum CopyKernel {
@@ -31,16 +35,18 @@ pub(crate) enum CopyKernel {
     ConvertGroups,
     ConvertElements,
     ConvertTiles,
+    Deep,
 }
 
 impl CopyKernel {
-    pub(crate) const ALL: [Self; 6] = [
+    pub(crate) const ALL: [Self; 7] = [
         Self::Move,
         Self::Transpose,
         Self::TransposeWide,
         Self::ConvertGroups,
         Self::ConvertElements,
         Self::ConvertTiles,
+        Self::Deep,
     ];
 }
 
@@ -76,22 +82,24 @@ fn reciprocal(len: usize) -> [u64; 2] {
 
 impl Items {
     fn plain(program: CopyKernel, dims: &[Axis], sizes: [usize; 2]) -> Self {
+        let program = if dims.len() > AXES { CopyKernel::Deep } else { program };
         Self { program, axes: dims.iter().rev().copied().collect(), sizes, tiling: None, tail: 0 }
     }
 
-    /// Tiles with the binary logarithms `bits` of their lengths along `edges`.
+    /// Tiles with the binary logarithms `bits` of their lengths along `edges`, unless that takes too many axes.
     fn tiled(
         program: CopyKernel,
         mut rest: Dims,
         edges: [Axis; 2],
         bits: [u32; 2],
         sizes: [usize; 2],
-    ) -> Self {
+    ) -> Option<Self> {
         for axis in [1, 0] {
             let strides = edges[axis].strides.map(|stride| stride.wrapping_shl(bits[axis]));
             rest.push(Axis { len: edges[axis].len.div_ceil(1 << bits[axis]), strides });
         }
-        Self { tiling: Some((edges, bits[0])), ..Self::plain(program, &rest, sizes) }
+        let tiling = Some((edges, bits[0]));
+        (rest.len() <= AXES).then(|| Self { tiling, ..Self::plain(program, &rest, sizes) })
     }
 
     fn transposed(program: CopyKernel, dims: &[Axis], sizes: [usize; 2]) -> Option<Self> {
@@ -101,7 +109,7 @@ impl Items {
         let [first, second] = edges.map(|dim| dim.len.next_power_of_two().ilog2());
         let bits = first.min(TILE_BITS - second.min(TILE_BITS / 2));
         let is_large = edges[0].len * edges[1].len >= LEAST_TILED;
-        is_large.then(|| Self::tiled(program, rest, edges, [bits, TILE_BITS - bits], sizes))
+        is_large.then(|| Self::tiled(program, rest, edges, [bits, TILE_BITS - bits], sizes))?
     }
 
     fn grouped(walk: &Walk) -> Option<Self> {
@@ -113,16 +121,12 @@ impl Items {
         let edges = [row, rest.pop().unwrap_or(Axis::ONE)];
         let is_whole = run % GROUP == 0 && (rest.is_empty() || run * edges[1].len >= LEAST_TILED);
         let bits = row.len.next_power_of_two().ilog2().min(GROUP_TILE_BITS);
-        (fits(SOURCE) && fits(DESTINATION) && (is_whole || outer.is_empty())).then(|| Self {
-            tail: run % GROUP,
-            ..Self::tiled(
-                CopyKernel::ConvertGroups,
-                rest,
-                edges,
-                [bits, GROUP_TILE_BITS - bits],
-                sizes,
-            )
-        })
+        if !(fits(SOURCE) && fits(DESTINATION) && (is_whole || outer.is_empty())) {
+            return None;
+        }
+        let bits = [bits, GROUP_TILE_BITS - bits];
+        let tiles = Self::tiled(CopyKernel::ConvertGroups, rest, edges, bits, sizes)?;
+        Some(Self { tail: run % GROUP, ..tiles })
     }
 
     fn copying(walk: &Walk) -> Self {
@@ -183,7 +187,8 @@ impl KernelPlan {
         argument.extend([count, edges[0].len, edges[1].len].map(|len| len as u64));
         argument.extend(edges.iter().flat_map(|edge| edge.strides).map(|stride| stride as u64));
         argument.extend(bytemuck::cast::<_, [u64; 5]>(halves));
-        for axis in (0..=MAX_RANK).map(|number| axes.get(number).unwrap_or(&Axis::ONE)) {
+        let room = if program == CopyKernel::Deep { DEEP_AXES } else { AXES };
+        for axis in (0..room).map(|number| axes.get(number).unwrap_or(&Axis::ONE)) {
             argument.push(axis.len as u64);
             argument.extend(if axis.len > 1 { reciprocal(axis.len) } else { [0; 2] });
             argument.extend(axis.strides.map(|stride| stride as u64));
@@ -195,6 +200,18 @@ impl KernelPlan {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_walk_of_more_than_nine_axes_takes_the_long_argument() {
+        let plan = |rank: usize| {
+            let axis = |n: usize| Axis { len: 2, strides: [1 << n, 1 << (rank - 1 - n)] };
+            let plan =
+                KernelPlan::new(&Walk::new([0; 2], (0..rank).map(axis).collect(), 1, None), false);
+            (plan.program, size_of_val(&plan.argument[..]))
+        };
+        assert_eq!([2, 9].map(plan), [(CopyKernel::Move, 472); 2]);
+        assert_eq!([10, MAX_RANK].map(plan), [(CopyKernel::Deep, 1432); 2]);
+    }
 
     #[test]
     fn reciprocals_divide_every_index_of_63_bits() {
