@@ -61,7 +61,7 @@ pub use crate::{
         launches::{LaunchLog, Launches},
     },
     graph::{Attachment, Graph, GraphEditor, user_object::UserObject},
-    memory::{DeviceMemory, PinnedMemory, ReadGuard, Reservation, WriteGuard},
+    memory::{DeviceMemory, PinnedMemory, ReadGuard, Reservation, ScopedPin, WriteGuard},
     module::{Function, Module, ParamInfo, Twin, TwinId, readable_name},
     ownership::{
         handle::Closed,

@@ -9,6 +9,7 @@ mod images;
 mod injected;
 mod interop;
 mod mistakes;
+mod pinning;
 mod programs;
 mod races;
 mod reclaiming;

@@ -96,6 +96,14 @@ fn making_and_reading_objects() {
         PinnedBuffer::pin(&t.context, &mut vec![1u8; 9])
             .and_then(|mut pinned| pinned.unpin())
             .map(|vec| s.note(vec));
+        PinnedBuffer::pin_read_only(&t.context, &b"constant"[..])
+            .and_then(|pinned| pinned.read().map(|bytes| s.note(&*bytes)));
+        PinnedBuffer::pin_writable(&t.context, vec![1u8; 9]);
+        {
+            let start = std::ptr::with_exposed_provenance_mut(s.pinned.address() as usize);
+            // SAFETY: the owner keeps it pinned, and the new buffer is not used.
+            unsafe { PinnedBuffer::<u32>::from_raw(&t.context, start, 1, Custody::Borrowed(s.pinned.clone())) }
+        };
         s.other.to_vec().map(|words| s.note(words));
         s.graph.params(&s.nodes.kernel);
         s.exec.params(&s.nodes.kernel);
@@ -379,6 +387,7 @@ fn copying() {
     }
     sweep! { t, s, AllOrNothing:
         overlapping(t, s, None);
+        transfer::pin_scope(&t.context, |scope| Ok(copy(scope.pin(&long[..1])?, &s.state, Some(&t.stream))?));
         file.load(&t.context);
     }
 }

@@ -9,6 +9,8 @@ mod gate;
 mod hopper;
 mod kernels;
 mod library;
+#[cfg(unix)]
+mod mapping;
 mod older;
 mod probe;
 mod raw_conditional;
@@ -31,6 +33,8 @@ use std::{
 
 use cuda_graph::{Error, ErrorKind};
 
+#[cfg(unix)]
+pub use crate::mapping::Mapping;
 pub use crate::{
     dot::edges_of,
     exact::{converted, hard_cases},
@@ -59,6 +63,7 @@ pub use crate::{
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/interop.md")]
 #[doc = include_str!("../../docs/kernels.md")]
+#[doc = include_str!("../../docs/pinning.md")]
 #[doc = include_str!("../../docs/simulator.md")]
 struct Manual;
 

@@ -211,3 +211,98 @@
 //! struct Anywhere;
 //! impl Memory for Anywhere {}
 //! ```
+//!
+//! A pinned view does not leave its scope.
+//!
+//! ```compile_fail,E0521
+//! # use cuda_graph::{transfer::*, *};
+//! fn f(context: &Context, words: &[u32]) {
+//!     let mut kept = None;
+//!     pin_scope(context, |scope| Ok(kept = Some(scope.pin(words)?)));
+//! }
+//! ```
+//!
+//! Nor does a batch that has one.
+//!
+//! ```compile_fail,E0521
+//! # use cuda_graph::{transfer::*, *};
+//! fn f(words: &[u32], to: DeviceBuffer<u32>) {
+//!     let mut batch = Batch::new();
+//!     pin_scope(to.context(), |scope| Ok(batch.add(scope.pin(words)?, &to)?));
+//!     batch.run(None);
+//! }
+//! ```
+//!
+//! A scope pins nothing that ends before it does.
+//!
+//! ```compile_fail,E0597
+//! # use cuda_graph::{transfer::*, *};
+//! fn f(context: &Context) {
+//!     pin_scope(context, |scope| {
+//!         let words = vec![1u32];
+//!         scope.pin(&words)?;
+//!         Ok(())
+//!     });
+//! }
+//! ```
+//!
+//! What it has pinned stays borrowed after the view is gone.
+//!
+//! ```compile_fail,E0506
+//! # use cuda_graph::{transfer::*, *};
+//! fn f(context: &Context, words: &mut [u32]) {
+//!     pin_scope(context, |scope| {
+//!         drop(scope.pin(&mut *words)?);
+//!         words[0] = 1;
+//!         Ok(())
+//!     });
+//! }
+//! ```
+//!
+//! No operation, and so no graph or replay, has such a view.
+//!
+//! ```compile_fail,E0277
+//! # use cuda_graph::{transfer::*, *};
+//! fn f(from: View<u32, Pinned<'_>>, to: DeviceBuffer<u32>) {
+//!     Transfer::new(from, &to);
+//! }
+//! ```
+//!
+//! Nor does a kernel.
+//!
+//! ```compile_fail,E0599
+//! # use cuda_graph::{transfer::*, *};
+//! fn f(pinned: View<u32, PinnedMut<'_>>) {
+//!     pinned.to_buffer();
+//! }
+//! ```
+//!
+//! Shared memory is not written by a copy while it is pinned.
+//!
+//! ```compile_fail,E0277
+//! # use cuda_graph::{transfer::*, *};
+//! fn f(from: DeviceBuffer<u32>, to: View<u32, Pinned<'_>>) {
+//!     copy(&from, to, None);
+//! }
+//! ```
+//!
+//! Nor through a guard.
+//!
+//! ```compile_fail,E0277
+//! # use cuda_graph::{transfer::*, *};
+//! fn f(pinned: View<u32, Pinned<'_>>) {
+//!     pinned.write();
+//! }
+//! ```
+//!
+//! An array does not outlive its guard.
+//!
+//! ```compile_fail,E0505
+//! # use cuda_graph::{transfer::*, *};
+//! fn f(pinned: PinnedView<u8>) -> Result<u8> {
+//!     let guard = pinned.read()?;
+//!     let array: ndarray::ArrayView1<u8> = guard.view().into_array()?;
+//!     drop(guard);
+//!     Ok(array[0])
+//! }
+//! ```

@@ -96,6 +96,8 @@ const _: () = {
     send_and_sync::<(Condition, flow::Word, flow::Sequence, flow::Branches, flow::Status)>();
     send_and_sync::<(ReplayCache<u32>, CacheBudget, CacheStats, Custody<()>, Foreign<()>)>();
     send_and_sync::<(cuda_graph::Source, cuda_graph::Compiled)>();
+    send_and_sync::<(transfer::PinScope, transfer::View<u8, transfer::Pinned>)>();
+    send_and_sync::<(transfer::View<u8, transfer::PinnedMut>, transfer::ViewGuardMut<u8>)>();
     send_and_sync::<(Owner, Error, sys::Driver, sys::Error, cuda_sim::Sim)>();
     send_and_sync::<(handles::Graph, handles::Executable, handles::UserObject, handles::Attachment)>(
     );

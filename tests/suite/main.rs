@@ -56,6 +56,9 @@ mod overlap;
 mod overlap_races;
 mod pairing;
 mod parameters;
+mod pin_scopes;
+#[cfg(unix)]
+mod pinned_owners;
 mod process;
 mod profiles;
 mod program_model;

@@ -1,6 +1,6 @@
 //! Copies that the device does in one step.
 
-use cuda_handles::{AccessMode, Result, Span};
+use cuda_handles::{AccessMode, Error, ErrorKind, PinnedMemory, Result, Span};
 
 use super::{
     action::Action,
@@ -157,6 +157,12 @@ impl Transfer {
             return Err(invalid("an operand is not a buffer"));
         };
         let (context, memory) = (&to.context, [&from.memory, &to.memory]);
+        let is_scoped = |memory: &&AnyMemory| memory.pinned().is_some_and(PinnedMemory::is_scoped);
+        // Only a capture gets here with such a view.
+        if target != CopyUse::Stream && memory.iter().any(is_scoped) {
+            let cause = "the stream is being captured, and its graph would outlast the scope that pins an operand";
+            return Err(Error::new(ErrorKind::Capturing, cause).advising("use a pinned buffer"));
+        }
         pair.expect_apart()?;
         let layouts = pair.ends.each_ref().map(|end| &end.layout);
         let operation = match pair.walk.conversion {

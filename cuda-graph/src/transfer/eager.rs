@@ -223,9 +223,7 @@ unsafe fn small(pair: &Pair, stream: Option<&Stream>) -> Result<()> {
             driver.cuMemcpyDtoHAsync(pointer(to).cast(), from, bytes, raw)
         }),
         // SAFETY: as above.
-        (Some(_), None) => context.handle().on_side_stream(|driver, raw| unsafe {
-            driver.cuMemcpyHtoDAsync(to, pointer(from).cast(), bytes, raw)
-        }),
+        (Some(_), None) => unsafe { context.handle().upload(to, pointer(from), bytes) },
         (Some(device), Some(stream)) => {
             // The driver would read the source later if it were pinned, as one behind a guard is.
             // SAFETY: the run has this many bytes.

@@ -24,6 +24,7 @@
 mod batch;
 mod deferred;
 mod eager;
+mod pin;
 mod pipeline;
 #[cfg(feature = "safetensors")]
 pub mod safetensors;
@@ -35,12 +36,14 @@ use cuda_handles::Result;
 pub use self::{
     batch::{Batch, Progress},
     eager::copy,
+    pin::{Borrowed, PinScope, pin_scope},
 };
 use crate::device::context::Context;
 pub use crate::{
     memory::view::{
-        Converted, DeviceView, Host, HostMut, InFile, IntoView, PinnedView, Place, Source, Taken,
-        View, ViewGuard, ViewGuardMut, Writable, convert, hand_over, view,
+        Converted, DeviceView, Guarded, Host, HostMut, InFile, IntoView, Pinned, PinnedMut,
+        PinnedView, Place, Source, Taken, View, ViewGuard, ViewGuardMut, Writable, convert,
+        hand_over, view,
     },
     strided::{
         element::{Dynamic, Element, ElementType, F8E4M3, F8E5M2, F8Overflow},

@@ -37,7 +37,7 @@ pub(crate) use self::{
     pile::Release,
     pinned_cache::Block,
     registered::Registered,
-    side_stream::SMALL_BYTES,
+    side_stream::{SMALL_BYTES, TRIES},
     usage::{Backlog, Size},
 };
 pub use self::{reclaim::Reclaim, usage::MemoryUse};

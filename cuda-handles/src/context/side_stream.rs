@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// A driver that fails a wait this often has shut down.
-const TRIES: u32 = 16;
+pub(crate) const TRIES: u32 = 16;
 
 /// Up to this size, new memory gets its first contents through [`Context::store_small`].
 pub(crate) const SMALL_BYTES: usize = 255 << 10;

@@ -118,6 +118,8 @@ struct Entries {
     failures: Vec<(Region, Failure)>,
     /// Finished uses are swept out when there are this many, which keeps the cost constant.
     sweep_at: usize,
+    /// If so, the memory was borrowed for a scope that is ending, and nothing is entered any more.
+    is_closed: bool,
 }
 
 impl Entries {
@@ -136,6 +138,9 @@ impl Entries {
     }
 
     fn expect_unguarded(&self, region: &Region) -> Result<()> {
+        if self.is_closed {
+            return Err(scope_has_ended());
+        }
         let Some(((), Region { bytes, mode })) = self.guards.conflicting(region).next() else {
             return Ok(());
         };
@@ -145,11 +150,46 @@ impl Entries {
     }
 }
 
-#[derive(Default)]
+fn scope_has_ended() -> Error {
+    Error::new(ErrorKind::InvalidArgument, "the memory was pinned for a scope that has ended")
+}
+
 pub(crate) struct Ledger {
     entries: Mutex<Entries>,
-    /// Host callbacks on different streams may name the same bytes, so they copy in turn.
-    copying: Mutex<()>,
+    /// Host callbacks on different streams may name the same bytes, so they copy in turn. It has whether
+    /// the memory is still there for them.
+    copying: Mutex<bool>,
+    /// What an access may do.
+    most: AccessMode,
+}
+
+impl Ledger {
+    pub(crate) fn new(most: AccessMode) -> Self {
+        Self { entries: Mutex::default(), copying: Mutex::new(true), most }
+    }
+
+    /// Refuses all work and guards from here on, and waits for the work that has been entered. It takes no
+    /// notice of guards, which may have been forgotten.
+    pub(crate) fn close(&self) -> Result<()> {
+        lock(&self.entries).is_closed = true;
+        loop {
+            let entries = lock(&self.entries);
+            let unfinished =
+                Vec::from_iter(entries.uses.values().filter(|it| !it.is_done()).cloned());
+            drop(entries);
+            if unfinished.is_empty() {
+                return Ok(());
+            }
+            for Use { stream, seq, .. } in unfinished {
+                stream.upgrade().map(|stream| stream.reach(seq, Patience::Wait)).transpose()?;
+            }
+        }
+    }
+
+    /// Waits for a callback that is copying, as one can be after a device fault, and refuses later ones.
+    pub(crate) fn keep_callbacks_out(&self) {
+        *lock(&self.copying) = false;
+    }
 }
 
 /// A declared use of some bytes of pinned memory, from [`PinnedMemory::access`].
@@ -162,8 +202,17 @@ pub struct Access {
 }
 
 impl Access {
-    pub(crate) fn new(ledger: &Arc<Ledger>, bytes: Footprint, mode: AccessMode) -> Self {
-        Self { ledger: ledger.clone(), region: Region { bytes, mode } }
+    pub(crate) fn new(ledger: &Arc<Ledger>, bytes: Footprint, mode: AccessMode) -> Result<Self> {
+        let access = Self { ledger: ledger.clone(), region: Region { bytes, mode } };
+        access.expect_allowed().map(|()| access)
+    }
+
+    fn expect_allowed(&self) -> Result<()> {
+        if self.region.mode <= self.ledger.most {
+            return Ok(());
+        }
+        let error = Error::new(ErrorKind::InvalidArgument, "the memory was pinned read-only");
+        Err(error.advising("write to another buffer, or pin it with `pin_writable`"))
     }
 
     /// Whether this allows all that `other` does.
@@ -195,8 +244,8 @@ impl Access {
         self.region.mode
     }
 
-    pub(crate) fn lock_for_copy(&self) -> MutexGuard<'_, ()> {
-        lock(&self.ledger.copying)
+    pub(crate) fn lock_for_copy(&self) -> Result<MutexGuard<'_, bool>> {
+        Some(lock(&self.ledger.copying)).filter(|is_there| **is_there).ok_or_else(scope_has_ended)
     }
 
     fn key(&self, stream: &Weak<dyn Progress>) -> UseKey {
@@ -205,6 +254,8 @@ impl Access {
 
     /// Enters the work that `stream` is about to submit as `seq`.
     pub(crate) fn claim(&self, stream: &Weak<dyn Progress>, seq: Seq) -> Result<()> {
+        // It may have been made a write since it was declared.
+        self.expect_allowed()?;
         let entries = &mut *lock(&self.ledger.entries);
         entries.expect_unguarded(&self.region)?;
         if entries.uses.len() >= entries.sweep_at {

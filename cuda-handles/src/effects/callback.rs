@@ -216,7 +216,7 @@ impl CallbackScope {
     #[doc(hidden)]
     pub fn in_turn<T>(&self, access: &Access, work: impl FnOnce() -> T) -> Result<T> {
         self.expect_declared(access)?;
-        let _turn = access.lock_for_copy();
+        let _turn = access.lock_for_copy()?;
         Ok(work())
     }
 

@@ -201,12 +201,12 @@ impl DeviceMemory {
             if (2..=SMALL_BYTES).contains(&len) {
                 return context.store_small(address, len, bytes);
             }
-            context.on_side_stream(|driver, stream| match bytes {
-                Some(bytes) => {
-                    driver.cuMemcpyHtoDAsync(address, bytes.as_ptr().cast(), len, stream)
-                }
-                None => driver.cuMemsetD8Async(address, 0, len, stream),
-            })
+            match bytes {
+                Some(bytes) => context.upload(address, bytes.as_ptr(), len),
+                None => context.on_side_stream(|driver, stream| {
+                    driver.cuMemsetD8Async(address, 0, len, stream)
+                }),
+            }
         }
     }
 

@@ -132,13 +132,17 @@ impl PinnedMemory {
 
     fn admit(&self, access: Access, patience: Patience) -> Result<Option<Reservation>> {
         let Some(reservation) = self.exclude(access, patience)? else { return Ok(None) };
+        self.report_failures(reservation.0.span()).map(|()| Some(reservation))
+    }
+
+    /// Those of host callbacks that came before a write to these bytes.
+    pub(super) fn report_failures(&self, bytes: Range<usize>) -> Result<()> {
         let (streams, is_lent) = (self.context().streams(), self.is_lent());
         if streams.failures.are_possible() {
-            let bytes = reservation.0.span();
             let read = Span::new(self.start() + bytes.start as u64, bytes.len(), AccessMode::Read);
             Failure::report(streams.failures_before(&Demand::new(&[read], is_lent))?.into_iter())?;
         }
-        Ok(Some(reservation))
+        Ok(())
     }
 
     fn exclude(&self, access: Access, patience: Patience) -> Result<Option<Reservation>> {

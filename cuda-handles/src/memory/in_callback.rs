@@ -12,7 +12,7 @@ impl CallbackScope {
     /// Copies the bytes at `offset` into `out`.
     pub fn read(&self, memory: &PinnedMemory, offset: usize, out: &mut [u8]) -> Result<()> {
         let access = self.allow(memory, offset, out.len(), AccessMode::Read)?;
-        let _turn = access.lock_for_copy();
+        let _turn = access.lock_for_copy()?;
         // SAFETY: the range is in bounds. It was declared, so no guard writes it and `out` is not
         // part of it, and other callbacks wait their turn.
         unsafe { memory.as_ptr().add(offset).copy_to_nonoverlapping(out.as_mut_ptr(), out.len()) };
@@ -22,7 +22,7 @@ impl CallbackScope {
     /// Copies `bytes` to `offset`.
     pub fn write(&self, memory: &PinnedMemory, offset: usize, bytes: &[u8]) -> Result<()> {
         let access = self.allow(memory, offset, bytes.len(), AccessMode::Write)?;
-        let _turn = access.lock_for_copy();
+        let _turn = access.lock_for_copy()?;
         // SAFETY: the range is in bounds. It was declared, so no guard covers it and `bytes` is
         // not part of it, and other callbacks wait their turn.
         unsafe {

@@ -4,7 +4,10 @@ mod device;
 mod foreign;
 mod guard;
 mod in_callback;
+mod in_place;
+mod pageable;
 mod pinned;
+mod scoped;
 
 use std::ops::Range;
 
@@ -12,6 +15,7 @@ pub use self::{
     device::DeviceMemory,
     guard::{ReadGuard, Reservation, WriteGuard},
     pinned::PinnedMemory,
+    scoped::ScopedPin,
 };
 use crate::base::error::{Error, ErrorKind, Result};
 

@@ -1,8 +1,9 @@
-//! Page-locked host memory: a block of the context's cache, or a `Vec` that is pinned where it lies.
+//! Page-locked host memory: a block of the context's cache, or memory that is pinned where it lies.
 #![allow(unsafe_code)]
 
 use std::{
     any::Any,
+    ffi::c_void,
     ops::Range,
     sync::{
         Arc,
@@ -24,7 +25,7 @@ use crate::{
     context::{Backlog, Block, Context, Registered, Release, Size},
     effects::access::{Access, Ledger},
     ownership::{
-        handle::{Boxed, Closed, Handle, Resource},
+        handle::{Boxed, Closed, Handle, Raw, Resource},
         owner::Owner,
     },
 };
@@ -43,9 +44,15 @@ struct Inner {
     context: Context,
 }
 
-enum Backing {
+pub(super) enum Backing {
     Block(Block),
-    Vec(Registered),
+    Registered(Registered),
+    /// Another library or a scope has pinned it, and ends that. It does not count as in use.
+    /// That of a scope has no owner.
+    Borrowed {
+        start: Raw<c_void>,
+        owner: Option<Owner>,
+    },
 }
 
 impl Resource for Inner {
@@ -59,14 +66,17 @@ impl Resource for Inner {
                 context.usage().pinned.fetch_sub(len, Relaxed);
                 context.free_block(block)
             }
-            Backing::Vec(vec) => {
-                DroppedVec { vec: Some(vec), len, context: context.clone() }.release(&context)
+            Backing::Registered(registered) => {
+                Dropped { registered: Some(registered), len, context: context.clone() }
+                    .release(&context)
             }
+            Backing::Borrowed { .. } => Ok(()),
         }
     }
 
     fn backlog(&self) -> impl Send + use<> {
-        Some(Backlog::of_memory(&self.context, self.len))
+        let is_borrowed = matches!(self.backing, Backing::Borrowed { .. });
+        Some(Backlog::of_memory(&self.context, if is_borrowed { 0 } else { self.len }))
     }
 
     fn retire(self) {
@@ -76,42 +86,42 @@ impl Resource for Inner {
                 context.usage().pinned.fetch_sub(len, Relaxed);
                 trace::released(Self::NAME, context.give_back_block(block));
             }
-            Backing::Vec(vec) => {
-                let held = Size { device: 0, host: vec.capacity };
-                let dropped = DroppedVec { vec: Some(vec), len, context: context.clone() };
+            Backing::Registered(registered) => {
+                let held = Size { device: 0, host: registered.capacity };
+                let dropped =
+                    Dropped { registered: Some(registered), len, context: context.clone() };
                 context.put_off(dropped, Size::default(), held);
             }
+            Backing::Borrowed { .. } => {}
         }
     }
 }
 
-/// A `Vec` that nothing uses, and that counts as in use until it is unregistered.
-struct DroppedVec {
-    vec: Option<Registered>,
+/// Memory that nothing uses, and that counts as in use until it is unregistered.
+struct Dropped {
+    registered: Option<Registered>,
     len: usize,
     context: Context,
 }
 
-impl Release for DroppedVec {
+impl Release for Dropped {
     fn name(&self) -> &'static str {
         Inner::NAME
     }
 
     fn release(&mut self, context: &Context) -> Result<()> {
-        context.enter_relaxed(|driver| {
-            // SAFETY: queued work holds the memory, so none that uses it is left.
-            match self.vec.take().map(|vec| unsafe { vec.release(driver) }) {
-                Some(Err((vec, error))) => {
-                    self.vec = Some(vec);
-                    Err(error.into())
-                }
-                _ => Ok(()),
+        // SAFETY: queued work holds the memory, so none that uses it is left.
+        match self.registered.take().map(|registered| unsafe { registered.release(context) }) {
+            Some(Err((registered, error))) => {
+                self.registered = Some(registered);
+                Err(error)
             }
-        })
+            _ => Ok(()),
+        }
     }
 }
 
-impl Drop for DroppedVec {
+impl Drop for Dropped {
     fn drop(&mut self) {
         self.context.usage().pinned.fetch_sub(self.len, Relaxed);
     }
@@ -144,28 +154,22 @@ impl PinnedMemory {
     }
 
     /// The caller initializes all `len` bytes before anyone else sees them.
-    fn allocate(context: &Context, len: usize) -> Result<Self> {
+    pub(super) fn allocate(context: &Context, len: usize) -> Result<Self> {
         let block = (context.take_block(len))
             .map_err(|e| e.reporting(format_args!("allocate {len} bytes of pinned memory")))?;
-        Ok(Self::of(context, Backing::Block(block), len))
+        Ok(Self::of(context, Backing::Block(block), len, AccessMode::Write))
     }
 
-    fn of(context: &Context, backing: Backing, len: usize) -> Self {
-        context.usage().pinned.fetch_add(len, Relaxed);
-        let (ledger, is_lent) = Default::default();
+    /// `most` is what work and guards may do with it.
+    pub(super) fn of(context: &Context, backing: Backing, len: usize, most: AccessMode) -> Self {
+        if !matches!(backing, Backing::Borrowed { .. }) {
+            context.usage().pinned.fetch_add(len, Relaxed);
+        }
+        let (ledger, is_lent) = (Arc::new(Ledger::new(most)), false.into());
         let inner = Inner { backing, len, ledger, is_lent, context: context.clone() };
         let memory = Self(Handle::new(inner));
         context.streams().forget_writes(memory.start(), len);
         memory
-    }
-
-    /// Takes the elements of `vec`, and pins them where they lie. If this fails, `vec` keeps them.
-    pub fn pin<T: Pod + Send + Sync>(context: &Context, vec: &mut Vec<T>) -> Result<Self> {
-        let len = size_of_val(&vec[..]);
-        let register = || context.enter_relaxed(|driver| Registered::new(driver, vec));
-        (context.keep_pace_with_leftovers().and_then(|()| context.reclaiming(register)))
-            .map(|registered| Self::of(context, Backing::Vec(registered), len))
-            .map_err(|error| error.reporting(format_args!("pin a `Vec` of {len} bytes")))
     }
 
     /// Gives back the `Vec` of [`pin`](Self::pin). This waits for the device.
@@ -176,7 +180,7 @@ impl PinnedMemory {
     pub fn unpin<T: Pod>(self) -> Result<Vec<T>, (Self, Error)> {
         let blame = |memory, error: Error| (memory, error.reporting("unpin memory"));
         let invalid = |cause| Error::new(ErrorKind::InvalidArgument, cause);
-        if !matches!(&self.0.backing, Backing::Vec(vec) if vec.is_of::<T>()) {
+        if !matches!(&self.0.backing, Backing::Registered(vec) if vec.is_of::<T>()) {
             return Err(blame(self, invalid("it was not pinned from a `Vec` of this type")));
         }
         if let Err(error) = cleanup::flush() {
@@ -186,21 +190,15 @@ impl PinnedMemory {
         let Inner { backing, len, context, .. } =
             self.0.into_resource().map_err(|handle| blame(Self(handle), invalid(shared)))?;
         context.usage().pinned.fetch_sub(len, Relaxed);
-        let mut backing = Some(backing);
-        let released = context.enter_relaxed(|driver| {
-            let Some(Backing::Vec(vec)) = backing.take() else { return Ok(None) };
-            // SAFETY: queued work holds the memory, so none that uses it is left.
-            unsafe { vec.release(driver) }.map(Some).map_err(|(vec, error)| {
-                backing = Some(Backing::Vec(vec));
-                error.into()
-            })
-        });
-        match (released, backing) {
-            (Err(error), Some(backing)) => Err(blame(Self::of(&context, backing, len), error)),
+        let Backing::Registered(vec) = backing else { unreachable!("it was checked above") };
+        // SAFETY: queued work holds the memory, so none that uses it is left.
+        match unsafe { vec.release(&context) } {
             // Its type was checked above.
-            (vec, _) => {
-                Ok(vec.ok().flatten().and_then(|v| v.downcast().ok()).map_or(vec![], |v| *v))
-            }
+            Ok(vec) => Ok(vec.downcast().map_or(vec![], |vec| *vec)),
+            Err((vec, error)) => Err(blame(
+                Self::of(&context, Backing::Registered(vec), len, AccessMode::Write),
+                error,
+            )),
         }
     }
 
@@ -216,17 +214,30 @@ impl PinnedMemory {
     #[doc(hidden)]
     pub fn strided_access(&self, bytes: Footprint, mode: AccessMode) -> Result<Access> {
         within(bytes.span().start, bytes.span().len(), self.len())?;
-        Ok(Access::new(&self.0.ledger, bytes, mode))
+        Access::new(&self.0.ledger, bytes, mode)
     }
 
     pub(crate) fn access_at(&self, start: usize, count: usize, mode: AccessMode) -> Result<Access> {
-        Ok(Access::new(&self.0.ledger, within(start, count, self.len())?.into(), mode))
+        Access::new(&self.0.ledger, within(start, count, self.len())?.into(), mode)
+    }
+
+    pub(super) fn ledger(&self) -> &Ledger {
+        &self.0.ledger
+    }
+
+    /// Whether it is pinned only for a [scope](super::ScopedPin), so that no graph may have it.
+    #[doc(hidden)]
+    #[inline]
+    pub fn is_scoped(&self) -> bool {
+        matches!(self.0.backing, Backing::Borrowed { owner: None, .. })
     }
 
     pub(crate) fn as_ptr(&self) -> *mut u8 {
         match &self.0.backing {
             Backing::Block(block) => block.start(),
-            Backing::Vec(vec) => vec.start.0.cast(),
+            Backing::Registered(Registered { start, .. }) | Backing::Borrowed { start, .. } => {
+                start.0.cast()
+            }
         }
     }
 
@@ -275,12 +286,12 @@ impl PinnedMemory {
     pub fn owner(&self) -> Owner {
         self.0.owner(match &self.0.backing {
             Backing::Block(block) => block.capacity,
-            Backing::Vec(_) => self.len(),
+            Backing::Registered(_) | Backing::Borrowed { .. } => self.len(),
         })
     }
 
-    /// Frees the memory now if nothing else holds it, and reports the driver's error. For a pinned
-    /// `Vec` this waits for the device, and other threads' launches wait for it.
+    /// Frees the memory now if nothing else holds it, and reports the driver's error. For memory that was
+    /// pinned in place or adopted this waits for the device, and other threads' launches wait for it.
     pub fn close(self) -> Result<Closed> {
         self.0.close()
     }

@@ -72,6 +72,8 @@ pub(crate) struct Allocation {
     pub(crate) device: usize,
     pub(crate) life: Liveness,
     pub(crate) has_free_node: AtomicBool,
+    /// Whether it was registered so.
+    pub(crate) is_read_only: bool,
 }
 
 // SAFETY: it owns its bytes, and gives them out only as a raw pointer.
@@ -93,7 +95,13 @@ impl Allocation {
             device,
             life,
             has_free_node,
+            is_read_only: false,
         }
+    }
+
+    /// Whether it is the caller's bytes, which `cuMemHostRegister` has pinned.
+    pub(crate) fn is_registered(&self) -> bool {
+        self.place == Place::Pinned && self.block.is_none()
     }
 
     /// Of new bytes, between guards.
@@ -229,12 +237,25 @@ impl Heap {
     }
 
     /// Makes the caller's bytes pinned memory.
-    pub(crate) fn register(&mut self, start: *mut u8, device: usize, len: usize) -> Option<()> {
+    pub(crate) fn register(
+        &mut self,
+        start: *mut u8,
+        device: usize,
+        len: usize,
+        is_read_only: bool,
+    ) -> Option<()> {
         let layout = Layout::array::<u8>(len).ok().filter(|_| len > 0)?;
-        let allocation =
+        let mut allocation =
             Allocation::new(NonNull::new(start)?, layout.size(), Place::Pinned, device);
+        allocation.is_read_only = is_read_only;
         self.live.insert(allocation.address(), Arc::new(allocation));
         Some(())
+    }
+
+    /// The allocations that have a byte of `range`.
+    pub(crate) fn within(&self, range: Range<u64>) -> impl Iterator<Item = &Arc<Allocation>> {
+        let before_end = self.live.range(..range.end).rev().map(|(_, allocation)| allocation);
+        before_end.take_while(move |allocation| allocation.addresses().end > range.start)
     }
 
     /// The allocation that starts at `address`.

@@ -147,6 +147,11 @@ impl Work {
                 "a copy uses freed memory".into()
             }
             Self::Store { to, .. } if freed(to) => "a fill or an upload uses freed memory".into(),
+            Self::Copy { spans: [_, to], .. } | Self::Store { to, .. }
+                if to.allocation.is_read_only =>
+            {
+                "a copy or a fill writes memory that was registered read-only".into()
+            }
             Self::Signal(word, _) | Self::Await(word, _) if freed(word) => {
                 "a stream's write or wait uses freed memory".into()
             }

@@ -99,6 +99,9 @@ impl AnyMemory {
         let end = |memory: &DeviceMemory| memory.start() + memory.len() as u64;
         match (&self.0, &other.0) {
             (Either::Device(a), Either::Device(b)) => a.start() < end(b) && b.start() < end(a),
+            (Either::Pinned(a), Either::Pinned(b)) => {
+                a.start() < b.start() + b.len() as u64 && b.start() < a.start() + a.len() as u64
+            }
             _ => self.is_same(other),
         }
     }

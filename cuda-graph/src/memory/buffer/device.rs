@@ -1,13 +1,11 @@
 //! What only buffers on the device do.
 #![allow(unsafe_code)]
 
-use std::any::type_name;
-
 use bytemuck::Pod;
 use cuda_handles::{Custody, DeviceMemory, Error, ErrorKind, Result, sys::CUdeviceptr};
 
-use super::{Buffer, byte_len};
-use crate::{base::error::invalid, device::context::Context};
+use super::{Buffer, raw_byte_len};
+use crate::device::context::Context;
 
 /// A [`Buffer`] in the device's memory.
 ///
@@ -47,25 +45,10 @@ impl<T: Pod> DeviceBuffer<T> {
         len: usize,
         custody: Custody<impl Send + 'static>,
     ) -> Result<Self> {
-        let checked = byte_len::<T>(len).and_then(|bytes| {
-            if address.is_multiple_of(align_of::<T>() as u64) {
-                return Ok(bytes);
-            }
-            Err(invalid(format!("it is not a multiple of {}", align_of::<T>()))
-                .reporting(format_args!("make a buffer of `{}` at {address:#x}", type_name::<T>())))
-        });
-        match checked {
-            Ok(bytes) => {
-                // SAFETY: the caller's promise.
-                let memory =
-                    unsafe { DeviceMemory::from_raw(context.handle(), address, bytes, custody) }?;
-                Ok(Self::of(memory, 0..bytes, context))
-            }
-            Err(error) => {
-                drop(context.foreign_owner(custody));
-                Err(error)
-            }
-        }
+        let (bytes, custody) = raw_byte_len::<T, _>(context, address, len, custody)?;
+        // SAFETY: the caller's promise.
+        let memory = unsafe { DeviceMemory::from_raw(context.handle(), address, bytes, custody) }?;
+        Ok(Self::of(memory, 0..bytes, context))
     }
 
     /// Downloads the elements, once the queued work that writes them has finished, on whichever stream. If

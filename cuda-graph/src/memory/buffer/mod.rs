@@ -30,7 +30,7 @@ pub(crate) use self::{
     memory::{Requirement, Storage},
     shared::SharedWords,
 };
-use crate::{device::context::Context, strided::layout::resolve};
+use crate::{base::error::invalid, device::context::Context, strided::layout::resolve};
 
 /// A run of elements in memory of kind `M`: see [`DeviceBuffer`], [`PinnedBuffer`],
 /// [`AnyBuffer`] and [`GraphBuffer`].
@@ -58,6 +58,24 @@ pub(crate) fn byte_len<T>(len: usize) -> Result<usize> {
         return Err(invalid(&format!("the type's alignment is more than {ALIGNMENT} bytes")));
     }
     len.checked_mul(size_of::<T>()).ok_or_else(|| invalid("its size in bytes overflows"))
+}
+
+/// The size of `len` elements at another library's `address`. If they are refused, the owner in `custody` is dropped
+/// where it would have been later.
+fn raw_byte_len<T, C: Send + 'static>(
+    context: &Context,
+    address: CUdeviceptr,
+    len: usize,
+    custody: C,
+) -> Result<(usize, C)> {
+    let error = match byte_len::<T>(len) {
+        Ok(bytes) if address.is_multiple_of(align_of::<T>() as u64) => return Ok((bytes, custody)),
+        Ok(_) => invalid(format!("it is not a multiple of {}", align_of::<T>()))
+            .reporting(format_args!("make a buffer of `{}` at {address:#x}", type_name::<T>())),
+        Err(error) => error,
+    };
+    drop(context.foreign_owner(custody));
+    Err(error)
 }
 
 /// Refuses a copy between different numbers of elements.

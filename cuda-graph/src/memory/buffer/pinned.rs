@@ -1,11 +1,15 @@
 //! What only pinned buffers do.
+#![allow(unsafe_code)]
 
-use std::mem;
+use std::{
+    mem,
+    ops::{Deref, DerefMut},
+};
 
 use bytemuck::Pod;
-use cuda_handles::{PinnedMemory, ReadGuard, Result, WriteGuard};
+use cuda_handles::{Custody, PinnedMemory, ReadGuard, Result, WriteGuard};
 
-use super::Buffer;
+use super::{Buffer, byte_len, raw_byte_len};
 use crate::device::context::Context;
 
 /// A [`Buffer`] in page-locked host memory, which the device copies at the link's speed and
@@ -38,6 +42,99 @@ impl<T: Pod> PinnedBuffer<T> {
         T: Send + Sync,
     {
         Self::allocate(context, vec.len(), |_| PinnedMemory::pin(context.handle(), vec))
+    }
+
+    /// Pins the elements of `owner` where they lie: a mapped file such as `memmap2`'s `Mmap`, an `Arc<[T]>`, or
+    /// anything else that dereferences to a slice. Work and guards that would write them are refused.
+    ///
+    /// The owner is dropped on the cleanup thread once the memory has been released, or if this fails.
+    ///
+    /// ```
+    /// # use cuda_graph::{*, transfer::*};
+    /// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+    /// # let stream = Stream::new(&context)?;
+    /// let table: std::sync::Arc<[u32]> = [1, 2, 3].into();
+    /// let pinned = PinnedBuffer::pin_read_only(&context, table.clone())?;
+    /// let on_device = DeviceBuffer::zeroed(&context, 3)?;
+    /// copy(&pinned, &on_device, Some(&stream))?;
+    /// assert_eq!(on_device.to_vec()?, *table);
+    /// assert!(copy(&on_device, &pinned, Some(&stream)).is_err());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If some of the memory is pinned already, or the system does not pin its kind.
+    pub fn pin_read_only(
+        context: &Context,
+        owner: impl Deref<Target = [T]> + Send + 'static,
+    ) -> Result<Self> {
+        byte_len::<T>(0)?;
+        PinnedMemory::pin_read_only(context.handle(), owner)
+            .map(|memory| Self::whole(memory, context))
+    }
+
+    /// As [`pin_read_only`](Self::pin_read_only), for an owner whose elements can be written, such as
+    /// `memmap2`'s `MmapMut`.
+    ///
+    /// ```
+    /// # use cuda_graph::*;
+    /// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+    /// # let stream = Stream::new(&context)?;
+    /// let pinned = PinnedBuffer::pin_writable(&context, Box::<[u32]>::from([0; 2]))?;
+    /// stream.submit(Fill::new(&pinned, 7)?)?;
+    /// assert_eq!(*pinned.read()?, [7, 7]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn pin_writable(
+        context: &Context,
+        owner: impl DerefMut<Target = [T]> + Send + 'static,
+    ) -> Result<Self> {
+        byte_len::<T>(0)?;
+        PinnedMemory::pin_writable(context.handle(), owner)
+            .map(|memory| Self::whole(memory, context))
+    }
+
+    /// `len` elements of another library's pinned memory. It is a buffer like any other, whose guards also
+    /// follow that library's work.
+    ///
+    /// ```
+    /// # use cuda_graph::*;
+    /// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+    /// let mut block = std::ptr::null_mut();
+    /// context.handle().enter(|driver| Ok(unsafe { driver.cuMemHostAlloc(&mut block, 8, 0) }?))?;
+    /// // SAFETY: the block has two words, which are initialized, and nothing else has it.
+    /// let pinned = unsafe {
+    ///     block.cast::<[u32; 2]>().write([1, 2]);
+    ///     PinnedBuffer::<u32>::from_raw(&context, block.cast(), 2, Custody::Adopted(()))
+    /// }?;
+    /// assert_eq!(*pinned.read()?, [1, 2]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If `start` is not aligned for `T`, and as for [`PinnedMemory::from_raw`].
+    ///
+    /// # Safety
+    /// The elements are initialized and can be written. Guards know nothing of the host's other ways to them, such
+    /// as a second buffer from this call, so none of those is used in conflict with a guard or with queued work. If they
+    /// are borrowed, they stay pinned as long as the owner lives. If they are adopted, they come from `cuMemHostAlloc`,
+    /// and nothing else frees them or uses them afterwards.
+    pub unsafe fn from_raw(
+        context: &Context,
+        start: *mut T,
+        len: usize,
+        custody: Custody<impl Send + 'static>,
+    ) -> Result<Self> {
+        let (bytes, custody) = raw_byte_len::<T, _>(context, start.addr() as u64, len, custody)?;
+        // SAFETY: the caller's promise.
+        let memory =
+            unsafe { PinnedMemory::from_raw(context.handle(), start.cast(), bytes, custody) };
+        memory.map(|memory| Self::whole(memory, context))
+    }
+
+    fn whole(memory: PinnedMemory, context: &Context) -> Self {
+        let bytes = 0..memory.len();
+        Self::of(memory, bytes, context)
     }
 
     /// Gives back the whole `Vec` of [`pin`](Self::pin), and leaves this buffer empty. It waits for the

@@ -1,14 +1,17 @@
 //! The host's way to a pinned view, whose gaps others may be using.
 
+use std::marker::PhantomData;
+
 use cuda_handles::{AccessMode, Reservation, Result};
 
-use super::{End, Host, HostMut, PinnedView, View};
+use super::{End, Guarded, Host, HostMut, View, Writable};
 use crate::base::error::invalid;
 
 /// Shared access to a pinned view. While it exists, work that writes those elements is refused.
 #[derive(Debug)]
 pub struct ViewGuard<'a, T> {
-    view: &'a PinnedView<T>,
+    end: &'a End,
+    element: PhantomData<fn() -> T>,
     _reservation: Reservation,
 }
 
@@ -18,14 +21,17 @@ pub struct ViewGuardMut<'a, T>(ViewGuard<'a, T>);
 
 /// As a [`PinnedBuffer`](crate::PinnedBuffer)'s guards, these wait only for the work that uses the
 /// view's own elements. So one block of columns can be filled while its neighbour is in flight.
-impl<T> PinnedView<T> {
+impl<T, P: Guarded> View<T, P> {
     /// Waits for the queued work that writes these elements.
     pub fn read(&self) -> Result<ViewGuard<'_, T>> {
         self.guard(AccessMode::Read, true)?.ok_or_else(|| invalid("the view is not pinned"))
     }
 
     /// Waits for the queued work that reads or writes these elements.
-    pub fn write(&self) -> Result<ViewGuardMut<'_, T>> {
+    pub fn write(&self) -> Result<ViewGuardMut<'_, T>>
+    where
+        P: Writable,
+    {
         let guard = self.guard(AccessMode::Write, true)?;
         guard.map(ViewGuardMut).ok_or_else(|| invalid("the view is not pinned"))
     }
@@ -36,7 +42,10 @@ impl<T> PinnedView<T> {
     }
 
     /// As [`write`](Self::write), but gives `None` where that would wait.
-    pub fn try_write(&self) -> Result<Option<ViewGuardMut<'_, T>>> {
+    pub fn try_write(&self) -> Result<Option<ViewGuardMut<'_, T>>>
+    where
+        P: Writable,
+    {
         Ok(self.guard(AccessMode::Write, false)?.map(ViewGuardMut))
     }
 
@@ -49,23 +58,29 @@ impl<T> PinnedView<T> {
             Some(memory) if !waits => memory.try_reserve(layout.footprint()?, mode)?,
             _ => self.end.reserve(mode)?,
         };
-        Ok(reservation.map(|_reservation| ViewGuard { view: self, _reservation }))
+        Ok(reservation.map(|_reservation| ViewGuard {
+            end: &self.end,
+            element: PhantomData,
+            _reservation,
+        }))
     }
 }
 
 impl<T> ViewGuard<'_, T> {
     fn end(&self) -> End {
-        End { store: self.view.end.store.as_host(), ..self.view.end.clone() }
+        End { store: self.end.store.as_host(), ..self.end.clone() }
     }
 
-    /// The elements, as host memory: to copy, or to [take as slices](View::into_slice).
+    /// The elements, as host memory: to copy, or to take as [slices](View::into_slice) or, with the
+    /// `ndarray` feature, with `into_array`.
     pub fn view(&self) -> View<T, Host<'_>> {
         View::of(self.end())
     }
 }
 
 impl<T> ViewGuardMut<'_, T> {
-    /// The elements, as host memory: to copy to or from, or to [take as slices](View::into_slice).
+    /// The elements, as host memory: to copy to or from, or to take as [slices](View::into_slice) or, with the
+    /// `ndarray` feature, with `into_array`.
     pub fn view(&mut self) -> View<T, HostMut<'_>> {
         View::of(self.0.end())
     }

@@ -21,7 +21,7 @@ pub use self::{
     guard::{ViewGuard, ViewGuardMut},
     host::hand_over,
     operand::{Converted, IntoView, Source, convert, view},
-    place::{Host, HostMut, InFile, Place, Taken, Writable},
+    place::{Guarded, Host, HostMut, InFile, Pinned, PinnedMut, Place, Taken, Writable},
 };
 pub(crate) use self::{
     end::{End, Mapped, Store},

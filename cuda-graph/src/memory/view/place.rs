@@ -8,12 +8,12 @@ use std::{
     sync::{Arc, Mutex, PoisonError, RwLock},
 };
 
-use cuda_handles::Completion;
+use cuda_handles::{Completion, PinnedMemory};
 
 use crate::{base::sync::lock, memory::buffer::Memory};
 
 /// Where a [`View`](super::View) lies: in a buffer's [`Memory`], or in one of [`Host`], [`HostMut`],
-/// [`Taken`] and [`InFile`].
+/// [`Pinned`], [`PinnedMut`], [`Taken`] and [`InFile`].
 pub trait Place {
     /// What [`copy`](crate::transfer::copy) returns, if the other operand makes it return `Other`.
     type Outcome<Other>;
@@ -39,6 +39,9 @@ pub trait Place {
 )]
 pub trait Writable: Place {}
 
+/// The pinned places, which the host reaches through [guards](super::View::read).
+pub trait Guarded: Place {}
+
 /// Ordinary host memory that is borrowed.
 #[derive(Clone, Debug)]
 pub struct Host<'a>(PhantomData<&'a [u8]>);
@@ -46,6 +49,15 @@ pub struct Host<'a>(PhantomData<&'a [u8]>);
 /// Ordinary host memory that is borrowed mutably.
 #[derive(Debug)]
 pub struct HostMut<'a>(PhantomData<&'a mut [u8]>);
+
+/// Borrowed memory that a [scope](crate::transfer::pin_scope) has pinned.
+#[derive(Clone, Debug)]
+pub struct Pinned<'scope>(PhantomData<&'scope [u8]>);
+
+/// Mutably borrowed memory that a [scope](crate::transfer::pin_scope) has pinned. Its views can be cloned, as
+/// a buffer's can, since the host reaches it only through guards.
+#[derive(Clone, Debug)]
+pub struct PinnedMut<'scope>(PhantomData<&'scope [u8]>);
 
 /// A `Vec` that a copy takes: see [`hand_over`](super::hand_over).
 #[derive(Debug)]
@@ -77,12 +89,19 @@ plain_places! {
     [M: Memory] M: false;
     [] Host<'_>: false;
     [] HostMut<'_>: true;
+    [] Pinned<'_>: false;
+    [] PinnedMut<'_>: false;
     [] InFile: false;
 }
 
 impl<M: Memory> Writable for M {}
 impl Writable for HostMut<'_> {}
+impl Writable for PinnedMut<'_> {}
 impl<T: Send + 'static> Writable for Taken<'_, T> {}
+
+impl Guarded for PinnedMemory {}
+impl Guarded for Pinned<'_> {}
+impl Guarded for PinnedMut<'_> {}
 
 impl<T: Send + 'static> Place for Taken<'_, T> {
     type Outcome<Other> = Completion<Vec<T>>;

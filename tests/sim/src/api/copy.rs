@@ -7,7 +7,7 @@ use std::{
 
 use cuda_sys::*;
 
-use super::record;
+use super::{record, registration::expect_one_kind};
 use crate::{
     call::Call,
     graph::Op,
@@ -79,6 +79,7 @@ pub(crate) unsafe fn cuMemcpyHtoDAsync(
         (copy.srcMemoryType, copy.srcHost) = (CUmemorytype::CU_MEMORYTYPE_HOST, from);
         return cuMemcpy3DAsync(call, Some(&copy), stream);
     }
+    expect_one_kind(call, from, len)?;
     let (to, rows) = (record::span(call, to, len)?, Rows::one(len));
     // SAFETY: the source has `len` bytes.
     let pattern = unsafe { slice::from_raw_parts(from.cast(), len) }.into();
@@ -104,6 +105,7 @@ pub(crate) unsafe fn cuMemcpyDtoHAsync(
     len: usize,
     stream: CUstream,
 ) -> Outcome {
+    expect_one_kind(call, to, len)?;
     let download = call.state().heap.find(from, len).ok().map(Work::Download);
     let mark = call.enqueue(stream, download.map(Item::from).unwrap_or_default())?;
     call.wait(&[mark])?;

@@ -139,34 +139,11 @@ pub(crate) fn cuMemHostAlloc(
 }
 
 pub(crate) fn cuMemFreeHost(call: &mut Call<'_>, start: *mut c_void) -> Outcome {
-    free(call, start.addr() as u64, &[Place::Pinned])
-}
-
-pub(crate) fn cuMemHostRegister(
-    call: &mut Call<'_>,
-    start: *mut c_void,
-    len: usize,
-    _flags: c_uint,
-) -> Outcome {
-    let (device, address) = (call.device, start.expose_provenance() as u64);
-    if call.state().heap.find(address, 1).is_ok() {
-        return Err(Failure::Code(CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED));
+    if call.state().heap.at(start.addr() as u64, Place::Pinned).is_some_and(|it| it.is_registered())
+    {
+        return Err(Failure::Misuse("registered memory is freed".into()));
     }
-    call.state().heap.register(start.cast(), device, len).ok_or(INVALID_VALUE)
-}
-
-pub(crate) fn cuMemHostUnregister(call: &mut Call<'_>, start: *mut c_void) -> Outcome {
-    cuMemFreeHost(call, start)
-}
-
-pub(crate) fn cuMemHostGetDevicePointer(
-    call: &mut Call<'_>,
-    out: Out<CUdeviceptr>,
-    start: *mut c_void,
-    _flags: c_uint,
-) -> Outcome {
-    call.state().heap.at(start.addr() as u64, Place::Pinned).ok_or(INVALID_VALUE)?;
-    out.set(start.addr() as u64)
+    free(call, start.addr() as u64, &[Place::Pinned])
 }
 
 /// Outside a capture, that is not simulated.
@@ -192,7 +169,7 @@ fn allocate(call: &mut Call<'_>, place: Place, len: usize) -> Outcome<CUdevicept
 }
 
 /// Waits for the device, and frees what starts at `address` in one of `places`.
-fn free(call: &mut Call<'_>, address: CUdeviceptr, places: &[Place]) -> Outcome {
+pub(super) fn free(call: &mut Call<'_>, address: CUdeviceptr, places: &[Place]) -> Outcome {
     call.wait_for_device()?;
     let heap = &mut call.state().heap;
     let allocation =
@@ -270,6 +247,9 @@ pub(crate) unsafe fn cuPointerGetAttributes(
                 }
                 CUpointer_attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR => {
                     out.cast::<u64>().write(start)
+                }
+                CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER => {
+                    out.cast::<u64>().write(if place == Place::Pageable { 0 } else { address })
                 }
                 CUpointer_attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID => out.cast::<u64>().write(id),
                 CUpointer_attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE => {

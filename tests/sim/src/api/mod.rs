@@ -13,6 +13,7 @@ mod memory;
 mod module;
 mod node;
 mod record;
+mod registration;
 mod stream;
 mod tensor_map;
 mod update;
@@ -20,7 +21,7 @@ mod user_object;
 
 pub(crate) use self::{
     capture::*, conditional::*, copy::*, device::*, exec::*, graph::*, mapping::*, memory::*,
-    module::*, node::*, stream::*, tensor_map::*, update::*, user_object::*,
+    module::*, node::*, registration::*, stream::*, tensor_map::*, update::*, user_object::*,
 };
 use crate::objects::{INVALID_VALUE, Outcome};
 
