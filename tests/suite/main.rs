@@ -25,6 +25,7 @@ mod contexts;
 mod conversions;
 mod copies;
 mod copy_cases;
+mod deep_views;
 mod default_stream;
 mod driver_facts;
 mod edge_model;
@@ -55,6 +56,9 @@ mod overlap;
 mod overlap_races;
 mod pairing;
 mod parameters;
+mod pin_scopes;
+#[cfg(unix)]
+mod pinned_owners;
 mod process;
 mod profiles;
 mod program_model;

@@ -166,9 +166,10 @@ impl<'a> Batch<'a> {
                     _ => tasks.push(Task::new(pair, Some(host), peers)),
                 }
             }
-            for host in [SOURCE, DESTINATION] {
-                tasks.extend(Task::of_blocks(&blocks[host], host, total));
-            }
+            // A pack can take many reads of a disk, so none is left for the end.
+            let packs =
+                [SOURCE, DESTINATION].map(|host| Task::of_blocks(&blocks[host], host, total));
+            tasks.splice(..0, packs.into_iter().flatten());
             let lane = context.map(|context| Lane { context, stream });
             lane.map_or(Ok(()), |lane| lane.catch_up(&self.pairs))?;
             let _reservations = tasks.iter().map(Task::reserve).collect::<Result<Vec<_>>>()?;

@@ -156,13 +156,12 @@ unsafe fn submit(
         // SAFETY: the caller's promise, and the device keeps off the slots of a released round. A loan that stands
         // has the `Vec`, which nothing else uses. Pinned memory is declared, so it has no guard, and callbacks wait.
         let work = || unsafe { pieces.share(tickets) };
-        match &claim {
-            Claim::Vec(loan) => loan.using(work).unwrap_or_else(|| tickets.released()),
-            Claim::Pinned(access, _) => {
-                let _turn = access.lock_for_copy();
-                work()
-            }
-        }
+        let done = match &claim {
+            Claim::Vec(loan) => loan.using(work),
+            Claim::Pinned(access, _) => access.lock_for_copy().ok().map(|_turn| work()),
+        };
+        // After a failure, the memory may be its owner's again.
+        done.unwrap_or_else(|| tickets.released())
     };
     // SAFETY: these are the owners and accesses of both parts, all of the stream's context. If this fails, the caller
     // revokes the loan, and the destination may hold anything.

@@ -27,6 +27,7 @@ mod direct;
 mod eager;
 mod linear;
 mod peer;
+mod pin;
 mod pipeline;
 #[cfg(feature = "safetensors")]
 pub mod safetensors;
@@ -40,12 +41,14 @@ pub use self::{
     batch::{Batch, Progress},
     eager::copy,
     linear::copy_linear,
+    pin::{Borrowed, PinScope, pin_scope},
 };
 use crate::device::context::Context;
 pub use crate::{
     memory::view::{
-        Converted, DeviceView, Host, HostMut, InFile, IntoView, PinnedView, Place, Source, Taken,
-        View, ViewGuard, ViewGuardMut, Writable, convert, hand_over, view,
+        Converted, DeviceView, Guarded, Host, HostMut, InFile, IntoView, Pinned, PinnedMut,
+        PinnedView, Place, Source, Taken, View, ViewGuard, ViewGuardMut, Writable, convert,
+        hand_over, view,
     },
     strided::{
         element::{Dynamic, Element, ElementType, F8E4M3, F8E5M2, F8Overflow},

@@ -14,6 +14,7 @@ mod module;
 mod node;
 mod peer;
 mod record;
+mod registration;
 mod stream;
 mod tensor_map;
 mod update;
@@ -21,7 +22,8 @@ mod user_object;
 
 pub(crate) use self::{
     capture::*, conditional::*, copy::*, device::*, exec::*, graph::*, mapping::*, memory::*,
-    module::*, node::*, peer::*, stream::*, tensor_map::*, update::*, user_object::*,
+    module::*, node::*, peer::*, registration::*, stream::*, tensor_map::*, update::*,
+    user_object::*,
 };
 use crate::objects::{INVALID_VALUE, Outcome};
 
