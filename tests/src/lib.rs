@@ -59,6 +59,7 @@ pub use crate::{
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/interop.md")]
 #[doc = include_str!("../../docs/kernels.md")]
+#[doc = include_str!("../../docs/models.md")]
 #[doc = include_str!("../../docs/simulator.md")]
 struct Manual;
 
