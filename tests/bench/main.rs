@@ -8,6 +8,8 @@
 
 mod busy;
 mod chain;
+#[cfg(target_os = "linux")]
+mod checkpoints;
 mod decoder;
 mod flow;
 mod graphs;
@@ -27,6 +29,7 @@ mod stalls;
 mod timing;
 mod transfers;
 mod waits;
+mod whole;
 
 use std::{env, error::Error, process::ExitCode};
 
@@ -100,12 +103,23 @@ const BENCHMARKS: &[Benchmark] = &[
         run: transfers::download_interleaved,
     },
     Benchmark { name: "upload_transposed", target: Some(1.35), run: transfers::upload_transposed },
-    Benchmark { name: "upload_handed_over", target: None, run: transfers::upload_handed_over },
-    Benchmark { name: "download_handed_over", target: None, run: transfers::download_handed_over },
+    Benchmark { name: "upload_handed_over", target: Some(1.4), run: transfers::upload_handed_over },
+    Benchmark {
+        name: "download_handed_over",
+        target: Some(1.4),
+        run: transfers::download_handed_over,
+    },
     Benchmark { name: "device_convert", target: Some(1.05), run: transfers::device_convert },
     Benchmark { name: "device_convert_f8", target: Some(1.15), run: transfers::device_convert_f8 },
     Benchmark { name: "device_transposed", target: Some(1.25), run: transfers::device_transposed },
     Benchmark { name: "load_safetensors", target: Some(1.35), run: transfers::load_safetensors },
+    #[cfg(target_os = "linux")]
+    Benchmark { name: "load_shards", target: Some(1.35), run: checkpoints::load_shards },
+    #[cfg(target_os = "linux")]
+    Benchmark { name: "load_cold", target: Some(1.15), run: checkpoints::load_cold },
+    Benchmark { name: "from_slice", target: Some(1.05), run: whole::from_slice },
+    Benchmark { name: "to_vec", target: Some(1.05), run: whole::to_vec },
+    Benchmark { name: "swap_blocks", target: Some(0.4), run: whole::swap_blocks },
     Benchmark { name: "small_upload", target: Some(1.15), run: transfers::small_upload },
     Benchmark { name: "pitch_sweep", target: Some(1.2), run: pitches::pitch_sweep },
     Benchmark { name: "pipeline", target: Some(1.1), run: transfers::pipeline },

@@ -1,4 +1,4 @@
-//! The limits on what copies take: memory for staging, and time to compile a kernel.
+//! The limits on what copies take: memory for staging, processor time, and time to compile a kernel.
 
 use cuda_graph::{
     Context, DeviceBuffer,
@@ -30,6 +30,25 @@ pub fn first_copy() -> Result<()> {
     Ok(())
 }
 
+/// How many cores the process keeps busy during uploads of 1 GiB, and during downloads.
+#[cfg(unix)]
+fn busy_cores(context: &Context) -> Result<[f64; 2]> {
+    let cpu_seconds = || {
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: the place is valid.
+        unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) };
+        time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+    };
+    let mut host = vec![1u8; 1 << 30];
+    let device = DeviceBuffer::from_slice(context, &host)?;
+    let cores = |work: &mut dyn FnMut() -> cuda_graph::Result<()>| -> Result<f64> {
+        let before = cpu_seconds();
+        let (time, ()) = timed(|| (0..10).try_for_each(|_| work()))?;
+        Ok((cpu_seconds() - before) / time.as_secs_f64())
+    };
+    Ok([cores(&mut || copy(&host, &device, None))?, cores(&mut || copy(&device, &mut host, None))?])
+}
+
 /// `most_staging` is the most pinned memory that the ring had after any benchmark.
 pub fn report(context: &Context, most_staging: usize, json: bool) -> Result<()> {
     let [seconds] = without_jit_cache(FIRST_COPY)?;
@@ -41,6 +60,8 @@ pub fn report(context: &Context, most_staging: usize, json: bool) -> Result<()> 
     } else {
         println!("staging took at most {mebibytes} MiB of pinned memory (limit 128)");
         println!("the first converting copy, with no JIT cache, took {seconds:.3} s (limit 0.5)");
+        #[cfg(unix)]
+        println!("an upload and a download kept {:.1?} cores busy", busy_cores(context)?);
     }
     Ok(())
 }

@@ -43,6 +43,73 @@ fn no_layout_takes_a_call_for_each_row() {
 }
 
 #[test]
+fn thousands_of_blocks_take_a_few_calls() {
+    on_sim(Options::default(), |t, sim| {
+        let (count, len) = (1700, 64);
+        let device = DeviceBuffer::<u8>::zeroed(&t.context, count * len)?;
+        let pinned = PinnedBuffer::<u8>::zeroed(&t.context, count * len)?;
+        let mut host = vec![0u8; count * len];
+        let (mut direct, mut staged) = (Batch::new(), Batch::new());
+        for (index, block) in host.chunks_mut(len).enumerate() {
+            let range = index * len..(index + 1) * len;
+            direct.add(&device.slice(range.clone())?, &pinned.slice(range.clone())?)?;
+            staged.add(&device.slice(range)?, block)?;
+        }
+        assert_eq!(calls(sim, || direct.run(None))?, [0, 0, 10]);
+        assert_eq!(calls(sim, || staged.run(None))?, [0, 0, 10]);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_threads_of_a_large_copy_never_spin_in_the_driver() {
+    on_sim(Options::default(), |t, sim| {
+        let mut host = vec![7u8; 80 << 20];
+        let device = DeviceBuffer::zeroed(&t.context, host.len())?;
+        copy(&host, &device, None)?;
+        let waits = || ["cuEventSynchronize", "cuStreamSynchronize"].map(|name| sim.calls(name));
+        let before = waits();
+        copy(&host, &device, None)?;
+        copy(&device, &mut host, None)?;
+        assert_eq!(waits(), before);
+        Ok(())
+    });
+}
+
+#[test]
+fn whichever_call_fails_a_vec_of_many_rounds_is_left_alone_and_the_stream_goes_on() {
+    on_sim(Options::default(), |t, sim| {
+        let mut vec = vec![7u8; 42 << 20];
+        let device = DeviceBuffer::from_slice(&t.context, &vec)?;
+        vec = copy(hand_over(&mut vec)?, &device, Some(&t.stream))?.wait()?;
+        for is_upload in [true, false] {
+            for calls in (0..).step_by(2) {
+                sim.fail_after(calls, FAILURE);
+                let outcome = match is_upload {
+                    true => copy(hand_over(&mut vec)?, &device, Some(&t.stream)),
+                    false => copy(&device, hand_over(&mut vec)?, Some(&t.stream)),
+                };
+                let has_struck = sim.cancel_failures() == 0;
+                let filler = match outcome {
+                    Ok(completion) => completion.wait().map(|back| vec = back).map(|()| 7)?,
+                    Err(_) => 1,
+                };
+                if filler == 1 {
+                    vec.fill(1);
+                }
+                t.stream.synchronize()?;
+                assert!(vec == vec![filler; 42 << 20], "call {calls}");
+                vec.fill(7);
+                if !has_struck {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn whichever_call_of_a_copy_fails_the_vec_stays_and_the_next_copy_works() {
     const LEN: usize = 100_000;
     for way in 0..6 {
@@ -152,4 +219,27 @@ fn a_copy_without_a_stream_has_ended_when_it_returns_even_if_a_wait_fails() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn whichever_call_of_a_copy_between_devices_fails_the_next_one_works() {
+    let mut options = Options::default();
+    options.devices = 2;
+    crate::fail_each_call(|arm, struck| {
+        on_sim(options.clone(), |t, sim| {
+            let from = view(&DeviceBuffer::from_slice(&t.context, &[1u8, 2, 3])?)?.flip(0)?;
+            let to = DeviceBuffer::<u32>::zeroed(&Context::with_driver(sim.driver(), 1)?, 3)?;
+            arm(sim);
+            let outcome = copy(convert(&from), &to, None);
+            assert!(struck(sim) || outcome.is_ok());
+            if let Err(error) = outcome {
+                assert_eq!(error.code(), Some(FAILURE));
+                copy(convert(&from), &to, None)?;
+            }
+            assert_eq!(to.to_vec()?, [3, 2, 1]);
+            Ok(())
+        });
+        Ok(())
+    })
+    .unwrap();
 }

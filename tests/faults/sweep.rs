@@ -87,6 +87,7 @@ fn making_and_reading_objects() {
         t.kernels.module.kernel::<(DevicePtr<u32>, u32)>("fold");
         DeviceBuffer::<u32>::zeroed(&t.context, 1).map(|new| s.other = new);
         DeviceBuffer::from_slice(&t.context, &[4]).map(|new| s.other = new);
+        DeviceBuffer::from_slice(&t.context, &vec![4u8; 1 << 20]).and_then(|large| large.to_vec());
         // SAFETY: nothing reads it.
         unsafe { DeviceBuffer::<u32>::uninit(&t.context, 1) };
         // None of this size is cached.
@@ -382,6 +383,17 @@ fn copying() {
                 batch.add(&[8], &s.state)?;
                 batch.add(&s.other, &spare)?;
                 batch.run_with_progress(stream(t).as_ref(), drop)
+            };
+            {
+                let (mut batch, spare) = (Batch::new(), DeviceBuffer::zeroed(&t.context, 9)?);
+                batch.add(&[8], &s.state)?;
+                batch.add(&[8], &spare.slice(8..)?)?;
+                (0..8).try_for_each(|at| batch.add(&s.other, &spare.slice(at..=at)?))?;
+                batch.run(stream(t).as_ref())
+            };
+            {
+                let columns = view(&[7u32, 8, 9, 10])?.reshape(&[2, 2])?.transpose();
+                transfer::copy_linear(columns, 2..3, &s.state, 0, transfer::Order::RowMajor, stream(t).as_ref())
             };
         }
     }

@@ -1,11 +1,11 @@
 //! Sets a test up on the chosen driver, and checks afterwards that it left nothing behind.
 
-use std::{env, sync::OnceLock};
+use std::{env, ptr, sync::OnceLock};
 
 use cuda_graph::{
-    Context, DeviceBuffer, Executable, Graph, MemoryUse, Node, Operation, Owner, Pod, Replay,
-    Result, Stream, flush, handles,
-    sys::{CUgraphMem_attribute, Driver, Version},
+    Context, Custody, DeviceBuffer, Executable, Graph, MemoryUse, Node, Operation, Owner, Pod,
+    Replay, Result, Stream, flush, handles,
+    sys::{CUcontext, CUgraphMem_attribute, Driver, Version},
 };
 use cuda_sim::{Options, Sim};
 
@@ -167,6 +167,23 @@ impl Rig {
         Self::new(&Context::with_driver(simulator(Options::default()).driver(), 0)?)
     }
 
+    /// A rig in a second context of the same device.
+    pub fn sibling(&self) -> Result<Self> {
+        let (driver, raw) = (self.context.handle().driver(), self.new_context()?);
+        // SAFETY: the context is new, and nothing else destroys it.
+        Self::new(&unsafe { Context::from_raw(driver, raw, Custody::Adopted(())) }?)
+    }
+
+    /// A context of the same device that is not its primary one. The caller destroys it.
+    pub fn new_context(&self) -> Result<CUcontext> {
+        let device = self.context.handle().device();
+        // SAFETY: the places are valid, and the new context is taken off the thread again.
+        self.raw_handle(|driver, raw| unsafe {
+            driver.cuCtxCreate(raw, ptr::null_mut(), 0, 0, device)?;
+            driver.cuCtxPopCurrent(&mut ptr::null_mut())
+        })
+    }
+
     /// Whether the driver is for this version of CUDA or a later one.
     pub fn has_cuda(&self, version: Version) -> bool {
         self.context.handle().driver().version() >= version
@@ -190,7 +207,7 @@ impl Rig {
 
     /// The same on the default stream.
     pub fn default_gate(&self) -> Result<(Gate, Owner)> {
-        Gate::close_raw(self, std::ptr::null_mut())
+        Gate::close_raw(self, ptr::null_mut())
     }
 
     /// This many fifths of the device. The test fills the elements that it uses.

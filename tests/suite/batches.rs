@@ -125,3 +125,53 @@ fn copies_between_buffers_report_their_progress_too() {
         Ok(())
     });
 }
+
+/// One long copy, and then so many short ones that they become a kernel.
+const COUNTS: [usize; 2] = [1, 300];
+
+/// Downloads every second word of `device` to the same place in `pinned`, each by itself.
+fn even_words(
+    device: &DeviceBuffer<u32>,
+    pinned: &PinnedBuffer<u32>,
+) -> cuda_graph::Result<Batch<'static>> {
+    let mut batch = Batch::new();
+    let mut words = (0..device.len()).step_by(2);
+    words.try_for_each(|at| batch.add(&device.slice(at..=at)?, &pinned.slice(at..=at)?))?;
+    Ok(batch)
+}
+
+#[test]
+fn a_batch_without_a_stream_follows_the_work_on_its_pinned_operands() {
+    run(|t| {
+        for count in COUNTS {
+            let device = DeviceBuffer::from_slice(&t.context, &vec![1u32; 2 * count])?;
+            let pinned = PinnedBuffer::zeroed(&t.context, 2 * count)?;
+            let (batch, gate) = (even_words(&device, &pinned)?, t.gate()?);
+            t.stream.submit(Fill::new(&pinned, 7)?)?;
+            gate.open_during(|| batch.run(None))?;
+            assert_eq!(*pinned.read()?, [1, 7].repeat(count));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn blocks_are_guarded_exactly() {
+    run(|t| {
+        for (count, stream) in COUNTS.into_iter().flat_map(|n| [(n, None), (n, Some(&t.stream))]) {
+            let device = DeviceBuffer::from_slice(&t.context, &vec![1u32; 2 * count])?;
+            let pinned = PinnedBuffer::zeroed(&t.context, 2 * count)?;
+            let (gap, last) = (pinned.slice(1..2)?, pinned.slice(2 * count - 2..)?);
+            let guard = last.read()?;
+            refused(even_words(&device, &pinned)?.run(stream), ErrorKind::Guarded, &["read guard"]);
+            assert_eq!(*pinned.read()?, [0, 0].repeat(count));
+            drop(guard);
+
+            let guard = gap.write()?;
+            even_words(&device, &pinned)?.run(stream)?;
+            drop(guard);
+            assert_eq!(*pinned.read()?, [1, 0].repeat(count));
+        }
+        Ok(())
+    });
+}

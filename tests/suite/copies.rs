@@ -62,6 +62,47 @@ fn vecs_that_are_handed_over_return_at_once_and_come_back() {
 }
 
 #[test]
+fn a_vec_of_more_than_one_submission_arrives_whole() {
+    run(|t| {
+        let (mut vec, row) = (vec![0u32; 125 * MIB], ramp(MIB + 1));
+        vec.chunks_mut(row.len()).for_each(|part| part.copy_from_slice(&row[..part.len()]));
+        let device = DeviceBuffer::zeroed(&t.context, vec.len())?;
+        vec = copy(hand_over(&mut vec)?, &device, Some(&t.stream))?.wait()?;
+        bytemuck::fill_zeroes(&mut vec);
+        vec = copy(&device, hand_over(&mut vec)?, Some(&t.stream))?.wait()?;
+        assert!(vec.chunks(row.len()).all(|part| *part == row[..part.len()]));
+        Ok(())
+    });
+}
+
+#[test]
+fn large_buffers_are_made_beside_held_streams_and_in_a_capture() {
+    run(|t| {
+        for len in [MIB / 4, 10 * MIB + 1] {
+            let elements = ramp(len);
+            let make = || -> cuda_graph::Result<_> {
+                let device = DeviceBuffer::from_slice(&t.context, &elements)?;
+                Ok((device, PinnedBuffer::from_slice(&t.context, &elements)?))
+            };
+            let gate = t.gate()?;
+            let beside = make()?;
+            assert!(beside.0.to_vec()? == elements);
+            gate.open();
+            let (_, captured) = Graph::capture(&t.context, |_| Ok(make()?))?;
+            for (device, pinned) in [beside, captured] {
+                assert!(
+                    device.slice(1..)?.to_vec()? == elements[1..] && *pinned.read()? == elements
+                );
+                let gate = t.gate()?;
+                t.stream.submit(Fill::new(&device, 7)?)?;
+                assert!(gate.open_during(|| device.to_vec())? == vec![7; len]);
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_dropped_completion_frees_no_vec_early_and_a_refusal_takes_none() {
     run(|t| {
         let device = DeviceBuffer::<u32>::zeroed(&t.context, MIB)?;

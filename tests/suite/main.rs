@@ -46,6 +46,7 @@ mod kernels;
 mod layouts;
 mod library_kernels;
 mod lifetime_cases;
+mod linear_runs;
 mod loops;
 mod misuse;
 mod model;
@@ -56,6 +57,7 @@ mod overlap;
 mod overlap_races;
 mod pairing;
 mod parameters;
+mod peers;
 mod pin_scopes;
 #[cfg(unix)]
 mod pinned_owners;

@@ -321,21 +321,12 @@ fn adopted_memory_is_freed_without_waiting_and_a_wrong_range_is_refused() {
     });
 }
 
-fn new_context(t: &Rig) -> Result<CUcontext> {
-    let device = t.context.handle().device();
-    // SAFETY: the places are valid, and the new context is taken off the thread again.
-    t.raw_handle(|driver, raw| unsafe {
-        driver.cuCtxCreate(raw, ptr::null_mut(), 0, 0, device)?;
-        driver.cuCtxPopCurrent(&mut ptr::null_mut())
-    })
-}
-
 #[test]
 fn a_context_that_is_not_primary_runs_graphs_and_goes_after_all_in_it() {
     run(|t| {
         let driver = t.context.handle().driver();
         for is_adopted in [false, true] {
-            let (raw, (probe, owner), theirs) = (new_context(t)?, Probe::new(), driver.clone());
+            let (raw, (probe, owner), theirs) = (t.new_context()?, Probe::new(), driver.clone());
             let address = raw.expose_provenance();
             let destroy = move || {
                 // SAFETY: this is the context's owner.

@@ -8,7 +8,7 @@ use std::{
     collections::BTreeMap,
     fmt,
     ops::Range,
-    sync::{Arc, Mutex, MutexGuard, Weak},
+    sync::{Arc, Mutex, Weak},
 };
 
 use scopeguard::{ScopeGuard, guard};
@@ -246,7 +246,7 @@ impl Access {
 
     /// Keeps host callbacks from copying to or from this allocation, and its scope from ending, if it has one.
     #[doc(hidden)]
-    pub fn lock_for_copy(&self) -> Result<MutexGuard<'_, bool>> {
+    pub fn lock_for_copy(&self) -> Result<impl Sized> {
         Some(lock(&self.ledger.copying)).filter(|is_there| **is_there).ok_or_else(scope_has_ended)
     }
 
