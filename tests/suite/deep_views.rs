@@ -29,13 +29,13 @@ fn sixteen_axes_of_two_are_reversed_on_every_route() {
             macro_rules! from {
                 ($($source:expr),*) => {$(
                     let on_device = DeviceBuffer::<u32>::zeroed(&t.context, ramp.len())?;
-                    let _ = copy(bits($source).transpose(), bits(&on_device), stream)?;
+                    let _queued = copy(bits($source).transpose(), bits(&on_device), stream)?;
                     assert!(on_device.to_vec()? == expected);
                     let in_pinned = PinnedBuffer::<u32>::zeroed(&t.context, ramp.len())?;
-                    let _ = copy(bits($source).transpose(), bits(&in_pinned), stream)?;
+                    let _queued = copy(bits($source).transpose(), bits(&in_pinned), stream)?;
                     assert!(in_pinned.read()?[..] == expected);
                     let mut on_host = vec![0u32; ramp.len()];
-                    let _ = copy(bits($source).transpose(), bits(&mut on_host), stream)?;
+                    let _queued = copy(bits($source).transpose(), bits(&mut on_host), stream)?;
                     assert!(on_host == expected);
                     let mut taken = vec![0f64; ramp.len()];
                     let floats = bits(hand_over(&mut taken)?);
