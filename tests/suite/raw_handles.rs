@@ -4,7 +4,7 @@ use std::{ptr, thread};
 
 use cuda_graph::{
     Custody::{Adopted, Borrowed},
-    sys::{CU_STREAM_LEGACY, CU_STREAM_PER_THREAD, CUcontext, CUstream},
+    sys::{CU_STREAM_LEGACY, CU_STREAM_PER_THREAD, CUstream},
     transfer::{Batch, copy, hand_over},
     *,
 };

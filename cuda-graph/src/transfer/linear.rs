@@ -155,7 +155,7 @@ unsafe fn run(
     mut ends: [End; 2],
     (range, start, order): (Range<usize>, usize, Order),
     overflow: Option<F8Overflow>,
-    stream: Option<&Stream>,
+    mut stream: Option<&Stream>,
 ) -> Result<()> {
     for end in &mut ends {
         if let Store::Host { vec, .. } = &mut end.store {
@@ -176,6 +176,12 @@ unsafe fn run(
     // An empty copy between the same operands is refused for whatever else this one would be.
     let nothing = |end: &End| End { layout: Layout::run(0..0, end.layout.size), ..end.clone() };
     let empty = Pair::new(ends.each_ref().map(nothing), overflow)?;
+    if empty.peers().is_some() {
+        // The steps are of two contexts, so no stream can order them.
+        // SAFETY: nothing is borrowed.
+        unsafe { eager::run(&empty, stream, &mut Handover::default()) }?;
+        stream.take().map_or(Ok(()), Stream::synchronize)?;
+    }
     let mut spare = Vec::new();
     let steps = match count {
         0 => vec![empty],

@@ -41,12 +41,12 @@ pub use self::{
     batch::{Batch, Progress},
     eager::copy,
     linear::copy_linear,
-    pin::{Borrowed, PinScope, pin_scope},
+    pin::{PinScope, Pinnable, pin_scope},
 };
 use crate::device::context::Context;
 pub use crate::{
     memory::view::{
-        Converted, DeviceView, Guarded, Host, HostMut, InFile, IntoView, Pinned, PinnedMut,
+        Converted, DeviceView, Host, HostMut, InFile, IntoView, Pinned, PinnedMut, PinnedPlace,
         PinnedView, Place, Source, Taken, View, ViewGuard, ViewGuardMut, Writable, convert,
         hand_over, view,
     },

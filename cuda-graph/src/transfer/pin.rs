@@ -14,7 +14,8 @@ use crate::{
     memory::{
         buffer::Storage,
         view::{
-            End, Guarded, Host, HostMut, IntoView, Mapped, Pinned, PinnedMut, Place, Store, View,
+            End, Host, HostMut, IntoView, Mapped, Pinned, PinnedMut, PinnedPlace, Place, Store,
+            View,
         },
     },
 };
@@ -23,20 +24,20 @@ use crate::{
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not borrowed host memory, so no scope can pin it"
 )]
-pub trait Borrowed: Place {
+pub trait Pinnable: Place {
     /// Where the memory is while it is pinned: [`Pinned`] or [`PinnedMut`].
-    type Pinned<'scope>: Guarded;
+    type Pinned<'scope>: PinnedPlace;
 
     #[doc(hidden)]
     const MODE: AccessMode;
 }
 
-impl Borrowed for Host<'_> {
+impl Pinnable for Host<'_> {
     type Pinned<'scope> = Pinned<'scope>;
     const MODE: AccessMode = AccessMode::Read;
 }
 
-impl Borrowed for HostMut<'_> {
+impl Pinnable for HostMut<'_> {
     type Pinned<'scope> = PinnedMut<'scope>;
     const MODE: AccessMode = AccessMode::Write;
 }
@@ -102,9 +103,9 @@ impl<'scope> PinScope<'scope, '_> {
     pub fn pin<V>(
         &'scope self,
         elements: V,
-    ) -> Result<View<V::Element, <V::Place as Borrowed>::Pinned<'scope>>>
+    ) -> Result<View<V::Element, <V::Place as Pinnable>::Pinned<'scope>>>
     where
-        V: IntoView<Place: Borrowed + 'scope>,
+        V: IntoView<Place: Pinnable + 'scope>,
     {
         // SAFETY: the place says so.
         let pin = |view: View<_, _>| unsafe { self.pin_end(view.end, V::Place::MODE) };

@@ -224,7 +224,7 @@ mod tests {
     fn failures_that_nobody_awaits_do_not_pile_up_and_no_other_is_lost() {
         let callback = Callback::new(Vec::new(), |_| Err("always".into()));
         let runs = Vec::from_iter((0..200).map(|_| callback.expect_run()));
-        (0..1000).for_each(|_| callback.run());
+        (0..1000).for_each(|_| callback.0.tally.run());
         assert!(runs.into_iter().all(|run| callback.collect(run).is_some()));
         assert_eq!(lock(&callback.0.tally.outcomes).failures.len() as u64, MAX_STRAY_FAILURES);
     }

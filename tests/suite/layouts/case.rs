@@ -311,7 +311,7 @@ impl Case {
                     Site::Taken => {
                         let returned =
                             self.run(t, source, to.of(hand_over(&mut bytes)?, shape)?)?;
-                        bytes = returned.unwrap_or(bytes);
+                        returned.into_iter().for_each(|vec| bytes = vec);
                     }
                     Site::Scoped => pin_scope(&t.context, |scope| {
                         Ok(self.run(t, source, to.of(scope.pin(&mut bytes)?, shape)?).map(drop)?)

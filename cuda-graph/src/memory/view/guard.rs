@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use cuda_handles::{AccessMode, Reservation, Result};
 
-use super::{End, Guarded, Host, HostMut, View, Writable};
+use super::{End, Host, HostMut, PinnedPlace, View, Writable};
 use crate::base::error::invalid;
 
 /// Shared access to a pinned view. While it exists, work that writes those elements is refused.
@@ -21,7 +21,7 @@ pub struct ViewGuardMut<'a, T>(ViewGuard<'a, T>);
 
 /// As a [`PinnedBuffer`](crate::PinnedBuffer)'s guards, these wait only for the work that uses the
 /// view's own elements. So one block of columns can be filled while its neighbour is in flight.
-impl<T, P: Guarded> View<T, P> {
+impl<T, P: PinnedPlace> View<T, P> {
     /// Waits for the queued work that writes these elements.
     pub fn read(&self) -> Result<ViewGuard<'_, T>> {
         self.guard(AccessMode::Read, true)?.ok_or_else(|| invalid("the view is not pinned"))

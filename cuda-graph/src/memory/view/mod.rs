@@ -21,7 +21,7 @@ pub use self::{
     guard::{ViewGuard, ViewGuardMut},
     host::hand_over,
     operand::{Converted, IntoView, Source, convert, view},
-    place::{Guarded, Host, HostMut, InFile, Pinned, PinnedMut, Place, Taken, Writable},
+    place::{Host, HostMut, InFile, Pinned, PinnedMut, PinnedPlace, Place, Taken, Writable},
 };
 pub(crate) use self::{
     end::{End, Mapped, Store},

@@ -40,7 +40,7 @@ pub trait Place {
 pub trait Writable: Place {}
 
 /// The pinned places, which the host reaches through [guards](super::View::read).
-pub trait Guarded: Place {}
+pub trait PinnedPlace: Place {}
 
 /// Ordinary host memory that is borrowed.
 #[derive(Clone, Debug)]
@@ -99,9 +99,9 @@ impl Writable for HostMut<'_> {}
 impl Writable for PinnedMut<'_> {}
 impl<T: Send + 'static> Writable for Taken<'_, T> {}
 
-impl Guarded for PinnedMemory {}
-impl Guarded for Pinned<'_> {}
-impl Guarded for PinnedMut<'_> {}
+impl PinnedPlace for PinnedMemory {}
+impl PinnedPlace for Pinned<'_> {}
+impl PinnedPlace for PinnedMut<'_> {}
 
 impl<T: Send + 'static> Place for Taken<'_, T> {
     type Outcome<Other> = Completion<Vec<T>>;

@@ -119,9 +119,12 @@ impl Change {
         self.with_operand(DESTINATION, NewOperand::of(buffer, AccessMode::Write))
     }
 
-    /// Makes a copy read ordinary host memory, which the node then owns, at each launch.
+    /// Makes a copy read ordinary host memory, which the node then owns, at each launch. Elements that are shared are copied.
     pub fn pageable_source<T: Pod + Send + Sync>(self, elements: impl Into<Arc<[T]>>) -> Self {
-        let (uses, address, room) = Uses::of_pageable(elements.into());
+        // Whoever shares them could pin and unpin them, which the node would not follow.
+        let mut elements = elements.into();
+        Arc::make_mut(&mut elements);
+        let (uses, address, room) = Uses::of_pageable(elements);
         self.with_operand(
             SOURCE,
             NewOperand { memory: Some(MemoryKind::Pageable), address, room, uses },
