@@ -81,7 +81,8 @@ fn random_slices_of_slices_have_their_bytes_or_are_refused_for_cutting_one() {
                 let end = rng.usize(start..=old_end - old).max(rng.usize(start..=old_end - old));
                 ranges[axis] = old + start..old + end;
                 let places = bits_within(shape, &ranges, *bits);
-                let is_byte = |it: &[usize]| it.len() == 8 && it[0] % 8 == 0 && it[7] == it[0] + 7;
+                let is_byte =
+                    |it: &[usize]| it.len() == 8 && it[0].is_multiple_of(8) && it[7] == it[0] + 7;
                 let sliced = part.slice(|_| Some((axis, start..end)));
                 if !places.chunks(8).all(is_byte) {
                     refused(sliced, ErrorKind::InvalidArgument, &["cut through bytes"]);

@@ -132,7 +132,7 @@ fn no_model(folder: &Path, names: &[PathBuf]) -> Error {
     };
     let inner = Vec::from_iter(names.iter().filter(holds_model));
     let error = if !inner.is_empty() {
-        bad_file(format!("{CAUSE}, but these folders in it do: {}", listed(&inner)))
+        bad_file(format!("{CAUSE}, but there are models in its folders {}", listed(&inner)))
             .advising("open the one that you want")
     } else if let Some((name, foreign)) =
         names.iter().find_map(|it| Some((it, Foreign::of_name(it)?)))
