@@ -214,6 +214,22 @@ fn a_device_destination_becomes_pinned_or_pageable_after_a_fresh_instantiation()
 }
 
 #[test]
+fn a_pageable_source_does_not_depend_on_a_scope_that_pins_it() {
+    run(|t| {
+        let (to, elements) = (bytes(t, [0; 4]), Arc::<[u8]>::from([9; 4]));
+        let (mut graph, node) = t.captured_copy(&bytes(t, [1; 4]), &to, 4)?;
+        let exec = cuda_graph::transfer::pin_scope(&t.context, |scope| {
+            let _pinned = scope.pin(&elements[..])?;
+            graph.change_node(&node, Change::new().pageable_source(elements.clone()))?;
+            Ok(graph.instantiate()?)
+        })?;
+        assert_eq!(Arc::strong_count(&elements), 1);
+        assert_eq!(copied(t, &exec, &to)?, [9; 4]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_pageable_source_lives_as_long_as_its_launches() {
     run(|t| {
         let (to, elements) = (bytes(t, [0; 4]), Arc::<[u8]>::from([9; 4]));

@@ -88,7 +88,10 @@ fn large_buffers_are_made_beside_held_streams_and_in_a_capture() {
             let beside = make()?;
             assert!(beside.0.to_vec()? == elements);
             gate.open();
-            let (_, captured) = Graph::capture(&t.context, |_| Ok(make()?))?;
+            let (_, captured) = Graph::capture(&t.context, |capture| {
+                capture.stream().submit(Fill::new(&beside.0, 0)?)?;
+                Ok(make()?)
+            })?;
             for (device, pinned) in [beside, captured] {
                 assert!(
                     device.slice(1..)?.to_vec()? == elements[1..] && *pinned.read()? == elements

@@ -122,8 +122,8 @@ impl Change {
     /// Makes a copy read ordinary host memory, which the node then owns, at each launch. Elements that are shared are copied.
     pub fn pageable_source<T: Pod + Send + Sync>(self, elements: impl Into<Arc<[T]>>) -> Self {
         // Whoever shares them could pin and unpin them, which the node would not follow.
-        let mut elements = elements.into();
-        Arc::make_mut(&mut elements);
+        let given = elements.into();
+        let elements = if Arc::strong_count(&given) > 1 { given[..].into() } else { given };
         let (uses, address, room) = Uses::of_pageable(elements);
         self.with_operand(
             SOURCE,
