@@ -1,20 +1,40 @@
-//! Allocates a model's tensors on the device, and fills them with one batch.
+//! Allocates a model's tensors on the device, and fills them.
+//!
+//! New memory takes up to a fifth as long to map as to fill. So the tensors go in parts that grow, and a helper begins to fill
+//! each while the next is allocated. Their batches share the threads, which go from one to the next without a pause.
 #![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    mem,
+    sync::{
+        Mutex, OnceLock,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 use cuda_handles::{HostAccess, Result};
 
 use super::{Tensor, TensorFile};
 use crate::{
+    base::sync::lock,
     device::context::Context,
     memory::{
         buffer::DeviceBuffer,
         view::{DeviceView, view},
     },
-    strided::element::Dynamic,
+    strided::{element::Dynamic, host},
     transfer::{Batch, Progress},
 };
+
+/// How many times as large each part is as all before it.
+const GROWTH: usize = 3;
+
+/// A smaller part would take longer to hand to a helper than to allocate.
+const LEAST_PART_BYTES: usize = 32 << 20;
+
+/// The most that a load fills before it knows that all the tensors have room.
+const MOST_EARLY_BYTES: usize = 1 << 30;
 
 /// How far a [load](TensorFile::load_with_progress) has got. What is done has arrived or is about to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +62,7 @@ impl TensorFile {
     /// # Errors
     /// If the device has no room, or a file cannot be read or has changed. Then no memory stays in use.
     pub fn load(&self, context: &Context) -> Result<BTreeMap<String, DeviceView<Dynamic>>> {
-        self.load_by(context, |batch, _| batch.run(None))
+        self.load_reporting(context, None)
     }
 
     /// As [`load`](Self::load), and calls `report` on this thread every few megabytes and at the end.
@@ -60,45 +80,125 @@ impl TensorFile {
         context: &Context,
         mut report: impl FnMut(LoadProgress),
     ) -> Result<BTreeMap<String, DeviceView<Dynamic>>> {
-        self.load_by(context, |batch, ends| {
-            batch.run_with_progress(None, |Progress { done, total }| {
-                report(LoadProgress {
-                    bytes_done: done,
-                    bytes_total: total,
-                    tensors_done: ends.partition_point(|&end| end <= done),
-                    tensors_total: ends.len(),
-                });
-            })
-        })
+        self.load_reporting(context, Some(&mut report))
     }
 
-    /// `run` runs the batch, and is told how many bytes each copy and those before it have.
-    fn load_by(
+    fn load_reporting(
         &self,
         context: &Context,
-        run: impl FnOnce(Batch<'_>, &[usize]) -> Result<()>,
+        report: Option<&mut dyn FnMut(LoadProgress)>,
     ) -> Result<BTreeMap<String, DeviceView<Dynamic>>> {
-        // This waits for nothing. It refuses a thread that may not wait before anything is allocated.
+        // This waits for nothing. It refuses a thread that may not wait, which a helper would not notice.
         (HostAccess::default().wait(context.handle()))
             .map_err(|error| error.reporting("load a file's tensors"))?;
         // A disk is fastest when each file is read from its start to its end.
-        let mut in_order = Vec::from_iter(&self.tensors);
-        in_order.sort_by_cached_key(|tensor| tensor.position());
+        let mut tensors = Vec::from_iter(&self.tensors);
+        tensors.sort_by_cached_key(|tensor| tensor.position());
+        let mut total = 0;
+        let ends = Vec::from_iter(tensors.iter().map(|tensor| {
+            total = tensor.bytes().len().saturating_add(total);
+            total
+        }));
 
-        let (mut batch, mut ends, mut loaded) = (Batch::new(), Vec::new(), Vec::new());
-        let mut add = |tensor: &Tensor| {
-            let source = tensor.bytes();
-            ends.push(ends.last().unwrap_or(&0) + source.len());
-            // SAFETY: the batch writes all of it, and it is dropped unread unless the batch succeeds.
-            let bytes = view(&unsafe { DeviceBuffer::<u8>::uninit(context, source.len()) }?)?;
-            batch.add(&source, bytes.clone().reshape(source.shape())?)?;
-            tensor.shaped(bytes)
-        };
-        for tensor in in_order {
-            let name = tensor.name();
-            let added = add(tensor).map_err(|e| e.reporting(format_args!("load tensor `{name}`")));
-            loaded.push((name.to_owned(), added?));
+        let (mut cuts, mut early) =
+            (vec![tensors.len()], (total / (GROWTH + 1)).min(MOST_EARLY_BYTES));
+        while early >= LEAST_PART_BYTES {
+            cuts.insert(0, ends.partition_point(|&end| end <= early));
+            early /= GROWTH + 1;
         }
-        run(batch, &ends).map(|()| loaded.into_iter().collect())
+        let (is_watched, done) = (report.is_some(), AtomicUsize::new(0));
+        let mut watcher = Watcher { report, ends: &ends, reported: 0 };
+        let (load, mut loaded) =
+            (Load { context, tensors: &tensors, is_watched, done }, Vec::new());
+        load.parts(&cuts, &mut loaded, &mut watcher)?;
+        watcher.tell(total);
+        Ok(tensors.iter().map(|tensor| tensor.name().to_owned()).zip(loaded).collect())
+    }
+}
+
+/// The program's callback, which only its own thread calls.
+struct Watcher<'a, 'b> {
+    report: Option<&'b mut dyn FnMut(LoadProgress)>,
+    /// For each tensor, the bytes that it and those before it have.
+    ends: &'a [usize],
+    reported: usize,
+}
+
+impl Watcher<'_, '_> {
+    fn total(&self) -> usize {
+        self.ends.last().copied().unwrap_or(0)
+    }
+
+    fn tell(&mut self, bytes_done: usize) {
+        let (bytes_total, tensors_total) = (self.total(), self.ends.len());
+        let tensors_done = self.ends.partition_point(|&end| end <= bytes_done);
+        self.reported = bytes_done;
+        if let Some(report) = &mut self.report {
+            report(LoadProgress { bytes_done, bytes_total, tensors_done, tensors_total });
+        }
+    }
+
+    fn tell_unless_done(&mut self, bytes_done: usize) {
+        if (self.reported + 1..self.total()).contains(&bytes_done) {
+            self.tell(bytes_done);
+        }
+    }
+}
+
+struct Load<'a> {
+    context: &'a Context,
+    tensors: &'a [&'a Tensor],
+    is_watched: bool,
+    /// The bytes of all parts that are under way, if it is watched.
+    done: AtomicUsize,
+}
+
+impl Load<'_> {
+    /// Adds the tensors that follow those that are `loaded`, in parts that end at `cuts`. If this fails, some that it
+    /// has added are not filled.
+    fn parts(
+        &self,
+        cuts: &[usize],
+        loaded: &mut Vec<DeviceView<Dynamic>>,
+        watcher: &mut Watcher<'_, '_>,
+    ) -> Result<()> {
+        let Some((&end, later)) = cuts.split_first() else { return Ok(()) };
+        let mut batch = Batch::new();
+        for tensor in &self.tensors[loaded.len()..end] {
+            let mut add = || {
+                let source = tensor.bytes();
+                // SAFETY: the batch writes all of it, and it is dropped unread unless the load succeeds.
+                let bytes =
+                    view(&unsafe { DeviceBuffer::<u8>::uninit(self.context, source.len()) }?)?;
+                batch.add(&source, bytes.clone().reshape(source.shape())?)?;
+                tensor.shaped(bytes)
+            };
+            loaded.push(
+                add().map_err(|e| e.reporting(format_args!("load tensor `{}`", tensor.name())))?,
+            );
+        }
+        let (batch, outcome) = (Mutex::new(Some(batch)), OnceLock::new());
+        let fill = |report: &mut dyn FnMut(usize)| {
+            let batch = lock(&batch).take();
+            if let Some(batch) = batch {
+                outcome.get_or_init(|| self.fill(batch, report));
+            }
+        };
+        let threads = if later.is_empty() { 1 } else { 2 };
+        host::share(threads, &|| fill(&mut |_| {}), || self.parts(later, loaded, watcher))?;
+        // No helper may have come.
+        fill(&mut |done| watcher.tell_unless_done(done));
+        outcome.into_inner().unwrap_or(Ok(()))
+    }
+
+    fn fill(&self, batch: Batch<'_>, report: &mut dyn FnMut(usize)) -> Result<()> {
+        if !self.is_watched {
+            return batch.run(None);
+        }
+        let mut counted = 0;
+        batch.run_with_progress(None, |Progress { done, .. }| {
+            let more = done - mem::replace(&mut counted, done);
+            report(self.done.fetch_add(more, Relaxed) + more);
+        })
     }
 }
