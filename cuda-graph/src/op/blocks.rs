@@ -40,12 +40,12 @@ impl Block<'_> {
 
 /// Each allocation on one side of some blocks, with the bytes that they have of it.
 pub(crate) fn footprints<'a>(
-    blocks: impl IntoIterator<Item = &'a Block<'a>>,
+    blocks: impl IntoIterator<Item = Block<'a>>,
     side: Side,
 ) -> Vec<(&'a AnyMemory, Footprint)> {
     let mut parts = Vec::from_iter(blocks.into_iter().map(|it| (it.memory[side], it.range(side))));
-    parts.sort_by_key(|(memory, _)| memory.address());
-    let allocations = parts.chunk_by(|(a, _), (b, _)| a.owner() == b.owner());
+    parts.sort_by_key(|(memory, _)| memory.id());
+    let allocations = parts.chunk_by(|(a, _), (b, _)| a.id() == b.id());
     let bytes = |parts: &[(_, Range<usize>)]| {
         Footprint::of_blocks(parts.iter().map(|(_, range)| range.clone()))
     };
@@ -71,7 +71,7 @@ pub(crate) fn lower_blocks(context: &Context, blocks: &[Block<'_>]) -> Result<Op
         (SOURCE, Field::Source, AccessMode::Read),
         (DESTINATION, Field::Destination, AccessMode::Write),
     ] {
-        for (memory, bytes) in footprints(blocks, side) {
+        for (memory, bytes) in footprints(blocks.iter().copied(), side) {
             let all = bytes.span();
             let span = Span::new(memory.address() + all.start as u64, all.len(), mode);
             uses.strided(field, context, memory, || Ok(bytes), (span, None));

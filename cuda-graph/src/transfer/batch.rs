@@ -1,26 +1,30 @@
 //! Many copies as one pipeline.
 #![allow(unsafe_code)]
 
-use std::{fmt, marker::PhantomData};
+use std::{fmt, marker::PhantomData, mem};
 
-use cuda_handles::{AccessMode, Error, FootprintSet, Result, Span};
+use cuda_handles::{Completion, Footprint, HostAccess, Result};
 use scopeguard::{ScopeGuard, guard};
 
 use super::{
-    direct::DirectCopies,
+    apart::expect_apart,
+    blocks::{Blocks, MODES},
     eager::check,
     pipeline::{self, Lane},
     task::Task,
 };
 use crate::{
-    base::error::invalid,
-    memory::view::{IntoView, Pair, Source, Writable, trace},
+    memory::{
+        buffer::AnyMemory,
+        view::{IntoView, Pair, Source, Writable, trace},
+    },
+    op::{CopyUse, Operation, Transfer},
     stream::Stream,
-    strided::plan::{DESTINATION, Route, SOURCE, Site},
+    strided::plan::{DESTINATION, Route, SLOT_BYTES, SOURCE, Site},
 };
 
 /// Copies that run together, so that the link stays busy from one to the next. They are in no order,
-/// so no destination may overlap another operand.
+/// so no destination may overlap another operand. Thousands of short runs take only a few of the driver's calls.
 ///
 /// ```
 /// # use cuda_graph::{*, half::f16, transfer::*};
@@ -38,7 +42,9 @@ use crate::{
 #[derive(Default)]
 #[must_use = "nothing is copied until this is run"]
 pub struct Batch<'a> {
-    pairs: Vec<Pair>,
+    blocks: Blocks,
+    /// The other copies, each with its number.
+    pairs: Vec<(usize, Pair)>,
     operands: PhantomData<&'a mut [u8]>,
 }
 
@@ -52,41 +58,25 @@ pub struct Progress {
     pub total: usize,
 }
 
-/// Refuses a destination that overlaps any other operand.
-fn expect_apart(pairs: &[Pair]) -> Result<()> {
-    let mut spans = Vec::with_capacity(2 * pairs.len());
-    for (number, pair) in pairs.iter().enumerate() {
-        for side in
-            [SOURCE, DESTINATION].into_iter().filter(|&it| pair.ends[it].store.mapped().is_some())
-        {
-            spans.push((pair.walk.span(side, AccessMode::Read), side, number));
+/// Queues the copies that the device does alone, each of which comes with its bytes. Returns points to report, each
+/// with the bytes since the one before.
+fn submit_all(
+    stream: &Stream,
+    copies: impl Iterator<Item = Result<(Operation, usize)>>,
+) -> Result<Vec<(Completion, usize)>> {
+    let (mut marks, mut unmarked) = (Vec::new(), 0);
+    for copy in copies {
+        let (operation, bytes) = copy?;
+        stream.submit_now(operation)?;
+        unmarked += bytes;
+        if unmarked >= SLOT_BYTES {
+            marks.push((stream.completion()?, mem::take(&mut unmarked)));
         }
     }
-    // Only operands whose spans form a chain need a closer look, and most have none but their own.
-    spans.sort_unstable_by_key(|(span, ..)| span.start);
-    let mut end = 0;
-    let is_chained = |(before, ..): &(Span, _, _), (next, ..): &(Span, _, _)| {
-        end = end.max(before.end);
-        next.start < end
-    };
-    for chain in spans.chunk_by_mut(is_chained).filter(|chain| chain.len() > 1) {
-        // Sources may overlap each other, so they come last and are only looked up.
-        chain.sort_unstable_by_key(|&(_, side, number)| (side == SOURCE, number));
-        let mut destinations = FootprintSet::<usize>::default();
-        for &(_, side, number) in &*chain {
-            let bytes = pairs[number].ends[side].addresses()?;
-            if let Some((_, other)) = destinations.overlapping(&bytes).next() {
-                let name = if side == SOURCE { "source" } else { "destination" };
-                return Err(invalid(format!(
-                    "the destination of copy {other} overlaps the {name} of copy {number}"
-                )));
-            }
-            if side == DESTINATION {
-                destinations.insert(&bytes, number);
-            }
-        }
+    if unmarked > 0 {
+        marks.push((stream.completion()?, unmarked));
     }
-    Ok(())
+    Ok(marks)
 }
 
 impl<'a> Batch<'a> {
@@ -102,11 +92,13 @@ impl<'a> Batch<'a> {
         S: Source<Place: 'a>,
         D: IntoView<Element = S::Element, Place: Writable + 'a>,
     {
-        let number = self.pairs.len();
-        let pair =
-            Pair::of(source, destination).and_then(|it| it.expect_one_context().map(|()| it));
-        self.pairs
-            .push(pair.map_err(|e| e.reporting(format_args!("add copy {number} to a batch")))?);
+        let number = self.len();
+        let pair = (Pair::of(source, destination)
+            .and_then(|it| it.expect_one_context().map(|()| it)))
+        .map_err(|error| error.reporting(format_args!("add copy {number} to a batch")))?;
+        if !self.blocks.add(number, &pair) {
+            self.pairs.push((number, pair));
+        }
         Ok(())
     }
 
@@ -116,7 +108,7 @@ impl<'a> Batch<'a> {
     /// # Errors
     /// As for [`copy`](super::copy).
     pub fn run(self, stream: Option<&Stream>) -> Result<()> {
-        self.run_reporting(stream, None)
+        self.run_reporting(stream, None).map_err(|error| error.reporting("run a batch of copies"))
     }
 
     /// As [`run`](Self::run), and calls `report` on this thread every few megabytes and at the end. A
@@ -132,76 +124,112 @@ impl<'a> Batch<'a> {
                 report(Progress { done, total });
             }
         };
-        self.run_reporting(stream, Some(&mut report_unless_done))?;
+        self.run_reporting(stream, Some(&mut report_unless_done))
+            .map_err(|error| error.reporting("run a batch of copies"))?;
         report(Progress { done: total, total });
         Ok(())
     }
 
+    fn len(&self) -> usize {
+        self.blocks.len() + self.pairs.len()
+    }
+
+    fn pairs(&self) -> impl Iterator<Item = &Pair> {
+        self.pairs.iter().map(|(_, pair)| pair)
+    }
+
     fn total(&self) -> usize {
-        self.pairs.iter().map(|pair| pair.walk.bytes(DESTINATION)).fold(0, usize::saturating_add)
+        let bytes = self.pairs().map(|pair| pair.walk.bytes(DESTINATION));
+        bytes.fold(self.blocks.bytes(), usize::saturating_add)
+    }
+
+    /// Refuses a guard that conflicts with the blocks or with `direct`. Unless they have a stream to order them, this
+    /// waits for the queued work on their pinned operands.
+    fn admit(&self, direct: &[&Pair], has_stream: bool) -> Result<()> {
+        for (side, mode) in MODES.into_iter().enumerate() {
+            let admit = |memory: &AnyMemory, bytes: Footprint| match memory.pinned() {
+                Some(memory) if has_stream => {
+                    memory.strided_access(bytes, mode)?.expect_unguarded()
+                }
+                Some(memory) => memory.reserve(bytes, mode).map(drop),
+                None => Ok(()),
+            };
+            for end in direct.iter().map(|pair| &pair.ends[side]) {
+                end.store
+                    .mapped()
+                    .map_or(Ok(()), |it| admit(&it.memory, end.layout.footprint()?))?;
+            }
+            self.blocks.pinned(side).into_iter().try_for_each(|(it, bytes)| admit(it, bytes))?;
+        }
+        Ok(())
     }
 
     fn run_reporting(
-        self,
+        mut self,
         stream: Option<&Stream>,
         mut report: Option<&mut dyn FnMut(usize)>,
     ) -> Result<()> {
-        let context =
-            stream.map(Stream::context).or_else(|| self.pairs.iter().find_map(Pair::context));
-        let mut run = || {
-            self.pairs.iter().try_for_each(|pair| check(pair, context))?;
-            expect_apart(&self.pairs)?;
-            let (mut tasks, mut direct, total) = (Vec::new(), Vec::new(), self.total());
-            let mut blocks = [Vec::new(), Vec::new()];
-            for pair in self.pairs.iter().filter(|pair| !pair.is_empty()) {
-                let sites = pair.sites();
-                let route = Route::of(&pair.walk, sites, false);
-                trace::routed(pair, route);
-                let host = if sites[SOURCE] == Site::Device { DESTINATION } else { SOURCE };
-                let peers = total / pair.walk.bytes(DESTINATION);
-                match route {
-                    Route::Direct => direct.push(pair),
-                    Route::Host => tasks.push(Task::new(pair, None, peers)),
-                    _ if pair.walk.is_block() => blocks[host].push(pair),
-                    _ => tasks.push(Task::new(pair, Some(host), peers)),
-                }
-            }
-            // A pack can take many reads of a disk, so none is left for the end.
-            let packs =
-                [SOURCE, DESTINATION].map(|host| Task::of_blocks(&blocks[host], host, total));
-            tasks.splice(..0, packs.into_iter().flatten());
-            let lane = context.map(|context| Lane { context, stream });
-            lane.map_or(Ok(()), |lane| lane.catch_up(&self.pairs))?;
-            let _reservations = tasks.iter().map(Task::reserve).collect::<Result<Vec<_>>>()?;
+        self.blocks.sort();
+        let operands = || self.pairs().flat_map(Pair::buffers).chain(&self.blocks.operands);
+        let context = stream.map(Stream::context).or_else(|| Some(&operands().next()?.context));
+        operands().try_for_each(|operand| check(operand, context))?;
+        expect_apart(&self.pairs, &self.blocks)?;
 
-            let direct_lane = lane.filter(|_| !direct.is_empty());
-            let copies =
-                direct_lane.map(|it| DirectCopies::new(it.context, &direct, stream.is_some()));
-            let queue = direct_lane.map(|lane| lane.stream(SOURCE)).transpose()?;
-            let copies = copies.transpose()?;
-            // However the batch ends, what it has queued ends first.
-            let queue = guard(queue, |queue| drop(queue.map(|queue| queue.synchronize())));
-            let marks = copies.zip(queue.as_ref());
-            let marks = marks.map_or(Ok(Vec::new()), |(copies, queue)| copies.submit(queue))?;
-            let mut done = total.saturating_sub(marks.iter().map(|(_, bytes)| bytes).sum());
-            // SAFETY: `self` borrows the host memory, and the rest was checked and reserved above.
-            unsafe {
-                pipeline::run(&tasks, lane, report.as_mut().map(|report| &mut **report as _))
-            }?;
-            for (completion, bytes) in marks {
-                completion.wait()?;
-                done += bytes;
-                report.iter_mut().for_each(|report| report(done));
+        let (mut tasks, mut direct, total) = (Vec::new(), Vec::new(), self.total());
+        let (mut short, mut access) = ([Vec::new(), Vec::new()], HostAccess::default());
+        for pair in self.pairs().filter(|pair| !pair.is_empty()) {
+            let sites = pair.sites();
+            let route = Route::of(&pair.walk, sites, false);
+            trace::routed(pair, route);
+            pair.declare(&mut access, stream.is_some());
+            let host = if sites[SOURCE] == Site::Device { DESTINATION } else { SOURCE };
+            let peers = total / pair.walk.bytes(DESTINATION);
+            match route {
+                Route::Direct => direct.push(pair),
+                Route::Host => tasks.push(Task::new(pair, None, peers)),
+                _ if pair.walk.is_block() => short[host].push(pair),
+                _ => tasks.push(Task::new(pair, Some(host), peers)),
             }
-            ScopeGuard::into_inner(queue);
-            Ok(())
+        }
+        // A pack can take many reads of a disk, so none is left for the end.
+        let packs = [SOURCE, DESTINATION].map(|host| Task::of_blocks(&short[host], host, total));
+        tasks.splice(..0, packs.into_iter().flatten());
+        let describe = |pair: &&Pair| {
+            Ok((Transfer::of(pair, CopyUse::Stream)?.into(), pair.walk.bytes(DESTINATION)))
         };
-        run().map_err(|error: Error| error.reporting("run a batch of copies"))
+        let copies = direct.iter().map(describe).collect::<Result<Vec<_>>>()?;
+
+        let lane = context.map(|context| Lane { context, stream });
+        self.blocks.declare(&mut access, stream.is_some());
+        lane.map_or(Ok(()), |lane| lane.wait_for(&access))?;
+        let _reservations = tasks.iter().map(Task::reserve).collect::<Result<Vec<_>>>()?;
+        self.admit(&direct, stream.is_some())?;
+
+        let is_needed = |_: &Lane<'_>| direct.len() + self.blocks.len() > 0;
+        let queue = lane.filter(is_needed).map(|lane| lane.stream(SOURCE)).transpose()?;
+        // However the batch ends, what it has queued ends first.
+        let queue = guard(queue, |queue| drop(queue.map(|queue| queue.synchronize())));
+        let marks = queue.as_ref().map_or(Ok(Vec::new()), |queue| {
+            submit_all(
+                queue,
+                copies.into_iter().map(Ok).chain(self.blocks.operations(queue.context())),
+            )
+        })?;
+        let mut done = total.saturating_sub(marks.iter().map(|(_, bytes)| bytes).sum());
+        // SAFETY: `self` borrows the host memory, and the rest was checked and reserved above.
+        unsafe { pipeline::run(&tasks, lane, report.as_mut().map(|report| &mut **report as _)) }?;
+        for (completion, bytes) in marks {
+            completion.wait()?;
+            done += bytes;
+            report.iter_mut().for_each(|report| report(done));
+        }
+        ScopeGuard::into_inner(queue);
+        Ok(())
     }
 }
 
 impl fmt::Debug for Batch<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Batch({} copies)", self.pairs.len())
+        write!(f, "Batch({} copies)", self.len())
     }
 }

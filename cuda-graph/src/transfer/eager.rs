@@ -78,18 +78,12 @@ where
     copy().map_err(|error: Error| error.reporting("copy"))
 }
 
-/// Refuses a pair that cannot run now in `context`.
-pub(super) fn check(pair: &Pair, context: Option<&Context>) -> Result<()> {
-    for mapped in pair.ends.iter().filter_map(|end| end.store.mapped()) {
-        if let Some(context) = context {
-            context.handle().expect_same(mapped.context.handle().id(), "an operand")?;
-        }
-        expect_runnable(mapped)?;
+/// Refuses an operand that cannot be copied now in `context`.
+#[inline]
+pub(super) fn check(operand: &Mapped, context: Option<&Context>) -> Result<()> {
+    if let Some(context) = context {
+        context.handle().expect_same(operand.context.handle().id(), "an operand")?;
     }
-    Ok(())
-}
-
-pub(super) fn expect_runnable(operand: &Mapped) -> Result<()> {
     match operand.memory.kind() {
         MemoryKind::Graph => Err(outside_its_graph("a graph allocation")),
         _ => Ok(()),
@@ -114,7 +108,7 @@ pub(super) unsafe fn run(
     if let Some(sides) = pair.peers() {
         return peer::run(pair, sides, stream);
     }
-    check(pair, stream.map(Stream::context))?;
+    pair.buffers().try_for_each(|operand| check(operand, stream.map(Stream::context)))?;
     match pair.context() {
         _ if pair.is_empty() => {}
         Some(context) if pair.overlaps()? => through_temporary(pair, context, stream)?,
@@ -172,7 +166,7 @@ unsafe fn take_route(
     }
     match (route, pair.context(), stream) {
         (Route::Small | Route::Direct, Some(context), None) => {
-            Lane { context, stream }.catch_up([pair])?;
+            Lane { context, stream }.catch_up(pair)?;
         }
         (Route::Direct | Route::Deferred(_), _, Some(stream)) if pair.is_download() => {
             let mut access = HostAccess::default();
@@ -205,7 +199,7 @@ unsafe fn take_route(
             return Ok(());
         }
         let lane = host.and(pair.context()).map(|context| Lane { context, stream });
-        lane.map_or(Ok(()), |lane| lane.catch_up([pair]))?;
+        lane.map_or(Ok(()), |lane| lane.catch_up(pair))?;
         let _reservations = task.reserve()?;
         pipeline::run(&[task], lane, None)
     }

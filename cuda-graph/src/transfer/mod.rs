@@ -21,9 +21,10 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod apart;
 mod batch;
+mod blocks;
 mod deferred;
-mod direct;
 mod eager;
 mod linear;
 mod peer;

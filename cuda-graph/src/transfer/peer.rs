@@ -6,7 +6,7 @@
 use cuda_handles::{AccessMode, Error, ErrorKind, HostAccess, Result};
 
 use super::{
-    eager::{self, expect_runnable},
+    eager::{self, check},
     linear::{Run, TEMPORARY_BYTES, temporary},
 };
 use crate::{
@@ -37,7 +37,7 @@ pub(super) fn run(pair: &Pair, sides: [&Mapped; 2], stream: Option<&Stream>) -> 
         let cause = format!("the stream is of {:?}, and neither operand is", stream.context());
         return Err(Error::new(ErrorKind::WrongContext, cause));
     }
-    sides.into_iter().try_for_each(expect_runnable)?;
+    sides.into_iter().try_for_each(|side| check(side, None))?;
     if pair.is_empty() {
         return Ok(());
     }

@@ -45,9 +45,14 @@ pub(super) struct Lane<'a> {
 
 impl Lane<'_> {
     /// Waits for the work that a copy follows.
-    pub(super) fn catch_up<'a>(self, pairs: impl IntoIterator<Item = &'a Pair>) -> Result<()> {
+    pub(super) fn catch_up(self, pair: &Pair) -> Result<()> {
         let mut access = HostAccess::default();
-        pairs.into_iter().for_each(|pair| pair.declare(&mut access, self.stream.is_some()));
+        pair.declare(&mut access, self.stream.is_some());
+        self.wait_for(&access)
+    }
+
+    /// The same, for the copies that have declared `access`.
+    pub(super) fn wait_for(self, access: &HostAccess) -> Result<()> {
         self.stream.map_or(Ok(()), Stream::synchronize)?;
         access.wait(self.context.handle())
     }

@@ -66,7 +66,7 @@ impl<T: Pod> DeviceBuffer<T> {
             Lane { context: self.context(), stream: None },
         );
         // SAFETY: nothing else uses the new `Vec` meanwhile, and the lane has caught up.
-        (lane.catch_up([&pair]).and_then(|()| unsafe { pipeline::run(&[task], Some(lane), None) }))
+        (lane.catch_up(&pair).and_then(|()| unsafe { pipeline::run(&[task], Some(lane), None) }))
             .map_err(|error| error.reporting("read device memory"))?;
         Ok(elements)
     }

@@ -301,6 +301,13 @@ impl DeviceMemory {
         &self.0.context
     }
 
+    /// Tells it and its clones from all other memory that is alive, even at the same address.
+    #[doc(hidden)]
+    #[inline]
+    pub fn id(&self) -> usize {
+        self.0.address().get()
+    }
+
     /// Keeps the memory alive.
     #[inline]
     pub fn owner(&self) -> Owner {

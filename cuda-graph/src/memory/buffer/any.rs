@@ -93,6 +93,16 @@ impl AnyMemory {
         if let Either::Pinned(memory) = &self.0 { Some(memory) } else { None }
     }
 
+    /// The same for clones, and for no other memory that is alive.
+    #[inline]
+    pub(crate) fn id(&self) -> usize {
+        match &self.0 {
+            Either::Device(memory) => memory.id(),
+            Either::Pinned(memory) => memory.id(),
+            Either::Graph(memory) => memory.address as usize,
+        }
+    }
+
     /// Another library's memory can be borrowed several times, in ranges that overlap.
     #[inline]
     pub(crate) fn shares_bytes_with(&self, other: &Self) -> bool {

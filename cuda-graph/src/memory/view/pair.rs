@@ -68,9 +68,15 @@ impl Pair {
         Ok(Self { ends, overflow, walk })
     }
 
+    /// The sides that the device can reach.
+    #[inline]
+    pub(crate) fn buffers(&self) -> impl Iterator<Item = &Mapped> {
+        self.ends.iter().filter_map(|end| end.store.mapped())
+    }
+
     #[inline]
     pub(crate) fn context(&self) -> Option<&Context> {
-        self.ends.iter().find_map(|end| Some(&end.store.mapped()?.context))
+        self.buffers().next().map(|mapped| &mapped.context)
     }
 
     /// Both sides, if they are the device memory of two contexts.

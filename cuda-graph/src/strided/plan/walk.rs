@@ -62,6 +62,11 @@ impl Walk {
         Self::new(starts, dims.collect(), from.size, conversion)
     }
 
+    /// One run of bytes.
+    pub(crate) fn linear(starts: [u64; 2], bytes: usize) -> Self {
+        Self::new(starts, Dims::new(), bytes, None)
+    }
+
     /// In the destination's order. `size` is that of an element that is not converted.
     pub(super) fn new(
         starts: [u64; 2],
