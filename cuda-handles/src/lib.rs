@@ -48,7 +48,7 @@ pub use crate::{
         span::{AccessMode, Reach, Span, Spans},
     },
     cleanup::{attachable::Attachable, flush},
-    context::{ALIGNMENT, Context, ContextId, MemoryUse, Reclaim},
+    context::{ALIGNMENT, Context, ContextId, MemoryUse, PagingClaim, Reclaim},
     effects::{
         Check, EventUse, HostEffects,
         access::Access,

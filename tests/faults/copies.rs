@@ -186,6 +186,19 @@ fn one_slot_is_enough_when_pinned_memory_has_run_out() {
 }
 
 #[test]
+fn large_buffers_are_made_and_read_with_no_pinned_memory_at_all() {
+    on_sim(Options::default(), |t, sim| {
+        for function in ["cuMemCreate", "cuMemHostAlloc"].repeat(500) {
+            sim.fail_next(function, CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+        }
+        let source = vec![7u8; 4 << 20];
+        assert!(DeviceBuffer::from_slice(&t.context, &source)?.to_vec()? == source);
+        assert!(sim.cancel_failures() < 1000 && t.context.staging_bytes() == 0);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_copy_does_not_try_every_slot_that_there_is_no_memory_for() {
     on_sim(Options::default(), |t, sim| {
         let (source, device) = (vec![7u8; 12 << 20], DeviceBuffer::zeroed(&t.context, 12 << 20)?);

@@ -214,17 +214,34 @@ fn a_device_destination_becomes_pinned_or_pageable_after_a_fresh_instantiation()
 }
 
 #[test]
-fn a_pageable_source_does_not_depend_on_a_scope_that_pins_it() {
+fn memory_is_never_both_a_pageable_source_and_pinned() {
     run(|t| {
         let (to, elements) = (bytes(t, [0; 4]), Arc::<[u8]>::from([9; 4]));
         let (mut graph, node) = t.captured_copy(&bytes(t, [1; 4]), &to, 4)?;
-        let exec = cuda_graph::transfer::pin_scope(&t.context, |scope| {
-            let _pinned = scope.pin(&elements[..])?;
-            graph.change_node(&node, Change::new().pageable_source(elements.clone()))?;
-            Ok(graph.instantiate()?)
+        let (invalid, change) =
+            (ErrorKind::InvalidArgument, || Change::new().pageable_source(elements.clone()));
+        cuda_graph::transfer::pin_scope(&t.context, |scope| {
+            let _pinned = scope.pin(&elements[1..])?;
+            refused(graph.change_node(&node, change()), invalid, &["is pinned"]);
+            // SAFETY: the copy fits what is declared.
+            let captured = unsafe {
+                t.foreign_graph(|driver, work| {
+                    let stream = work.writes(&to).reads_pageable(&elements).stream();
+                    driver.cuMemcpyHtoDAsync(to.address(), elements[1..].as_ptr().cast(), 3, stream)
+                })
+            };
+            refused(captured, invalid, &["is pinned"]);
+            Ok(())
         })?;
-        assert_eq!(Arc::strong_count(&elements), 1);
+
+        graph.change_node(&node, change())?;
+        let (exec, pin) =
+            (graph.instantiate()?, || PinnedBuffer::pin_read_only(&t.context, elements.clone()));
+        drop((graph, node));
+        refused(pin(), invalid, &["reads some of it as pageable"]);
         assert_eq!(copied(t, &exec, &to)?, [9; 4]);
+        drop(exec);
+        cuda_suite::eventually("it can be pinned", || pin().is_ok());
         Ok(())
     });
 }

@@ -1,12 +1,12 @@
 //! When a copy returns, what it follows, and what it holds.
 
-use std::thread;
+use std::{sync::mpsc, thread};
 
 use cuda_graph::{
     DeviceBuffer, ErrorKind, Fill, Graph, HostCall, PinnedBuffer, Stream,
     transfer::{convert, copy, hand_over, load_kernels, view},
 };
-use cuda_suite::{Rig, refused, run};
+use cuda_suite::{OnDrop, Rig, refused, run};
 
 const MIB: usize = 1 << 20;
 
@@ -101,6 +101,17 @@ fn large_buffers_are_made_beside_held_streams_and_in_a_capture() {
                 assert!(gate.open_during(|| device.to_vec())? == vec![7; len]);
             }
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_large_buffer_is_made_in_an_owners_drop() {
+    run(|t| {
+        let (context, (sender, made)) = (t.context.clone(), mpsc::channel());
+        let make = move || sender.send(DeviceBuffer::from_slice(&context, &ramp(MIB))).unwrap();
+        t.context.handle().drop_later(OnDrop::new(make));
+        assert!(made.recv()??.to_vec()? == ramp(MIB));
         Ok(())
     });
 }

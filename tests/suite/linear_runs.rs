@@ -1,8 +1,12 @@
 //! Copies by linear index: what is refused, and what a large one takes.
 
 use cuda_graph::{
-    DeviceBuffer, ErrorKind, PinnedBuffer,
-    transfer::{ElementType, Order::RowMajor, copy_linear, view},
+    AnyBuffer, DeviceBuffer, ErrorKind, Fill, PinnedBuffer, Stream,
+    transfer::{
+        ElementType,
+        Order::{ColumnMajor, RowMajor},
+        copy_linear, view,
+    },
 };
 use cuda_suite::{refused, run};
 
@@ -53,6 +57,38 @@ fn a_run_that_is_longer_than_its_temporary_goes_in_pieces() {
         let mut expected = vec![[0; 1024]; device.len()];
         (0..25_000).for_each(|n| expected[place(n + 3, 1)] = source[place(n + 7, 0)]);
         assert!(device.to_vec()? == expected);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_run_that_comes_to_the_host_follows_the_writes_on_other_streams() {
+    run(|t| {
+        let other = Stream::non_blocking(&t.context)?;
+        let sources: [AnyBuffer<u32>; 2] = [
+            DeviceBuffer::zeroed(&t.context, 6)?.into(),
+            PinnedBuffer::zeroed(&t.context, 6)?.into(),
+        ];
+        for source in sources {
+            let (gate, mut host) = (t.gate_on(&other)?, [0; 6]);
+            other.submit(Fill::new(&source, 7)?)?;
+            let (from, to) = (view(&source)?.reshape(&[2, 3])?, view(&mut host)?.reshape(&[3, 2])?);
+            gate.open_during(|| copy_linear(from, .., to, 0, ColumnMajor, Some(&t.stream)))?;
+            assert_eq!(host, [7; 6]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn runs_of_one_buffer_that_are_apart_need_no_temporary() {
+    run(|t| {
+        let buffer = DeviceBuffer::from_slice(&t.context, &[1u32, 2, 3, 4])?;
+        let gate = t.gate()?;
+        copy_linear(&buffer, ..2, &buffer, 2, RowMajor, Some(&t.stream))?;
+        assert_eq!(t.device_bytes(), 16);
+        gate.open();
+        assert_eq!(buffer.to_vec()?, [1, 2, 1, 2]);
         Ok(())
     });
 }

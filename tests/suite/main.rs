@@ -86,6 +86,7 @@ mod streams;
 mod stress;
 mod tensor_files;
 mod tensor_folders;
+mod tensor_loads;
 mod tensor_slices;
 mod traces;
 mod transfer_nodes;

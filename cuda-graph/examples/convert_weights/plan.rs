@@ -5,7 +5,7 @@ use std::{cmp::Reverse, fmt::Write};
 use cuda_graph::{
     Result,
     transfer::{
-        Dynamic, ElementType, InFile, View, convert, copy,
+        Dynamic, ElementType, F8Overflow, InFile, View, convert, copy,
         safetensors::{Tensor, TensorFile},
     },
 };
@@ -71,6 +71,8 @@ impl<'a> Step<'a> {
 impl<'a> Plan<'a> {
     pub fn new(model: &'a TensorFile, options: &Options) -> Outcome<Self> {
         let (target, range) = (options.target, Range::of(options.target)?);
+        let saturates = options.forced == Some(F8Overflow::Saturate) && target.size() == 1;
+        let range = if saturates { range.saturating() } else { range };
         let mut at_risk = Vec::new();
         for &float in ElementType::ALL.iter().filter(|element| element.is_float()) {
             at_risk.extend((!range.covers(&Range::of(float)?)).then_some(float));

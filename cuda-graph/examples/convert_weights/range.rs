@@ -42,6 +42,11 @@ impl Range {
         })
     }
 
+    /// As it is when what is too large for an 8-bit type becomes its largest value, infinities included.
+    pub fn saturating(self) -> Self {
+        Self { has_infinity: false, ..self }
+    }
+
     pub fn covers(&self, other: &Self) -> bool {
         self.least <= other.least
             && self.greatest >= other.greatest

@@ -127,6 +127,10 @@ fn a_tensor_that_does_not_fit_is_converted_and_listed_if_that_is_asked_for() -> 
         assert!(report.starts_with("converted `t`, though 1 of its values overflow"), "{report}");
         assert_eq!(bench.read("t")?, ("F8_E4M3".into(), bytes.into()));
     }
+    bench.write("in", &[("t", "F32", &[1], &f32::NEG_INFINITY.to_le_bytes())])?;
+    let report = bench.convert(["in", "out"], "--saturate --dtype f8e5m2")?;
+    assert!(report.starts_with("converted `t`, though 1 of its values overflow"), "{report}");
+    assert_eq!(bench.read("t")?, ("F8_E5M2".into(), vec![0xfb]));
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! Many short copies as one kernel. The driver takes 3 µs for each copy, in which the link could carry 150 KiB.
+//! Many short copies as one kernel.
 
 use std::ops::Range;
 

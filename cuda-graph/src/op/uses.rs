@@ -5,8 +5,8 @@ use std::{ops::Range, sync::Arc};
 
 use bytemuck::Pod;
 use cuda_handles::{
-    Access, AccessMode, Context, ContextId, Error, ErrorKind, Footprint, Owner, Result, Span,
-    sys::CUdeviceptr,
+    Access, AccessMode, Context, ContextId, Error, ErrorKind, Footprint, Owner, PagingClaim,
+    Result, Span, sys::CUdeviceptr,
 };
 use smallvec::SmallVec;
 
@@ -97,14 +97,19 @@ struct Constraints {
 }
 
 impl Uses {
-    /// What holds ordinary host memory, with that memory's address and size.
+    /// What holds ordinary host memory, with that memory's address and size. It has a defect if that is pinned.
     pub(crate) fn of_pageable<T: Pod + Send + Sync>(
         elements: Arc<[T]>,
     ) -> (Self, CUdeviceptr, usize) {
         let (address, len) =
             (elements.as_ptr().expose_provenance() as u64, size_of_val(&*elements));
         let mut uses = Self::default();
-        uses.keep(Field::Whole, Owner::with_bytes(Arc::new(elements), len));
+        match PagingClaim::pageable(address as usize..address as usize + len) {
+            Ok(claim) => {
+                uses.keep(Field::Whole, Owner::with_bytes(Arc::new((claim, elements)), len))
+            }
+            Err(error) => uses.reject(error),
+        }
         (uses, address, len)
     }
 

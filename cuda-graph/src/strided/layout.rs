@@ -134,10 +134,16 @@ impl Layout {
         self.shape.iter().copied().zip(self.strides.iter().copied()).filter(|&(len, _)| len > 1)
     }
 
-    /// The bytes of elements that lie one after another in row-major order.
-    pub(crate) fn contiguous(&self) -> Result<Range<usize>> {
+    /// Whether the elements lie one after another in row-major order.
+    #[inline]
+    pub(crate) fn is_contiguous(&self) -> bool {
         let follows = |next: usize, (len, stride)| (stride == next as isize).then_some(next * len);
-        if self.len() > 0 && self.axes().rev().try_fold(1, follows).is_none() {
+        self.len() == 0 || self.axes().rev().try_fold(1, follows).is_some()
+    }
+
+    /// The bytes of such elements.
+    pub(crate) fn contiguous(&self) -> Result<Range<usize>> {
+        if !self.is_contiguous() {
             let Self { shape, strides, .. } = self;
             return Err(invalid(format!("{shape:?} with strides {strides:?} is not contiguous")));
         }

@@ -1,9 +1,9 @@
 //! Many copies as one pipeline.
 #![allow(unsafe_code)]
 
-use std::{fmt, marker::PhantomData, mem};
+use std::{fmt, marker::PhantomData, mem, sync::OnceLock};
 
-use cuda_handles::{Completion, Footprint, HostAccess, Result};
+use cuda_handles::{Completion, Error, Footprint, HostAccess, Result};
 use scopeguard::{ScopeGuard, guard};
 
 use super::{
@@ -93,13 +93,17 @@ impl<'a> Batch<'a> {
         D: IntoView<Element = S::Element, Place: Writable + 'a>,
     {
         let number = self.len();
-        let pair = (Pair::of(source, destination)
-            .and_then(|it| it.expect_one_context().map(|()| it)))
-        .map_err(|error| error.reporting(format_args!("add copy {number} to a batch")))?;
-        if !self.blocks.add(number, &pair) {
-            self.pairs.push((number, pair));
-        }
-        Ok(())
+        let add = || {
+            let source = source.into_reading()?;
+            let ends = [source.view.end, destination.into_view()?.end];
+            if !self.blocks.add(number, &ends) {
+                let pair = Pair::new(ends, source.overflow)?;
+                pair.expect_one_context()?;
+                self.pairs.push((number, pair));
+            }
+            Ok(())
+        };
+        add().map_err(|error: Error| error.reporting(format_args!("add copy {number} to a batch")))
     }
 
     /// Waits for the work that each [copy](super::copy) follows, with or without a stream. Then
@@ -108,7 +112,8 @@ impl<'a> Batch<'a> {
     /// # Errors
     /// As for [`copy`](super::copy).
     pub fn run(self, stream: Option<&Stream>) -> Result<()> {
-        self.run_reporting(stream, None).map_err(|error| error.reporting("run a batch of copies"))
+        self.run_reporting(stream, &OnceLock::new(), None)
+            .map_err(|error| error.reporting("run a batch of copies"))
     }
 
     /// As [`run`](Self::run), and calls `report` on this thread every few megabytes and at the end. A
@@ -124,7 +129,7 @@ impl<'a> Batch<'a> {
                 report(Progress { done, total });
             }
         };
-        self.run_reporting(stream, Some(&mut report_unless_done))
+        self.run_reporting(stream, &OnceLock::new(), Some(&mut report_unless_done))
             .map_err(|error| error.reporting("run a batch of copies"))?;
         report(Progress { done: total, total });
         Ok(())
@@ -138,7 +143,7 @@ impl<'a> Batch<'a> {
         self.pairs.iter().map(|(_, pair)| pair)
     }
 
-    fn total(&self) -> usize {
+    pub(super) fn total(&self) -> usize {
         let bytes = self.pairs().map(|pair| pair.walk.bytes(DESTINATION));
         bytes.fold(self.blocks.bytes(), usize::saturating_add)
     }
@@ -164,12 +169,15 @@ impl<'a> Batch<'a> {
         Ok(())
     }
 
-    fn run_reporting(
+    /// As [`pipeline::run_reporting`].
+    pub(super) fn run_reporting(
         mut self,
         stream: Option<&Stream>,
+        failure: &OnceLock<Error>,
         mut report: Option<&mut dyn FnMut(usize)>,
     ) -> Result<()> {
         self.blocks.sort();
+        trace::blocks(self.blocks.len(), self.blocks.bytes());
         let operands = || self.pairs().flat_map(Pair::buffers).chain(&self.blocks.operands);
         let context = stream.map(Stream::context).or_else(|| Some(&operands().next()?.context));
         operands().try_for_each(|operand| check(operand, context))?;
@@ -217,7 +225,14 @@ impl<'a> Batch<'a> {
         })?;
         let mut done = total.saturating_sub(marks.iter().map(|(_, bytes)| bytes).sum());
         // SAFETY: `self` borrows the host memory, and the rest was checked and reserved above.
-        unsafe { pipeline::run(&tasks, lane, report.as_mut().map(|report| &mut **report as _)) }?;
+        unsafe {
+            pipeline::run_reporting(
+                &tasks,
+                lane,
+                failure,
+                report.as_mut().map(|report| &mut **report as _),
+            )
+        }?;
         for (completion, bytes) in marks {
             completion.wait()?;
             done += bytes;

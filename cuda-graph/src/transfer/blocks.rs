@@ -7,10 +7,10 @@ use crate::{
     device::context::Context,
     memory::{
         buffer::{AnyMemory, Storage},
-        view::{Mapped, Pair, trace},
+        view::{End, Mapped},
     },
     op::{self, Block, CopyUse, MOST_BLOCKS, Operation},
-    strided::plan::{DESTINATION, Route, SOURCE, Side, Site, Walk},
+    strided::plan::{BLOCK_BYTES, DESTINATION, Side, Walk},
 };
 
 /// Fewer than this are left to the copy engines, which need no processor of the device.
@@ -44,19 +44,26 @@ impl Blocks {
         })
     }
 
-    /// Takes the copy if it is such a run, and returns whether it did.
-    pub(super) fn add(&mut self, number: usize, pair: &Pair) -> bool {
-        let [Some(from), Some(to)] = pair.ends.each_ref().map(|end| end.store.mapped()) else {
+    /// Takes the copy if it is such a run, and returns whether it did. A [`Pair`](crate::memory::view::Pair) of it would
+    /// take as long again to make.
+    #[inline]
+    pub(super) fn add(&mut self, number: usize, [from, to]: &[End; 2]) -> bool {
+        let (Some(source), Some(destination)) = (from.store.mapped(), to.store.mapped()) else {
             return false;
         };
-        if pair.is_empty() || !pair.walk.is_block() || !pair.sites().contains(&Site::Device) {
-            return false;
+        let bytes = from.layout.len() * from.layout.size;
+        let is_block = (1..=BLOCK_BYTES).contains(&bytes)
+            && (from.item, &from.layout.shape) == (to.item, &to.layout.shape)
+            && from.layout.is_contiguous()
+            && to.layout.is_contiguous()
+            && source.context.handle() == destination.context.handle()
+            && source.memory.pinned().and(destination.memory.pinned()).is_none();
+        if is_block {
+            let starts = [from, to].map(|end| end.store.base() + end.layout.offset as u64);
+            let operands = [self.index_of(source), self.index_of(destination)];
+            self.entries.push(Entry { number, operands, starts, bytes: bytes as u32 });
         }
-        trace::routed(pair, Route::Direct);
-        let (starts, bytes) = (pair.walk.starts, pair.walk.bytes(SOURCE) as u32);
-        let operands = [self.index_of(from), self.index_of(to)];
-        self.entries.push(Entry { number, operands, starts, bytes });
-        true
+        is_block
     }
 
     /// Puts them in the order of their destinations, which the checks that follow are quickest at.
@@ -82,7 +89,7 @@ impl Blocks {
         self.entries.iter().map(move |entry| (entry.number, span(entry)))
     }
 
-    /// As [`Pair::declare`].
+    /// As [`Pair::declare`](crate::memory::view::Pair::declare).
     pub(super) fn declare(&self, access: &mut HostAccess, has_stream: bool) {
         for Block { memory, starts, bytes } in self.entries.iter().map(|entry| self.block(entry)) {
             let on_device = memory.map(AnyMemory::device);

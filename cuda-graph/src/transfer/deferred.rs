@@ -31,7 +31,7 @@ use crate::{
 };
 
 /// How many rounds are under way at once.
-const DEPTH: usize = 3;
+const DEPTH: usize = 5;
 
 /// The chunks of one submission, which must fit a stream even if each is a round.
 const SEGMENT: usize = 240;
@@ -78,7 +78,7 @@ impl Pieces {
     /// # Safety
     /// As for [`host::copy`], of each piece whose round is released and not finished.
     unsafe fn work(&self, tickets: &Tickets<'_>) {
-        let mut idle_since = None;
+        let (mut idle_since, _punctual) = (None, host::wake_on_time());
         loop {
             let index = self.next.load(Relaxed);
             let Some(&(round, ref walk)) = self.all.get(index) else { return };

@@ -3,7 +3,7 @@
 
 use std::ops::{Range, RangeBounds};
 
-use cuda_handles::{Error, Result};
+use cuda_handles::{Error, ErrorKind, HostAccess, Result};
 
 use super::eager;
 use crate::{
@@ -51,6 +51,18 @@ impl<'a> Run<'a> {
         boxes(&self.0.layout, self.1.clone())?.into_iter().map(both).collect()
     }
 
+    fn overlaps(&self, other: &Self) -> Result<bool> {
+        if !self.0.overlaps(other.0)? {
+            return Ok(false);
+        }
+        let [ours, theirs] = [self, other].map(|Self(end, run)| {
+            let addresses = |part: &Layout| part.footprint_at(end.store.base() as usize);
+            boxes(&end.layout, run.clone())?.iter().map(addresses).collect::<Result<Vec<_>>>()
+        });
+        let (ours, theirs) = (ours?, theirs?);
+        Ok(ours.iter().any(|ours| theirs.iter().any(|theirs| ours.overlaps(theirs))))
+    }
+
     /// The same elements, up to `len` at a time.
     pub(super) fn pieces(self, len: usize) -> impl Iterator<Item = Self> + use<'a> {
         let Self(end, run) = self;
@@ -69,14 +81,15 @@ pub(super) unsafe fn temporary(context: &Context, end: &End, len: usize) -> Resu
     Ok(End { store, layout: Layout::run(0..len * size, size), item })
 }
 
-/// The copies that make up one between two runs of the same length, which is not 0. They may use `spare`.
+/// The copies that make up one between two runs of the same length, which is not 0. A temporary is on `device`,
+/// or else in `spare`.
 fn steps(
     [from, to]: [Run<'_>; 2],
     overflow: Option<F8Overflow>,
-    stream: Option<&Stream>,
+    device: Option<&Context>,
     spare: &mut Vec<u8>,
 ) -> Result<Vec<Pair>> {
-    let overlaps = from.0.overlaps(to.0)?;
+    let overlaps = from.overlaps(&to)?;
     let mut ends = Vec::new();
     match (from.flat(), to.flat()) {
         (_, Some(flat)) if !overlaps => ends = from.beside(SOURCE, &flat)?,
@@ -86,14 +99,13 @@ fn steps(
             let Layout { size, .. } = from.0.layout;
             let most = if overlaps { usize::MAX } else { (TEMPORARY_BYTES / size).max(1) };
             let len = from.1.len().min(most);
-            let stores = [&from.0.store, &to.0.store].into_iter();
-            let by_device = stores.filter(|store| stream.is_some() || store.site() == Site::Device);
-            let line = match { by_device }.find_map(Store::mapped) {
+            let line = match device {
                 // SAFETY: each piece is written and then read.
-                Some(mapped) => unsafe { temporary(&mapped.context, from.0, len) }?,
+                Some(context) => unsafe { temporary(context, from.0, len) }?,
                 None => {
-                    *spare = bytemuck::try_zeroed_vec(len * size)
-                        .map_err(|()| invalid("the host has no room for a temporary"))?;
+                    *spare = bytemuck::try_zeroed_vec(len * size).map_err(|()| {
+                        Error::new(ErrorKind::OutOfMemory, "the host has no room for a temporary")
+                    })?;
                     let (store, layout) =
                         (spare.into_view()?.end.store, Layout::run(0..len * size, size));
                     End { store, layout, item: from.0.item }
@@ -141,8 +153,9 @@ where
     let copy = || {
         let source = source.into_reading()?;
         let ends = [source.view.end, destination.into_view()?.end];
-        let range = resolve((range.start_bound(), range.end_bound()), ends[SOURCE].layout.len())
-            .map_err(|error| error.explained("that is the source's"))?;
+        let (bounds, len) = ((range.start_bound(), range.end_bound()), ends[SOURCE].layout.len());
+        let range =
+            resolve(bounds, len).map_err(|error| error.reporting("take a run of the source"))?;
         // SAFETY: the operands are borrowed until this returns.
         unsafe { run(ends, (range, start, order), source.overflow, stream) }
     };
@@ -176,21 +189,31 @@ unsafe fn run(
     // An empty copy between the same operands is refused for whatever else this one would be.
     let nothing = |end: &End| End { layout: Layout::run(0..0, end.layout.size), ..end.clone() };
     let empty = Pair::new(ends.each_ref().map(nothing), overflow)?;
+    let is_captured = stream.map_or(Ok(false), |stream| stream.handle().is_capturing())?;
+    // In a capture it would be one more node.
+    if count == 0 || !is_captured || empty.peers().is_some() {
+        // SAFETY: it has no elements.
+        unsafe { eager::run(&empty, stream, &mut Handover::default()) }?;
+    }
     if empty.peers().is_some() {
         // The steps are of two contexts, so no stream can order them.
-        // SAFETY: nothing is borrowed.
-        unsafe { eager::run(&empty, stream, &mut Handover::default()) }?;
         stream.take().map_or(Ok(()), Stream::synchronize)?;
     }
-    let mut spare = Vec::new();
-    let steps = match count {
-        0 => vec![empty],
-        _ => {
-            steps([Run(from, range), Run(to, start..start + count)], overflow, stream, &mut spare)?
-        }
-    };
-    if !stream.map_or(Ok(false), |stream| stream.handle().is_capturing())? {
+    // A temporary lies where the steps follow the same work as the whole copy would.
+    let is_queued = is_captured || stream.is_some() && empty.buffers().count() == 2;
+    let device = empty.context().filter(|_| is_queued || empty.sites().contains(&Site::Device));
+    let (runs, mut spare) = ([Run(from, range), Run(to, start..start + count)], Vec::new());
+    let steps = if count == 0 { Vec::new() } else { steps(runs, overflow, device, &mut spare)? };
+    if !is_captured {
         steps.iter().try_for_each(Pair::expect_unguarded)?;
+    }
+    if let Some(stream) = stream.filter(|_| !is_captured && empty.is_download()) {
+        // Its steps need not be downloads, which alone follow other streams.
+        let mut access = HostAccess::default();
+        for pair in steps.iter().filter(|pair| pair.ends[SOURCE].store.is_same(&from.store)) {
+            pair.declare(&mut access, false);
+        }
+        access.precede(stream.handle())?;
     }
     // SAFETY: the caller's promise, `spare` outlives the steps, and nothing is handed over.
     steps.iter().try_for_each(|pair| unsafe { eager::run(pair, stream, &mut Handover::default()) })

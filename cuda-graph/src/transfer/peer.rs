@@ -20,7 +20,7 @@ use crate::{
 
 /// The same elements as one run of bytes, if they are that.
 fn contiguous(run: &Run<'_>) -> Option<End> {
-    run.flat().filter(|flat| flat.layout.contiguous().is_ok())
+    run.flat().filter(|flat| flat.layout.is_contiguous())
 }
 
 fn within_device(ends: Vec<[End; 2]>, pair: &Pair) -> Result<()> {

@@ -6,7 +6,7 @@
 
 use std::{fmt, marker::PhantomData, mem, ptr, sync::Mutex};
 
-use cuda_handles::{AccessMode, CallbackResult, Error, ErrorKind, Result, ScopedPin};
+use cuda_handles::{AccessMode, CallbackResult, Error, ErrorKind, HostAccess, Result, ScopedPin};
 
 use crate::{
     base::{error::invalid, sync::lock},
@@ -80,7 +80,7 @@ pub fn pin_scope<'env, R>(
     context: &Context,
     work: impl for<'scope> FnOnce(&'scope PinScope<'scope, 'env>) -> CallbackResult<R>,
 ) -> Result<R> {
-    ScopedPin::expect_can_end().map_err(|error| error.reporting("pin memory for a scope"))?;
+    HostAccess::expect_allowed().map_err(|error| error.reporting("pin memory for a scope"))?;
     let scope =
         PinScope { context: context.clone(), pins: Mutex::default(), lifetimes: PhantomData };
     let end = || ScopedPin::end(mem::take(&mut lock(&scope.pins)));

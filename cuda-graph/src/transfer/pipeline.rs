@@ -9,7 +9,7 @@ use std::{
     collections::VecDeque,
     hint, mem, slice,
     sync::{
-        Mutex,
+        Mutex, OnceLock,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     time::{Duration, Instant},
@@ -121,17 +121,18 @@ struct ChunkQueue<'a> {
     sleeps: bool,
     next: AtomicUsize,
     turn: Mutex<()>,
-    failure: Mutex<Option<Error>>,
+    /// The first one, which stops all threads.
+    failure: &'a OnceLock<Error>,
 }
 
 impl<'a> ChunkQueue<'a> {
-    fn new(tasks: &'a [Task<'a>]) -> Self {
+    fn new(tasks: &'a [Task<'a>], failure: &'a OnceLock<Error>) -> Self {
         let mut sum = 0;
         let ends = tasks.iter().map(|task| {
             sum += task.len();
             sum
         });
-        let (next, turn, failure) = Default::default();
+        let (next, turn) = Default::default();
         let bytes = tasks.iter().map(|task| task.bytes(None)).fold(0, usize::saturating_add);
         Self { tasks, ends: ends.collect(), sleeps: bytes > SLEEP_BYTES, next, turn, failure }
     }
@@ -141,7 +142,7 @@ impl<'a> ChunkQueue<'a> {
     }
 
     fn is_empty(&self) -> bool {
-        self.next.load(Relaxed) >= self.len()
+        self.next.load(Relaxed) >= self.len() || self.failure.get().is_some()
     }
 
     /// Leaves no chunk for the other threads, when one has failed or unwinds.
@@ -199,14 +200,14 @@ impl<'a> ChunkQueue<'a> {
         let note = |outcome: Result<()>| {
             if let Err(error) = outcome {
                 self.clear();
-                lock(&self.failure).get_or_insert(error);
+                self.failure.get_or_init(|| error);
             }
         };
         host::share(self.len(), &|| note(help()), || {
             scopeguard::defer_on_unwind!(self.clear());
             note(own());
         });
-        lock(&self.failure).take().map_or(Ok(()), Err)
+        self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
     /// Takes chunks until there are none, or `is_enough` says so, given the bytes that the last one
@@ -248,22 +249,32 @@ impl<'a> ChunkQueue<'a> {
     }
 }
 
-/// Runs the tasks to their end. `report` is told on this thread how many bytes of the destinations are
-/// under way.
+/// Runs the tasks to their end.
 ///
 /// # Safety
 /// Their host memory is valid, and their pinned memory [reserved](Task::reserve). No destination overlaps
 /// another operand. If any is on the device, there is a lane of its context, which has caught up.
-pub(super) unsafe fn run(
+pub(super) unsafe fn run(tasks: &[Task<'_>], lane: Option<Lane<'_>>) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { run_reporting(tasks, lane, &OnceLock::new(), None) }
+}
+
+/// `report` is told on this thread how many bytes of the destinations are under way. Runs that share a `failure` all
+/// end with the first one.
+///
+/// # Safety
+/// As for [`run`].
+pub(super) unsafe fn run_reporting(
     tasks: &[Task<'_>],
     lane: Option<Lane<'_>>,
+    failure: &OnceLock<Error>,
     mut report: Option<&mut dyn FnMut(usize)>,
 ) -> Result<()> {
     let lane = lane.filter(|_| tasks.iter().any(|task| task.host.is_some()));
     // Helpers cannot reach a per-thread stream. It has caught up, so the ring's does as well.
     let is_shared = |stream: &&Stream| !stream.handle().is_per_thread();
     let lane = lane.map(|lane| Lane { stream: lane.stream.filter(is_shared), ..lane });
-    let (queue, done) = (ChunkQueue::new(tasks), AtomicUsize::new(0));
+    let (queue, done) = (ChunkQueue::new(tasks, failure), AtomicUsize::new(0));
     let count = |bytes, stops| {
         done.fetch_add(bytes, Relaxed);
         stops
@@ -300,8 +311,9 @@ pub(super) unsafe fn run_ahead(task: &Task<'_>, stream: &Stream) -> Result<bool>
     if slots.is_empty() {
         return Ok(false);
     }
+    let failure = OnceLock::new();
     let (queue, lane) =
-        (ChunkQueue::new(slice::from_ref(task)), Lane { context, stream: Some(stream) });
+        (ChunkQueue::new(slice::from_ref(task), &failure), Lane { context, stream: Some(stream) });
     let work = || {
         while let Some(chunk) = queue.pop() {
             // SAFETY: the caller's promise, the source of an upload is not pinned, and each chunk has an

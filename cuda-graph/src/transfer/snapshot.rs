@@ -31,7 +31,7 @@ pub(super) unsafe fn snapshot(pair: &Pair) -> Result<Transfer> {
     let packing = Pair::new([from, on_host], pair.overflow)?;
     if !packing.is_empty() {
         // SAFETY: the caller's promise, and nobody else has the new memory.
-        unsafe { pipeline::run(&[Task::new(&packing, None, 1)], None, None) }?;
+        unsafe { pipeline::run(&[Task::new(&packing, None, 1)], None) }?;
     }
     Transfer::of(&Pair::new([End { store, layout, item }, to], None)?, CopyUse::Any)
 }

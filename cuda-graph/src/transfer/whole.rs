@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use bytemuck::Pod;
-use cuda_handles::{DeviceMemory, Error, ErrorKind, Result};
+use cuda_handles::{DeviceMemory, Error, ErrorKind, HostAccess, Result};
 
 use super::{
     pipeline::{self, Lane},
@@ -26,10 +26,14 @@ const LARGE_BYTES: usize = 1 << 20;
 impl<T: Pod, M: Allocate> Buffer<T, M> {
     /// A copy of `elements`. The buffer is ready for any stream.
     pub fn from_slice(context: &Context, elements: &[T]) -> Result<Self> {
-        if size_of_val(elements) < LARGE_BYTES {
-            return Self::allocate(context, elements.len(), |_| {
+        let by_driver = || {
+            Self::allocate(context, elements.len(), |_| {
                 M::from_bytes(context.handle(), bytemuck::cast_slice(elements))
-            });
+            })
+        };
+        // A thread that may not wait for queued work may not wait for the ring either.
+        if size_of_val(elements) < LARGE_BYTES || HostAccess::expect_allowed().is_err() {
+            return by_driver();
         }
         // SAFETY: the buffer is returned only if the copy below has written all of it.
         let uninit = |bytes| unsafe { M::uninit(context.handle(), bytes) };
@@ -42,9 +46,14 @@ impl<T: Pod, M: Allocate> Buffer<T, M> {
         }
         let (pair, lane) = (Pair::new([from, to], None)?, Lane { context, stream: None });
         // SAFETY: the source is borrowed. Nobody else has the new memory, so there is no work to follow.
-        unsafe { pipeline::run(&[Task::new(&pair, host, 1)], Some(lane), None) }
-            .map_err(|error| error.reporting("fill a new buffer"))?;
-        Ok(buffer)
+        match unsafe { pipeline::run(&[Task::new(&pair, host, 1)], Some(lane)) } {
+            // The driver needs no more pinned memory than it has.
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                drop((pair, buffer));
+                by_driver()
+            }
+            filled => filled.map(|()| buffer).map_err(|error| error.reporting("fill a new buffer")),
+        }
     }
 }
 
@@ -66,8 +75,13 @@ impl<T: Pod> DeviceBuffer<T> {
             Lane { context: self.context(), stream: None },
         );
         // SAFETY: nothing else uses the new `Vec` meanwhile, and the lane has caught up.
-        (lane.catch_up(&pair).and_then(|()| unsafe { pipeline::run(&[task], Some(lane), None) }))
-            .map_err(|error| error.reporting("read device memory"))?;
+        match lane.catch_up(&pair).and_then(|()| unsafe { pipeline::run(&[task], Some(lane)) }) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                self.memory()
+                    .copy_to(self.bytes().start, bytemuck::cast_slice_mut(&mut elements))?;
+            }
+            read => read.map_err(|error| error.reporting("read device memory"))?,
+        }
         Ok(elements)
     }
 

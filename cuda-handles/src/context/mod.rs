@@ -9,6 +9,7 @@ mod leftovers;
 mod mapping;
 mod open;
 pub(crate) mod ownership;
+mod paging;
 mod peer;
 mod pile;
 mod pinned_cache;
@@ -41,7 +42,7 @@ pub(crate) use self::{
     side_stream::{SMALL_BYTES, TRIES},
     usage::{Backlog, Size},
 };
-pub use self::{reclaim::Reclaim, usage::MemoryUse};
+pub use self::{paging::PagingClaim, reclaim::Reclaim, usage::MemoryUse};
 use crate::{
     base::{
         error::{Error, ErrorKind, Result},

@@ -9,7 +9,7 @@ use cuda_sys::{
 };
 use scopeguard::{ScopeGuard, guard};
 
-use super::Context;
+use super::{Context, PagingClaim};
 use crate::{
     base::error::{Error, ErrorKind, Result},
     bytes::span::AccessMode,
@@ -27,6 +27,7 @@ pub(crate) struct Registered {
     /// Whether it is a block of `cuMemHostAlloc`, which is freed and not unregistered.
     is_allocated: bool,
     keeper: mem::ManuallyDrop<Keeper>,
+    claim: Option<PagingClaim>,
 }
 
 /// The driver never returns from pinning a private, read-only mapping of a file that can have huge pages.
@@ -112,18 +113,21 @@ impl Registered {
         len: usize,
         mode: AccessMode,
     ) -> Result<Self> {
+        let claim = || PagingClaim::pinned(start.addr()..start.addr() + len);
+        // A graph that has been dropped may not have been released yet.
+        let claim = Some(context.after_releases(|_| true, claim)?);
         // SAFETY: the caller's promise.
         let attempt =
             || context.enter_relaxed(|driver| unsafe { register(driver, start, len, mode) });
         // A dropped buffer with a shared owner may still have the bytes.
         context.after_releases(is_taken, || context.reclaiming(attempt))?;
-        Ok(Self { is_allocated: false, ..Self::of_allocation(start, len) })
+        Ok(Self { is_allocated: false, claim, ..Self::of_allocation(start, len) })
     }
 
     /// For a block of `cuMemHostAlloc`.
     pub(crate) fn of_allocation(start: *mut c_void, capacity: usize) -> Self {
         let keeper = mem::ManuallyDrop::new(Box::new(()) as Keeper);
-        Self { start: Raw(start), capacity, is_allocated: true, keeper }
+        Self { start: Raw(start), capacity, is_allocated: true, keeper, claim: None }
     }
 
     /// Holds `keeper` until the release, which drops it on a thread that runs none of the program's code.
@@ -148,7 +152,11 @@ impl Registered {
             }?)
         });
         match released {
-            Ok(()) => Ok(mem::ManuallyDrop::into_inner(self.keeper)),
+            Ok(()) => {
+                // It goes before the memory can be freed and used for something else.
+                drop(self.claim);
+                Ok(mem::ManuallyDrop::into_inner(self.keeper))
+            }
             Err(error) => Err((self, error)),
         }
     }

@@ -128,11 +128,11 @@ impl PinnedMemory {
         self.reach_uses(Patience::Poll)
     }
 
-    /// Waits for that. It sleeps between questions if it `sleeps` or the thread is capturing, and otherwise
+    /// Waits for that. It sleeps between questions if it `sleeps`, and otherwise
     /// waits in the driver, which spins and ends some 50 µs sooner.
     #[doc(hidden)]
     pub fn await_unused(&self, sleeps: bool) -> Result<()> {
-        if !sleeps && this_thread::expect_not_capturing().is_ok() {
+        if !sleeps {
             return self.reach_uses(Patience::Wait).map(drop);
         }
         let outcome = || Some(self.is_unused()).filter(|unused| !matches!(unused, Ok(false)));

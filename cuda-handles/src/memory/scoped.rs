@@ -39,11 +39,6 @@ fn insist(mut attempt: impl FnMut() -> Result<()>) -> Result<()> {
 }
 
 impl ScopedPin {
-    /// Refuses a thread on which a pin could not end.
-    pub fn expect_can_end() -> Result<()> {
-        this_thread::may_await_results()
-    }
-
     /// Pins `len` bytes, of which work and guards can use those that they declare, in this `mode` at most.
     ///
     /// # Safety

@@ -59,7 +59,10 @@ fn reach_blocking_streams(context: &Context, driver: &Driver, patience: Patience
         Err(error) if error.kind() == ErrorKind::Capturing && patience == Patience::Poll => {
             return Ok(false);
         }
-        asked => asked.map_err(|error| error.explained("a blocking stream is being captured"))?,
+        Err(error) if error.kind() == ErrorKind::Capturing => {
+            return Err(error.explained("a blocking stream is being captured"));
+        }
+        asked => asked?,
     };
     // `cuStreamSynchronize` can fail a launch on its stream. A program that launches there makes the
     // blocking streams wait for each other anyway.
@@ -132,6 +135,11 @@ impl Stream {
 }
 
 impl HostAccess {
+    /// Refuses a thread that is capturing or must not wait, as [`wait`](Self::wait) would.
+    pub fn expect_allowed() -> Result<()> {
+        this_thread::may_await_results()
+    }
+
     pub(crate) fn add(&mut self, span: Span, is_lent: bool) {
         self.spans.push(span);
         self.is_lent |= is_lent;

@@ -31,3 +31,11 @@ pub(crate) fn lowered(pair: &Pair, action: &dyn Display) {
         "transfer"
     );
 }
+
+/// For the short runs of a batch that the device copies alone.
+pub(crate) fn blocks(count: usize, bytes: usize) {
+    #[cfg(feature = "tracing")]
+    if count > 0 {
+        tracing::trace!(target: "cuda_graph::transfer", count, bytes, "blocks");
+    }
+}

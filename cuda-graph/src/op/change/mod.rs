@@ -119,12 +119,9 @@ impl Change {
         self.with_operand(DESTINATION, NewOperand::of(buffer, AccessMode::Write))
     }
 
-    /// Makes a copy read ordinary host memory, which the node then owns, at each launch. Elements that are shared are copied.
+    /// Makes a copy read ordinary host memory, which the node then owns, at each launch. It cannot be pinned meanwhile.
     pub fn pageable_source<T: Pod + Send + Sync>(self, elements: impl Into<Arc<[T]>>) -> Self {
-        // Whoever shares them could pin and unpin them, which the node would not follow.
-        let given = elements.into();
-        let elements = if Arc::strong_count(&given) > 1 { given[..].into() } else { given };
-        let (uses, address, room) = Uses::of_pageable(elements);
+        let (uses, address, room) = Uses::of_pageable(elements.into());
         self.with_operand(
             SOURCE,
             NewOperand { memory: Some(MemoryKind::Pageable), address, room, uses },

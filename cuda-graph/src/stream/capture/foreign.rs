@@ -84,7 +84,8 @@ impl<S> Foreign<S> {
         self
     }
 
-    /// Declares ordinary host memory that the work copies from, as it does anew at each launch.
+    /// Declares ordinary host memory that the work copies from, as it does anew at each launch. It cannot be pinned
+    /// meanwhile.
     pub fn reads_pageable<T: Pod + Send + Sync>(&mut self, elements: &Arc<[T]>) -> &mut Self {
         self.declared.declare_pageable(elements.clone());
         self

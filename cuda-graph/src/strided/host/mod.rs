@@ -11,5 +11,5 @@ pub(crate) use self::{
     lines::{copy, pointer},
     pages::prefer_huge_pages,
     stores::Stores,
-    threads::share,
+    threads::{share, wake_on_time},
 };

@@ -58,3 +58,14 @@ pub(crate) fn share<T>(threads: usize, help: &(dyn Fn() + Sync), own: impl FnOnc
     recruit(pool, &offer, helpers);
     own()
 }
+
+/// Until the result is dropped, this thread's sleeps end when they should, and not 50 µs later. It is for the library's own threads.
+pub(crate) fn wake_on_time() -> impl Sized {
+    let allow = |_nanoseconds: libc::c_ulong| {
+        // SAFETY: it changes only a setting of this thread, to its default if that is 0.
+        #[cfg(target_os = "linux")]
+        let _ = unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, _nanoseconds) };
+    };
+    allow(1000);
+    scopeguard::guard(0, allow)
+}

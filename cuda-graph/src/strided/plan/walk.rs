@@ -12,6 +12,9 @@ pub(crate) type Side = usize;
 pub(crate) const SOURCE: Side = 0;
 pub(crate) const DESTINATION: Side = 1;
 
+/// The link carries this much in the time that the driver takes for one call.
+pub(crate) const BLOCK_BYTES: usize = 128 << 10;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Axis {
     pub(crate) len: usize,
@@ -131,7 +134,7 @@ impl Walk {
     /// Whether it is one run that is too short to be worth a driver call of its own.
     #[inline]
     pub(crate) fn is_block(&self) -> bool {
-        self.is_linear() && self.bytes(SOURCE) <= 128 << 10
+        self.is_linear() && self.bytes(SOURCE) <= BLOCK_BYTES
     }
 
     /// The bytes that one side covers of the memory at `base`.

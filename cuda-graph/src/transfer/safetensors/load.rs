@@ -13,7 +13,7 @@ use std::{
     },
 };
 
-use cuda_handles::{HostAccess, Result};
+use cuda_handles::{Error, HostAccess, Result};
 
 use super::{Tensor, TensorFile};
 use crate::{
@@ -24,7 +24,7 @@ use crate::{
         view::{DeviceView, view},
     },
     strided::{element::Dynamic, host},
-    transfer::{Batch, Progress},
+    transfer::Batch,
 };
 
 /// How many times as large each part is as all before it.
@@ -88,9 +88,8 @@ impl TensorFile {
         context: &Context,
         report: Option<&mut dyn FnMut(LoadProgress)>,
     ) -> Result<BTreeMap<String, DeviceView<Dynamic>>> {
-        // This waits for nothing. It refuses a thread that may not wait, which a helper would not notice.
-        (HostAccess::default().wait(context.handle()))
-            .map_err(|error| error.reporting("load a file's tensors"))?;
+        // A helper would not notice that this thread may not wait.
+        HostAccess::expect_allowed().map_err(|error| error.reporting("load a file's tensors"))?;
         // A disk is fastest when each file is read from its start to its end.
         let mut tensors = Vec::from_iter(&self.tensors);
         tensors.sort_by_cached_key(|tensor| tensor.position());
@@ -108,8 +107,10 @@ impl TensorFile {
         }
         let (is_watched, done) = (report.is_some(), AtomicUsize::new(0));
         let mut watcher = Watcher { report, ends: &ends, reported: 0 };
-        let (load, mut loaded) =
-            (Load { context, tensors: &tensors, is_watched, done }, Vec::new());
+        let (load, mut loaded) = (
+            Load { context, tensors: &tensors, is_watched, done, failure: OnceLock::new() },
+            Vec::new(),
+        );
         load.parts(&cuts, &mut loaded, &mut watcher)?;
         watcher.tell(total);
         Ok(tensors.iter().map(|tensor| tensor.name().to_owned()).zip(loaded).collect())
@@ -149,8 +150,10 @@ struct Load<'a> {
     context: &'a Context,
     tensors: &'a [&'a Tensor],
     is_watched: bool,
-    /// The bytes of all parts that are under way, if it is watched.
+    /// The bytes of all parts that are under way.
     done: AtomicUsize,
+    /// The first of any part, which stops them all.
+    failure: OnceLock<Error>,
 }
 
 impl Load<'_> {
@@ -177,28 +180,33 @@ impl Load<'_> {
                 add().map_err(|e| e.reporting(format_args!("load tensor `{}`", tensor.name())))?,
             );
         }
-        let (batch, outcome) = (Mutex::new(Some(batch)), OnceLock::new());
+        let batch = Mutex::new(Some(batch));
         let fill = |report: &mut dyn FnMut(usize)| {
             let batch = lock(&batch).take();
-            if let Some(batch) = batch {
-                outcome.get_or_init(|| self.fill(batch, report));
+            if let Some(Err(error)) = batch.map(|batch| self.fill(batch, report)) {
+                self.failure.get_or_init(|| error);
             }
         };
         let threads = if later.is_empty() { 1 } else { 2 };
-        host::share(threads, &|| fill(&mut |_| {}), || self.parts(later, loaded, watcher))?;
+        let rest = || {
+            let loaded = self.parts(later, loaded, watcher);
+            loaded.inspect_err(|error| _ = self.failure.get_or_init(|| error.clone()))
+        };
+        host::share(threads, &|| fill(&mut |_| {}), rest)?;
         // No helper may have come.
         fill(&mut |done| watcher.tell_unless_done(done));
-        outcome.into_inner().unwrap_or(Ok(()))
+        let blame = |error: &Error| Err(error.clone().reporting("load a file's tensors"));
+        self.failure.get().map_or(Ok(()), blame)
     }
 
     fn fill(&self, batch: Batch<'_>, report: &mut dyn FnMut(usize)) -> Result<()> {
-        if !self.is_watched {
-            return batch.run(None);
-        }
-        let mut counted = 0;
-        batch.run_with_progress(None, |Progress { done, .. }| {
+        let (total, mut counted) = (batch.total(), 0);
+        let mut count = |done: usize| {
             let more = done - mem::replace(&mut counted, done);
             report(self.done.fetch_add(more, Relaxed) + more);
-        })
+        };
+        batch.run_reporting(None, &self.failure, self.is_watched.then_some(&mut count as _))?;
+        count(total);
+        Ok(())
     }
 }

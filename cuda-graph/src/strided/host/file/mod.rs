@@ -1,6 +1,8 @@
 //! Copies a walk whose source is a file. It is read, not mapped, since a file can change or shrink.
 #![allow(unsafe_code)]
 
+#[cfg(target_os = "linux")]
+mod disk;
 mod stamp;
 
 use std::{
@@ -33,16 +35,6 @@ fn unreadable(error: io::Error) -> Error {
     Error::new(ErrorKind::File, error.to_string())
 }
 
-/// The threads keep the disk busy with reads of their own. The system's guesses only get in their way, and read what
-/// a load of some tensors does not need.
-fn ask_for_no_read_ahead(_file: &File) {
-    // SAFETY: the descriptor is open. The advice may be refused.
-    #[cfg(target_os = "linux")]
-    let _ = unsafe {
-        libc::posix_fadvise(std::os::fd::AsRawFd::as_raw_fd(_file), 0, 0, libc::POSIX_FADV_RANDOM)
-    };
-}
-
 #[cfg_attr(not(feature = "safetensors"), expect(dead_code))]
 impl SourceFile {
     pub(crate) fn open(path: &Path) -> Result<Self> {
@@ -52,7 +44,8 @@ impl SourceFile {
                 .advising("save its contents to one, which can be read at any offset"));
         }
         let file = File::open(path).map_err(unreadable)?;
-        ask_for_no_read_ahead(&file);
+        #[cfg(target_os = "linux")]
+        disk::ask_for_no_read_ahead(&file);
         let stamp = Stamp::settled(&file).map_err(unreadable)?;
         Ok(Self { file, path: std::path::absolute(path).map_err(unreadable)?, stamp })
     }
@@ -89,6 +82,10 @@ fn read_exactly(file: &File, offset: u64, bytes: &mut [u8]) -> Result<()> {
     #[cfg(windows)]
     use std::os::windows::fs::FileExt;
 
+    #[cfg(target_os = "linux")]
+    if disk::read_past_cache(file, offset, bytes).is_some() {
+        return Ok(());
+    }
     let mut done = 0;
     while done < bytes.len() {
         #[cfg(unix)]
