@@ -184,3 +184,21 @@ pub fn load_cold(t: &Rig) -> Result<Medians> {
     model.evict()?;
     model.check(t).map(|()| medians)
 }
+
+/// The time for each of 200,000 tensors of 1 KiB, against that for each of 20,000.
+pub fn load_many(t: &Rig) -> Result<Medians> {
+    let data = random_bytes(KIB);
+    let model = |count: u32| {
+        let names = Vec::from_iter((0..count).map(|n| format!("experts.{n}.scale")));
+        let all = Vec::from_iter(names.iter().map(|name| (&name[..], "U8", &[KIB][..], &data[..])));
+        (TempFolder::with_shards(&Vec::from_iter(all.chunks(all.len() / SHARDS))), count)
+    };
+    let load = |(folder, count): &(TempFolder, u32)| {
+        let (time, loaded) = timed(|| TensorFile::open(folder)?.load(&t.context))?;
+        let last = loaded[&format!("experts.{}.scale", count - 1)].clone();
+        expect(last.typed::<u8>()?.to_buffer()?.to_vec()? == data)?;
+        discard((time / *count, loaded))
+    };
+    let (many, few) = (model(200_000), model(20_000));
+    compare(3, || load(&many), || load(&few))
+}

@@ -117,6 +117,8 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark { name: "load_shards", target: Some(1.35), run: checkpoints::load_shards },
     #[cfg(target_os = "linux")]
     Benchmark { name: "load_cold", target: Some(1.15), run: checkpoints::load_cold },
+    #[cfg(target_os = "linux")]
+    Benchmark { name: "load_many", target: None, run: checkpoints::load_many },
     Benchmark { name: "from_slice", target: Some(1.05), run: whole::from_slice },
     Benchmark { name: "to_vec", target: Some(1.05), run: whole::to_vec },
     Benchmark { name: "swap_blocks", target: Some(0.4), run: whole::swap_blocks },

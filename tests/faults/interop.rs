@@ -5,7 +5,6 @@ use std::{ptr, thread, time::Duration};
 use cuda_graph::{
     Custody::{Adopted, Borrowed},
     sys::CUresult,
-    transfer::copy,
     *,
 };
 use cuda_sim::Options;
@@ -183,7 +182,7 @@ fn two_devices_capture_replay_and_are_awaited_side_by_side() {
                 Ok(first.kernels.foreign_fold(c, &ours, 1)?)
             })?;
         refused(graph.instantiate()?.launch(&second.stream), ErrorKind::WrongContext, &[]);
-        refused(copy(&ours, &theirs, None), ErrorKind::WrongContext, &[]);
+        refused(Transfer::new(&ours, &theirs), ErrorKind::WrongContext, &[]);
 
         let mut cache = ReplayCache::new(CacheBudget { replays: 1, bytes: usize::MAX });
         let (hold, mut steps) = (sim.hold(first.stream.handle().as_raw()), Vec::new());

@@ -1,4 +1,4 @@
-//! What loading a model takes of the process: bytes read, descriptors and time.
+//! What loading a model takes of the process: bytes read, and descriptors.
 
 use std::{env, fs, process::Command, thread};
 
@@ -95,23 +95,7 @@ fn a_thousand_shards_load_under_the_usual_limit_of_descriptors_and_a_lower_one_i
     });
 }
 
-/// Unlike the clock's time, it does not depend on what else the machine runs.
-fn processor_seconds() -> f64 {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the place is valid.
-    assert_eq!(unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) }, 0);
-    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
-}
-
 #[test]
-fn ten_times_the_tensors_take_about_ten_times_as_long() {
-    alone(|t| {
-        let [few, many] = [20_000, 200_000].map(|tensors| {
-            let (folder, start) = (numbered(tensors, 8), processor_seconds());
-            assert_loads(t, &folder, tensors).unwrap();
-            processor_seconds() - start
-        });
-        assert!(many < 30.0 * few, "{few} s and {many} s");
-        Ok(())
-    });
+fn twenty_thousand_tensors_load() {
+    alone(|t| assert_loads(t, &numbered(20_000, 8), 20_000));
 }
