@@ -31,6 +31,10 @@ const AHEAD: usize = 2 * PER_STREAM;
 /// even if another thread stalls its stream.
 const RESERVE: usize = 4;
 
+/// A copy engine serves one stream until that has nothing queued. So chunks go to this many in turn, each of which soon
+/// runs dry, and the program's other copies need not wait for all of a long one.
+const STREAMS: usize = 2;
+
 #[derive(Default)]
 struct Part {
     /// Those that no thread has. Each that was queued ahead has the stream that had it last.
@@ -50,7 +54,8 @@ pub(crate) struct StagingRing {
     returned: Condvar,
     /// For copies without a stream. They go by the side that the host has, since the link carries both
     /// ways at once.
-    streams: [OnceLock<Stream>; 2],
+    streams: [[OnceLock<Stream>; STREAMS]; 2],
+    turns: [AtomicUsize; 2],
 }
 
 /// A slot that one thread has. Dropping it gives it back.
@@ -77,7 +82,8 @@ impl StagingRing {
     }
 
     pub(crate) fn stream(&self, context: &Context, host: Side) -> Result<&Stream> {
-        get_or_make(&self.streams[host], || Stream::non_blocking(context))
+        let turn = self.turns[host].fetch_add(1, Relaxed) % STREAMS;
+        get_or_make(&self.streams[host][turn], || Stream::non_blocking(context))
     }
 
     /// An idle slot. If it `is_needed`, this waits for one, so the thread must hold none.

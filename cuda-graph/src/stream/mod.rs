@@ -57,7 +57,7 @@ impl Stream {
         Ok(Self::of(context, unsafe { handles::Stream::from_raw(context.handle(), raw, custody) }?))
     }
 
-    /// The staging ring's, for the copies in which the host has this side.
+    /// One of the staging ring's, for the copies in which the host has this side.
     pub(crate) fn of_ring(context: &Context, host: Side) -> Result<Self> {
         Ok(Self::of(context, context.ring().stream(context.handle(), host)?.clone()))
     }
