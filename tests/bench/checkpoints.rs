@@ -161,9 +161,8 @@ impl Reader {
 
 pub fn load_shards(t: &Rig) -> Result<Medians> {
     let (model, baseline) = (Model::write()?, Baseline::upload(t, SHARDS * SHARD_BYTES)?);
-    // The pages that are cached are those that two loads leave.
+    // The pages that are cached are those that a first load leaves.
     model.evict()?;
-    model.load(t)?;
     model.check(t)?;
     // The pool gives back some of what is dropped, which slows the next copy. So the baseline has a warm-up.
     compare(15, || model.load(t), || baseline.run(t).and_then(|_| baseline.run(t)))

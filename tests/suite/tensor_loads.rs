@@ -50,7 +50,8 @@ fn files_that_are_not_cached_give_the_same_bytes_each_time() {
     use cuda_graph::transfer::{convert, copy};
 
     run(|t| {
-        let data = random_bytes(5 * MIB + 77);
+        // It has enough chunks for stripes of several.
+        let data = random_bytes(25 * MIB + 77);
         let folder = model(&data, 3);
         let file = TensorFile::open(&folder)?;
         let shards = file.paths().iter().map(fs::File::open).collect::<Result<Vec<_>, _>>()?;
@@ -64,8 +65,7 @@ fn files_that_are_not_cached_give_the_same_bytes_each_time() {
         // They have no names any more.
         drop(folder);
         evict();
-        // The first load goes past the cache, the second fills it, and the third finds it full.
-        for _ in 0..3 {
+        for _ in 0..2 {
             for (name, tensor) in file.load(&t.context)? {
                 assert!(tensor.typed::<u8>()?.to_buffer()?.to_vec()? == data[name.parse()?..]);
             }

@@ -31,9 +31,9 @@ const AHEAD: usize = 2 * PER_STREAM;
 /// even if another thread stalls its stream.
 const RESERVE: usize = 4;
 
-/// A copy engine serves one stream until that has nothing queued. So chunks go to this many in turn, each of which soon
-/// runs dry, and the program's other copies need not wait for all of a long one.
-const STREAMS: usize = 2;
+/// A copy engine serves one stream until that has nothing queued. So after this many chunks, up and down, the ring takes its
+/// other stream, and the program's copies need not wait for all of a long one. Downloads on two streams slow each other.
+const CHUNKS_PER_TURN: [usize; 2] = [32, 128];
 
 #[derive(Default)]
 struct Part {
@@ -54,8 +54,9 @@ pub(crate) struct StagingRing {
     returned: Condvar,
     /// For copies without a stream. They go by the side that the host has, since the link carries both
     /// ways at once.
-    streams: [[OnceLock<Stream>; STREAMS]; 2],
-    turns: [AtomicUsize; 2],
+    streams: [[OnceLock<Stream>; 2]; 2],
+    /// How often each side's have been asked for.
+    uses: [AtomicUsize; 2],
 }
 
 /// A slot that one thread has. Dropping it gives it back.
@@ -82,7 +83,7 @@ impl StagingRing {
     }
 
     pub(crate) fn stream(&self, context: &Context, host: Side) -> Result<&Stream> {
-        let turn = self.turns[host].fetch_add(1, Relaxed) % STREAMS;
+        let turn = self.uses[host].fetch_add(1, Relaxed) / CHUNKS_PER_TURN[host] % 2;
         get_or_make(&self.streams[host][turn], || Stream::non_blocking(context))
     }
 

@@ -33,6 +33,9 @@ use crate::{
 /// How many rounds are under way at once.
 const DEPTH: usize = 5;
 
+/// A thread that the system holds up holds up its round, and all behind it. These fill the link, and leave some cores to others.
+const MOST_THREADS: usize = 12;
+
 /// The chunks of one submission, which must fit a stream even if each is a round.
 const SEGMENT: usize = 240;
 
@@ -106,7 +109,7 @@ impl Pieces {
     unsafe fn share(&self, tickets: &Tickets<'_>) -> usize {
         // SAFETY: the caller's promise.
         let work = || unsafe { self.work(tickets) };
-        host::share(self.all.len() - self.next.load(Relaxed), &work, work);
+        host::share(MOST_THREADS.min(self.all.len() - self.next.load(Relaxed)), &work, work);
         lock(&self.left).0
     }
 }

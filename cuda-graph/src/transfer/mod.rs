@@ -30,6 +30,7 @@ mod linear;
 mod peer;
 mod pin;
 mod pipeline;
+mod reading;
 #[cfg(feature = "safetensors")]
 pub mod safetensors;
 mod snapshot;

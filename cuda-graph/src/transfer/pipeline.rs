@@ -17,7 +17,10 @@ use std::{
 
 use cuda_handles::{Error, HostAccess, Result};
 
-use super::task::{HostLeg, Task};
+use super::{
+    reading::{in_stripes, prepare_files},
+    task::{HostLeg, Task},
+};
 use crate::{
     base::sync::lock,
     device::{context::Context, staging::StagingSlot},
@@ -119,6 +122,7 @@ struct ChunkQueue<'a> {
     /// For each task, how many chunks it and those before have.
     ends: Vec<usize>,
     sleeps: bool,
+    reads_files: bool,
     next: AtomicUsize,
     turn: Mutex<()>,
     /// The first one, which stops all threads.
@@ -134,7 +138,15 @@ impl<'a> ChunkQueue<'a> {
         });
         let (next, turn) = Default::default();
         let bytes = tasks.iter().map(|task| task.bytes(None)).fold(0, usize::saturating_add);
-        Self { tasks, ends: ends.collect(), sleeps: bytes > SLEEP_BYTES, next, turn, failure }
+        Self {
+            tasks,
+            ends: ends.collect(),
+            sleeps: bytes > SLEEP_BYTES,
+            reads_files: prepare_files(tasks),
+            next,
+            turn,
+            failure,
+        }
     }
 
     fn len(&self) -> usize {
@@ -151,7 +163,8 @@ impl<'a> ChunkQueue<'a> {
     }
 
     fn pop(&self) -> Option<(&'a Task<'a>, usize)> {
-        let number = self.next.fetch_add(1, Relaxed);
+        let turn = self.next.fetch_add(1, Relaxed);
+        let number = if self.reads_files { in_stripes(turn, self.len()) } else { turn };
         let index = self.ends.partition_point(|&end| end <= number);
         let task = self.tasks.get(index)?;
         Some((task, number + task.len() - self.ends[index]))

@@ -1,7 +1,7 @@
 //! Copies in chunks, and the legs of each.
 #![allow(unsafe_code)]
 
-use std::iter;
+use std::{iter, slice};
 
 use cuda_handles::{AccessMode, Reservation, Result};
 use smallvec::{SmallVec, smallvec};
@@ -101,6 +101,13 @@ impl<'a> Task<'a> {
         })
     }
 
+    pub(super) fn pairs(&self) -> &[&'a Pair] {
+        match &self.parts {
+            Parts::Chunks(pair, _) => slice::from_ref(pair),
+            Parts::Blocks(all) => all,
+        }
+    }
+
     /// How many chunks it has.
     pub(super) fn len(&self) -> usize {
         match &self.parts {
@@ -113,8 +120,7 @@ impl<'a> Task<'a> {
     pub(super) fn bytes(&self, chunk: Option<usize>) -> usize {
         match (&self.parts, chunk) {
             (Parts::Chunks(_, chunks), Some(chunk)) => chunks.bytes(chunk),
-            (Parts::Chunks(pair, _), None) => pair.walk.bytes(DESTINATION),
-            (Parts::Blocks(all), _) => all.iter().map(|pair| pair.walk.bytes(DESTINATION)).sum(),
+            _ => self.pairs().iter().map(|pair| pair.walk.bytes(DESTINATION)).sum(),
         }
     }
 

@@ -44,7 +44,7 @@ pub struct LoadProgress {
     pub bytes_done: usize,
     /// The bytes of all the tensors.
     pub bytes_total: usize,
-    /// It never falls, and is the total only in the last call.
+    /// As many of the first tensors as have that many bytes. It is the total only in the last call.
     pub tensors_done: usize,
     /// The number of tensors.
     pub tensors_total: usize,
@@ -90,7 +90,7 @@ impl TensorFile {
     ) -> Result<BTreeMap<String, DeviceView<Dynamic>>> {
         // A helper would not notice that this thread may not wait.
         HostAccess::expect_allowed().map_err(|error| error.reporting("load a file's tensors"))?;
-        // A disk is fastest when each file is read from its start to its end.
+        // The system reads ahead only if neighbours are read one after another.
         let mut tensors = Vec::from_iter(&self.tensors);
         tensors.sort_by_cached_key(|tensor| tensor.position());
         let mut total = 0;

@@ -1,8 +1,6 @@
 //! Copies a walk whose source is a file. It is read, not mapped, since a file can change or shrink.
 #![allow(unsafe_code)]
 
-#[cfg(target_os = "linux")]
-mod disk;
 mod stamp;
 
 use std::{
@@ -44,10 +42,11 @@ impl SourceFile {
                 .advising("save its contents to one, which can be read at any offset"));
         }
         let file = File::open(path).map_err(unreadable)?;
-        #[cfg(target_os = "linux")]
-        disk::ask_for_no_read_ahead(&file);
         let stamp = Stamp::settled(&file).map_err(unreadable)?;
-        Ok(Self { file, path: std::path::absolute(path).map_err(unreadable)?, stamp })
+        let opened = Self { file, path: std::path::absolute(path).map_err(unreadable)?, stamp };
+        // Only its header is read for now.
+        opened.allow_reading_ahead(false);
+        Ok(opened)
     }
 
     pub(crate) fn len(&self) -> u64 {
@@ -60,6 +59,18 @@ impl SourceFile {
 }
 
 impl SourceFile {
+    /// Says whether the system may read more than it is asked for. Only Linux is told.
+    #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+    pub(crate) fn allow_reading_ahead(&self, is_allowed: bool) {
+        #[cfg(target_os = "linux")]
+        {
+            use std::os::fd::AsRawFd;
+            let advice = if is_allowed { libc::POSIX_FADV_NORMAL } else { libc::POSIX_FADV_RANDOM };
+            // SAFETY: the descriptor is open. The advice may be refused.
+            unsafe { libc::posix_fadvise(self.file.as_raw_fd(), 0, 0, advice) };
+        }
+    }
+
     /// A write changes the stamp before the bytes, so a stamp that holds after a read vouches for it.
     fn checked(&self, read: Result<()>) -> Result<()> {
         let checked = match self.stamp.holds(&self.file, &self.path) {
@@ -82,10 +93,6 @@ fn read_exactly(file: &File, offset: u64, bytes: &mut [u8]) -> Result<()> {
     #[cfg(windows)]
     use std::os::windows::fs::FileExt;
 
-    #[cfg(target_os = "linux")]
-    if disk::read_past_cache(file, offset, bytes).is_some() {
-        return Ok(());
-    }
     let mut done = 0;
     while done < bytes.len() {
         #[cfg(unix)]
