@@ -7,7 +7,7 @@ use super::{
     ElementType, F8Overflow,
     number::{BF16, E4M3, E5M2, F16, Stored},
 };
-use crate::strided::prefetch::{CACHE_LINE, DISTANCE, prefetch};
+use crate::strided::prefetch::{CACHE_LINE, DISTANCE, WRITE_DISTANCE, prefetch, prefetch_to_write};
 
 /// Evaluates `$body` with `$stored` as the [`Stored`] of `$type`.
 macro_rules! with_stored {
@@ -63,10 +63,13 @@ fn run_plain<S: Stored, D: Stored>(source: &[u8], destination: &mut [u8], overfl
     let (sources, last_sources) = cast_slice::<_, S::Bytes>(source).as_chunks::<BLOCK>();
     let (results, last_results) =
         cast_slice_mut::<_, D::Bytes>(destination).as_chunks_mut::<BLOCK>();
-    let ahead = |start: *const u8, line| prefetch(start.wrapping_add(DISTANCE + line * CACHE_LINE));
     for (from, to) in sources.iter().zip(results) {
-        (0..size_of::<S::Bytes>()).for_each(|line| ahead(from.as_ptr().cast(), line));
-        (0..size_of::<D::Bytes>()).for_each(|line| ahead(to.as_ptr().cast(), line));
+        for line in (0..size_of_val(from)).step_by(CACHE_LINE) {
+            prefetch(from.as_ptr().cast::<u8>().wrapping_add(DISTANCE + line));
+        }
+        for line in (0..size_of_val(to)).step_by(CACHE_LINE) {
+            prefetch_to_write(to.as_ptr().cast::<u8>().wrapping_add(WRITE_DISTANCE + line));
+        }
         run_block::<S, D>(from, to, overflow);
     }
     run_block::<S, D>(last_sources, last_results, overflow);

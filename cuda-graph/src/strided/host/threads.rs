@@ -13,7 +13,7 @@ use std::{
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
 /// On a server whose cores each copy 4 GB/s, these fill the link.
-const MOST_THREADS: usize = 15;
+const MOST_THREADS: usize = 16;
 
 /// How many threads share a large copy, the caller included.
 static THREAD_COUNT: LazyLock<usize> = LazyLock::new(|| {
