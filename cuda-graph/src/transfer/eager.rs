@@ -36,7 +36,7 @@ type Outcome<S, D> = <D as Place>::Outcome<<S as Place>::Outcome<()>>;
 /// destination's elements are not written. If the two overlap, it is as if the source were read first.
 ///
 /// - **Without a stream** it follows the queued work that writes the source or uses the destination, on
-///   whichever stream, as [`to_vec`](DeviceBuffer::to_vec) does. It returns when the data has arrived.
+///   whichever stream, as [`to_vec`](crate::DeviceBuffer::to_vec) does. It returns when the data has arrived.
 /// - **With a stream** it is ordered on that. Between buffers it returns at once. With borrowed memory
 ///   it returns when it is done with that, which for a download or a large upload means a wait for the
 ///   stream. A download also follows the writes to its source on every other [`Stream`].
