@@ -87,7 +87,7 @@ impl<'a> Task<'a> {
         total: usize,
     ) -> impl Iterator<Item = Self> {
         iter::from_fn(move || {
-            let mut room = chunk_bytes(total);
+            let mut room = chunk_bytes(total, 1);
             let fits =
                 |pair: &&&Pair| room.checked_sub(room_for(pair)).map(|it| room = it).is_some();
             let count = blocks.iter().take(MOST_BLOCKS).take_while(fits).count();

@@ -11,9 +11,9 @@ const LEAST_BYTES: usize = 256 << 10;
 /// A smaller copy is cut into this many pieces, so that it still has all the threads.
 const PIECES: usize = 14;
 
-/// How much a piece takes of a slot, where pieces of `total` bytes run together.
-pub(crate) fn chunk_bytes(total: usize) -> usize {
-    total.div_ceil(PIECES).clamp(LEAST_BYTES, SLOT_BYTES)
+/// How much of a slot each piece of `total` bytes takes, if they are one of `peers` copies that run together.
+pub(crate) fn chunk_bytes(total: usize, peers: usize) -> usize {
+    total.div_ceil(PIECES.div_ceil(peers.max(1))).clamp(LEAST_BYTES, SLOT_BYTES)
 }
 
 /// Each piece is a box of the walk that follows the host side's memory, so the host reads or writes in
@@ -38,8 +38,7 @@ impl Chunks {
         }
         let size = Self::slot_size(&walk);
         let all = walk.dims[repeats..].iter().map(|dim| dim.len).product::<usize>() * size;
-        let mut room =
-            all.div_ceil(PIECES.div_ceil(peers.max(1))).clamp(LEAST_BYTES, SLOT_BYTES) / size;
+        let mut room = chunk_bytes(all, peers) / size;
         let mut axis = walk.dims.len() - 1;
         while axis > repeats && walk.dims[axis].len <= room {
             room /= walk.dims[axis].len;
