@@ -39,7 +39,7 @@ pub(crate) use self::{
     pile::Release,
     pinned_cache::Block,
     registered::Registered,
-    side_stream::{SMALL_BYTES, TRIES},
+    side_stream::{SMALL_BYTES, insist},
     usage::{Backlog, Size},
 };
 pub use self::{paging::PagingClaim, reclaim::Reclaim, usage::MemoryUse};

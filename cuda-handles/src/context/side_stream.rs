@@ -19,13 +19,26 @@ use crate::{
 };
 
 /// A driver that fails a wait this often has shut down.
-pub(crate) const TRIES: u32 = 16;
+const TRIES: u32 = 16;
 
 /// Up to this size, new memory gets its first contents through [`Context::store_small`].
 pub(crate) const SMALL_BYTES: usize = 255 << 10;
 
 /// Between the two rows of such a copy, so that the driver does not take them for one.
 const GAP: usize = 256;
+
+/// For a caller that lets go of what the work uses whatever comes of `attempt`. Only a fault or a driver that has
+/// shut down is taken for an answer.
+#[inline]
+pub(crate) fn insist(mut attempt: impl FnMut() -> Result<()>) -> Result<()> {
+    for _ in 1..TRIES {
+        match attempt() {
+            Err(error) if error.kind() != ErrorKind::DeviceFault => {}
+            outcome => return outcome,
+        }
+    }
+    attempt()
+}
 
 impl Context {
     /// Has `enqueue` put work on a stream of the library's, and waits for it.
@@ -45,17 +58,9 @@ impl Context {
             }
             scopeguard::defer!(lock(&self.0.side_streams).push(Raw(raw)));
             let queued = enqueue(driver, raw).map_err(Error::from);
-            // The caller lets go of what the work uses, so only a fault may end the wait early.
-            let mut tries_left = TRIES;
-            loop {
-                // SAFETY: the stream is this call's alone.
-                match unsafe { driver.cuStreamSynchronize(raw) }.map_err(Error::from) {
-                    Err(error) if error.kind() != ErrorKind::DeviceFault && tries_left > 1 => {
-                        tries_left -= 1;
-                    }
-                    waited => return queued.and(waited).inspect_err(|e| self.note_fault(e)),
-                }
-            }
+            // SAFETY: the stream is this call's alone.
+            let waited = insist(|| Ok(unsafe { driver.cuStreamSynchronize(raw) }?));
+            queued.and(waited).inspect_err(|error| self.note_fault(error))
         })
     }
 

@@ -8,12 +8,9 @@ use std::ffi::c_void;
 
 use super::{PinnedMemory, pinned::Backing};
 use crate::{
-    base::{
-        error::{ErrorKind, Result},
-        this_thread,
-    },
+    base::{error::Result, this_thread},
     bytes::span::AccessMode,
-    context::{Context, Registered, TRIES},
+    context::{Context, Registered, insist},
     ownership::handle::Raw,
 };
 
@@ -27,23 +24,12 @@ pub struct ScopedPin {
     mode: AccessMode,
 }
 
-/// The borrow ends whatever comes of `attempt`, so only a fault or a driver that has shut down is taken for an answer.
-fn insist(mut attempt: impl FnMut() -> Result<()>) -> Result<()> {
-    for _ in 1..TRIES {
-        match attempt() {
-            Err(error) if error.kind() != ErrorKind::DeviceFault => {}
-            outcome => return outcome,
-        }
-    }
-    attempt()
-}
-
 impl ScopedPin {
     /// Pins `len` bytes, of which work and guards can use those that they declare, in this `mode` at most.
     ///
     /// # Safety
     /// The bytes stay where they are until [`end`](Self::end) has returned, on a thread that
-    /// [can end](Self::expect_can_end) it. Until then the caller has those that are declared borrowed in that mode,
+    /// [may wait](crate::HostAccess::expect_allowed). Until then the caller has those that are declared borrowed in that mode,
     /// and no guard is in use afterwards. The memory's address is not given out.
     pub unsafe fn new(
         context: &Context,
