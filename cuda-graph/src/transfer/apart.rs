@@ -2,11 +2,11 @@
 
 use cuda_handles::{FootprintSet, Result, Span};
 
-use super::blocks::{Blocks, MODES};
+use super::blocks::Blocks;
 use crate::{
     base::error::invalid,
     memory::view::Pair,
-    strided::plan::{DESTINATION, SOURCE, Side},
+    strided::plan::{DESTINATION, MODES, SOURCE, Side},
 };
 
 /// An operand in a buffer.

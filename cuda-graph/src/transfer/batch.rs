@@ -3,24 +3,21 @@
 
 use std::{fmt, marker::PhantomData, mem, sync::OnceLock};
 
-use cuda_handles::{Completion, Error, Footprint, HostAccess, Result};
+use cuda_handles::{Completion, Error, HostAccess, Result};
 use scopeguard::{ScopeGuard, guard};
 
 use super::{
     apart::expect_apart,
-    blocks::{Blocks, MODES},
+    blocks::Blocks,
     eager::check,
     pipeline::{self, Lane},
     task::Task,
 };
 use crate::{
-    memory::{
-        buffer::AnyMemory,
-        view::{IntoView, Pair, Source, Writable, trace},
-    },
+    memory::view::{IntoView, Pair, Source, Writable, trace},
     op::{CopyUse, Operation, Transfer},
     stream::Stream,
-    strided::plan::{DESTINATION, Route, SLOT_BYTES, SOURCE, Site},
+    strided::plan::{DESTINATION, MODES, Route, SLOT_BYTES, SOURCE, Site},
 };
 
 /// Copies that run together, so that the link stays busy from one to the next. They are in no order,
@@ -152,19 +149,16 @@ impl<'a> Batch<'a> {
     /// waits for the queued work on their pinned operands.
     fn admit(&self, direct: &[&Pair], has_stream: bool) -> Result<()> {
         for (side, mode) in MODES.into_iter().enumerate() {
-            let admit = |memory: &AnyMemory, bytes: Footprint| match memory.pinned() {
-                Some(memory) if has_stream => {
-                    memory.strided_access(bytes, mode)?.expect_unguarded()
-                }
-                Some(memory) => memory.reserve(bytes, mode).map(drop),
-                None => Ok(()),
-            };
             for end in direct.iter().map(|pair| &pair.ends[side]) {
-                end.store
-                    .mapped()
-                    .map_or(Ok(()), |it| admit(&it.memory, end.layout.footprint()?))?;
+                if has_stream { end.expect_unguarded(mode) } else { end.reserve(mode).map(drop) }?;
             }
-            self.blocks.pinned(side).into_iter().try_for_each(|(it, bytes)| admit(it, bytes))?;
+            for (memory, bytes) in self.blocks.pinned(side) {
+                if has_stream {
+                    memory.strided_access(bytes, mode)?.expect_unguarded()?;
+                } else {
+                    memory.reserve(bytes, mode)?;
+                }
+            }
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! The short runs of a batch that the device copies alone. There can be very many, so each is kept small.
 
-use cuda_handles::{AccessMode, Footprint, HostAccess, Result, Span};
+use cuda_handles::{Footprint, HostAccess, PinnedMemory, Result, Span};
 use rustc_hash::FxHashMap;
 
 use crate::{
@@ -10,13 +10,11 @@ use crate::{
         view::{End, Mapped},
     },
     op::{self, Block, CopyUse, MOST_BLOCKS, Operation},
-    strided::plan::{BLOCK_BYTES, DESTINATION, Side, Walk},
+    strided::plan::{BLOCK_BYTES, DESTINATION, MODES, Side, Walk},
 };
 
 /// Fewer than this are left to the copy engines, which need no processor of the device.
 const LEAST_BLOCKS: usize = 8;
-
-pub(super) const MODES: [AccessMode; 2] = [AccessMode::Read, AccessMode::Write];
 
 struct Entry {
     /// Among the batch's copies.
@@ -104,9 +102,11 @@ impl Blocks {
     }
 
     /// Each pinned allocation on one side, with the bytes that they have of it.
-    pub(super) fn pinned(&self, side: Side) -> Vec<(&AnyMemory, Footprint)> {
+    pub(super) fn pinned(&self, side: Side) -> impl Iterator<Item = (&PinnedMemory, Footprint)> {
         let blocks = self.entries.iter().map(|entry| self.block(entry));
-        op::footprints(blocks.filter(|block| block.memory[side].pinned().is_some()), side)
+        let all =
+            op::footprints(blocks.filter(|block| block.memory[side].pinned().is_some()), side);
+        all.into_iter().filter_map(|(memory, bytes)| Some((memory.pinned()?, bytes)))
     }
 
     /// Each with the bytes that it writes. It is described only when it is asked for, so the device can begin sooner.

@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// The most that a temporary holds, where a copy can go through it in pieces.
-pub(super) const TEMPORARY_BYTES: usize = 64 << 20;
+const TEMPORARY_BYTES: usize = 64 << 20;
 
 /// The elements of an end with these row-major indices.
 #[derive(Clone)]
@@ -70,6 +70,11 @@ impl<'a> Run<'a> {
     }
 }
 
+/// How many of `len` elements like those of `end` go through a temporary at a time.
+pub(super) fn piece_len(end: &End, len: usize) -> usize {
+    len.min((TEMPORARY_BYTES / end.layout.size).max(1))
+}
+
 /// Room on the device for `len` elements like those of `end`, along one axis.
 ///
 /// # Safety
@@ -97,8 +102,7 @@ fn steps(
         // Rows of two lengths have no boxes in common, so the elements are laid in a line first.
         _ => {
             let Layout { size, .. } = from.0.layout;
-            let most = if overlaps { usize::MAX } else { (TEMPORARY_BYTES / size).max(1) };
-            let len = from.1.len().min(most);
+            let len = if overlaps { from.1.len() } else { piece_len(from.0, from.1.len()) };
             let line = match device {
                 // SAFETY: each piece is written and then read.
                 Some(context) => unsafe { temporary(context, from.0, len) }?,

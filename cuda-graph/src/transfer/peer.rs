@@ -3,17 +3,14 @@
 //! A context knows only the work on its own streams, so these wait for both sides' work and then for their own.
 #![allow(unsafe_code)]
 
-use cuda_handles::{AccessMode, Error, ErrorKind, HostAccess, Result};
+use cuda_handles::{Error, ErrorKind, HostAccess, Result};
 
 use super::{
     eager::{self, check},
-    linear::{Run, TEMPORARY_BYTES, temporary},
+    linear::{Run, piece_len, temporary},
 };
 use crate::{
-    memory::{
-        buffer::Storage,
-        view::{End, Handover, Mapped, Pair},
-    },
+    memory::view::{End, Handover, Mapped, Pair},
     stream::Stream,
     strided::plan::{DESTINATION, SOURCE},
 };
@@ -42,10 +39,10 @@ pub(super) fn run(pair: &Pair, sides: [&Mapped; 2], stream: Option<&Stream>) -> 
         return Ok(());
     }
     stream.map_or(Ok(()), Stream::synchronize)?;
-    for (side, mode) in [(SOURCE, AccessMode::Read), (DESTINATION, AccessMode::Write)] {
-        let (mut access, Mapped { memory, context }) = (HostAccess::default(), sides[side]);
-        memory.device().inspect(|memory| memory.declare(&mut access, pair.walk.span(side, mode)));
-        access.wait(context.handle())?;
+    for (side, context) in [(SOURCE, ours), (DESTINATION, theirs)] {
+        let mut access = HostAccess::default();
+        pair.declare_side(side, &mut access);
+        access.wait(context)?;
     }
     // SAFETY: each run is within an operand or a temporary, which is held, and the work before it has ended.
     let send = |[from, to]: [u64; 2], bytes| unsafe { ours.copy_to_peer(from, theirs, to, bytes) };
@@ -55,7 +52,7 @@ pub(super) fn run(pair: &Pair, sides: [&Mapped; 2], stream: Option<&Stream>) -> 
 
     // Only runs of bytes cross. A side that is not one is packed or unpacked by its own device.
     let ([from, to], all) = (&pair.ends, 0..pair.ends[SOURCE].layout.len());
-    let len = all.len().min((TEMPORARY_BYTES / from.layout.size).max(1));
+    let len = piece_len(from, all.len());
     let [from, to] = [from, to].map(|end| Run(end, all.clone()));
     // SAFETY: each piece is written and then read.
     let room = |side: usize| unsafe { temporary(&sides[side].context, from.0, len) };

@@ -9,7 +9,7 @@ use crate::{
     memory::buffer::{Storage, check_lengths},
     strided::{
         element::{Conversion, ElementType, F8Overflow},
-        plan::{DESTINATION, SOURCE, Site, Walk},
+        plan::{DESTINATION, MODES, SOURCE, Side, Site, Walk},
     },
 };
 
@@ -121,10 +121,14 @@ impl Pair {
         if has_stream && !self.is_download() {
             return;
         }
-        for (side, mode) in [(SOURCE, AccessMode::Read), (DESTINATION, AccessMode::Write)] {
-            let memory = self.ends[side].store.mapped().and_then(|mapped| mapped.memory.device());
-            memory.inspect(|memory| memory.declare(access, self.walk.span(side, mode)));
-        }
+        self.declare_side(SOURCE, access);
+        self.declare_side(DESTINATION, access);
+    }
+
+    /// Adds one side, if it is device memory.
+    pub(crate) fn declare_side(&self, side: Side, access: &mut HostAccess) {
+        let memory = self.ends[side].store.mapped().and_then(|mapped| mapped.memory.device());
+        memory.inspect(|memory| memory.declare(access, self.walk.span(side, MODES[side])));
     }
 
     /// For a copy in several steps, each of which would be refused only for its own bytes.

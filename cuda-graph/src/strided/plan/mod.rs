@@ -11,5 +11,5 @@ pub(crate) use self::{
     chunks::{Chunks, SLOT_BYTES, chunk_bytes},
     launch::{CopyKernel, KernelPlan},
     route::{Route, Site, has_long_rows, stays_linear},
-    walk::{Axis, BLOCK_BYTES, DESTINATION, SOURCE, Side, Walk},
+    walk::{Axis, BLOCK_BYTES, DESTINATION, MODES, SOURCE, Side, Walk},
 };

@@ -12,6 +12,9 @@ pub(crate) type Side = usize;
 pub(crate) const SOURCE: Side = 0;
 pub(crate) const DESTINATION: Side = 1;
 
+/// What a copy does to each side.
+pub(crate) const MODES: [AccessMode; 2] = [AccessMode::Read, AccessMode::Write];
+
 /// The link carries this much in the time that the driver takes for one call.
 pub(crate) const BLOCK_BYTES: usize = 128 << 10;
 
