@@ -68,6 +68,13 @@ pub use crate::{
 #[doc = include_str!("../../docs/simulator.md")]
 struct Manual;
 
+/// The next `len` bytes of `rng`.
+pub fn random_bytes(rng: &mut fastrand::Rng, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    rng.fill(&mut bytes);
+    bytes
+}
+
 /// Waits until `condition` holds, and panics if that takes 20 seconds.
 #[track_caller]
 pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {

@@ -9,13 +9,11 @@ use cuda_graph::{
     sys::{CU_MEMHOSTREGISTER_READ_ONLY, CUresult},
     transfer::{Batch, copy, pin_scope, view},
 };
-use cuda_suite::{Mapping, Probe, Rig, TempFile, eventually, refused, run};
+use cuda_suite::{Mapping, Probe, Rig, TempFile, eventually, random_bytes, refused, run};
 
 /// Large enough for huge pages.
 fn contents() -> Vec<u8> {
-    let mut bytes = vec![0; 8 << 20];
-    fastrand::Rng::with_seed(1).fill(&mut bytes);
-    bytes
+    random_bytes(&mut fastrand::Rng::with_seed(1), 8 << 20)
 }
 
 fn uploads_at_once(t: &Rig, mapping: Mapping, expected: &[u8]) -> Result<()> {

@@ -3,15 +3,10 @@
 use std::fs;
 
 use cuda_graph::{ErrorKind, transfer::safetensors::TensorFile};
-use cuda_suite::{TempFolder, refused, run};
+use cuda_suite::{TempFolder, random_bytes, refused, run};
+use fastrand::Rng;
 
 const MIB: usize = 1 << 20;
-
-fn random_bytes(len: usize) -> Vec<u8> {
-    let mut bytes = vec![0; len];
-    fastrand::Rng::with_seed(1).fill(&mut bytes);
-    bytes
-}
 
 /// A shard for each of `count` tensors, which are `data` without as many of its first bytes as their names say.
 fn model(data: &[u8], count: usize) -> TempFolder {
@@ -24,7 +19,7 @@ fn model(data: &[u8], count: usize) -> TempFolder {
 #[test]
 fn a_load_in_parts_reports_in_order_and_stops_at_the_first_failure() {
     run(|t| {
-        let data = random_bytes(12 * MIB);
+        let data = random_bytes(&mut Rng::with_seed(1), 12 * MIB);
         let folder = model(&data, 16);
         let (file, mut reports) = (TensorFile::open(&folder)?, Vec::new());
         for (name, tensor) in file.load_with_progress(&t.context, |it| reports.push(it))? {
@@ -51,7 +46,7 @@ fn files_that_are_not_cached_give_the_same_bytes_each_time() {
 
     run(|t| {
         // It has enough chunks for stripes of several.
-        let data = random_bytes(25 * MIB + 77);
+        let data = random_bytes(&mut Rng::with_seed(1), 25 * MIB + 77);
         let folder = model(&data, 3);
         let file = TensorFile::open(&folder)?;
         let shards = file.paths().iter().map(fs::File::open).collect::<Result<Vec<_>, _>>()?;

@@ -6,10 +6,10 @@ use cuda_graph::{
     AnyBuffer,
     transfer::{Batch, safetensors::TensorFile},
 };
-use cuda_suite::{TempFile, run};
+use cuda_suite::{TempFile, random_bytes, run};
 use fastrand::Rng;
 
-use super::case::{Site, buffer, contents, pick, random_bytes};
+use super::case::{Site, buffer, contents, pick};
 
 const ROOM: usize = 3 << 20;
 

@@ -9,7 +9,7 @@ use cuda_graph::{
         convert, copy, copy_linear, hand_over, pin_scope, safetensors::TensorFile, view,
     },
 };
-use cuda_suite::{Outcome, Rig, TempFile, converted};
+use cuda_suite::{Outcome, Rig, TempFile, converted, random_bytes};
 use fastrand::Rng;
 
 #[derive(Clone, Debug)]
@@ -125,12 +125,6 @@ impl Side {
         );
         indices.iter().map(|&index| self.skip + index as usize * self.element.size()).collect()
     }
-}
-
-pub fn random_bytes(rng: &mut Rng, len: usize) -> Vec<u8> {
-    let mut bytes = vec![0; len];
-    rng.fill(&mut bytes);
-    bytes
 }
 
 pub fn buffer(t: &Rig, site: Site, bytes: &[u8]) -> Result<AnyBuffer<u8>> {

@@ -8,10 +8,10 @@ use cuda_graph::{
     transfer::{Dynamic, ElementType, F8Overflow, View, convert},
 };
 use cuda_sim::Options;
-use cuda_suite::{Outcome, Rig, on_sim, refused, run};
+use cuda_suite::{Outcome, Rig, on_sim, random_bytes, refused, run};
 use fastrand::Rng;
 
-use self::case::{Case, Side, Site, Way, buffer, contents, pick, random_bytes};
+use self::case::{Case, Side, Site, Way, buffer, contents, pick};
 
 /// Runs `rounds` cases of about `len` elements for each pair of places, in each way that they allow. They copy whole
 /// views, or else runs by linear index.
