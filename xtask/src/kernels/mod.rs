@@ -1,7 +1,9 @@
-//! `cargo xtask kernels`: compiles each `.cu` file to the committed PTX beside it.
+//! `cargo xtask kernels`: compiles each `.cu` file to the committed PTX beside it, and copies the library's to
+//! the simulator.
 
 mod assembler;
 mod nvidia;
+mod simulator;
 
 use std::{collections::BTreeSet, fs};
 
@@ -13,7 +15,8 @@ use self::{
 };
 use crate::workspace::{self, Mode};
 
-const FOLDERS: [&str; 3] = ["cuda-graph/kernels", "cuda-graph/examples", "tests/kernels"];
+const LIBRARY: &str = "cuda-graph/kernels";
+const FOLDERS: [&str; 3] = [LIBRARY, "cuda-graph/examples", "tests/kernels"];
 
 /// The oldest supported GPU.
 const OLDEST: u32 = 75;
@@ -44,6 +47,7 @@ const COMPRESSED: [(&str, &str, &[&str]); 2] = [
 const HOPPER: &str = "tests/kernels/hopper.ptx";
 
 pub fn run(mode: Mode) -> Result<()> {
+    simulator::copy_sources(mode)?;
     let (compiler, assembler) = (Compiler::fetch()?, Assembler::fetch()?);
     for folder in FOLDERS {
         let entries = fs::read_dir(workspace::root().join(folder)).context(folder)?;
