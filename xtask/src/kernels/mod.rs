@@ -16,7 +16,8 @@ use self::{
 use crate::workspace::{self, Mode};
 
 const LIBRARY: &str = "cuda-graph/kernels";
-const FOLDERS: [&str; 3] = [LIBRARY, "cuda-graph/examples", "tests/kernels"];
+const FOLDERS: [&str; 4] =
+    [LIBRARY, "cuda-graph/examples", "cuda-graph/examples/with_cudarc", "tests/kernels"];
 
 /// The oldest supported GPU.
 const OLDEST: u32 = 75;
