@@ -55,6 +55,20 @@ mod stream;
 mod strided;
 pub mod transfer;
 
+/// Another library's work as a step of a [`Replay`].
+pub mod blocks {
+    pub use crate::{
+        compile::NotImported,
+        op::{KernelCatalog, KernelKind},
+        replay::BlockReport,
+    };
+}
+
+/// Compiling CUDA C++ at run time, for [`Module::compile`].
+pub mod nvrtc {
+    pub use crate::op::{Compiled, Source};
+}
+
 /// What [`Replay::profile`], [`Replay::set_checking`] and [`Replay::compare_with_plain`] take and give.
 pub mod debug {
     pub use crate::replay::{Checking, Difference, Profile, StepTime};
@@ -72,7 +86,6 @@ pub use crate::{
         budget::Budget,
         grid::{Dim3, Grid},
     },
-    compile::NotImported,
     device::{
         context::Context,
         event::{Event, EventId},
@@ -80,9 +93,8 @@ pub use crate::{
     exec::{Applied, Executable, InstantiateOptions, Reason},
     flow::{
         builder::{ReplayBuilder, Step},
-        parameter::{BufferList, Parameter, Swappable, Value},
+        parameter::{Parameter, Swappable, Value},
         ring::{Input, Output},
-        scratch::{Length, Scratch},
         values::Values,
     },
     graph::{Edge, EdgeKind, Graph, Node},
@@ -91,12 +103,12 @@ pub use crate::{
         MemoryKind, PinnedBuffer,
     },
     op::{
-        Arg, Args, Change, Compiled, Condition, ConditionalKind, ConstPtr, CopyOperand, CopyParams,
+        Arg, Args, Change, Condition, ConditionalKind, ConstPtr, CopyOperand, CopyParams,
         DevicePtr, EventRecord, EventWait, Fill, FillParams, HostCall, HostScope, Kernel,
-        KernelCatalog, KernelKind, KernelParams, Launch, NodeParams, OperandKind, Operation,
-        ParamType, Priority, Rows, Signature, Source, Struct, TensorMap, Transfer, module::Module,
+        KernelParams, Launch, NodeParams, OperandKind, Operation, ParamType, Priority, Rows,
+        Signature, Struct, TensorMap, Transfer, module::Module,
     },
-    replay::{BlockReport, CacheBudget, CacheStats, Outputs, Rebind, Replay, ReplayCache},
+    replay::{CacheBudget, CacheStats, Outputs, Rebind, Replay, ReplayCache},
     stream::{
         Stream,
         capture::{Capture, CaptureOptions, Foreign},

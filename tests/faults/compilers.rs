@@ -3,8 +3,9 @@
 use std::{env, path::PathBuf, process::Command};
 
 use cuda_graph::{
-    Compiled, Context, DevicePtr, ErrorKind, Module, Result, Source,
+    Context, DevicePtr, ErrorKind, Module, Result,
     handles::nvrtc::{Code, Nvrtc, Unit},
+    nvrtc::{Compiled, Source},
     sys::Version,
 };
 use cuda_sim::Options;

@@ -3,7 +3,8 @@
 use std::{ffi::c_void, ptr};
 
 use cuda_graph::{
-    CallbackResult, Capture, Context, Foreign, KernelCatalog, KernelKind, Module, Result,
+    CallbackResult, Capture, Context, Foreign, Module, Result,
+    blocks::{KernelCatalog, KernelKind},
     handles::Function,
     sys::{self, CUdeviceptr, CUstream},
 };

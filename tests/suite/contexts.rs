@@ -2,7 +2,11 @@
 
 use std::{ptr, thread};
 
-use cuda_graph::{sys::CUcontext, *};
+use cuda_graph::{
+    nvrtc::{Compiled, Source},
+    sys::CUcontext,
+    *,
+};
 use cuda_suite::{Rig, refused, run};
 
 fn current(context: &Context) -> CUcontext {
@@ -95,7 +99,7 @@ const _: () = {
     send_and_sync::<(Replay, Parameter<f32>, Input<u8>, Output<u8>, Step, Completion<Outputs>)>();
     send_and_sync::<(Condition, flow::Word, flow::Sequence, flow::Branches, flow::Status)>();
     send_and_sync::<(ReplayCache<u32>, CacheBudget, CacheStats, Custody<()>, Foreign<()>)>();
-    send_and_sync::<(cuda_graph::Source, cuda_graph::Compiled)>();
+    send_and_sync::<(Source, Compiled)>();
     send_and_sync::<(transfer::PinScope, transfer::View<u8, transfer::Pinned>)>();
     send_and_sync::<(transfer::View<u8, transfer::PinnedMut>, transfer::ViewGuardMut<u8>)>();
     send_and_sync::<(Owner, Error, sys::Driver, sys::Error, cuda_sim::Sim)>();

@@ -3,7 +3,7 @@
 use std::{env, ops::Range, sync::Arc, thread};
 
 use cuda_graph::{
-    flow::{Label, Sequence, Word},
+    flow::{Label, Length, Scratch, Sequence, Word},
     *,
 };
 use cuda_sim::Options;

@@ -1,6 +1,6 @@
 //! Random blocks of a tensor library, against an interpreter.
 
-use cuda_graph::*;
+use cuda_graph::{blocks::KernelKind, *};
 use cuda_suite::{Calls, Library, Tensor, mixed, run_without_races, tensor};
 use fastrand::Rng;
 

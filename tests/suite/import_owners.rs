@@ -2,7 +2,10 @@
 
 use std::sync::{Arc, Mutex};
 
-use cuda_graph::*;
+use cuda_graph::{
+    blocks::{KernelCatalog, KernelKind},
+    *,
+};
 use cuda_suite::{Library, Probe, run, tensor};
 
 #[test]

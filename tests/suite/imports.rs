@@ -6,6 +6,7 @@ use std::sync::{
 };
 
 use cuda_graph::{
+    blocks::{KernelCatalog, KernelKind},
     flow::{Label, Status},
     *,
 };

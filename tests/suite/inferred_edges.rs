@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use cuda_graph::{flow::Label, *};
+use cuda_graph::{
+    flow::{BufferList, Label},
+    *,
+};
 use cuda_suite::{
     PTX, RawMemory, Rig, assert_says, edges_of, eventually, folded, mixed, refused, run,
     run_without_races,

@@ -17,7 +17,7 @@ fn looping(t: &Rig, state: &DeviceBuffer<u32>, owner: Owner) -> Result<Replay> {
             p.run(t.kernels.fold(state, 1))?;
             p.add(move |v| Ok(kernels.count_down(&v.scratch(count)?)))
         })?;
-        p.graph(&graph)
+        p.embed(&graph)
     })
 }
 
@@ -27,8 +27,8 @@ fn a_graph_is_a_step_with_the_accesses_of_its_nodes() {
         let (a, b) = (t.word(0)?, t.word(0)?);
         let ((mut graph, node), mut plan) =
             (t.graph_of(t.kernels.fold(&a, 1))?, Replay::builder(&t.context));
-        plan.graph(&graph, &[]);
-        let mut replay = plan.program(|p| p.run(t.kernels.fold(&b, 1)).and(p.graph(&graph)))?;
+        plan.embed(&graph, &[]);
+        let mut replay = plan.program(|p| p.run(t.kernels.fold(&b, 1)).and(p.embed(&graph)))?;
         graph.update_node(&node, t.kernels.fold(&a, 9))?;
         assert_eq!(
             Vec::from_iter(edges_of(&replay.to_dot()?).iter().map(|it| (it.0, it.1))),
@@ -39,7 +39,7 @@ fn a_graph_is_a_step_with_the_accesses_of_its_nodes() {
 
         graph.condition("again", 0)?;
         let mut plan = Replay::builder(&t.context);
-        plan.graph(&graph, &[]);
+        plan.embed(&graph, &[]);
         refused(plan.build(), ErrorKind::Unsupported, &["embed a graph", "has conditions"]);
         Ok(())
     });
@@ -178,7 +178,7 @@ fn a_stream_takes_hundreds_of_a_replays_launches_and_holds_what_they_use() {
         let ((probe, owner), state) = (Probe::new(), t.word(0)?);
         let (graph, _) = t.graph_of(t.kernels.fold(&state, 2).keep(owner))?;
         let mut replay = Replay::builder(&t.context)
-            .program(|p| p.run(t.kernels.fold(&state, 1)).and(p.graph(&graph)))?;
+            .program(|p| p.run(t.kernels.fold(&state, 1)).and(p.embed(&graph)))?;
         let gate = t.gate()?;
         let launched = (0..400)
             .map(|_| replay.try_launch(&t.stream).map(usize::from))

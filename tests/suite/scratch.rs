@@ -1,7 +1,7 @@
 //! Scratch buffers: what they hold, where they lie, and what is refused.
 
 use cuda_graph::{
-    flow::{Label, Sequence, Status, Word},
+    flow::{Label, Length, Scratch, Sequence, Status, Word},
     *,
 };
 use cuda_sim::Options;

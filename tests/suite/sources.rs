@@ -3,8 +3,9 @@
 use std::{env, fs, path::PathBuf, process, thread};
 
 use cuda_graph::{
-    ConstPtr, DeviceBuffer, DevicePtr, ErrorKind, Grid, Module, Result, Source,
+    ConstPtr, DeviceBuffer, DevicePtr, ErrorKind, Grid, Module, Result,
     half::{bf16, f16},
+    nvrtc::Source,
 };
 use cuda_suite::{Rig, refused, run, run_as_sm_75};
 
@@ -24,7 +25,7 @@ const NAMED: &str = "
 ";
 
 fn named() -> Source {
-    Source::new(NAMED).instantiate("blas::scale<unsigned>").instantiate("put<Sign::Minus, 2 + 2>")
+    Source::new(NAMED).template("blas::scale<unsigned>").template("put<Sign::Minus, 2 + 2>")
 }
 
 /// What the kernel of this name stores through its one parameter.
@@ -161,7 +162,7 @@ fn what_the_compiler_cannot_take_is_refused_with_its_cause() {
             (source().define("A=B", 1), invalid, "\"A=B\""),
             (source().define("A", "1\n2"), invalid, "one line"),
             (source().include_dir("no such folder"), ErrorKind::File, "`no such folder`"),
-            (source().instantiate("absent<int>"), ErrorKind::InvalidModule, "absent<int>"),
+            (source().template("absent<int>"), ErrorKind::InvalidModule, "absent<int>"),
             (Source::new("#include <vector>"), ErrorKind::InvalidModule, "no standard library"),
             (Source::new(""), ErrorKind::NotFound, "the module has no kernels"),
         ] {
@@ -235,7 +236,7 @@ fn a_name_that_fits_no_kernel_or_several_lists_them() {
         let phrases = [
             "has `blas::scale<float>`, `blas::scale<unsigned int>`, ",
             "`plain`",
-            "Source::instantiate",
+            "Source::template",
         ];
         for name in ["blas::scale<double>", "scale"] {
             refused(module.kernel::<()>(name), ErrorKind::NotFound, &phrases);

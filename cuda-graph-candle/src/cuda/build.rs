@@ -10,7 +10,7 @@ use candle_core::{
     CudaDevice, Error, Result, Tensor, bail,
     cuda::cudarc::driver::sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_INVALIDATED,
 };
-use cuda_graph::{CaptureOptions, ErrorKind, NotImported, Owner, Replay};
+use cuda_graph::{CaptureOptions, ErrorKind, Owner, Replay, blocks::NotImported};
 
 use super::gpu::Gpu;
 use crate::{

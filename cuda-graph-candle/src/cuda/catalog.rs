@@ -1,7 +1,10 @@
 //! Tells the optimizer what is known of the kernels that candle launches.
 
 use candle_core::{CudaDevice, cuda::kernels};
-use cuda_graph::{KernelCatalog, KernelKind, sys::CUfunction};
+use cuda_graph::{
+    blocks::{KernelCatalog, KernelKind},
+    sys::CUfunction,
+};
 
 static MODULES: [kernels::Module; kernels::ALL_IDS.len()] = [
     kernels::AFFINE,

@@ -10,7 +10,8 @@ use candle_core::{CudaDevice, Error, Result, bail};
 use cuda_graph::{
     Context,
     Custody::Borrowed,
-    Event, HostCall, KernelCatalog, Stream,
+    Event, HostCall, Stream,
+    blocks::KernelCatalog,
     sys::{CU_STREAM_LEGACY, CU_STREAM_PER_THREAD},
 };
 

@@ -130,7 +130,7 @@ impl ReplayBuilder {
     }
 
     /// Adds a step that runs a copy of `graph` as it is now, which has no allocations or conditions.
-    pub fn graph(&mut self, graph: &Graph, after: &[Step]) -> Step {
+    pub fn embed(&mut self, graph: &Graph, after: &[Step]) -> Step {
         let recipe = Recipe::graph(graph).unwrap_or_else(|error| {
             self.defect.get_or_insert(error);
             Recipe::operation(|_| Ok(Operation::empty()))

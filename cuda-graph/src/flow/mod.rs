@@ -61,13 +61,15 @@ pub(crate) use self::{
     description::{Description, Start},
     parameter::{Bound, Parameter, ParameterIndex, Parameters, Swappable, Value},
     ring::{Input, Output, RingKind, RingSlot},
-    scratch::{Drafts, Scratch, ScratchView},
+    scratch::{Drafts, ScratchView},
     values::Values,
 };
 pub use self::{
     monitor::Monitor,
     number::{Number, Scalar},
+    parameter::BufferList,
     predicate::Predicate,
+    scratch::{Length, Scratch},
     sequence::{Branches, Sequence},
     word::Word,
 };

@@ -132,7 +132,7 @@ impl Sequence<'_> {
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) if it has allocations or conditions.
-    pub fn graph(&mut self, graph: &Graph) -> Result<()> {
+    pub fn embed(&mut self, graph: &Graph) -> Result<()> {
         self.step(Recipe::graph(graph)?)
     }
 

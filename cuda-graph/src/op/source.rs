@@ -19,7 +19,7 @@ use crate::{base::error::invalid, device::context::Context};
 /// A string converts to one that has none of those.
 ///
 /// ```
-/// use cuda_graph::{DevicePtr, Module, Source};
+/// use cuda_graph::{DevicePtr, Module, nvrtc::Source};
 /// # let context = cuda_graph::Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
 ///
 /// let text = r#"
@@ -30,7 +30,7 @@ use crate::{base::error::invalid, device::context::Context};
 ///     .header("step.h", "constexpr float step = 0.5f;")
 ///     .define("STEPS", 4)
 ///     .option("--use_fast_math")
-///     .instantiate("advance<float>");
+///     .template("advance<float>");
 /// let module = Module::compile(&context, source)?;
 /// let advance = module.kernel::<(DevicePtr<f32>,)>("advance<float>")?;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
@@ -144,7 +144,7 @@ impl Source {
     }
 
     /// Compiles an instance of a kernel's template, such as `scale<float>`, which the module then has by that name.
-    pub fn instantiate(mut self, name: impl Into<String>) -> Self {
+    pub fn template(mut self, name: impl Into<String>) -> Self {
         let name = name.into();
         if !self.unit.instances.contains(&name) {
             self.unit.instances.push(name);

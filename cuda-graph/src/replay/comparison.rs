@@ -67,7 +67,7 @@ impl Replay {
     /// It runs three times in all, each time from the top up to its end or its first yield, and waits
     /// for that. It then puts back all that the steps declare that they write, and takes as much device memory for that. It cannot
     /// put back a module's variables, or what a host callback has done. Of another library's kernels it puts back only the declared writes of those that a
-    /// [`KernelCatalog`](crate::KernelCatalog) knows, in a block that is imported.
+    /// [`KernelCatalog`](crate::blocks::KernelCatalog) knows, in a block that is imported.
     ///
     /// # Errors
     /// [`Unsupported`](ErrorKind::Unsupported) if the first 1,048,576 runs of steps agree, and there are more, or if a block

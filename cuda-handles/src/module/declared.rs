@@ -92,7 +92,7 @@ impl Declarations {
                 .explained(format_args!("the module has {}", names::listed(self.symbols(), name))),
         };
         error.advising(
-            "a template has only the instances that are asked for, with `Source::instantiate(\"name<float>\")` or with \
+            "a template has only the instances that are asked for, with `Source::template(\"name<float>\")` or with \
             `template __global__ void name<float>(float *);` in its source",
         )
     }

@@ -76,7 +76,7 @@ pub(crate) struct Wiring {
     pub(crate) program: Program,
     /// By part.
     pub(crate) attributes: Vec<RareAttributes>,
-    /// By part, whether it is a kernel that only [computes results](crate::KernelKind::Results). Such a one waits for no
+    /// By part, whether it is a kernel that only [computes results](crate::blocks::KernelKind::Results). Such a one waits for no
     /// other, and never lets the next start early.
     pub(crate) computes_results: Vec<bool>,
 }
