@@ -1,4 +1,4 @@
-//! cudarc's own objects, and the pitfalls that `docs/interop.md` names.
+//! cudarc's own objects, and the pitfalls that `docs/guide/cudarc.md` names.
 
 use std::{
     ptr,

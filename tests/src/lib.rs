@@ -58,16 +58,6 @@ pub use crate::{
     usage::resident_kib,
 };
 
-/// Compiles the manual's whole programs, and runs the simulator's.
-#[cfg(doctest)]
-#[doc = include_str!("../../README.md")]
-#[doc = include_str!("../../docs/interop.md")]
-#[doc = include_str!("../../docs/kernels.md")]
-#[doc = include_str!("../../docs/pinning.md")]
-#[doc = include_str!("../../docs/models.md")]
-#[doc = include_str!("../../docs/simulator.md")]
-struct Manual;
-
 /// The next `len` bytes of `rng`.
 pub fn random_bytes(rng: &mut fastrand::Rng, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];

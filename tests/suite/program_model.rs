@@ -193,7 +193,7 @@ impl Generator {
     }
 }
 
-/// The rules of `docs/control-flow.md`, one by one.
+/// The rules of yields and resumes, one by one.
 struct Interpreter<'a> {
     memory: &'a mut [u32],
     /// Until this label is reached, nothing runs and nothing is read.
