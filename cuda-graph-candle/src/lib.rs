@@ -1,7 +1,8 @@
 //! Runs a step of a [candle](candle_core) model as an optimized CUDA graph.
 //!
-//! [`Graphed`] turns a closure over tensors into one graph launch for each shape of its input. [`KvCache`] is a
-//! key-value cache that such a launch can advance.
+//! An eager candle model launches hundreds of small kernels for each token. [`Graphed`] captures
+//! such a step once for each shape of its input, optimizes it, and from then on runs it as one
+//! graph launch. It works with unpatched candle 0.11, and you write no `unsafe`.
 //!
 //! ```
 //! use candle_core::{DType, Device, Tensor};
@@ -15,7 +16,12 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 //!
-//! Without the `cuda` feature, or on another kind of device, the same code runs eagerly.
+//! Turn on the `cuda` feature for a GPU. Without it, or on another kind of device, the same code
+//! runs eagerly.
+//!
+//! A graph repeats the work of one run, with the same addresses and arguments. So a decoder must
+//! not take its position from the host, and must not move its cache. [`KvCache`] sees to both. A
+//! model without a cache, such as an encoder, needs only [`Graphed`].
 
 #[cfg(any(feature = "cuda", test))]
 mod check;
@@ -34,5 +40,5 @@ pub use crate::{
 };
 
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/candle.md")]
+#[doc = include_str!("../../docs/guide/candle.md")]
 struct Manual;

@@ -1,4 +1,4 @@
-//! `cargo xtask chart`: draws the ratios and targets in the tables of `docs/performance.md`.
+//! `cargo xtask chart`: draws the ratios and targets in the tables of `docs/reference/performance.md`.
 
 use std::fs;
 
@@ -35,7 +35,7 @@ fn rows(page: &str) -> Vec<Row<'_>> {
 }
 
 pub fn run(mode: Mode) -> Result<()> {
-    let docs = workspace::root().join("docs");
+    let docs = workspace::root().join("docs/reference");
     let page = fs::read_to_string(docs.join("performance.md"))?;
     let rows = rows(&page);
     ensure!(!rows.is_empty(), "no table has the columns `Ratio` and `Target`");
