@@ -1,7 +1,9 @@
 //! `cuda-handles` on its own.
 
+use std::panic::{self, AssertUnwindSafe};
+
 use cuda_graph::handles::*;
-use cuda_suite::{PTX, Probe, refused, run};
+use cuda_suite::{PTX, Probe, on_sim, refused, run};
 
 #[test]
 fn close_destroys_an_object_only_through_its_last_reference() {
@@ -131,5 +133,25 @@ fn a_closure_that_holds_a_lock_is_refused_the_calls_that_would_wait_for_it() {
             })?;
         }
         Ok(stream.synchronize()?)
+    });
+}
+
+#[test]
+fn work_on_a_side_stream_is_waited_for_even_if_its_closure_panics() {
+    on_sim(Default::default(), |t, sim| {
+        let context = t.context.handle();
+        let (device, mut bytes) = (DeviceMemory::from_bytes(context, &[7; 16])?, [0u8; 16]);
+        let (to, waits) = (bytes.as_mut_ptr().cast(), sim.calls("cuStreamSynchronize"));
+        let download = || {
+            context.on_side_stream(|driver, stream| {
+                // SAFETY: both sides have 16 bytes, and the copy is waited for.
+                unsafe { driver.cuMemcpyDtoHAsync(to, device.start(), 16, stream) }?;
+                panic::resume_unwind(Box::new(()))
+            })
+        };
+        assert!(panic::catch_unwind(AssertUnwindSafe(download)).is_err());
+        assert!(sim.calls("cuStreamSynchronize") > waits);
+        assert_eq!(bytes, [7; 16]);
+        Ok(())
     });
 }

@@ -1,12 +1,13 @@
 //! The library's own streams.
 //!
-//! Work that a caller waits for at once has one to itself, which does not take turns with the default stream. So
-//! that work waits for no other, and holds up none.
+//! Work that a caller waits for at once has one to itself, which does not take turns with the
+//! default stream. So that work waits for no other, and holds up none.
 #![allow(unsafe_code)]
 
 use std::{ptr, sync::Arc};
 
 use cuda_sys::{CUDA_MEMCPY3D, CUdeviceptr, CUmemorytype, CUstream, CUstream_flags, Driver};
+use scopeguard::{ScopeGuard, guard};
 
 use super::Context;
 use crate::{
@@ -27,8 +28,8 @@ pub(crate) const SMALL_BYTES: usize = 255 << 10;
 /// Between the two rows of such a copy, so that the driver does not take them for one.
 const GAP: usize = 256;
 
-/// For a caller that lets go of what the work uses whatever comes of `attempt`. Only a fault or a driver that has
-/// shut down is taken for an answer.
+/// For a caller that lets go of what the work uses whatever comes of `attempt`. Only a fault or a
+/// driver that has shut down is taken for an answer.
 #[inline]
 pub(crate) fn insist(mut attempt: impl FnMut() -> Result<()>) -> Result<()> {
     for _ in 1..TRIES {
@@ -41,7 +42,8 @@ pub(crate) fn insist(mut attempt: impl FnMut() -> Result<()>) -> Result<()> {
 }
 
 impl Context {
-    /// Has `enqueue` put work on a stream of the library's, and waits for it.
+    /// Has `enqueue` put work on a stream of the library's, and waits for it. It waits even if
+    /// `enqueue` fails or panics, because nothing holds the memory that the work has borrowed.
     #[doc(hidden)]
     #[inline]
     pub fn on_side_stream(
@@ -57,15 +59,18 @@ impl Context {
                 }?;
             }
             scopeguard::defer!(lock(&self.0.side_streams).push(Raw(raw)));
+            // SAFETY: the stream is out of the list, so nothing else uses or destroys it.
+            let wait = || insist(|| Ok(unsafe { driver.cuStreamSynchronize(raw) }?));
+            let unwinding = guard((), |()| drop(wait()));
             let queued = enqueue(driver, raw).map_err(Error::from);
-            // SAFETY: the stream is this call's alone.
-            let waited = insist(|| Ok(unsafe { driver.cuStreamSynchronize(raw) }?));
-            queued.and(waited).inspect_err(|error| self.note_fault(error))
+            ScopeGuard::into_inner(unwinding);
+            queued.and(wait()).inspect_err(|error| self.note_fault(error))
         })
     }
 
-    /// An event behind the default stream's work. It is recorded on a blocking stream, because on the default stream
-    /// itself it would make all blocking streams wait for each other, and spoil the capture of any.
+    /// An event behind the default stream's work. It is recorded on a blocking stream, because on
+    /// the default stream itself it would make all blocking streams wait for each other, and spoil
+    /// the capture of any.
     pub(crate) fn fence_default_stream(&self) -> Result<Arc<Fence>> {
         let record = |driver: &Driver| {
             let kept = &mut *lock(&self.0.blocking_stream);
@@ -83,12 +88,13 @@ impl Context {
 
     /// Gives `len` bytes of device memory these contents, or zeros.
     ///
-    /// A fill or a short linear copy takes a turn among the kernels of all streams, which share a few
-    /// queues. A pitched copy from pinned memory goes straight to a copy engine. So this copies two rows.
+    /// A fill or a short linear copy takes a turn among the kernels of all streams, which share a
+    /// few queues. A pitched copy from pinned memory goes straight to a copy engine. So this copies
+    /// two rows.
     ///
     /// # Safety
-    /// `address` has `len` bytes, which nothing else uses. So has `contents`, and they are at least 2 and
-    /// at most [`SMALL_BYTES`].
+    /// `address` has `len` bytes, which nothing else uses. So has `contents`, and they are at least
+    /// 2 and at most [`SMALL_BYTES`].
     pub(crate) unsafe fn store_small(
         &self,
         address: CUdeviceptr,
@@ -122,7 +128,8 @@ impl Context {
             ..Default::default()
         };
         let stored = self.on_side_stream(|driver, stream| {
-            // SAFETY: the rows lie within the block and the caller's memory, and the copy is waited for.
+            // SAFETY: the rows lie within the block and the caller's memory, and the copy is waited
+            // for.
             shifts
                 .into_iter()
                 .try_for_each(|shift| unsafe { driver.cuMemcpy3DAsync(&copy(shift), stream) })
