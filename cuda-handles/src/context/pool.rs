@@ -21,8 +21,8 @@ use crate::{
 /// Its methods need the context to be current.
 #[derive(Default)]
 pub(crate) struct Pool {
-    /// `None` on a device that has no pools. The stream carries only allocations and frees, which take no
-    /// turn on the device.
+    /// `None` on a device that has no pools. The stream carries only allocations and frees, which
+    /// take no turn on the device.
     raw: Option<(Raw<CUmemPoolHandle_st>, Raw<CUstream_st>)>,
     /// The bytes that were freed since the pool was last trimmed.
     freed: AtomicUsize,
@@ -69,7 +69,8 @@ impl Pool {
         Ok(address)
     }
 
-    /// As [`allocate`](Self::allocate), but the memory can only be freed until the pool has [settled](Self::settle).
+    /// As [`allocate`](Self::allocate), but the memory can only be freed until the pool has
+    /// [settled](Self::settle).
     pub(crate) fn order(&self, driver: &Driver, len: usize) -> Result<CUdeviceptr> {
         let mut address = 0;
         // SAFETY: the place is valid, and both objects live as long as `self`.
@@ -91,7 +92,8 @@ impl Pool {
         Ok(unsafe { driver.cuStreamSynchronize(stream.0) }?)
     }
 
-    /// Has `len` bytes mapped in one call, for allocations that follow, each of which would map only 32 MiB more. It ignores a shortage, which they then report.
+    /// Has `len` bytes mapped in one call, for allocations that follow, each of which would map
+    /// only 32 MiB more. It ignores a shortage, which they then report.
     pub(crate) fn grow(&self, driver: &Driver, len: usize) -> Result<()> {
         match self.exists().then(|| recoverably(|| self.order(driver, len))) {
             // SAFETY: nobody else has seen the memory.
@@ -147,7 +149,8 @@ impl Pool {
     fn attribute(&self, driver: &Driver, attribute: Attribute) -> Result<usize> {
         let mut bytes = 0u64;
         if let Some((pool, _)) = &self.raw {
-            // SAFETY: the pool lives as long as `self`, and each attribute that is asked for is a `u64`.
+            // SAFETY: the pool lives as long as `self`, and each attribute that is asked for is a
+            // `u64`.
             unsafe { driver.cuMemPoolGetAttribute(pool.0, attribute, (&raw mut bytes).cast()) }?;
         }
         Ok(bytes as usize)
@@ -173,11 +176,10 @@ impl Pool {
     /// The pool is not used again.
     pub(super) unsafe fn destroy(&self, driver: &Driver) -> Result<()> {
         let Some((pool, stream)) = &self.raw else { return Ok(()) };
-        // SAFETY: the caller's promise.
-        unsafe {
-            let freed = driver.cuStreamSynchronize(stream.0);
-            let stream = driver.cuStreamDestroy(stream.0);
-            Ok(freed.and(stream).and(driver.cuMemPoolDestroy(pool.0))?)
-        }
+        let settled = self.settle(driver);
+        // SAFETY: the caller promises that neither object is used again.
+        let destroyed =
+            unsafe { driver.cuStreamDestroy(stream.0).and(driver.cuMemPoolDestroy(pool.0)) };
+        settled.and(destroyed.map_err(Into::into))
     }
 }

@@ -1,4 +1,5 @@
-//! What an image declares of its kernels and variables, and the driver does not tell. A kernel can be missing.
+//! What an image declares of its kernels and variables, and the driver does not tell. A kernel can
+//! be missing.
 
 use std::{collections::HashMap, ffi::CStr, sync::OnceLock};
 
@@ -23,7 +24,7 @@ pub(super) struct Declared {
     /// Its PTX, for the questions that are seldom asked.
     pub(super) text: Option<Box<str>>,
     /// That of each parameter, if it has PTX.
-    pub(super) kinds: Box<[ParamKind]>,
+    kinds: Box<[ParamKind]>,
     /// Once a signature with a `ConstPtr` has been checked.
     written: OnceLock<Vec<Word>>,
 }
@@ -79,6 +80,11 @@ impl Declarations {
         Ok(names.find(name)?.unwrap_or(name))
     }
 
+    /// The kind of each parameter of the kernel with this symbol, or nothing unless it has PTX.
+    pub(super) fn param_kinds(&self, symbol: &str) -> &[ParamKind] {
+        self.kernels.get(symbol).map_or(&[], |kernel| &kernel.kinds)
+    }
+
     /// Adds what the module does have to the driver's error for a kernel that it lacks.
     pub(super) fn explain_miss(&self, error: Error, name: &str) -> Error {
         if !self.is_read {
@@ -97,7 +103,8 @@ impl Declarations {
         )
     }
 
-    /// Those of a fatbin are unknown, since the driver chooses among its images, which are often compressed.
+    /// Those of a fatbin are unknown, since the driver chooses among its images, which are often
+    /// compressed.
     pub(super) fn of_binary(image: &[u8]) -> Self {
         const GLOBALS: &[u8] = b".nv.global";
         let unknown = Self::unknown(GridWait::MachineCode);

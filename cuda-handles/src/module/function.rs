@@ -35,7 +35,8 @@ struct Inner {
 }
 
 impl Module {
-    /// The kernel of this name, which is its symbol, or in PTX or a cubin its C++ name, such as `blas::scale<float>`.
+    /// The kernel of this name, which is its symbol, or in PTX or a cubin its C++ name, such as
+    /// `blas::scale<float>`.
     pub fn function(&self, name: &str) -> Result<Function> {
         let find = |driver: &Driver| {
             let name = self.0.declared.symbol(name)?;
@@ -61,7 +62,8 @@ impl Module {
             }?;
             let twin = declared.and_then(|declared| declared.twin);
             if let Some(id) = twin {
-                // SAFETY: the context is current, and these are the name and the parameters of `raw`.
+                // SAFETY: the context is current, and these are the name and the parameters of
+                // `raw`.
                 unsafe { self.find_twin(driver, (raw, id), name, &params) }?;
             }
             let wait = declared.map_or(self.0.declared.wait, |declared| declared.wait);
@@ -79,8 +81,8 @@ impl Function {
     /// Another library's kernel. The custody is that of its module, which an adoption has unloaded.
     ///
     /// # Safety
-    /// `raw` is a function of `context`. If it is borrowed, it lives as long as the owner. If it is adopted,
-    /// nothing else unloads its module, or uses that once the result is gone.
+    /// `raw` is a function of `context`. If it is borrowed, it lives as long as the owner. If it is
+    /// adopted, nothing else unloads its module, or uses that once the result is gone.
     pub unsafe fn from_raw(
         context: &Context,
         raw: CUfunction,
@@ -128,10 +130,11 @@ impl Function {
     /// The kind of each parameter if the kernel has PTX, and otherwise nothing.
     #[doc(hidden)]
     pub fn param_kinds(&self) -> &[ParamKind] {
-        self.declared().map_or(&[], |declared| &declared.kinds)
+        self.module().0.declared.param_kinds(self.name())
     }
 
-    /// Whether its PTX certainly has a store through the pointer at this offset within this parameter.
+    /// Whether its PTX certainly has a store through the pointer at this offset within this
+    /// parameter.
     #[doc(hidden)]
     pub fn writes_through(&self, param: usize, offset: usize) -> bool {
         self.declared().is_some_and(|declared| declared.writes_through((param, offset)))
@@ -155,7 +158,8 @@ impl Function {
         self.0.twin
     }
 
-    /// The same kernel, taken to wait before it touches memory. Nothing in this crate relies on that.
+    /// The same kernel, taken to wait before it touches memory. Nothing in this crate relies on
+    /// that.
     #[doc(hidden)]
     #[must_use]
     pub fn waiting_first(&self) -> Self {

@@ -44,7 +44,8 @@ use crate::{
 
 const LOG_BYTES: usize = 16 << 10;
 
-/// Twins double the compiler's work, so it gets this many threads for them. An older driver has no such option.
+/// Twins double the compiler's work, so it gets this many threads for them. An older driver has no
+/// such option.
 const COMPILER_THREADS: usize = 8;
 const FIRST_WITH_TWINS: Version = Version::new(13, 0);
 
@@ -53,8 +54,9 @@ const OVERHEAD_BYTES: usize = 256 << 10;
 
 /// Loaded GPU code.
 ///
-/// The driver waits for the device's running work both to load a module and to unload one. So
-/// load modules early. A dropped one is unloaded when its context is idle, trimmed or over its budget.
+/// The driver waits for the device's running work both to load a module and to unload one. So load
+/// modules early. A dropped one is a [leftover](crate::flush#leftovers), and is unloaded when its
+/// context is idle, trimmed or over its budget.
 #[derive(Clone, Debug)]
 pub struct Module(Handle<Inner>);
 
@@ -66,6 +68,14 @@ struct Inner {
     context: Context,
     declared: Declarations,
     twins: Twins,
+}
+
+impl Inner {
+    /// The module that `owner` holds, if it holds one.
+    #[inline]
+    fn held_by(owner: &Owner) -> Option<&Self> {
+        owner.value().downcast_ref::<Boxed<Self>>().map(|boxed| &**boxed)
+    }
 }
 
 impl Resource for Inner {
@@ -111,8 +121,8 @@ unsafe fn load(driver: &Driver, image: *const c_void, has_twins: bool) -> Result
     let number = ptr::without_provenance_mut;
     let mut values = [log.as_mut_ptr().cast(), number(LOG_BYTES - 1), number(COMPILER_THREADS)];
     let (mut raw, count) = (ptr::null_mut(), if has_twins { 3 } else { 2 });
-    // SAFETY: the caller vouches for the image, both lists have `count` entries, and the log is larger than the
-    // driver is told.
+    // SAFETY: the caller vouches for the image, both lists have at least `count` entries, and the
+    // log is larger than the driver is told.
     let loaded = unsafe {
         driver.cuModuleLoadDataEx(&mut raw, image, count, options.as_mut_ptr(), values.as_mut_ptr())
     };
@@ -158,7 +168,8 @@ impl Module {
         Self::load_ptx(context, ptx, Some(GridWait::NotAskedFor)).map_err(blame)
     }
 
-    /// As [`from_ptx`](Self::from_ptx), and gives the kernels a wait for those before them and a [`Twin`] where it can.
+    /// As [`from_ptx`](Self::from_ptx), and gives the kernels a wait for those before them and a
+    /// [`Twin`] where it can.
     #[doc(hidden)]
     pub fn from_ptx_with_waits(context: &Context, ptx: &str) -> Result<Self> {
         let load = |can: bool| Self::load_ptx(context, ptx, (!can).then_some(GridWait::OldDevice));
@@ -168,7 +179,8 @@ impl Module {
     /// `left_alone` says why the text is not to be rewritten, if it is not.
     fn load_ptx(context: &Context, ptx: &str, left_alone: Option<GridWait>) -> Result<Self> {
         let text = text_of(ptx)?;
-        // SAFETY: both are text with the same start, which the driver parses up to the terminator that `load` adds.
+        // SAFETY: both are text with the same start, which the driver parses up to the terminator
+        // that `load` adds.
         let load = |text: &str, declared| unsafe { Self::load(context, text.as_bytes(), declared) };
         let Some(outline) = &Outline::of(text) else {
             return load(text, Declarations::unknown(GridWait::Unreadable));
@@ -228,28 +240,29 @@ impl Module {
         Self(Handle::new(Inner { raw, image_bytes: 0, ownership, context, declared, twins }))
     }
 
-    /// If `owner` is that of a module whose kernels may write variables of their own, a number for those.
+    /// If `owner` is that of a module whose kernels may write variables of their own, a number for
+    /// those.
     #[doc(hidden)]
     #[inline]
     pub fn globals_of(owner: &Owner) -> Option<usize> {
-        let module = owner.value().downcast_ref::<Boxed<Inner>>()?;
+        let module = Inner::held_by(owner)?;
         module.declared.has_globals.then(|| module.raw.0.addr())
     }
 
-    /// If `owner` is that of a module of PTX, the positions of the parameters that `kernel` never writes through.
+    /// If `owner` is that of a module of PTX, the positions of the parameters that `kernel` never
+    /// writes through.
     #[doc(hidden)]
     pub fn unwritten_params_of(owner: &Owner, kernel: &str) -> Vec<usize> {
-        let module = owner.value().downcast_ref::<Boxed<Inner>>();
+        let module = Inner::held_by(owner);
         let text = module.and_then(|it| it.declared.kernels.get(kernel)?.text.as_ref());
         text.and_then(|text| ptx::unwritten_params(text)).unwrap_or_default()
     }
 
-    /// If `owner` is that of a module of PTX, the kind of each parameter of the kernel that has this symbol. Otherwise
-    /// it is empty.
+    /// As [`Function::param_kinds`], for a node, which has only its kernel's symbol and an owner of
+    /// the module. It is empty if `owner` holds something else.
     #[doc(hidden)]
     pub fn param_kinds_of<'a>(owner: &'a Owner, kernel: &str) -> &'a [ParamKind] {
-        let module = owner.value().downcast_ref::<Boxed<Inner>>();
-        module.and_then(|it| it.declared.kernels.get(kernel)).map_or(&[], |it| &it.kinds)
+        Inner::held_by(owner).map_or(&[], |module| module.declared.param_kinds(kernel))
     }
 
     /// The context that the module belongs to.

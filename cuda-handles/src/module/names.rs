@@ -9,8 +9,9 @@ use crate::{
     ptx::TWIN,
 };
 
-/// Starts a line of PTX that goes on with a symbol and the name that it was instantiated by. That name can have what no
-/// symbol keeps, such as an alias of a type or a sum. As a comment it stays with the text in a cache.
+/// Starts a line of PTX that goes on with a symbol and the name that it was instantiated by. That
+/// name can have what no symbol keeps, such as an alias of a type or a sum. As a comment it stays
+/// with the text in a cache.
 const INSTANCE: &str = "// instance ";
 
 /// A symbol can refer to its own parts, so a short one can stand for a name of any length.
@@ -38,7 +39,8 @@ fn demangled(symbol: &str, with_params: bool) -> Option<String> {
     Some(name.0.replace("(anonymous namespace)::", ""))
 }
 
-/// A kernel's name as its source has it, such as `scale<float>` for `_Z5scaleIfEvPT_S0_j`. Any other text stays as it is.
+/// A kernel's name as its source has it, such as `scale<float>` for `_Z5scaleIfEvPT_S0_j`. Any
+/// other text stays as it is.
 #[doc(hidden)]
 pub fn readable_name(symbol: &str) -> Cow<'_, str> {
     let stem = symbol.strip_suffix(TWIN).unwrap_or(symbol);

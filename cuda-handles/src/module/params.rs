@@ -1,8 +1,8 @@
 //! Where a kernel's parameters lie.
 //!
-//! The driver gives each parameter's place, and not how many there are. Asking for one past the last
-//! fails, which compute-sanitizer counts as an error of the program. So each function here learns
-//! beforehand where to stop. If that is too late, the failed call still ends the list.
+//! The driver gives each parameter's place, and not how many there are. Asking for one past the
+//! last fails, which compute-sanitizer counts as an error of the program. So each function here
+//! learns beforehand where to stop. If that is too late, the failed call still ends the list.
 #![allow(unsafe_code)]
 
 use std::{ffi::c_void, ptr};
@@ -20,16 +20,18 @@ const MAX_BYTES: usize = 32_764;
 /// Where one parameter lies in a kernel's packed arguments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ParamInfo {
-    /// In bytes from the start of the arguments. A parameter that is aligned to more than 16 bytes is
-    /// not where C's rules put it, and can have padding before it even if it is the first.
+    /// In bytes from the start of the arguments. A parameter that is aligned to more than 16 bytes
+    /// is not where C's rules put it, and can have padding before it even if it is the first.
     pub offset: usize,
     /// In bytes.
     pub size: usize,
 }
 
-// Each function here asks that the kernel is alive, and that its context is current.
 impl ParamInfo {
     /// Lists parameters until `are_all` says of those so far that there are no more.
+    ///
+    /// # Safety
+    /// `function` is alive, and its context is current.
     pub(super) unsafe fn until(
         driver: &Driver,
         function: CUfunction,
@@ -86,14 +88,17 @@ impl ParamInfo {
     }
 
     /// The parameters of a kernel of which nothing is known, from a node that never runs.
+    ///
+    /// # Safety
+    /// `function` is alive, and its context is current.
     pub(super) unsafe fn of_unknown(driver: &Driver, function: CUfunction) -> Result<Vec<Self>> {
         let mut graph = ptr::null_mut();
         // SAFETY: `graph` is a valid place.
         unsafe { driver.cuGraphCreate(&mut graph, 0) }?;
         let zeros = vec![0u8; MAX_BYTES];
         let mut list = vec![zeros.as_ptr().cast_mut().cast::<c_void>(); MAX_BYTES];
-        // SAFETY: the caller's promise. No kernel has more parameters than the list, or a longer one than
-        // the zeros, and every member of the union is valid when it is all zeros.
+        // SAFETY: the caller's promise. No kernel has more parameters than the list, or a longer
+        // one than the zeros, and every member of the union is valid when it is all zeros.
         let mut read = || unsafe {
             let type_ = CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL;
             let mut params = CUgraphNodeParams { type_, ..Default::default() };
@@ -127,6 +132,9 @@ impl ParamInfo {
 }
 
 /// One cluster of the size that the kernel was compiled for, which the driver is made to allow.
+///
+/// # Safety
+/// `function` is alive, and its context is current.
 unsafe fn least_grid(driver: &Driver, function: CUfunction) -> Result<[u32; 3]> {
     const PORTABLE_CLUSTER_BLOCKS: u32 = 8;
     let mut blocks = [1; 3];

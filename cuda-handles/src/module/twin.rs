@@ -8,10 +8,7 @@ use cuda_sys::{CUfunc_st, CUfunction, CUfunction_attribute as Attribute, Driver}
 use super::{Inner, Module, ParamInfo};
 use crate::{
     base::error::Result,
-    ownership::{
-        handle::{Boxed, Raw},
-        owner::Owner,
-    },
+    ownership::{handle::Raw, owner::Owner},
     ptx::TWIN,
 };
 
@@ -25,9 +22,10 @@ const SETTINGS: [Attribute; 6] = [
     Attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH,
 ];
 
-/// A kernel that does what another does, and has two more parameters. It does nothing if the first points to a word that
-/// is zero, and lets the next kernel start early if the second, a `u32`, is 1. As many of its blocks fit on
-/// the device as of the other's, so blocks that wait for each other still can. It lives as long as its module.
+/// A kernel that does what another does, and has two more parameters. It does nothing if the first
+/// points to a word that is zero, and lets the next kernel start early if the second, a `u32`,
+/// is 1. As many of its blocks fit on the device as of the other's, so blocks that wait for each
+/// other still can. It lives as long as its module.
 #[doc(hidden)]
 #[derive(Debug)]
 pub struct Twin {
@@ -58,16 +56,19 @@ impl Twin {
         self.has_settings.get().is_some()
     }
 
-    /// Gives it the original's carve-out and clusters. That waits for its first use, since users set those after the lookup.
+    /// Gives it the original's carve-out and clusters. That waits for its first use, since users
+    /// set those after the lookup.
     ///
     /// # Safety
     /// Its module's context is current.
     pub unsafe fn take_settings(&self, driver: &Driver) -> Result<()> {
         for setting in SETTINGS {
             let (mut own, mut wanted) = (0, 0);
-            // SAFETY: the caller's promise, both functions live as long as `self`, and both places are valid.
+            // SAFETY: the caller's promise, both functions live as long as `self`, and both places
+            // are valid.
             unsafe {
-                // In this order, it never takes back the large clusters that another thread has just allowed both.
+                // In this order, it never takes back the large clusters that another thread has
+                // just allowed both.
                 driver.cuFuncGetAttribute(&mut own, setting, self.raw.0)?;
                 driver.cuFuncGetAttribute(&mut wanted, setting, self.original.0)?;
                 if own != wanted {
@@ -83,16 +84,19 @@ impl Twin {
 /// By [`TwinId`], for the kernels that have been taken from a module.
 pub(super) type Twins = Box<[OnceLock<Twin>]>;
 
-/// What a thread with this many registers takes of a multiprocessor. It gets them by eights, and has room for 32 however full that is.
+/// What a thread with this many registers takes of a multiprocessor. It gets them by eights, and
+/// has room for 32 however full that is.
 fn register_share(registers: u32) -> u32 {
     registers.next_multiple_of(8).max(32)
 }
 
 impl Module {
-    /// A twin is found along with its original, so that the driver loads both at a time that the caller has chosen.
+    /// A twin is found along with its original, so that the driver loads both at a time that the
+    /// caller has chosen.
     ///
     /// # Safety
-    /// The context is current, and `original` is this module's kernel with this name and these parameters.
+    /// The context is current, and `original` is this module's kernel with this name and these
+    /// parameters.
     pub(super) unsafe fn find_twin(
         &self,
         driver: &Driver,
@@ -117,7 +121,8 @@ impl Module {
             Ok(value.unsigned_abs())
         };
         let registers = |it| get(it, Attribute::CU_FUNC_ATTRIBUTE_NUM_REGS).map(register_share);
-        // A longer list can lie elsewhere in the constant bank, which moves a parameter that has a large alignment.
+        // A longer list can lie elsewhere in the constant bank, which moves a parameter that has a
+        // large alignment.
         if let Some(&[gate, _]) = own.strip_prefix(params)
             && registers(raw)? <= registers(original)?
         {
@@ -138,7 +143,7 @@ impl Module {
     #[doc(hidden)]
     #[inline]
     pub fn twin_of(owner: &Owner, kernel: CUfunction, id: TwinId) -> Option<&Twin> {
-        let module = owner.value().downcast_ref::<Boxed<Inner>>()?;
+        let module = Inner::held_by(owner)?;
         module.twins.get(usize::from(id.0))?.get().filter(|twin| twin.original.0 == kernel)
     }
 }

@@ -6,14 +6,17 @@ use std::{
     ffi::{CStr, CString, c_char, c_int, c_void},
     path::{Path, PathBuf},
     ptr,
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
 };
 
 use cuda_sys::Version;
 use libloading::Library;
 
 use crate::{
-    base::error::{Error, ErrorKind, Result},
+    base::{
+        error::{Error, ErrorKind, Result},
+        sync::lock,
+    },
     module::instance_line,
 };
 
@@ -132,7 +135,8 @@ fn pointers(texts: &[CString]) -> Vec<Text> {
     texts.iter().map(|text| text.as_ptr()).collect()
 }
 
-/// A file's text without a byte-order mark, carriage returns and terminators. NVRTC would take another NUL for its end.
+/// A file's text without a byte-order mark, carriage returns and terminators. NVRTC would take
+/// another NUL for its end.
 fn source_text(name: &str, text: &str) -> Result<CString> {
     let text = crate::ptx::trimmed(text).replace("\r\n", "\n");
     CString::new(&*text).map_err(|error| {
@@ -147,7 +151,8 @@ fn source_text(name: &str, text: &str) -> Result<CString> {
 fn file_of(function: *const c_void) -> Option<PathBuf> {
     use std::{ffi::OsStr, mem::MaybeUninit, os::unix::ffi::OsStrExt};
     let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
-    // SAFETY: any address can be asked about. The struct is valid as zeros, and its name is null or a C string.
+    // SAFETY: any address can be asked about. The struct is valid as zeros, and its name is null or
+    // a C string.
     unsafe {
         libc::dladdr(function, info.as_mut_ptr());
         let name = info.assume_init().dli_fname;
@@ -161,13 +166,14 @@ fn file_of(_: *const c_void) -> Option<PathBuf> {
 }
 
 impl Nvrtc {
-    /// Opens the library at `path` once, or says why it cannot. The system's loader looks for one that has no folder.
+    /// Opens the library at `path` once, or says why it cannot. The system's loader looks for one
+    /// that has no folder.
     ///
     /// # Safety
     /// If the library exists, it is NVRTC.
     pub unsafe fn open(path: &Path) -> Result<&'static Self, String> {
         static OPEN: Mutex<Vec<(PathBuf, &Nvrtc)>> = Mutex::new(Vec::new());
-        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut open = lock(&OPEN);
         if let Some((_, nvrtc)) = open.iter().find(|(known, _)| known == path) {
             return Ok(nvrtc);
         }
@@ -198,7 +204,8 @@ impl Nvrtc {
         let found = is_bare.then(|| file_of(functions.version as *const c_void)).flatten();
         let path = found.unwrap_or_else(|| path.into());
 
-        // NVRTC opens this by its bare name, and so does not find the one beside it unless that is loaded already.
+        // NVRTC opens this by its bare name, and so does not find the one beside it unless that is
+        // loaded already.
         let name = match cfg!(windows) {
             true => format!("nvrtc-builtins64_{major}{minor}.dll"),
             false => format!("libnvrtc-builtins.so.{major}.{minor}"),
@@ -227,8 +234,9 @@ impl Nvrtc {
         let (names, headers, options) = (pointers(&names), pointers(&headers), pointers(&options));
         let count = |list: &[Text]| c_int::try_from(list.len()).unwrap_or(c_int::MAX);
 
-        // SAFETY: each list has at least its count of C strings, all of which outlive the program. That is alive from
-        // `create` to the guard's drop, and so is each symbol. Each buffer has the size that NVRTC asks for.
+        // SAFETY: each list has at least its count of C strings, all of which outlive the program.
+        // That is alive from `create` to the guard's drop, and so is each symbol. Each buffer has
+        // the size that NVRTC asks for.
         unsafe {
             let (text, name, len) = (text.as_ptr(), name.as_ptr(), count(&names));
             let created =

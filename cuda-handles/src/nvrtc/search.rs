@@ -1,4 +1,5 @@
-//! Where toolkits and NVIDIA's Python wheels keep NVRTC and its headers, and which NVRTC fits a driver and a device.
+//! Where toolkits and NVIDIA's Python wheels keep NVRTC and its headers, and which NVRTC fits a
+//! driver and a device.
 #![allow(unsafe_code)]
 
 use std::{
@@ -12,7 +13,8 @@ use cuda_sys::Version;
 use super::Nvrtc;
 use crate::base::error::{Error, ErrorKind, Result};
 
-/// The folders in a toolkit or in a Python environment that can have the library. A `*` ends a prefix.
+/// The folders in a toolkit or in a Python environment that can have the library. A `*` ends a
+/// prefix.
 const TOOLKIT: [&str; 7] = ["", "lib64", "lib", "bin", "bin/x64", "Library/bin", "targets/*/lib"];
 /// The folders there that can have wheels.
 const PACKAGES: [&str; 5] = [
@@ -33,7 +35,8 @@ const BARE_NAMES: [&str; 2] = match cfg!(windows) {
     false => ["libnvrtc.so.13", "libnvrtc.so.12"],
 };
 
-/// What exists of `pattern` under `root`. Of several, the last by name comes first, since that is often the newest.
+/// What exists of `pattern` under `root`. Of several, the last by name comes first, since that is
+/// often the newest.
 fn matches(root: &Path, pattern: &str) -> Vec<PathBuf> {
     let step = |paths: Vec<PathBuf>, part: &str| {
         let within = |folder: &PathBuf| {
@@ -49,7 +52,8 @@ fn matches(root: &Path, pattern: &str) -> Vec<PathBuf> {
     pattern.split_terminator('/').fold(vec![root.into()], step)
 }
 
-/// The libraries at `place`, which is one itself, its folder, a toolkit, a Python environment or a folder of wheels.
+/// The libraries at `place`, which is one itself, its folder, a toolkit, a Python environment or a
+/// folder of wheels.
 fn libraries_at(place: &Path) -> Vec<PathBuf> {
     let Ok(place) = path::absolute(place) else { return Vec::new() };
     if place.is_file() {
@@ -114,8 +118,8 @@ fn pip_command(driver: Version, capability: u32) -> String {
 }
 
 impl Nvrtc {
-    /// The first NVRTC whose PTX this driver can read and which can compile for a device of this compute capability, such
-    /// as 90. With a `place`, only those there count.
+    /// The first NVRTC whose PTX this driver can read and which can compile for a device of this
+    /// compute capability, such as 90. With a `place`, only those there count.
     ///
     /// # Safety
     /// If `place` is a library, or has some that are named as NVRTC is, they are NVRTC.
@@ -131,7 +135,8 @@ impl Nvrtc {
         let (mut seen, mut unfit) = (HashSet::new(), String::new());
         for path in candidates {
             let mut is_new = |path: &Path| seen.insert(path.canonicalize().unwrap_or(path.into()));
-            // SAFETY: the caller's promise. Otherwise the environment vouches for it, as it does for the driver.
+            // SAFETY: the caller's promise. Otherwise the environment vouches for it, as it does
+            // for the driver.
             let (path, why) = match unsafe { Self::open(&path) } {
                 Ok(it) if it.version > driver => (
                     &it.path,
