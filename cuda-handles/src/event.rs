@@ -105,8 +105,8 @@ impl Event {
     /// Another library's event.
     ///
     /// # Safety
-    /// `raw` is an event of `context`. If it is borrowed, it lives as long as the owner. If it is adopted,
-    /// nothing else destroys it.
+    /// `raw` is an event of `context`. If it is borrowed, it lives as long as the owner. If it is
+    /// adopted, nothing else destroys it.
     pub unsafe fn from_raw(
         context: &Context,
         raw: CUevent,
@@ -130,7 +130,8 @@ impl Event {
     /// Blocks until the work before the last record has finished.
     ///
     /// # Errors
-    /// A device fault, or an unreported failure of a host callback before a stream's record of this.
+    /// A device fault, or an unreported failure of a host callback before a stream's record of
+    /// this.
     pub fn wait(&self) -> Result<()> {
         self.reach(Patience::Wait).map(drop)
     }

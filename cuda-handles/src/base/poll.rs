@@ -5,8 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// How long to sleep before asking again about work that has been awaited for this long. That makes a
-/// long wait 3% longer, and takes next to no processor time.
+/// How long to sleep before asking again about work that has been awaited for this long. That makes
+/// a long wait 3% longer, and takes next to no processor time.
 pub(crate) fn pause_after(awaited: Duration) -> Duration {
     (awaited / 32).clamp(Duration::from_micros(10), Duration::from_millis(1))
 }

@@ -27,7 +27,8 @@ pub(crate) fn try_lock<T: ?Sized>(
     }
 }
 
-/// A mutex that is held around callers' closures, and so can be asked for by the thread that has it.
+/// A mutex that is held around callers' closures, and so can be asked for by the thread that has
+/// it.
 #[derive(Default)]
 pub(crate) struct CheckedMutex<T> {
     mutex: std::sync::Mutex<T>,

@@ -1,4 +1,5 @@
-//! Failures that nobody waits to hear of, and stalls. With the `tracing` feature they are events, and else unseen.
+//! Failures that nobody waits to hear of, and stalls. With the `tracing` feature they are events,
+//! and else unseen.
 
 use std::time::Duration;
 

@@ -7,8 +7,8 @@ use crate::base::error::{Error, ErrorKind, Result};
 /// How many guesses a search makes before it takes two footprints to overlap.
 const GUESSES: usize = 100_000;
 
-/// The bytes of an allocation that a strided view covers: one run, repeated along any number of axes. Or those that
-/// many blocks cover.
+/// The bytes of an allocation that a strided view covers: one run, repeated along any number of
+/// axes. Or those that many blocks cover.
 #[doc(hidden)]
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Footprint {
@@ -45,7 +45,8 @@ fn gcd(a: u128, b: u128) -> u128 {
 /// come with the longest stride first, so in a nested layout each has one or two values to try.
 fn can_reach(terms: &[Term], target: u128, slack: u128, guesses: &mut usize) -> bool {
     let Some((&Term { stride, most }, rest)) = terms.split_first() else { return target <= slack };
-    // The longer strides give only multiples of their common divisor, and the rest must make up for that.
+    // The longer strides give only multiples of their common divisor, and the rest must make up for
+    // that.
     let all = slack + terms.iter().map(|term| term.stride * term.most).sum::<u128>();
     let (mut divisor, mut left) = (0, all);
     for term in terms {
@@ -108,7 +109,8 @@ impl Footprint {
         self.span.0..self.span.1
     }
 
-    /// The longest stride, and where within that each of its copies lies, if they are shorter than it.
+    /// The longest stride, and where within that each of its copies lies, if they are shorter than
+    /// it.
     pub(crate) fn phase(&self) -> Option<(usize, Range<usize>)> {
         let &Repeat { count, stride } = self.repeats.first()?;
         let len = self.span().len() - (count - 1) * stride;

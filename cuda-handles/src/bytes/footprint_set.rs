@@ -1,8 +1,8 @@
 //! A set of footprints that finds those which overlap another without looking at all of them.
 //!
-//! Blocks of rows are told apart by their spans. Blocks of columns have spans that all overlap, and are
-//! told apart by their phases: where they lie within the stride that they share. A search tries both ways
-//! in step, and takes whichever ends first.
+//! Blocks of rows are told apart by their spans. Blocks of columns have spans that all overlap, and
+//! are told apart by their phases: where they lie within the stride that they share. A search tries
+//! both ways in step, and takes whichever ends first.
 
 use std::{collections::BTreeMap, iter, ops::Range};
 

@@ -1,7 +1,8 @@
 //! The thread on which the cleanup thread drops other libraries' objects.
 //!
-//! Such a drop can wait for the device, as a module's does. The cleanup thread waits a moment for its helper, so
-//! that quick drops keep their order and a flush covers them. It leaves a slow helper behind, and takes a new one.
+//! Such a drop can wait for the device, as a module's does. The cleanup thread waits a moment for
+//! its helper, so that quick drops keep their order and a flush covers them. It leaves a slow
+//! helper behind, and takes a new one.
 
 use std::{
     io,
@@ -65,7 +66,8 @@ pub(crate) fn delegate(task: impl FnOnce() + Send + 'static) {
     }
 }
 
-/// Waits for the helpers that have been left behind so far. Returns whether they have all ended by `deadline`.
+/// Waits for the helpers that have been left behind so far. Returns whether they have all ended by
+/// `deadline`.
 pub(crate) fn await_slow_drops(deadline: Option<Instant>) -> bool {
     let start = Instant::now();
     let has_ended =

@@ -1,10 +1,11 @@
 //! The process's cleanup thread: its start, and what becomes of it at exit and in a fork.
 //!
-//! Each device has a thread that runs the same loop for the releases that wait for it. On the cleanup
-//! thread they would hold up every other release, and every flush.
+//! Each device has a thread that runs the same loop for the releases that wait for it. On the
+//! cleanup thread they would hold up every other release, and every flush.
 //!
-//! One more wakes futures, and starts with the first that is pending. It asks the driver and sleeps in
-//! turn: a host function never runs after a fault, and an event that the driver sleeps on wakes later.
+//! One more wakes futures, and starts with the first that is pending. It asks the driver and sleeps
+//! in turn: a host function never runs after a fault, and an event that the driver sleeps on wakes
+//! later.
 #![allow(unsafe_code)]
 
 use std::{
@@ -28,10 +29,12 @@ use crate::base::{
 /// How long an exiting process waits for the job that a thread has in hand.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
-/// How long a caller waits for the cleanup thread unasked. An owner's drop may be waiting for that caller.
+/// How long a caller waits for the cleanup thread unasked. An owner's drop may be waiting for that
+/// caller.
 pub(crate) const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 
-/// A flush follows slow drops that release others this far, so that ever new ones cannot keep it waiting.
+/// A flush follows slow drops that release others this far, so that ever new ones cannot keep it
+/// waiting.
 const FLUSH_ROUNDS: usize = 8;
 
 type Worker = OnceLock<Arc<Cleanup>>;
@@ -171,15 +174,15 @@ impl ReleaseThread {
     }
 }
 
-/// As [`flush`], but it leaves out slow drops, and gives up after a while or where the thread must not wait.
-/// Returns whether it got through.
+/// As [`flush`], but it leaves out slow drops, and gives up after a while or where the thread must
+/// not wait. Returns whether it got through.
 pub(crate) fn try_flush() -> bool {
     this_thread::may_block().is_ok()
         && CLEANUP.get().is_none_or(|cleanup| cleanup.flush_within(FLUSH_PATIENCE))
 }
 
-/// Whether the thread was too far behind for a [`try_flush`] `since` then, and catches up within `patience` of falling
-/// behind.
+/// Whether the thread was too far behind for a [`try_flush`] `since` then, and catches up within
+/// `patience` of falling behind.
 pub(crate) fn catches_up(since: Instant, patience: Duration) -> bool {
     this_thread::may_block().is_ok()
         && CLEANUP.get().is_some_and(|cleanup| cleanup.await_overdue(since, patience))
@@ -226,17 +229,87 @@ pub(crate) fn retry<T: Send + 'static>(
     }
 }
 
-/// Waits until the cleanup thread has released what was dropped so far, the owners of stream
-/// work that has been waited for, and whatever those release in turn.
+/// Waits until the cleanup thread has released what was dropped so far, the owners of stream work
+/// that has been waited for, and whatever those release in turn.
 ///
-/// It waits for the device only where an owner's own drop does. It leaves out the releases that would stall a busy
-/// context, and [another library's objects](crate::Context::foreign_owner) until the context's captures have ended.
-/// The driver lets go of a launched graph's owners on a thread of its own, a fraction of a
-/// millisecond after the launch ends, so a flush can come too early for those. So it can for a graph
-/// while another thread is inside a launch of it, or inside a trim that waits.
+/// Few programs need this. Call it before you measure memory, or before exit if an owner's drop
+/// must run.
+///
+/// ```
+/// use std::sync::Arc;
+///
+/// use cuda_handles::{Context, flush};
+///
+/// # let context = Context::new(cuda_sim::Sim::new()?.driver(), 0)?;
+/// let value = Arc::new("in use");
+/// drop(context.foreign_owner(value.clone()));
+/// flush()?;
+/// assert_eq!(Arc::strong_count(&value), 1);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// # What a drop does
+///
+/// Destroying a driver object can wait for the device or spoil a capture, and is forbidden in a
+/// host callback. So the drop of a buffer, stream, event, module, graph or executable calls no
+/// driver function, never waits and never panics. It queues the object for the `cuda-cleanup`
+/// thread, which also drops every [`Owner`](crate::Owner) that the library holds. That makes a drop
+/// safe in a host callback, during a capture and after a device fault.
+///
+/// Nobody hears of a failure on that thread, except as an event of the `tracing` feature. To get
+/// the driver's error, call `close`, which destroys the object on the spot. `cuda-graph`'s
+/// `Executable` has it, and so has each handle of `cuda-handles` that owns a driver object.
+///
+/// # Leftovers
+///
+/// The driver releases some objects only after it has waited for the device, and for most of them
+/// it stops every thread's launches meanwhile. Once dropped, such an object is a *leftover*:
+///
+/// - a module
+/// - memory that was pinned in place, or pinned memory that was adopted
+/// - an executable with [certain branches or conditional nodes](crate::Teardown), or for device
+///   launch
+/// - all device memory on a device without memory pools, such as a fractional vGPU, and the pinned
+///   memory that leaves the cache where the driver cannot map host memory
+///
+/// The device's `cuda-release` thread releases leftovers when their context is *idle*, which it is
+/// once all of these hold:
+///
+/// - It has no capture under way.
+/// - It has been given no work for 50 ms, and its work has ended.
+/// - Other libraries have no work on the default stream, or on a stream that they share with it.
+///
+/// The driver does not show other libraries' work on any other stream, per-thread ones included. A
+/// release that meets such work can stall launches until it ends. A new capture waits up to a
+/// second for a release in an idle context, because compute-sanitizer invalidates a capture when a
+/// module is unloaded.
+///
+/// A context that is never idle releases its leftovers when they pass their share of its
+/// [budget](crate::Context::set_memory_budget), when memory runs out, and when it is
+/// [trimmed](crate::Context::trim).
+///
+/// # Exit, fork and faults
+///
+/// | When | What happens |
+/// |---|---|
+/// | the process exits | Cleanup stops after the job in hand, and what is left is leaked. |
+/// | in a forked child | Calls give [`Forked`](ErrorKind::Forked), and drops do nothing. |
+/// | after a device fault | Unfinished host callbacks and the owners that were queued with them are leaked, since nothing tells whether they still run. |
+///
+/// # Limits
+///
+/// A flush waits for the device only where an owner's own drop does. So it does not cover:
+///
+/// - leftovers
+/// - [another library's objects](crate::Custody#when-the-owner-is-dropped), while their context has
+///   a capture under way
+/// - the owners of a launch that has only just ended, which the driver lets go of on a thread of
+///   its own, a fraction of a millisecond later
+/// - a graph while another thread is inside a launch of it, or inside a trim that waits
 ///
 /// # Errors
-/// [`ErrorKind::WrongThread`] in a host callback, in an owner's drop, or in a closure that holds a lock.
+/// [`ErrorKind::WrongThread`] in a host callback, in an owner's drop, in a waker, or in a closure
+/// that holds one of the library's locks. [`ErrorKind::Forked`] in a forked child.
 pub fn flush() -> Result<()> {
     this_thread::may_block().map_err(|error| error.reporting("flush the cleanup queue"))?;
     let Some(cleanup) = CLEANUP.get() else { return Ok(()) };

@@ -76,16 +76,17 @@ impl<S> Job<S> {
     /// A job that only drops `shared`, and lives in it.
     ///
     /// # Safety
-    /// `T` starts with a [`Room<S>`], which no other job has had.
+    /// `T` starts with a [`JobSpace<S>`], which no other job has had.
     #[inline]
     pub(crate) unsafe fn dropping<T: Send + Sync + 'static>(shared: Arc<T>) -> Self {
         unsafe fn finish<S, T>(header: NonNull<Header<S>>, _: Option<&mut S>) {
-            // SAFETY: the header has the address that `into_raw` gave below, and its one owner calls
-            // this once.
+            // SAFETY: the header has the address that `into_raw` gave below, and its one owner
+            // calls this once.
             drop(unsafe { Arc::from_raw(header.cast::<T>().as_ptr()) });
         }
         let header = Arc::into_raw(shared).cast_mut().cast::<Header<S>>();
-        // SAFETY: the caller's promise, and an `Arc` is never null.
+        // SAFETY: the caller promises that the value starts with an unused `JobSpace`, whose cell
+        // may be written through a shared pointer. An `Arc` is never null.
         unsafe {
             header.write(Header { next: AtomicPtr::new(ptr::null_mut()), finish: finish::<S, T> });
             Self(NonNull::new_unchecked(header))

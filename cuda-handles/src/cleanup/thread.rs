@@ -101,8 +101,8 @@ impl Cleanup {
         }
     }
 
-    /// As [`flush`](Self::flush), for a caller that a job may be waiting for. Returns whether it was
-    /// answered in time. Until a late answer has come, others do not wait at all.
+    /// As [`flush`](Self::flush), for a caller that a job may be waiting for. Returns whether it
+    /// was answered in time. Until a late answer has come, others do not wait at all.
     pub(super) fn flush_within(&self, patience: Duration) -> bool {
         let overdue = || self.overdue.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(late) = overdue().as_mut().filter(|late| !late.answered.load(Relaxed)) {
@@ -122,8 +122,9 @@ impl Cleanup {
         true
     }
 
-    /// If a caller has gone on without a flush `since` then, waits for that flush until `patience` after it was asked
-    /// for. So one stall costs that long in all, however many calls meet it. Returns whether the answer has come.
+    /// If a caller has gone on without a flush `since` then, waits for that flush until `patience`
+    /// after it was asked for. So one stall costs that long in all, however many calls meet it.
+    /// Returns whether the answer has come.
     pub(super) fn await_overdue(&self, since: Instant, patience: Duration) -> bool {
         let overdue = self.overdue.lock().unwrap_or_else(PoisonError::into_inner).clone();
         overdue.filter(|late| late.missed_at >= since).is_some_and(|late| {

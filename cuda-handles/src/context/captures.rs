@@ -21,8 +21,8 @@ use crate::base::{
 /// How long foreign owners wait for a gap between captures before new captures wait for them.
 const GRACE: Duration = Duration::from_millis(20);
 
-/// How long a capture waits for them. A drop, or a capture that is under way, may be waiting for the very
-/// thread that wants to capture.
+/// How long a capture waits for them. A drop, or a capture that is under way, may be waiting for
+/// the very thread that wants to capture.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 /// After such a wait in vain, how long captures go first again.
@@ -100,7 +100,8 @@ impl Captures {
         self.under_way.fetch_sub(1, Ordering::Relaxed) == 1 && turns.due.is_some()
     }
 
-    /// Gives a turn if an owner can be dropped now. Either way, [`dropped`](Self::dropped) must follow.
+    /// Gives a turn if an owner can be dropped now. Either way, [`dropped`](Self::dropped) must
+    /// follow.
     pub(super) fn may_drop(&self, has_foreign_capture: impl FnOnce() -> bool) -> Option<DropTurn> {
         let was_free = !self.any();
         let is_foreign = was_free && has_foreign_capture();

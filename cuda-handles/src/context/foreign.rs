@@ -1,8 +1,8 @@
 //! Owners of other libraries' objects, and when they are dropped.
 //!
-//! Their drops call the driver: a tensor is freed on its stream, and a library's handle waits for the
-//! device. Either would spoil a capture, whatever the dropping thread's mode. So they take turns with
-//! the context's captures, and wait in a list meanwhile.
+//! Their drops call the driver: a tensor is freed on its stream, and a library's handle waits for
+//! the device. Either would spoil a capture, whatever the dropping thread's mode. So they take
+//! turns with the context's captures, and wait in a list meanwhile.
 
 use std::{
     collections::VecDeque,
@@ -71,7 +71,8 @@ impl Drop for Foreign {
                 mem::replace(&mut waiting.is_watched, true)
             };
             if !was_watched {
-                // Those that are queued behind this one get into the list first, and go to the helper together.
+                // Those that are queued behind this one get into the list first, and go to the
+                // helper together.
                 cleanup::defer(|| context.watch_waiting());
             }
         });
@@ -81,14 +82,9 @@ impl Drop for Foreign {
 impl Context {
     /// An owner for an object of another CUDA library, such as a tensor or a communicator.
     ///
-    /// Whichever thread lets go of it last, `value` is dropped on the cleanup thread, with this context
-    /// current, and while the context has no capture under way. New captures wait for such a drop, and
-    /// make room for one that has waited 20 ms. After a second they go on regardless.
-    ///
-    /// The drop may wait, for the device too. After 10 ms all other cleanup goes on without it, on another thread.
-    ///
-    /// Another library's capture is seen if it has begun before the drop, on a blocking stream or on one
-    /// that was lent to or by this library.
+    /// Whichever thread lets go of it last, `value` is dropped on the cleanup thread, with this
+    /// context current, and while the context has no capture under way. The drop may wait, for the
+    /// device too. [`Custody`](crate::Custody#when-the-owner-is-dropped) has the details.
     pub fn foreign_owner(&self, value: impl Send + 'static) -> Owner {
         let foreign = Foreign { value: Mutex::new(Box::new(value)), context: self.clone() };
         Owner::new(Arc::new(foreign))

@@ -1,8 +1,9 @@
-//! Dropped objects whose release makes the driver wait for all running work, and stop other threads.
+//! Dropped objects whose release makes the driver wait for all running work, and stop other
+//! threads.
 //!
 //! They are released while nothing runs. An idle context offers that by itself. In a busy one they
-//! pile up to their share of the budget, and then new work is paused until the work in flight has ended.
-//! So the wait is the library's, which can give it up, and one stall serves the whole pile.
+//! pile up to their share of the budget, and then new work is paused until the work in flight has
+//! ended. So the wait is the library's, which can give it up, and one stall serves the whole pile.
 
 use std::{
     any::Any,
@@ -27,7 +28,8 @@ use crate::{
     stream::{Drain, GLANCE},
 };
 
-/// A pause waits this long for the work in flight, and twice as long as that work took the time before.
+/// A pause waits this long for the work in flight, and twice as long as that work took the time
+/// before.
 const LEAST_PATIENCE: Duration = Duration::from_millis(50);
 
 /// Each leftover counts as at least this much, which limits how many one pause has to release.
@@ -97,8 +99,8 @@ struct Releases {
 }
 
 impl Context {
-    /// Leaves `object` to be released later. `estimate` is what the driver holds for it, and `held` the
-    /// memory that it keeps in use.
+    /// Leaves `object` to be released later. `estimate` is what the driver holds for it, and `held`
+    /// the memory that it keeps in use.
     pub(crate) fn put_off(&self, object: impl Release, estimate: Size, held: Size) {
         // No side has more, and so the sums cannot overflow.
         let (most, size) = (1 << 40, estimate.plus(held));
@@ -130,7 +132,8 @@ impl Context {
         (leftover.object as Box<dyn Any>).downcast().ok()
     }
 
-    /// For a thread that is about to make what may become a leftover. One that must not block goes on.
+    /// For a thread that is about to make what may become a leftover. One that must not block goes
+    /// on.
     pub(super) fn await_room_for_leftovers(&self) -> Result<()> {
         if this_thread::may_block().is_err() {
             return Ok(());
@@ -148,8 +151,8 @@ impl Context {
         }
     }
 
-    /// Has the release thread release them now, and waits for that until `deadline`. The driver may wait for
-    /// another library's work, and that for the caller.
+    /// Has the release thread release them now, and waits for that until `deadline`. The driver may
+    /// wait for another library's work, and that for the caller.
     pub(super) fn hasten_leftovers(&self, deadline: Instant) {
         let Leftovers { pile, shrunk, .. } = &self.0.leftovers;
         let (mut pile, left) = (lock(pile), deadline.saturating_duration_since(Instant::now()));
@@ -173,8 +176,8 @@ impl Context {
         Ok(())
     }
 
-    /// Pauses new work, and releases the leftovers once none is in flight. Gives `None` if that takes
-    /// longer than `patience`.
+    /// Pauses new work, and releases the leftovers once none is in flight. Gives `None` if that
+    /// takes longer than `patience`.
     fn release_paused(&self, occasion: Occasion, patience: Duration) -> Option<Result<()>> {
         let (pausing, start) = (lock(&self.0.leftovers.pausing), Instant::now());
         let pause = self.streams().pause();
@@ -206,7 +209,8 @@ impl Context {
         let may_go_on = || occasion != Occasion::Idle || self.streams().are_idle();
         let count = lock(pile).len();
         for _ in (0..count).take_while(|_| may_go_on()) {
-            // Some tools wait for the whole context when a module is unloaded, which invalidates a capture.
+            // Some tools wait for the whole context when a module is unloaded, which invalidates a
+            // capture.
             let _captures_wait = match occasion {
                 Occasion::Idle => match self.captures().keep_out() {
                     None => break,
@@ -214,8 +218,8 @@ impl Context {
                 },
                 _ => None,
             };
-            // Those that stall go first. In an idle context the others could wait only for another library's
-            // work, which ours must not wait for too.
+            // Those that stall go first. In an idle context the others could wait only for another
+            // library's work, which ours must not wait for too.
             let has_turn = |it: &Leftover| it.object.stalls_launches() == pause.is_some();
             let mut taken = lock(pile).take_oldest(has_turn);
             if taken.is_none() {
@@ -228,7 +232,8 @@ impl Context {
                 batch.released.push(leftover);
                 continue;
             };
-            // Only a caller can try again. After a fault, nothing says whether the call had its effect.
+            // Only a caller can try again. After a fault, nothing says whether the call had its
+            // effect.
             let is_kept = occasion == Occasion::Trim && error.kind() != ErrorKind::DeviceFault;
             batch.failures.push((leftover.object.name(), error));
             if is_kept { self.pile_up(leftover) } else { batch.released.push(leftover) }

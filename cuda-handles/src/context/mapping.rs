@@ -1,7 +1,7 @@
 //! Pinned memory as the driver hands it out.
 //!
-//! Memory from `cuMemCreate` comes and goes without stalling other threads. Where a system has none of
-//! that, it comes from `cuMemHostAlloc`, whose release waits for the device.
+//! Memory from `cuMemCreate` comes and goes without stalling other threads. Where a system has none
+//! of that, it comes from `cuMemHostAlloc`, whose release waits for the device.
 #![allow(unsafe_code)]
 
 use std::{ffi::c_void, ptr};
@@ -95,7 +95,8 @@ impl Mapping {
     /// Nothing uses the memory, and this has not succeeded before.
     pub(super) unsafe fn free(&self, driver: &Driver) -> Result<()> {
         let address = self.start.0.addr() as u64;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the memory is unused and not freed yet, and `stalls`
+        // tells which call made it.
         unsafe {
             if self.stalls {
                 return Ok(driver.cuMemFreeHost(self.start.0)?);

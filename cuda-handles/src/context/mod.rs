@@ -53,8 +53,8 @@ use crate::{
     stream::Streams,
 };
 
-/// Every allocation starts at a multiple of this many bytes, except a `Vec` that is pinned in place and
-/// another library's memory.
+/// Every allocation starts at a multiple of this many bytes, except a `Vec` that is pinned in place
+/// and another library's memory.
 pub const ALIGNMENT: usize = 256;
 
 /// A device's primary context, or [another library's](Self::from_raw). Every other handle holds its
@@ -109,7 +109,8 @@ impl Inner {
         self.enter(|driver| current::relaxed(driver, call))
     }
 
-    /// Destroys the unused events and streams. Goes on past an error, keeps that one, and returns it.
+    /// Destroys the unused events and streams. Goes on past an error, keeps that one, and returns
+    /// it.
     fn destroy_spares(&self, driver: &Driver) -> Result<()> {
         fn each<T>(
             list: &Mutex<Vec<Raw<T>>>,
@@ -233,9 +234,10 @@ impl Context {
         self.0.enter_relaxed(call)
     }
 
-    /// Runs a driver call that copies or destroys a graph, which the driver cannot do on two threads
-    /// at once if the graphs descend from one another. That is each call that clones, embeds,
-    /// instantiates or updates from a graph, or destroys a graph, a child node or an executable.
+    /// Runs a driver call that copies or destroys a graph, which the driver cannot do on two
+    /// threads at once if the graphs descend from one another. That is each call that clones,
+    /// embeds, instantiates or updates from a graph, or destroys a graph, a child node or an
+    /// executable.
     ///
     /// This library's own calls do so already. Within `call`, one that uses a stream or waits gives
     /// [`ErrorKind::WrongThread`].

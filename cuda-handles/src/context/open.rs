@@ -61,8 +61,8 @@ fn device_at(driver: &Driver, ordinal: usize) -> Result<CUdevice> {
 /// `raw` is a live context of `driver`.
 unsafe fn identify(driver: &Driver, raw: CUcontext) -> Result<(usize, bool)> {
     let (mut device, mut flags, mut is_active, mut primary) = (0, 0, 0, ptr::null_mut());
-    // SAFETY: the caller's promise, and all places are valid. A primary context that is active has been
-    // retained by another, so retaining it makes nothing.
+    // SAFETY: the caller's promise, and all places are valid. A primary context that is active has
+    // been retained by another, so retaining it makes nothing.
     unsafe {
         current::with_context(driver, raw, |driver| Ok(driver.cuCtxGetDevice(&mut device)?))?;
         driver.cuDevicePrimaryCtxGetState(device, &mut flags, &mut is_active)?;
@@ -170,12 +170,13 @@ impl Context {
             .map_err(|error| error.reporting(format_args!("open device {ordinal}")))
     }
 
-    /// Another library's context. A primary one gives what [`new`](Self::new) gives, and adopting that
-    /// takes over one retain. The owner stays for as long as the result and all that are equal to it.
+    /// Another library's context. A primary one gives what [`new`](Self::new) gives, and adopting
+    /// that takes over one retain. The owner stays for as long as the result and all that are equal
+    /// to it.
     ///
     /// # Safety
-    /// `raw` is a context of `driver`. If it is borrowed, it lives as long as the owner. If it is adopted,
-    /// nothing else destroys it.
+    /// `raw` is a context of `driver`. If it is borrowed, it lives as long as the owner. If it is
+    /// adopted, nothing else destroys it.
     pub unsafe fn from_raw(
         driver: &Driver,
         raw: CUcontext,
@@ -220,7 +221,8 @@ impl Context {
         let context = Self(Handle::new(unsafe { Inner::new(driver, ordinal, foreign) }?));
         let mut contexts = lock(&CONTEXTS);
         if let Some(same) = find(&contexts) {
-            // Another thread was first, and the one that was made here must not outlast a foreign context.
+            // Another thread was first, and the one that was made here must not outlast a foreign
+            // context.
             drop(contexts);
             return context.0.into_resource().map_or(Ok(()), Inner::destroy).map(|()| Self(same));
         }

@@ -23,7 +23,8 @@ impl Ownership {
         Self { is_ours, owner: Some(context.foreign_owner(owner)) }
     }
 
-    /// Makes the call that destroys the object, unless that is borrowed, and then lets go of the owner.
+    /// Makes the call that destroys the object, unless that is borrowed, and then lets go of the
+    /// owner.
     pub(crate) fn end(
         self,
         context: &Context,

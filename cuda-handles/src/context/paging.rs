@@ -1,7 +1,8 @@
 //! Keeps ordinary memory from being both pinned in place and read by a graph's node.
 //!
-//! The driver looks at a node's memory when it makes or updates an executable. If it is pinned then and unpinned later,
-//! the launches fault. Shared memory, such as an `Arc<[T]>`, could be given to both.
+//! The driver looks at a node's memory when it makes or updates an executable. If it is pinned then
+//! and unpinned later, the launches fault. Shared memory, such as an `Arc<[T]>`, could be given to
+//! both.
 
 use std::{
     ops::Range,
@@ -17,7 +18,8 @@ use crate::{
     bytes::{footprint::Footprint, footprint_set::FootprintSet},
 };
 
-/// What is pageable, and what is pinned. They are the process's, since a registration holds in every context.
+/// What is pageable, and what is pinned. They are the process's, since a registration holds in
+/// every context.
 static CLAIMS: LazyLock<Mutex<[FootprintSet<()>; 2]>> = LazyLock::new(Mutex::default);
 
 /// While it lives, the library neither pins nor unpins these addresses.

@@ -7,8 +7,8 @@ use super::Context;
 use crate::base::error::{Error, Result};
 
 impl Context {
-    /// Lets this context, which is current, reach the memory of `peer` if their devices can. That lasts, since other
-    /// libraries may come to depend on it.
+    /// Lets this context, which is current, reach the memory of `peer` if their devices can. That
+    /// lasts, since other libraries may come to depend on it.
     fn reach_peer(&self, driver: &Driver, peer: &Self) -> Result<()> {
         let mut can_access = 0;
         if self.device() != peer.device() {
@@ -31,11 +31,12 @@ impl Context {
         peer.pool().open_to(driver, self.device())
     }
 
-    /// Copies `len` bytes and waits for that. Unless the devices are peers, the driver takes them through the host.
+    /// Copies `len` bytes and waits for that. Unless the devices are peers, the driver takes them
+    /// through the host.
     ///
     /// # Safety
-    /// `from` is device memory of this context and `to` of `peer`, which has the same driver. Both have `len` bytes,
-    /// and do not overlap.
+    /// `from` is device memory of this context and `to` of `peer`, which has the same driver. Both
+    /// have `len` bytes, and do not overlap.
     #[doc(hidden)]
     pub unsafe fn copy_to_peer(
         &self,

@@ -12,11 +12,12 @@ use super::{
 };
 use crate::base::error::Result;
 
-/// How long after the pile has passed its limit those who would add to it stop waiting. The work that
-/// keeps it from being released may be waiting for them.
+/// How long after the pile has passed its limit those who would add to it stop waiting. The work
+/// that keeps it from being released may be waiting for them.
 const BACK_PRESSURE: Duration = Duration::from_secs(2);
 
-/// If it then grows by its limit once more, they wait until it has been full for this long, and are refused.
+/// If it then grows by its limit once more, they wait until it has been full for this long, and are
+/// refused.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// An object that nothing uses any more.
@@ -42,7 +43,8 @@ pub(super) struct Leftover {
 
 struct Full {
     since: Instant,
-    /// When the back-pressure ended. What was dropped until then had been in use, however large it is.
+    /// When the back-pressure ended. What was dropped until then had been in use, however large it
+    /// is.
     size: Size,
 }
 

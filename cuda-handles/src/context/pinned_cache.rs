@@ -1,7 +1,7 @@
 //! Blocks of pinned memory, cut from mappings that are kept for reuse.
 //!
-//! Each mapping is cut into blocks of one size, or is one block. Once all of them have come back, it can
-//! serve any size that fits, and those unused for longest are freed when there are too many.
+//! Each mapping is cut into blocks of one size, or is one block. Once all of them have come back,
+//! it can serve any size that fits, and those unused for longest are freed when there are too many.
 #![allow(unsafe_code)]
 
 use std::{
@@ -48,8 +48,8 @@ impl Block {
     }
 }
 
-/// Rounds up so that blocks of similar sizes serve each other: small ones to a power of two, and large ones
-/// to one of eight sizes between each power of two and the next.
+/// Rounds up so that blocks of similar sizes serve each other: small ones to a power of two, and
+/// large ones to one of eight sizes between each power of two and the next.
 fn capacity_for(len: usize) -> usize {
     let power = len.next_power_of_two();
     if len <= GRANULE {
@@ -144,7 +144,8 @@ impl PinnedCache {
         unused_bytes + with_room.iter().map(in_slab).sum::<usize>()
     }
 
-    /// Frees unused mappings until `limit` bytes are left. One whose release would stall is put off.
+    /// Frees unused mappings until `limit` bytes are left. One whose release would stall is put
+    /// off.
     pub(super) fn shrink(&self, context: &Context, limit: usize) -> Result<()> {
         let take = || lock(&self.shelves).take_excess(limit);
         while let Some(mapping) = take() {
@@ -209,7 +210,8 @@ impl Context {
         self.0.pinned.shrink(self, self.usage().cache_limit())
     }
 
-    /// As [`give_back_block`](Self::give_back_block), but a mapping that this leaves unused is freed.
+    /// As [`give_back_block`](Self::give_back_block), but a mapping that this leaves unused is
+    /// freed.
     pub(crate) fn free_block(&self, block: Block) -> Result<()> {
         let mapping = lock(&self.0.pinned.shelves).put(block);
         // SAFETY: none of its blocks is out.

@@ -24,13 +24,15 @@ use crate::{
 /// The driver lets go of a launch's owners up to 0.3 ms after a wait for it has returned.
 const DESTRUCTOR_LAG: Duration = Duration::from_millis(5);
 
-/// How long a call that has failed waits for work in flight or for cleanup, which may be waiting for its thread.
+/// How long a call that has failed waits for work in flight or for cleanup, which may be waiting
+/// for its thread.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// How often it tries again meanwhile.
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
-/// An instantiation waits for cleanup from this much on: one executable that could be recycled, or four others.
+/// An instantiation waits for cleanup from this much on: one executable that could be recycled, or
+/// four others.
 const EXECUTABLE_BACKLOG: usize = 1 << 20;
 
 /// Something that holds dropped memory for speed, and lets go of it when memory runs out.
@@ -44,8 +46,8 @@ fn is_out_of_memory<T>(outcome: &Result<T>) -> bool {
     outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory)
 }
 
-/// Has `remedy` replace a failed `outcome`: once, and again each time that it fails with cleanup too far behind and
-/// that catches up. `remedy` is given the deadline for its waits.
+/// Has `remedy` replace a failed `outcome`: once, and again each time that it fails with cleanup
+/// too far behind and that catches up. `remedy` is given the deadline for its waits.
 #[cold]
 fn remedied<T>(
     mut outcome: Result<T>,
@@ -74,9 +76,13 @@ impl Context {
         Ok(MemoryUse { device, pinned: self.0.pinned.free_bytes(), ..MemoryUse::default() })
     }
 
-    /// Sets how many bytes, on each of the host and the device, may be held for what has been dropped: 512
-    /// MiB by default. Half of it is for memory that is kept for reuse. A quarter is for objects
-    /// whose release stalls other threads, so with a larger budget that happens less often.
+    /// Sets how many bytes, on each of the host and the device, may be held for what has been
+    /// dropped: 512 MiB by default.
+    ///
+    /// Half of it is for memory that is kept for reuse, and a quarter for
+    /// [leftovers](crate::flush#leftovers). When those pass their share, new work pauses until the
+    /// work in flight has ended and they have been released. A larger budget makes such pauses
+    /// rarer.
     pub fn set_memory_budget(&self, bytes: usize) {
         self.usage().budget.store(bytes, Relaxed);
     }
@@ -87,8 +93,9 @@ impl Context {
         self.usage().superseded_limit()
     }
 
-    /// Gives back to the driver all that is unused. If that includes modules, pinned `Vec`s or executables
-    /// with many branches or with loops, it waits for the work in flight, and holds back new work.
+    /// Gives back to the driver all that is unused. If that includes
+    /// [leftovers](crate::flush#leftovers), it waits for the work in flight, and holds back new
+    /// work while it releases them.
     pub fn trim(&self) -> Result<()> {
         let trim = || {
             self.ask_reclaimers()?;
@@ -130,11 +137,13 @@ impl Context {
         Ok(())
     }
 
-    /// For a thread that is about to allocate: if cleanup has fallen behind, waits for it to catch up.
+    /// For a thread that is about to allocate: if cleanup has fallen behind, waits for it to catch
+    /// up.
     #[inline]
     pub(crate) fn keep_pace(&self) {
         let (usage, held) = (self.usage(), self.usage().buffers());
-        // Finished work holds its owners until cleanup has looked at its stream, so any growth may be garbage.
+        // Finished work holds its owners until cleanup has looked at its stream, so any growth may
+        // be garbage.
         let growth = held.saturating_sub(usage.low_water.fetch_min(held, Relaxed));
         if usage.backlog.load(Relaxed) > usage.backlog_limit()
             || growth > usage.backlog_limit() && !self.streams().are_idle()
@@ -153,8 +162,9 @@ impl Context {
         self.await_room_for_leftovers()
     }
 
-    /// For a thread that is about to instantiate: lets cleanup destroy or empty the dropped executables first. The
-    /// driver stalls all launches to make room for more of them than it has ever had.
+    /// For a thread that is about to instantiate: lets cleanup destroy or empty the dropped
+    /// executables first. The driver stalls all launches to make room for more of them than it has
+    /// ever had.
     #[doc(hidden)]
     pub fn keep_pace_with_executables(&self) {
         if self.usage().executable_backlog.load(Relaxed) >= EXECUTABLE_BACKLOG {
@@ -164,7 +174,8 @@ impl Context {
 
     /// Waits for the drops and releases that may themselves wait for the device.
     fn await_slow_releases(&self, deadline: Instant) {
-        // Each kind can hold the other, and cleanup holds an executable back while others are destroyed.
+        // Each kind can hold the other, and cleanup holds an executable back while others are
+        // destroyed.
         for _ in 0..2 {
             cleanup::await_slow_drops(Some(deadline));
             cleanup::try_flush();
@@ -197,8 +208,8 @@ impl Context {
         })
     }
 
-    /// Runs `attempt`. While that runs out of memory, takes back more of what has been dropped and runs it
-    /// again. Every wait in here has a limit, since the caller may be what it waits for.
+    /// Runs `attempt`. While that runs out of memory, takes back more of what has been dropped and
+    /// runs it again. Every wait in here has a limit, since the caller may be what it waits for.
     #[doc(hidden)]
     #[inline]
     pub fn reclaiming<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {

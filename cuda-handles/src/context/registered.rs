@@ -30,7 +30,8 @@ pub(crate) struct Registered {
     claim: Option<PagingClaim>,
 }
 
-/// The driver never returns from pinning a private, read-only mapping of a file that can have huge pages.
+/// The driver never returns from pinning a private, read-only mapping of a file that can have huge
+/// pages.
 #[cfg(target_os = "linux")]
 fn forbid_huge_pages(start: *mut c_void, len: usize) -> Result<()> {
     // SAFETY: neither call reads or changes the contents of any memory.
@@ -68,7 +69,8 @@ unsafe fn register(
     // SAFETY: the caller's promise.
     let attempt = |flags| Ok(unsafe { driver.cuMemHostRegister(start, len, flags) }?);
     let is_refused = |error: &Error| error.code() == Some(CUresult::CUDA_ERROR_INVALID_VALUE);
-    // The driver refuses the flag on a page that it shares with a writable registration, so it comes second.
+    // The driver refuses the flag on a page that it shares with a writable registration, so it
+    // comes second.
     let outcome = match attempt(flags) {
         Err(error) if is_refused(&error) && mode == AccessMode::Read => {
             forbid_huge_pages(start, len)
@@ -130,7 +132,8 @@ impl Registered {
         Self { start: Raw(start), capacity, is_allocated: true, keeper, claim: None }
     }
 
-    /// Holds `keeper` until the release, which drops it on a thread that runs none of the program's code.
+    /// Holds `keeper` until the release, which drops it on a thread that runs none of the program's
+    /// code.
     pub(crate) fn keeping(self, keeper: impl Any + Send + Sync) -> Self {
         Self { keeper: mem::ManuallyDrop::new(Box::new(keeper)), ..self }
     }

@@ -6,8 +6,11 @@ use super::Context;
 
 const DEFAULT_BUDGET: usize = 512 << 20;
 
-/// How many bytes a context's objects hold. Memory counts until it is released, which can be long after
-/// its last handle is dropped. What is [cached](Context::memory_cached) for reuse has been released.
+/// How many bytes a context's objects hold.
+///
+/// Memory counts until it is released. That can be long after its last handle is dropped, because
+/// queued work may still hold it, or it may be a [leftover](crate::flush#leftovers). Memory that is
+/// [cached](Context::memory_cached) for reuse has been released, and is counted apart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryUse {
@@ -15,8 +18,8 @@ pub struct MemoryUse {
     pub device: usize,
     /// Pinned allocations on the host.
     pub pinned: usize,
-    /// What the driver holds on the device for executables and modules that have been dropped and are
-    /// not yet destroyed. It does not say, so this is an estimate.
+    /// What the driver holds on the device for executables and modules that have been dropped and
+    /// are not yet destroyed. It does not say, so this is an estimate.
     pub dropped_device: usize,
     /// The same on the host, graphs included.
     pub dropped_host: usize,

@@ -156,8 +156,8 @@ fn scope_has_ended() -> Error {
 
 pub(crate) struct Ledger {
     entries: Mutex<Entries>,
-    /// Host callbacks on different streams may name the same bytes, so they copy in turn. It has whether
-    /// the memory is still there for them.
+    /// Host callbacks on different streams may name the same bytes, so they copy in turn. It has
+    /// whether the memory is still there for them.
     copying: Mutex<bool>,
     /// What an access may do.
     most: AccessMode,
@@ -168,8 +168,8 @@ impl Ledger {
         Self { entries: Mutex::default(), copying: Mutex::new(true), most }
     }
 
-    /// Refuses all work and guards from here on, and waits for the work that has been entered. It takes no
-    /// notice of guards, which may have been forgotten.
+    /// Refuses all work and guards from here on, and waits for the work that has been entered. It
+    /// takes no notice of guards, which may have been forgotten.
     pub(crate) fn close(&self) -> Result<()> {
         lock(&self.entries).is_closed = true;
         loop {
@@ -186,7 +186,8 @@ impl Ledger {
         }
     }
 
-    /// Waits for a callback that is copying, as one can be after a device fault, and refuses later ones.
+    /// Waits for a callback that is copying, as one can be after a device fault, and refuses later
+    /// ones.
     pub(crate) fn keep_callbacks_out(&self) {
         *lock(&self.copying) = false;
     }
@@ -244,7 +245,8 @@ impl Access {
         self.region.mode
     }
 
-    /// Keeps host callbacks from copying to or from this allocation, and its scope from ending, if it has one.
+    /// Keeps host callbacks from copying to or from this allocation, and its scope from ending, if
+    /// it has one.
     #[doc(hidden)]
     pub fn lock_for_copy(&self) -> Result<impl Sized> {
         Some(lock(&self.ledger.copying)).filter(|is_there| **is_there).ok_or_else(scope_has_ended)

@@ -27,7 +27,8 @@ use crate::{
 /// What the closures that this library calls return, so that `?` takes any error in them.
 pub type CallbackResult<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-/// How many failures a callback keeps from another library's launches, which nobody may ever collect.
+/// How many failures a callback keeps from another library's launches, which nobody may ever
+/// collect.
 const MAX_STRAY_FAILURES: u64 = 64;
 
 type Closure = dyn Fn(&CallbackScope) -> CallbackResult + Send + Sync;
@@ -92,7 +93,8 @@ fn describe(panic: &(dyn Any + Send)) -> String {
 }
 
 unsafe extern "C" fn trampoline(tally: *mut c_void) {
-    // SAFETY: whoever queued `Callback::params` keeps the body alive until it has run, and so the tally.
+    // SAFETY: whoever queued `Callback::params` keeps the body alive until it has run, and so the
+    // tally.
     unsafe { &*tally.cast::<Runs>() }.run();
 }
 

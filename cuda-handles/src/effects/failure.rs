@@ -7,8 +7,8 @@ use crate::{
     effects::{HostEffects, callback::Run},
 };
 
-/// Each queued callback and each unreported failure of a context has a clone of the context's token.
-/// So waits and events can tell at a glance that there are none to look for.
+/// Each queued callback and each unreported failure of a context has a clone of the context's
+/// token. So waits and events can tell at a glance that there are none to look for.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Token(Arc<()>);
 
@@ -18,8 +18,8 @@ impl Token {
     }
 }
 
-/// Clones are left with the stream and with the memory that was written after it. Whichever is asked
-/// first reports it.
+/// Clones are left with the stream and with the memory that was written after it. Whichever is
+/// asked first reports it.
 #[derive(Clone, Debug)]
 #[doc(hidden)]
 pub struct Failure(Arc<Mutex<Option<(Error, Token)>>>);

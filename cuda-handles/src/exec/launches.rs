@@ -16,9 +16,9 @@ use crate::{
     stream::{Fence, InCapture, Position, Stream, Submission},
 };
 
-/// The launches that an executable has queued, from [`Executable::launches`](crate::Executable::launches). The
-/// driver runs those of one executable in turn, and [`Executable::follow`](crate::Executable::follow)
-/// extends that to its successor.
+/// The launches that an executable has queued, from
+/// [`Executable::launches`](crate::Executable::launches). The driver runs those of one executable
+/// in turn, and [`Executable::follow`](crate::Executable::follow) extends that to its successor.
 #[doc(hidden)]
 #[derive(Clone, Default)]
 pub struct Launches {
@@ -41,7 +41,8 @@ impl LaunchLog {
         !self.is_lent.load(Relaxed)
     }
 
-    /// Drops `owners` on the cleanup thread once the launches so far have ended. No lock may be held.
+    /// Drops `owners` on the cleanup thread once the launches so far have ended. No lock may be
+    /// held.
     pub fn release_after(&self, context: &Context, owners: Vec<Owner>) {
         if owners.is_empty() {
             return;
@@ -77,8 +78,8 @@ impl Launches {
 }
 
 impl Stream {
-    /// All the work that is queued so far, for an executable or another stream to follow. It takes no
-    /// driver call.
+    /// All the work that is queued so far, for an executable or another stream to follow. It takes
+    /// no driver call.
     #[doc(hidden)]
     pub fn launches(&self) -> Launches {
         Launches { last: Some(self.position()), ..Launches::default() }

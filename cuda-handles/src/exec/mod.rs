@@ -107,14 +107,14 @@ impl Executable {
         Err(Refusal::new(error, instantiation_cause(result), params.hErrNode_out))
     }
 
-    /// Another library's executable. Each launch through the result holds the owner. One that is adopted
-    /// is destroyed [when idle](Teardown::WhenIdle).
+    /// Another library's executable. Each launch through the result holds the owner. One that is
+    /// adopted is destroyed [when idle](Teardown::WhenIdle).
     ///
     /// # Safety
-    /// `raw` is an executable of `context`, and the owner keeps alive all that it uses. That is no guarded
-    /// pinned memory and no [`Callback`](crate::Callback). No other thread uses it, or destroys its graph,
-    /// during a call on the result or its destruction. If it is borrowed, it lives as long as the owner. If
-    /// it is adopted, nothing else destroys it.
+    /// `raw` is an executable of `context`, and the owner keeps alive all that it uses. That is no
+    /// guarded pinned memory and no [`Callback`](crate::Callback). No other thread uses it, or
+    /// destroys its graph, during a call on the result or its destruction. If it is borrowed, it
+    /// lives as long as the owner. If it is adopted, nothing else destroys it.
     pub unsafe fn from_raw(
         context: &Context,
         raw: CUgraphExec,
@@ -135,8 +135,8 @@ impl Executable {
         })))
     }
 
-    /// Queues a launch. If the stream has too many unfinished ones, this first waits for room. Reads by the
-    /// host take it to write all memory whose address was given out.
+    /// Queues a launch. If the stream has too many unfinished ones, this first waits for room.
+    /// Reads by the host take it to write all memory whose address was given out.
     ///
     /// # Safety
     /// `effects` name all the pinned memory that the nodes use as they are now, and each
@@ -147,8 +147,8 @@ impl Executable {
         unsafe { self.launch_declared(stream, effects, Reach::UNKNOWN, true) }.map(drop)
     }
 
-    /// As [`launch`](Self::launch), with the memory that the nodes use. Returns whether the stream had
-    /// room, which it has if this `waits`.
+    /// As [`launch`](Self::launch), with the memory that the nodes use. Returns whether the stream
+    /// had room, which it has if this `waits`.
     ///
     /// # Safety
     /// As for that.
@@ -162,11 +162,13 @@ impl Executable {
         waits: bool,
     ) -> Result<bool> {
         let owner = self.0.ownership.owner.as_ref();
-        // SAFETY: the caller's promise. Another library's executable is taken to have no user objects.
+        // SAFETY: the caller's promise. Another library's executable is taken to have no user
+        // objects.
         unsafe { self.launch_holding(stream, (effects, reach), (owner, owner.is_none()), waits) }
     }
 
-    /// As [`launch_declared`](Self::launch_declared), and has the stream hold `owner` until the launch has ended.
+    /// As [`launch_declared`](Self::launch_declared), and has the stream hold `owner` until the
+    /// launch has ended.
     ///
     /// # Safety
     /// As for that, and `owner` and the user objects together keep alive all that the nodes use.
@@ -188,8 +190,8 @@ impl Executable {
         let submission = Submission { capture: UNCAPTURABLE, load, patience, effects, reach };
         let operands = owner.into_iter().map(|owner| (owner.clone(), None));
         let mut doubt = None;
-        // SAFETY: the caller vouches that the user objects and the owner hold all that the nodes use, and for
-        // the effects. A wait that is left behind by a failed launch uses nothing.
+        // SAFETY: the caller vouches that the user objects and the owner hold all that the nodes
+        // use, and for the effects. A wait that is left behind by a failed launch uses nothing.
         let has_room = unsafe {
             stream.submit_as(
                 submission,
@@ -236,8 +238,9 @@ impl Executable {
         self.0.ownership.owner.iter().map(|owner| (owner.clone(), None))
     }
 
-    /// The driver can fail a launch and yet run it, if another library synchronizes the stream just then. So
-    /// that one counts as queued, and the stream holds the executable in case the driver does not.
+    /// The driver can fail a launch and yet run it, if another library synchronizes the stream just
+    /// then. So that one counts as queued, and the stream holds the executable in case the driver
+    /// does not.
     #[cold]
     fn hold_in_doubt(&self, stream: &Stream, error: cuda_sys::Error) -> Error {
         let _ = stream.hold([self.0.owner(0)]);
@@ -321,8 +324,8 @@ impl Executable {
     }
 
     /// Runs `edit` with the context current, and this executable and `graph` locked: an update
-    /// reads a graph, or one of its nodes. Within `edit`, a call that locks either again, uses a stream or
-    /// waits gives [`ErrorKind::WrongThread`].
+    /// reads a graph, or one of its nodes. Within `edit`, a call that locks either again, uses a
+    /// stream or waits gives [`ErrorKind::WrongThread`].
     #[inline]
     pub fn edit<T>(
         &mut self,

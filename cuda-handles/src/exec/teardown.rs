@@ -29,15 +29,17 @@ const QUICK_OVERHEAD: Size = Size { device: 256 << 10, host: 0 };
 
 /// What happens to an executable after its last handle is dropped.
 ///
-/// To destroy one with branches that meet again, with conditional nodes or for device launch, the driver
-/// can wait for all running work, and stop every thread's launches meanwhile. It does not for
-/// up to six such branches, if the graph has one start and only kernels.
+/// To destroy some executables, the driver can wait for all running work, and stop every thread's
+/// launches meanwhile. Those are the ones with conditional nodes, for device launch, or with
+/// branches that meet again. Up to six such branches are harmless if the graph has one start and
+/// only kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Teardown {
-    /// It is destroyed at once. This is for one that is none of those.
+    /// It is destroyed at once. Choose this unless the executable is of one of those kinds.
     AtOnce,
-    /// It, and all that it holds, stay until the context is idle, trimmed or over its budget.
+    /// It becomes a [leftover](crate::flush#leftovers), and stays with all that it holds until the
+    /// context is idle, trimmed or over its budget.
     WhenIdle,
 }
 
@@ -63,12 +65,13 @@ pub struct Remains {
     pub nodes: usize,
     /// The memory that its owners keep alive.
     pub held_bytes: usize,
-    /// If it must wait to be destroyed, the cleanup thread first updates it from the graph that this
-    /// makes, so that it holds only what that graph does.
+    /// If it must wait to be destroyed, the cleanup thread first updates it from the graph that
+    /// this makes, so that it holds only what that graph does.
     pub blank: Option<Box<dyn FnOnce() -> Result<Graph> + Send + Sync>>,
     /// If that works, it can be [recycled](Executable::recycle).
     pub spare: Option<Spare>,
-    /// What its nodes name and no user object holds. It goes once the executable is destroyed or put off.
+    /// What its nodes name and no user object holds. It goes once the executable is destroyed or
+    /// put off.
     pub named: Option<Box<dyn Any + Send + Sync>>,
 }
 
@@ -173,14 +176,15 @@ impl Release for Dropped {
 }
 
 impl Executable {
-    /// About how much the driver holds, on the host and the device together, for one with this many nodes.
+    /// About how much the driver holds, on the host and the device together, for one with this many
+    /// nodes.
     #[doc(hidden)]
     pub fn estimate(nodes: usize) -> usize {
         QUICK_OVERHEAD.device + nodes * (NODE.device + NODE.host)
     }
 
-    /// A dropped executable of this shape, with its luggage. It has no launch in flight, which its next
-    /// would have to follow.
+    /// A dropped executable of this shape, with its luggage. It has no launch in flight, which its
+    /// next would have to follow.
     ///
     /// # Safety
     /// Its nodes name memory that nothing holds, so it is updated as a whole before it is launched.

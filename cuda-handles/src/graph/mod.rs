@@ -48,8 +48,8 @@ struct Inner {
     raw: CheckedMutex<Raw<CUgraph_st>>,
     /// As far as the layer above has said.
     nodes: AtomicUsize,
-    /// A launch can look at its executable's graph, as it does under compute-sanitizer. So the graph
-    /// is destroyed only between launch calls.
+    /// A launch can look at its executable's graph, as it does under compute-sanitizer. So the
+    /// graph is destroyed only between launch calls.
     execs: Execs,
     context: Context,
 }
@@ -118,14 +118,14 @@ impl Graph {
     /// [attached](GraphEditor::attach) to the result.
     ///
     /// # Errors
-    /// [`Unsupported`](ErrorKind::Unsupported) for a borrowed one with allocations or conditional nodes,
-    /// which the driver cannot copy.
+    /// [`Unsupported`](ErrorKind::Unsupported) for a borrowed one with allocations or conditional
+    /// nodes, which the driver cannot copy.
     ///
     /// # Safety
-    /// `raw` is a graph of `context`, and the owner keeps alive all that its nodes use. They use no guarded
-    /// pinned memory and run no [`Callback`](crate::Callback). If it is borrowed, it lives as long as the
-    /// owner, and meanwhile nothing else changes, copies or instantiates it. If it is adopted, nothing else
-    /// uses it, and it has no executable.
+    /// `raw` is a graph of `context`, and the owner keeps alive all that its nodes use. They use no
+    /// guarded pinned memory and run no [`Callback`](crate::Callback). If it is borrowed, it lives
+    /// as long as the owner, and meanwhile nothing else changes, copies or instantiates it. If it
+    /// is adopted, nothing else uses it, and it has no executable.
     pub unsafe fn from_raw(
         context: &Context,
         raw: CUgraph,
@@ -157,11 +157,12 @@ impl Graph {
         context.enter(take).map_err(|error| error.reporting("take a raw graph"))
     }
 
-    /// Leaves the graph to whoever has its raw handle, such as a node that it was moved into. This handle
-    /// and its clones give errors from here on.
+    /// Leaves the graph to whoever has its raw handle, such as a node that it was moved into. This
+    /// handle and its clones give errors from here on.
     ///
     /// # Safety
-    /// That one destroys it, and before its context.
+    /// That one destroys it, and before its context. This is not called within an
+    /// [`edit`](Self::edit) of the graph, where it would have no effect.
     #[doc(hidden)]
     pub unsafe fn disown(&self) {
         if !this_thread::is_forked() {
@@ -195,8 +196,8 @@ impl Graph {
         self.0.nodes.store(count, Relaxed);
     }
 
-    /// Runs `edit` with the context current and the graph locked. Within it, a call that edits this graph
-    /// again, uses a stream or waits gives [`ErrorKind::WrongThread`].
+    /// Runs `edit` with the context current and the graph locked. Within it, a call that edits this
+    /// graph again, uses a stream or waits gives [`ErrorKind::WrongThread`].
     #[inline]
     pub fn edit<T>(&self, edit: impl FnOnce(&GraphEditor<'_>) -> Result<T>) -> Result<T> {
         self.context().enter(|_| self.edit_entered(edit))
@@ -360,9 +361,8 @@ impl<'a> GraphEditor<'a> {
 
     /// The driver's handle, valid while the graph is locked.
     ///
-    /// Whoever adds or changes a node through it attaches all that the node uses. Calls on child nodes
-    /// go through
-    /// [`Context::changing_lineage`].
+    /// Whoever adds or changes a node through it attaches all that the node uses. Calls on child
+    /// nodes go through [`Context::changing_lineage`].
     #[inline]
     pub fn as_raw(&self) -> CUgraph {
         self.raw

@@ -32,8 +32,8 @@ struct Inner {
     address: CUdeviceptr,
     len: usize,
     is_pooled: bool,
-    /// Whether work that has not declared it can reach it: it is another library's, or its address has
-    /// been given out.
+    /// Whether work that has not declared it can reach it: it is another library's, or its address
+    /// has been given out.
     is_lent: AtomicBool,
     ownership: Ownership,
     context: Context,
@@ -135,13 +135,14 @@ impl DeviceMemory {
     /// [in use](Context::memory_in_use).
     ///
     /// # Errors
-    /// If they are not memory of the context's device, or are managed, or are adopted and not the start
-    /// of an allocation.
+    /// If they are not memory of the context's device, or are managed, or are adopted and not the
+    /// start of an allocation.
     ///
     /// # Safety
-    /// The bytes are initialized, and their allocation comes before the work that this library is given
-    /// for them, on whichever stream. If they are borrowed, they live as long as the owner. If they are
-    /// adopted, they come from `cuMemAlloc` or a pool, and nothing else frees them or uses them afterwards.
+    /// The bytes are initialized, and their allocation comes before the work that this library is
+    /// given for them, on whichever stream. If they are borrowed, they live as long as the owner.
+    /// If they are adopted, they come from `cuMemAlloc` or a pool, and nothing else frees them or
+    /// uses them afterwards.
     pub unsafe fn from_raw(
         context: &Context,
         address: CUdeviceptr,
@@ -159,7 +160,8 @@ impl DeviceMemory {
         Ok(Self(Handle::new(Inner { address, len, is_pooled, is_lent, ownership, context })))
     }
 
-    /// Whether `owner` is that of memory which could be a module's variable, and so be used by name. The driver does not say.
+    /// Whether `owner` is that of memory which could be a module's variable, and so be used by
+    /// name. The driver does not say.
     #[doc(hidden)]
     pub fn may_be_variable(owner: &Owner) -> bool {
         let memory = owner.value().downcast_ref::<Boxed<Inner>>();
@@ -208,7 +210,8 @@ impl DeviceMemory {
             Contents::Bytes(bytes) if len > 0 => Some(bytes),
             _ => return Ok(()),
         };
-        // SAFETY: the memory is new and has `len` bytes, as the contents do, and each copy is waited for.
+        // SAFETY: the memory is new and has `len` bytes, as the contents do, and each copy is
+        // waited for.
         unsafe {
             if (2..=SMALL_BYTES).contains(&len) {
                 return context.store_small(address, len, bytes);
@@ -222,12 +225,17 @@ impl DeviceMemory {
         }
     }
 
-    /// Copies the bytes at `offset` into `out`, once the queued work that writes them has finished, on
-    /// whichever stream. Once the memory's [address](Self::address) has been given out, that includes all
-    /// work that has not declared what it uses, and all on the streams that another library can know.
+    /// Copies the bytes at `offset` into `out`, once the queued work that writes them has finished,
+    /// on whichever stream.
+    ///
+    /// Once the memory's [address](Self::address) has been given out, any work may write it. The
+    /// read then also waits for all work that has not declared what it uses, for the streams that
+    /// were borrowed or lent, and for the default stream and the blocking streams.
     ///
     /// # Errors
-    /// A device fault, or a failure of a host callback before that work that no wait has reported yet.
+    /// A device fault, or a failure of a host callback before that work that no wait has reported
+    /// yet. [`Capturing`](ErrorKind::Capturing) if this thread is capturing, or a capture hides
+    /// such work.
     pub fn copy_to(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         let mut copy = || {
             let mut access = HostAccess::default();
@@ -241,8 +249,8 @@ impl DeviceMemory {
         copy().map_err(|error| error.reporting("read device memory"))
     }
 
-    /// Copies what the bytes at `offset` hold now into `out`, and waits for no queued work. This is for
-    /// watching a running kernel, so a value of more than one word can be torn.
+    /// Copies what the bytes at `offset` hold now into `out`, and waits for no queued work. This is
+    /// for watching a running kernel, so a value of more than one word can be torn.
     pub fn peek(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         (this_thread::may_block().and_then(|()| within(offset, out.len(), self.len())))
             .and_then(|_| self.download(offset, out))
@@ -269,8 +277,8 @@ impl DeviceMemory {
         self.len() == 0
     }
 
-    /// Whether it comes from a stream-ordered pool, as all does that this library allocates on a device
-    /// that has them.
+    /// Whether it comes from a stream-ordered pool, as all does that this library allocates on a
+    /// device that has them.
     #[doc(hidden)]
     #[inline]
     pub fn is_pooled(&self) -> bool {

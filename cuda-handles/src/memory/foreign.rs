@@ -72,7 +72,8 @@ impl Allocation {
         if is_adopted && self.start != address {
             return invalid("only the start of an allocation can be adopted; borrow it");
         }
-        // Memory that grows in place spans several ranges. A copy of the driver's crosses none on the host.
+        // Memory that grows in place spans several ranges. A copy of the driver's crosses none on
+        // the host.
         let may_span = !is_adopted && self.is_of(DEVICE);
         let mut end = self.start + self.len as u64;
         while end.saturating_sub(address) < len as u64 {
@@ -119,7 +120,8 @@ pub(super) fn check(
     })
 }
 
-/// Refuses what is not a range of pinned memory that the context's device has at the host's address.
+/// Refuses what is not a range of pinned memory that the context's device has at the host's
+/// address.
 pub(super) fn check_pinned(
     context: &Context,
     address: CUdeviceptr,

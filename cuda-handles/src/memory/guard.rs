@@ -73,11 +73,12 @@ pub struct WriteGuard<'a, T>(Granted<'a, T>);
 ///
 /// A guard waits for queued work, never for another guard: one that conflicts is an error of kind
 /// [`ErrorKind::Guarded`]. It counts as held from when it starts to wait. If a host callback failed
-/// that was to write these bytes, or came before work that did, and no wait has reported that, the guard does.
+/// that was to write these bytes, or came before work that did, and no wait has reported that, the
+/// guard does.
 ///
-/// Once the [address](Self::address) has been given out, a guard first waits for all work that may have been
-/// given it, as a [read of device memory](crate::DeviceMemory::copy_to) does. That gives [`ErrorKind::Capturing`]
-/// while a blocking stream is being captured.
+/// Once the [address](Self::address) has been given out, a guard first waits for all work that may
+/// have been given it, as a [read of device memory](crate::DeviceMemory::copy_to) does. That gives
+/// [`ErrorKind::Capturing`] while a blocking stream is being captured.
 impl PinnedMemory {
     /// Waits for the queued work that writes these bytes.
     pub fn read<T: Pod>(&self, bytes: Range<usize>) -> Result<ReadGuard<'_, T>> {
@@ -99,8 +100,8 @@ impl PinnedMemory {
         Ok(self.grant(bytes, AccessMode::Write, Patience::Poll)?.map(WriteGuard))
     }
 
-    /// As [`read`](Self::read) or [`write`](Self::write), for bytes with gaps, to which no reference can
-    /// point. The reservation does not keep the memory alive.
+    /// As [`read`](Self::read) or [`write`](Self::write), for bytes with gaps, to which no
+    /// reference can point. The reservation does not keep the memory alive.
     #[doc(hidden)]
     pub fn reserve(&self, bytes: Footprint, mode: AccessMode) -> Result<Reservation> {
         self.try_to_reserve(bytes, mode, Patience::Wait)?.ok_or_else(ended_early)

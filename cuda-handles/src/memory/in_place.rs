@@ -1,4 +1,5 @@
-//! Pinned memory that was somewhere else first: in a `Vec`, in any other owner, or with another library.
+//! Pinned memory that was somewhere else first: in a `Vec`, in any other owner, or with another
+//! library.
 #![allow(unsafe_code)]
 
 use std::{
@@ -29,7 +30,8 @@ unsafe impl<O: Send> Send for Parked<O> {}
 
 impl<O> Drop for Parked<O> {
     fn drop(&mut self) {
-        // SAFETY: it came from a box, and the memory that borrowed from it has been released.
+        // SAFETY: `pin_owner` made the pointer from a box. A registration holds this until the
+        // memory is unpinned, so the elements that were borrowed from it are no longer in use.
         drop(unsafe { Box::from_raw(self.0) });
     }
 }
@@ -55,9 +57,10 @@ impl PinnedMemory {
         pin().map_err(|error| error.reporting(format_args!("pin a `Vec` of {len} bytes")))
     }
 
-    /// Pins the elements of `owner`, such as a mapped file, where they lie. Work and guards that would write
-    /// them are refused. The owner is dropped as [`foreign_owner`](Context::foreign_owner) says, once they
-    /// are no longer pinned or if this fails.
+    /// Pins the elements of `owner`, such as a mapped file, where they lie. Work and guards that
+    /// would write them are refused. The owner is dropped
+    /// [as that of a raw handle is](Custody#when-the-owner-is-dropped), once they are no longer
+    /// pinned or if this fails.
     pub fn pin_read_only<T: Pod>(
         context: &Context,
         owner: impl Deref<Target = [T]> + Send + 'static,
@@ -75,7 +78,8 @@ impl PinnedMemory {
         Self::pin_owner(context, owner, AccessMode::Write, |owner| ptr::from_mut::<[T]>(owner))
     }
 
-    /// `borrow` gives elements that can be used in this `mode` for as long as the owner is borrowed.
+    /// `borrow` gives elements that can be used in this `mode` for as long as the owner is
+    /// borrowed.
     fn pin_owner<O: Send + 'static, T>(
         context: &Context,
         owner: O,
@@ -98,18 +102,20 @@ impl PinnedMemory {
         pin().map_err(|error| error.reporting(format_args!("pin {len} bytes")))
     }
 
-    /// `len` bytes of another library's pinned memory. Guards follow that library's work too, as they do once
-    /// the [address](Self::address) has been given out. Borrowed bytes do not count as [in use](Context::memory_in_use).
+    /// `len` bytes of another library's pinned memory. Guards follow that library's work too, as
+    /// they do once the [address](Self::address) has been given out. Borrowed bytes do not count as
+    /// [in use](Context::memory_in_use).
     ///
     /// # Errors
-    /// If they are not pinned, or the device sees them at another address, or they are adopted and not the
-    /// start of an allocation.
+    /// If they are not pinned, or the device sees them at another address, or they are adopted and
+    /// not the start of an allocation.
     ///
     /// # Safety
-    /// The bytes are initialized and can be written. Guards know nothing of the host's other ways to them, such
-    /// as a second call of this, so none of those is used in conflict with a guard or with queued work. If they are
-    /// borrowed, they stay pinned as long as the owner lives. If they are adopted, they come from `cuMemHostAlloc`,
-    /// and nothing else frees them or uses them afterwards.
+    /// The bytes are initialized and can be written. Guards know nothing of the host's other ways
+    /// to them, such as a second call of this, so none of those is used in conflict with a guard or
+    /// with queued work. If they are borrowed, they stay pinned as long as the owner lives. If they
+    /// are adopted, they come from `cuMemHostAlloc`, and nothing else frees them or uses them
+    /// afterwards.
     pub unsafe fn from_raw(
         context: &Context,
         start: *mut c_void,

@@ -1,4 +1,5 @@
-//! Allocates many blocks of device memory, with one growth of the pool and one wait for each run of them.
+//! Allocates many blocks of device memory, with one growth of the pool and one wait for each run of
+//! them.
 #![allow(unsafe_code)]
 
 use super::device::{DeviceMemory, blame};
@@ -13,7 +14,8 @@ const MOST_RUN_BYTES: usize = 1 << 30;
 /// The pool's allocations are multiples of this.
 const POOL_GRAIN: usize = 512;
 
-/// How many of the first `lens` make a run, and what they take of the pool. That is none if the first is too large.
+/// How many of the first `lens` make a run, and what they take of the pool. That is none if the
+/// first is too large.
 fn next_run(lens: &[usize]) -> (usize, usize) {
     let mut bytes = 0;
     for (count, &len) in lens.iter().enumerate() {
@@ -27,7 +29,8 @@ fn next_run(lens: &[usize]) -> (usize, usize) {
 }
 
 impl DeviceMemory {
-    /// As [`uninit`](Self::uninit) for each of `lens`, in a fraction of the time. An error comes with the index that it is for.
+    /// As [`uninit`](Self::uninit) for each of `lens`, in a fraction of the time. An error comes
+    /// with the index that it is for.
     ///
     /// # Safety
     /// As for that.

@@ -1,8 +1,9 @@
 //! The driver's own upload of ordinary host memory.
 //!
-//! It refuses a copy that starts in a pinned range and runs past its end, and any thread can pin a part of
-//! memory that is shared. Such an upload is made again through memory of its own. A download cannot meet that,
-//! since it would have the range's last byte, which whoever pinned it has borrowed.
+//! It refuses a copy that starts in a pinned range and runs past its end, and any thread can pin a
+//! part of memory that is shared. Such an upload is made again through memory of its own. A
+//! download cannot meet that, since it would have the range's last byte, which whoever pinned it
+//! has borrowed.
 #![allow(unsafe_code)]
 
 use std::ptr;

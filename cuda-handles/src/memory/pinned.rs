@@ -30,8 +30,23 @@ use crate::{
     },
 };
 
-/// Host memory that the device can read and write. The host reaches it only through guards, which
-/// exclude the queued work that conflicts with them.
+/// Host memory that the device can read and write.
+///
+/// Queued work can use it at any moment, so the host reaches it only through guards. A guard waits
+/// for the work that conflicts with it, and more such work is refused while it exists.
+///
+/// ```
+/// use cuda_handles::{Context, ErrorKind, PinnedMemory};
+///
+/// # let context = Context::new(cuda_sim::Sim::new()?.driver(), 0)?;
+/// let memory = PinnedMemory::zeroed(&context, 16)?;
+/// let mut words = memory.write::<u32>(0..8)?;
+/// words.fill(7);
+/// assert_eq!(memory.read::<u32>(4..16).unwrap_err().kind(), ErrorKind::Guarded);
+/// drop(words);
+/// assert_eq!(*memory.read::<u32>(4..16)?, [7, 0, 0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct PinnedMemory(Handle<Inner>);
 
@@ -175,8 +190,8 @@ impl PinnedMemory {
     /// Gives back the `Vec` of [`pin`](Self::pin). This waits for the device.
     ///
     /// # Errors
-    /// If it was no such `Vec`, or a clone or queued work still holds it. The memory comes back with
-    /// the error.
+    /// If it was no such `Vec`, or a clone or queued work still holds it. The memory comes back
+    /// with the error.
     pub fn unpin<T: Pod>(self) -> Result<Vec<T>, (Self, Error)> {
         let blame = |memory, error: Error| (memory, error.reporting("unpin memory"));
         let invalid = |cause| Error::new(ErrorKind::InvalidArgument, cause);
@@ -297,8 +312,9 @@ impl PinnedMemory {
         })
     }
 
-    /// Frees the memory now if nothing else holds it, and reports the driver's error. For memory that was
-    /// pinned in place or adopted this waits for the device, and other threads' launches wait for it.
+    /// Frees the memory now if nothing else holds it, and reports the driver's error. For memory
+    /// that was pinned in place or adopted this waits for the device, and other threads' launches
+    /// wait for it.
     pub fn close(self) -> Result<Closed> {
         self.0.close()
     }

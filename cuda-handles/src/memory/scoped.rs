@@ -1,7 +1,8 @@
 //! Borrowed memory that is pinned for a while.
 //!
-//! Handles and owners of the memory can outlast the borrow, as a stream's do. So the end of the pin closes the
-//! ledger, through which all work and all guards come, and waits for what that has let in.
+//! Handles and owners of the memory can outlast the borrow, as a stream's do. So the end of the pin
+//! closes the ledger, through which all work and all guards come, and waits for what that has let
+//! in.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -25,12 +26,15 @@ pub struct ScopedPin {
 }
 
 impl ScopedPin {
-    /// Pins `len` bytes, of which work and guards can use those that they declare, in this `mode` at most.
+    /// Pins `len` bytes, of which work and guards can use those that they declare, in this `mode`
+    /// at most.
     ///
     /// # Safety
-    /// The bytes stay where they are until [`end`](Self::end) has returned, on a thread that
-    /// [may wait](crate::HostAccess::expect_allowed). Until then the caller has those that are declared borrowed in that mode,
-    /// and no guard is in use afterwards. The memory's address is not given out.
+    /// - The pin is given to [`end`](Self::end), on a thread that
+    ///   [may wait](crate::HostAccess::expect_allowed). Dropping it neither waits nor unpins.
+    /// - Until `end` has returned, the bytes stay where they are, and the caller has those that
+    ///   work and guards declare borrowed in that mode.
+    /// - No guard is in use afterwards, and the memory's address is not given out.
     pub unsafe fn new(
         context: &Context,
         start: *mut c_void,
@@ -44,7 +48,7 @@ impl ScopedPin {
                 mode,
             });
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the bytes in place until `end`, which releases this.
         let registered = Some(unsafe { Registered::new(context, start, len, mode) }?);
         let backing = Backing::Borrowed { start: Raw(start), owner: None };
         Ok(Self { memory: PinnedMemory::of(context, backing, len, mode), registered, mode })
@@ -55,17 +59,20 @@ impl ScopedPin {
         &self.memory
     }
 
-    /// Waits for the work that uses any of `pins`, and then unpins them, which waits for the device. All have
-    /// ended even if this fails.
+    /// Waits for the work that uses any of `pins`, and then unpins them, which waits for the
+    /// device. All have ended even if this fails.
     ///
     /// # Errors
-    /// A device fault, or a failure of a host callback before a write to them that no wait has reported yet.
+    /// A device fault, or a failure of a host callback before a write to them that no wait has
+    /// reported yet.
     pub fn end(pins: Vec<Self>) -> Result<()> {
-        // Its locks may be held by threads that are gone, and no work reaches its copy of the memory.
+        // Its locks may be held by threads that are gone, and no work reaches its copy of the
+        // memory.
         if this_thread::is_forked() {
             return this_thread::may_call_driver();
         }
-        // The driver stops other threads' launches while it waits to unpin, so the library's waits come first.
+        // The driver stops other threads' launches while it waits to unpin, so the library's waits
+        // come first.
         let waited = pins.iter().map(Self::close).fold(Ok(()), Result::and);
         pins.into_iter().map(Self::unpin).fold(waited, Result::and)
     }

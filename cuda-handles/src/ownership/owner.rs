@@ -24,7 +24,8 @@ thread_local! {
         const { RefCell::new(ManuallyDrop::new(VecDeque::new())) };
 }
 
-/// Drops the last reference to a value, which can hold an owner that holds another, and so on without end.
+/// Drops the last reference to a value, which can hold an owner that holds another, and so on
+/// without end.
 #[inline(never)]
 fn release(value: Value) {
     let depth = NESTING.get();
@@ -42,11 +43,29 @@ fn release(value: Value) {
     NESTING.set(depth);
 }
 
-/// Keeps a value alive for as long as queued work may use it.
+/// A type-erased `Arc` that keeps a value alive for as long as queued work may use it.
 ///
-/// The library drops the owners that it holds on its cleanup thread. A panic in the value's drop
-/// is reported by the panic hook and goes no further. A chain of owners that hold each other is dropped
-/// in a loop, so it can have any length.
+/// Buffers and modules have one each. A stream or a graph holds the owners of the work that it is
+/// given, so the program can drop its own handles at any time. Make one yourself for anything else
+/// that the work uses:
+///
+/// ```
+/// use std::sync::Arc;
+///
+/// use cuda_handles::Owner;
+///
+/// let table = Arc::new(vec![0u8; 4096]);
+/// let owner = Owner::with_bytes(table.clone(), table.len());
+/// assert_eq!(owner, Owner::from(table));
+/// ```
+///
+/// The library drops the owners that it holds on its
+/// [cleanup thread](crate::flush#what-a-drop-does), where its blocking calls give
+/// [`WrongThread`](crate::ErrorKind::WrongThread). If the value's drop calls CUDA or waits, use
+/// [`Context::foreign_owner`](crate::Context::foreign_owner) instead.
+///
+/// A panic in the value's drop is reported by the panic hook and goes no further. A chain of owners
+/// that hold each other is dropped in a loop, so it can have any length.
 #[derive(Clone)]
 pub struct Owner {
     value: ManuallyDrop<Value>,

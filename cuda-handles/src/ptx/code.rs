@@ -1,4 +1,5 @@
-//! What the instructions of a function do that decides whether a kernel may start early, or let others.
+//! What the instructions of a function do that decides whether a kernel may start early, or let
+//! others.
 
 use super::{statement::Instruction, tokens::is_name};
 
@@ -40,11 +41,13 @@ impl Traits {
 
 #[derive(Default)]
 pub(super) struct Code<'a> {
-    /// Once the whole module has been read, a kernel also has those of the functions that it can reach.
+    /// Once the whole module has been read, a kernel also has those of the functions that it can
+    /// reach.
     pub(super) traits: Traits,
     /// The tokens that make its own loads noncoherent.
     pub(super) noncoherent: Vec<&'a str>,
-    /// Whether every thread waits before it touches memory. It is `None` until an instruction settles that.
+    /// Whether every thread waits before it touches memory. It is `None` until an instruction
+    /// settles that.
     pub(super) waits_first: Option<bool>,
     /// The function or the register of each call.
     pub(super) callees: Vec<&'a str>,

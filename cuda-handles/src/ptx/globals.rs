@@ -1,4 +1,5 @@
-//! Whether a module has variables that its kernels may write, and so can pass to each other without an argument.
+//! Whether a module has variables that its kernels may write, and so can pass to each other without
+//! an argument.
 
 use std::collections::HashSet;
 

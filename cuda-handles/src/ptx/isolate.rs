@@ -11,8 +11,9 @@ use super::{
 #[doc(hidden)]
 #[derive(Debug)]
 pub struct Isolated {
-    /// A module of just that kernel, which [warms](super::WARMED_INPUTS) the cache. There is none if the kernel may use
-    /// variables of its module: a copy would have others, which lack what the host has written.
+    /// A module of just that kernel, which [warms](super::WARMED_INPUTS) the cache. There is none
+    /// if the kernel may use variables of its module: a copy would have others, which lack what the
+    /// host has written.
     pub copy: Option<String>,
     /// The positions of the parameters that it never writes through.
     pub unwritten: Vec<usize>,

@@ -1,8 +1,9 @@
-//! Reads PTX, and gives its kernels the wait that lets them start early, and twins. Nothing here calls the driver.
+//! Reads PTX, and gives its kernels the wait that lets them start early, and twins. Nothing here
+//! calls the driver.
 //!
-//! The reader knows every directive, but only those instructions that matter to it, so a later PTX version reads
-//! too. It takes time in proportion to the text, and does not recurse. Whatever it cannot read in full is
-//! loaded as it is, and then nothing is known of it.
+//! The reader knows every directive, but only those instructions that matter to it, so a later PTX
+//! version reads too. It takes time in proportion to the text, and does not recurse. Whatever it
+//! cannot read in full is loaded as it is, and then nothing is known of it.
 
 mod calls;
 mod code;
@@ -39,7 +40,8 @@ pub(crate) fn trimmed(ptx: &str) -> &str {
     ptx.trim_start_matches('\u{feff}').trim_end_matches('\0')
 }
 
-/// What a module of this text is loaded from on a GPU that can overlap kernels, or why that is the text itself.
+/// What a module of this text is loaded from on a GPU that can overlap kernels, or why that is the
+/// text itself.
 #[doc(hidden)]
 pub fn with_waits(ptx: &str) -> Result<String, GridWait> {
     let outline = Outline::of(ptx).ok_or(GridWait::Unreadable)?;

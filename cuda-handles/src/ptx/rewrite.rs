@@ -1,7 +1,7 @@
 //! Puts a wait at the start of each kernel.
 //!
-//! The wait does nothing, and takes no time, where no programmatic edge leads in. Every line stays where it was, for the
-//! compiler's messages and for profilers.
+//! The wait does nothing, and takes no time, where no programmatic edge leads in. Every line stays
+//! where it was, for the compiler's messages and for profilers.
 
 use std::iter;
 
@@ -89,7 +89,8 @@ impl<'a> Entry<'a> {
         coherent(&self.code).filter(|_| self.gets_wait())
     }
 
-    /// Of the kernel as it is loaded. `left_alone` says why that is not [with the waits](Outline::with_waits), if it is not.
+    /// Of the kernel as it is loaded. `left_alone` says why that is not
+    /// [with the waits](Outline::with_waits), if it is not.
     pub(crate) fn wait(&self, left_alone: Option<GridWait>) -> GridWait {
         let traits = self.code.traits;
         let can_read_early = traits.has(Trait::Cached) || traits.has(Trait::Noncoherent);

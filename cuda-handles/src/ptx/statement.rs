@@ -65,7 +65,8 @@ pub(super) fn skip_file(tokens: &mut Tokens<'_>) -> Option<()> {
     Some(())
 }
 
-/// Takes a body whose opening brace has been taken, and gives `visit` its statements at every depth.
+/// Takes a body whose opening brace has been taken, and gives `visit` its statements at every
+/// depth.
 pub(super) fn read_body<'a>(
     tokens: &mut Tokens<'a>,
     mut visit: impl FnMut(Statement<'a, '_>),

@@ -1,11 +1,13 @@
 //! Which of the pointers among a kernel's arguments it certainly writes through.
 //!
-//! `writes.rs` errs towards "written", and this errs the other way. A pointer counts only if the kernel has a store whose
-//! address is that pointer plus an offset, whichever instructions gave its registers their values. So one that is only
-//! subtracted, selected among others, kept in memory or passed to a function does not. Nor does one that is tested for
-//! equality with another, since a compiler may then use either for both. Whether a launch reaches the store is not asked.
+//! `writes.rs` errs towards "written", and this errs the other way. A pointer counts only if the
+//! kernel has a store whose address is that pointer plus an offset, whichever instructions gave its
+//! registers their values. So one that is only subtracted, selected among others, kept in memory or
+//! passed to a function does not. Nor does one that is tested for equality with another, since a
+//! compiler may then use either for both. Whether a launch reaches the store is not asked.
 //!
-//! A register's value changes at most twice, and each instruction has at most two that matter, so the time is linear.
+//! A register's value changes at most twice, and each instruction has at most two that matter, so
+//! the time is linear.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -235,7 +237,8 @@ impl<'a> Kernel<'a> {
         }
     }
 
-    /// The value of each register. A name that nothing sets is that of a variable or of a special register.
+    /// The value of each register. A name that nothing sets is that of a variable or of a special
+    /// register.
     fn values(&self) -> Vec<Value> {
         let mut values = vec![Value::Unknown; self.registers.len()];
         let mut readers = vec![Vec::new(); values.len()];

@@ -1,4 +1,5 @@
-//! Splits PTX into words, strings and single marks. A dot starts a word, so `ld.global.nc` is three.
+//! Splits PTX into words, strings and single marks. A dot starts a word, so `ld.global.nc` is
+//! three.
 
 /// Each token is a slice of the text, which also tells where it lies.
 #[derive(Clone)]

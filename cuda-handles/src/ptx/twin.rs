@@ -1,13 +1,18 @@
-//! Gives each kernel a twin for replays to run: a copy with two more parameters, which does more around its wait. That
-//! would slow the kernel itself by 70 ns wherever no programmatic edge makes up for it.
+//! Gives each kernel a twin for replays to run: a copy with two more parameters, which does more
+//! around its wait. That would slow the kernel itself by 70 ns wherever no programmatic edge makes
+//! up for it.
 //!
-//! - Before the wait it loads its first and its last parameter, so that the cache has them afterwards.
-//! - Behind the wait it lets the next kernel start, if `$releases` is 1. So a kernel that has released has seen all
-//!   before it end. One that may poll never does: the next could fill the device, and keep out the one that it polls for.
-//! - Then it returns if `$gate` points to a word that is zero. All threads read the same word, which nothing writes meanwhile.
+//! - Before the wait it loads its first and its last parameter, so that the cache has them
+//!   afterwards.
+//! - Behind the wait it lets the next kernel start, if `$releases` is 1. So a kernel that has
+//!   released has seen all before it end. One that may poll never does: the next could fill the
+//!   device, and keep out the one that it polls for.
+//! - Then it returns if `$gate` points to a word that is zero. All threads read the same word,
+//!   which nothing writes meanwhile.
 //!
-//! The twins stand at the end of their module, so they share its variables and move none of its lines. A second
-//! module could not be loaded when a twin is first needed, because loading waits for the device's running work.
+//! The twins stand at the end of their module, so they share its variables and move none of its
+//! lines. A second module could not be loaded when a twin is first needed, because loading waits
+//! for the device's running work.
 
 use super::{
     code::Trait,
@@ -24,7 +29,8 @@ const START: &str = ".reg .b64 $gate_; .reg .b32 $releases_, $word_; .reg .pred 
     ld.param.u64 $gate_, [$gate]; ld.param.u32 $releases_, [$releases]; setp.ne.u64 $gated_, $gate_, 0;";
 const NAMES: [&str; 5] = [TWIN, "$gate", "$releases", "$word_", "$if_"];
 
-/// The compiler keeps a load before the wait only if an instruction there needs it. This `pmevent` never runs.
+/// The compiler keeps a load before the wait only if an instruction there needs it. This `pmevent`
+/// never runs.
 fn preload(first: &str) -> String {
     format!(
         "ld.param.u8 $word_, [{first}]; and.b32 $word_, $word_, $releases_; \
@@ -37,8 +43,8 @@ const GATE: &str = "mov.u32 $word_, 1; @$gated_ ld.global.u32 $word_, [$gate_]; 
     setp.eq.u32 $if_, $word_, 0; @$if_ ret.uni;";
 
 impl Outline<'_> {
-    /// What follows the text [with the waits](Self::with_waits), if any kernel can have a twin. A debugger's tables
-    /// name the labels of each kernel, so a module that has those gets none.
+    /// What follows the text [with the waits](Self::with_waits), if any kernel can have a twin. A
+    /// debugger's tables name the labels of each kernel, so a module that has those gets none.
     pub(crate) fn twins(&self) -> Option<String> {
         if self.is_for_debugger || NAMES.iter().any(|name| self.text.contains(name)) {
             return None;

@@ -2,15 +2,18 @@
 
 use std::fmt;
 
-/// Whether a loaded kernel waits on the device for the kernels before it, or else why it is not known to.
+/// Whether a loaded kernel waits on the device for the kernels before it, or else why it is not
+/// known to.
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum GridWait {
-    /// Each thread does, before it touches memory. So a programmatic edge orders it as an ordinary one would.
+    /// Each thread does, before it touches memory. So a programmatic edge orders it as an ordinary
+    /// one would.
     First,
     /// It has a wait where its author saw fit.
     Own,
-    /// Another library has put it behind a programmatic edge, which says nothing of any further one.
+    /// Another library has put it behind a programmatic edge, which says nothing of any further
+    /// one.
     Inherited,
     #[default]
     MachineCode,

@@ -1,12 +1,14 @@
-//! Gives a copy of another library's kernel a first step, in which it loads its small inputs into the L1 cache.
+//! Gives a copy of another library's kernel a first step, in which it loads its small inputs into
+//! the L1 cache.
 //!
-//! A kernel that takes a row with one warp misses the cache in each pass of its loop, one after the other. This has all
-//! those misses at once. The loads are ordinary ones, behind the kernel's wait, and nothing uses their values.
+//! A kernel that takes a row with one warp misses the cache in each pass of its loop, one after the
+//! other. This has all those misses at once. The loads are ordinary ones, behind the kernel's wait,
+//! and nothing uses their values.
 
 use super::{outline::Entry, rewrite::edited};
 
-/// How many inputs it loads. Each is two further parameters of 8 bytes: its address and its size. A first size of zero
-/// skips the step.
+/// How many inputs it loads. Each is two further parameters of 8 bytes: its address and its size. A
+/// first size of zero skips the step.
 #[doc(hidden)]
 pub const WARMED_INPUTS: usize = 2;
 
@@ -18,7 +20,8 @@ const LOADS: usize = 8;
 /// What the cache fetches for one load.
 const SECTOR_BYTES: usize = 32;
 
-/// The text of a module with its one kernel changed, unless that has no parameters or has such names.
+/// The text of a module with its one kernel changed, unless that has no parameters or has such
+/// names.
 pub(super) fn with_warming(text: &str, entry: &Entry<'_>) -> Option<String> {
     let list_end =
         entry.list_end.filter(|_| !entry.params.is_empty() && !text.contains("$warm"))?;
@@ -45,7 +48,8 @@ pub(super) fn with_warming(text: &str, entry: &Entry<'_>) -> Option<String> {
             or.b32 $warm_all, $warm_all, $warm_a; add.u64 $warm_at, $warm_at, $warm_stride;"
             .repeat(LOADS);
     }
-    // The compiler keeps a load only if an instruction needs it. This `pmevent` never runs, since a size has 32 bits.
+    // The compiler keeps a load only if an instruction needs it. This `pmevent` never runs, since a
+    // size has 32 bits.
     step += " ld.param.u32 $warm_a, [$warm0_bytes+4]; setp.gt.u32 $warm_if, $warm_a, $warm_all; @$warm_if pmevent 0; $warm_done: }";
     Some(edited(text, vec![(list_end, &*params), (entry.brace, &*step)]))
 }

@@ -1,9 +1,10 @@
 //! Which of a kernel's parameters it never writes through.
 //!
-//! A register may hold a parameter's pointer if any instruction computes it from one that may. A parameter counts
-//! as written if such a register is anywhere in a store, a call or another instruction with an address that is not
-//! known only to read. That covers a pointer that is stored, and used once it has been loaded again.
-//! It also counts as written if its own address is taken.
+//! A register may hold a parameter's pointer if any instruction computes it from one that may. A
+//! parameter counts as written if such a register is anywhere in a store, a call or another
+//! instruction with an address that is not known only to read. That covers a pointer that is
+//! stored, and used once it has been loaded again. It also counts as written if its own address is
+//! taken.
 
 use std::collections::HashMap;
 
@@ -16,7 +17,8 @@ use super::{
 /// Registers and parameters by name. Those of different scopes that share a name count as one.
 #[derive(Default)]
 struct Flow<'a> {
-    /// What each is computed from. A result of several registers is computed from a place of its own.
+    /// What each is computed from. A result of several registers is computed from a place of its
+    /// own.
     sources: Vec<Vec<usize>>,
     places: HashMap<&'a str, usize>,
     /// The first places are those of the parameters.
@@ -68,7 +70,8 @@ impl<'a> Flow<'a> {
     }
 }
 
-/// Their positions, given the text of one kernel. A parameter that holds no pointer can be among them or not.
+/// Their positions, given the text of one kernel. A parameter that holds no pointer can be among
+/// them or not.
 pub(crate) fn unwritten_params(text: &str) -> Option<Vec<usize>> {
     let (entry, mut flow) = (Outline::of(text)?.entries.pop()?, Flow::default());
     let params = flow.places(&entry.params);

@@ -46,8 +46,8 @@ pub struct CaptureId(u64);
 /// A capture under way, from [`Stream::begin_capture`]. Dropping it ends the capture and discards
 /// the graph.
 ///
-/// While it exists, the first error that this library gives this thread fails the capture. The library
-/// refuses to read memory on this thread, and to wait there unless the mode is relaxed.
+/// While it exists, the first error that this library gives this thread fails the capture. The
+/// library refuses to read memory on this thread, and to wait there unless the mode is relaxed.
 #[derive(Debug)]
 pub struct ActiveCapture {
     stream: Stream,
@@ -81,7 +81,8 @@ impl Queue {
         Ok(unsafe { is_capturing(driver, self.raw.0) }?)
     }
 
-    /// The capture that the stream is part of, unless that has been invalidated. The context must be current.
+    /// The capture that the stream is part of, unless that has been invalidated. The context must
+    /// be current.
     pub(super) fn capture_id(&self, driver: &Driver) -> Option<CaptureId> {
         self.kind.expect_reachable().ok()?;
         let (mut status, mut id) = (Status::CU_STREAM_CAPTURE_STATUS_NONE, 0);
@@ -185,20 +186,21 @@ impl Stream {
     /// Makes later work on this stream, and on streams that wait for its events, go into a new
     /// graph instead of running.
     ///
-    /// [`submit`](Self::submit) refuses work with [`HostEffects`](crate::HostEffects) meanwhile, since the
-    /// graph's launches would not know of them. Add such a node to the graph afterwards, and name them in
-    /// each [launch](crate::Executable::launch).
+    /// [`submit`](Self::submit) refuses work with [`HostEffects`](crate::HostEffects) meanwhile,
+    /// since the graph's launches would not know of them. Add such a node to the graph afterwards,
+    /// and name them in each [launch](crate::Executable::launch).
     pub fn begin_capture(&self, mode: CaptureMode) -> Result<ActiveCapture> {
         // SAFETY: there is no graph.
         unsafe { self.begin_capture_in(mode, None) }
     }
 
-    /// As [`begin_capture`](Self::begin_capture). With a `place`, the work goes into that graph, behind that node, and
-    /// the capture's own graph has no handle. If the capture is invalidated or a fork is not joined, the driver
-    /// destroys that graph, which then has none either.
+    /// As [`begin_capture`](Self::begin_capture). With a `place`, the work goes into that graph,
+    /// behind that node, and the capture's own graph has no handle. If the capture is invalidated
+    /// or a fork is not joined, the driver destroys that graph, which then has none either.
     ///
     /// # Safety
-    /// The node is of the graph, which is of this context. Nothing else uses the graph until the capture has ended.
+    /// The node is of the graph, which is of this context. Nothing else uses the graph until the
+    /// capture has ended.
     #[doc(hidden)]
     pub unsafe fn begin_capture_in(
         &self,
@@ -271,8 +273,8 @@ impl Stream {
     }
 
     /// Runs `visit` with the context current and the graph of the stream's capture locked, or gives
-    /// `None` if the stream is not capturing. Within `visit`, a call that uses a stream or waits gives
-    /// [`ErrorKind::WrongThread`].
+    /// `None` if the stream is not capturing. Within `visit`, a call that uses a stream or waits
+    /// gives [`ErrorKind::WrongThread`].
     ///
     /// # Errors
     /// Those of `visit`, and [`ErrorKind::CaptureFailed`] if the capture has been invalidated.
@@ -334,8 +336,9 @@ impl ActiveCapture {
     /// Takes every stream out of the capture, whatever the outcome.
     ///
     /// # Errors
-    /// The first error that this library gave this thread meanwhile, or else [`ErrorKind::CaptureFailed`] if the driver
-    /// invalidated the capture or found a stream that was not joined.
+    /// The first error that this library gave this thread meanwhile, or else
+    /// [`ErrorKind::CaptureFailed`] if the driver invalidated the capture or found a stream that
+    /// was not joined.
     pub fn end(mut self) -> Result<Graph> {
         let first = self.first_error();
         let ended = self.leave();
@@ -349,7 +352,8 @@ impl ActiveCapture {
         }
         this_thread::may_call_driver()?;
         let (context, ended) = (self.stream.context(), self.end_in_driver());
-        // A stream that stayed in the capture would hold its owners, and those of other libraries, for good.
+        // A stream that stayed in the capture would hold its owners, and those of other libraries,
+        // for good.
         if ended.is_err() && !matches!(self.stream.is_capturing(), Ok(false)) {
             let _ = self.end_in_driver();
         }

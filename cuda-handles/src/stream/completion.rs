@@ -21,14 +21,54 @@ use crate::{
     ownership::handle::Handle,
 };
 
-/// The end of the work that a stream had when [`completion`](crate::Stream::completion) was called,
-/// and a value that is ready then.
+/// The end of some queued work, and a value that is ready then.
 ///
-/// It owns none of that work, so dropping or forgetting it changes nothing.
+/// [`Stream::completion`](crate::Stream::completion) gives one for all the work that the stream has
+/// so far. In `cuda-graph`, so do `Replay::launch_with_outputs` and a copy that is handed a `Vec`.
+/// A completion owns none of the work, so dropping, forgetting or cancelling it releases nothing
+/// early.
 ///
-/// It is also a [`Future`] for any runtime, with the outcome of [`wait`](Self::wait). One thread of the
-/// library wakes all that are pending, and sleeps between its questions to the driver. Cancelling is
-/// safe: one that was awaited by reference in a `select!` or a timeout can be awaited or waited for again.
+/// | Call | What it does | While it waits |
+/// |---|---|---|
+/// | [`wait`](Self::wait) | blocks, and gives the value | the driver spins, unless the context's flags say otherwise |
+/// | [`is_done`](Self::is_done) | asks once | |
+/// | [`wait_timeout`](Self::wait_timeout) | blocks up to that long, and says whether the work has ended | the thread sleeps |
+/// | `.await` | gives the value, on any runtime | one `cuda-wake` thread sleeps for all futures |
+///
+/// Each gives an error if a device fault ends the work, and reports a
+/// [host callback's failure](Error#failures-of-queued-work).
+///
+/// ```
+/// use std::time::Duration;
+///
+/// use cuda_handles::{Context, Stream};
+///
+/// # let context = Context::new(cuda_sim::Sim::new()?.driver(), 0)?;
+/// let stream = Stream::new(&context)?;
+/// let completion = stream.completion()?;
+/// while !completion.wait_timeout(Duration::from_secs(1))? {
+///     println!("still running");
+/// }
+/// completion.wait()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// # As a future
+///
+/// Cancelling is safe. Await it by reference in a `select!` or a timeout, as in
+/// `timeout(limit, &mut completion).await`. If the time runs out, nothing is lost, and it can be
+/// awaited or waited for again.
+///
+/// The `cuda-wake` thread starts with the first future that is pending, and asks only about the
+/// earliest future of each stream. Wakers run on that thread, where this library's blocking calls
+/// give [`WrongThread`](ErrorKind::WrongThread).
+///
+/// # Latency
+///
+/// `wait_timeout` and `.await` ask the driver, and then sleep for a 32nd of the time that they have
+/// waited, from 10 µs to 1 ms. So they take next to no processor time, and return somewhat later
+/// than `wait`. The driver's own ways to sleep serve less well: a host function never runs after a
+/// fault, and a blocking event wakes later still.
 #[must_use = "the work goes on regardless, but what this would give is lost"]
 pub struct Completion<T = ()> {
     /// `None` if there was nothing to wait for.
@@ -66,8 +106,8 @@ impl Completion {
         Completion::of(self.end, Value::Ready(value))
     }
 
-    /// Makes [`wait`](Self::wait) call `make` once the work has ended, and return its result. If the wait
-    /// fails, [`Error::take_vec`] does that.
+    /// Makes [`wait`](Self::wait) call `make` once the work has ended, and return its result. If
+    /// the wait fails, [`Error::take_vec`] does that.
     #[doc(hidden)]
     pub fn giving_back<T: Send + 'static>(
         self,
@@ -82,18 +122,23 @@ impl<T> Completion<T> {
         Self { end, value: Some(value), sleeper: None }
     }
 
-    /// Blocks until the work has finished.
+    /// Blocks until the work has finished, and gives the value.
     ///
     /// # Errors
-    /// A device fault, or a failure of a host callback in that work that no wait has reported yet. A `Vec`
-    /// that was handed over then comes back with the error: see [`Error::take_vec`].
+    /// A device fault, or a failure of a host callback in that work that no wait has reported yet.
+    /// [`Capturing`](ErrorKind::Capturing) or [`WrongThread`](ErrorKind::WrongThread) on a thread
+    /// that must not wait. A `Vec` that was handed over comes back with the error: see
+    /// [`Error::take_vec`].
     pub fn wait(mut self) -> Result<T> {
         self.reach(Patience::Wait).map_err(|error| self.give_back(error))?;
         self.take()
     }
 
-    /// Sleeps until the work has finished or `timeout` has passed, and returns whether it has finished.
-    /// [`wait`](Self::wait) then gives the value at once. Errors are those of that.
+    /// Sleeps until the work has finished or `timeout` has passed, and returns whether it has
+    /// finished. If it has, [`wait`](Self::wait) gives the value at once.
+    ///
+    /// # Errors
+    /// As for `wait`, but the completion keeps its value.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<bool> {
         if self.end.is_some() {
             this_thread::may_await_work().map_err(blame)?;
@@ -136,7 +181,8 @@ impl<T> Completion<T> {
         }))
     }
 
-    /// Waits for the work to finish or fault, and reports nothing. Returns whether this thread could.
+    /// Waits for the work to finish or fault, and reports nothing. Returns whether this thread
+    /// could.
     fn await_end(&self) -> bool {
         self.end.as_ref().is_none_or(|(queue, end)| {
             let wait =
@@ -158,11 +204,12 @@ impl<T> Completion<T> {
 }
 
 impl Error {
-    /// Takes the `Vec` that a copy was handed, out of the error of its [`Completion`]. If it was the
-    /// destination, its elements can be anything.
+    /// Takes back the `Vec` that a copy was handed, if this is the error of that copy's
+    /// [`Completion`]. If the `Vec` was the destination, its elements can be anything.
     ///
-    /// If the error is a refusal to wait, as in a capture, this waits for the copy. On a thread that still
-    /// cannot wait it gives `None`, and the error keeps the `Vec`.
+    /// If the error is a refusal to wait, as in a capture, this first waits for the copy. On a
+    /// thread that still cannot wait it gives `None`, and the error keeps the `Vec`. It also gives
+    /// `None` if there is no `Vec<T>`, or a clone of the error has given it already.
     pub fn take_vec<T: 'static>(&self) -> Option<Vec<T>> {
         let has_ended = |parcel: &mut Box<dyn Any + Send>| {
             parcel.downcast_ref().is_some_and(Completion::<Vec<T>>::await_end)
@@ -182,7 +229,7 @@ impl<T> Future for Completion<T> {
                 let sleeper = this.sleeper.get_or_insert_with(|| Sleeper::new(queue, *end));
                 match sleeper.register(task.waker().clone()) {
                     Ok(()) => return Poll::Pending,
-                    Err(error) => Err(blame(error)),
+                    Err(error) => Err(this.give_back(blame(error))),
                 }
             }
             (Ok(_), _) => this.take(),

@@ -25,7 +25,8 @@ impl Drain {
         Self { ours, shared: Vec::new(), since: Instant::now() }
     }
 
-    /// Adds other libraries' work, on the default stream and on each shared one that any thread can reach.
+    /// Adds other libraries' work, on the default stream and on each shared one that any thread can
+    /// reach.
     pub(crate) fn with_shared(mut self, context: &Context) -> Self {
         let shared = context.streams().shared.list();
         let reachable = shared.iter().filter(|queue| !queue.kind.is_implicit());

@@ -1,8 +1,8 @@
 //! How a callback's failure reaches those who use the results of the work behind it.
 //!
 //! A stream has the failures of its own callbacks and of those that it has followed through events.
-//! While work is in a stream's log, a read finds them there. When it leaves the log, the bytes that it
-//! wrote behind an unreported failure are listed here.
+//! While work is in a stream's log, a read finds them there. When it leaves the log, the bytes that
+//! it wrote behind an unreported failure are listed here.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -75,7 +75,8 @@ impl Failures {
     }
 }
 
-/// Passes failures on through an event that the stream's latest submission uses, as a node or by itself.
+/// Passes failures on through an event that the stream's latest submission uses, as a node or by
+/// itself.
 pub(super) fn pass_on(queue: &Queue, open: &mut Open, event: EventUse, is_node: bool) {
     let (failures, in_flight) = (&queue.context.streams().failures, &queue.in_flight);
     match event {
@@ -90,8 +91,8 @@ pub(super) fn pass_on(queue: &Queue, open: &mut Open, event: EventUse, is_node: 
 }
 
 impl Streams {
-    /// For memory that has just been allocated. A read of it must not take the failure of whoever had those
-    /// bytes before, whose own wait would then succeed.
+    /// For memory that has just been allocated. A read of it must not take the failure of whoever
+    /// had those bytes before, whose own wait would then succeed.
     pub(crate) fn forget_writes(&self, address: u64, len: usize) {
         if !self.failures.are_possible() {
             return;

@@ -32,7 +32,8 @@ use crate::{
     },
 };
 
-/// How long a read waits for the end of another library's capture, which its own thread may be making.
+/// How long a read waits for the end of another library's capture, which its own thread may be
+/// making.
 const CAPTURE_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Device memory that the host is about to read or write, as through a copy that it waits for.
@@ -43,8 +44,8 @@ pub struct HostAccess {
     is_lent: bool,
 }
 
-/// Held by an executable that has launched user objects on the default stream, by those that are rebuilt from it,
-/// and by that handle of the stream. While any lives, more such launches may come.
+/// Held by an executable that has launched user objects on the default stream, by those that are
+/// rebuilt from it, and by that handle of the stream. While any lives, more such launches may come.
 #[derive(Clone)]
 pub(crate) struct DefaultLauncher {
     _counted: Arc<()>,
@@ -64,8 +65,8 @@ fn reach_blocking_streams(context: &Context, driver: &Driver, patience: Patience
         }
         asked => asked?,
     };
-    // `cuStreamSynchronize` can fail a launch on its stream. A program that launches there makes the
-    // blocking streams wait for each other anyway.
+    // `cuStreamSynchronize` can fail a launch on its stream. A program that launches there makes
+    // the blocking streams wait for each other anyway.
     if patience == Patience::Wait && Arc::strong_count(&context.streams().default_launchers) > 1 {
         // SAFETY: as above, and the context is current.
         return unsafe { Fence::record(driver, context, ptr::null_mut()) }?.reach(patience);
@@ -88,7 +89,8 @@ fn reach_blocking_streams(context: &Context, driver: &Driver, patience: Patience
 }
 
 impl Stream {
-    /// Comes before a launch with user objects. `of_executable` lives as long as its executable is in use.
+    /// Comes before a launch with user objects. `of_executable` lives as long as its executable is
+    /// in use.
     #[inline]
     pub(crate) fn announce_launch(&self, of_executable: &OnceLock<DefaultLauncher>) -> Result<()> {
         #[cold]
@@ -103,7 +105,8 @@ impl Stream {
         if self.0.kind == Kind::Default { announce(self, of_executable) } else { Ok(()) }
     }
 
-    /// Stands for whatever others have queued, with a fence behind it. Returns false if a poll meets a pause.
+    /// Stands for whatever others have queued, with a fence behind it. Returns false if a poll
+    /// meets a pause.
     pub(super) fn mark_unknown_work(&self, patience: Patience) -> Result<bool> {
         let nothing = Submission::of_nothing(InCapture::Refuse("its work does not run now"));
         let mark = Submission { reach: Reach::UNKNOWN, patience, ..nothing };
@@ -112,7 +115,8 @@ impl Stream {
         unsafe { self.submit_then(mark, [], |_, _| Ok(()), fence) }
     }
 
-    /// A position behind all that other libraries have queued. Gives `None` if a poll would have to wait for that.
+    /// A position behind all that other libraries have queued. Gives `None` if a poll would have to
+    /// wait for that.
     fn end_of_shared_work(&self, patience: Patience) -> Result<Option<Position>> {
         let mark = || match self.mark_unknown_work(patience) {
             Err(error) if error.kind() == ErrorKind::Capturing => {
@@ -145,8 +149,8 @@ impl HostAccess {
         self.is_lent |= is_lent;
     }
 
-    /// The ends of the work that comes first, for the host or else a `follower` on which it is not. Gives `None`
-    /// if a poll meets a pause, or another library's capture.
+    /// The ends of the work that comes first, for the host or else a `follower` on which it is not.
+    /// Gives `None` if a poll meets a pause, or another library's capture.
     fn predecessors(
         context: &Context,
         demand: &Demand,
@@ -179,12 +183,14 @@ impl HostAccess {
         Ok(Some(positions))
     }
 
-    /// Waits for the queued work that conflicts. If another library knows the memory, that includes all the
-    /// work on the streams that are shared with one, and on those that take turns with the default stream.
+    /// Waits for the queued work that conflicts. If another library knows the memory, that includes
+    /// all the work on the streams that are shared with one, and on those that take turns with the
+    /// default stream.
     ///
     /// # Errors
     /// A device fault, a failure of a host callback that came before a write to what is read, and
-    /// [`Capturing`](ErrorKind::Capturing) on a thread that is capturing, or if a capture hides such work.
+    /// [`Capturing`](ErrorKind::Capturing) on a thread that is capturing, or if a capture hides
+    /// such work.
     pub fn wait(&self, context: &Context) -> Result<()> {
         this_thread::may_await_results()?;
         let demand = Demand::new(&self.spans, self.is_lent);
@@ -225,8 +231,8 @@ impl HostAccess {
         }
     }
 
-    /// Makes later work on `stream` follow the conflicting work on the other streams that the library
-    /// knows, and on the default stream if the memory is lent. The host waits for no work,
+    /// Makes later work on `stream` follow the conflicting work on the other streams that the
+    /// library knows, and on the default stream if the memory is lent. The host waits for no work,
     /// only for the end of another library's capture of a shared stream.
     pub fn precede(&self, stream: &Stream) -> Result<()> {
         if self.spans.is_empty() {

@@ -85,7 +85,8 @@ pub(super) struct Open {
     pub(super) room: Room,
     /// Whether the cleanup thread holds the stream and polls it.
     pub(super) watched: bool,
-    /// The last capture that it entered through this library, and the mark behind other libraries' earlier work.
+    /// The last capture that it entered through this library, and the mark behind other libraries'
+    /// earlier work.
     pub(super) before_capture: Option<(CaptureId, Seq)>,
     pub(super) default_launcher: Option<DefaultLauncher>,
 }

@@ -1,8 +1,8 @@
 //! The kinds of stream that a raw handle can stand for.
 //!
 //! The default stream and the per-thread stream have no handle of their own. An event on the first
-//! would spoil the capture of any blocking stream, and no other thread can reach the second. So each
-//! submission to them gets its fence at once, and the cleanup thread only asks about those.
+//! would spoil the capture of any blocking stream, and no other thread can reach the second. So
+//! each submission to them gets its fence at once, and the cleanup thread only asks about those.
 
 use std::thread::{self, ThreadId};
 

@@ -69,15 +69,17 @@ impl Stream {
         Self::create(context, CUstream_flags::CU_STREAM_NON_BLOCKING, 0)
     }
 
-    /// A [non-blocking](Self::non_blocking) stream whose kernels start before those of a lower priority.
-    /// That is given in levels above the default, and one that the device lacks counts as its highest.
+    /// A [non-blocking](Self::non_blocking) stream whose kernels start before those of a lower
+    /// priority. That is given in levels above the default, and one that the device lacks counts as
+    /// its highest.
     pub fn with_priority(context: &Context, levels: u8) -> Result<Self> {
         Self::create(context, CUstream_flags::CU_STREAM_NON_BLOCKING, -i32::from(levels))
     }
 
     fn create(context: &Context, flags: CUstream_flags, mut priority: i32) -> Result<Self> {
         let mut raw = ptr::null_mut();
-        // SAFETY: both places are valid, and the rollback destroys a stream that nobody else has seen.
+        // SAFETY: both places are valid, and the rollback destroys a stream that nobody else has
+        // seen.
         let create = |driver: &Driver| unsafe {
             driver.cuStreamCreateWithPriority(&mut raw, flags.0, priority)?;
             if priority != 0 {
@@ -130,7 +132,8 @@ impl Stream {
     #[doc(hidden)]
     pub unsafe fn record_raw(&self, event: CUevent) -> Result<()> {
         let note = |open: &mut Open| {
-            // Once the event is done, a read of what came before it must not wait for what comes after.
+            // Once the event is done, a read of what came before it must not wait for what comes
+            // after.
             if self.0.in_flight.unfenced(open) > 1 {
                 let _ = self.0.fence(self.context().driver(), open);
             }
@@ -143,8 +146,8 @@ impl Stream {
         }
     }
 
-    /// Makes later work on this stream wait for what `event` stands for now. The host does not wait.
-    /// If a capture has recorded the event, this stream joins that.
+    /// Makes later work on this stream wait for what `event` stands for now. The host does not
+    /// wait. If a capture has recorded the event, this stream joins that.
     pub fn wait_for(&self, event: &Event) -> Result<()> {
         (self.context().expect_same(event.context().id(), "the event"))
             // SAFETY: the handle keeps the event alive.
@@ -185,8 +188,8 @@ impl Stream {
             .map(drop)
     }
 
-    /// Makes later work on this stream wait for `fence`, and share the failures of `runs`. A capturing stream
-    /// refuses.
+    /// Makes later work on this stream wait for `fence`, and share the failures of `runs`. A
+    /// capturing stream refuses.
     fn follow_runs(&self, runs: Vec<Arc<QueuedRun>>, fence: Option<Arc<Fence>>) -> Result<()> {
         let wait = |driver: &Driver, raw| match &fence {
             // SAFETY: the event is alive during the call.

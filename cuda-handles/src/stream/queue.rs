@@ -28,8 +28,8 @@ use crate::{
 pub(super) struct Queue {
     pub(super) raw: Raw<CUstream_st>,
     pub(super) in_flight: InFlight,
-    /// Whether another library may be using it: it came from one, its raw handle was given out, or it
-    /// has joined a capture through an event.
+    /// Whether another library may be using it: it came from one, its raw handle was given out, or
+    /// it has joined a capture through an event.
     pub(super) is_lent: AtomicBool,
     pub(super) kind: Kind,
     /// In the driver's terms, which count downwards from 0.
@@ -53,13 +53,15 @@ impl Resource for Queue {
 }
 
 impl Queue {
-    /// The closures that run under a lock must not use a stream, which could be to wait for themselves.
+    /// The closures that run under a lock must not use a stream, which could be to wait for
+    /// themselves.
     #[inline(always)]
     pub(super) fn lock(&self) -> Result<MutexGuard<'_, Open>> {
         this_thread::expect_unlocked().map(|()| lock(&self.in_flight.open))
     }
 
-    /// Takes finished work out of the log. What it wrote behind an unreported failure is remembered.
+    /// Takes finished work out of the log. What it wrote behind an unreported failure is
+    /// remembered.
     #[cold]
     pub(super) fn sweep_spans(&self, open: &mut Open) {
         // Failures are collected before the work counts as done.

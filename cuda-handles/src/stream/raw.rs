@@ -19,12 +19,13 @@ impl Stream {
     /// Another library's stream.
     ///
     /// Null and [`CU_STREAM_LEGACY`] are the default stream, which cannot be captured.
-    /// [`CU_STREAM_PER_THREAD`] is that of the calling thread: other threads can wait for its completions,
-    /// and get [`WrongThread`](ErrorKind::WrongThread) for all else. These two can only be borrowed.
+    /// [`CU_STREAM_PER_THREAD`] is that of the calling thread: other threads can wait for its
+    /// completions, and get [`WrongThread`](ErrorKind::WrongThread) for all else. These two can
+    /// only be borrowed.
     ///
     /// # Safety
-    /// `raw` is one of those, or a stream of the context's driver. If it is borrowed, it lives as long as
-    /// the owner. If it is adopted, nothing else destroys it.
+    /// `raw` is one of those, or a stream of the context's driver. If it is borrowed, it lives as
+    /// long as the owner. If it is adopted, nothing else destroys it.
     pub unsafe fn from_raw(
         context: &Context,
         raw: CUstream,
@@ -76,8 +77,8 @@ impl Stream {
         matches!(self.0.kind, Kind::PerThread(_))
     }
 
-    /// The driver's handle, valid while this one exists. Nothing is held for work that is queued on it
-    /// other than through [`submit`](Self::submit).
+    /// The driver's handle, valid while this one exists. Nothing is held for work that is queued on
+    /// it other than through [`submit`](Self::submit).
     ///
     /// From here on each submission asks the driver whether the stream is being captured, which
     /// takes about 30 ns.

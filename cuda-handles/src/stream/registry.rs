@@ -1,9 +1,9 @@
 //! The streams of a context that have work or that another library knows, and the pause that holds
 //! back new work on all of them.
 //!
-//! A submission registers its stream as busy and then looks at the pause, both under the stream's lock.
-//! Whoever pauses then lists the busy streams and takes each one's lock. So either the submission sees
-//! the pause, or the pauser sees the submission.
+//! A submission registers its stream as busy and then looks at the pause, both under the stream's
+//! lock. Whoever pauses then lists the busy streams and takes each one's lock. So either the
+//! submission sees the pause, or the pauser sees the submission.
 #![allow(unsafe_code)]
 
 use std::{
@@ -81,8 +81,8 @@ impl Streams {
         self.busy.remove(queue);
     }
 
-    /// Whether the end of the work in flight may release anything: an owner that only streams hold, or
-    /// what the driver holds for a launch.
+    /// Whether the end of the work in flight may release anything: an owner that only streams hold,
+    /// or what the driver holds for a launch.
     pub(crate) fn may_release(&self) -> bool {
         let mut missing = HashMap::new();
         for queue in self.busy.list() {

@@ -1,9 +1,10 @@
 //! Work in rounds that a stream and a thread of the library's do together.
 //!
-//! The driver has one thread for all of a context's host functions, so one that is slow holds up those of
-//! every stream, and its own stream does nothing meanwhile. Here each round has a ticket. The stream writes it to
-//! pinned memory when the host may begin that round, goes on with others, and waits for the thread to write it
-//! back only when it needs the result. That thread makes no driver call, so nothing that waits for the device can block it.
+//! The driver has one thread for all of a context's host functions, so one that is slow holds up
+//! those of every stream, and its own stream does nothing meanwhile. Here each round has a ticket.
+//! The stream writes it to pinned memory when the host may begin that round, goes on with others,
+//! and waits for the thread to write it back only when it needs the result. That thread makes no
+//! driver call, so nothing that waits for the device can block it.
 #![allow(unsafe_code)]
 
 use std::{
@@ -69,8 +70,8 @@ impl Tickets<'_> {
         usize::try_from(released).unwrap_or(0).min(self.count)
     }
 
-    /// Says that the host has done this many rounds, which is no fewer than it has said before. The stream
-    /// hears of the last one only when the host's part has returned and been dropped.
+    /// Says that the host has done this many rounds, which is no fewer than it has said before. The
+    /// stream hears of the last one only when the host's part has returned and been dropped.
     pub fn finish(&self, rounds: usize) {
         self.write_back(rounds.min(self.count.saturating_sub(1)));
     }
@@ -84,7 +85,8 @@ type HostPart = Box<dyn FnMut(&Tickets<'_>) -> usize + Send>;
 
 struct Job {
     base: u32,
-    /// How many rounds the stream releases. That is fewer than planned if it could not be given them all.
+    /// How many rounds the stream releases. That is fewer than planned if it could not be given
+    /// them all.
     count: AtomicUsize,
     /// Without one, rounds count as done when they are released.
     on_host: Mutex<Option<HostPart>>,
@@ -93,7 +95,8 @@ struct Job {
 /// Those that have a thread.
 static SERVED: Mutex<Vec<Arc<Relay>>> = Mutex::new(Vec::new());
 
-/// For the exit of the process, which stops the threads. Later exit handlers may wait for the streams.
+/// For the exit of the process, which stops the threads. Later exit handlers may wait for the
+/// streams.
 fn unblock_relayed_streams() {
     for relay in &*lock(&SERVED) {
         relay.words()[1].store(lock(&relay.jobs).last_ticket, Ordering::Release);
@@ -130,12 +133,13 @@ impl Relay {
     }
 
     fn words(&self) -> &[AtomicU32; 2] {
-        // SAFETY: the block is aligned, has room for both, and is used only through this and by the stream.
+        // SAFETY: the block is aligned, has room for both, and is used only through this and by the
+        // stream.
         unsafe { &*self.words.start().cast() }
     }
 
-    /// Works on the first job, of which `done` rounds are done, if the stream has released more. Returns whether
-    /// it had, or `None` at the end.
+    /// Works on the first job, of which `done` rounds are done, if the stream has released more.
+    /// Returns whether it had, or `None` at the end.
     fn step(&self, done: &mut usize) -> Option<bool> {
         let mut jobs = lock(&self.jobs);
         let Some(job) = jobs.waiting.front().filter(|_| self.context.health().is_ok()).cloned()
@@ -212,7 +216,8 @@ impl Relay {
         let (ticket, mut released) = (|rounds: usize| job.base.wrapping_add(rounds as u32), 0);
         let mut release = |rounds| {
             if rounds > released {
-                // SAFETY: the caller's promise, and the stream's queue holds the words until it is destroyed.
+                // SAFETY: the caller's promise, and the stream's queue holds the words until it is
+                // destroyed.
                 unsafe { driver.cuStreamWriteValue32(stream, words[0], ticket(rounds), 0) }?;
                 released = rounds;
             }
@@ -247,13 +252,15 @@ impl Relay {
 impl Stream {
     /// Queues work of the host and the device as one submission. A capturing stream refuses it.
     ///
-    /// `on_device` queues the device's part of a round. `on_host` is called whenever rounds have been released that
-    /// it has not done. It does at least those, and returns how many are done in all. It must not panic, call the
-    /// driver or wait long for the stream.
+    /// `on_device` queues the device's part of a round. `on_host` is called whenever rounds have
+    /// been released that it has not done. It does at least those, and returns how many are done in
+    /// all. It must not call the driver or wait long for the stream.
     ///
     /// # Safety
-    /// As for [`submit_declared`](Self::submit_declared), of both parts, and `on_host` also holds what it uses. If this
-    /// fails, any of the device's parts may run, with or without the host's.
+    /// As for [`submit_declared`](Self::submit_declared), of both parts, and `on_host` also holds
+    /// what it uses. Neither closure panics: the earlier rounds would be queued with nothing to
+    /// hold their operands, or the stream would wait for the host forever. If this fails, any of
+    /// the device's parts may run, with or without the host's.
     #[doc(hidden)]
     pub unsafe fn relay(
         &self,

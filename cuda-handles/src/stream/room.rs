@@ -1,7 +1,7 @@
 //! How much more a stream takes before the driver would block the caller.
 //!
-//! A thread that the driver blocks holds up other threads, and holds the stream's lock. So the library
-//! keeps count, and waits for room itself.
+//! A thread that the driver blocks holds up other threads, and holds the stream's lock. So the
+//! library keeps count, and waits for room itself.
 
 use std::collections::VecDeque;
 
@@ -16,7 +16,8 @@ const LAUNCHES: u64 = 28;
 /// What a submission takes of a stream's room.
 #[derive(Clone, Copy)]
 pub(crate) enum Load {
-    /// This many kernels, copies or other calls. An event's record and a wait for one count as none.
+    /// This many kernels, copies or other calls. An event's record and a wait for one count as
+    /// none.
     Calls(u64),
     /// The launch of a graph with user objects.
     Launch,
@@ -69,7 +70,8 @@ impl Tally {
     }
 }
 
-/// The host learns of progress only at fences and waits, so a submission just counts, and those mark the count.
+/// The host learns of progress only at fences and waits, so a submission just counts, and those
+/// mark the count.
 #[derive(Default)]
 pub(super) struct Room {
     /// What all submissions so far have taken.

@@ -1,6 +1,7 @@
 //! How the futures that are pending on a stream are woken.
 //!
-//! A stream finishes its work in order, so only the first of them is asked about, however many there are.
+//! A stream finishes its work in order, so only the first of them is asked about, however many
+//! there are.
 
 use std::{collections::BTreeMap, mem, task::Waker};
 

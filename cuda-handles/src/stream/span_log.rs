@@ -1,6 +1,7 @@
 //! Which bytes a stream's unfinished work uses.
 //!
-//! A submission only appends to this. The host does the searching, when it wants to use some memory.
+//! A submission only appends to this. The host does the searching, when it wants to use some
+//! memory.
 
 use crate::{
     bytes::span::{Span, Spans},

@@ -86,10 +86,10 @@ impl Stream {
     /// refused. Reads by the host take the work to write all memory whose address was given out.
     ///
     /// # Safety
-    /// `enqueue` puts its work on the given stream, and queues nothing if it fails. `owners` keep alive
-    /// all that the work uses, and `effects` name all the pinned memory that it uses and each
-    /// [`Callback`](crate::Callback) that it runs. Iterating over `owners` neither panics nor calls this
-    /// library.
+    /// `enqueue` puts its work on the given stream, and queues nothing if it fails or panics.
+    /// `owners` keep alive all that the work uses, and `effects` name all the pinned memory that it
+    /// uses and each [`Callback`](crate::Callback) that it runs. Iterating over `owners` neither
+    /// panics nor calls this library.
     #[inline]
     pub unsafe fn submit(
         &self,
@@ -109,7 +109,8 @@ impl Stream {
             .map(drop)
     }
 
-    /// As [`submit`](Self::submit), for work whose owners each come with the bytes that it uses of them.
+    /// As [`submit`](Self::submit), for work whose owners each come with the bytes that it uses of
+    /// them.
     ///
     /// # Safety
     /// As for that.
@@ -137,7 +138,11 @@ impl Stream {
             .map(drop)
     }
 
-    /// Whether a launch or an operation would be queued now without a wait for earlier work to end.
+    /// Whether a launch or an operation would be queued now, without a wait for earlier work to
+    /// end.
+    ///
+    /// The driver blocks a thread that submits to a full stream, and other threads with it. So the
+    /// library keeps count, and waits for room itself, with no lock held.
     pub fn has_room(&self) -> Result<bool> {
         self.has_room_for(Load::Launch)
     }
@@ -164,6 +169,9 @@ impl Stream {
     }
 
     /// As [`submit`](Self::submit). Returns whether the stream had room.
+    ///
+    /// # Safety
+    /// As for [`submit`](Self::submit).
     #[inline(always)]
     pub(crate) unsafe fn submit_as(
         &self,
@@ -175,10 +183,14 @@ impl Stream {
         unsafe { self.submit_then(submission, operands, enqueue, |_| {}) }
     }
 
-    /// As [`submit_as`](Self::submit_as). Unless the work is captured, `then` follows under the same lock.
+    /// As [`submit_as`](Self::submit_as). Unless the work is captured, `then` follows under the
+    /// same lock.
     ///
-    /// A launch often follows a wait, and finds none of this code in the core's cache. So all that a plain one does
-    /// not need is in cold functions, however common it is in other work.
+    /// A launch often follows a wait, and finds none of this code in the core's cache. So all that
+    /// a plain one does not need is in cold functions, however common it is in other work.
+    ///
+    /// # Safety
+    /// As for [`submit`](Self::submit).
     #[inline(always)]
     pub(super) unsafe fn submit_then(
         &self,
@@ -218,9 +230,10 @@ impl Stream {
                     }
                 };
                 let open = &mut *open;
-                // Each launch that other work follows has a fence, so its end is known as exactly as the driver
-                // knows it. One that is waited for needs none. Work that a launch follows has one too, since a read of
-                // that must not wait for a loop that goes on until the host acts.
+                // Each launch that other work follows has a fence, so its end is known as exactly
+                // as the driver knows it. One that is waited for needs none. Work that a launch
+                // follows has one too, since a read of that must not wait for a loop that goes on
+                // until the host acts.
                 let due =
                     if load.is_launch() { in_flight.submitted() } else { open.room.last_launch };
                 if !in_flight.is_fenced(open, due) {
@@ -268,7 +281,8 @@ impl Stream {
         )
     }
 
-    /// Waits, with no lock held, for the end of a shortfall or else of a pause. Returns whether it came.
+    /// Waits, with no lock held, for the end of a shortfall or else of a pause. Returns whether it
+    /// came.
     #[cold]
     fn make_room(
         &self,

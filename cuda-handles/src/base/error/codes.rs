@@ -1,4 +1,5 @@
-//! What each of the driver's result codes means to a caller: its kind, its likely cause, and what to do.
+//! What each of the driver's result codes means to a caller: its kind, its likely cause, and what
+//! to do.
 //!
 //! The advice is the error's remedy, so a layer that knows the cause replaces it.
 

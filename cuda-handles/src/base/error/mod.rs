@@ -24,66 +24,134 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub(crate) type Parcel = Mutex<Option<Box<dyn Any + Send>>>;
 
 /// What went wrong, for callers to match on.
+///
+/// Each kind says what causes it and what to do in general. The [`Error`]'s message has the
+/// particulars. Some kinds arise only in `cuda-graph`, which shares this type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// There is no driver or no device to be had, or the driver cannot start, is too old or lacks a function.
-    /// Or there is no NVRTC that fits them.
+    /// There is no driver or no device to be had, or the driver cannot start, is too old or lacks a
+    /// function. Or there is no NVRTC that fits them. Install or update what the message names, or
+    /// do without the GPU.
     Unavailable,
-    /// An argument is out of range or does not fit the others.
+    /// An argument is out of range or does not fit the others, such as buffers of different lengths
+    /// or arguments that do not match a kernel. Correct the call.
     InvalidArgument,
-    /// An operand belongs to another context.
+    /// An operand belongs to another context than the stream, the graph or the other operands. Make
+    /// it in that context, or copy its contents there.
     WrongContext,
-    /// A node, an allocation, a condition or a parameter belongs to another graph.
+    /// A node, an allocation, a condition or a parameter belongs to another graph or replay. Use
+    /// the one that this graph gave you, since a copy of a graph has nodes of its own.
     WrongGraph,
-    /// A node has been removed from its graph, or an allocation freed.
+    /// A node has been removed from its graph, or a graph allocation has been freed. Add a new
+    /// node, or free the allocation after its last use.
     Removed,
-    /// The driver does not allow this for a graph of that content or on that device, or a file's tensor
-    /// has a type that this library lacks.
+    /// The driver does not allow this for a graph of that content or on that device, or a file's
+    /// tensor has a type that this library lacks. Trying again does not help, so take another way,
+    /// which the message names if there is one.
     Unsupported,
-    /// A module's image cannot be loaded, or its source has errors.
+    /// A module's image cannot be loaded, or its source has errors. The message has the compiler's
+    /// log. Correct the source, or build it for this GPU and driver.
     InvalidModule,
-    /// A module has no kernel of that name, a file no tensor, or a program no label.
+    /// A module has no kernel of that name, a file no tensor, or a program no label. Check the
+    /// name. For a kernel, the message lists those that the module has, if they can be listed.
     NotFound,
-    /// Memory ran out, even after the library gave back what it could.
+    /// Memory ran out, even after the library gave back what it could. Drop buffers, or the graphs
+    /// and executables that hold them, and try again. It also arises when dropped objects have
+    /// passed the [budget](crate::Context::set_memory_budget) and cannot be released yet. Then let
+    /// the running work end, or raise the budget.
     OutOfMemory,
-    /// A guard is held on the pinned memory.
+    /// A guard on the pinned memory is held or being waited for, and conflicts with this work or
+    /// guard. Drop that guard and try again, or use bytes that it does not cover.
     Guarded,
-    /// A node or an executable cannot take this change. It is as it was.
+    /// A node or an executable cannot take this change, and is as it was. Replace the node, or
+    /// instantiate the graph again.
     UpdateRefused,
-    /// A copy has a unified operand in managed memory, and a device lacks concurrent managed access.
+    /// A copy has a unified operand in managed memory, and a device lacks concurrent managed
+    /// access. Use device or pinned memory instead.
     ManagedMemory,
-    /// The call cannot be made on a capturing stream, or would wait on a capturing thread.
+    /// The call cannot be made on a stream that is being captured, or would wait or read on a
+    /// thread that is capturing. Captured work does not run, so make the call before the capture or
+    /// after a launch. It also arises when another thread or library is capturing a stream that a
+    /// read must wait for. Then try again after that capture.
     Capturing,
     /// A capture was invalidated, left a fork unjoined or recorded nothing, or its closure failed.
+    /// There is no graph. Move waits and synchronous allocations out of the capture, join each
+    /// fork, and capture again.
     CaptureFailed,
-    /// Another library's work uses host or managed memory that nothing keeps alive, or leaves an
-    /// allocation behind.
+    /// Another library's work uses memory that nothing keeps alive, or leaves an allocation behind,
+    /// so a launch could use freed memory. The message names the node. Declare the memory or vouch
+    /// for it, and free what the work allocates within the work.
     Unowned,
-    /// A program has yielded, reached a cap or been cancelled, and has been neither resumed nor restarted.
+    /// A program has yielded, reached a cap or been cancelled, and later launches run nothing. Call
+    /// `resume` or `restart` on its replay, and use `launch_with_outputs` to get the status of each
+    /// launch.
     Yielded,
-    /// A host callback panicked or returned an error.
+    /// A host callback panicked or returned an error, which the message quotes. This is
+    /// [reported once](Error#failures-of-queued-work). The work behind the callback has run all the
+    /// same, so distrust its results. The stream can be used again.
     CallbackFailed,
-    /// The call is not allowed in a host callback, would block one of the library's threads, would
-    /// wait for a lock that its own closure holds, or is on another thread's per-thread stream.
+    /// The call is not allowed where it was made: in a host callback, as a wait in an owner's drop
+    /// or a waker, within a closure that holds a lock which it could wait for, or on another
+    /// thread's per-thread stream. Make it from an ordinary thread, or outside that closure.
     WrongThread,
-    /// The process is a forked child, in which the driver does not work.
+    /// The process is a forked child, in which the driver does not work. Start a new program
+    /// instead of forking.
     Forked,
-    /// Work on the device faulted. The context is unusable from here on.
+    /// Work on the device faulted, perhaps that of an earlier call. The context is unusable from
+    /// here on, though everything can still be dropped. Restart the process. To find the kernel,
+    /// run it under compute-sanitizer, or with `CUDA_GRAPH_CHECK=faults`, which has a replay name
+    /// the step.
     DeviceFault,
-    /// In the checking mode, a step has written a NaN or an infinity.
+    /// A replay that checks floats has found a step that wrote a NaN or an infinity.
+    /// [`Error::label`] names the step. If such values are meant, check only for faults.
     NotFinite,
-    /// A file cannot be read, or is truncated or malformed.
+    /// A file cannot be read, or is truncated or malformed. Check its path and permissions, or
+    /// fetch it again.
     File,
-    /// The system refused a resource, such as a thread.
+    /// The system refused a resource, such as a thread. Check the process's limits, and what its
+    /// sandbox allows.
     System,
-    /// One of the program's own: see [`Error::other`].
+    /// One of the program's own errors, from [`Error::other`] or a closure. Its
+    /// [`source`](std::error::Error::source) is the original.
     Other,
-    /// Any other failure of a driver call: see [`Error::code`].
+    /// Any other failure of a driver call. [`Error::code`] gives the driver's result code, and the
+    /// message has advice for those whose usual cause is known.
     Driver,
 }
 
-/// What was attempted, on what, and why it failed.
+/// What was attempted, on what, why it failed and, where that is known, what to do.
+///
+/// The message is for people, and can change. Programs match on the [`kind`](Self::kind), and can
+/// get the driver's [`code`](Self::code) and the [`label`](Self::label) of the work that failed.
+///
+/// ```
+/// use cuda_handles::{Context, DeviceMemory, ErrorKind};
+///
+/// # let context = Context::new(cuda_sim::Sim::new()?.driver(), 0)?;
+/// let error = DeviceMemory::zeroed(&context, usize::MAX).unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+/// assert!(error.to_string().starts_with("cannot allocate"));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// # Failures of queued work
+///
+/// Work can fail after the call that queued it has returned, so a later call has to report that.
+///
+/// A [device fault](ErrorKind::DeviceFault) is permanent, and later calls keep giving it. A
+/// [host callback's failure](ErrorKind::CallbackFailed), or a program's [yield](ErrorKind::Yielded)
+/// that nobody has seen, is reported once, by the first of these that covers it:
+///
+/// - a wait for a stream, a [`Completion`](crate::Completion) or an event
+/// - a read of memory that the failed work, or work behind it, has written
+///
+/// Such a failure follows events to other streams, so a wait for a stream that has waited for the
+/// work covers it too. A call that covers several failures gives the first, and the others count as
+/// reported.
+///
+/// If a copy was handed a `Vec` and its completion fails or refuses to wait,
+/// [`take_vec`](Self::take_vec) gives the `Vec` back.
 #[derive(Clone)]
 pub struct Error(Box<Details>);
 
@@ -121,8 +189,11 @@ impl Error {
         }))
     }
 
-    /// One of the program's own errors as the source of one of ours, for a closure that describes a step or
-    /// builds a replay to return: `u32::try_from(len).map_err(Error::other)?`.
+    /// Wraps one of the program's own errors, for a closure that must return this type:
+    /// `u32::try_from(len).map_err(Error::other)?`.
+    ///
+    /// The result is of kind [`Other`](ErrorKind::Other), and has `error` as its
+    /// [`source`](std::error::Error::source). An error of this library stays as it is.
     #[cold]
     pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::from_closure(ErrorKind::Other, error.into())
@@ -188,8 +259,8 @@ impl Error {
         self
     }
 
-    /// Makes this the error that the caller gets for `attempt`. That puts "cannot `attempt`: " before the message, and
-    /// fails a capture that this thread is making.
+    /// Makes this the error that the caller gets for `attempt`. That puts "cannot `attempt`: "
+    /// before the message, and fails a capture that this thread is making.
     #[cold]
     #[doc(hidden)]
     #[must_use]
