@@ -41,9 +41,7 @@ impl Chunks {
     /// and end closer together. A widening download keeps whole slots, since the link limits it.
     pub(crate) fn suited_to_threads(self) -> Self {
         let (size, packed) = (self.walk.sizes()[self.host], Self::slot_size(&self.walk));
-        let run = self.walk.dims.iter().rev().fold(size, |run, dim| {
-            if dim.strides[self.host] == run as isize { run * dim.len } else { run }
-        });
+        let run = self.walk.run_bytes(self.host);
         let is_slow = (self.host == SOURCE && size > packed) || run < CACHE_LINE;
         match is_slow && self.most_bytes > SLOT_BYTES / 2 {
             true => Self::of(&self.walk, self.host, |_| SLOT_BYTES / 2),

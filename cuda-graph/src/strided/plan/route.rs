@@ -1,4 +1,4 @@
-//! Chooses who does a copy. `docs/transfers.md` has the same table.
+//! Chooses who does a copy. The documentation of [`transfer`](crate::transfer) has the same table.
 
 use smallvec::SmallVec;
 
@@ -78,11 +78,7 @@ impl Route {
 
 /// Whether the destination is many runs that are shorter than a sector.
 fn scatters(walk: &Walk) -> bool {
-    let mut run = walk.sizes()[DESTINATION];
-    for dim in walk.dims.iter().rev() {
-        run *= if dim.strides[DESTINATION] == run as isize { dim.len } else { 1 };
-    }
-    run < SECTOR_BYTES && walk.bytes(DESTINATION) >= SCATTER_BYTES
+    walk.run_bytes(DESTINATION) < SECTOR_BYTES && walk.bytes(DESTINATION) >= SCATTER_BYTES
 }
 
 /// Whether the driver's pitched copy can do this, and does it well across the link.

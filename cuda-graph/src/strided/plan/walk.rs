@@ -128,6 +128,14 @@ impl Walk {
         }
     }
 
+    /// How many bytes at a time are neighbours on one side, whatever the other side's are. The walk
+    /// is in that side's order.
+    pub(super) fn run_bytes(&self, side: Side) -> usize {
+        self.dims.iter().rev().fold(self.sizes()[side], |run, dim| {
+            if dim.strides[side] == run as isize { run * dim.len } else { run }
+        })
+    }
+
     /// Whether it is one run of bytes.
     #[inline]
     pub(crate) fn is_linear(&self) -> bool {
