@@ -11,6 +11,7 @@ use super::{
     blocks::Blocks,
     eager::check,
     pipeline::{self, Lane},
+    progress::{Progress, Watcher},
     task::Task,
 };
 use crate::{
@@ -20,8 +21,11 @@ use crate::{
     strided::plan::{DESTINATION, MODES, Route, SLOT_BYTES, SOURCE, Site},
 };
 
-/// Copies that run together, so that the link stays busy from one to the next. They are in no order,
-/// so no destination may overlap another operand. Thousands of short runs take only a few of the driver's calls.
+/// Copies that run together, so that the link stays busy from one to the next. Use it to load many
+/// tensors, or to swap out the blocks of a KV cache.
+///
+/// The copies run in no particular order, so no destination may overlap another operand. All
+/// buffers must be of one context.
 ///
 /// ```
 /// # use cuda_graph::{*, half::f16, transfer::*};
@@ -36,6 +40,16 @@ use crate::{
 /// assert_eq!(fused.to_vec()?[3..5], [1.0, 2.0].map(f16::from_f32));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+///
+/// # Short copies
+///
+/// The driver takes about as long for one call as the link does for 128 KiB. So contiguous copies of
+/// up to that size go by one kernel for each 170 of them, and those of ordinary memory and files
+/// also share the slots of the [ring](super#the-staging-ring). Fewer than eight between buffers are
+/// left to the device's copy engines.
+///
+/// Only the bytes that are copied are guarded, so other threads can use the pinned memory between
+/// them meanwhile.
 #[derive(Default)]
 #[must_use = "nothing is copied until this is run"]
 pub struct Batch<'a> {
@@ -43,16 +57,6 @@ pub struct Batch<'a> {
     /// The other copies, each with its number.
     pairs: Vec<(usize, Pair)>,
     operands: PhantomData<&'a mut [u8]>,
-}
-
-/// How far a [`Batch`] has got, in bytes of its destinations.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Progress {
-    /// What has arrived or is about to. It grows from call to call, and is the total only in the last.
-    pub done: usize,
-    /// All that the batch writes.
-    pub total: usize,
 }
 
 /// Queues the copies that the device does alone, each of which comes with its bytes. Returns points to report, each
@@ -84,6 +88,9 @@ impl<'a> Batch<'a> {
 
     /// Adds a copy, whose operands are as for [`copy`](super::copy). A `Vec` that is handed over counts
     /// as borrowed.
+    ///
+    /// # Errors
+    /// If the operands do not fit each other, or are of two contexts.
     pub fn add<S, D>(&mut self, source: S, destination: D) -> Result<()>
     where
         S: Source<Place: 'a>,
@@ -103,32 +110,27 @@ impl<'a> Batch<'a> {
         add().map_err(|error: Error| error.reporting(format_args!("add copy {number} to a batch")))
     }
 
-    /// Waits for the work that each [copy](super::copy) follows, with or without a stream. Then
-    /// it runs the copies, and returns when all have arrived.
+    /// Runs the copies, and returns when all have arrived, even if it is given a stream. It first waits
+    /// for the work that each would follow as a [`copy`](super::copy) with that `stream`.
     ///
     /// # Errors
-    /// As for [`copy`](super::copy).
+    /// If a destination overlaps another operand, and as for [`copy`](super::copy).
     pub fn run(self, stream: Option<&Stream>) -> Result<()> {
         self.run_reporting(stream, &OnceLock::new(), None)
             .map_err(|error| error.reporting("run a batch of copies"))
     }
 
     /// As [`run`](Self::run), and calls `report` on this thread every few megabytes and at the end. A
-    /// copy between buffers counts all at once.
+    /// copy between two buffers is counted as a whole, once it has arrived.
     pub fn run_with_progress(
         self,
         stream: Option<&Stream>,
-        mut report: impl FnMut(Progress),
+        report: impl FnMut(Progress),
     ) -> Result<()> {
-        let total = self.total();
-        let mut report_unless_done = |done| {
-            if done < total {
-                report(Progress { done, total });
-            }
-        };
-        self.run_reporting(stream, &OnceLock::new(), Some(&mut report_unless_done))
+        let mut watcher = Watcher::new(self.total(), report);
+        self.run_reporting(stream, &OnceLock::new(), Some(&mut |done| watcher.advance(done)))
             .map_err(|error| error.reporting("run a batch of copies"))?;
-        report(Progress { done: total, total });
+        watcher.finish();
         Ok(())
     }
 
@@ -218,7 +220,8 @@ impl<'a> Batch<'a> {
             )
         })?;
         let mut done = total.saturating_sub(marks.iter().map(|(_, bytes)| bytes).sum());
-        // SAFETY: `self` borrows the host memory, and the rest was checked and reserved above.
+        // SAFETY: `self` borrows the host memory. Above, the operands were found to be apart and of one
+        // context, the lane caught up, and `_reservations` took the pinned ones.
         unsafe {
             pipeline::run_reporting(
                 &tasks,

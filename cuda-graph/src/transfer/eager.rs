@@ -31,25 +31,81 @@ use crate::{
 
 type Outcome<S, D> = <D as Place>::Outcome<<S as Place>::Outcome<()>>;
 
-/// Copies `source` to `destination`, which has the same shape. Each can be on the device, pinned, or in
-/// ordinary host memory, and the source can be [converted](super::convert). Bytes between the
-/// destination's elements are not written. If the two overlap, it is as if the source were read first.
+/// Copies `source` to `destination`, which has the same shape. Each can be on the device, pinned, or
+/// in ordinary host memory. The source can also be in a file, and can be [converted](super::convert).
 ///
-/// - **Without a stream** it follows the queued work that writes the source or uses the destination, on
-///   whichever stream, as [`to_vec`](crate::DeviceBuffer::to_vec) does. It returns when the data has arrived.
-/// - **With a stream** it is ordered on that. Between buffers it returns at once. With borrowed memory
-///   it returns when it is done with that, which for a download or a large upload means a wait for the
-///   stream. A download also follows the writes to its source on every other [`Stream`].
-/// - **In a capture** it becomes a node. A borrowed source is then a [snapshot](Transfer::snapshot).
-/// - **Between two devices** it waits for the stream, which can be of either, and then is as without one.
+/// ```
+/// # use cuda_graph::{*, transfer::*};
+/// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+/// # let stream = Stream::new(&context)?;
+/// let on_device = DeviceBuffer::<u32>::zeroed(&context, 3)?;
+/// copy(&[1, 2, 3], &on_device, Some(&stream))?;
+///
+/// // This follows the upload, and writes every second element.
+/// let mut spread = [0; 6];
+/// copy(&on_device, view(&mut spread)?.step(0, 2)?, None)?;
+/// assert_eq!(spread, [1, 0, 2, 0, 3, 0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 ///
 /// It returns `()`, or a [`Completion`](crate::Completion) with the `Vec` if one is
-/// [handed over](super::hand_over). Of two, it takes only the destination's.
+/// [handed over](super::hand_over). If both operands are handed over, it takes only the destination.
+///
+/// # Operands
+///
+/// - The source may repeat its elements, as a [broadcast](super::View::broadcast) does. The
+///   destination may not.
+/// - Bytes between the destination's elements are never written. An empty copy succeeds.
+/// - If the two overlap, it is as if the whole source were read first, because it goes through a
+///   temporary of its size on the device. Graphs and batches have no temporary, and refuse that.
+/// - Views that only interleave, such as two blocks of columns, do not overlap. To tell that takes a
+///   search, and views for which 100,000 guesses do not settle it count as overlapping.
+///
+/// # When it returns
+///
+/// Without a stream, the copy follows the queued work that writes its source or uses its destination,
+/// on whichever stream, as [`to_vec`](crate::DeviceBuffer::to_vec) does. With a stream it is ordered
+/// on that stream, and a download also follows the writes to its source on every other [`Stream`].
+/// The call is always done with borrowed memory when it returns, which can mean a wait:
+///
+/// | Stream | Operands | It returns |
+/// |---|---|---|
+/// | none | any | when the data has arrived |
+/// | given | device and pinned buffers, and views that a [scope](super::pin_scope) has pinned | at once |
+/// | given | a `Vec` that is [handed over](super::hand_over) | at once, with a completion that gives the `Vec` back |
+/// | given | an upload of borrowed memory | once that is in the [ring](super#the-staging-ring). A stream can have 15 slots queued, which hold up to 30 MiB, and past that the call waits for the stream. |
+/// | given | a download to borrowed memory | when the data has arrived |
+/// | being captured | buffers, or a borrowed source, of which it takes a [snapshot](Transfer::snapshot) | at once, having added a node |
+///
+/// A copy that the host does alone waits only for the work that uses its pinned operands.
+///
+/// Two things can make a call wait that would otherwise not:
+///
+/// - Two other streams can hold all the slots that may be queued ahead. A copy of ordinary memory
+///   then waits for its own stream, and returns when the data has arrived.
+/// - A stream is [full](Stream::has_room) at 1,021 entries, and a `Vec` that is handed over takes
+///   about five for each 6 MiB.
+///
+/// # Between two devices
+///
+/// The operands can be device buffers of two contexts. No stream can order the work of both, so the
+/// call waits for the given stream, which can be of either, and for the queued work on both operands.
+/// It returns when the data has arrived. A [`Batch`](super::Batch), a [`Transfer`] and a capture
+/// refuse such a pair, and so does every copy if one of the two is pinned.
+///
+/// Where the devices are peers, the first copy gives the source's context lasting access to the
+/// destination's memory, and the data goes directly. Otherwise the driver takes it through the host.
+/// A side that is not contiguous, or a conversion, goes through a temporary of up to 64 MiB on its
+/// own device.
+///
+/// **Copies between two devices have run only on the simulator.** On a GPU they have run between two
+/// contexts of one device.
 ///
 /// # Errors
-/// Operands that do not fit each other, or a conflicting guard, are refused before anything is written.
-/// After a failure of the driver or of a file, the destination's elements can be anything. A copy that
-/// would wait is refused on a capturing thread, whichever stream it is given.
+///
+/// Operands that do not fit each other, or a conflicting guard, are refused before anything is
+/// written. After a failure of the driver or of a file, the destination's elements can be anything.
+/// A copy that would wait is refused on a capturing thread, whichever stream it is given.
 #[inline]
 pub fn copy<S, D>(
     source: S,

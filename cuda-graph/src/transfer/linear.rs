@@ -124,10 +124,11 @@ fn steps(
     ends.into_iter().map(|ends| Pair::new(ends, overflow)).collect()
 }
 
-/// Copies the elements of `source` whose linear indices are in `range` to `destination`, from the linear index `start`
-/// on. Both are counted off in `order`, and their shapes can be any. To count one the other way, transpose it.
+/// Copies a run of elements between two views whose shapes need not match.
 ///
-/// Otherwise it is as [`copy`](super::copy), except that a `Vec` that is handed over counts as borrowed.
+/// The elements of both views are counted off in `order`. Those of `source` whose numbers are in
+/// `range` go to `destination`, from its element number `start` on. To count one view in the other
+/// order, transpose it.
 ///
 /// ```
 /// use cuda_graph::transfer::{Order, copy_linear, view};
@@ -140,8 +141,17 @@ fn steps(
 /// # Ok::<(), cuda_graph::Error>(())
 /// ```
 ///
+/// In all else it is as [`copy`](super::copy), also between two devices, except that a `Vec` that is
+/// handed over counts as borrowed.
+///
+/// # Cost
+///
+/// If the elements of either view are evenly spaced in that order, this takes at most two copies for
+/// each axis of the other. Otherwise they pass through a temporary of up to 64 MiB. Runs that overlap
+/// take a temporary of their whole size.
+///
 /// # Errors
-/// If the run reaches past the end of either, and as for [`copy`](super::copy).
+/// If the run reaches past the end of either view, and as for [`copy`](super::copy).
 pub fn copy_linear<S, D>(
     source: S,
     range: impl RangeBounds<usize>,

@@ -22,7 +22,7 @@ fn contiguous(run: &Run<'_>) -> Option<End> {
 
 fn within_device(ends: Vec<[End; 2]>, pair: &Pair) -> Result<()> {
     ends.into_iter().try_for_each(|ends| {
-        // SAFETY: nothing is borrowed.
+        // SAFETY: both ends are device memory, so nothing is borrowed or handed over.
         unsafe { eager::run(&Pair::new(ends, pair.overflow)?, None, &mut Handover::default()) }
     })
 }

@@ -20,7 +20,7 @@ use crate::{
     },
 };
 
-/// The places that a [`PinScope`] can pin: [`Host`] and [`HostMut`].
+/// The places that a [`PinScope`] can pin: [`Host`] and [`HostMut`]. It is sealed.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not borrowed host memory, so no scope can pin it"
 )]
@@ -50,12 +50,12 @@ pub struct PinScope<'scope, 'env: 'scope> {
     lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }
 
-/// Runs `work` with a scope that [pins](PinScope::pin) borrowed slices and arrays where they lie. Copies between
-/// their views and the device then return at once if they are given a stream, downloads too. `docs/pinning.md` has more.
+/// Runs `work` with a scope that [pins](PinScope::pin) borrowed slices and arrays where they lie.
 ///
-/// However `work` ends, this waits for those copies, and then unpins the memory. The driver does that only
-/// when all running work has ended, and holds up other threads' launches meanwhile. So put a loop in a scope, and not a
-/// scope in a loop.
+/// The device can copy only pinned memory by itself. Ordinary memory goes through the
+/// [staging ring](super#the-staging-ring), which takes the host's threads, and a download to it makes
+/// the caller wait. So pin memory that is copied many times, or while the host has other work to do.
+/// Copies between a scope's views and the device return at once if they are given a stream.
 ///
 /// ```
 /// # use cuda_graph::{*, transfer::*};
@@ -72,10 +72,30 @@ pub struct PinScope<'scope, 'env: 'scope> {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 ///
+/// What a scope pins stays borrowed until the scope ends, and the scope cannot end before the copies
+/// that use it do. That holds on whichever stream and thread they were queued, and whether `work`
+/// returns, fails or panics. So the device never uses memory that the program has got back.
+///
+/// # Put a loop in a scope, and not a scope in a loop
+///
+/// The end of a scope unpins the memory. The driver does that only when all the device's running
+/// work has ended, and holds up other threads' launches meanwhile. Beside a kernel that runs until
+/// the host stops it, use a [`PinnedBuffer`](crate::PinnedBuffer), whose drop never waits.
+///
+/// # Limits
+///
+/// A view cannot leave its scope, so it cannot be given to a kernel or be an operand of a
+/// [`Transfer`](crate::Transfer), and a copy of it on a capturing stream is refused. Those take a
+/// `PinnedBuffer`. [`Transfer::snapshot`](crate::Transfer::snapshot) does take such a view, since it
+/// keeps a copy of the elements.
+///
 /// # Errors
-/// That of `work`, which is of kind [`Other`](ErrorKind::Other) unless it is this library's. Else a device fault, or
-/// a failure of a host callback before a download that no wait has reported yet. A thread that is capturing or must not
-/// wait is refused before `work` runs.
+///
+/// - A thread that is capturing or must not wait is refused before `work` runs.
+/// - An error of `work` is passed on. It is of kind [`Other`](ErrorKind::Other) unless it is this
+///   library's.
+/// - Otherwise the end of the scope reports a device fault, or a failure of a host callback that came
+///   before a download and that no wait has reported yet.
 pub fn pin_scope<'env, R>(
     context: &Context,
     work: impl for<'scope> FnOnce(&'scope PinScope<'scope, 'env>) -> CallbackResult<R>,
@@ -93,13 +113,22 @@ pub fn pin_scope<'env, R>(
 }
 
 impl<'scope> PinScope<'scope, '_> {
-    /// Pins a borrowed slice, array, `Vec` or view of one, from its lowest element to its highest, and gives a view
-    /// with the same layout. It stays borrowed until the scope ends. Meanwhile the host reaches it through the view's
-    /// [guards](View::read), and it can be written if it was borrowed mutably.
+    /// Pins a borrowed slice, array, `Vec` or view of one, and gives a view with the same layout. With
+    /// the feature `ndarray`, it takes that crate's arrays and views too.
+    ///
+    /// The memory stays borrowed until the scope ends. Meanwhile the host reaches it through the view's
+    /// guards, [`read`](View::read) and [`write`](View::write). Copies and guards can write it only if
+    /// it was borrowed mutably, which the compiler checks.
+    ///
+    /// [Each byte can be pinned only once](crate::PinnedBuffer#each-byte-is-pinned-once), and a strided
+    /// view is pinned from its lowest element to its highest, gaps included. So pin a whole matrix and
+    /// then split the view, and let threads share the views of one scope.
     ///
     /// # Errors
-    /// If some of that range is pinned already, or the system does not pin its kind of memory, or it is `bool`s that
-    /// are borrowed mutably.
+    /// - Some of that range is pinned already, in this scope or in any other way.
+    /// - The system does not pin its kind of memory.
+    /// - It is `bool`s that are borrowed mutably, to which the device could write other bytes than 0
+    ///   and 1.
     pub fn pin<V>(
         &'scope self,
         elements: V,
@@ -107,7 +136,8 @@ impl<'scope> PinScope<'scope, '_> {
     where
         V: IntoView<Place: Pinnable + 'scope>,
     {
-        // SAFETY: the place says so.
+        // SAFETY: a `Pinnable` place is host memory that is borrowed in its `MODE`, and the bound makes
+        // that borrow outlive `'scope`. No other crate can implement the trait.
         let pin = |view: View<_, _>| unsafe { self.pin_end(view.end, V::Place::MODE) };
         (elements.into_view().and_then(pin).map(View::of))
             .map_err(|error| error.reporting("pin a view"))

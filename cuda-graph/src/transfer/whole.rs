@@ -24,7 +24,10 @@ use crate::{
 const LARGE_BYTES: usize = 1 << 20;
 
 impl<T: Pod, M: Allocate> Buffer<T, M> {
-    /// A copy of `elements`. The buffer is ready for any stream.
+    /// A new buffer with a copy of `elements`. It is ready for any stream.
+    ///
+    /// From 1 MiB on, the threads of the [staging ring](crate::transfer#the-staging-ring) share the copy,
+    /// unless this thread may not wait or no pinned memory is left.
     pub fn from_slice(context: &Context, elements: &[T]) -> Result<Self> {
         let by_driver = || {
             Self::allocate(context, elements.len(), |_| {
@@ -45,7 +48,8 @@ impl<T: Pod, M: Allocate> Buffer<T, M> {
             to.store = to.store.as_host();
         }
         let (pair, lane) = (Pair::new([from, to], None)?, Lane { context, stream: None });
-        // SAFETY: the source is borrowed. Nobody else has the new memory, so there is no work to follow.
+        // SAFETY: `elements` is borrowed until this returns. Nobody else has the new memory, so it needs no
+        // reservation, and the lane has no work to follow.
         match unsafe { pipeline::run(&[Task::new(&pair, host, 1)], Some(lane)) } {
             // The driver needs no more pinned memory than it has.
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
@@ -58,12 +62,15 @@ impl<T: Pod, M: Allocate> Buffer<T, M> {
 }
 
 impl<T: Pod> DeviceBuffer<T> {
-    /// Downloads the elements, once the queued work that writes them has finished, on whichever stream. If
-    /// the buffer is another library's, or its [address](Self::address) has been taken, that includes all the
-    /// work on the streams that another library can know.
+    /// Downloads the elements, once the queued work that writes them has finished, on whichever stream.
+    /// [`Buffer`](Buffer#what-the-host-waits-for) says exactly what that waits for.
+    ///
+    /// From 1 MiB on, the threads of the [staging ring](crate::transfer#the-staging-ring) share the copy,
+    /// unless no pinned memory is left.
     ///
     /// # Errors
     /// A device fault, or a failure of a host callback before that work that no wait has reported yet.
+    /// A thread that is capturing is refused.
     pub fn to_vec(&self) -> Result<Vec<T>> {
         if self.bytes().len() < LARGE_BYTES {
             return self.download(DeviceMemory::copy_to);

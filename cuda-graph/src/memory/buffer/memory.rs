@@ -11,7 +11,7 @@ use cuda_handles::{
 use super::kind::MemoryKind;
 use crate::base::id::{AllocationId, ConditionId};
 
-/// Where a [`Buffer`](crate::Buffer) lives.
+/// Where a [`Buffer`](crate::Buffer) lives. It is sealed.
 pub trait Memory: Storage {}
 
 /// The kinds of [`Memory`] in which a new [`Buffer`](crate::Buffer) can be made.

@@ -37,6 +37,49 @@ use crate::{base::error::invalid, device::context::Context, strided::layout::res
 ///
 /// Clones and slices are cheap, and share the memory. It is released when all of them, and all
 /// graphs and queued work that use it, are gone.
+///
+/// # What the host waits for
+///
+/// Each operation knows the bytes that it reads and writes. So there is no need to synchronize before
+/// a read: the host waits for exactly the streams that have work on those bytes, and holds up no other.
+///
+/// | Call | Waits for |
+/// |---|---|
+/// | [`to_vec`](Self::to_vec), a download, or a pinned buffer's [`read`](Self::read) | the queued writes to those bytes, on any stream |
+/// | a [`copy`] or a [`Batch`] without a stream, or a pinned buffer's [`write`](Self::write) | those, and the queued reads of the bytes that it writes |
+/// | [`peek`](Self::peek) | nothing, so it can watch a running loop |
+///
+/// The wait ends at the next mark behind that work on its stream. A completion and a recorded event
+/// each leave a mark, and a graph launch has one on either side. Without a mark, the wait also covers
+/// the other operations that were queued on that stream before the read.
+///
+/// So a copy without a stream would wait for a running loop that polls its destination. To raise a
+/// flag for such a loop, copy it on a non-blocking stream of its own, or cancel the loop through its
+/// [`Monitor`](crate::flow::Monitor).
+///
+/// # Lent memory
+///
+/// Device or pinned memory is *lent* if it is another library's, once its [`address`](Self::address)
+/// has been taken, or once a graph or an executable that uses it has been lent to another library.
+/// Work that has not declared the memory might then use it. So a read of it, or a guard on it, also
+/// waits for:
+///
+/// - other libraries' graphs, and kernels that [`keep`](crate::Launch::keep) anything;
+/// - all work on the default stream, and on the streams that were borrowed from another library or
+///   lent to one;
+/// - all work on the blocking streams, in the case of a guard or of a read that blocks. Those give
+///   [`Capturing`](ErrorKind::Capturing) while such a stream is being captured.
+///
+/// The driver has no way to wait for a stream while another library captures it. So a read of lent
+/// memory waits up to 2 s for such a capture of a shared stream to end, and then gives `Capturing`.
+///
+/// If you launch an [`Executable`](crate::Executable) on the default stream, a read of lent memory
+/// makes the blocking streams wait for each other, as those launches do. That lasts until you drop
+/// both the executable and that [`Stream`](crate::Stream). Keep one of the two between launches,
+/// because a launch beside a read that began while neither existed can report a failure and yet run.
+///
+/// [`copy`]: crate::transfer::copy
+/// [`Batch`]: crate::transfer::Batch
 pub struct Buffer<T, M> {
     memory: M,
     /// Whole elements, within the memory.
@@ -127,10 +170,13 @@ impl<T: Pod, M: Memory> Buffer<T, M> {
         self.bytes.is_empty()
     }
 
-    /// The first element's address on the device. It keeps nothing alive: a launch that gets it by
-    /// other means than an argument declares the buffer with [`Launch::reads`] or
-    /// [`Launch::writes`]. From here on, reads by the host take it that another library knows the buffer,
-    /// and follow that library's work too.
+    /// The first element's address on the device.
+    ///
+    /// The address keeps nothing alive. A launch that gets it by other means than an argument must
+    /// declare the buffer with [`Launch::reads`] or [`Launch::writes`].
+    ///
+    /// From here on the memory counts as [lent](Buffer#lent-memory), since any work might have been
+    /// given the address. The host's reads of it then wait for other libraries' work too.
     ///
     /// [`Launch::reads`]: crate::Launch::reads
     /// [`Launch::writes`]: crate::Launch::writes

@@ -20,7 +20,8 @@ impl SharedWords {
 
     pub(crate) fn words(&self) -> &[AtomicU32] {
         let start = ptr::with_exposed_provenance(self.0.start() as usize);
-        // SAFETY: the buffer is alive and aligned, the host has the same address for it, and all its accesses are these.
+        // SAFETY: `self` holds the buffer, which is aligned and has the same address on the host. The caller
+        // of `of` has promised that the host makes no other accesses than these atomic ones.
         unsafe { std::slice::from_raw_parts(start, self.0.len()) }
     }
 

@@ -69,8 +69,8 @@ impl<T, P: Place> View<T, P> {
         self
     }
 
-    /// Repeats the elements along new leading axes, and along those that have one. Such a view can be
-    /// read and not written.
+    /// Repeats the elements along new leading axes, and along those whose length is 1. A view that
+    /// repeats its elements can be read and not written.
     pub fn broadcast(self, shape: &[usize]) -> Result<Self> {
         self.derive_any("broadcast", |layout| layout.broadcast(shape))
     }
@@ -89,7 +89,8 @@ impl<T, P: Place> View<T, P> {
         self.derive("reshape", |layout| layout.reshape(shape, order))
     }
 
-    /// Any layout within this contiguous view. Its element `first` gets the indices 0.
+    /// Any layout within this view, which must be contiguous. `first` is the number of the element whose
+    /// new indices are all 0, and the strides count elements.
     pub fn strided(self, first: usize, shape: &[usize], strides: &[isize]) -> Result<Self> {
         self.derive_any("lay out", |layout| {
             let room = Layout::run(layout.contiguous()?, layout.size);

@@ -43,7 +43,8 @@ impl<M: Allocate> View<Dynamic, M> {
 }
 
 impl<T, M: Memory> View<T, M> {
-    /// The device's address of the element whose indices are 0. It is as [`Buffer::address`] says.
+    /// The device's address of the element whose indices are all 0. As with [`Buffer::address`], it keeps
+    /// nothing alive, and the memory counts as [lent](Buffer#lent-memory) from here on.
     pub fn address(&self) -> CUdeviceptr {
         self.end.store.mapped().inspect(|mapped| mapped.memory.lend());
         self.start()

@@ -88,9 +88,11 @@ macro_rules! as_slices {
 
 as_slices!([] Vec<T>, [const N: usize] [T; N]);
 
-/// A view of `vec` whose copy takes the elements, and gives them back with its completion. So with a
-/// stream that copy need not wait. If the call fails, `vec` keeps them. If the completion's
-/// [`wait`](crate::Completion::wait) fails, [`Error::take_vec`](crate::Error::take_vec) gives them back.
+/// Makes a view of `vec` that lets a copy on a stream return at once.
+///
+/// A call must be done with borrowed memory before it returns, so a download to it has to wait. A
+/// [`copy`](crate::transfer::copy) of this view takes the elements out of `vec` instead, and gives
+/// them back with its [`Completion`](crate::Completion).
 ///
 /// ```
 /// # use cuda_graph::{*, transfer::*};
@@ -101,6 +103,12 @@ as_slices!([] Vec<T>, [const N: usize] [T; N]);
 /// assert_eq!(download.wait()?, [1, 2]);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+///
+/// The stream tells the threads of the [staging ring](crate::transfer#the-staging-ring) when they can
+/// begin. They then work on some slots while the device works on others.
+///
+/// If the copy's call fails, `vec` keeps its elements. If the completion's
+/// [`wait`](crate::Completion::wait) fails, [`Error::take_vec`](crate::Error::take_vec) gives them back.
 pub fn hand_over<T: Element + Send>(vec: &mut Vec<T>) -> Result<View<T, Taken<'_, T>>> {
     let item = Item::of_writable::<T>().map_err(|error| error.reporting("make a view"))?;
     let (bytes, start) = (vec.len() * item.size(), vec.as_mut_ptr().cast());

@@ -37,7 +37,7 @@ use crate::{
 };
 
 /// Elements of type `T` in any layout, in the [`Place`] `P`: up to
-/// [`MAX_RANK`](crate::transfer::MAX_RANK) axes, each with a length and a signed stride.
+/// [`MAX_RANK`](crate::transfer::MAX_RANK) axes, each with a 64-bit length and a signed stride.
 ///
 /// [`view`] makes one of a slice, a `Vec` or a buffer. Its methods derive others, copy nothing, and
 /// refuse what would be out of bounds. A view of a buffer holds it, as a clone would.
@@ -52,6 +52,18 @@ use crate::{
 /// assert_eq!(turned, [4, 1, 5, 2, 6, 3]);
 /// # Ok::<(), cuda_graph::Error>(())
 /// ```
+///
+/// | To get | Use |
+/// |---|---|
+/// | some of the elements | [`slice`](Self::slice), [`step`](Self::step), [`index`](Self::index), [`split_at`](Self::split_at), [`split_at_mut`](Self::split_at_mut) |
+/// | another order or shape | [`permute`](Self::permute), [`transpose`](Self::transpose), [`flip`](Self::flip), [`reshape`](Self::reshape), [`reshape_in`](Self::reshape_in), [`broadcast`](Self::broadcast) |
+/// | any other strides | [`strided`](Self::strided) |
+/// | bytes at any alignment as a type that is known only at run time | [`reinterpret`](Self::reinterpret) |
+/// | new device or pinned memory of such a type | [`zeroed`](Self::zeroed) |
+/// | from such a type to a Rust type, and back | [`typed`](Self::typed), [`untyped`](Self::untyped) |
+/// | a kernel's argument | [`to_buffer`](Self::to_buffer), if the view is contiguous |
+/// | the elements of a pinned view | [`read`](Self::read) or [`write`](Self::write), and then `view` of the guard |
+/// | a view of host memory as a slice, or as `ndarray`'s view | [`into_slice`](Self::into_slice), or `into_array` with the feature `ndarray` |
 #[must_use = "a view does nothing until it is copied"]
 pub struct View<T, P> {
     /// If the place is exclusive, it does not overlap itself.
@@ -71,7 +83,7 @@ impl<T, P> View<T, P> {
         &self.end.layout.shape
     }
 
-    /// The elements from one index of each axis to the next.
+    /// For each axis, how many elements lie from one of its indices to the next.
     pub fn strides(&self) -> &[isize] {
         &self.end.layout.strides
     }

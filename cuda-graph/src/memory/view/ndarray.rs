@@ -114,7 +114,8 @@ impl End {
 }
 
 impl<'a, T: Pod> View<T, Host<'a>> {
-    /// The elements as `ndarray`'s view, with the same shape and strides. A pinned view is read so through its guard.
+    /// The elements as `ndarray`'s view, with the same shape and strides. For a pinned view, call this
+    /// on the view of its guard.
     ///
     /// ```
     /// # use cuda_graph::{*, transfer::*};

@@ -110,6 +110,14 @@ pub struct Converted<V, To> {
 /// assert_eq!(narrow[1], F8E4M3(0x7f)); // NaN
 /// # Ok::<(), cuda_graph::Error>(())
 /// ```
+///
+/// Each [`ElementType`](crate::transfer::ElementType) converts to every other, with the same result
+/// on the host and on the device. Any other `Pod` can be copied in any layout, and not converted.
+///
+/// A number that becomes a float is rounded once, to the nearest value, and for a tie to the even
+/// one. Otherwise numbers convert as with `as`, except that the 8-bit floats follow [`F8Overflow`].
+/// A `bool` reads as 0 or 1, and is true for any value but zero. One that reaches a Rust `bool` is
+/// always stored as 0 or 1.
 pub fn convert<V: IntoView, To>(source: V) -> Converted<V, To> {
     Converted { source, overflow: F8Overflow::default(), to: PhantomData }
 }

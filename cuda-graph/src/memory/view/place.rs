@@ -13,9 +13,10 @@ use cuda_handles::{Completion, PinnedMemory};
 use crate::{base::sync::lock, memory::buffer::Memory};
 
 /// Where a [`View`](super::View) lies: in a buffer's [`Memory`], or in one of [`Host`], [`HostMut`],
-/// [`Pinned`], [`PinnedMut`], [`Taken`] and [`InFile`].
+/// [`Pinned`], [`PinnedMut`], [`Taken`] and [`InFile`]. It is sealed.
 pub trait Place {
-    /// What [`copy`](crate::transfer::copy) returns, if the other operand makes it return `Other`.
+    /// What [`copy`](crate::transfer::copy) returns with an operand in this place. That is a completion
+    /// for [`Taken`], and otherwise `Other`, which the other operand decides.
     type Outcome<Other>;
 
     /// Whether its views can be split, or turned into mutable slices, and so must not overlap themselves.

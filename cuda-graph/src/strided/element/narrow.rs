@@ -1,6 +1,8 @@
 //! The floats that are narrower than `f32`, to and from it.
 //!
 //! Each function computes all its cases and then picks one, so that a loop over it vectorizes.
+//!
+//! Other crates do not serve here: `half` 2.7 rounds an `f64` twice, and `float8` 0.7 has other limits.
 
 const FRACTION_BITS: u32 = f32::MANTISSA_DIGITS - 1;
 const BIAS: u32 = f32::MAX_EXP as u32 - 1;

@@ -24,7 +24,7 @@ use crate::{
         view::{DeviceView, view},
     },
     strided::{element::Dynamic, host},
-    transfer::Batch,
+    transfer::{Batch, Progress, progress::Watcher},
 };
 
 /// How many times as large each part is as all before it.
@@ -40,24 +40,44 @@ const MOST_EARLY_BYTES: usize = 1 << 30;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LoadProgress {
-    /// It grows from call to call, and is the total only in the last.
+    /// The bytes so far. It grows from call to call, and is the total only in the last.
     pub bytes_done: usize,
     /// The bytes of all the tensors.
     pub bytes_total: usize,
-    /// As many of the first tensors as have that many bytes. It is the total only in the last call.
+    /// An estimate of the tensors so far: as many of the first ones as fit in `bytes_done`. It is the
+    /// total only in the last call.
     pub tensors_done: usize,
     /// The number of tensors.
     pub tensors_total: usize,
 }
 
 impl TensorFile {
-    /// Loads every tensor into new device memory of its own, with its type and shape. All shards load as one
-    /// pipeline. To convert tensors, or to load them into memory that you have, put their
-    /// [views](Tensor::view) in a [`Batch`].
+    /// Loads every tensor into new device memory of its own, and gives a view with its type and shape.
+    /// All shards load as one pipeline. [`TensorFile`] has an example.
     ///
-    /// A tensor that has no view, for its type or its rank, arrives as its bytes, of type `u8`, and
-    /// [`tensor`](Self::tensor) gives its own type and shape. If its rows are whole bytes, and its rank allows,
-    /// it keeps its axes, and the last counts bytes. Otherwise it has one axis.
+    /// To convert a tensor on its way, or to put it in memory that you have, such as part of a fused
+    /// weight, add its [`view`](Tensor::view) to a [`Batch`] instead.
+    ///
+    /// # Packed and other types
+    ///
+    /// Every tensor loads, scalars and empty ones included. One whose type is no
+    /// [`ElementType`](crate::transfer::ElementType), or which has more than
+    /// [`MAX_RANK`](crate::transfer::MAX_RANK) axes, arrives as its bytes, of type `u8`.
+    /// [`tensor`](Self::tensor) still gives its own type and shape.
+    ///
+    /// | In the file | On the device | Why |
+    /// |---|---|---|
+    /// | `F4` of `[128, 64]` | `u8` of `[128, 32]` | Rows that are whole bytes keep their axes, and the last axis counts bytes. |
+    /// | `F8_E8M0` of `[128, 2]` | `u8` of `[128, 2]` | The same holds for elements of one byte or more. |
+    /// | `F4` of `[2, 3]` | `u8` of `[3]` | Its rows share a byte. |
+    /// | too many axes, or a type that is newer than this library | `u8` with one axis | No view has that rank, or the size of an element is not known. |
+    ///
+    /// # The page cache
+    ///
+    /// Up to 16 threads read a model in 16 stripes, which keeps the disk about as busy as direct I/O does.
+    /// They read through the page cache, so the next load, or another process's, does not wait for the
+    /// disk. On Linux, a load that skips more than a quarter of what it spans of a file turns off the
+    /// system's reading ahead there.
     ///
     /// # Errors
     /// If the device has no room, or a file cannot be read or has changed. Then no memory stays in use.
@@ -67,13 +87,13 @@ impl TensorFile {
 
     /// As [`load`](Self::load), and calls `report` on this thread every few megabytes and at the end.
     ///
-    /// ```no_run
-    /// # use cuda_graph::{Context, transfer::safetensors::TensorFile};
-    /// # let context = Context::new(0)?;
-    /// let weights = TensorFile::open("llama")?.load_with_progress(&context, |progress| {
-    ///     eprint!("\r{} of {} tensors", progress.tensors_done, progress.tensors_total);
+    /// ```
+    #[doc = example_model!()]
+    /// let weights = TensorFile::open(path)?.load_with_progress(&context, |progress| {
+    ///     eprint!("\r{} of {} bytes", progress.bytes_done, progress.bytes_total);
     /// })?;
-    /// # Ok::<(), cuda_graph::Error>(())
+    /// # assert_eq!(weights.len(), 3);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn load_with_progress(
         &self,
@@ -86,7 +106,7 @@ impl TensorFile {
     fn load_reporting(
         &self,
         context: &Context,
-        report: Option<&mut dyn FnMut(LoadProgress)>,
+        mut report: Option<&mut dyn FnMut(LoadProgress)>,
     ) -> Result<BTreeMap<String, DeviceView<Dynamic>>> {
         // A helper would not notice that this thread may not wait.
         HostAccess::expect_allowed().map_err(|error| error.reporting("load a file's tensors"))?;
@@ -106,43 +126,22 @@ impl TensorFile {
             early /= GROWTH + 1;
         }
         let (is_watched, done) = (report.is_some(), AtomicUsize::new(0));
-        let mut watcher = Watcher { report, ends: &ends, reported: 0 };
+        let mut watcher = Watcher::new(total, |Progress { done, total }| {
+            let Some(report) = &mut report else { return };
+            report(LoadProgress {
+                bytes_done: done,
+                bytes_total: total,
+                tensors_done: ends.partition_point(|&end| end <= done),
+                tensors_total: ends.len(),
+            });
+        });
         let (load, mut loaded) = (
             Load { context, tensors: &tensors, is_watched, done, failure: OnceLock::new() },
             Vec::new(),
         );
-        load.parts(&cuts, &mut loaded, &mut watcher)?;
-        watcher.tell(total);
+        load.parts(&cuts, &mut loaded, &mut |done| watcher.advance(done))?;
+        watcher.finish();
         Ok(tensors.iter().map(|tensor| tensor.name().to_owned()).zip(loaded).collect())
-    }
-}
-
-/// The program's callback, which only its own thread calls.
-struct Watcher<'a, 'b> {
-    report: Option<&'b mut dyn FnMut(LoadProgress)>,
-    /// For each tensor, the bytes that it and those before it have.
-    ends: &'a [usize],
-    reported: usize,
-}
-
-impl Watcher<'_, '_> {
-    fn total(&self) -> usize {
-        self.ends.last().copied().unwrap_or(0)
-    }
-
-    fn tell(&mut self, bytes_done: usize) {
-        let (bytes_total, tensors_total) = (self.total(), self.ends.len());
-        let tensors_done = self.ends.partition_point(|&end| end <= bytes_done);
-        self.reported = bytes_done;
-        if let Some(report) = &mut self.report {
-            report(LoadProgress { bytes_done, bytes_total, tensors_done, tensors_total });
-        }
-    }
-
-    fn tell_unless_done(&mut self, bytes_done: usize) {
-        if (self.reported + 1..self.total()).contains(&bytes_done) {
-            self.tell(bytes_done);
-        }
     }
 }
 
@@ -158,12 +157,12 @@ struct Load<'a> {
 
 impl Load<'_> {
     /// Adds the tensors that follow those that are `loaded`, in parts that end at `cuts`. If this fails, some that it
-    /// has added are not filled.
+    /// has added are not filled. Only this thread calls `report`.
     fn parts(
         &self,
         cuts: &[usize],
         loaded: &mut Vec<DeviceView<Dynamic>>,
-        watcher: &mut Watcher<'_, '_>,
+        report: &mut dyn FnMut(usize),
     ) -> Result<()> {
         let Some((&end, later)) = cuts.split_first() else { return Ok(()) };
         let batch = Mutex::new(Some(self.allocate(&self.tensors[loaded.len()..end], loaded)?));
@@ -175,12 +174,12 @@ impl Load<'_> {
         };
         let threads = if later.is_empty() { 1 } else { 2 };
         let rest = || {
-            let loaded = self.parts(later, loaded, watcher);
+            let loaded = self.parts(later, loaded, report);
             loaded.inspect_err(|error| _ = self.failure.get_or_init(|| error.clone()))
         };
         host::share(threads, &|| fill(&mut |_| {}), rest)?;
         // No helper may have come.
-        fill(&mut |done| watcher.tell_unless_done(done));
+        fill(report);
         let blame = |error: &Error| Err(error.clone().reporting("load a file's tensors"));
         self.failure.get().map_or(Ok(()), blame)
     }

@@ -10,12 +10,11 @@ use crate::base::error::invalid;
 impl TensorFile {
     /// Only the tensors that `keep` accepts. A [load](Self::load) of them reads no others.
     ///
-    /// ```no_run
-    /// # use cuda_graph::{Context, transfer::safetensors::TensorFile};
-    /// # let context = Context::new(0)?;
-    /// let model = TensorFile::open("whisper-tiny")?;
-    /// let encoder = model.filter(|tensor| tensor.name().contains(".encoder.")).load(&context)?;
-    /// # Ok::<(), cuda_graph::Error>(())
+    /// ```
+    #[doc = example_model!()]
+    /// let layers = TensorFile::open(path)?.filter(|tensor| tensor.name().starts_with("layers."));
+    /// assert!(!layers.load(&context)?.contains_key("embedding"));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     #[must_use = "this leaves the original as it is"]
     pub fn filter(&self, mut keep: impl FnMut(&Tensor) -> bool) -> Self {
@@ -24,18 +23,20 @@ impl TensorFile {
     }
 
     /// The share of `rank` among `ranks`, for tensor parallelism. Each tensor is cut into equal parts along
-    /// the axis that `axis_of` gives for it, and stays whole if that gives `None`.
+    /// the axis that `axis_of` gives for it, and stays whole if that gives `None`. For unequal parts, use
+    /// [`slice`](Self::slice).
     ///
-    /// ```no_run
-    /// # use cuda_graph::{Context, transfer::safetensors::TensorFile};
-    /// # let (context, rank) = (Context::new(0)?, 0);
-    /// let share = TensorFile::open("llama")?.split(rank, 4, |tensor| match tensor.name() {
-    ///     name if name.ends_with("up_proj.weight") => Some(0),
-    ///     name if name.ends_with("down_proj.weight") => Some(1),
+    /// ```
+    #[doc = example_model!()]
+    /// let (rank, ranks) = (1, 2);
+    /// let share = TensorFile::open(path)?.split(rank, ranks, |tensor| match tensor.name() {
+    ///     name if name.ends_with("up_proj") => Some(0),
+    ///     name if name.ends_with("down_proj") => Some(1),
     ///     _ => None,
     /// })?;
     /// let weights = share.load(&context)?;
-    /// # Ok::<(), cuda_graph::Error>(())
+    /// assert_eq!(weights["layers.0.down_proj"].shape(), [2, 2]); // of [2, 4]
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     ///
     /// # Errors
@@ -63,15 +64,19 @@ impl TensorFile {
         })
     }
 
-    /// Each tensor cut to the axis and the range along it that `range_of` gives, or whole if that gives `None`.
-    /// A [load](Self::load) reads only those slices, and the gaps within one that are quicker to read than to skip.
+    /// Cuts each tensor to the axis and the range along it that `range_of` gives, and leaves it whole if
+    /// that gives `None`. Tensors of packed types can be cut too.
     ///
-    /// ```no_run
-    /// # use cuda_graph::transfer::safetensors::TensorFile;
-    /// let model = TensorFile::open("gpt2")?;
-    /// let short = model.slice(|tensor| (tensor.name() == "wpe.weight").then_some((0, 0..128)))?;
-    /// assert_eq!(short.tensor("wpe.weight")?.shape(), [128, 768]);
-    /// # Ok::<(), cuda_graph::Error>(())
+    /// A [load](Self::load) reads only those slices. Where the pieces of one lie at most 8 KiB apart, as
+    /// the columns of short rows do, it reads the gaps too, because that is quicker than skipping them.
+    /// They never reach the device.
+    ///
+    /// ```
+    #[doc = example_model!()]
+    /// let model = TensorFile::open(path)?;
+    /// let short = model.slice(|tensor| (tensor.name() == "embedding").then_some((0, 0..3)))?;
+    /// assert_eq!(short.tensor("embedding")?.shape(), [3, 2]); // of [4, 2]
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     ///
     /// # Errors

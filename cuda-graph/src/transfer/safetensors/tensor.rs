@@ -69,15 +69,26 @@ impl Tensor {
         self.dtype.to_string()
     }
 
-    /// Its type, unless that is none of the 15.
+    /// Its type, unless that is no [`ElementType`], as a packed type such as `F4` is not.
     pub fn element_type(&self) -> Option<ElementType> {
         self.dtype.element_type()
     }
 
-    /// Its elements, to copy in whole or in part.
+    /// Its elements in the file, to copy in whole or in part.
+    ///
+    /// ```
+    #[doc = example_model!()]
+    /// # use cuda_graph::{DeviceBuffer, half::bf16, transfer::{convert, copy}};
+    /// let model = TensorFile::open(path)?;
+    /// let row = DeviceBuffer::<bf16>::zeroed(&context, 2)?;
+    /// copy(convert(model.tensor("embedding")?.view()?.index(0, 1)?), &row, None)?;
+    /// assert_eq!(row.to_vec()?, [2.0, 3.0].map(bf16::from_f32));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
-    /// If it has no [`element_type`](Self::element_type), or more than [`MAX_RANK`] axes.
+    /// If it has no [`element_type`](Self::element_type), or more than [`MAX_RANK`] axes. Its
+    /// [`bytes`](Self::bytes) can still be copied.
     pub fn view(&self) -> Result<View<Dynamic, InFile>> {
         let unsupported = || {
             let bits =

@@ -122,6 +122,9 @@ pub(crate) unsafe fn read(source: &SourceFile, walk: &Walk, stores: Stores) -> R
 }
 
 /// The walk is in the source's order.
+///
+/// # Safety
+/// As for [`read`].
 unsafe fn read_through(
     file: &File,
     mut walk: Walk,
