@@ -24,8 +24,21 @@ use crate::{
 /// dimensions and the address of each argument, and returns false if the kernel trapped.
 pub type CompiledKernel = unsafe extern "C" fn(*const [[u32; 3]; 2], *const *const c_void) -> bool;
 
-/// Gives a [`Sim`](crate::Sim) the named kernels, each from a `CUDA_SIM_KERNEL` that is linked in.
-/// It is `unsafe` as [`define_compiled_kernel`](crate::Sim::define_compiled_kernel) is.
+/// Gives a [`Sim`](crate::Sim) bodies for the named kernels, from their CUDA source compiled for the
+/// host: `unsafe { define_compiled!(sim, scale, reduce) }`.
+///
+/// In a C++ file, include `cuda_sim.h` and then the `.cu` file, and name each kernel in a
+/// `CUDA_SIM_KERNEL`. Compile and link that file in a build script. The header's folder is
+/// `DEP_CUDA_SIM_INCLUDE` there, if the crate has `cuda-sim` among its `[dependencies]`.
+///
+/// # Limits
+///
+/// Compiled source is fast, but runs its threads one after another, and so has no barriers or shared
+/// memory. Its reads are not checked. A write is [reported](crate::Sim::violations) if it changes one
+/// of the 64 bytes on either side of an allocation that an argument points into.
+///
+/// # Safety
+/// As for [`define_compiled_kernel`](crate::Sim::define_compiled_kernel).
 #[macro_export]
 macro_rules! define_compiled {
     ($sim:expr, $($name:ident),+ $(,)?) => {{
@@ -207,6 +220,7 @@ impl KernelCall<'_> {
     }
 
     /// Whether a replay runs it as a twin that lets the next kernel start early.
+    #[doc(hidden)]
     pub fn releases_early(&self) -> bool {
         self.launch.is_twin && self.arg::<u32>(self.launch.params.len() - 1) == 1
     }

@@ -181,9 +181,11 @@ impl Span {
         Some(Self { allocation: Arc::new(allocation), offset: 0, len })
     }
 
-    /// It has four bytes, and is aligned for them.
+    /// Panics unless it has four bytes, and is aligned for them.
     pub(crate) fn as_word(&self) -> &AtomicU32 {
-        // SAFETY: the span holds its allocation, and whoever names the word uses it atomically.
+        assert!(self.len == 4 && self.start().cast::<AtomicU32>().is_aligned());
+        // SAFETY: it is such a word, the span holds its allocation, and whoever gave the driver its address
+        // uses it atomically.
         unsafe { AtomicU32::from_ptr(self.start().cast()) }
     }
 

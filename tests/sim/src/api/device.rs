@@ -7,7 +7,7 @@ use std::{
 
 use cuda_sys::*;
 
-use super::{Out, record};
+use super::Out;
 use crate::{
     call::Call,
     id::Id,
@@ -78,7 +78,7 @@ pub(crate) fn cuDeviceGetAttribute(
             crate::MULTIPROCESSORS.cast_signed()
         }
         CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN => {
-            record::MAX_SHARED_BYTES.cast_signed()
+            crate::MAX_SHARED_BYTES.cast_signed()
         }
         CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS => {
             call.shared.options.concurrent_managed_access.into()

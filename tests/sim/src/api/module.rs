@@ -151,8 +151,7 @@ pub(crate) fn cuFuncSetAttribute(
     let function = call.state().functions.get(function)?;
     match attribute {
         CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES => {
-            let bytes =
-                u32::try_from(value).ok().filter(|&bytes| bytes <= record::MAX_SHARED_BYTES);
+            let bytes = u32::try_from(value).ok().filter(|&bytes| bytes <= crate::MAX_SHARED_BYTES);
             function.max_shared_bytes = bytes.ok_or(INVALID_VALUE)?;
         }
         CUfunction_attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED => {

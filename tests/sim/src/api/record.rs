@@ -21,7 +21,6 @@ use crate::{
 };
 
 pub(super) const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
-pub(super) const MAX_SHARED_BYTES: u32 = 227 << 10;
 const MAX_RESIDENT_BLOCKS: u64 = crate::MULTIPROCESSORS as u64 * 32;
 
 const INVALID_CLUSTER_SIZE: Failure = Failure::Code(CUresult::CUDA_ERROR_INVALID_CLUSTER_SIZE);

@@ -97,6 +97,9 @@ fn check_header(code: &str, options: &Options) -> Result<Isa, Rejection> {
 
 /// Reads `.param [.align N] .TYPE NAME[[COUNT]]` as an alignment and a size. An alignment after `.ptr`
 /// is that of what the parameter points to.
+///
+/// The interpreter has a reader of its own, which knows only the types that it can run. A module with
+/// another, such as `.b128`, must still load, since its kernel can be given a body.
 fn param(text: &str) -> Option<(usize, usize)> {
     let words: Vec<_> = text.split_whitespace().collect();
     let bits = |word: &&str| word.strip_prefix('.')?.get(1..)?.parse::<usize>().ok();

@@ -27,9 +27,7 @@ use super::{
     tokens::Tokens,
     variables::Variables,
 };
-
-/// No GPU has more for a block.
-const MAX_SHARED_BYTES: usize = 227 << 10;
+use crate::MAX_SHARED_BYTES;
 
 struct Decoder<'a> {
     text: &'a str,
@@ -216,7 +214,7 @@ impl<'a> Decoder<'a> {
     /// All arrays of open length are the dynamic shared memory.
     fn shared_segment(&mut self, name: &str, size: usize) -> Option<usize> {
         let shared = &mut self.kernel.shared;
-        let room = MAX_SHARED_BYTES - shared.iter().map(|(_, size)| size).sum::<usize>();
+        let room = MAX_SHARED_BYTES as usize - shared.iter().map(|(_, size)| size).sum::<usize>();
         if size == 0 {
             return Some(0);
         }
