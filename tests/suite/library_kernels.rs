@@ -1,11 +1,14 @@
 //! The operations that run the library's own kernels. `sanitize` also runs these under racecheck.
 
+use std::{sync::Barrier, thread};
+
 use cuda_graph::{
     Context, DeviceBuffer, Fill, PinnedBuffer, Rows, Transfer,
     handles::{DeviceMemory, PinnedMemory},
+    sys::CUresult,
     transfer::{convert, view},
 };
-use cuda_suite::{run, run_as_12_4};
+use cuda_suite::{run, run_as_12_4, simulator};
 
 use crate::{
     layouts::check_kernels,
@@ -102,4 +105,27 @@ fn an_executable_updates_a_fill_of_rows_on_a_driver_that_cannot() {
         }
         Ok(())
     });
+}
+
+#[test]
+fn threads_that_miss_the_same_kernel_load_it_once() -> cuda_graph::Result<()> {
+    const LOAD: &str = "cuModuleLoadDataEx";
+    const THREADS: usize = 8;
+    let sim = simulator(Default::default());
+    (0..8).for_each(|_| sim.fail_next(LOAD, CUresult::CUDA_ERROR_OUT_OF_MEMORY));
+    let context = Context::with_driver(sim.driver(), 0)?;
+    sim.cancel_failures();
+
+    let (words, start) = (DeviceBuffer::<u64>::zeroed(&context, 1)?, Barrier::new(THREADS));
+    let before = sim.calls(LOAD);
+    thread::scope(|scope| {
+        for _ in 0..THREADS {
+            scope.spawn(|| {
+                start.wait();
+                drop(Fill::new(&words, 1).unwrap());
+            });
+        }
+    });
+    assert_eq!(sim.calls(LOAD) - before, 1);
+    Ok(())
 }

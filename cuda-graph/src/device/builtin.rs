@@ -1,14 +1,17 @@
 //! What the library keeps in each context for its own operations: the kernels of
 //! `kernels/`, and scratch memory.
 
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use cuda_handles::{
     Context, DeviceMemory, Function, MemoryUse, Module, PinnedMemory, Result, recoverably,
     sys::CUdevice_attribute as Attribute,
 };
 
-use crate::{base::sync::get_or_make, strided::plan::CopyKernel};
+use crate::{
+    base::sync::{get_or_make, lock},
+    strided::plan::CopyKernel,
+};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Kernels {
@@ -20,6 +23,8 @@ pub(crate) struct Kernels {
 #[derive(Debug, Default)]
 pub(crate) struct Builtins {
     prepared: OnceLock<()>,
+    /// Held while a module is loaded.
+    loading: Mutex<()>,
     kernels: OnceLock<Kernels>,
     programs: [OnceLock<Function>; CopyKernel::ALL.len()],
     flow: OnceLock<Module>,
@@ -54,17 +59,17 @@ fn source(program: CopyKernel) -> (&'static str, [&'static str; 2]) {
     }
 }
 
-fn capability(context: &Context) -> Result<(i32, i32)> {
-    Ok((
-        context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-        context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-    ))
+/// The device's compute capability as a target names it, such as 89 for 8.9.
+pub(crate) fn capability(context: &Context) -> Result<u32> {
+    let major = context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let minor = context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    Ok((major * 10 + minor).unsigned_abs())
 }
 
 impl Builtins {
     /// Every way to load a kernel waits for the device's running work, which may be waiting for the
-    /// caller. So all are loaded before the program can have queued any, and a second thread that opens
-    /// the context waits for that. What fails here is tried again when it is needed.
+    /// caller. So all are loaded before the program can have queued any, and a second thread that
+    /// opens the context waits for that. What fails here is tried again when it is needed.
     pub(crate) fn prepare(&self, context: &Context) {
         self.prepared.get_or_init(|| {
             let _ = recoverably(|| {
@@ -80,6 +85,25 @@ impl Builtins {
             .into_iter()
             .try_for_each(|program| self.program(context, program).map(drop))?;
         self.flow(context).map(drop)
+    }
+
+    /// Fills `cell` unless `load` fails. Each load waits for the device, so of several threads that
+    /// miss the same module, only one loads it.
+    fn load_once<'a, T>(
+        &self,
+        context: &Context,
+        cell: &'a OnceLock<T>,
+        load: impl FnOnce() -> Result<T>,
+    ) -> Result<&'a T> {
+        if let Some(loaded) = cell.get() {
+            return Ok(loaded);
+        }
+        // `enter` keeps a forked child from the lock, and a host callback, for which the load may
+        // be waiting.
+        context.enter(|_| {
+            let _loading = lock(&self.loading);
+            get_or_make(cell, load)
+        })
     }
 
     /// Takes the scratch memory out of `all`.
@@ -100,32 +124,29 @@ impl Builtins {
     }
 
     pub(crate) fn program(&self, context: &Context, program: CopyKernel) -> Result<&Function> {
-        get_or_make(&self.programs[program as usize], || {
+        self.load_once(context, &self.programs[program as usize], || {
             let (name, builds) = source(program);
-            Module::from_ptx_with_waits(
-                context,
-                builds[usize::from(capability(context)? >= (8, 9))],
-            )?
-            .function(name)
+            Module::from_ptx_with_waits(context, builds[usize::from(capability(context)? >= 89)])?
+                .function(name)
         })
     }
 
     /// The helper kernels of programs.
     pub(crate) fn flow(&self, context: &Context) -> Result<&Module> {
-        get_or_make(&self.flow, || {
+        self.load_once(context, &self.flow, || {
             Module::from_ptx_with_waits(context, include_str!("../../kernels/flow.ptx"))
         })
     }
 
     /// They are not loaded with the others, since all that uses them waits for the device anyway.
     pub(crate) fn probes(&self, context: &Context) -> Result<&Module> {
-        get_or_make(&self.probes, || {
+        self.load_once(context, &self.probes, || {
             Module::from_ptx_with_waits(context, include_str!("../../kernels/probe.ptx"))
         })
     }
 
     pub(crate) fn kernels(&self, context: &Context) -> Result<&Kernels> {
-        get_or_make(&self.kernels, || {
+        self.load_once(context, &self.kernels, || {
             let module =
                 Module::from_ptx_with_waits(context, include_str!("../../kernels/builtin.ptx"))?;
             let fill = module.function("cuda_graph_fill")?;

@@ -9,14 +9,16 @@ use std::{
 use cuda_handles::{
     Error, ErrorKind, Result,
     nvrtc::{Code, Nvrtc, Unit},
-    sys::{CUdevice_attribute as Attribute, Version},
+    sys::Version,
 };
 
-use crate::{base::error::invalid, device::context::Context};
+use crate::{
+    base::error::invalid,
+    device::{builtin::capability, context::Context},
+};
 
 /// CUDA C++ with its headers, defines and options, for [`Module::compile`](crate::Module::compile).
-///
-/// A string converts to one that has none of those.
+/// A string converts to a source that has none of those.
 ///
 /// ```
 /// use cuda_graph::{DevicePtr, Module, nvrtc::Source};
@@ -35,6 +37,42 @@ use crate::{base::error::invalid, device::context::Context};
 /// let advance = module.kernel::<(DevicePtr<f32>,)>("advance<float>")?;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+///
+/// # What NVRTC compiles
+/// NVRTC compiles only device code, and has no standard library. `printf` and the functions of
+/// `math.h` need no header. CUDA's own headers, such as `<cuda_fp16.h>`, `<cuda_bf16.h>` and
+/// `<cuda/std/cstdint>`, are found if they are installed beside NVRTC.
+///
+/// The target is the newest that both the device and NVRTC have, unless an [option](Self::option)
+/// names one.
+///
+/// Any text may have Windows line ends. It may also have a byte-order mark, unless it is a header
+/// that NVRTC reads from a folder.
+///
+/// # Getting NVRTC
+/// The library opens NVRTC at run time. Every CUDA toolkit has it, and so has a Python environment
+/// with PyTorch for CUDA. Otherwise install NVIDIA's wheels, of which the second has the headers:
+///
+/// ```sh
+/// # For a driver of CUDA 13.0 or later:
+/// pip install "nvidia-cuda-nvrtc==13.0.*" "nvidia-cuda-runtime==13.0.*"
+/// # For any driver from CUDA 12.4 on:
+/// pip install "nvidia-cuda-nvrtc-cu12==12.4.*" "nvidia-cuda-runtime-cu12==12.4.*"
+/// ```
+///
+/// A driver cannot read the PTX of an NVRTC that is newer than itself. So the library takes the
+/// first NVRTC in these places that is no newer than the driver, and that can compile for the
+/// device:
+///
+/// 1. `NVRTC_PATH`, which is a list like `PATH`. Each entry is the library, its folder, a toolkit,
+///    a Python environment or a folder of wheels.
+/// 2. `CUDA_HOME` and `CUDA_PATH`.
+/// 3. `VIRTUAL_ENV`, `CONDA_PREFIX` and `PYTHONPATH`.
+/// 4. The places that the system's loader knows, such as `LD_LIBRARY_PATH`, or `PATH` on Windows.
+/// 5. `/usr/local/cuda`, `/opt/cuda`, `/usr/local/cuda-*` and `~/.local`.
+/// 6. The installation of each `python3` and `nvcc` on the `PATH`, and `/usr/local`.
+///
+/// [`nvrtc`](Self::nvrtc) names one place, and then no other counts.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Source {
@@ -48,8 +86,9 @@ pub struct Source {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Compiled {
-    /// For [`Module::from_ptx`](crate::Module::from_ptx), which then needs no NVRTC. It loads with this driver or
-    /// a later one, on this GPU or a later one.
+    /// The code, for [`Module::from_ptx`](crate::Module::from_ptx), which needs no NVRTC. It was
+    /// made for this driver and this GPU, and so may not load on older ones. A target with a
+    /// suffix, such as `compute_90a`, does not load on newer GPUs either.
     pub ptx: String,
     /// The compiler's warnings, with their lines. It is empty if there are none.
     pub warnings: String,
@@ -89,7 +128,8 @@ fn advised(error: Error, has_cuda_headers: bool) -> Error {
 }
 
 impl Source {
-    /// This text, which the compiler's messages call `source.cu`. It may have a byte-order mark and any line ends.
+    /// This text, which the compiler's messages call `source.cu`. It may have a byte-order mark and
+    /// any line ends.
     pub fn new(text: impl Into<String>) -> Self {
         let unit = Unit { name: "source.cu".into(), text: text.into(), ..Unit::default() };
         Self { unit, defines: Vec::new(), folders: Vec::new(), nvrtc: None }
@@ -122,7 +162,8 @@ impl Source {
         self
     }
 
-    /// Adds a folder in which `#include` looks. CUDA's own headers come after these, if they are installed beside NVRTC.
+    /// Adds a folder in which `#include` looks. CUDA's own headers come after these, if they are
+    /// installed beside NVRTC.
     pub fn include_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.folders.push(folder.into());
         self
@@ -136,14 +177,20 @@ impl Source {
         self
     }
 
-    /// Adds one of NVRTC's options, such as `--use_fast_math` or `--std=c++20`. With `--gpu-architecture`, the
-    /// library chooses none.
+    /// Adds one of NVRTC's options, such as `--use_fast_math` or `--std=c++20`. An option that
+    /// names a target, such as `--gpu-architecture=compute_90a`, takes the place of the library's
+    /// choice.
     pub fn option(mut self, option: impl Into<String>) -> Self {
         self.unit.options.push(option.into());
         self
     }
 
-    /// Compiles an instance of a kernel's template, such as `scale<float>`, which the module then has by that name.
+    /// Asks for an instance of a kernel's template, such as `scale<float>`.
+    ///
+    /// A module has only those instances that were asked for, either here or in the source with
+    /// `template __global__ void scale<float>(float *, float, unsigned);`. An instance from this
+    /// call can also be [found](crate::Module::kernel) by the name as you write it here, with your
+    /// aliases and constants. It keeps that name in its [PTX](Compiled::ptx).
     pub fn template(mut self, name: impl Into<String>) -> Self {
         let name = name.into();
         if !self.unit.instances.contains(&name) {
@@ -152,17 +199,30 @@ impl Source {
         self
     }
 
-    /// Uses the NVRTC at `place` and no other. That is the library, its folder, a toolkit or a Python environment.
+    /// Uses the NVRTC at `place` and no other. That is the library, its folder, a toolkit or a
+    /// Python environment.
     ///
     /// # Safety
-    /// If `place` is a library, or has some that are named as NVRTC is, they are NVRTC. They are loaded into the process.
+    /// If `place` is a library, or has some that are named as NVRTC is, they are NVRTC. They are
+    /// loaded into the process.
     pub unsafe fn nvrtc(mut self, place: impl Into<PathBuf>) -> Self {
         self.nvrtc = Some(place.into());
         self
     }
 
-    /// Compiles it for the context's driver and device, and loads nothing. This is for keeping the PTX, and for
-    /// reading the warnings.
+    /// Compiles the source for the context's driver and device, and loads nothing. Use this to read
+    /// the warnings, or to keep the PTX so that a later run needs no NVRTC.
+    ///
+    /// ```
+    /// use cuda_graph::{Module, nvrtc::Source};
+    /// # use cuda_graph::Context;
+    /// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+    ///
+    /// let compiled = Source::new("__global__ void halve(float *x) { *x /= 2; }").compile(&context)?;
+    /// eprint!("{}", compiled.warnings);
+    /// let module = Module::from_ptx(&context, &compiled.ptx)?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// As for [`Module::compile`](crate::Module::compile).
@@ -172,11 +232,8 @@ impl Source {
     }
 
     fn run_nvrtc(&self, context: &cuda_handles::Context) -> Result<Compiled> {
-        let major = context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        let minor = context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-        let (driver, capability) =
-            (context.driver().version(), (major * 10 + minor).unsigned_abs());
-        // SAFETY: the caller of `nvrtc` has vouched for the place.
+        let (driver, capability) = (context.driver().version(), capability(context)?);
+        // SAFETY: only `Source::nvrtc` sets a place, and its caller has vouched for what is there.
         let nvrtc = unsafe { Nvrtc::find(self.nvrtc.as_deref(), driver, capability) }?;
 
         let (mut unit, cuda_headers) = (self.unit.clone(), nvrtc.include_folders());
