@@ -4,7 +4,7 @@ use cuda_graph::{
     sys::{CUfunction_attribute as Attribute, Version},
     *,
 };
-use cuda_suite::{Hopper, PTX, Rig, assert_says, run};
+use cuda_suite::{Hopper, PTX, Rig, assert_says, refused, run};
 
 /// Has `describe` give the one step of a branch that is taken, which can stand behind a gate only as a twin.
 fn gated(
@@ -126,6 +126,23 @@ fn a_rebind_to_a_twin_with_other_clusters_gets_those() {
             replay.launch(&t.stream)?;
             assert_eq!(out.to_vec()?, [expected]);
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rebind_of_a_twin_to_a_cluster_of_too_many_blocks_to_count_is_refused() {
+    run(|t| {
+        let (hopper, out) = (Hopper::load_rewritten(&t.context)?, t.word(0)?);
+        let mut plan = Replay::builder(&t.context);
+        let side = plan.parameter("side", 1u32);
+        let mut replay = gated(t, plan, move |v| {
+            let side = *v.get(side)?;
+            hopper.report("cluster_size", Grid::new(1, 1).with_cluster((side, side)), &out)
+        })?;
+        // SAFETY: every size is sound or refused.
+        let rebound = unsafe { replay.rebind().set(side, 1 << 16) }.apply();
+        refused(rebound, ErrorKind::InvalidArgument, &["1 to 16 blocks"]);
         Ok(())
     });
 }

@@ -63,6 +63,14 @@ impl Dim3 {
 
 /// How many blocks of how many threads a kernel runs with, their dynamic shared memory, and how
 /// the blocks form clusters.
+///
+/// ```
+/// use cuda_graph::{Dim3, Grid};
+///
+/// let one_thread_each = Grid::covering(1000, 256);
+/// assert_eq!(one_thread_each.blocks(), Dim3::from(4));
+/// let tiles = Grid::new((8, 8), (16, 16)).with_shared_bytes(1024);
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Grid {
     pub(crate) blocks: Dim3,
@@ -101,13 +109,17 @@ impl Grid {
     }
 
     /// Gives each block this much dynamic shared memory, up to all that the device allows a block.
+    /// The library raises the kernel's limit where that is needed.
     #[must_use]
     pub fn with_shared_bytes(self, shared_bytes: u32) -> Self {
         Self { shared_bytes, ..self }
     }
 
-    /// Groups the blocks in clusters of this size, which must divide the grid. Clusters need compute
-    /// capability 9.0. Every such GPU takes 8 blocks in one, and some, such as the H100, take 16.
+    /// Groups the blocks in clusters of this size, which must divide the grid.
+    ///
+    /// Clusters need compute capability 9.0. Every such GPU takes 8 blocks in a cluster, and some,
+    /// such as the H100, take 16. The library asks the driver for the larger size where that is
+    /// needed.
     #[must_use]
     pub fn with_cluster(self, blocks: impl Into<Dim3>) -> Self {
         Self { cluster: blocks.into(), ..self }
@@ -150,9 +162,11 @@ impl Grid {
         Self { cluster: self.cluster().unwrap_or(cluster), ..self }
     }
 
-    /// Whether the kernel must ask for its clusters, which have passed [`check`](Self::check).
+    /// Whether the kernel must ask for its clusters. The product can wrap only for a grid that
+    /// fails [`check`](Self::check), whose launch is refused whatever this says.
     pub(crate) fn has_large_clusters(&self) -> bool {
-        self.cluster.x * self.cluster.y * self.cluster.z > PORTABLE_CLUSTER_BLOCKS
+        let Dim3 { x, y, z } = self.cluster;
+        x.wrapping_mul(y).wrapping_mul(z) > PORTABLE_CLUSTER_BLOCKS
     }
 
     /// For a kernel that strides over its items: enough blocks to fill a large GPU, and no more.
@@ -192,8 +206,8 @@ impl Grid {
         })
     }
 
-    /// For a kernel that may have been compiled for one shape of block. The driver also takes a block of
-    /// one thread for it.
+    /// For a kernel that may have been compiled for one shape of block. The driver also takes a
+    /// block of one thread for it.
     pub(crate) fn check_block(&self, required: Option<Dim3>) -> Result<(), String> {
         let threads = self.threads;
         required.filter(|&required| ![required, Dim3::from(1)].contains(&threads)).map_or(
