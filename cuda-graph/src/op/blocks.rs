@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use cuda_handles::{AccessMode, Footprint, Result, Span};
+use cuda_handles::{Footprint, Result, Span};
 
 use super::{
     action::Action, function::RawFunction, kernel_action::KernelAction, operation::Operation,
-    uses::Field,
+    transfer::SIDES, uses::Field,
 };
 use crate::{
     base::grid::Grid,
@@ -52,7 +52,8 @@ pub(crate) fn footprints<'a>(
     allocations.map(|parts| (parts[0].0, bytes(parts))).collect()
 }
 
-/// There are between one and [`MOST_BLOCKS`], all of `context`. No destination overlaps another operand.
+/// There are between one and [`MOST_BLOCKS`], all of `context`. No destination overlaps another
+/// operand.
 pub(crate) fn lower_blocks(context: &Context, blocks: &[Block<'_>]) -> Result<Operation> {
     let mut argument = [0; 1 + 3 * MOST_BLOCKS];
     argument[0] = blocks.len() as u64;
@@ -67,10 +68,7 @@ pub(crate) fn lower_blocks(context: &Context, blocks: &[Block<'_>]) -> Result<Op
     let mut operation = Operation::new(|| Action::Kernel(kernel));
     let uses = &mut operation.0.uses;
     uses.keep(Field::Function, function.module().owner());
-    for (side, field, mode) in [
-        (SOURCE, Field::Source, AccessMode::Read),
-        (DESTINATION, Field::Destination, AccessMode::Write),
-    ] {
+    for (side, field, mode) in SIDES {
         for (memory, bytes) in footprints(blocks.iter().copied(), side) {
             let all = bytes.span();
             let span = Span::new(memory.address() + all.start as u64, all.len(), mode);

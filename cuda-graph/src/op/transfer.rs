@@ -17,16 +17,17 @@ use crate::{
         buffer::{AnyMemory, Memory, MemoryKind, Storage},
         view::{IntoView, Pair, Source, trace},
     },
-    strided::element::Item,
-    strided::plan::{DESTINATION, KernelPlan, SOURCE, Walk, has_long_rows, stays_linear},
+    strided::element::{ElementType, Item},
+    strided::plan::{DESTINATION, KernelPlan, SOURCE, Side, Walk, has_long_rows, stays_linear},
 };
 
-/// A copy between views of buffers, in any direction and layout, as an operation for a stream, a graph
-/// or a [`Replay`](crate::Replay). To copy ordinary host memory, see [`copy`](crate::transfer::copy).
+/// A copy between views of buffers, in any direction and layout, as an operation for a stream, a
+/// graph or a [`Replay`](crate::Replay). To copy ordinary host memory, see
+/// [`copy`](crate::transfer::copy).
 ///
-/// One run of bytes is a copy node. A pitched, strided or converting copy is a kernel node, which an
-/// executable can update to any other. So is a copy between pinned buffers, because the driver's own
-/// would block the submitting thread.
+/// One run of bytes is a copy node. A pitched, strided or converting copy is a kernel node, which
+/// an executable can update to any other. So is a copy between pinned buffers, because the driver's
+/// own would block the submitting thread.
 ///
 /// ```
 /// # use cuda_graph::{*, transfer::*};
@@ -61,6 +62,12 @@ pub(crate) enum CopyUse {
     Stream,
 }
 
+/// Each side of a copy, with the field that holds it and the way in which it is used.
+pub(super) const SIDES: [(Side, Field, AccessMode); 2] = [
+    (SOURCE, Field::Source, AccessMode::Read),
+    (DESTINATION, Field::Destination, AccessMode::Write),
+];
+
 fn copy_action(context: &Context, walk: &Walk, memory: [&AnyMemory; 2]) -> Result<Operation> {
     let (bytes, rows) = walk.runs();
     let pitched = rows.first().map(|rows| {
@@ -92,13 +99,24 @@ fn kernel_action(context: &Context, walk: &Walk, crosses_link: bool) -> Result<O
     Ok(operation)
 }
 
-/// The walk is in the destination's order, and within `memory`, which is of `context`. Its sides do not
-/// overlap.
+/// The walk is in the destination's order, and within `memory`, which is of `context`. Its sides do
+/// not overlap.
 pub(crate) fn lower(
     context: &Context,
     walk: &Walk,
     memory: [&AnyMemory; 2],
     target: CopyUse,
+) -> Result<Operation> {
+    lower_typed(context, walk, memory, target, None)
+}
+
+/// As [`lower`]. `written` is the type of the destination's elements, if that is known.
+fn lower_typed(
+    context: &Context,
+    walk: &Walk,
+    memory: [&AnyMemory; 2],
+    target: CopyUse,
+    written: Option<ElementType>,
 ) -> Result<Operation> {
     let on_host = memory.map(|memory| memory.kind().is_on_host());
     let is_pitched = target == CopyUse::Stream && on_host[0] != on_host[1] && has_long_rows(walk);
@@ -107,18 +125,14 @@ pub(crate) fn lower(
     } else {
         kernel_action(context, walk, on_host.contains(&true))
     }?;
-    let sides = [
-        (SOURCE, Field::Source, AccessMode::Read),
-        (DESTINATION, Field::Destination, AccessMode::Write),
-    ];
-    for (side, field, mode) in sides {
+    for (side, field, mode) in SIDES {
         let bytes = || walk.footprint(side, memory[side].address());
         operation.0.uses.strided(
             field,
             context,
             memory[side],
             bytes,
-            (walk.span(side, mode), None),
+            (walk.span(side, mode), written.filter(|_| side == DESTINATION)),
         );
     }
     Ok(operation)
@@ -166,31 +180,23 @@ impl Transfer {
         }
         pair.expect_apart()?;
         let layouts = pair.ends.each_ref().map(|end| &end.layout);
+        let written = match pair.ends[DESTINATION].item {
+            Item::Number(element) => Some(element),
+            Item::Other { .. } => None,
+        };
         let operation = match pair.walk.conversion {
             None if target == CopyUse::Any && !stays_linear(layouts) => {
-                lower(context, &pair.walk, memory, CopyUse::KernelNode)
+                lower_typed(context, &pair.walk, memory, CopyUse::KernelNode, written)?
             }
             None if pair.is_empty() => {
-                lower_empty(context, memory.map(AnyMemory::kind)).map(|mut empty| {
-                    empty.0.uses.note_empty(
-                        Field::Source,
-                        pair.walk.starts[SOURCE],
-                        AccessMode::Read,
-                    );
-                    empty.0.uses.note_empty(
-                        Field::Destination,
-                        pair.walk.starts[DESTINATION],
-                        AccessMode::Write,
-                    );
-                    empty
-                })
+                let mut empty = lower_empty(context, memory.map(AnyMemory::kind))?;
+                for (side, field, mode) in SIDES {
+                    empty.0.uses.note_empty(field, pair.walk.starts[side], mode);
+                }
+                empty
             }
-            _ => lower(context, &pair.walk, memory, target),
+            _ => lower_typed(context, &pair.walk, memory, target, written)?,
         };
-        let mut operation = operation?;
-        if let Item::Number(element) = pair.ends[DESTINATION].item {
-            operation.0.uses.note_element(Field::Destination, element);
-        }
         trace::lowered(pair, &operation.0.action);
         Ok(Self { operation })
     }

@@ -97,7 +97,8 @@ struct Constraints {
 }
 
 impl Uses {
-    /// What holds ordinary host memory, with that memory's address and size. It has a defect if that is pinned.
+    /// What holds ordinary host memory, with that memory's address and size. It has a defect if
+    /// that is pinned.
     pub(crate) fn of_pageable<T: Pod + Send + Sync>(
         elements: Arc<[T]>,
     ) -> (Self, CUdeviceptr, usize) {
@@ -141,21 +142,13 @@ impl Uses {
             return spill(self, Hold { owner, addresses: start..end, mode, field, element });
         }
         // `push` makes it on the stack, and the copy from there has to wait for those stores.
-        // SAFETY: the list has room for one more, which this initializes.
+        // SAFETY: the test above has shown that the list is inline and not full. The element behind
+        // its last is initialized before the length covers it.
         unsafe {
             let place = self.holds.as_mut_ptr().add(len);
             place.write(Hold { owner, addresses: start..end, mode, field, element });
             self.holds.set_len(len + 1);
         }
-    }
-
-    /// Notes the type of the elements that the operation has for `field`.
-    #[inline]
-    pub(super) fn note_element(&mut self, field: Field, element: ElementType) {
-        self.holds
-            .iter_mut()
-            .filter(|it| it.field == field)
-            .for_each(|it| it.element = Some(element));
     }
 
     /// Notes where an empty operand lies, in an operation that holds other memory in its place.
@@ -196,7 +189,8 @@ impl Uses {
         );
     }
 
-    /// As [`buffer`](Self::buffer), for bytes with gaps within `span`. Few kinds of memory ask what they are.
+    /// As [`buffer`](Self::buffer), for bytes with gaps within `span`. Few kinds of memory ask what
+    /// they are.
     #[inline(always)]
     pub(crate) fn strided(
         &mut self,
@@ -266,8 +260,8 @@ impl Uses {
         }
     }
 
-    /// Puts all owners behind one, which is cheap to hand to many of another library's nodes. It has no size
-    /// of its own.
+    /// Puts all owners behind one, which is cheap to hand to many of another library's nodes. It
+    /// has no size of its own.
     pub(crate) fn bundle(&mut self) {
         self.lend();
         let owners: Vec<_> = self.holds.drain(..).map(|hold| hold.owner).collect();
@@ -290,7 +284,8 @@ impl Uses {
         self.holds.iter().any(|hold| hold.mode == AccessMode::Write)
     }
 
-    /// Whether it uses memory in this way through a pointer within these bytes of a kernel's arguments.
+    /// Whether it uses memory in this way through a pointer within these bytes of a kernel's
+    /// arguments.
     pub(crate) fn has(&self, args: &Range<usize>, mode: AccessMode) -> bool {
         self.holds.iter().any(|hold| hold.field.is_within(args) && hold.mode == mode)
     }

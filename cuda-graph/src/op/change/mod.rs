@@ -19,13 +19,15 @@ use super::{
 use crate::{
     base::grid::Grid,
     memory::buffer::{Buffer, Memory, MemoryKind},
+    strided::plan::{DESTINATION, SOURCE},
 };
 
-/// Some fields of a copy, a fill or a kernel, for [`Graph::change_node`] or
-/// [`Executable::change_node`]. The node keeps its other fields, with what they use, and lets go of
-/// what the replaced ones used.
+/// New values for some fields of a copy, a fill or a kernel, for [`Graph::change_node`] or
+/// [`Executable::change_node`].
 ///
-/// It serves the nodes of other libraries as it does ours.
+/// `update_node` replaces a node's whole operation, which you must then be able to describe. A
+/// change names only some fields, so it also serves the nodes that another library has captured.
+/// The node keeps its other fields with what they use, and lets go of what the replaced ones used.
 ///
 /// ```
 /// # use cuda_graph::*;
@@ -42,6 +44,12 @@ use crate::{
 /// assert_eq!(b.to_vec()?, [7, 8, 0, 0]);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+///
+/// # Limits
+/// A [`Transfer`](crate::Transfer) that is strided or converts runs as a kernel and has no such
+/// fields, so give its node another transfer with `update_node`. A copy with an array cannot be
+/// changed at all. No size can be changed to zero: [disable](crate::Executable::set_enabled) the
+/// node instead.
 ///
 /// [`Graph::change_node`]: crate::Graph::change_node
 /// [`Executable::change_node`]: crate::Executable::change_node
@@ -62,9 +70,6 @@ pub struct Change {
     priority: Option<Priority>,
     args: Vec<NewArg>,
 }
-
-const SOURCE: usize = 0;
-const DESTINATION: usize = 1;
 
 #[derive(Clone, Debug)]
 struct NewOperand {
@@ -119,7 +124,8 @@ impl Change {
         self.with_operand(DESTINATION, NewOperand::of(buffer, AccessMode::Write))
     }
 
-    /// Makes a copy read ordinary host memory, which the node then owns, at each launch. It cannot be pinned meanwhile.
+    /// Makes a copy read ordinary host memory, anew at each launch. The node then owns that memory,
+    /// which cannot be pinned meanwhile.
     pub fn pageable_source<T: Pod + Send + Sync>(self, elements: impl Into<Arc<[T]>>) -> Self {
         let (uses, address, room) = Uses::of_pageable(elements.into());
         self.with_operand(
@@ -131,8 +137,8 @@ impl Change {
     /// Makes a copy read memory that is not a [`Buffer`]. The driver is asked what kind it is.
     ///
     /// # Safety
-    /// `owner` keeps the `bytes` at `address` valid, and the host does not write them while a launch
-    /// reads them.
+    /// `owner` keeps the `bytes` at `address` valid, and the host does not write them while a
+    /// launch reads them.
     pub unsafe fn raw_source(self, address: CUdeviceptr, bytes: usize, owner: Owner) -> Self {
         self.with_operand(SOURCE, NewOperand::raw(address, bytes, owner, AccessMode::Read))
     }
