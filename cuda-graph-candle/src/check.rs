@@ -89,8 +89,8 @@ fn compare<I: Tensors, O: Tensors>(
 
 /// Runs the step eagerly and undoes that. Returns its output.
 ///
-/// If it `is_checked`, it runs twice. That finds most steps that replace a tensor before a capture could leave them
-/// with one that has no memory.
+/// If it `is_checked`, it runs twice. That finds most steps that replace a tensor before a capture
+/// could leave them with one that has no memory.
 pub(crate) fn warm_up<I: Tensors, O: Tensors>(
     step: &Step<I, O>,
     input: &I,

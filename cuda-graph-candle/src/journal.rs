@@ -1,7 +1,7 @@
 //! What a step does to key-value caches, noted while its closure runs on this thread.
 //!
-//! A replay runs no host code. With these notes its caller keeps each cache's count of tokens in step with the
-//! position on the device, and the program has no cache to declare.
+//! A replay runs no host code. With these notes its caller keeps each cache's count of tokens in
+//! step with the position on the device, and the program has no cache to declare.
 
 use std::cell::RefCell;
 

@@ -1,7 +1,7 @@
 //! A key-value cache whose addresses never change and whose position is on the device.
 //!
-//! Once the queued work has run, `position` equals `len`, and every row from there on is zero. Attention multiplies
-//! those rows by a weight of zero, which would not remove a NaN.
+//! Once the queued work has run, `position` equals `len`, and every row from there on is zero.
+//! Attention multiplies those rows by a weight of zero, which would not remove a NaN.
 
 use std::{
     fmt,
@@ -20,12 +20,21 @@ const ROWS: usize = 2;
 
 /// The keys and values of all layers of a decoder, for a step that is [replayed](crate::Graphed).
 ///
-/// `narrow` and `slice_set` take a position from the host, which a graph would keep for ever, and `cat` moves the
-/// cache. This one has a fixed capacity, and keeps its position on the device. Attention reads all of it, under a
-/// [mask](Positions::mask). All sequences of a batch have the same position.
+/// `narrow` and `slice_set` take a position from the host, which a graph would keep for ever, and
+/// `cat` moves the cache. This cache has a fixed capacity, and keeps its position on the device.
+/// The decoders of candle-transformers take their positions from the host, so they need these
+/// changes too:
 ///
-/// Clones share one cache. It works in eager code too, such as a prefill, and is not declared as
-/// [state](crate::GraphedBuilder::state).
+/// | An eager model has | A replayed one has |
+/// |---|---|
+/// | `index_pos += n` | [`let positions = cache.advance(n)?`](Self::advance) |
+/// | `cos.narrow(0, index_pos, n)` | [`positions.select(&cos)`](Positions::select) |
+/// | `Tensor::cat(&[&old_keys, &k], 2)`, or `slice_set` | [`positions.append(layer, &k, &v)`](Positions::append) |
+/// | a causal mask for the prompt | [`positions.mask()`](Positions::mask) at every step |
+///
+/// Clones share one cache. It works in eager code too, which suits a prompt, since its length is
+/// seldom seen again. It need not be declared as [state](crate::GraphedBuilder::state). Between
+/// calls, [`reset`](Self::reset) starts a new sequence and [`truncate`](Self::truncate) goes back.
 ///
 /// ```
 /// # use candle_core::{DType, Device, Tensor};
@@ -40,6 +49,10 @@ const ROWS: usize = 2;
 /// assert!(cache.advance(2).is_err());
 /// # Ok::<(), candle_core::Error>(())
 /// ```
+///
+/// # Limits
+/// Attention reads the cache's whole capacity at each step, under the mask. All sequences of a
+/// batch have the same position.
 #[derive(Clone)]
 pub struct KvCache(Arc<Inner>);
 
@@ -59,8 +72,8 @@ struct Inner {
 }
 
 impl KvCache {
-    /// An empty cache. Each layer's keys and values have the `shape` (batch, key-value heads, capacity, head size),
-    /// where the capacity is the most tokens that it can hold.
+    /// An empty cache. Each layer's keys and values have the `shape` (batch, key-value heads,
+    /// capacity, head size), where the capacity is the most tokens that it can hold.
     ///
     /// # Errors
     /// For another rank, a dimension of zero, or a `dtype` that is no floating-point type.
@@ -100,10 +113,11 @@ impl KvCache {
         self.0.dims[ROWS]
     }
 
-    /// How many tokens it holds, with those of the steps that are still queued. This does not wait for the device.
+    /// How many tokens it holds, with those of the steps that are still queued. This does not wait
+    /// for the device.
     ///
-    /// A [`Graphed`](crate::Graphed) step that asks fails, since its graph would keep the first answer. It has
-    /// [`Positions`] instead.
+    /// A [`Graphed`](crate::Graphed) step that asks fails, since its graph would keep the first
+    /// answer. It has [`Positions`] instead.
     pub fn len(&self) -> usize {
         journal::with(|journal| journal.has_read_length = true);
         self.0.len.load(Relaxed)
@@ -114,10 +128,12 @@ impl KvCache {
         self.len() == 0
     }
 
-    /// Takes the next `tokens` rows. Call it once in a step, and [append](Positions::append) to each layer.
+    /// Takes the next `tokens` rows. Call it once in a step, and [append](Positions::append) to
+    /// each layer.
     ///
     /// # Errors
-    /// If they do not fit, or are none. A replay of the step gives that error too, and runs nothing.
+    /// If they do not fit, or are none. A replay of the step gives that error too, and runs
+    /// nothing.
     pub fn advance(&self, tokens: usize) -> Result<Positions<'_>> {
         let Inner { dims: [batch, heads, _, head_size], position, rows, .. } = &*self.0;
         let is_recording = journal::with(|journal| journal.mode) == Some(Mode::Recording);
@@ -214,7 +230,8 @@ impl Positions<'_> {
         &self.indices
     }
 
-    /// Each token's row of a `table` with one for each position, such as the cosines of a rotary embedding.
+    /// Each token's row of a `table` with one for each position, such as the cosines of a rotary
+    /// embedding.
     ///
     /// # Errors
     /// If the table has fewer rows than the cache.
@@ -229,16 +246,18 @@ impl Positions<'_> {
         table.index_select(&self.indices, 0)
     }
 
-    /// The causal mask, of the shape (tokens, capacity) and the cache's type. Added to attention scores, it leaves
-    /// those of a token's own and earlier rows, and makes the rest minus infinity.
+    /// The causal mask, of the shape (tokens, capacity) and the cache's type. Added to attention
+    /// scores, it leaves those of a token's own and earlier rows, and makes the rest minus
+    /// infinity.
     pub fn mask(&self) -> Result<Tensor> {
         let Inner { rows, mask_values, .. } = &*self.cache.0;
         let is_hidden = rows.unsqueeze(0)?.broadcast_gt(&self.indices.unsqueeze(1)?)?;
         mask_values.index_select(&is_hidden.flatten_all()?, 0)?.reshape(is_hidden.shape())
     }
 
-    /// Writes the tokens' `keys` and `values`, of the shape (batch, heads, tokens, head size), to a layer. Returns all
-    /// of that layer's keys and values, which are the cache's own tensors and not copies.
+    /// Writes the tokens' `keys` and `values`, of the shape (batch, heads, tokens, head size), to a
+    /// layer. Returns all of that layer's keys and values, which are the cache's own tensors and
+    /// not copies.
     ///
     /// # Errors
     /// If there is no such layer, or for another shape, type or device.
@@ -265,7 +284,8 @@ impl Positions<'_> {
     }
 }
 
-/// The tokens that a step adds to a cache. It does not keep the cache alive, so that a model can replace its own.
+/// The tokens that a step adds to a cache. It does not keep the cache alive, so that a model can
+/// replace its own.
 #[derive(Clone)]
 pub(crate) struct Advance {
     cache: Weak<Inner>,

@@ -58,7 +58,8 @@ impl<I: Tensors, O: Tensors> Step<I, O> {
         (output, journal.advances)
     }
 
-    /// As in a replay, the closure works on a copy of `input`, and the caller gets a copy of its output.
+    /// As in a replay, the closure works on a copy of `input`, and the caller gets a copy of its
+    /// output.
     pub fn run_eagerly(&self, input: &I, undo: &mut Undo<'_>) -> Result<O> {
         let (output, advances) = self.call(Mode::Eager, &input.map_tensors(duplicate)?);
         undo.advances.extend(advances);
@@ -77,8 +78,8 @@ impl<I: Tensors, O: Tensors> Step<I, O> {
 
     /// Drops the closure, and has every later call fail with the returned error.
     ///
-    /// A step that has once differed from its replay could pass the next checks by chance. And one that has failed in
-    /// a capture may hold tensors that never got their memory.
+    /// A step that has once differed from its replay could pass the next checks by chance. And one
+    /// that has failed in a capture may hold tensors that never got their memory.
     #[cfg(any(feature = "cuda", test))]
     pub fn refuse(&self, cause: impl std::fmt::Display) -> Error {
         let message = format!("cannot replay the step: {cause}");

@@ -4,7 +4,10 @@ use std::fmt;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-/// What a step takes or gives: a [`Tensor`], `()`, or an array, a `Vec` or a tuple of up to four such values.
+/// What a step takes or gives: a [`Tensor`], `()`, or an array, a `Vec` or a tuple of such values.
+/// A tuple has two to four of them.
+///
+/// This trait is sealed: other crates cannot implement it.
 pub trait Tensors: Nested {}
 
 impl<T: Nested> Tensors for T {}

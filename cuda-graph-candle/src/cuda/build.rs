@@ -40,8 +40,8 @@ pub(super) struct Built<I, O> {
 
 /// Queues the step's work for a capture.
 ///
-/// It owns no tensor, so that those go as soon as the step does. Launches need none of them kept: candle frees a
-/// tensor on a stream that waits for the launches before.
+/// It owns no tensor, so that those go as soon as the step does. Launches need none of them kept:
+/// candle frees a tensor on a stream that waits for the launches before.
 struct Recorder<I, O> {
     step: Weak<Step<I, O>>,
     ports: Weak<Ports<I, O>>,
@@ -134,13 +134,15 @@ pub(super) fn build<I: Tensors, O: Tensors>(
     checked_calls: usize,
 ) -> Result<(Replay, Built<I, O>)> {
     let output = {
-        // The capture finds the step's shapes and small constants on the device only if this run leaves them there.
+        // The capture finds the step's shapes and small constants on the device only if this run
+        // leaves them there.
         let _uploads = gpu.device.enable_cuda_graph_htod_cache();
         check::warm_up(step, input, checked_calls > 0)?
     };
     let ports =
         Arc::new(Ports { input: input.map_tensors(port)?, output: output.map_tensors(port)? });
-    // cuBLAS can leave its address among the arguments of a later kernel, where it would count as in use.
+    // cuBLAS can leave its address among the arguments of a later kernel, where it would count as
+    // in use.
     drop(output);
     let recorder = Arc::new(Recorder {
         step: Arc::downgrade(step),
@@ -201,9 +203,10 @@ fn capture<I: Tensors, O: Tensors>(
                 *lock(&recorder.outcome) = Some(outcome);
                 if is_recorded { Ok(()) } else { Err("the step was not recorded".into()) }
             };
-            // SAFETY: the work is that of safe calls of candle, whose modules and handles are kept with the device.
-            // `Replays` checks around each launch that the tensors still exist, and launches on the default stream,
-            // for which candle's frees wait. The captured stream is this thread's, so nothing else adds to it.
+            // SAFETY: the work is that of safe calls of candle, whose modules and handles are kept
+            // with the device. `Replays` checks around each launch that the tensors still exist,
+            // and launches on the default stream, for which candle's frees wait. The captured
+            // stream is this thread's, so nothing else adds to it.
             unsafe { capture.foreign(queue) }?;
             Ok(())
         },

@@ -32,8 +32,8 @@ pub(super) fn of(device: &CudaDevice) -> KernelCatalog {
     })
 }
 
-/// The text of the module that `function` is from, if that is one of candle's. A custom operation can have a kernel of
-/// the same name, and only then does this load a module that candle had not.
+/// The text of the module that `function` is from, if that is one of candle's. A custom operation
+/// can have a kernel of the same name, and only then does this load a module that candle had not.
 fn candle_ptx(device: &CudaDevice, function: CUfunction, name: &str) -> Option<&'static str> {
     let entry = format!(".entry {name}(");
     let mut modules = MODULES.iter().filter(|module| module.ptx().contains(&entry));
@@ -44,8 +44,9 @@ fn candle_ptx(device: &CudaDevice, function: CUfunction, name: &str) -> Option<&
     module.map(kernels::Module::ptx)
 }
 
-/// Whether this is a kernel of cuBLAS's matrix products, to which candle always gives a new tensor for the result. A
-/// mere "gemm" in the name is not enough: a custom kernel with it could write in place.
+/// Whether this is a kernel of cuBLAS's matrix products, to which candle always gives a new tensor
+/// for the result. A mere "gemm" in the name is not enough: a custom kernel with it could write in
+/// place.
 fn is_cublas_product(name: &str) -> bool {
     const FAMILIES: [&str; 7] = [
         "nvjet_",
@@ -68,7 +69,8 @@ fn is_cublas_product(name: &str) -> bool {
         "scal_64addr_kernel",
     ];
     let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
-    // cuBLAS's instances of CUTLASS are named after their configurations, such as `cutlass_80_tensorop_s1688gemm`.
+    // cuBLAS's instances of CUTLASS are named after their configurations, such as
+    // `cutlass_80_tensorop_s1688gemm`.
     let is_foreign_cutlass = name.starts_with("_ZN7cutlass") && !name.contains("cutlass_");
     // These take arrays of pointers.
     let is_indirect = name.contains("cublasGemvTensorBatched");

@@ -1,7 +1,7 @@
 //! A candle device as `cuda-graph` sees it, and the turns that the steps of a GPU take.
 //!
-//! candle gives each thread a stream of its own, so a capture takes no other thread's work. Those streams all wait for
-//! the default stream, and it waits for them. Graphs are launched there.
+//! candle gives each thread a stream of its own, so a capture takes no other thread's work. Those
+//! streams all wait for the default stream, and it waits for them. Graphs are launched there.
 #![allow(unsafe_code)]
 
 use std::sync::{Arc, Mutex, Weak};
@@ -25,7 +25,8 @@ pub(super) struct Gpu {
     pub default_stream: Stream,
     pub catalog: KernelCatalog,
     barrier: Event,
-    /// Held to use the default stream, which would spoil another step's capture. All devices of a GPU have the same.
+    /// Held to use the default stream, which would spoil another step's capture. All devices of a
+    /// GPU have the same.
     turn: Arc<Mutex<()>>,
 }
 
@@ -48,8 +49,8 @@ fn expect_capturable(device: &CudaDevice) -> Result<()> {
     Ok(())
 }
 
-/// A thread that ends with work queued on its stream needs the driver's thread for callbacks, and deadlocks if it has
-/// to start that.
+/// A thread that ends with work queued on its stream needs the driver's thread for callbacks, and
+/// deadlocks if it has to start that.
 fn start_callback_thread(context: &Context) -> cuda_graph::Result<()> {
     let stream = Stream::non_blocking(context)?;
     stream.submit(HostCall::new(|_| Ok(())))?;
@@ -93,13 +94,15 @@ impl Gpu {
         unsafe { Stream::from_raw(context, CU_STREAM_PER_THREAD, Borrowed(())) }
     }
 
-    /// cudarc keeps the error of a failed drop, and fails its next call with it. Returns whether it had one.
+    /// cudarc keeps the error of a failed drop, and fails its next call with it. Returns whether it
+    /// had one.
     pub fn take_drop_error(device: &CudaDevice) -> bool {
         device.cuda_stream().context().check_err().is_err()
     }
 
-    /// What `work` queues runs behind all that any thread has queued before, and ahead of all that any queues later.
-    /// So a step's tensors can come from another thread, and be read or dropped on a third.
+    /// What `work` queues runs behind all that any thread has queued before, and ahead of all that
+    /// any queues later. So a step's tensors can come from another thread, and be read or dropped
+    /// on a third.
     pub fn in_turn<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         expect_capturable(&self.device)?;
         let _turn = lock(&self.turn);

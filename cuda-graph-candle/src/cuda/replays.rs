@@ -64,7 +64,8 @@ impl<I: Tensors, O: Tensors> Replays<I, O> {
             if stats.builds > builds {
                 return Err(replaces());
             }
-            // The model has replaced a tensor, or the thread has ended whose uploads candle had cached.
+            // The model has replaced a tensor, or the thread has ended whose uploads candle had
+            // cached.
             self.cache.remove(key);
             return self.run_as(key, gpu, input, stats);
         }

@@ -1,4 +1,4 @@
-//! The events of executables in the `tracing` feature, which `docs/tracing.md` lists. Without it these do nothing.
+//! The events of executables in the `tracing` feature. Without that feature, these do nothing.
 //!
 //! A subscriber is the program's code, so no lock may be held.
 #![cfg_attr(not(feature = "tracing"), expect(unused_variables))]

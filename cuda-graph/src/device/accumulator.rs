@@ -5,9 +5,9 @@
 //! of that one call, and comes out as the executable's alone. The user object owns the list, and
 //! launches retain the user object, so whatever is appended outlives every launch before and after.
 //!
-//! An entry that no node uses any more can leave the list. The stream of the latest launch then holds it,
-//! since no earlier launch ends after that one. This needs every launch to be known, so the list of an
-//! executable that has been lent goes only as a whole.
+//! An entry that no node uses any more can leave the list. The stream of the latest launch then
+//! holds it, since no earlier launch ends after that one. This needs every launch to be known, so
+//! the list of an executable that has been lent goes only as a whole.
 #![allow(unsafe_code)]
 
 use std::{
@@ -43,8 +43,8 @@ struct List {
 #[derive(Default)]
 struct SharedList {
     list: Mutex<List>,
-    /// Whether a sweep has taken entries out. It is set before they are dropped, and so before any owner can
-    /// have the id of one.
+    /// Whether a sweep has taken entries out. It is set before they are dropped, and so before any
+    /// owner can have the id of one.
     was_swept: AtomicBool,
     /// From the first entry on.
     launches: OnceLock<LaunchLog>,
@@ -109,8 +109,8 @@ impl Reclaim for Accumulators {
         let mut members = lock(&self.0);
         let all = Vec::from_iter(members.all.iter().filter_map(Weak::upgrade));
         let known = Vec::from_iter(all.iter().filter_map(|it| Some((it, it.known_launches()?))));
-        // With all of them locked, none gains or loses a reference. Whatever a node uses has one more, in its
-        // operation.
+        // With all of them locked, none gains or loses a reference. Whatever a node uses has one
+        // more, in its operation.
         let mut lists = Vec::from_iter(known.iter().map(|(shared, _)| lock(&shared.list)));
         let mut counts = FxHashMap::<OwnerId, usize>::default();
         lists.iter().for_each(|list| list.count_into(&mut counts));
@@ -145,8 +145,8 @@ impl Accumulator {
         Self { shared, peers: context.accumulators().clone(), recent, kept, is_due }
     }
 
-    /// Runs `call`, which instantiates `graph` or updates from it, with a new accumulator lent. A graph that
-    /// `is_bare` gets none, and each launch must hold the [`owner`](Self::owner).
+    /// Runs `call`, which instantiates `graph` or updates from it, with a new accumulator lent. A
+    /// graph that `is_bare` gets none, and each launch must hold the [`owner`](Self::owner).
     pub(crate) fn lend<T>(
         context: &super::context::Context,
         graph: &GraphEditor<'_>,
@@ -248,7 +248,8 @@ impl Accumulator {
         (self.kept, self.is_due) = ((list.owners.len(), list.bytes), false);
     }
 
-    /// Refuses to go on with a list that only a whole update can release, and that has its share of garbage.
+    /// Refuses to go on with a list that only a whole update can release, and that has its share of
+    /// garbage.
     #[cold]
     pub(crate) fn expect_room(&self, context: &Context) -> Result<()> {
         if self.shared.known_launches().is_some() {

@@ -20,11 +20,20 @@ use crate::{
     },
 };
 
-/// A device's primary context: the one that the CUDA runtime and most libraries use. It can also be
-/// [another](Self::from_raw).
+/// An open device, in which you make streams, buffers, modules and graphs.
 ///
-/// Everything made in a context keeps it alive. Those with the same raw handle are equal, and
-/// their objects mix freely.
+/// It is the device's primary context, which the CUDA runtime, cudarc and most other libraries use
+/// too, unless it comes from [`from_raw`](Self::from_raw). Everything that is made in a context
+/// keeps it alive. Contexts with the same raw handle are equal, and their objects mix freely.
+///
+/// ```
+/// # use cuda_graph::Context;
+/// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+/// # #[cfg(any())]
+/// let context = Context::new(0)?;
+/// println!("running on {}", context.device_name()?);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
 pub struct Context(Arc<Inner>);
 
@@ -44,9 +53,11 @@ impl Reclaim for Inner {
 static OPEN: Mutex<Vec<Weak<Inner>>> = Mutex::new(Vec::new());
 
 impl Context {
-    /// The device with this number, on the system's driver. Opening it loads the library's
-    /// kernels, which waits for any work that is running on it, unless it is open already. That takes 2 ms, or
-    /// half a second if the driver's JIT cache does not have them yet.
+    /// Opens the device with this number, on the system's driver.
+    ///
+    /// Unless the device is open already, this loads the library's own kernels, which waits for any
+    /// work that is running on it. The load takes 2 ms, or half a second if the driver's JIT cache
+    /// does not have the kernels yet.
     ///
     /// # Errors
     /// [`Unavailable`](crate::ErrorKind::Unavailable) if there is no driver, no device, or a driver
@@ -60,11 +71,16 @@ impl Context {
         handles::Context::new(driver, ordinal).map(Self::of)
     }
 
-    /// Another library's context, as a rule on the driver from [`Driver::load`]. This is needed only for one
-    /// that is not primary: [`new`](Self::new) opens the very context that cudarc and the runtime use.
+    /// Wraps another library's context, as a rule on the driver from [`Driver::load`]. You need
+    /// this only for a context that is not primary, since [`new`](Self::new) opens the very one
+    /// that cudarc and the runtime use. For a primary one, it gives what `new` gives.
+    ///
+    /// The custody's owner is dropped after the context, and so with no context current. If the
+    /// call fails, the context stays the caller's.
     ///
     /// # Safety
-    /// As for [`handles::Context::from_raw`].
+    /// `raw` is a context of `driver`. If it is borrowed, it lives as long as the owner. If it is
+    /// adopted, nothing else destroys it.
     pub unsafe fn from_raw(
         driver: &Driver,
         raw: CUcontext,
@@ -92,9 +108,14 @@ impl Context {
         context
     }
 
-    /// An owner for an object of another CUDA library, to give to an operation's `keep`. It is dropped
-    /// where its drop can call the driver, as those of `from_raw` and [`Foreign::keep`](crate::Foreign::keep)
-    /// are: see [`handles::Context::foreign_owner`].
+    /// Makes an owner for an object of another CUDA library, to give to an operation's
+    /// [`keep`](crate::Operation::keep).
+    ///
+    /// The drop of such an object calls the driver, which is not safe everywhere. So `value` is
+    /// dropped on the cleanup thread, with this context current, and while the context has no
+    /// capture under way. The owners of each `from_raw` and of
+    /// [`Foreign::keep`](crate::Foreign::keep) are dropped in the same way, and
+    /// [`Custody`](Custody#when-the-owner-is-dropped) has the details.
     pub fn foreign_owner(&self, value: impl Send + 'static) -> Owner {
         self.handle().foreign_owner(value)
     }
@@ -104,41 +125,89 @@ impl Context {
         self.handle().device_name()
     }
 
-    /// The memory that buffers hold now, those that only queued work or a graph keeps included, and what the
-    /// driver holds for objects that have been dropped.
+    /// The memory that this library's objects hold now.
+    ///
+    /// A buffer counts until it is released, so also while only queued work or a graph keeps it.
+    /// The result also has an estimate of what the driver holds for dropped graphs, executables and
+    /// modules. It leaves out [free memory](Self::memory_cached) and the [staging
+    /// memory](Self::staging_bytes).
     pub fn memory_in_use(&self) -> MemoryUse {
         let mut in_use = self.builtins().discount(self.handle().memory_in_use());
         in_use.pinned = in_use.pinned.saturating_sub(self.staging_bytes());
         in_use
     }
 
-    /// The `device` and `pinned` memory that has been released and is kept for new buffers.
+    /// The free `device` and `pinned` memory, which has been released and is kept for new buffers.
+    ///
+    /// Pinned buffers of up to 2 MiB share blocks of that size, and a block goes back to the driver
+    /// only when all of it is free.
     pub fn memory_cached(&self) -> Result<MemoryUse> {
         self.handle().memory_cached()
     }
 
-    /// Sets how many bytes may be held for what has been dropped, on each of the host and the device: see
-    /// [`handles::Context::set_memory_budget`]. The default is 512 MiB.
+    /// Sets how many bytes may be held for what the program has dropped, on each of the host and
+    /// the device. The default is 512 MiB.
+    ///
+    /// A drop never waits, so what you drop goes back to the driver some time later. The budget
+    /// bounds that backlog, whether or not the context is ever idle. It has four shares:
+    ///
+    /// | Share | What it is for | What happens past it |
+    /// |---|---|---|
+    /// | a half | free memory in the pool and in the pinned cache | The excess is given back, which stalls nobody. |
+    /// | a quarter | leftovers, each counting as at least 256 KiB | New work pauses until the work in flight has ended, and all leftovers are released together. |
+    /// | an eighth | buffers that only [node updates](crate::Executable#what-node-updates-hold) hold | They are released after the launches that use them. |
+    /// | an eighth | objects that the cleanup thread has yet to reach | Threads that allocate wait for it to catch up. |
+    ///
+    /// An instantiation also waits for the cleanup thread if that has yet to reach a few dropped
+    /// executables, because the driver stalls to make room for more executables than it has ever
+    /// had. No such wait lasts more than 2 s.
+    ///
+    /// A drop is never refused, so that of one large object can pass any share.
+    ///
+    /// # Leftovers and pauses
+    /// A leftover is a dropped object that the driver releases only after it has waited for the
+    /// device, in most cases stopping every thread's launches meanwhile. Modules are such objects.
+    /// So are memory that was pinned in place or adopted, and executables with conditional nodes or
+    /// with many branches. They are released when the context is idle, or else in a pause.
+    ///
+    /// A pause lasts about as long as the longest queue of work, and is an event of the `tracing`
+    /// feature. If the work takes more than twice as long as it did the time before, the pause is
+    /// given up and tried again later. A larger budget makes pauses rarer.
+    ///
+    /// For the first 2 s after the leftovers have passed their share, calls that would make more of
+    /// them wait. Then those calls go on, since the work in flight may be waiting for them, and the
+    /// driver releases no leftover while any work runs. So beside work that takes longer than that
+    /// to end, the leftovers can take a second quarter. Past that, such calls wait until 10 s have
+    /// gone by in all, or until the end of a pause that is under way. They then give
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) until a release has got through.
+    ///
+    /// # When memory runs out
+    /// An allocation that fails first takes back all of the above. It then waits up to 10 s for
+    /// work in flight that holds dropped memory. It also waits for the cleanup thread, unless that
+    /// has been behind for 10 s. Only then does it give `OutOfMemory`, with the amounts that are
+    /// free, held and cached.
     pub fn set_memory_budget(&self, bytes: usize) {
         self.handle().set_memory_budget(bytes);
     }
 
-    /// The pinned memory through which [copies](crate::transfer::copy) reach ordinary host memory. It
-    /// grows on demand, to at most 128 MiB.
+    /// The pinned memory through which [copies](crate::transfer::copy) reach ordinary host memory.
+    /// It grows on demand, to at most 128 MiB.
     pub fn staging_bytes(&self) -> usize {
         // A forked child must not touch the ring's locks, and has no memory in use.
         if self.handle().memory_in_use().pinned == 0 { 0 } else { self.ring().bytes() }
     }
 
-    /// Gives back to the driver all that is unused: free pool and graph memory, cached and staging
-    /// pinned memory, and the buffers that only node updates held. If dropped modules, pinned `Vec`s or
-    /// executables with many branches or with loops are left, it waits for the work in flight, and holds back
-    /// new work meanwhile.
+    /// Gives all that is unused back to the driver: free pool and graph memory, cached and staging
+    /// pinned memory, and the dropped buffers that only node updates held.
+    ///
+    /// If there are [leftovers](Self::set_memory_budget), such as dropped modules, this waits for
+    /// the work in flight, and holds back new work meanwhile.
     pub fn trim(&self) -> Result<()> {
         self.handle().trim()
     }
 
-    /// The context in the layer below, which lends the raw one.
+    /// The context in the layer below. Its `as_raw` lends the raw handle, which is valid while this
+    /// exists.
     #[inline]
     pub fn handle(&self) -> &handles::Context {
         &self.0.handle

@@ -7,8 +7,25 @@ use cuda_handles::{self as handles, Custody, Result, sys::CUevent};
 
 use super::context::Context;
 
-/// A point in a stream, set by [`Stream::record`](crate::Stream::record), or in a graph, set at each
-/// launch by an [`EventRecord`](crate::EventRecord). Until then it counts as done.
+/// A point in the device's work, which the host or other streams can wait for, or time.
+///
+/// [`Stream::record`](crate::Stream::record) sets it in a stream, and an
+/// [`EventRecord`](crate::EventRecord) in a graph sets it at each launch. Until then it counts as
+/// done.
+///
+/// ```
+/// # use cuda_graph::*;
+/// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+/// # let stream = Stream::new(&context)?;
+/// # let x = DeviceBuffer::<u32>::zeroed(&context, 2)?;
+/// let (start, end) = (Event::timed(&context)?, Event::timed(&context)?);
+/// stream.record(&start)?;
+/// stream.submit(Fill::new(&x, 7)?)?;
+/// stream.record(&end)?;
+/// end.wait()?;
+/// println!("the fill took {:?}", end.elapsed_since(&start)?);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Event(handles::Event);
 
@@ -33,10 +50,11 @@ impl Event {
         handles::Event::timed(context.handle()).map(Self)
     }
 
-    /// Another library's event.
+    /// Wraps another library's event. If the call fails, the event stays the caller's.
     ///
     /// # Safety
-    /// As for [`handles::Event::from_raw`].
+    /// `raw` is an event of `context`. If it is borrowed, it lives as long as the owner. If it is
+    /// adopted, nothing else destroys it.
     pub unsafe fn from_raw(
         context: &Context,
         raw: CUevent,
@@ -57,7 +75,8 @@ impl Event {
         EventId::of(self.0.as_raw())
     }
 
-    /// The event in the layer below, which lends the raw one.
+    /// The event in the layer below. Its `as_raw` lends the raw handle, which is valid while this
+    /// exists.
     pub fn handle(&self) -> &handles::Event {
         &self.0
     }

@@ -1,4 +1,5 @@
-//! A context, its events, and what the library keeps in each: its kernels, the staging ring and the accumulators.
+//! A context, its events, and what the library keeps in each: its kernels, the staging ring and the
+//! accumulators.
 
 pub(crate) mod accumulator;
 pub(crate) mod builtin;

@@ -1,8 +1,9 @@
 //! A context's ring of pinned slots, through which ordinary host memory reaches the device.
 //!
-//! It has two parts. A thread holds a slot of the first until the work on it has finished, and takes
-//! one only once its stream has caught up. Slots of the second are queued ahead on streams that may
-//! stall for good. So nothing ever waits for one of those: a copy that finds none takes the first way.
+//! It has two parts. A thread holds a slot of the first until the work on it has finished, and
+//! takes one only once its stream has caught up. Slots of the second are queued ahead on streams
+//! that may stall for good. So nothing ever waits for one of those: a copy that finds none takes
+//! the first way.
 //!
 //! A slot's ledger knows the work that is queued on it, so the ring has no events of its own.
 
@@ -27,12 +28,13 @@ const SLOTS: usize = (128 << 20) / SLOT_BYTES;
 const PER_STREAM: usize = 15;
 const AHEAD: usize = 2 * PER_STREAM;
 
-/// Only a thread that cannot go on without a slot takes one of the last few. So no copy has them all,
-/// even if another thread stalls its stream.
+/// Only a thread that cannot go on without a slot takes one of the last few. So no copy has them
+/// all, even if another thread stalls its stream.
 const RESERVE: usize = 4;
 
-/// A copy engine serves one stream until that has nothing queued. So after this many chunks, up and down, the ring takes its
-/// other stream, and the program's copies need not wait for all of a long one. Downloads on two streams slow each other.
+/// A copy engine serves one stream until that has nothing queued. So after this many chunks, up and
+/// down, the ring takes its other stream, and the program's copies need not wait for all of a long
+/// one. Downloads on two streams slow each other.
 const CHUNKS_PER_TURN: [usize; 2] = [32, 128];
 
 #[derive(Default)]
@@ -52,8 +54,8 @@ pub(crate) struct StagingRing {
     growing: AtomicUsize,
     /// Signals that `held` has room again.
     returned: Condvar,
-    /// For copies without a stream. They go by the side that the host has, since the link carries both
-    /// ways at once.
+    /// For copies without a stream. They go by the side that the host has, since the link carries
+    /// both ways at once.
     streams: [[OnceLock<Stream>; 2]; 2],
     /// How often each side's have been asked for.
     uses: [AtomicUsize; 2],
@@ -123,8 +125,9 @@ impl StagingRing {
         }
     }
 
-    /// Slots for work that is queued on `stream`: up to `wanted`, and none if there are not `least`.
-    /// They are idle, except that `in_order` allows those that this stream's earlier work still uses.
+    /// Slots for work that is queued on `stream`: up to `wanted`, and none if there are not
+    /// `least`. They are idle, except that `in_order` allows those that this stream's earlier work
+    /// still uses.
     pub(crate) fn take_ahead(
         &self,
         context: &Context,
@@ -195,8 +198,8 @@ impl StagingSlot<'_> {
 
 impl Drop for StagingSlot<'_> {
     fn drop(&mut self) {
-        // A copy that fails must not go on writing once it has returned. If even the wait fails, the work
-        // keeps the slot.
+        // A copy that fails must not go on writing once it has returned. If even the wait fails,
+        // the work keeps the slot.
         let is_kept = self.stream.is_some() || self.wait(false).is_ok();
         let mut part = lock(self.ring.part(self.stream));
         let was_full = part.shelved.is_empty();

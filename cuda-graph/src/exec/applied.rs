@@ -30,7 +30,8 @@ pub enum Reason {
     OverBudget,
     /// Nodes were disabled, which an update would not undo.
     DisabledNodes,
-    /// Steps of a [program](crate::flow) that could run together now use the same memory, and need an edge.
+    /// Steps of a [program](crate::flow) that could run together now use the same memory, and need
+    /// an edge.
     NewEdges,
     /// The next cheaper way was refused.
     Refused(Error),

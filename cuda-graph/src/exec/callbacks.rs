@@ -1,7 +1,7 @@
 //! An executable's own count of the runs of each host callback.
 //!
-//! The driver does not tell a callback which launch runs it, so a failure finds its launch by counting. That
-//! is exact only for launches that run in order, as those of one executable do.
+//! The driver does not tell a callback which launch runs it, so a failure finds its launch by
+//! counting. That is exact only for launches that run in order, as those of one executable do.
 #![allow(unsafe_code)]
 
 use cuda_handles::{Callback, GraphEditor, HostEffects, Result};
@@ -30,13 +30,13 @@ impl<'a> OwnCallbacks<'a> {
         Self { graph, by_slot: by_slot.collect() }
     }
 
-    /// Puts them in the driver's graph, where an executable takes them from before the lock is released.
-    /// They do what the graph's own do, so they can stay there.
+    /// Puts them in the driver's graph, where an executable takes them from before the lock is
+    /// released. They do what the graph's own do, so they can stay there.
     pub(super) fn offer(&self, editor: &GraphEditor<'_>) -> Result<()> {
         self.by_slot.iter().try_for_each(|(&slot, callback)| {
             let (node, action) = (self.graph.topology[slot].raw, Action::Host(callback.clone()));
-            // SAFETY: it is a host node of the graph, which is locked. The node holds the callback that this
-            // was separated from, which keeps the parameters valid.
+            // SAFETY: it is a host node of the graph, which is locked. The node holds the callback
+            // that this was separated from, which keeps the parameters valid.
             unsafe { calls::set_params(editor, node, &action) }
         })
     }

@@ -40,18 +40,19 @@ impl Executable {
         Owner::new(Arc::new((versions, self.accumulator.owner())))
     }
 
-    /// As [`remains`](Self::remains), with all that the nodes name. The driver may look at that once more, and its last
-    /// reference belongs on the cleanup thread.
+    /// As [`remains`](Self::remains), with all that the nodes name. The driver may look at that
+    /// once more, and its last reference belongs on the cleanup thread.
     pub(super) fn remains_of_bare(&mut self, holding: Holding) -> Remains {
         let (owners, remains) = (self.gather_owners(), self.remains());
-        // Only the user objects of another library's blocks stay for as long as the executable does.
+        // Only the user objects of another library's blocks stay for as long as the executable
+        // does.
         let held_bytes = if holding.has_user_objects { remains.held_bytes } else { 0 };
         let named = (owners, holding, mem::take(&mut self.nodes), self.accumulator.take_owner());
         Remains { held_bytes, named: Some(Box::new(named)), ..remains }
     }
 
-    /// The only way to launch the executable of a [bare](crate::Graph::bare) graph. `reach` is that of what the
-    /// nodes do now, and `check` is an effect beyond theirs.
+    /// The only way to launch the executable of a [bare](crate::Graph::bare) graph. `reach` is that
+    /// of what the nodes do now, and `check` is an effect beyond theirs.
     #[inline]
     #[allow(unsafe_code)]
     pub(crate) fn launch_bare(
@@ -66,8 +67,9 @@ impl Executable {
         let effects = self.nodes.effects.all();
         let extended = check.map(|check| [effects, &[check]].concat());
         let effects = extended.as_deref().unwrap_or(effects);
-        // SAFETY: each change of a node keeps the effects in step. The owners have the versions since the last
-        // update from a graph, and the accumulator has what node updates have brought.
+        // SAFETY: each change of a node keeps the effects in step. The owners have the versions
+        // since the last update from a graph, and the accumulator has what node updates have
+        // brought.
         let launch = || unsafe {
             self.handle.launch_holding(stream.handle(), (effects, reach), owners, true)
         };

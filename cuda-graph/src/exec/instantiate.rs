@@ -34,18 +34,24 @@ struct Instance {
 }
 
 impl Graph {
-    /// Makes an executable of the graph as it is now. Executables of one graph share nothing that
-    /// can change.
+    /// Makes an executable of the graph as it is now. Later changes to the graph do not affect it,
+    /// and neither do changes to another executable of the graph.
     ///
-    /// A graph with [conditions](Self::condition) or [allocations](Self::allocate) has one executable at a
-    /// time. If the one before has just been dropped, this can wait 10 s for a cleanup thread that is behind, or for the
-    /// work in flight. The latter happens only if the driver is slow to [destroy](Executable::close) that one, and it cannot be reused.
+    /// A graph with [conditions](Self::condition) or [allocations](Self::allocate) has one
+    /// executable at a time. If the one before has just been dropped, this call can wait up to 10 s
+    /// for it to be destroyed. It then waits for a cleanup thread that is behind. If the driver is
+    /// slow to [destroy](Executable::close) that executable and it cannot be reused, the call also
+    /// waits for the work in flight.
+    ///
+    /// # Errors
+    /// If the driver names a node that it cannot take, the error has that node's label and the
+    /// reason. [`Unsupported`](ErrorKind::Unsupported) if the graph can have only one executable
+    /// and has one.
     pub fn instantiate(&self) -> Result<Executable> {
         self.instantiate_with(InstantiateOptions::new())
     }
 
-    /// As [`instantiate`](Self::instantiate), with options. If the driver names a node that it
-    /// cannot take, so does the error.
+    /// As [`instantiate`](Self::instantiate), with options.
     pub fn instantiate_with(&self, options: InstantiateOptions) -> Result<Executable> {
         let start = Instant::now();
         let exec = self.new_executable(&options).map_err(|e| e.reporting("instantiate a graph"))?;
@@ -108,7 +114,8 @@ impl Graph {
     ) -> Result<Instance> {
         let (context, graph) = (self.handle.context(), &self.definition);
         self.handle.edit(|root| graph.prepare_instance(root))?;
-        // SAFETY: it is updated below, or else dropped.
+        // SAFETY: this function updates the executable as a whole before it returns it, and drops
+        // it unlaunched if that fails.
         let (mut handle, skeleton, _named) =
             match unsafe { teardown::recycle(context, &nodes.table, options) } {
                 Some(recycled) => recycled,
@@ -156,8 +163,8 @@ impl Graph {
                 })
             })
         };
-        // The executable before may have been dropped and not yet destroyed. Another library's nodes of an
-        // unknown type can be conditional.
+        // The executable before may have been dropped and not yet destroyed. Another library's
+        // nodes of an unknown type can be conditional.
         let is_taken = |error: &Error| {
             error.code() == Some(CUresult::CUDA_ERROR_NOT_SUPPORTED)
                 && (graph.is_exclusive() || graph.has_unknown_node())

@@ -38,8 +38,55 @@ use crate::{
 /// A graph that is ready to launch, from [`Graph::instantiate`](crate::Graph::instantiate).
 ///
 /// It owns what its nodes use, and does not need its graph. Each launch holds all of that in turn,
-/// so it can be updated or dropped while launches are in flight. A change that fails leaves it as
-/// it was. See the [crate's front page](crate) for an example.
+/// so you can update or drop an executable while launches are in flight.
+///
+/// ```
+/// # use cuda_graph::*;
+/// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+/// # let stream = Stream::new(&context)?;
+/// let x = DeviceBuffer::<u32>::zeroed(&context, 2)?;
+/// let mut graph = Graph::new(&context)?;
+/// let fill = graph.add(Fill::new(&x, 1)?, &[])?;
+///
+/// let mut exec = graph.instantiate()?;
+/// exec.launch(&stream)?;
+/// exec.update_node(&fill, Fill::new(&x, 2)?)?; // the first launch still fills with 1
+/// exec.launch(&stream)?;
+/// assert_eq!(x.to_vec()?, [2, 2]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// # Changing it
+/// There are three ways, listed from the cheapest. A [`Replay`](crate::Replay) takes the cheapest
+/// that works by itself, and [`update_or_rebuild`](Self::update_or_rebuild) chooses between the
+/// last two.
+///
+/// | Way | Calls | Cost | What the old work used |
+/// |---|---|---|---|
+/// | patch | [`update_node`](Self::update_node), [`change_node`](Self::change_node), [`update_child`](Self::update_child), [`set_enabled`](Self::set_enabled) | one driver call for each changed node | can stay for a while, as below |
+/// | whole update | [`update`](Self::update) | in proportion to all nodes | is released |
+/// | rebuild | [`Graph::instantiate`](crate::Graph::instantiate) | in proportion to all nodes, and much higher | goes with the old executable |
+///
+/// Every change is a transaction. If it fails, the old work still runs, and the error names the
+/// node, the cause and the remedy. Launches that are queued always keep what they had.
+///
+/// # What node updates hold
+/// The driver cannot attach an owner to an executable, and launches in flight may still use what a
+/// node had before. So a node update appends its owners to a list, the *accumulator*, which every
+/// launch holds. An owner that is there already is not added again, and an update that fails adds
+/// nothing. [`accumulated_owners`](Self::accumulated_owners) and
+/// [`accumulated_bytes`](Self::accumulated_bytes) give the size of the list.
+///
+/// An entry that no node uses any more can leave the list. The stream of the latest launch then
+/// holds it until that launch has ended, and every patch stays in force.
+///
+/// | When | Which entries leave |
+/// |---|---|
+/// | The list has doubled and gained 1,024 entries more, or has grown by 256 MiB. | all that the nodes do not use now |
+/// | The context's lists have grown by their share of the [budget](crate::Context::set_memory_budget), memory runs out, or [`trim`](crate::Context::trim) is called. | all that the program has dropped |
+/// | A whole [`update`](Self::update) starts a new list. | all, after the last launch that had them |
+///
+/// Once the executable is lent with [`as_raw`](Self::as_raw), only a whole update releases entries.
 pub struct Executable {
     /// Before the handle, so that the cleanup thread has the last reference to every owner.
     nodes: Nodes,
@@ -68,8 +115,8 @@ impl Executable {
     ///
     /// # Errors
     /// [`Guarded`](crate::ErrorKind::Guarded) if a guard conflicts with what a node does now, and
-    /// [`Capturing`](crate::ErrorKind::Capturing) on a stream that is being captured. That capture goes on, so
-    /// the caller can give it the work in another way.
+    /// [`Capturing`](crate::ErrorKind::Capturing) on a stream that is being captured. That capture
+    /// goes on, so the caller can give it the work in another way.
     #[inline]
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         match self.nodes.spans_if_plain() {
@@ -78,18 +125,20 @@ impl Executable {
         }
     }
 
-    /// As [`launch`](Self::launch), but gives `false` and queues nothing where that would wait for room.
+    /// As [`launch`](Self::launch), but gives `false` and queues nothing where that would wait for
+    /// room.
     pub fn try_launch(&self, stream: &Stream) -> Result<bool> {
         self.launch_waiting(stream, false)
     }
 
-    /// The usual launch. Its terms are constants here, so the compiler leaves out all that they rule out.
+    /// The usual launch. Its terms are constants here, so the compiler leaves out all that they
+    /// rule out.
     #[inline(never)]
     fn launch_plain(&self, stream: &Stream, spans: &Spans) -> Result<()> {
         let reach = Reach { lists: slice::from_ref(spans), loose: &[] };
         recoverably(move || {
-            // SAFETY: the nodes have no effects. They are of a graph of ours, whose user objects hold what they
-            // use, since no executable of a bare graph leaves the crate.
+            // SAFETY: the nodes have no effects. They are of a graph of ours, whose user objects
+            // hold what they use, since no executable of a bare graph leaves the crate.
             unsafe { self.handle.launch_holding(stream.handle(), (&[], reach), (None, true), true) }
                 .map(drop)
                 .map_err(|error| error.reporting("launch an executable"))
@@ -118,8 +167,8 @@ impl Executable {
         reach: Reach<'_>,
         waits: bool,
     ) -> Result<bool> {
-        // SAFETY: these are the nodes' effects, which each change of a node keeps in step. No executable of a
-        // bare graph leaves the crate.
+        // SAFETY: these are the nodes' effects, which each change of a node keeps in step. No
+        // executable of a bare graph leaves the crate.
         unsafe { self.handle.launch_declared(stream.handle(), effects, reach, waits) }
     }
 
@@ -147,7 +196,8 @@ impl Executable {
         self.handle.follow(earlier)
     }
 
-    /// Queues the transfer to the device that the first launch would otherwise make.
+    /// Queues the transfer of the executable to the device, which its first launch would otherwise
+    /// have to make.
     pub fn upload(&self, stream: &Stream) -> Result<()> {
         self.handle.upload(stream.handle()).map_err(|error| error.reporting("upload an executable"))
     }
@@ -164,7 +214,8 @@ impl Executable {
             .map_err(|error| node.name.blame(error, "read", "an executable"))
     }
 
-    /// How many buffers, modules, callbacks and other owners it holds for its [node updates](Self::update_node).
+    /// How many buffers, modules, callbacks and other owners it holds for its [node
+    /// updates](Self#what-node-updates-hold).
     pub fn accumulated_owners(&self) -> usize {
         self.accumulator.len()
     }
@@ -174,11 +225,11 @@ impl Executable {
         self.accumulator.bytes()
     }
 
-    /// Destroys the executable now, and reports the driver's error. Launches in flight go on, and what they
-    /// use is released after them.
+    /// Destroys the executable now, and reports the driver's error. Launches in flight go on, and
+    /// what they use is released after them.
     ///
-    /// If it has conditional nodes or branches that meet again, or is for device launch, the
-    /// driver can wait for all running work and stop other threads' launches meanwhile. A drop never does.
+    /// If it has conditional nodes or branches that meet again, or is for device launch, the driver
+    /// can wait for all running work and stop other threads' launches meanwhile. A drop never does.
     pub fn close(mut self) -> Result<()> {
         // Its graph goes after it, as in a drop.
         let (handle, _skeleton) = (self.handle.clone(), self.skeleton.take());

@@ -23,8 +23,8 @@ pub(super) fn source_of<'a>(
 }
 
 /// # Safety
-/// The node is a kernel of the executable and still in its graph, and the executable holds what the launch
-/// uses.
+/// The node is a kernel of the executable and still in its graph, and the executable holds what the
+/// launch uses.
 #[inline(always)]
 unsafe fn set_kernel(
     exec: &ExecutableEditor<'_>,
@@ -44,7 +44,8 @@ unsafe fn set_kernel(
 /// `kernel` is what runs `new`, if that is a kernel.
 ///
 /// # Safety
-/// The executable holds what `new` uses before its next launch, and has its effects.
+/// `node` is one of the executable's nodes. Before its next launch, the executable holds what `new`
+/// uses, and has its effects.
 #[inline(always)]
 unsafe fn tell_driver(
     (handle, skeleton): (&mut handles::Executable, &Option<Skeleton>),
@@ -57,8 +58,8 @@ unsafe fn tell_driver(
         node.expect_present()?;
         let (driver, context) = (exec.graph().driver(), exec.graph().context());
         let explain = |error| refusal::of_patch(error, old, new);
-        // SAFETY: the caller's promise. The node is one that was instantiated and is still there, and both objects
-        // are locked.
+        // SAFETY: the caller's promise. The node is one that was instantiated and is still there,
+        // and both objects are locked.
         unsafe {
             match kernel {
                 Some(kernel) => set_kernel(exec, raw, kernel, explain),
@@ -71,15 +72,26 @@ unsafe fn tell_driver(
 }
 
 impl Executable {
-    /// Replaces what `node` does in later launches. Launches that are queued keep what they had,
-    /// and the graph is not affected.
+    /// Replaces the whole operation of `node` in later launches. Launches that are queued keep what
+    /// they had, and the graph is not affected. What the old operation used can [stay for a
+    /// while](Self#what-node-updates-hold).
     ///
-    /// `node` is of the graph that was instantiated, also after an [`update`](Self::update) from
-    /// another. The operation must be of the node's type; `docs/updates.md` lists what else must stay.
+    /// `node` is a node of the graph that was instantiated, also after an [`update`](Self::update)
+    /// from another graph.
     ///
-    /// The executable holds what its node updates have used, once each. When that has grown by the default
-    /// [`Budget`](crate::Budget), it lets go of what no node and no queued launch uses any more. What the program
-    /// has dropped goes sooner, within the [context's budget](crate::Context::set_memory_budget).
+    /// # Errors
+    /// [`UpdateRefused`](crate::ErrorKind::UpdateRefused) for a change that the driver cannot make
+    /// in an executable, which then needs a new one. These must stay as they are:
+    ///
+    /// - The node's type. A fill of 8-byte elements has the type of a kernel, and so has a
+    ///   [`Transfer`](crate::Transfer) that is strided, converts, or is between pinned buffers.
+    /// - A kernel's size of cluster, and whether it is cooperative. Also its priority, unless the
+    ///   executable [ignores priorities](crate::InstantiateOptions::ignore_priorities).
+    /// - That a kernel behind a [programmatic edge](crate::EdgeKind) is known to wait.
+    /// - The [kind of memory](crate::OperandKind#kinds-of-memory) of a copy's operands, and all of
+    ///   a copy node that is pitched, has three dimensions or has an array.
+    /// - The rows, the width and the pitch of a fill of several rows, unless that [runs as a
+    ///   kernel](crate::Fill).
     #[inline]
     pub fn update_node(&mut self, node: &Node, operation: impl Into<Operation>) -> Result<()> {
         let updated = self.patch(node, operation.into().0);
@@ -113,8 +125,8 @@ impl Executable {
     }
 
     /// As [`update_node`](Self::update_node), for a caller that keeps the operation itself, and so
-    /// never reads or partly changes the node, and gives each launch its spans. That is not a copy with a
-    /// unified operand. `twin` is what [`OperationData::as_twin`] has given for its kernel.
+    /// never reads or partly changes the node, and gives each launch its spans. That is not a copy
+    /// with a unified operand. `twin` is what [`OperationData::as_twin`] has given for its kernel.
     pub(crate) fn update_node_from(
         &mut self,
         node: &Node,
@@ -126,8 +138,8 @@ impl Executable {
             .map_err(|error| node.name.blame(error, "update", "an executable"))
     }
 
-    /// For the executable of a bare graph. Gives `node` the version that it has in that graph now, and lets go of what it
-    /// has used, as a whole update would.
+    /// For the executable of a bare graph. Gives `node` the version that it has in that graph now,
+    /// and lets go of what it has used, as a whole update would.
     pub(crate) fn update_from_graph(&mut self, node: &Node, graph: &Definition) -> Result<()> {
         let new = graph.version(node.slot);
         let mut update = || {
@@ -229,7 +241,9 @@ impl Executable {
             self.handle.edit(source, |exec| {
                 node.expect_present()?;
                 let driver = exec.graph().driver();
-                // SAFETY: as in `set_params`. The executable holds what a disabled node uses.
+                // SAFETY: `state` has found the node in this executable, it is still in its graph,
+                // and both objects are locked. The executable goes on holding what a disabled node
+                // uses.
                 Ok(unsafe {
                     driver.cuGraphNodeSetEnabled(exec.as_raw(), raw.0, is_enabled.into())
                 }?)

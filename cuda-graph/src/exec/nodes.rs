@@ -127,7 +127,8 @@ impl Nodes {
         self.spans.get(loose, |slot, spans| self.table.append_spans(slot, spans))
     }
 
-    /// Their one list of spans, if they are known, have no effects, and have not changed since it was made.
+    /// Their one list of spans, if they are known, have no effects, and have not changed since it
+    /// was made.
     #[inline(always)]
     pub(super) fn spans_if_plain(&self) -> Option<&Spans> {
         self.spans.settled().filter(|_| !self.are_unknown() && self.effects.all().is_empty())

@@ -4,7 +4,7 @@ use cuda_handles::sys::CUgraphInstantiate_flags as Flags;
 
 use crate::stream::Stream;
 
-/// For [`Graph::instantiate_with`](crate::Graph::instantiate_with).
+/// The options of [`Graph::instantiate_with`](crate::Graph::instantiate_with).
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct InstantiateOptions {
@@ -14,20 +14,23 @@ pub struct InstantiateOptions {
 }
 
 impl InstantiateOptions {
-    /// Those of [`Graph::instantiate`](crate::Graph::instantiate).
+    /// The options that [`Graph::instantiate`](crate::Graph::instantiate) uses.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Runs every kernel at the stream's priority, so that updates can change
-    /// [priorities](crate::Launch::priority) freely. By default they count, and cannot change.
+    /// Runs every kernel at the priority of the stream, so that updates can change
+    /// [priorities](crate::Launch::priority) freely. By default each kernel runs at its own
+    /// priority, which no update can change.
     pub fn ignore_priorities(self) -> Self {
         Self { ignores_priorities: true, ..self }
     }
 
-    /// Lets kernels launch the executable too, by its [raw handle](crate::Executable::as_raw), once it is
-    /// uploaded. It can then have only kernels, copies, fills and child graphs. A launch from the
-    /// device holds nothing and takes no guard: whoever vouches for that kernel sees to both.
+    /// Lets kernels launch the executable too, by its [raw handle](crate::Executable::as_raw), once
+    /// it is uploaded. The graph can then have only kernels, copies, fills and child graphs.
+    ///
+    /// A launch from the device holds no owner and respects no guard on pinned memory. Whoever
+    /// vouches for the kernel that makes it must see to both.
     pub fn device_launch(self) -> Self {
         Self { is_for_device: true, ..self }
     }

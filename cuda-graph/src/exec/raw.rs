@@ -7,11 +7,13 @@ use super::{Executable, InstantiateOptions, nodes::Nodes, teardown::Fate};
 use crate::device::{accumulator::Accumulator, context::Context};
 
 impl Executable {
-    /// Another library's executable. Each launch through the result holds the owner, so that can be
-    /// dropped in flight.
+    /// Wraps another library's executable, so that you can launch it. Each launch through the
+    /// result holds the custody's owner, so you can drop both in flight. If the call fails, the
+    /// executable stays the caller's.
     ///
-    /// Its nodes are unknown, so it takes no update, and [`update_or_rebuild`](Self::update_or_rebuild)
-    /// replaces it. To change nodes, take its graph with [`Graph::from_raw`](crate::Graph::from_raw).
+    /// Its nodes are unknown, so it takes no update, and
+    /// [`update_or_rebuild`](Self::update_or_rebuild) replaces it. To change nodes, take its graph
+    /// with [`Graph::from_raw`](crate::Graph::from_raw).
     ///
     /// # Safety
     /// As for [`handles::Executable::from_raw`]. Its work is sound each time that it runs.
@@ -36,15 +38,21 @@ impl Executable {
         })
     }
 
-    /// The driver's handle, valid while this exists, for another library or a
-    /// [kernel](InstantiateOptions::device_launch) to launch. It must not be changed through that, nor used
-    /// by two threads at once.
+    /// Lends the driver's handle, for another library or a
+    /// [kernel](InstantiateOptions::device_launch) to launch. It is valid while this executable
+    /// exists. The executable must not be changed through the handle, nor used by two threads at
+    /// once.
     ///
-    /// Another library's launch holds all that one of ours does. Reads and guards follow it as they do all work on
-    /// [lent](crate::Buffer::address) memory, but the failures of its host callbacks are not reported with it. Since its
-    /// end is unknown, all that node updates have used is held from here on until a whole [update](Self::update).
-    /// Once the dropped part of that passes its share of the budget, node updates give
-    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory).
+    /// Another library's launch holds all that one of ours does. Reads and guards wait for it as
+    /// they do for all work on [lent](crate::Buffer::address) memory, but the failures of its host
+    /// callbacks are not reported with it.
+    ///
+    /// From this call on, the library no longer knows when the executable's launches end. So it
+    /// holds [all that node updates have used](Self#what-node-updates-hold) until a whole
+    /// [update](Self::update). Whenever that list has grown by the default
+    /// [`Budget`](crate::Budget), the library counts the entries that the program has dropped. Past
+    /// an eighth of the [budget](crate::Context::set_memory_budget), node updates give
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) until that whole update.
     pub fn as_raw(&self) -> CUgraphExec {
         if !self.handle.is_lent() {
             self.nodes.table.states().for_each(|(_, state)| state.current().uses.lend());

@@ -69,7 +69,8 @@ fn operand_change(
 }
 
 /// The driver lets a unified operand move to or from pageable memory, and then has the device reach
-/// for host memory that it cannot. Managed memory is treated alike, as nothing says that it differs.
+/// for host memory that it cannot. Managed memory is treated alike, as nothing says that it
+/// differs.
 fn check_operands(old: &CopyAction, new: &CopyAction) -> Result<()> {
     let is_apart =
         |operand: &Operand| matches!(operand.memory, MemoryKind::Pageable | MemoryKind::Managed);

@@ -1,8 +1,9 @@
 //! Copies of an executable's nodes, in a graph that holds none of what they use.
 //!
-//! An executable that is slow to destroy is made from such a skeleton, and then updated from the program's
-//! graph. Node updates name the skeleton's nodes, so the executable can go on to serve any graph of its shape.
-//! When it is dropped, an update from another skeleton takes its owners out. Updates never wait for the device.
+//! An executable that is slow to destroy is made from such a skeleton, and then updated from the
+//! program's graph. Node updates name the skeleton's nodes, so the executable can go on to serve
+//! any graph of its shape. When it is dropped, an update from another skeleton takes its owners
+//! out. Updates never wait for the device.
 #![allow(unsafe_code)]
 
 use cuda_handles::{
@@ -30,7 +31,8 @@ pub(super) struct Skeleton {
     _named: Vec<Owner>,
 }
 
-/// A skeleton between two tables of one shape. Its nodes are by their positions in the pairing order.
+/// A skeleton between two tables of one shape. Its nodes are by their positions in the pairing
+/// order.
 pub(super) struct Unbound(Skeleton);
 
 impl Skeleton {
@@ -40,8 +42,8 @@ impl Skeleton {
             || matches!(action, Action::Child | Action::Conditional(..) | Action::Body)
     }
 
-    /// Of what the nodes do now. `idle` stands in for the kernels of other libraries, whose modules need only outlive
-    /// the launches.
+    /// Of what the nodes do now. `idle` stands in for the kernels of other libraries, whose modules
+    /// need only outlive the launches.
     pub(super) fn of(context: &Context, table: &Table, idle: Option<&Function>) -> Result<Self> {
         let (graph, mut nodes) = (handles::Graph::new(context)?, Added::default());
         graph.set_node_count(table.topology.len());
@@ -105,8 +107,9 @@ fn add_members(
         let stand_in =
             stand_in.map(|(it, idle)| it.replaced_by(idle)).transpose()?.map(Action::Kernel);
         let action = stand_in.as_ref().unwrap_or(action);
-        // SAFETY: the table holds what the action uses, and no launch runs the skeleton's nodes as they are. The
-        // conditions are of its outermost graph, and the bodies belong to the new node.
+        // SAFETY: the table holds what the action uses, and no launch runs the skeleton's nodes as
+        // they are. The conditions are of its outermost graph, and the bodies belong to the new
+        // node.
         let raw = unsafe {
             let raw = match *action {
                 Action::Child => {

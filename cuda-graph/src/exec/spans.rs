@@ -1,7 +1,7 @@
 //! The bytes that a launch uses, in lists that launches share.
 //!
-//! Changes tend to come to the same few nodes. Those have a list of their own, so that a launch after a
-//! change does not look at all the others.
+//! Changes tend to come to the same few nodes. Those have a list of their own, so that a launch
+//! after a change does not look at all the others.
 
 use std::{
     mem,
@@ -14,7 +14,8 @@ use std::{
 use cuda_handles::{Span, Spans};
 use smallvec::SmallVec;
 
-/// Up to this many spans of the work that changes go to a launch as they are, with no list made of them.
+/// Up to this many spans of the work that changes go to a launch as they are, with no list made of
+/// them.
 const FEW: usize = 8;
 
 pub(crate) type SpanVec = SmallVec<[Span; FEW]>;
@@ -28,7 +29,8 @@ pub(crate) struct SpanCache {
     touches: usize,
     /// How much work was listed anew for launches though it had not changed.
     waste: usize,
-    /// Whether any work has changed since the last launch. A list for one launch alone would not pay.
+    /// Whether any work has changed since the last launch. A list for one launch alone would not
+    /// pay.
     is_fresh: AtomicBool,
     steady: OnceLock<Spans>,
     both: OnceLock<[Spans; 2]>,
@@ -75,8 +77,8 @@ impl SpanCache {
         self.steady.get().filter(|_| self.changing.is_empty())
     }
 
-    /// Gives lists, and puts the spans that are in none of them in `loose`. `append` adds those of the work
-    /// at an index.
+    /// Gives lists, and puts the spans that are in none of them in `loose`. `append` adds those of
+    /// the work at an index.
     #[inline(always)]
     pub(crate) fn get(
         &self,

@@ -1,8 +1,9 @@
 //! What becomes of a dropped executable.
 //!
-//! To destroy some with branches, and any with conditional nodes, the driver waits for all running work and stops
-//! every thread's launches meanwhile. So such an executable gives up its owners, and waits to be recycled for
-//! a graph of its shape. Those that nobody wants are destroyed together, when that costs the least.
+//! To destroy some with branches, and any with conditional nodes, the driver waits for all running
+//! work and stops every thread's launches meanwhile. So such an executable gives up its owners, and
+//! waits to be recycled for a graph of its shape. Those that nobody wants are destroyed together,
+//! when that costs the least.
 #![allow(unsafe_code)]
 
 use std::mem;
@@ -26,7 +27,8 @@ use crate::{
 /// With more branches than this, the driver can wait to destroy an executable of any kind.
 const MAX_QUICK_BRANCHES: usize = 6;
 
-/// Whether branches can meet again, as they also do at the end of a child graph and at the free of an allocation.
+/// Whether branches can meet again, as they also do at the end of a child graph and at the free of
+/// an allocation.
 fn can_join(graph: &Definition) -> bool {
     let mut ended = FxHashSet::default();
     !graph.allocations.is_empty()
@@ -89,8 +91,8 @@ impl Fate {
     }
 }
 
-/// Another library's nodes can have attributes that a skeleton lacks, and an update does not bring them. The
-/// update of a child node needs the same gaps in both graphs, and a skeleton has none.
+/// Another library's nodes can have attributes that a skeleton lacks, and an update does not bring
+/// them. The update of a child node needs the same gaps in both graphs, and a skeleton has none.
 pub(super) fn can_be_recycled(table: &Table, options: &InstantiateOptions) -> bool {
     !options.is_for_device
         && table.states().all(|(_, state)| {
@@ -147,7 +149,8 @@ fn shape(table: &Table, options: &InstantiateOptions) -> Shape {
 /// A spare's skeleton, and the modules and events that its nodes name until its next update.
 type Luggage = (Unbound, Vec<Owner>);
 
-/// A dropped executable of the table's shape, with its skeleton and what must be held until it is updated.
+/// A dropped executable of the table's shape, with its skeleton and what must be held until it is
+/// updated.
 ///
 /// # Safety
 /// It is updated as a whole before it is launched.

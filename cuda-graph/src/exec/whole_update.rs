@@ -30,15 +30,17 @@ impl<'a> Pairs<'a> {
 }
 
 impl Executable {
-    /// Makes later launches do what `graph` describes now, which overrides all node updates. The
-    /// memory that the executable held before is released once the launches that are queued have ended.
+    /// Makes later launches do what `graph` describes now. This can make the same changes as [node
+    /// updates](Self::update_node), to all nodes at once, and overrides the earlier node updates.
+    /// Disabled nodes stay disabled.
     ///
-    /// `graph` is the one that was instantiated, or one with the same nodes and edges, added in the
-    /// same order, as its conditions were made. The executable does not keep it alive.
+    /// `graph` is the graph that was instantiated, or a twin of it: one with the same nodes, edges
+    /// and conditions, made in the same order. The executable does not keep it alive. The memory
+    /// that the executable held before is released once the launches that are queued have ended.
     ///
     /// # Errors
-    /// [`UpdateRefused`](crate::ErrorKind::UpdateRefused) if the graphs differ in more than an update can
-    /// change. The executable is then as it was.
+    /// [`UpdateRefused`](crate::ErrorKind::UpdateRefused) if the graphs differ in more than an
+    /// update can change. The executable is then as it was.
     pub fn update(&mut self, graph: &Graph) -> Result<()> {
         self.try_update(graph).map_err(|error| error.reporting("update an executable from a graph"))
     }
@@ -121,8 +123,9 @@ impl Executable {
         refusal::of_update(error, pair.and_then(|pair| self.difference(pairs, pair)))
     }
 
-    /// As [`update`](Self::update), for the nodes within one child node. They are paired with those
-    /// of `child` in the order of their adding. Removed nodes count too, so both must have lost the same ones.
+    /// As [`update`](Self::update), for the nodes within one child node. They are paired with the
+    /// nodes of `child` in the order in which they were added. Removed nodes count as part of a
+    /// graph's shape here, so both must have lost the same ones.
     pub fn update_child(&mut self, node: &Node, child: &Graph) -> Result<()> {
         self.try_update_child(node, child)
             .map_err(|error| node.name.blame(error, "update", "an executable"))
@@ -149,7 +152,8 @@ impl Executable {
                 self.handle.edit(source, |exec| {
                     node.expect_present()?;
                     // SAFETY: the node is one that was instantiated and is still there, all three
-                    // objects are locked, and the driver swaps that node's user objects for the child's.
+                    // objects are locked, and the driver swaps that node's user objects for the
+                    // child's.
                     child.handle.edit(|child| unsafe {
                         callbacks.offer(child)?;
                         let (exec, child) = (exec.as_raw(), child.as_raw());
@@ -180,8 +184,9 @@ impl Executable {
     /// executable's nodes are those of `graph`.
     ///
     /// # Errors
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) if a rebuild is needed, and `graph` has allocations or
-    /// conditions, and an executable, even this one. This one is then as it was.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if a rebuild is needed and `graph` cannot
+    /// have a further executable. That is so if it has allocations or conditions and has an
+    /// executable already, even if that is this one. This one is then as it was.
     pub fn update_or_rebuild(&mut self, graph: &Graph) -> Result<Applied> {
         let reason = if self.nodes.table.states().any(|(_, state)| !state.is_enabled) {
             Reason::DisabledNodes

@@ -1,8 +1,8 @@
 //! The nodes that allocate and free memory in each launch of a graph.
 //!
 //! Once an allocation has a free node, the driver takes no further copy or fill of it. So the frees
-//! that the program does not ask for are added as late as can be: at instantiation, behind all other
-//! nodes. Only the driver's graph has those. They cannot upset the pairing of a whole update,
+//! that the program does not ask for are added as late as can be: at instantiation, behind all
+//! other nodes. Only the driver's graph has those. They cannot upset the pairing of a whole update,
 //! because the driver takes none from another graph that uses allocations.
 #![allow(unsafe_code)]
 
@@ -70,8 +70,8 @@ impl Definition {
         Ok(GraphBuffer::of(memory, offset..offset + len, context))
     }
 
-    /// Refuses another library's graph that leaves an allocation behind. That library would go on using
-    /// the memory, which each launch frees.
+    /// Refuses another library's graph that leaves an allocation behind. That library would go on
+    /// using the memory, which each launch frees.
     pub(crate) fn expect_no_escape(&self, remedy: &'static str) -> Result<()> {
         let mut escaped =
             self.allocations.all.iter().filter(|a| !a.is_freed.load(Relaxed) && !a.is_returned);
@@ -98,7 +98,8 @@ impl Definition {
         }
     }
 
-    /// Refuses a node, new or in `slot`, that could run while an allocation that it uses is not there.
+    /// Refuses a node, new or in `slot`, that could run while an allocation that it uses is not
+    /// there.
     pub(super) fn check_allocations(
         &self,
         uses: &Uses,
@@ -144,7 +145,8 @@ impl Definition {
         }
         let after = Dependencies::of(&self.topology, &place.after);
         let (raw, given) = root.context().enter_relaxed(|_| {
-            // SAFETY: the dependencies are of this graph, and every member of the union is readable.
+            // SAFETY: the dependencies are of this graph, and every member of the union is
+            // readable.
             unsafe {
                 action.with_node_params(root.context(), |params| {
                     Ok((
@@ -214,7 +216,8 @@ impl Definition {
         Dependencies::on(ends.into_iter().map(|slot| topology[slot].raw))
     }
 
-    /// The [branches](super::Topology::branches) of the driver's graph, whose frees run beside later nodes.
+    /// The [branches](super::Topology::branches) of the driver's graph, whose frees run beside
+    /// later nodes.
     pub(crate) fn branches(&self) -> usize {
         let sealed_at = self.allocations.sealed_at.get();
         let has_grown = sealed_at.is_some_and(|&at| at != self.topology.next_serial());
@@ -223,15 +226,13 @@ impl Definition {
 }
 
 impl Graph {
-    /// Adds the allocation of `len` zeroed elements after the nodes in `after`, and returns the
-    /// buffer and the node that its users must follow, which cannot be changed or disabled.
+    /// Adds the allocation of `len` zeroed elements after the nodes in `after`. Returns the buffer,
+    /// and the node that all its users must follow. That node cannot be changed or disabled.
     ///
-    /// Each launch allocates the memory and frees it again, at [`free`](Self::free) or else at its
-    /// end, so nothing stays in it from one launch to the next. No node can begin to use it once
-    /// the graph has been instantiated.
-    ///
-    /// A graph with allocations has one executable at a time, which takes whole updates from that
-    /// graph only. It cannot be cloned or embedded, and nothing can be removed from it.
+    /// The memory exists only while the graph runs. Each launch allocates it and frees it again, so
+    /// nothing stays in it from one launch to the next, and no launch leaves memory behind. The
+    /// free follows every node that uses the buffer: at [`free`](Self::free), or else at the end of
+    /// the graph. [`Context::trim`] returns the memory that the driver caches for such allocations.
     ///
     /// ```
     /// # use cuda_graph::*;
@@ -246,6 +247,18 @@ impl Graph {
     /// assert_eq!(out.to_vec()?, [0, 5]);
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
+    ///
+    /// # Limits
+    /// - A node can use the buffer only if it follows the returned node, and is not within a child
+    ///   node. No node can begin to use it once the graph has been instantiated.
+    /// - The driver gives a graph with allocations one executable at a time, whose launches follow
+    ///   those of the one before. It takes whole updates from that graph only.
+    /// - Such a graph cannot be cloned or embedded. Nothing can be removed from it, and none of its
+    ///   child nodes can be given another graph.
+    ///
+    /// # Errors
+    /// [`Unsupported`](ErrorKind::Unsupported) within a child node or a body, and on a device
+    /// without memory pools.
     pub fn allocate<T: Pod>(
         &mut self,
         len: usize,

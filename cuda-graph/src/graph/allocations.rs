@@ -37,8 +37,8 @@ pub(crate) struct Allocations {
     /// address is used again only after it was freed.
     latest: BTreeMap<CUdeviceptr, Option<usize>>,
     pub(super) ancestry: Mutex<Ancestry>,
-    /// Another library's capture can free what an earlier graph allocated, and a child that was moved in
-    /// can have frees of its own.
+    /// Another library's capture can free what an earlier graph allocated, and a child that was
+    /// moved in can have frees of its own.
     has_frees: bool,
     /// The next node's number at the time when frees were first added behind all others.
     pub(super) sealed_at: OnceLock<Serial>,

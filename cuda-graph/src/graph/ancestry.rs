@@ -1,7 +1,8 @@
-//! Which nodes have finished when a node starts. Graphs with allocations ask that for each use and free.
+//! Which nodes have finished when a node starts. Graphs with allocations ask that for each use and
+//! free.
 //!
-//! A node's answer is made from those of its dependencies when it is first needed, and kept. So a node has
-//! one only if all that it depends on have. No edge is ever removed from such a graph.
+//! A node's answer is made from those of its dependencies when it is first needed, and kept. So a
+//! node has one only if all that it depends on have. No edge is ever removed from such a graph.
 
 use std::collections::hash_map::Entry;
 

@@ -1,4 +1,5 @@
-//! The attributes of a kernel's node that only other libraries set, and that an imported node keeps.
+//! The attributes of a kernel's node that only other libraries set, and that an imported node
+//! keeps.
 #![allow(unsafe_code)]
 
 use std::mem;
@@ -13,8 +14,9 @@ use crate::base::id::Slot;
 
 type Words = [u64; size_of::<Value>() / 8];
 
-/// Each with the first driver that has it, and the first word of its value in a node that was not given it.
-/// A preferred size of cluster is left out, since the driver fails the question for a node that has none.
+/// Each with the first driver that has it, and the first word of its value in a node that was not
+/// given it. A preferred size of cluster is left out, since the driver fails the question for a
+/// node that has none.
 const RARE: [(Id, Version, u64); 6] = [
     (Id::CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW, Version::new(12, 4), 0),
     (Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE, Version::new(12, 4), 1),
@@ -47,7 +49,8 @@ impl Graph {
             let mut given = Vec::new();
             for (id, _, unset) in RARE.into_iter().filter(|it| it.1 <= driver.version()) {
                 let mut words = Words::default();
-                // SAFETY: the node is of the locked graph, and the words have the size and the alignment of a value.
+                // SAFETY: the node is of the locked graph, and the words have the size and the
+                // alignment of a value.
                 unsafe {
                     driver.cuGraphKernelNodeGetAttribute(node, id, words.as_mut_ptr().cast())
                 }?;
@@ -67,7 +70,8 @@ impl Definition {
         attributes: &RareAttributes,
     ) -> Result<()> {
         attributes.0.iter().try_for_each(|&(id, words)| {
-            // SAFETY: the node is of the locked graph, and the driver has written the words as a value of this attribute.
+            // SAFETY: the node is of the locked graph, and the driver has written the words as a
+            // value of this attribute.
             Ok(unsafe {
                 let value = mem::transmute::<Words, Value>(words);
                 root.driver().cuGraphKernelNodeSetAttribute(self.topology[slot].raw.0, id, &value)

@@ -100,8 +100,8 @@ fn child_params(child: &GraphEditor<'_>) -> CUgraphNodeParams {
     params
 }
 
-/// The node gets a copy of `child`, with all that is attached to it. Or it gets `child` itself, which
-/// then has no executable, and which the caller disowns.
+/// The node gets a copy of `child`, with all that is attached to it. Or it gets `child` itself,
+/// which then has no executable, and which the caller disowns.
 pub(crate) unsafe fn add_child(
     graph: &GraphEditor<'_>,
     after: &Dependencies,
@@ -141,8 +141,8 @@ pub(crate) unsafe fn add_conditional(
     condition: CUgraphConditionalHandle,
 ) -> Result<(RawNode, Vec<Ptr<CUgraph_st>>)> {
     let mut params = CUgraphNodeParams { type_: Action::Body.node_type(), ..Default::default() };
-    // SAFETY: the caller's promise, and the member is all zeros. The driver leaves in it the address
-    // of a list with a graph for each body, which lasts as long as the node.
+    // SAFETY: the caller's promise, and the member is all zeros. The driver leaves in it the
+    // address of a list with a graph for each body, which lasts as long as the node.
     unsafe {
         let node = &mut params.__bindgen_anon_1.conditional;
         (node.handle, node.ctx) = (condition, graph.context().as_raw());

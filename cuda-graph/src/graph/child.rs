@@ -114,7 +114,8 @@ impl Definition {
     }
 
     /// # Safety
-    /// This graph is locked, and the driver has just put a copy of it in `node`, which is of `graph`.
+    /// This graph is locked, and the driver has just put a copy of it in `node`, which is of
+    /// `graph`.
     unsafe fn find_all_within(
         &self,
         graph: &GraphEditor<'_>,
@@ -173,8 +174,8 @@ impl Definition {
         slot
     }
 
-    /// As [`embed`](Self::embed), for a capture that has allocations, which the driver cannot copy. It has no
-    /// executable, and is not used again.
+    /// As [`embed`](Self::embed), for a capture that has allocations, which the driver cannot copy.
+    /// It has no executable, and is not used again.
     pub(crate) fn absorb(
         &mut self,
         root: &GraphEditor<'_>,
@@ -275,8 +276,8 @@ impl Graph {
             .map_err(|error| original.name.blame(error, "find", "a clone"))
     }
 
-    /// Adds a child node, which runs a copy of `child` after the nodes in `after` and owns what that
-    /// uses. The copy's nodes are nodes of this graph: see [`children`](Self::children) and
+    /// Adds a child node, which runs a copy of `child` after the nodes in `after` and owns what
+    /// that uses. The copy's nodes are nodes of this graph: see [`children`](Self::children) and
     /// [`find_in`](Self::find_in). Child nodes and conditional nodes nest up to 128 deep.
     ///
     /// # Errors
@@ -304,14 +305,14 @@ impl Graph {
             .map_err(|error| node.name.blame(error, "update", "a graph"))
     }
 
-    /// The nodes directly within a child node or a body, in the order of their adding, or the bodies of
-    /// a conditional node. Other nodes have none.
+    /// The nodes directly within a child node or a body, in the order of their adding, or the
+    /// bodies of a conditional node. Other nodes have none.
     pub fn children(&self, node: &Node) -> Result<Vec<Node>> {
         Ok(self.handles(self.definition.topology.members(Some(self.slot_to_read(node)?))))
     }
 
-    /// The node within `child` for a node of the graph that was [embedded](Self::embed) there. That holds
-    /// for the copies of a child node too, in clones and in other child nodes.
+    /// The node within `child` for a node of the graph that was [embedded](Self::embed) there. That
+    /// holds for the copies of a child node too, in clones and in other child nodes.
     pub fn find_in(&self, child: &Node, original: &Node) -> Result<Node> {
         let inner = self.definition.topology.interior(self.slot_to_read(child)?);
         (self.definition.copy_of(inner.and_then(|inner| inner.copies.as_deref()), original))

@@ -107,8 +107,8 @@ impl Definition {
         )
     }
 
-    /// Two of `members` that lie in separate parts, once each empty node has given way to edges from all before it to all
-    /// after it.
+    /// Two of `members` that lie in separate parts, once each empty node has given way to edges
+    /// from all before it to all after it.
     fn unconnected(&self, members: &[Slot]) -> Option<[Slot; 2]> {
         let does_work = |slot: &Slot| !matches!(self.version(*slot).action, Action::Empty);
         let mut workers = members.iter().copied().filter(does_work);
@@ -188,12 +188,23 @@ impl Definition {
 }
 
 impl Graph {
-    /// Makes the condition for one conditional node, which takes its label. Any kernel of the graph can
-    /// [set](Condition) it. It has the value `initial` at the start of each launch, and is not reset
-    /// when its node is reached again: an inner loop must be started anew by a kernel.
+    /// Makes a [`Condition`]: a number that your kernels set, and that one conditional node reads.
+    /// That node takes the condition's label. For loops and branches that you need not wire
+    /// yourself, write a [program](crate::flow) instead.
     ///
-    /// A condition cannot be taken back, and the graph cannot be instantiated until each has a node.
-    /// A graph with conditions has one executable at a time, and cannot be cloned or embedded.
+    /// The condition has the value `initial` at the start of each launch. It is not reset when its
+    /// node is reached again, so a kernel must start an inner loop anew.
+    ///
+    /// # Limits
+    /// - A condition cannot be taken back, and each needs its node before the graph is
+    ///   instantiated. Before CUDA 12.8, each body needs a node too.
+    /// - Let no other node run beside a conditional one, or the driver can hang.
+    /// - A graph with conditions has one executable at a time. It cannot be cloned or embedded, and
+    ///   cannot be launched from the device. A child graph has no conditional nodes.
+    /// - Another graph that [updates](crate::Executable::update) the executable must make its
+    ///   conditions in the same order.
+    ///
+    /// Such an executable can be dropped in flight like any other.
     pub fn condition(&mut self, label: impl Into<Arc<str>>, initial: u32) -> Result<Condition> {
         let label = label.into();
         self.edit(|graph, root| graph.add_condition(root, label.clone(), initial))
@@ -218,12 +229,13 @@ impl Graph {
     }
 
     /// Adds a node that runs a body if `condition` is not zero, after the nodes in `after`. Returns
-    /// the node, for later work to follow, and its body.
+    /// that node, for later work to follow, and its body. See [`condition`](Self::condition) for
+    /// the limits of all conditional nodes.
     ///
-    /// A body stands for its own start: what is [added](Self::add) after it, or after a node within it,
-    /// is within it. It can hold kernels, fills, copies of device and pinned memory, empty nodes, child
-    /// graphs of those, and conditional nodes. Anything else is refused when it is added. Its nodes
-    /// are updated and disabled like any others.
+    /// The body is a [`Node`] that stands for its own start. Whatever you [add](Self::add) after
+    /// it, or after a node within it, is within the body. Those nodes own what they use, and are
+    /// read, updated, disabled and removed like any others. They can use an
+    /// [allocation](Self::allocate) that the conditional node follows.
     ///
     /// ```
     /// # use cuda_graph::*;
@@ -239,6 +251,16 @@ impl Graph {
     /// assert_eq!(x.to_vec()?, [0, 2]);
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
+    ///
+    /// # What a body can hold
+    /// A body can hold kernels, fills, copies of device and pinned memory, empty nodes, child
+    /// graphs of those, and conditional nodes. Anything else gives
+    /// [`Unsupported`](ErrorKind::Unsupported) when it is added, embedded or brought by an update:
+    ///
+    /// ```text
+    /// cannot add `log` (a host callback): it is within `newton/body` > `full/then`, and a body
+    /// cannot hold a host callback; put it where it runs exactly once in each launch
+    /// ```
     pub fn add_if(&mut self, condition: &Condition, after: &[&Node]) -> Result<(Node, Node)> {
         let (node, bodies) = self.add_conditional(ConditionalKind::If, condition, after)?;
         Ok((node, bodies[0].clone()))
@@ -247,8 +269,9 @@ impl Graph {
     /// As [`add_if`](Self::add_if), with a second body that runs if `condition` is zero.
     ///
     /// # Errors
-    /// [`Unsupported`](ErrorKind::Unsupported) before CUDA 13.0. A [program](crate::flow) has
-    /// `if_else` on every driver.
+    /// [`Unsupported`](ErrorKind::Unsupported) before CUDA 13.0. The drivers of 12.8 and 12.9 have
+    /// this node, but are reported to have faults in it. A [program](crate::flow) has `if_else` on
+    /// every driver.
     pub fn add_if_else(
         &mut self,
         condition: &Condition,
@@ -259,10 +282,42 @@ impl Graph {
     }
 
     /// As [`add_if`](Self::add_if), for a body that runs again and again until `condition` is zero.
-    /// Nothing but one of the body's kernels ends the loop.
+    /// Nothing but one of the body's kernels can end the loop.
     ///
-    /// Let the kernel that sets the condition follow the body's other nodes. A body in separate parts can fault the
-    /// device, and so is refused when the graph is instantiated.
+    /// A body that consists of separate parts can fault the device, so it is refused when the graph
+    /// is instantiated. Its nodes must be connected by edges, and not only through an empty node at
+    /// its start or its end. The simplest way is to let the kernel that sets the condition follow
+    /// all the others.
+    ///
+    /// ```
+    /// # use cuda_graph::*;
+    /// # let sim = cuda_sim::Sim::new()?;
+    /// # let ptx = ".version 8.4 .entry count_down(.param .u64 again, .param .u64 count) {}";
+    /// # sim.define_kernel("count_down", |call| {
+    /// #     let count = call.read::<u32>(call.arg(1), 1)[0] - 1;
+    /// #     call.write(call.arg(1), &[count]);
+    /// #     call.set_conditional(call.arg(0), count);
+    /// # });
+    /// # let context = Context::with_driver(sim.driver(), 0)?;
+    /// # let stream = Stream::new(&context)?;
+    /// # let module = Module::from_ptx(&context, ptx)?;
+    /// // __global__ void count_down(cudaGraphConditionalHandle again, unsigned *count) {
+    /// //     cudaGraphSetConditional(again, --*count);
+    /// // }
+    /// let count_down = module.kernel::<(Condition, DevicePtr<u32>)>("count_down")?;
+    /// let count = DeviceBuffer::from_slice(&context, &[3u32])?;
+    /// let result = PinnedBuffer::from_slice(&context, &[9u32])?;
+    ///
+    /// let mut graph = Graph::new(&context)?;
+    /// let again = graph.condition("again", 1)?;
+    /// let (looped, body) = graph.add_while(&again, &[])?;
+    /// // SAFETY: one thread touches the one element of `count`.
+    /// graph.add(unsafe { count_down.launch(Grid::new(1, 1), (&again, &count)) }, &[&body])?;
+    /// graph.add(Transfer::new(&count, &result)?, &[&looped])?; // after the loop
+    /// graph.instantiate()?.launch(&stream)?;
+    /// assert_eq!(*result.read()?, [0]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn add_while(&mut self, condition: &Condition, after: &[&Node]) -> Result<(Node, Node)> {
         let (node, bodies) = self.add_conditional(ConditionalKind::While, condition, after)?;
         Ok((node, bodies[0].clone()))
@@ -272,8 +327,8 @@ impl Graph {
     /// runs, if there is one.
     ///
     /// # Errors
-    /// [`Unsupported`](ErrorKind::Unsupported) before CUDA 12.8. A [program](crate::flow) has `switch`
-    /// on every driver.
+    /// [`Unsupported`](ErrorKind::Unsupported) before CUDA 12.8. A [program](crate::flow) has
+    /// `switch` on every driver.
     pub fn add_switch(
         &mut self,
         condition: &Condition,

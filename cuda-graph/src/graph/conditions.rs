@@ -1,7 +1,7 @@
 //! The conditions that a graph has.
 //!
-//! Every condition is made on the outermost graph. The driver's handles repeat from graph to graph, so
-//! only this library can notice one of the wrong graph.
+//! Every condition is made on the outermost graph. The driver's handles repeat from graph to graph,
+//! so only this library can notice one of the wrong graph.
 
 use std::sync::Arc;
 

@@ -48,7 +48,8 @@ pub(crate) struct NodePosition {
     pub(crate) after: Links,
 }
 
-/// An executable's sole use of its graph. It ends by leaving its launches here, for the next to follow.
+/// An executable's sole use of its graph. It ends by leaving its launches here, for the next to
+/// follow.
 pub(crate) type Turn = Arc<OnceLock<Launches>>;
 
 pub(crate) struct Definition {
@@ -59,8 +60,8 @@ pub(crate) struct Definition {
     pub(crate) conditions: Conditions,
     /// The latest.
     pub(super) turn: Mutex<Option<Turn>>,
-    /// The owners that were named for other libraries' nodes, which do not hold them one by one: by the
-    /// child node that they came with, if any.
+    /// The owners that were named for other libraries' nodes, which do not hold them one by one: by
+    /// the child node that they came with, if any.
     pub(super) foreign_sizes: FxHashMap<Option<Slot>, Vec<(OwnerId, usize)>>,
     /// The nodes that another library has captured with a catalog of its kernels.
     pub(crate) catalogued: FxHashMap<Slot, Arc<Catalogued>>,

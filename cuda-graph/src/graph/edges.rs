@@ -83,7 +83,14 @@ impl Definition {
 }
 
 impl Graph {
-    /// Makes `to` run after `from`. An edge that would close a cycle is refused.
+    /// Makes `to` run after `from`. With a `kind` other than [`Completion`](EdgeKind::Completion),
+    /// two kernels can overlap.
+    ///
+    /// # Errors
+    /// - [`InvalidArgument`](ErrorKind::InvalidArgument) if the edge exists or would close a cycle,
+    ///   or if the nodes do not meet the demands of its [kind](EdgeKind).
+    /// - [`WrongGraph`](ErrorKind::WrongGraph) if they are not in the same graph, child graph or
+    ///   body.
     pub fn add_edge(&mut self, from: &Node, to: &Node, kind: EdgeKind) -> Result<()> {
         self.edit(|graph, root| graph.add_edge(root, graph.ends(from, to)?, kind))
             .map_err(|error| error.reporting(format_args!("add an edge from {from:?} to {to:?}")))

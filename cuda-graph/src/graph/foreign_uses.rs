@@ -1,11 +1,12 @@
 //! What the caller says that another library's nodes use.
 //!
-//! Nothing tells which node uses which buffer, so each holds them all. Only a copy or a fill shows its
-//! operands, and holds just those if they were declared.
+//! Nothing tells which node uses which buffer, so each holds them all. Only a copy or a fill shows
+//! its operands, and holds just those if they were declared.
 //!
-//! The library's own objects are held by the graph, and not by nodes. The library can attach state of
-//! its own to the graph, which outlasts any node, and wait for that state's end in an object's drop. NCCL
-//! does so with a communicator. Dropped before the graph, that would stop the cleanup thread for good.
+//! The library's own objects are held by the graph, and not by nodes. The library can attach state
+//! of its own to the graph, which outlasts any node, and wait for that state's end in an object's
+//! drop. NCCL does so with a communicator. Dropped before the graph, that would stop the cleanup
+//! thread for good.
 
 use std::{
     ops::Range,
@@ -49,14 +50,16 @@ pub(crate) struct ForeignUses {
     writable: DeclaredRanges,
     pub(crate) catalog: Option<KernelCatalog>,
     kept: Arc<Mutex<Vec<Owner>>>,
-    /// The graph's share of `kept`. It is dropped after that and the catalog, and so has the last reference.
+    /// The graph's share of `kept`. It is dropped after that and the catalog, and so has the last
+    /// reference.
     holder: Option<Owner>,
     pub(crate) trusts_host_memory: bool,
     pub(crate) label: NodeLabel,
 }
 
 impl ForeignUses {
-    /// Has the graph hold all that is ever [kept](Self::keep), even if the library's work then fails.
+    /// Has the graph hold all that is ever [kept](Self::keep), even if the library's work then
+    /// fails.
     pub(crate) fn attach_to(&mut self, root: &GraphEditor<'_>) -> Result<()> {
         root.attach(self.holder.insert(root.context().foreign_owner(self.kept.clone())).clone())
             .map(drop)
@@ -119,7 +122,8 @@ impl ForeignUses {
         Ok(())
     }
 
-    /// Returns false for an operand in host or managed memory that nobody has declared or vouched for.
+    /// Returns false for an operand in host or managed memory that nobody has declared or vouched
+    /// for.
     fn provide(&self, uses: &mut Uses, field: Field, operand: &mut Operand) -> bool {
         let (start, end) = (operand.address, operand.address.saturating_add(operand.room as u64));
         let declared = if field == Field::Source { &self.readable } else { &self.writable };
@@ -165,8 +169,8 @@ impl ForeignUses {
     }
 }
 
-/// Sorts by start, and keeps the ranges that end behind all earlier ones. The last one that starts at or
-/// before an address then reaches furthest from there.
+/// Sorts by start, and keeps the ranges that end behind all earlier ones. The last one that starts
+/// at or before an address then reaches furthest from there.
 fn keep_furthest(declared: &mut DeclaredRanges) {
     declared.sort_by_key(|(bytes, _)| bytes.start);
     declared.dedup_by(|(later, _), (earlier, _)| later.end < earlier.end);

@@ -39,7 +39,8 @@ impl Importer {
         self.outermost += usize::from(graph.topology[slot].parent.is_none());
     }
 
-    /// For a capture into a graph that has nodes already, of which `graph` comes to know just the one that it follows.
+    /// For a capture into a graph that has nodes already, of which `graph` comes to know just the
+    /// one that it follows.
     pub(crate) fn start_at(&mut self, graph: &mut Definition, insertion: &Insertion) {
         let slot = graph.adopt_empty(insertion.after);
         self.note(graph, slot);
@@ -59,12 +60,12 @@ impl Importer {
         if calls::node_count(root)? == self.outermost { Ok(()) } else { Err(stray()) }
     }
 
-    /// Enters the nodes that `graph` lacks, and returns the outermost of them. `end` is where they may
-    /// end. After an error the graph must not run.
+    /// Enters the nodes that `graph` lacks, and returns the outermost of them. `end` is where they
+    /// may end. After an error the graph must not run.
     ///
     /// # Safety
-    /// `root` is the editor of `graph`, and `end` one of its nodes. What the new nodes use is alive, and
-    /// stays so for as long as the declared owners.
+    /// `root` is the editor of `graph`, and `end` one of its nodes. What the new nodes use is
+    /// alive, and stays so for as long as the declared owners.
     pub(crate) unsafe fn import(
         &mut self,
         graph: &mut Definition,
@@ -87,8 +88,11 @@ impl Importer {
         Ok(new)
     }
 
-    /// The new outermost nodes, if they are few and form a chain up to `end`. To list all nodes after
-    /// each small piece of a large capture would be quadratic.
+    /// The new outermost nodes, if they are few and form a chain up to `end`. To list all nodes
+    /// after each small piece of a large capture would be quadratic.
+    ///
+    /// # Safety
+    /// `end` is a node of the graph that `root` edits.
     unsafe fn short_chain(
         &self,
         root: &GraphEditor<'_>,
@@ -102,7 +106,8 @@ impl Importer {
             (Vec::new(), |raw: &RawNode| !self.known.contains_key(&raw.0.addr()));
         while let Some(raw) = end.filter(|raw| is_new(raw) && chain.len() < count) {
             chain.push(raw);
-            // SAFETY: the caller vouches that the first is of that graph, and so are its dependencies.
+            // SAFETY: the caller vouches that the first is of that graph, and so are its
+            // dependencies.
             end = unsafe { calls::dependencies(root, raw) }?
                 .into_iter()
                 .map(|(raw, _)| raw)
@@ -112,6 +117,8 @@ impl Importer {
         Ok((chain.len() == count).then_some(chain))
     }
 
+    /// # Safety
+    /// As for [`import`](Self::import), and `nodes` are of the graph within `parent`.
     unsafe fn import_within(
         &mut self,
         graph: &mut Definition,
@@ -146,7 +153,8 @@ impl Importer {
             new.push(slot);
             edges.push(after);
             if version.action == Action::Child {
-                // SAFETY: as above.
+                // SAFETY: `raw` is a child node of that graph, the members are of its inner graph,
+                // and the caller vouches for what they use.
                 unsafe {
                     Topology::edit(&mut graph.topology)
                         .set_interior(slot, calls::child_graph(editor, raw)?);

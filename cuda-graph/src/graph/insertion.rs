@@ -1,7 +1,8 @@
 //! Work that is captured straight into a graph, between two of its outermost empty nodes.
 //!
-//! That is the only way to give a graph another library's conditional nodes, which the driver can neither read nor
-//! copy. The graph knows nothing of the new nodes. The second empty node stands for them, and has all that they use.
+//! That is the only way to give a graph another library's conditional nodes, which the driver can
+//! neither read nor copy. The graph knows nothing of the new nodes. The second empty node stands
+//! for them, and has all that they use.
 #![allow(unsafe_code)]
 
 use cuda_handles::{self as handles, Error, ErrorKind, Result};
@@ -25,8 +26,8 @@ pub(crate) struct Insertion {
 }
 
 impl Graph {
-    /// `record` gives a graph that knows `start` and the new nodes, and has no handle of its own. After an error this
-    /// one must not run.
+    /// `record` gives a graph that knows `start` and the new nodes, and has no handle of its own.
+    /// After an error this one must not run.
     pub(crate) fn insert(
         &mut self,
         [start, end]: [Slot; 2],
@@ -55,13 +56,14 @@ impl Graph {
                 let before = entry.after.is_empty().then_some([first, entry.raw]);
                 let behind = entry.before.is_empty().then_some([entry.raw, last]);
                 for ends in before.into_iter().chain(behind) {
-                    // SAFETY: all three nodes are of that graph.
+                    // SAFETY: `first` and `last` are outermost nodes of this graph, which is
+                    // locked, and the capture has put the new node beside them.
                     unsafe { calls::add_edge(editor, ends, link) }?;
                 }
             }
             if !theirs.allocations.is_empty() {
                 if let Some(free) = theirs.seal(editor)? {
-                    // SAFETY: as above.
+                    // SAFETY: `seal` has just added the free to this graph, which `last` is of too.
                     unsafe { calls::add_edge(editor, [free, last], link) }?;
                 }
                 graph.allocations.note_child();

@@ -47,10 +47,67 @@ use crate::{
     op::{Change, NodeLabel, NodeParams, Operation, OperationBox},
 };
 
-/// A definition: operations and their order, to be [instantiated](Self::instantiate).
+/// The definition of a CUDA graph: nodes that do work, and the edges that order them.
+/// [`instantiate`](Self::instantiate) makes an [`Executable`](crate::Executable) of it, which you
+/// launch.
 ///
-/// It owns what its nodes use. A change that fails leaves it as it was, and no change affects the
-/// executables that exist already. See the [crate's front page](crate) for an example.
+/// You give a `Graph` its edges yourself, and it runs exactly as you wire it, with no optimization.
+/// Most programs want a [`Replay`](crate::Replay) instead, which can infer the edges.
+///
+/// A graph owns what its nodes use. No change to it affects the executables that exist already.
+///
+/// ```
+/// # use cuda_graph::*;
+/// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+/// # let stream = Stream::new(&context)?;
+/// let x = DeviceBuffer::<u32>::zeroed(&context, 2)?;
+/// let y = DeviceBuffer::<u32>::zeroed(&context, 2)?;
+///
+/// let mut graph = Graph::new(&context)?;
+/// let fill = graph.add(Fill::new(&x, 7)?, &[])?;
+/// graph.add(Transfer::new(&x, &y)?, &[&fill])?;
+/// graph.instantiate()?.launch(&stream)?;
+/// assert_eq!(y.to_vec()?, [7, 7]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// # Nodes
+/// | Node | Made by |
+/// |---|---|
+/// | kernel | [`add`](Self::add) of a [`Launch`](crate::Launch) |
+/// | copy | `add` of a [`Transfer`](crate::Transfer) |
+/// | fill | `add` of a [`Fill`](crate::Fill) |
+/// | host callback | `add` of a [`HostCall`](crate::HostCall) |
+/// | event record, event wait | `add` of an [`EventRecord`](crate::EventRecord) or an [`EventWait`](crate::EventWait) |
+/// | empty | `add` of [`Operation::empty`] |
+/// | child graph | [`embed`](Self::embed) |
+/// | conditional | [`add_if`](Self::add_if), [`add_if_else`](Self::add_if_else), [`add_while`](Self::add_while), [`add_switch`](Self::add_switch) |
+/// | allocation, free | [`allocate`](Self::allocate), [`free`](Self::free) |
+///
+/// A graph can also be [captured](Self::capture) from code that queues work on a stream.
+///
+/// # Reading and editing
+/// | To | Call |
+/// |---|---|
+/// | list | [`nodes`](Self::nodes), [`edges`](Self::edges), [`dependencies`](Self::dependencies), [`dependents`](Self::dependents), [`children`](Self::children) |
+/// | read a node | [`params`](Self::params) |
+/// | change a node | [`update_node`](Self::update_node), [`change_node`](Self::change_node), [`update_child`](Self::update_child) |
+/// | order two nodes | [`add_edge`](Self::add_edge) |
+/// | remove | [`remove`](Self::remove), [`remove_edge`](Self::remove_edge) |
+/// | copy | [`try_clone`](Self::try_clone) and then [`find`](Self::find), or `embed` and then [`find_in`](Self::find_in) |
+/// | print | [`to_dot`](Self::to_dot) |
+///
+/// The nodes within a child node or a body are nodes of the outer graph, and can be read, updated,
+/// disabled and removed like any other.
+///
+/// A removed node, and each node that was within it, gives [`Removed`](crate::ErrorKind::Removed)
+/// from then on. A node of another graph gives [`WrongGraph`](crate::ErrorKind::WrongGraph).
+///
+/// # When a change fails
+/// A change that fails leaves the graph as it was, with three exceptions, which all take a failure
+/// of the driver. If it fails the fill of `allocate`, the allocation stays, unused. If it fails the
+/// call that takes a change back, or twice fails to find the nodes that `update_child` has put in,
+/// the graph refuses to be instantiated or copied from then on.
 pub struct Graph {
     // Before the handle, so that the cleanup thread has the last reference to every owner.
     pub(crate) definition: Definition,
@@ -112,8 +169,16 @@ impl Graph {
         }
     }
 
-    /// Replaces what `node` does by an operation of the same type, and lets go of what it used. A
-    /// copy's unified operands stay unified.
+    /// Replaces the whole operation of `node` with another of the same type, and lets go of what
+    /// the old one used. A copy's [unified](crate::OperandKind) operands stay unified.
+    ///
+    /// Executables that exist are not affected. To bring the change to one, give it a whole
+    /// [update](crate::Executable::update), or instantiate the graph again.
+    ///
+    /// # Errors
+    /// [`UpdateRefused`](crate::ErrorKind::UpdateRefused) if the node would need another type, in
+    /// which case you can remove it and add another. The same if it stands behind a [programmatic
+    /// edge](EdgeKind::Programmatic) and the new kernel is not known to wait.
     pub fn update_node(&mut self, node: &Node, operation: impl Into<Operation>) -> Result<()> {
         let operation = operation.into().0;
         self.replace(node, |_, _| Ok(operation))
@@ -140,8 +205,10 @@ impl Graph {
     }
 
     /// Removes `node` with its edges, and lets go of what it used. Its dependents no longer follow
-    /// its dependencies. Executables keep running it, and can no longer update it by itself. The
-    /// condition of a conditional node is then free for another, and needs one.
+    /// its dependencies.
+    ///
+    /// Executables that exist keep running the node, but take no more node updates for it. If it is
+    /// a conditional node, its condition needs another node before the graph is instantiated again.
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) if the graph has allocations.

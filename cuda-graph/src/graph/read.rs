@@ -19,8 +19,9 @@ use crate::{
 /// Each `unsafe` method asks that its node is of the locked graph, and that what it uses is alive.
 pub(super) struct Reader<'a> {
     graph: &'a GraphEditor<'a>,
-    /// The parameters of each kernel that was seen, and the cluster that it was compiled for. The size
-    /// of packed arguments is part of the key, since the driver takes fewer than the kernel has.
+    /// The parameters of each kernel that was seen, and the cluster that it was compiled for. The
+    /// size of packed arguments is part of the key, since the driver takes fewer than the kernel
+    /// has.
     kernels: FxHashMap<(RawFunction, Option<usize>), (Vec<ParamInfo>, Dim3)>,
 }
 
@@ -30,7 +31,8 @@ pub(super) struct Reader<'a> {
 /// `node` is as `cuGraphKernelNodeGetParams` gave it, and the node stays as it is meanwhile.
 unsafe fn packed(node: &CUDA_KERNEL_NODE_PARAMS) -> Option<&[u8]> {
     let (mut pair, mut start, mut size) = (node.extra, ptr::null_mut::<c_void>(), 0);
-    // SAFETY: `extra` is null or a list of pairs with an end, and the buffer has the size that it gives.
+    // SAFETY: `extra` is null or a list of pairs with an end, and the buffer has the size that it
+    // gives.
     unsafe {
         while !pair.is_null() && *pair != CU_LAUNCH_PARAM_END {
             match *pair {

@@ -6,8 +6,8 @@ use crate::base::id::Slot;
 
 const BRANCHES: usize = 4;
 
-/// A tree of words with a bit for each slot. Adding a slot copies one path, and a union skips the subtrees
-/// that both sets share.
+/// A tree of words with a bit for each slot. Adding a slot copies one path, and a union skips the
+/// subtrees that both sets share.
 #[derive(Clone, Default)]
 pub(super) struct SlotSet(Option<Arc<Trie>>);
 

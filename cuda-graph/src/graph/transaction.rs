@@ -1,7 +1,7 @@
 //! Adding, replacing and removing a node: attach, call the driver, commit, and release the old.
 //!
-//! A version is let go here before it is detached, so that the cleanup thread has the last reference
-//! to its owners.
+//! A version is let go here before it is detached, so that the cleanup thread has the last
+//! reference to its owners.
 #![allow(unsafe_code)]
 
 use cuda_handles::{self as handles, Attachment, Error, ErrorKind, GraphEditor, Result};
@@ -19,8 +19,8 @@ use crate::{
     op::{Action, OperationBox, Version},
 };
 
-/// The edges of a node with more than this are not read back after a removal, or else taking a fan apart
-/// would be quadratic.
+/// The edges of a node with more than this are not read back after a removal, or else taking a fan
+/// apart would be quadratic.
 const MAX_REREAD: usize = 64;
 
 /// Each version is made for one call of `add` or `replace`, or one import, which attaches it.
@@ -40,8 +40,8 @@ unsafe fn release(graph: &GraphEditor<'_>, Content { version, attachment }: Cont
     drop(attachment.map(|attachment| unsafe { graph.detach(attachment) }));
 }
 
-/// Attributes are set on a node that is there already, which a graph with allocations could not take
-/// back. So they are tried in another first.
+/// Attributes are set on a node that is there already, which a graph with allocations could not
+/// take back. So they are tried in another first.
 #[cold]
 fn rehearse(root: &GraphEditor<'_>, action: &Action) -> Result<()> {
     // SAFETY: the node is the trial's, which is never launched.

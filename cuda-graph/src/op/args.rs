@@ -1,5 +1,5 @@
-//! The types of a kernel's parameters, and the packing of its arguments by C's layout rules. A kernel
-//! that has them elsewhere moves them afterwards.
+//! The types of a kernel's parameters, and the packing of its arguments by C's layout rules. A
+//! kernel that has them elsewhere moves them afterwards.
 
 use std::marker::PhantomData;
 
@@ -92,7 +92,23 @@ pub trait Arg<P> {
     fn pack(self, packer: &mut Packer<'_>);
 }
 
-/// A list of [`ParamType`]s: a tuple of up to 24, or an array.
+/// The types of a kernel's parameters, in order: a tuple of up to 24 [`ParamType`]s, or an array of
+/// them.
+///
+/// | Parameter in C++ | Type in the signature | Argument of a launch |
+/// |---|---|---|
+/// | a number, or a struct without pointers | any [`Pod`] type | the value |
+/// | `T*` | [`DevicePtr<T>`] | `&buffer`, or an `Option` of that |
+/// | `const T*` | [`ConstPtr<T>`] | the same |
+/// | `const __grid_constant__ CUtensorMap` | [`TensorMap<DevicePtr<T>>`](TensorMap), or with a `ConstPtr` | `(&map, &buffer)` |
+/// | `cudaGraphConditionalHandle` | [`Condition`] | `&condition` |
+/// | a struct of those | [`Struct<(..)>`](Struct) | a tuple of their arguments |
+///
+/// So `void scale(float *x, float factor, unsigned len)` has the signature
+/// `(DevicePtr<f32>, f32, u32)`. A single parameter needs its comma, as in `(DevicePtr<f32>,)`.
+///
+/// This trait is sealed, as are [`ParamType`], [`Arg`] and [`Args`]: other crates cannot implement
+/// them.
 pub trait Signature {
     #[doc(hidden)]
     fn extents(visit: impl FnMut(Extent));
@@ -125,23 +141,29 @@ impl<T: Pod> Arg<T> for T {
 }
 
 /// A parameter `T*`. Its argument is a reference to a [`Buffer`], or an `Option` of one, where
-/// `None` is null. A pinned buffer counts as written.
+/// `None` is null. The buffer counts as written, so use a [`ConstPtr`] for one that the kernel only
+/// reads.
 #[derive(Debug)]
 pub struct DevicePtr<T>(PhantomData<T>);
 
-/// A parameter `const T*`. As [`DevicePtr`], but a pinned buffer counts as only read, so the host
-/// can read it meanwhile. [`Module::kernel`](crate::Module::kernel) refuses it where the PTX has a store through it.
+/// A parameter `const T*`. It takes the same arguments as a [`DevicePtr`], but the buffer counts as
+/// only read. So a replay lets the steps that read it run side by side, and the host can read a
+/// pinned one meanwhile.
+///
+/// [`Module::kernel`](crate::Module::kernel) refuses this type where the PTX has a store through
+/// the pointer.
 #[derive(Debug)]
 pub struct ConstPtr<T>(PhantomData<T>);
 
-/// A parameter `const __grid_constant__ CUtensorMap`, through which Hopper's tensor memory accelerator
-/// reaches a buffer. `P` is a [`DevicePtr`], or a [`ConstPtr`] if the kernel only loads through the map.
+/// A parameter `const __grid_constant__ CUtensorMap`, through which Hopper's tensor memory
+/// accelerator reaches a buffer. `P` is a [`DevicePtr`], or a [`ConstPtr`] if the kernel only loads
+/// through the map.
 ///
-/// Its argument is the map, from one of the driver's `cuTensorMapEncode` functions, and the buffer that
-/// the map describes. That is held and guarded like any other argument.
+/// Its argument is the map, from one of the driver's `cuTensorMapEncode` functions, and the buffer
+/// that the map describes. That is held and guarded like any other argument.
 ///
-/// `ALIGN` matters only for a field of a [`Struct`]. It is the alignment in the `cuda.h` that the kernel
-/// was compiled with: 128 in CUDA 13.0, and 64 in 12.4.
+/// `ALIGN` matters only for a field of a [`Struct`]. It is the alignment in the `cuda.h` that the
+/// kernel was compiled with: 128 in CUDA 13.0, and 64 in 12.4.
 ///
 /// ```
 /// use cuda_graph::{sys::CUtensorMap, *};

@@ -6,12 +6,14 @@ use cuda_handles::sys::{CUgraphConditionalHandle, CUgraphConditionalNodeType as 
 
 use crate::base::id::{ConditionId, ConditionIndex, GraphId};
 
-/// The number by which one conditional node decides, from
-/// [`Graph::condition`](crate::Graph::condition). It keeps nothing alive.
+/// A number that your kernels set, and by which one conditional node decides. It comes from
+/// [`Graph::condition`](crate::Graph::condition), and keeps nothing alive.
 ///
-/// In a kernel's signature it stands for a `cudaGraphConditionalHandle`, and its argument is a
-/// reference to one. Such a launch can only be a node of the condition's graph, at any depth. One
-/// thread of it calls `cudaGraphSetConditional(handle, value)`, which needs no device runtime.
+/// In a kernel's signature, this type stands for a `cudaGraphConditionalHandle`, and its argument
+/// is a reference to a condition. One thread of the kernel calls
+/// `cudaGraphSetConditional(handle, value)`, which needs no device runtime. A launch that takes a
+/// condition can only be a node of that condition's graph, at any depth.
+/// [`Graph::add_while`](crate::Graph::add_while) has an example.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Condition {
     pub(crate) id: ConditionId,
@@ -31,7 +33,8 @@ impl fmt::Debug for Condition {
     }
 }
 
-/// How a conditional node chooses among its bodies. It prints as `if`, `if/else`, `while` or `switch`.
+/// How a conditional node chooses among its bodies. It prints as `if`, `if/else`, `while` or
+/// `switch`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ConditionalKind {

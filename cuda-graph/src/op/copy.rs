@@ -18,7 +18,37 @@ use crate::{
 /// The bytes that a thread of the copy kernel or the fill kernel writes at a time.
 pub(super) const VECTOR_BYTES: usize = 16;
 
-/// How a copy node has recorded an operand. An executable cannot change that.
+/// How a copy node has recorded one of its operands. [`NodeParams`](crate::NodeParams) give the
+/// kind and print its letter, as in `copy 64 B from U 0x7f2c00000000 to U 0x7f2c00000200`.
+///
+/// | Kind | Recorded by | After the operand is replaced |
+/// |---|---|---|
+/// | `H`, host | a [`Transfer`](crate::Transfer) with a pinned buffer, or `cuMemcpyHtoDAsync` | `H` or `D`, by the new memory |
+/// | `D`, device | a `Transfer` with a device buffer, or `cuMemcpyDtoDAsync` | `H` or `D`, by the new memory |
+/// | `U`, unified | `cuMemcpyAsync` | `U` |
+/// | `A`, array | `cuMemcpy3DAsync` and the like | it cannot be replaced |
+///
+/// # Kinds of memory
+/// A graph's node can change to any memory. An executable cannot change how an operand is recorded,
+/// and as a rule takes only memory of the [kind](MemoryKind) that the operand had. The driver tells
+/// these kinds apart:
+///
+/// | Memory | Comes from |
+/// |---|---|
+/// | pool | every new [`DeviceBuffer`](crate::DeviceBuffer) |
+/// | unpooled device | `cuMemAlloc` |
+/// | graph | [`Graph::allocate`](crate::Graph::allocate) |
+/// | mapped | every new [`PinnedBuffer`](crate::PinnedBuffer) |
+/// | registered | `PinnedBuffer::pin`, and other libraries' pinned memory |
+/// | pageable | ordinary host memory |
+/// | managed | `cuMemAllocManaged` |
+///
+/// Mapped and registered memory both print as pinned. There are two exceptions to the rule: an `H`
+/// operand can go between registered and pageable memory, and a `U` operand between unpooled device
+/// and registered memory.
+///
+/// A `U` operand can be managed memory only if every device has concurrent managed access.
+/// Otherwise the change gives [`ManagedMemory`](ErrorKind::ManagedMemory).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum OperandKind {
@@ -26,7 +56,8 @@ pub enum OperandKind {
     Host,
     /// A device address, printed as `D`.
     Device,
-    /// Any address, for the driver to look up, as in a captured `cuMemcpyAsync`. It is printed as `U`.
+    /// Any address, for the driver to look up, as in a captured `cuMemcpyAsync`. It is printed as
+    /// `U`.
     Unified,
     /// A CUDA array, printed as `A`.
     Array,
@@ -84,7 +115,8 @@ pub(crate) fn pointer_attributes<const N: usize>(
 ) -> Result<[u64; N]> {
     let mut values = [0u64; N];
     let mut places = values.each_mut().map(|value| (&raw mut *value).cast());
-    // SAFETY: the callers ask only for attributes of up to 8 bytes, and the driver takes any address.
+    // SAFETY: the callers ask only for attributes of up to 8 bytes, and the driver takes any
+    // address.
     unsafe {
         driver.cuPointerGetAttributes(
             N as u32,

@@ -47,8 +47,8 @@ impl OperationData {
         self.uses.check(context)
     }
 
-    /// Whether both are kernels on device memory of one context, with the same attributes and as many
-    /// owners. An executable takes such a change, and nothing but its owners need be noted.
+    /// Whether both are kernels on device memory of one context, with the same attributes and as
+    /// many owners. An executable takes such a change, and nothing but its owners need be noted.
     #[inline(always)]
     pub(crate) fn can_simply_follow(&self, old: &Self) -> bool {
         let (Some(a), Some(b)) = (self.action.as_kernel(), old.action.as_kernel()) else {
@@ -70,7 +70,8 @@ impl OperationData {
             || matches!(self.action, Action::Host(_) | Action::Record(_) | Action::Wait(_))
     }
 
-    /// Whether dropping it would do nothing, as is so for most kernels once a stream has taken their owners.
+    /// Whether dropping it would do nothing, as is so for most kernels once a stream has taken
+    /// their owners.
     #[inline(always)]
     fn is_spent(&self) -> bool {
         let Self { action, uses, label } = self;
@@ -158,7 +159,8 @@ impl OperationBox {
     pub(super) fn new(action: impl FnOnce() -> Action) -> Self {
         let spare = POOL.try_with(BoxPool::pop).ok().flatten();
         let empty = Arc::into_raw(spare.unwrap_or_else(empty_box)).cast_mut();
-        // SAFETY: nothing else has an empty box. This initializes it, which leaves its layout as it is.
+        // SAFETY: nothing else has an empty box. This initializes it, which leaves its layout as it
+        // is.
         unsafe {
             (*empty).write(OperationData { action: action(), uses: Uses::default(), label: None });
             Self(ManuallyDrop::new(Arc::from_raw(empty.cast())))

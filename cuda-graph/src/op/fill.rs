@@ -18,8 +18,20 @@ const UPDATES_ROWS: Version = Version::new(12, 6);
 
 /// Sets the elements of a buffer to one value, which must have 1, 2, 4 or 8 bytes.
 ///
-/// A fill of 8-byte elements runs as a kernel, because the driver has none. So does one of several rows
-/// before CUDA 12.6, where an executable cannot update the driver's.
+/// A fill of 8-byte elements runs as a kernel, because the driver has no such fill. So does a fill
+/// of several rows before CUDA 12.6, where an executable cannot update the driver's own. The node
+/// then has the type of a kernel, which matters for updates.
+///
+/// ```
+/// # use cuda_graph::*;
+/// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+/// # let stream = Stream::new(&context)?;
+/// let x = DeviceBuffer::<u32>::zeroed(&context, 6)?;
+/// stream.submit(Fill::new(&x, 1)?)?;
+/// stream.submit(Fill::rows(&x, 7, Rows { count: 2, width: 2, stride: 3 })?)?;
+/// assert_eq!(x.to_vec()?, [7, 7, 1, 7, 7, 1]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use = "an operation does nothing until it is submitted or put in a graph"]
 pub struct Fill {

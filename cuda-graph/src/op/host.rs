@@ -22,8 +22,8 @@ type Closure = Arc<dyn Fn(&HostScope<'_>) -> CallbackResult + Send + Sync>;
 ///
 /// If it panics or returns an error, the work behind it still runs. The first wait that covers that
 /// run gives [`CallbackFailed`](crate::ErrorKind::CallbackFailed): the stream's
-/// [`synchronize`](crate::Stream::synchronize), a [`Completion`](crate::Completion) of the stream, an event
-/// behind it, or a read of memory that the closure or the work behind it has written.
+/// [`synchronize`](crate::Stream::synchronize), a [`Completion`](crate::Completion) of the stream,
+/// an event behind it, or a read of memory that the closure or the work behind it has written.
 ///
 /// ```
 /// # use cuda_graph::*;

@@ -22,17 +22,19 @@ use crate::{
 };
 
 impl KernelAction {
-    /// What the driver gets for a launch of no blocks: one cluster, with the same attributes, of a fill of no rows.
+    /// What the driver gets for a launch of no blocks: one cluster, with the same attributes, of a
+    /// fill of no rows.
     #[cold]
     pub(super) fn idling(&self, fill: RawFunction) -> Box<Self> {
         let grid = Grid::new(self.grid.cluster().unwrap_or(Dim3::from(1)), 1);
         Box::new(Self { attributes: self.attributes, ..Self::builtin(fill, grid, &[0; 6]) })
     }
 
-    /// What can take its node and names nothing of it. `fill` is the library's kernel, which the caller keeps.
+    /// What can take its node and names nothing of it. `fill` is the library's kernel, which the
+    /// caller keeps.
     pub(crate) fn replaced_by(&self, fill: &handles::Function) -> Result<Self> {
         let idle = *self.idling(RawFunction::of(fill));
-        // SAFETY: the handle keeps the function alive.
+        // SAFETY: `fill` keeps the function alive, and the context is that of its module.
         unsafe { idle.function.admit(fill.module().context(), &idle.grid) }.map(|()| idle)
     }
 }
@@ -56,7 +58,7 @@ impl OperationData {
         }
         let fill = Context::of(context.clone()).kernels()?.fill.clone();
         if kernel.grid.has_large_clusters() {
-            // SAFETY: the handle keeps the function alive.
+            // SAFETY: `fill` keeps the function alive, and was loaded in `context`.
             unsafe { RawFunction::of(&fill).allow_large_clusters(context) }?;
         }
         kernel.idle = Some(RawFunction::of(&fill));

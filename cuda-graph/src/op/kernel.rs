@@ -33,8 +33,9 @@ use crate::{
     memory::buffer::{Buffer, Memory},
 };
 
-/// A kernel whose parameters have the types `S`, from [`Module::kernel`](crate::Module::kernel).
-/// It holds its module.
+/// A kernel whose parameters have the types in the [signature](Signature) `S`. It comes from
+/// [`Module::kernel`](crate::Module::kernel), and keeps its module alive. [`Module`](crate::Module)
+/// has an example.
 pub struct Kernel<S> {
     function: Function,
     limits: BlockLimits,
@@ -50,7 +51,8 @@ pub struct Kernel<S> {
     signature: PhantomData<fn(S)>,
 }
 
-/// One run of a kernel, from [`Kernel::launch`].
+/// One run of a kernel with its grid and its arguments, from [`Kernel::launch`]. Like every
+/// [`Operation`], it can be submitted to a stream, added to a graph or put in the place of a node.
 #[derive(Clone, Debug)]
 #[must_use = "an operation does nothing until it is submitted or put in a graph"]
 pub struct Launch {
@@ -132,10 +134,13 @@ impl<S: Signature> Kernel<S> {
         })
     }
 
-    /// Another library's kernel. The number and the sizes of its parameters are checked.
+    /// Wraps another library's kernel. The number and the sizes of its parameters are checked
+    /// against `S`, but not their types. The [`Custody`] is that of the kernel's module, so
+    /// adopting a kernel adopts its module. If the call fails, the module stays the caller's.
     ///
     /// # Safety
-    /// As for [`Function::from_raw`].
+    /// `raw` is a function of `context`. If it is borrowed, it lives as long as the owner. If it is
+    /// adopted, nothing else unloads its module, or uses that once the result is gone.
     pub unsafe fn from_raw(
         context: &Context,
         raw: CUfunction,
@@ -157,7 +162,8 @@ impl<S: Signature> Kernel<S> {
         }
     }
 
-    /// It takes the grid from `parts`, so that a caller's constant one is checked when that is compiled.
+    /// It takes the grid from `parts`, so that a caller's constant one is checked when that is
+    /// compiled.
     #[inline(never)]
     fn finish_unusual(&self, parts: &mut OperationData) {
         let Action::Kernel(KernelAction { grid, .. }) = parts.action else { return };
@@ -183,22 +189,28 @@ impl<S: Signature> Kernel<S> {
             |cause| invalid(format!("for kernel `{}`, {cause}", readable_name(self.name()))),
         )?;
         if grid.has_large_clusters() {
-            // SAFETY: as above.
+            // SAFETY: `self.function` keeps the kernel alive, and the context is that of its
+            // module.
             get_or_make(&self.large_clusters, || unsafe { raw.allow_large_clusters(context) })?;
         }
         Ok(())
     }
 
-    /// Describes a launch, which holds the module and the buffers among `args`.
+    /// Describes a launch of the kernel, and runs nothing yet. The result holds the module and the
+    /// buffers among `args`, so you can drop them at any time.
     ///
-    /// A grid past the kernel's limits, or a buffer of another context, is refused where the
-    /// launch is used.
+    /// This call cannot fail. A grid past the kernel's limits, or a buffer of another context,
+    /// gives an error where the launch is submitted or added to a graph.
     ///
     /// # Safety
-    /// The parameters have the types `S`. With this grid and these arguments, and with whatever
-    /// contents and ordering the program gives its buffers, the kernel has no undefined behaviour,
-    /// touches only the buffers that it is given or declares, and does not write through a
-    /// [`ConstPtr`](crate::ConstPtr).
+    /// The library cannot see what a kernel does, so you vouch for all of these:
+    ///
+    /// - The kernel's parameters have the types `S`.
+    /// - With this grid and these arguments the kernel has no undefined behaviour, whatever
+    ///   contents the program gives its buffers and in whatever order it runs its work.
+    /// - The kernel touches only the buffers that it is given or that are
+    ///   [declared](Launch::reads).
+    /// - It does not write through a [`ConstPtr`](crate::ConstPtr).
     #[inline]
     pub unsafe fn launch(&self, grid: Grid, args: impl Args<S>) -> Launch {
         let grid = grid.or_cluster(self.limits.cluster);
@@ -216,19 +228,26 @@ impl<S> Kernel<S> {
         self.function.name()
     }
 
-    /// Lets the kernel start behind a [programmatic edge](crate::EdgeKind::Programmatic), which a
-    /// [`Replay`](crate::Replay) then gives it. This is for machine code, of which the library knows nothing.
+    /// Declares that the kernel begins with a wait for the kernels before it. It can then start
+    /// early behind a [programmatic edge](crate::EdgeKind::Programmatic), which a
+    /// [`Replay`](crate::Replay) gives it.
+    ///
+    /// This is for machine code that has its own wait, which the library cannot see. Kernels from
+    /// [`Module::from_ptx`](crate::Module::from_ptx) get a wait where that is safe, and do not need
+    /// this. Never say it of cuBLAS's kernels.
     ///
     /// # Safety
-    /// Wherever it is launched, each of its threads runs `griddepcontrol.wait` before it ends, before it writes memory
-    /// that other work uses, and before it reads memory that other work writes. It reads no such memory as constant, as
-    /// a texture, or with `ld.global.nc`, which `const` with `__restrict__` can give.
+    /// Wherever the kernel is launched, each of its threads runs `griddepcontrol.wait` before it
+    /// ends, before it writes memory that other work uses, and before it reads memory that other
+    /// work writes. It reads no such memory as constant, as a texture, or with `ld.global.nc`,
+    /// which `const` with `__restrict__` can give.
     #[must_use]
     pub unsafe fn assume_waits(self) -> Self {
         Self { function: self.function.waiting_first(), ..self }
     }
 
-    /// The kernel in the layer below, which lends the raw one.
+    /// The kernel in the layer below. Its `as_raw` lends the raw handle, which is valid while this
+    /// exists.
     pub fn handle(&self) -> &Function {
         &self.function
     }

@@ -53,9 +53,11 @@ pub(crate) struct KernelAction {
     pub(crate) is_builtin: bool,
     /// Whether it does a copy that passes over bytes of its destination.
     pub(crate) leaves_gaps: bool,
-    /// The priority of the stream that captured it, which holds for each successor that has none of its own.
+    /// The priority of the stream that captured it, which holds for each successor that has none of
+    /// its own.
     pub(crate) inherited: Priority,
-    /// If the grid has no blocks, which the driver refuses: the library's kernel that does nothing in its place.
+    /// If the grid has no blocks, which the driver refuses: the library's kernel that does nothing
+    /// in its place.
     pub(crate) idle: Option<RawFunction>,
 }
 

@@ -6,10 +6,11 @@ use cuda_handles::{Callback, Owner, Span};
 
 use super::{action::Action, data::OperationBox, uses::Field};
 
-/// A [`Launch`], [`Transfer`], [`Fill`], [`HostCall`], [`EventRecord`] or [`EventWait`], with all
-/// that it uses.
+/// A description of one piece of work, which owns all that the work uses.
 ///
-/// Each of them converts into this, by value or by reference.
+/// [`Launch`], [`Transfer`], [`Fill`], [`HostCall`], [`EventRecord`] and [`EventWait`] each convert
+/// into this, by value or by reference. Whatever takes an operation then holds its owners for as
+/// long as the work can run: a stream, a graph's node or an executable's.
 ///
 /// [`Launch`]: crate::Launch
 /// [`Transfer`]: crate::Transfer
@@ -43,11 +44,12 @@ impl Operation {
         self
     }
 
-    /// Keeps `owner` alive for as long as the operation can run. An object whose drop calls CUDA belongs
-    /// in a [foreign owner](crate::Context::foreign_owner).
+    /// Keeps `owner` alive for as long as the operation can run. An object whose drop calls CUDA
+    /// belongs in a [foreign owner](crate::Context::foreign_owner).
     ///
-    /// A kernel that keeps anything counts as writing each buffer whose [address](crate::Buffer::address) has
-    /// been taken. [`Launch::reads`](crate::Launch::reads) and `writes` are more exact.
+    /// A kernel that keeps anything counts as writing each buffer whose
+    /// [address](crate::Buffer::address) has been taken. [`Launch::reads`](crate::Launch::reads)
+    /// and `writes` are more exact.
     pub fn keep(mut self, owner: impl Into<Owner>) -> Self {
         match self.0.action.is_users_kernel() {
             true => self.0.uses.access(Field::Whole, owner.into(), Span::UNKNOWN),

@@ -73,8 +73,8 @@ impl FillAction {
         Err(invalid(cause))
     }
 
-    /// Prepares this fill to replace `old` in a node, which keeps its type if that can do the fill. Where
-    /// small elements can need the kernel, every fill holds it.
+    /// Prepares this fill to replace `old` in a node, which keeps its type if that can do the fill.
+    /// Where small elements can need the kernel, every fill holds it.
     pub(super) fn succeed(&mut self, old: &Self) {
         if self.pattern.size.max(old.pattern.size) < 8 {
             self.kernel = old.kernel;

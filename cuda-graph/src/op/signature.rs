@@ -1,4 +1,5 @@
-//! Compares a signature with what the driver and the PTX tell of a kernel. Only what is certainly wrong is refused.
+//! Compares a signature with what the driver and the PTX tell of a kernel. Only what is certainly
+//! wrong is refused.
 
 use std::any::{TypeId, type_name};
 
@@ -20,7 +21,8 @@ impl Given {
         Self { name: type_name::<T>(), kind, const_pointers: Vec::new() }
     }
 
-    /// Any type but a plain number can stand for anything of its size, and so can the bits of a 16-bit float.
+    /// Any type but a plain number can stand for anything of its size, and so can the bits of a
+    /// 16-bit float.
     pub(super) fn plain<T: 'static>() -> Self {
         let floats = [TypeId::of::<f32>(), TypeId::of::<f64>()];
         let integers = [

@@ -33,7 +33,8 @@ impl Action {
         self.as_kernel().map(Cow::Borrowed).or_else(|| self.stand_in().map(Cow::Owned))
     }
 
-    /// The size of a fill of device memory, or of a copy of one row within it, which the driver runs.
+    /// The size of a fill of device memory, or of a copy of one row within it, which the driver
+    /// runs.
     pub(crate) fn device_bytes(&self) -> Option<usize> {
         match self {
             Self::Copy(CopyAction { operands, bytes, pitched: None, kernel: None }) => {
@@ -48,7 +49,8 @@ impl Action {
 }
 
 impl OperationData {
-    /// Has a kernel run any fill, or a copy of one row within the device. Other work stays as it is.
+    /// Has a kernel run any fill, or a copy of one row within the device. Other work stays as it
+    /// is.
     pub(crate) fn run_by(&mut self, kernels: &Kernels) {
         let is_within_device = self.action.device_bytes().is_some();
         let (place, kernel) = match &mut self.action {

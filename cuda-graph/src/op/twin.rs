@@ -1,4 +1,5 @@
-//! Kernels, copies and fills that a replay runs as the twins of their kernels, which release early or stand behind a gate.
+//! Kernels, copies and fills that a replay runs as the twins of their kernels, which release early
+//! or stand behind a gate.
 #![allow(unsafe_code)]
 
 use std::fmt;
@@ -38,9 +39,9 @@ impl OperationData {
         }
     }
 
-    /// The launch to run in the place of its kernel, if a twin gains anything. That does nothing while the word at `gate` is
-    /// zero, whose owner the caller holds. It releases early if it has at most `small_grid` blocks: those of the next
-    /// kernel would take the places of more.
+    /// The launch to run in the place of its kernel, if a twin gains anything. That does nothing
+    /// while the word at `gate` is zero, whose owner the caller holds. It releases early if it has
+    /// at most `small_grid` blocks: those of the next kernel would take the places of more.
     #[inline(always)]
     pub(crate) fn as_twin(
         &self,
@@ -79,7 +80,8 @@ impl OperationData {
         Ok(Some(KernelAction { function, args, ..*launch }))
     }
 
-    /// Gives the twin of its kernel what the user and [`Kernel::launch`](super::Kernel::launch) have given the kernel.
+    /// Gives the twin of its kernel what the user and [`Kernel::launch`](super::Kernel::launch)
+    /// have given the kernel.
     #[cold]
     fn prepare(
         &self,

@@ -18,8 +18,29 @@ use crate::{
     strided::plan::Side,
 };
 
-/// A queue of work on the device. It holds what its work uses until that work has finished, even
-/// if it is dropped or forgotten.
+/// A queue of work that the device runs in order. It holds what its work uses until that work has
+/// finished, even if the stream is dropped or forgotten.
+///
+/// ```
+/// # use cuda_graph::*;
+/// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+/// let stream = Stream::new(&context)?;
+/// let x = DeviceBuffer::<u32>::zeroed(&context, 2)?;
+/// stream.submit(Fill::new(&x, 7)?)?;
+/// drop(x); // the stream holds it
+/// stream.synchronize()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// # Full streams
+/// A stream has room for 1,021 operations, or for 340 unfinished launches of a
+/// [`Replay`](crate::Replay), or for 28 of an [`Executable`](crate::Executable). A replay with
+/// another library's work counts as an executable.
+///
+/// Past that, a call waits for earlier work to end. It holds no lock meanwhile, so other threads go
+/// on. [`Executable::try_launch`](crate::Executable::try_launch) and
+/// [`Replay::try_launch`](crate::Replay::try_launch) give `false` instead of waiting, and
+/// [`has_room`](Self::has_room) asks beforehand.
 #[derive(Clone, Debug)]
 pub struct Stream {
     handle: handles::Stream,
@@ -37,17 +58,26 @@ impl Stream {
         Ok(Self::of(context, handles::Stream::non_blocking(context.handle())?))
     }
 
-    /// A [non-blocking](Self::non_blocking) stream whose kernels start before those of a lower priority. The
-    /// kernels that are captured on it keep that priority, unless they have [their own](crate::Launch::priority).
+    /// A [non-blocking](Self::non_blocking) stream whose kernels start before those of a lower
+    /// priority. The priority goes to each of its kernels that has none of [its
+    /// own](crate::Launch::priority), also to those that are captured on it.
     pub fn with_priority(context: &Context, priority: Priority) -> Result<Self> {
         Ok(Self::of(context, handles::Stream::with_priority(context.handle(), priority.0)?))
     }
 
-    /// Another library's stream, the default stream or this thread's per-thread stream: see
-    /// [`handles::Stream::from_raw`].
+    /// Wraps another library's stream, so that this library can queue work on it, capture it, and
+    /// wait for it before a read. If the call fails, the stream stays the caller's.
+    ///
+    /// Two special handles can only be [borrowed](Custody::Borrowed), and cost an event for each
+    /// submission:
+    ///
+    /// - Null or `CU_STREAM_LEGACY` is the default stream, which cannot be captured.
+    /// - `CU_STREAM_PER_THREAD` is the calling thread's own stream. Other threads can wait for its
+    ///   completions, and get [`WrongThread`](crate::ErrorKind::WrongThread) for all else.
     ///
     /// # Safety
-    /// As for that.
+    /// `raw` is one of those two, or a stream of the context's driver. If it is borrowed, it lives
+    /// as long as the owner. If it is adopted, nothing else destroys it.
     pub unsafe fn from_raw(
         context: &Context,
         raw: CUstream,
@@ -71,15 +101,18 @@ impl Stream {
         Priority(self.handle.priority())
     }
 
-    /// Whether an operation or a launch would be queued now. Otherwise it first waits for earlier work to
-    /// end, which holds up no other stream. A stream has room for 1,021 operations, or 340 launches of a
-    /// [`Replay`](crate::Replay), or 28 of an [`Executable`](crate::Executable).
+    /// Whether an operation or a launch would be queued now, without waiting for a [full
+    /// stream](Self#full-streams).
     pub fn has_room(&self) -> Result<bool> {
         self.handle.has_room()
     }
 
-    /// Queues an operation, and returns without waiting for it. While the stream is part of a
-    /// [`Capture`](crate::Capture), the operation becomes a node of that graph instead.
+    /// Queues an operation, and returns without waiting for it to run.
+    ///
+    /// While the stream is part of a [`Capture`](crate::Capture), the operation becomes a node of
+    /// that graph instead. A stream that another library is capturing takes operations too, and
+    /// that library's graph then holds their owners. Pinned memory and host callbacks are refused
+    /// there, since its launches could not guard them.
     #[inline]
     pub fn submit(&self, operation: impl Into<Operation>) -> Result<()> {
         self.submit_lowered(operation.into().0)
@@ -106,7 +139,8 @@ impl Stream {
         self.submit_now(Operation(operation))
     }
 
-    /// Never makes a node of ours. A capturing stream refuses work on pinned memory and host callbacks.
+    /// Never makes a node of ours. A capturing stream refuses work on pinned memory and host
+    /// callbacks.
     pub(crate) fn submit_now(&self, Operation(mut operation): Operation) -> Result<()> {
         if operation.uses.allocations().next().is_some() {
             return Err(operation.blame(outside_its_graph("a graph allocation"), "submit"));
@@ -133,7 +167,8 @@ impl Stream {
             *callback = callback.separate();
         }
         let effects = operation.effects(&operation.label);
-        // SAFETY: these are its effects.
+        // SAFETY: these are its effects, and the checks above have refused all that belongs to a
+        // graph.
         let submitted = unsafe { self.enqueue(&mut operation, effects.as_slice()) };
         submitted.map_err(|error| operation.blame(error, "submit"))
     }
@@ -162,7 +197,8 @@ impl Stream {
         self.submit(EventRecord::new(event))
     }
 
-    /// Makes later work on this stream wait for what `event` stands for now. The host does not wait.
+    /// Makes later work on this stream wait for what `event` stands for now. The host does not
+    /// wait.
     ///
     /// If a capture that is under way has recorded the event, this stream joins that capture, and
     /// the wait becomes an edge. Otherwise this submits an [`EventWait`].
@@ -173,7 +209,8 @@ impl Stream {
         self.submit(EventWait::new(event))
     }
 
-    /// Marks the end of the work queued so far, other libraries' too, to be waited for or awaited later.
+    /// Marks the end of the work queued so far, other libraries' too, to be waited for or awaited
+    /// later.
     pub fn completion(&self) -> Result<Completion> {
         self.handle.completion()
     }
@@ -191,7 +228,12 @@ impl Stream {
         &self.context
     }
 
-    /// The stream in the layer below, which lends the raw one.
+    /// The stream in the layer below. Its `as_raw` lends the raw handle, which is valid while this
+    /// exists.
+    ///
+    /// Nothing is held for the work that another library queues on that handle. But a
+    /// [`completion`](Self::completion) covers such work, and reads and guards of
+    /// [lent](crate::Buffer::address) memory wait for it.
     #[inline]
     pub fn handle(&self) -> &handles::Stream {
         &self.handle

@@ -115,7 +115,7 @@ impl Recording {
     ) -> Result<Node> {
         self.expect_not_lent()?;
         let place = self.place(point)?;
-        // SAFETY: it is not copied or instantiated.
+        // SAFETY: `add` only adds nodes, and neither copies nor instantiates the capture's graph.
         let slot = add(&mut self.graph, unsafe { point.graph() }, place)?;
         self.importer.note(&self.graph, slot);
         let node = self.graph.node(slot);
@@ -221,8 +221,8 @@ pub(crate) fn follow(stream: &handles::Stream, event: EventId) -> Result<bool> {
     Ok(false)
 }
 
-/// Refuses an event that this thread has recorded in a capture under way. The driver knows only the record
-/// before that one.
+/// Refuses an event that this thread has recorded in a capture under way. The driver knows only the
+/// record before that one.
 pub(crate) fn expect_not_captured(event: &handles::Event) -> Result<()> {
     if !event.context().has_captures() {
         return Ok(());
@@ -238,8 +238,8 @@ pub(crate) fn expect_not_captured(event: &handles::Event) -> Result<()> {
     Ok(())
 }
 
-/// Makes `stream` [follow] the event if `operation` is a wait, whose node alone would not wait for a
-/// record in the same launch.
+/// Makes `stream` [follow] the event if `operation` is a wait, whose node alone would not wait for
+/// a record in the same launch.
 pub(crate) fn follow_if_wait(stream: &handles::Stream, operation: &OperationData) -> Result<()> {
     if let Action::Wait(event) = operation.action {
         follow(stream, EventId::of(event.0))?;

@@ -17,7 +17,7 @@ use crate::{
 
 /// Makes the stream's next work follow all of `ends`.
 fn continue_after(point: &CapturePoint<'_>, graph: &mut Definition, ends: &[Slot]) -> Result<()> {
-    // SAFETY: the graph is not copied or instantiated.
+    // SAFETY: nothing here copies or instantiates the capture's graph.
     let root = unsafe { point.graph() };
     let end = match *ends {
         [] => return Ok(()),
@@ -34,8 +34,8 @@ fn continue_after(point: &CapturePoint<'_>, graph: &mut Definition, ends: &[Slot
     unsafe { point.continue_after(graph.topology[end].raw.0) }
 }
 
-/// Has `add` put nodes behind the ones that it is shown, and return those that end them. If they `need_guard`, only a
-/// capture of ours takes them.
+/// Has `add` put nodes behind the ones that it is shown, and return those that end them. If they
+/// `need_guard`, only a capture of ours takes them.
 pub(crate) fn splice(
     stream: &handles::Stream,
     need_guard: bool,
@@ -51,7 +51,7 @@ pub(crate) fn splice(
             let Recording { graph, importer, .. } = recording;
             // A capture has lost no node, so the new ones take the next slots.
             let first = graph.topology.len();
-            // SAFETY: the graph is not copied or instantiated.
+            // SAFETY: nothing here copies or instantiates the capture's graph.
             let ends = add(graph, unsafe { point.graph() }, &after)?;
             continue_after(point, graph, &ends)?;
             (first..graph.topology.len()).for_each(|slot| importer.note(graph, Slot(slot as u32)));

@@ -1,7 +1,9 @@
-//! Finds the edges that would close a cycle, by keeping the nodes in an order that all edges follow.
+//! Finds the edges that would close a cycle, by keeping the nodes in an order that all edges
+//! follow.
 //!
-//! An edge that follows the order closes none. For any other, only the nodes between its ends matter. They
-//! are searched from both ends in turn, and the side that runs out first moves past the other end.
+//! An edge that follows the order closes none. For any other, only the nodes between its ends
+//! matter. They are searched from both ends in turn, and the side that runs out first moves past
+//! the other end.
 
 use rustc_hash::FxHashSet;
 
@@ -29,7 +31,8 @@ impl Search {
         Self { path: vec![(start, 0)], found: FxHashSet::from_iter([start]) }
     }
 
-    /// Returns the node that the next edge leads to, and goes on from there if it `is_between` the ends.
+    /// Returns the node that the next edge leads to, and goes on from there if it `is_between` the
+    /// ends.
     fn step(
         &mut self,
         neighbour: impl Fn(Slot, usize) -> Option<Slot>,
@@ -79,8 +82,8 @@ impl Topology {
         self.move_for(from, to).is_none()
     }
 
-    /// For an edge that is about to be added. Only another library's graph can have a cycle, and the driver
-    /// does not instantiate that.
+    /// For an edge that is about to be added. Only another library's graph can have a cycle, and
+    /// the driver does not instantiate that.
     pub(super) fn order_for(&mut self, from: Slot, to: Slot) {
         let (nodes, is_earlier) = match self.move_for(from, to) {
             None | Some(Reordering::Nothing) => return,

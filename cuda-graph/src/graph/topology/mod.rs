@@ -27,20 +27,31 @@ use crate::{
 
 pub(crate) type RawNode = Ptr<CUgraphNode_st>;
 
-/// What a node waits for in one that it depends on.
+/// What a node waits for in a node that it depends on.
+///
+/// An ordinary edge leaves the GPU idle while it starts the next kernel. From compute capability
+/// 9.0 on, the other two kinds let that kernel start early. A [`Replay`](crate::Replay) chooses
+/// them by itself. Nothing optimizes a [`Graph`](crate::Graph), so there you make such an edge with
+/// [`add_edge`](crate::Graph::add_edge).
+///
+/// Both ends of such an edge must run as kernels, and the later one must be known to run
+/// `griddepcontrol.wait`. It is known to if [`Module::from_ptx`](crate::Module::from_ptx) has given
+/// it the wait, if its own PTX has one anywhere, or if you have said so with
+/// [`Kernel::assume_waits`](crate::Kernel::assume_waits). Otherwise the edge is refused, and so is
+/// a later update of the node to a kernel that has no wait.
+///
+/// If you place the wait yourself, it must come before the kernel reads the earlier one's results,
+/// and also before it overwrites what the earlier one uses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum EdgeKind {
-    /// For it to finish.
+    /// The later node starts when the earlier one has finished.
     #[default]
     Completion,
-    /// For each block of a kernel to run `griddepcontrol.launch_dependents`, or to end. The later
-    /// kernel overlaps with it, and runs `griddepcontrol.wait` before it reads its results. So it must be
-    /// known to have such a wait, from [`Module::from_ptx`](crate::Module::from_ptx), from its own PTX or from
-    /// [`Kernel::assume_waits`](crate::Kernel::assume_waits). A wait of its own must also come before it
-    /// overwrites what the earlier kernel uses.
+    /// The later kernel starts when each block of the earlier one has run
+    /// `griddepcontrol.launch_dependents` or has ended.
     Programmatic,
-    /// As `Programmatic`, but only for each block to have started.
+    /// The later kernel starts when each block of the earlier one has started.
     Started,
 }
 
@@ -167,8 +178,8 @@ pub(crate) struct Topology {
     order: Option<Box<NodeOrder>>,
     interiors: FxHashMap<Slot, Interior>,
     pairing_order: OnceLock<Vec<Slot>>,
-    /// Whether a node was ever removed from it, or from a graph that it has a copy of. The driver's numbers
-    /// for the nodes then have gaps.
+    /// Whether a node was ever removed from it, or from a graph that it has a copy of. The driver's
+    /// numbers for the nodes then have gaps.
     pub(crate) has_gaps: bool,
 }
 
@@ -221,8 +232,8 @@ impl Topology {
         (0..).map(Slot).zip(&self.entries).filter_map(|(slot, entry)| Some((slot, entry.as_ref()?)))
     }
 
-    /// One, and one more for each further start of a graph and each further way out of a node. The driver can
-    /// need a stream for each, and says nothing of how it reuses them.
+    /// One, and one more for each further start of a graph and each further way out of a node. The
+    /// driver can need a stream for each, and says nothing of how it reuses them.
     pub(crate) fn branches(&self) -> usize {
         let (mut started, mut branches) = (rustc_hash::FxHashSet::default(), 1);
         for (_, entry) in self.iter() {

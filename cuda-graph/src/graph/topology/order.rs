@@ -1,7 +1,9 @@
-//! A list of nodes that tells at once which of two comes first, and in which a node can move anywhere.
+//! A list of nodes that tells at once which of two comes first, and in which a node can move
+//! anywhere.
 //!
-//! Each node has a rank, and the ranks have gaps. Where a gap is used up, the nodes of the smallest range
-//! around it that is sparse enough are spread out again. That takes amortized logarithmic time.
+//! Each node has a rank, and the ranks have gaps. Where a gap is used up, the nodes of the smallest
+//! range around it that is sparse enough are spread out again. That takes amortized logarithmic
+//! time.
 
 use std::collections::BTreeMap;
 

@@ -225,7 +225,7 @@ impl Change {
             kernel.grid = grid.or_cluster(kernel.grid.cluster).or_cluster(limits.cluster);
             kernel.grid.check(&limits).map_err(invalid)?;
             if kernel.grid.has_large_clusters() {
-                // SAFETY: as above.
+                // SAFETY: `uses` holds the kernel, which is of this context.
                 unsafe { kernel.function.allow_large_clusters(context) }?;
             }
         }

@@ -17,11 +17,22 @@ use crate::{
     stream::recording::Recording,
 };
 
-/// The list of what another library's work uses. In [`Capture::foreign`] it also has the raw stream for
-/// that work, and in [`Graph::from_raw`](crate::Graph::from_raw) it is a `Foreign<()>`, which has none.
+/// The declaration of what another library's work uses, so that the graph can own it.
 ///
-/// Each of the work's nodes holds all the memory that is declared here. A copy or a fill within declared
-/// memory holds only that, and can be [changed](crate::Change::bytes) to any size that fits.
+/// In [`Capture::foreign`] it also has the raw stream for that work. In
+/// [`Graph::from_raw`](crate::Graph::from_raw) it is a `Foreign<()>`, which has no stream.
+///
+/// | The work uses | Declare it with |
+/// |---|---|
+/// | an object of its library, such as a module, a handle or a model | [`keep`](Self::keep) |
+/// | a buffer of this library | [`reads`](Self::reads) or [`writes`](Self::writes) |
+/// | an `Arc<[T]>` that it uploads | [`reads_pageable`](Self::reads_pageable) |
+/// | any other ordinary, pinned or managed memory, in a copy or a fill | [`trust_pageable`](Self::trust_pageable) |
+/// | a result that it allocates and does not free | [`returns`](Self::returns) |
+///
+/// Nothing tells which kernel uses which buffer, so each of the work's nodes holds all the memory
+/// that is declared here. Only a copy or a fill within declared memory holds just its own operands.
+/// It can be [changed](crate::Change::bytes) to any size up to the end of the declared buffer.
 #[derive(Debug)]
 pub struct Foreign<S = CUstream> {
     stream: S,
@@ -35,17 +46,22 @@ impl Foreign {
         self.stream
     }
 
-    /// Gives the work its one catalog, which the caller of [`Capture::foreign`] vouches for. In a [block](crate::ReplayBuilder::capture) of a replay,
-    /// the kernels that it knows then get only the edges that their pointers need. The catalog is [kept](Self::keep).
+    /// Says what is known of the work's kernels, which the caller of [`Capture::foreign`] vouches
+    /// for. The work has one catalog, and that is [kept](Self::keep).
+    ///
+    /// Only a replay uses it. In one of its [blocks](crate::ReplayBuilder::capture), the kernels
+    /// that the catalog knows get only the edges that their pointers need.
     pub fn kernels(&mut self, catalog: &KernelCatalog) -> &mut Self {
         self.declared.catalog = Some(catalog.clone());
         self.keep(Arc::new(catalog.clone()))
     }
 
-    /// Has each launch copy the result at `address` to `buffer` after the work, as many bytes as that has.
+    /// Has each launch copy a result of the work from `address` to `buffer`. It copies as many
+    /// bytes as `buffer` has.
     ///
-    /// This is for a result that the work allocates, which exists only during a launch. The library must
-    /// forget it and not free it, as cudarc's `CudaSlice::leak` does. Each launch frees it at its end.
+    /// This is for a result that the work allocates, which exists only during a launch. The graph
+    /// frees it at the end of each launch. So the other library must forget the result and not free
+    /// it, as cudarc's `CudaSlice::leak` does.
     pub fn returns<T: Pod>(
         &mut self,
         address: CUdeviceptr,
@@ -64,15 +80,20 @@ impl<S> Foreign<S> {
         Self { stream, declared: ForeignUses::default(), results: Vec::new() }
     }
 
-    /// Keeps one of the library's objects alive, such as a module, a handle or a communicator: for as long
-    /// as the graph, and its copies, executables and launches. It is dropped as a
-    /// [foreign owner](crate::Context::foreign_owner) is.
+    /// Keeps one of the other library's objects alive, such as a module, a handle or a
+    /// communicator. It is dropped as a [foreign owner](crate::Context::foreign_owner) is.
+    ///
+    /// The graph holds it, and so do the graph's copies, executables and launches, even if the
+    /// work's nodes are removed or the capture fails. That is what NCCL needs, where the drop of a
+    /// communicator waits for every graph that has captured it. Any order of drops then ends
+    /// cleanly.
     pub fn keep(&mut self, owner: impl Into<Owner>) -> &mut Self {
         self.declared.keep(owner.into());
         self
     }
 
-    /// Declares a buffer that the work reads. It is held and guarded like an operand of ours.
+    /// Declares a buffer that the work reads. The nodes hold it, and pinned memory is guarded, as
+    /// for an operand of this library's own operations.
     pub fn reads<T: Pod>(&mut self, buffer: &Buffer<T, impl Memory>) -> &mut Self {
         self.declared.declare(buffer, AccessMode::Read);
         self
@@ -84,17 +105,19 @@ impl<S> Foreign<S> {
         self
     }
 
-    /// Declares ordinary host memory that the work copies from, as it does anew at each launch. It cannot be pinned
-    /// meanwhile.
+    /// Declares ordinary host memory that the work copies from. Each launch reads it anew, so the
+    /// nodes hold it, and it cannot be pinned meanwhile.
     pub fn reads_pageable<T: Pod + Send + Sync>(&mut self, elements: &Arc<[T]>) -> &mut Self {
         self.declared.declare_pageable(elements.clone());
         self
     }
 
-    /// Vouches for all memory of the work's copies and fills that the host can reach and that is not
-    /// declared: ordinary, pinned by another library, or managed. It is [kept](Self::keep) or outlives every
-    /// launch, and each launch uses what it holds at that time. Otherwise such a copy or fill is refused,
-    /// with [`Unowned`](ErrorKind::Unowned).
+    /// Vouches for all undeclared memory of the work's copies and fills that the host can reach:
+    /// ordinary memory, memory that another library has pinned, and managed memory. Without this
+    /// call, such a copy or fill is refused with [`Unowned`](ErrorKind::Unowned).
+    ///
+    /// You promise that the memory is [kept](Self::keep) or outlives every launch. Each launch uses
+    /// what the memory holds at that time, and not what it held during the capture.
     pub fn trust_pageable(&mut self) -> &mut Self {
         self.declared.trusts_host_memory = true;
         self
@@ -108,12 +131,16 @@ impl<S> Foreign<S> {
 }
 
 impl Capture {
-    /// Captures what `work` puts on the raw stream, and returns the new nodes in order. They can be
-    /// read, changed and replaced like any others. Our own operations are refused until `work` returns.
+    /// Captures the calls that another library makes on the [raw stream](Foreign::stream) within
+    /// `work`, and returns the new nodes in order. They can be read, changed and replaced like any
+    /// others.
     ///
-    /// What `work` allocates on that stream exists only during a launch. So it must be freed before the
-    /// capture ends, by this work or a later one, or be given to [`Foreign::returns`]. Otherwise the
-    /// capture fails with [`Unowned`](ErrorKind::Unowned).
+    /// Only you know what those calls use, so `work` declares that to its [`Foreign`]. This
+    /// library's own operations are refused until `work` returns.
+    ///
+    /// What `work` allocates on that stream exists only during a launch. So it must be freed before
+    /// the capture ends, by this work or a later one, or be given to [`Foreign::returns`].
+    /// Otherwise the capture fails with [`Unowned`](ErrorKind::Unowned).
     ///
     /// ```
     /// # #![allow(unsafe_code)]
@@ -138,20 +165,25 @@ impl Capture {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     ///
+    /// # NCCL
+    /// Capture a collective like any other call, and [keep](Foreign::keep) its communicator. Each
+    /// rank must launch the same collectives in the same order, as without graphs. A collective
+    /// between hosts has host and event nodes, which no loop or branch can hold.
+    ///
     /// # Errors
-    /// [`Unowned`](ErrorKind::Unowned) for a copy or a fill with ordinary, pinned or managed memory that
-    /// was neither [declared](Foreign::reads) nor [vouched for](Foreign::trust_pageable).
+    /// [`Unowned`](ErrorKind::Unowned) for a copy or a fill with ordinary, pinned or managed memory
+    /// that was neither [declared](Foreign::reads) nor [vouched for](Foreign::trust_pageable).
     ///
     /// # Safety
     /// - The work is sound each time that it runs, with whatever contents and ordering the program
     ///   gives its buffers.
-    /// - All that it uses, its kernels' modules and the host memory of its copies included, is named
-    ///   to the [`Foreign`] or outlives every launch. A [`PinnedBuffer`](crate::PinnedBuffer) is
-    ///   declared, and the host does not use other host memory while a launch does.
+    /// - All that it uses, its kernels' modules and the host memory of its copies included, is
+    ///   named to the [`Foreign`] or outlives every launch. A [`PinnedBuffer`](crate::PinnedBuffer)
+    ///   is declared, and the host does not use other host memory while a launch does.
     /// - Each [catalog](Foreign::kernels) is right about the kernels.
     /// - `work` does not end the capture, change nodes that it did not make, or leave a thread
-    ///   behind that adds to it. If this is a fork on another thread, the capture does not end before
-    ///   this returns.
+    ///   behind that adds to it. If this is a fork on another thread, the capture does not end
+    ///   before this returns.
     pub unsafe fn foreign(
         &self,
         work: impl FnOnce(&mut Foreign) -> CallbackResult,
@@ -161,7 +193,7 @@ impl Capture {
         // After the capture's end, the work would run at once and nothing would hold its owners.
         let lent = self.session.at(stream, |recording, point| {
             recording.expect_not_lent()?;
-            // SAFETY: the graph is not copied or instantiated.
+            // SAFETY: nothing here copies or instantiates the capture's graph.
             let root = unsafe { point.graph() };
             recording.importer.expect_complete(root)?;
             foreign.declared.attach_to(root)?;

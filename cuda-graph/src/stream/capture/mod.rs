@@ -18,8 +18,8 @@ use crate::{
     },
 };
 
-/// One stream of a capture, from [`Graph::capture`] or [`fork`](Self::fork). Its work becomes nodes
-/// that follow each other.
+/// One stream of a capture, from [`Graph::capture`] or [`fork`](Self::fork). The work that it is
+/// given becomes nodes that follow each other.
 ///
 /// ```
 /// # use cuda_graph::*;
@@ -41,6 +41,27 @@ use crate::{
 /// assert_eq!(b.to_vec()?, [2, 2, 9, 9]);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+///
+/// # This library's operations
+/// They become the nodes that [`Graph::add`] would make, with their owners, whichever thread
+/// submits them. A kernel with no priority of its own keeps that of the stream that captured it,
+/// also through node updates.
+///
+/// | Call | Becomes |
+/// |---|---|
+/// | [`Stream::record`] | an event record node, so that events can time each launch |
+/// | [`Stream::wait_for`] an event of the same capture | an edge; the waiting stream joins the capture |
+/// | `Stream::wait_for` any other event | an event wait node |
+/// | [`fork`](Self::fork), [`join`](Self::join) | edges, and no node |
+///
+/// A launch of an [`Executable`](crate::Executable) or a [`Replay`](crate::Replay) on a capturing
+/// stream gives [`Capturing`](ErrorKind::Capturing), and the capture goes on. Instead,
+/// [embed](Self::embed) the graph, submit its operations one by one, or use
+/// [`Replay::capture_into`](crate::Replay::capture_into).
+///
+/// # Other libraries' calls
+/// They go inside [`foreign`](Self::foreign). Raw work anywhere else fails the capture, since
+/// nothing would say what it uses.
 pub struct Capture {
     stream: Stream,
     session: Arc<Session>,
@@ -48,7 +69,8 @@ pub struct Capture {
 
 impl Capture {
     /// The stream, for code that takes one. What is submitted to it is captured, with its owners.
-    /// Calls on its raw handle belong in [`foreign`](Self::foreign), and fail the capture elsewhere.
+    /// Calls on its raw handle belong in [`foreign`](Self::foreign), and fail the capture
+    /// elsewhere.
     pub fn stream(&self) -> &Stream {
         &self.stream
     }

@@ -11,23 +11,25 @@ use crate::{
 };
 
 impl Graph {
-    /// Another library's graph, whose [nodes](Self::nodes) can then be read, changed and replaced like any
-    /// others. One that is borrowed is copied, and so never changed.
+    /// Takes another library's graph, whose [nodes](Self::nodes) can then be read, changed and
+    /// replaced like any others. A borrowed graph is copied, and so never changed. An adopted one
+    /// must free what it allocates.
     ///
     /// `declare` says what the nodes use, as in [`Capture::foreign`](crate::Capture::foreign). The
     /// custody's owner is held like one that is [kept](Foreign::keep).
     ///
     /// # Errors
-    /// [`Unsupported`](ErrorKind::Unsupported) for a borrowed graph with allocations or conditional nodes,
-    /// and [`Unowned`](ErrorKind::Unowned) as in a capture, also for an allocation that the graph does not
-    /// free. A graph that was to be adopted stays the
-    /// caller's, and may hold the owners until it is destroyed.
+    /// [`Unsupported`](ErrorKind::Unsupported) for a borrowed graph with allocations or conditional
+    /// nodes, and [`Unowned`](ErrorKind::Unowned) as in a capture, also for an allocation that the
+    /// graph does not free. After an error, a graph that was to be adopted stays the caller's, and
+    /// may hold the owners until it is destroyed.
     ///
     /// # Safety
-    /// - `raw` is a graph of `context`. If it is borrowed, it lives as long as the owner, and meanwhile
-    ///   nothing else changes, copies or instantiates it. If it is adopted, nothing else uses it, and it has
-    ///   no executable.
-    /// - Its work is as `Capture::foreign` asks, and none of its nodes is a [`HostCall`](crate::HostCall).
+    /// - `raw` is a graph of `context`. If it is borrowed, it lives as long as the owner, and
+    ///   meanwhile nothing else changes, copies or instantiates it. If it is adopted, nothing else
+    ///   uses it, and it has no executable.
+    /// - Its work is as `Capture::foreign` asks, and none of its nodes is a
+    ///   [`HostCall`](crate::HostCall).
     pub unsafe fn from_raw(
         context: &Context,
         raw: CUgraph,
@@ -58,15 +60,17 @@ impl Graph {
         Ok(Self::of(graph, context))
     }
 
-    /// The driver's handle, valid while this exists, for another library to instantiate, clone or embed.
-    /// What it makes holds all that the nodes use.
+    /// Lends the driver's handle, for another library to instantiate, clone or embed. It is valid
+    /// while this graph exists. Whatever the other library makes of it holds all that the nodes
+    /// use.
     ///
-    /// The graph must not be changed through that, nor used by two threads at once. Calls that make or
-    /// destroy such a copy go through [`changing_lineage`](handles::Context::changing_lineage).
+    /// The graph must not be changed through the handle, nor used by two threads at once. Make each
+    /// call that creates or destroys such a copy within
+    /// [`changing_lineage`](handles::Context::changing_lineage).
     ///
     /// # Errors
-    /// [`Unsupported`](ErrorKind::Unsupported) if the graph has allocations or conditions, or if it uses
-    /// pinned buffers or host callbacks, which only our launches can guard.
+    /// [`Unsupported`](ErrorKind::Unsupported) if the graph has allocations or conditions, or if it
+    /// uses pinned buffers or host callbacks, which only our launches can guard.
     pub fn as_raw(&self) -> Result<CUgraph> {
         let lend = |root: &handles::GraphEditor<'_>| {
             let graph = &self.definition;

@@ -15,7 +15,7 @@ use crate::{
     },
 };
 
-/// For [`Graph::capture_with`].
+/// The options of [`Graph::capture_with`].
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct CaptureOptions {
@@ -25,19 +25,23 @@ pub struct CaptureOptions {
 }
 
 impl CaptureOptions {
-    /// Those of [`Graph::capture`].
+    /// The options that [`Graph::capture`] uses: a private non-blocking stream, the thread-local
+    /// mode, and an error if nothing is captured.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// The default is [`CaptureMode::ThreadLocal`].
+    /// Sets which threads are forbidden the driver calls that are unsafe during a capture. The
+    /// default is [`CaptureMode::ThreadLocal`], which is the capturing thread alone.
     pub fn mode(self, mode: CaptureMode) -> Self {
         Self { mode, ..self }
     }
 
-    /// Captures `stream`, for code that is tied to one, and not a private stream. Work that it has
-    /// queued goes on. Unless it is [non-blocking](Stream::non_blocking), no thread can use the
-    /// default stream meanwhile.
+    /// Captures `stream` in place of a private stream. This is for code that is tied to one stream,
+    /// such as a model of another library. Work that the stream has queued already goes on.
+    ///
+    /// Unless the stream is [non-blocking](Stream::non_blocking), no thread can use the default
+    /// stream meanwhile. The default stream itself cannot be captured.
     pub fn on(self, stream: &Stream) -> Self {
         Self { stream: Some(stream.clone()), ..self }
     }
@@ -57,7 +61,8 @@ impl Recording {
     fn finish(&mut self, ends: &[RawNode], allows_empty: bool) -> Result<()> {
         let graph = &mut self.graph;
         graph.is_being_captured = false;
-        // The driver misses a fork whose nodes were all added directly. NCCL leaves such nodes on purpose.
+        // The driver misses a fork whose nodes were all added directly. NCCL leaves such nodes on
+        // purpose.
         let members = graph.topology.members(None).into_iter();
         let mut members = members.filter(|&slot| !self.importer.has_imported(slot));
         let ends = FxHashSet::from_iter(ends.iter().map(|raw| raw.0));
@@ -83,21 +88,27 @@ impl Recording {
 }
 
 impl Graph {
-    /// Records the work that `record` gives its [`Capture`] as a new graph, and runs none of it.
-    /// Returns the graph and what `record` returned, such as nodes.
+    /// Runs `record`, and turns the work that it gives its [`Capture`] into a new graph, which can
+    /// be instantiated or embedded. None of that work runs. Returns the graph and what `record`
+    /// returned, such as nodes. [`Capture`] has an example.
     ///
-    /// However `record` ends, by a panic too, every stream leaves the capture and nothing leaks.
-    /// Meanwhile this thread can allocate and drop anything, but not wait for the device or read
-    /// from it: that is refused with [`Capturing`](ErrorKind::Capturing). In a relaxed capture it can wait for
-    /// work that is not captured.
+    /// Allocating, instantiating and dropping are safe during any capture, on any thread. The
+    /// capturing thread cannot wait for the device or read from it. In a
+    /// [relaxed](CaptureMode::Relaxed) capture, it can wait for streams, events and completions
+    /// that are not captured, as an autotuner does.
     ///
     /// # Errors
-    /// The first error that any call into this library gave this thread inside `record`, even one
-    /// that was ignored, since the graph may lack that work. Otherwise
-    /// [`CaptureFailed`](ErrorKind::CaptureFailed), if `record` fails, leaves a fork unjoined or
-    /// captures nothing, or if another library's call invalidates the capture.
-    /// [`Unowned`](ErrorKind::Unowned) if what [another library](Capture::foreign) has allocated in the
-    /// capture is neither freed nor returned.
+    /// However `record` ends, every stream leaves the capture and nothing leaks. If it panics, the
+    /// panic goes on.
+    ///
+    /// | What happens | Error |
+    /// |---|---|
+    /// | Any call into this library fails on the capturing thread, even if its error is ignored. | That first error, since the graph may lack the work. So look up optional kernels before the capture. |
+    /// | An operation that another thread submits to the capture is refused. | that error |
+    /// | The capturing thread waits or reads, as `to_vec`, `read`, `write`, `synchronize` and `wait` do. | [`Capturing`](ErrorKind::Capturing), before the call reaches the driver |
+    /// | [Another library](Capture::foreign) copies or fills ordinary, pinned or managed memory that is not declared. | [`Unowned`](ErrorKind::Unowned), with the node |
+    /// | What another library has allocated is neither freed nor returned when the capture ends. | `Unowned`, with the node |
+    /// | `record` returns an error, a fork is not joined, nothing is captured, or a raw call invalidates the capture. | [`CaptureFailed`](ErrorKind::CaptureFailed) |
     pub fn capture<T>(
         context: &Context,
         record: impl FnOnce(&Capture) -> CallbackResult<T>,
@@ -147,7 +158,7 @@ impl Graph {
             if recording.is_lent {
                 return Err(failed("another library's work panicked or has not returned"));
             }
-            // SAFETY: the graph is not copied or instantiated.
+            // SAFETY: nothing here copies or instantiates the capture's graph.
             recording.importer.expect_complete(unsafe { point.graph() })?;
             Ok(Vec::from_iter(point.dependencies().iter().map(|&(raw, _)| Ptr(raw))))
         });
