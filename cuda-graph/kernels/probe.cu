@@ -1,6 +1,6 @@
 // The probes that stand between the steps of a program while it is profiled, checked or compared.
 
-typedef unsigned long long u64;
+#include "striding.cuh"
 
 struct Entry {
     u64 values[2];
@@ -13,10 +13,6 @@ struct Log {
     Entry *entries;
     u64 room;
 };
-
-static __device__ u64 first_index() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
-
-static __device__ u64 thread_count() { return u64(gridDim.x) * blockDim.x; }
 
 static __device__ u64 now() {
     u64 nanoseconds;

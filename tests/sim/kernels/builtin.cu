@@ -1,15 +1,11 @@
 // `cargo xtask kernels` copies this file from `cuda-graph`. Edit it there.
 // The fills and copies that run as kernels. `cargo xtask kernels` compiles this to PTX.
 
-typedef unsigned long long u64;
+#include "striding.cuh"
 
 struct alignas(16) Vector {
     u64 low, high;
 };
-
-static __device__ u64 first_index() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
-
-static __device__ u64 thread_count() { return u64(gridDim.x) * blockDim.x; }
 
 template <class T>
 static __device__ void fill(void *destination, u64 value, u64 width, u64 rows, u64 pitch) {
