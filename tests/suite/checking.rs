@@ -262,6 +262,26 @@ fn a_comparison_puts_back_what_a_library_declares_and_leaves_its_other_memory_al
 }
 
 #[test]
+fn a_comparison_never_writes_the_gaps_of_pinned_memory_that_the_host_may_be_using() {
+    run(|t| {
+        let pinned = PinnedBuffer::from_slice(&t.context, &[1u32, 2, 3, 4])?;
+        let device = DeviceBuffer::from_slice(&t.context, &[7u32, 8])?;
+        let column = transfer::view(&pinned)?.reshape(&[2, 2])?.index(1, 0)?;
+        let replay_of = |copy: Transfer| Replay::builder(&t.context).program(|p| p.run(copy));
+        let gap = pinned.slice(1..2)?;
+        let _guard = gap.write()?;
+
+        let mut download = replay_of(Transfer::new(&device, &column)?)?;
+        download.launch(&t.stream)?;
+        refused(download.compare_with_plain(&t.stream), ErrorKind::Unsupported, &["with gaps"]);
+
+        let mut upload = replay_of(Transfer::new(&column, &device)?)?;
+        assert_eq!(upload.compare_with_plain(&t.stream)?, None);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_comparison_is_refused_for_a_block_whose_writes_are_not_known() {
     run_from(sys::Version::new(12, 9), |t| {
         let (library, state) = (Library::load(&t.context)?, t.word(0)?);

@@ -33,7 +33,8 @@ pub(crate) struct Imported {
     pub(crate) room: Option<DeviceBuffer<u8>>,
     /// Empty if it has temporaries that have no place yet.
     pub(crate) parts: Vec<Work>,
-    /// It comes after the parts, since its recording hands their owners' last references to the cleanup thread.
+    /// It comes after the parts, since its recording hands their owners' last references to the
+    /// cleanup thread.
     pub(crate) import: Arc<Import>,
 }
 
@@ -43,8 +44,8 @@ pub(crate) enum Body {
     Imported(Imported),
     /// It is embedded as a child node, and may be [bare](Graph::bare).
     Child(Arc<Graph>),
-    /// It allocates. It is moved into a child node, so each graph needs a recording of its own. The first is here until
-    /// a graph takes it.
+    /// It allocates. It is moved into a child node, so each graph needs a recording of its own. The
+    /// first is here until a graph takes it.
     Moved(Mutex<Option<Arc<Graph>>>, Record),
     /// It has conditional nodes, which no child can have. So it is recorded into each graph.
     Inserted(Arc<Graph>, Record),
@@ -176,7 +177,8 @@ impl Block {
         }
     }
 
-    /// Refuses a recording that needs other nodes or edges than those of `old`, and names the first.
+    /// Refuses a recording that needs other nodes or edges than those of `old`, and names the
+    /// first.
     pub(crate) fn expect_outline(&self, context: &Context, old: &Outline) -> Result<()> {
         let (nodes, wiring) =
             (self.nodes().unwrap_or_default(), self.imported().map(|it| &it.import.wiring));

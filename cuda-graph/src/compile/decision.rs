@@ -50,7 +50,8 @@ impl Term {
     }
 }
 
-/// A comparison of two numbers, each an `N`. For a loop, it also has what concerns the count of its passes.
+/// A comparison of two numbers, each an `N`. For a loop, it also has what concerns the count of its
+/// passes.
 #[derive(Clone, Debug)]
 pub(crate) struct Decision<N> {
     pub(crate) sides: [N; 2],

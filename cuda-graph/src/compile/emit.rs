@@ -3,7 +3,7 @@
 use std::{iter, sync::Arc};
 
 use cuda_handles::{Error, ErrorKind, GraphEditor, GridWait, Result};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::{
@@ -11,7 +11,7 @@ use super::{
     emitted::{Emitted, EmittedNode, Instance, with_twin},
     expand::Expanded,
     gates::{Gates, Gating},
-    overlap::{Obstacle, Overlap},
+    overlap::Overlap,
     work::{Task, Work},
 };
 use crate::{
@@ -44,9 +44,11 @@ pub(crate) struct Emitter<'a> {
     expanded: &'a Expanded<'a>,
     /// Of the blocks that are moved into the graph.
     recordings: FxHashMap<NodeId, Arc<Graph>>,
-    /// Whether short copies and fills run as kernels. They can join no chain unless another kernel waits.
+    /// Whether short copies and fills run as kernels. They can join no chain unless another kernel
+    /// waits.
     makes_kernels: bool,
-    /// For a drawing: the graph of this program whose choices it repeats, though the work may have changed since.
+    /// For a drawing: the graph of this program whose choices it repeats, though the work may have
+    /// changed since.
     original: Option<(&'a Definition, &'a Emitted)>,
     pub(crate) emitted: Emitted,
 }
@@ -88,8 +90,8 @@ impl<'a> Emitter<'a> {
         Ok(Self { program, work, expanded, recordings, makes_kernels, original: None, emitted })
     }
 
-    /// For a replay's own graph, which runs twins and has gates. Another could have several executables, which would share
-    /// those. `earlier` is the graph that it replaces.
+    /// For a replay's own graph, which runs twins and has gates. Another could have several
+    /// executables, which would share those. `earlier` is the graph that it replaces.
     pub(crate) fn make_own(&mut self, context: &Context, earlier: Option<&Emitted>) -> Result<()> {
         let overlap = self
             .emitted
@@ -122,7 +124,8 @@ impl<'a> Emitter<'a> {
         if !graph.allocations.is_empty() {
             self.emitted.overlap = None;
         }
-        // The nodes of a capture are its maker's to update, as the copies and fills that they were given as.
+        // The nodes of a capture are its maker's to update, as the copies and fills that they were
+        // given as.
         self.makes_kernels &= graph.is_bare;
         for (index, (label, initial)) in self.program.conditions.iter().enumerate() {
             let has_node = self.form(ConditionIndex(index)) != Some(Form::Gate);
@@ -200,10 +203,7 @@ impl<'a> Emitter<'a> {
                 }
             }
         }
-        let followed = region.iter().flat_map(|&id| &program[id].after).map(|it| it.from);
-        let followed = FxHashSet::from_iter(followed);
-        let last = region.iter().filter(|id| !followed.contains(id));
-        Ok(last.flat_map(|&id| self.ends_of(id, &inner_ends)).collect())
+        Ok(program.ends(region).flat_map(|id| self.ends_of(id, &inner_ends)).collect())
     }
 
     /// Returns the nodes that end it.
@@ -353,7 +353,8 @@ impl<'a> Emitter<'a> {
                     });
                 (absorbed, child)
             }
-            // Its conditions would not be set anew for each pass of a loop, and work beside it could hang.
+            // Its conditions would not be set anew for each pass of a loop, and work beside it
+            // could hang.
             Body::Inserted(..) if scope.parent.is_some() || scope.is_in_parallel => {
                 let cause = "has a conditional node, and so cannot have steps beside it, be in a loop or a branch, or be in or after a checkpoint";
                 return Err(block
@@ -372,7 +373,8 @@ impl<'a> Emitter<'a> {
         added.map_err(|error| child.blame_embedding(block.with_reason(error)))
     }
 
-    /// Makes those edges of a new node programmatic that can be. Those from before the program stay as they are.
+    /// Makes those edges of a new node programmatic that can be. Those from before the program stay
+    /// as they are.
     fn overlap(
         &mut self,
         graph: &Definition,
@@ -406,15 +408,10 @@ impl<'a> Emitter<'a> {
                 edge.is_some_and(|(it, _)| self.expanded.products.contains(&it.from));
             let is_small = || action.launch().is_some_and(|it| overlap.is_small(&it));
             let kind = if follows_product && is_small() { EdgeKind::Started } else { kind };
-            match overlap.allows([&graph.version(from).action, action], parent.is_some()) {
+            let follows_probe = edge.is_some_and(|(it, _)| self.program[it.from].op == Op::Probe);
+            let ends = [&graph.version(from).action, action];
+            match overlap.allows(ends, parent.is_some(), follows_probe) {
                 Ok(()) => *link = Link::new(from, kind),
-                // A probe is soon over, and a later start would count as the step's time.
-                Err(Obstacle::LargeBehindSmall)
-                    if edge.is_some_and(|(it, _)| self.program[it.from].op == Op::Probe)
-                        && overlap.keeps(parent.is_some()) =>
-                {
-                    *link = Link::new(from, kind)
-                }
                 Err(obstacle) => nodes[id.0].obstacle = Some(obstacle),
             }
         }

@@ -1,4 +1,5 @@
-//! What has become of a program's nodes in a graph, and so what those must be given when their work changes.
+//! What has become of a program's nodes in a graph, and so what those must be given when their work
+//! changes.
 
 use std::borrow::Cow;
 
@@ -28,7 +29,8 @@ pub(crate) struct Instance {
 /// What has become of a program's node.
 #[derive(Clone, Default)]
 pub(crate) struct EmittedNode {
-    /// One for each pass of an unrolled loop. A parallel or wired part has none, and neither has a gate.
+    /// One for each pass of an unrolled loop. A parallel or wired part has none, and neither has a
+    /// gate.
     pub(crate) instances: SmallVec<[Instance; 1]>,
     /// Whether it runs as a kernel a copy or a fill that the driver could run.
     pub(crate) is_made_kernel: bool,
@@ -56,8 +58,9 @@ pub(crate) struct Emitted {
 }
 
 impl Emitted {
-    /// Gives `take` the work that this instance of `node` must have to do `operation`, and the twin that runs in the place of
-    /// its kernel. That stands apart, so that a patch need not clone the operation. A refusal calls for a new graph.
+    /// Gives `take` the work that this instance of `node` must have to do `operation`, and the twin
+    /// that runs in the place of its kernel. That stands apart, so that a patch need not clone the
+    /// operation. A refusal calls for a new graph.
     #[inline(always)]
     pub(crate) fn resolve<T>(
         &self,
@@ -113,7 +116,8 @@ impl Emitted {
         if operation.0.uses.conditions().next().is_some() {
             operation.to_mut().0.resolve(self.description, &self.conditions);
         }
-        // A copy or a fill that can run as a twin is a plain kernel to the graph, so that it can go on to any size.
+        // A copy or a fill that can run as a twin is a plain kernel to the graph, so that it can go
+        // on to any size.
         if self.runs_twins
             && (is_made_kernel || gate.is_some())
             && let Some(launch) = operation.0.action.stand_in()
@@ -123,7 +127,8 @@ impl Emitted {
         (if let Cow::Owned(operation) = operation { Some(operation) } else { None }, gate)
     }
 
-    /// Refuses work that would waste too much time behind the closed gates of `node`. It would be right there all the same.
+    /// Refuses work that would waste too much time behind the closed gates of `node`. It would be
+    /// right there all the same.
     #[inline]
     pub(crate) fn expect_short(&self, node: NodeId, operation: &Operation) -> Result<()> {
         if self.gates.is_some() && self.is_too_long(node, operation) {

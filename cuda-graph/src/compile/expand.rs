@@ -1,16 +1,17 @@
 //! Puts the nodes of imported blocks into the program that has those blocks.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, sync::Arc};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Work;
+use super::{Task, Work};
 use crate::{
     graph::RareAttributes,
     program::{Dependency, NodeId, Op, Program, ProgramNode},
 };
 
-/// An ordered program in which each imported block has its parts as its body. Those come after all other nodes.
+/// An ordered program in which each imported block has its parts as its body. Those come after all
+/// other nodes.
 pub(crate) struct Expanded<'a> {
     pub(crate) program: Cow<'a, Program>,
     /// By node.
@@ -52,5 +53,14 @@ impl<'a> Expanded<'a> {
             (expanded[block].op, expanded[block].bodies) = (Op::Imported(*step), vec![ids]);
         }
         this
+    }
+
+    /// The label of a step's operation or block.
+    pub(crate) fn label_of(&self, node: NodeId) -> Option<&Arc<str>> {
+        match (&self.program[node].op, &self.work[node.0].task) {
+            (Op::Step(_), Task::Operation(operation)) => operation.0.label.as_ref(),
+            (_, Task::Block(block)) => block.label.as_ref(),
+            _ => None,
+        }
     }
 }

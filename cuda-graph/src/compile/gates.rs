@@ -23,7 +23,8 @@ use crate::{
 pub(super) struct Gating {
     /// The innermost one that it stands behind.
     pub(super) gate: Option<ConditionIndex>,
-    /// Whether it is in a pass of an unrolled loop that sets the WHILE node's condition, and not the loop's gate.
+    /// Whether it is in a pass of an unrolled loop that sets the WHILE node's condition, and not
+    /// the loop's gate.
     pub(super) sets_condition: bool,
 }
 
@@ -33,7 +34,8 @@ pub(crate) struct Gates {
     pub(crate) forms: Vec<Form>,
     /// By node.
     is_helper: Vec<bool>,
-    /// One for each condition, if any is a gate. The launches of a graph's one executable run in turn, and so can share them.
+    /// One for each condition, if any is a gate. The launches of a graph's one executable run in
+    /// turn, and so can share them.
     words: Option<DeviceMemory>,
 }
 
@@ -59,7 +61,8 @@ impl Gates {
             earlier.map(|it| &*it.forms),
         );
         let has_any = forms.iter().any(|form| !matches!(form, Form::Node(_)));
-        // SAFETY: a helper sets each gate before the nodes that stand behind it.
+        // SAFETY: only the nodes behind a gate read it. Lowering puts a helper that sets it before
+        // them, and that helper writes it even behind a closed gate.
         let allocate =
             || unsafe { DeviceMemory::uninit(context.handle(), forms.len() * size_of::<u32>()) };
         let words = has_any.then(allocate).transpose()?;
@@ -67,7 +70,8 @@ impl Gates {
         Ok(Self { forms, is_helper, words })
     }
 
-    /// Has a helper read its gate, and set those among its conditions. For a step, returns the gate that its twin must read.
+    /// Has a helper read its gate, and set those among its conditions. For a step, returns the gate
+    /// that its twin must read.
     pub(super) fn apply(
         &self,
         node: NodeId,

@@ -25,8 +25,8 @@ use crate::{
 /// The word of a monitor with which the host cancels a launch. The others are the counts of loops.
 pub(crate) const CANCEL: usize = 0;
 
-/// The address of a gate, which is null until [`give_gates`] has one. That relies on where it stands: first among a
-/// kernel's parameters, and right behind each condition.
+/// The address of a gate, which is null until [`give_gates`] has one. That relies on where it
+/// stands: first among a kernel's parameters, and right behind each condition.
 type Gate = u64;
 const NO_GATE: Gate = 0;
 
@@ -202,8 +202,8 @@ impl Operands<'_> {
         let args =
             (NO_GATE, self.stop, self.status, may_be_stopped, self.tests()?, self.setters(word));
         // SAFETY: one thread touches one element behind each pointer that is not null, and sets
-        // conditions of its graph. Only a program that can stop tests, stops or reports, and that has
-        // `stop`.
+        // conditions of its graph. Only a program that can stop tests, stops or reports, and that
+        // has `stop`.
         Ok(unsafe { kernel.launch(Grid::new(1, 1), args) })
     }
 
@@ -251,14 +251,14 @@ impl Operands<'_> {
             self.setters(word),
             decision,
         );
-        // SAFETY: as in `steer`. Each number has the size of its type, `launch` keeps the monitor, and a program with a
-        // cap that has a label can stop.
+        // SAFETY: as in `steer`. Each number has the size of its type, `launch` keeps the monitor,
+        // and a program with a cap that has a label can stop.
         Ok(unsafe { kernel.launch(Grid::new(1, 1), args) })
     }
 }
 
-/// Puts a helper behind `gate`, and has it set a gate in the place of each condition for which `as_gate` gives one. The
-/// caller gives it the owner of those words.
+/// Puts a helper behind `gate`, and has it set a gate in the place of each condition for which
+/// `as_gate` gives one. The caller gives it the owner of those words.
 pub(super) fn give_gates(
     OperationData { action, uses, .. }: &mut OperationData,
     gate: Option<CUdeviceptr>,

@@ -4,9 +4,9 @@
 //! program ─► rest ─► lower ─► (the steps are described) ─► lifetimes ─► order ─► place ─► expand ─► gate ─► overlap ─► emit ─► graph
 //! ```
 //!
-//! Lowering comes first, because it does not depend on the parameters' values. So a program keeps its nodes for
-//! good, and a rebind needs only the later passes. A block is [imported](import) when its step is described, and counts as
-//! one node until the program is expanded.
+//! Lowering comes first, because it does not depend on the parameters' values. So a program keeps
+//! its nodes for good, and a rebind needs only the later passes. A block is [imported](import) when
+//! its step is described, and counts as one node until the program is expanded.
 
 mod block;
 mod decision;
@@ -39,7 +39,8 @@ use crate::{
     program::{Accesses, Label, NodeId, Program, StepId, verify},
 };
 
-/// Scratch buffers that have no more than this in all do not share. A small decoder ran 1% slower when they did.
+/// Scratch buffers that have no more than this in all do not share. A small decoder ran 1% slower
+/// when they did.
 const UNSHARED_BYTES: u64 = 1 << 20;
 
 /// A lowered program with its edges.
@@ -76,7 +77,8 @@ fn check(verdict: impl FnOnce() -> Result<(), String>) {
     }
 }
 
-/// The nodes for a launch that starts at the top or at `label`. Gives `None` if there is no such label.
+/// The nodes for a launch that starts at the top or at `label`. Gives `None` if there is no such
+/// label.
 pub(crate) fn lower(
     source: &Program,
     label: Option<Label>,
@@ -91,7 +93,8 @@ pub(crate) fn lower(
     Some(lowered)
 }
 
-/// Gives a lowered program its edges, and each of `scratch` a place. Each has its size and its lifetime.
+/// Gives a lowered program its edges, and each of `scratch` a place. Each has its size and its
+/// lifetime.
 pub(crate) fn arrange<'a>(
     lowered: Program,
     accesses: impl Fn(NodeId) -> &'a Accesses + Copy,

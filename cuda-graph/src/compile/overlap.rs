@@ -1,7 +1,9 @@
-//! Which edges of a program are programmatic, so that a kernel starts beside the one before it and waits on the device.
+//! Which edges of a program are programmatic, so that a kernel starts beside the one before it and
+//! waits on the device.
 //!
-//! The later kernel must wait before it touches memory. Its wait then lasts until the earlier one has ended, whenever
-//! that has released, so the edge orders all that an ordinary one does. Nothing is asked of the earlier kernel.
+//! The later kernel must wait before it touches memory. Its wait then lasts until the earlier one
+//! has ended, whenever that has released, so the edge orders all that an ordinary one does. Nothing
+//! is asked of the earlier kernel.
 
 use std::{borrow::Cow, fmt};
 
@@ -72,7 +74,8 @@ impl Overlap {
         action.device_bytes().is_some_and(|bytes| bytes <= MAX_KERNEL_BYTES)
     }
 
-    /// For a node that was made so. It stays a kernel at any size, or else a change of size would need a new graph.
+    /// For a node that was made so. It stays a kernel at any size, or else a change of size would
+    /// need a new graph.
     pub(super) fn as_kernel(&self, operation: &mut Operation) {
         operation.0.run_by(&self.kernels);
     }
@@ -113,15 +116,20 @@ impl Overlap {
         }
     }
 
-    /// Whether the driver takes a programmatic edge there, which is all that another library's own needs.
+    /// Whether the driver takes a programmatic edge there, which is all that another library's own
+    /// needs.
     pub(super) fn keeps(&self, is_in_body: bool) -> bool {
         self.in_bodies || !is_in_body
     }
 
+    /// Whether the edge between two nodes can be programmatic. A large grid may start early if it
+    /// `follows_probe`, because a probe is soon over and a later start would count as the step's
+    /// time.
     pub(super) fn allows(
         &self,
         [before, after]: [&Action; 2],
         is_in_body: bool,
+        follows_probe: bool,
     ) -> Result<(), Obstacle> {
         let after = after.launch().ok_or(Obstacle::NoKernel)?;
         // That of a launch of no blocks too, so that giving it some is a patch.
@@ -132,7 +140,7 @@ impl Overlap {
         let before = before.launch().ok_or(Obstacle::BehindNoKernel)?;
         if before.attributes.is_cooperative || after.attributes.is_cooperative {
             Err(Obstacle::Cooperative)
-        } else if self.is_small(&before) && !self.is_small(&after) {
+        } else if self.is_small(&before) && !self.is_small(&after) && !follows_probe {
             Err(Obstacle::LargeBehindSmall)
         } else if !self.keeps(is_in_body) {
             Err(Obstacle::OldDriver)

@@ -2,7 +2,7 @@
 
 use std::{mem, ops::Range};
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::{Expanded, Task, Work};
 use crate::{
@@ -25,7 +25,8 @@ pub(crate) struct Probing {
     work: Vec<Work>,
     /// Each with its probes' places in `work`.
     spots: FxHashMap<ProbeSpot, Vec<usize>>,
-    /// Whether each node is to wait for the whole of the one before it, in parallel and wired parts and in blocks too.
+    /// Whether each node is to wait for the whole of the one before it, in parallel and wired parts
+    /// and in blocks too.
     pub(crate) is_serial: bool,
 }
 
@@ -105,10 +106,7 @@ impl<'a> Expanded<'a> {
         }
         root.extend(inner);
         for id in probing.at(ProbeSpot::End, &all) {
-            let followed = root.iter().flat_map(|&it| &program[it].after).map(|it| it.from);
-            let followed = FxHashSet::from_iter(followed);
-            program[id].after =
-                root.iter().copied().filter(|it| !followed.contains(it)).map(follow).collect();
+            program[id].after = program.ends(&root).map(follow).collect();
             root.push(id);
         }
         program.root = root;

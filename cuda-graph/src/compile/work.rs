@@ -58,7 +58,8 @@ fn collect(data: &OperationData, named: &Named, list: &mut SmallVec<[Access; 3]>
         let own =
             named.iter().find(|(_, own)| (own.start..own.end.max(own.start + 1)).contains(&start));
         let (resource, base) = own.map_or((Resource::Memory, 0), |(it, own)| (*it, own.start));
-        // An empty buffer counts as its first byte, so that it has the edges that it will need once it grows.
+        // An empty buffer counts as its first byte, so that it has the edges that it will need once
+        // it grows.
         list.push(Access {
             resource,
             start: start - base,
@@ -71,7 +72,8 @@ fn collect(data: &OperationData, named: &Named, list: &mut SmallVec<[Access; 3]>
     is_complete && data.uses.has_write()
 }
 
-/// Whether it is work of the library's on memory that could be a module's variable. Kernels do not declare those.
+/// Whether it is work of the library's on memory that could be a module's variable. Kernels do not
+/// declare those.
 #[inline]
 pub(crate) fn may_use_variable(data: &OperationData) -> bool {
     !data.action.is_users_kernel() && data.uses.owners().any(DeviceMemory::may_be_variable)
@@ -135,8 +137,8 @@ impl Work {
             Task::None => (false, false),
         };
         for &(resource, ref own) in named {
-            // Unknown work may write all that it was shown. Other work counts as a user of each scratch buffer that
-            // it has asked for, which so has a place of its own meanwhile.
+            // Unknown work may write all that it was shown. Other work counts as a user of each
+            // scratch buffer that it has asked for, which so has a place of its own meanwhile.
             let is_unused = || {
                 matches!(resource, Resource::Scratch(_))
                     && list.iter().all(|it| it.resource != resource)
@@ -165,8 +167,8 @@ impl Work {
         Self::of(Task::Operation(launch), Accesses::new(list, is_barrier))
     }
 
-    /// A conditional node is a barrier, because graphs in which other nodes could run beside one have hung on the
-    /// device. That also orders it with the helpers that set its condition.
+    /// A conditional node is a barrier, because graphs in which other nodes could run beside one
+    /// have hung on the device. That also orders it with the helpers that set its condition.
     pub(crate) fn of_conditional() -> Self {
         Self::of(Task::None, Accesses::new(SmallVec::new(), true))
     }
@@ -176,8 +178,8 @@ impl Work {
         Self { task, accesses, is_skipped: false }
     }
 
-    /// Only its accesses, for work that was described with drafts, which it then no longer holds. A block that has
-    /// none but that of its temporaries keeps its recording.
+    /// Only its accesses, for work that was described with drafts, which it then no longer holds. A
+    /// block that has none but that of its temporaries keeps its recording.
     pub(crate) fn drafted(self) -> Self {
         let holds_no_draft = self.imported().is_some_and(|it| it.asked.is_some());
         if holds_no_draft { self } else { Self { task: Task::None, ..self } }

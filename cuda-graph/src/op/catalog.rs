@@ -9,48 +9,88 @@ use std::{
 };
 
 use cuda_handles::{
-    self as handles, Context, ErrorKind, Function, GridWait, ParamInfo, Result, recoverably,
-    sys::CUfunction,
+    self as handles, Context, ContextId, ErrorKind, Function, GridWait, ParamInfo, Result,
+    recoverably, sys::CUfunction,
 };
 use rustc_hash::FxHashMap;
 
 use super::{function::RawFunction, kernel_action::KernelAction};
 use crate::base::{error::invalid, sync::lock};
 
-/// What is known of one of another library's kernels.
+/// What you vouch for about one of another library's kernels, in a [`KernelCatalog`].
 ///
 /// Each kind but `Unknown` says that the kernel is *direct*:
-/// - It touches only memory that its arguments point into: the buffer, where one is declared or is a scratch buffer, and
-///   else the allocation. So it follows no pointer that it finds in memory.
-/// - Those are plain pointers, aligned to 8 bytes among the arguments, and none marks the end of a temporary.
+///
+/// - It touches only memory that its arguments point into, so it follows no pointer that it finds
+///   in memory. A pointer into a declared buffer or a scratch buffer lets it touch just that
+///   buffer, and any other pointer its whole allocation.
+/// - Those are plain pointers, aligned to 8 bytes among the arguments, and none marks the end of a
+///   temporary.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum KernelKind {
-    /// It may touch anything.
+    /// It may touch anything, so it is a [barrier](crate::flow#barriers).
     Unknown,
-    /// It may write whatever it is given, except for buffers that are declared only as [read](crate::Foreign::reads).
+    /// It is direct, and may write whatever it is given, except for buffers that are declared only
+    /// as [read](crate::Foreign::reads).
+    ///
+    /// It gets edges only from the work that uses the same memory.
     Direct,
-    /// It polls for no other kernel, and writes only buffers that are declared as [written](crate::Foreign::writes), and those temporaries of its block
-    /// that no kernel with `Ptx` has written before. cuBLAS's products are such, unless they add to their result or
-    /// are batched through a table of pointers. A workspace from `cublasSetWorkspace` must be declared.
+    /// It is direct, polls for no other kernel, and writes only its results. Those are the buffers
+    /// that are declared as [written](crate::Foreign::writes), and the temporaries of its block
+    /// that no `Ptx` kernel has written before.
+    ///
+    /// It runs beside other readers of its inputs and weights, and a small kernel after it that has
+    /// a [wait](crate::Module::from_ptx) starts as soon as it has started.
+    ///
+    /// cuBLAS's products are of this kind, unless they add to their result or are batched through a
+    /// table of pointers. In a capture, cuBLAS allocates its workspace on the stream. If you give
+    /// it one with `cublasSetWorkspace`, declare that as written.
     Results,
-    /// This is the text that its module was loaded from, which says what it only reads. Where it can, a replay runs its
-    /// own copy of the kernel, which has a [wait](crate::Module::from_ptx) and loads small inputs ahead. So each buffer
-    /// or allocation that it is given must exist, even if it does not use that.
+    /// It is direct, and its module was loaded from this text. The text says which of its arguments
+    /// it only reads. A kernel that may write a variable of its module counts as `Unknown`.
+    ///
+    /// From compute capability 9.0 on, a replay runs its own copy of the kernel, which has a
+    /// [wait](crate::Module::from_ptx) and so can start early. The kernel is copied by itself, so
+    /// the rest of its module is not compiled again. One that names a variable of its module is not
+    /// copied.
+    ///
+    /// The copy also warms the cache, since a kernel that takes a row with one warp would otherwise
+    /// miss it in each pass of its loop. After its wait, it loads up to two of its inputs all at
+    /// once. Each of those has at least 8 bytes for each thread of the grid, and at most 256 for
+    /// each thread of a block and 32 KiB in all. The results stay the same, but each buffer or
+    /// allocation that the kernel is given must exist, even if the kernel does not use it.
     Ptx(Cow<'static, str>),
 }
 
 type LookUp = dyn Fn(CUfunction, &str) -> KernelKind + Send + Sync;
 
-/// Says what is known of another library's kernels, for [`Foreign::kernels`](crate::Foreign::kernels).
+/// Tells a replay what another library's kernels touch, so that they can overlap with other work.
 ///
-/// It keeps each answer, and the copies of kernels that it has loaded. So make one for a library and clone that.
+/// Without one, each such kernel of a [block](crate::blocks) is a barrier. Give the catalog to
+/// [`Foreign::kernels`](crate::Foreign::kernels). The caller of
+/// [`Capture::foreign`](crate::Capture::foreign) vouches that it is right.
+///
+/// It keeps each answer, and the copies of kernels that it has loaded. So make one catalog for a
+/// library, and clone that.
+///
+/// ```
+/// use cuda_graph::blocks::{KernelCatalog, KernelKind};
+/// # const MODEL_PTX: &str = "";
+///
+/// let catalog = KernelCatalog::new(|_, name| match name {
+///     "norm" | "rope" => KernelKind::Ptx(MODEL_PTX.into()),
+///     _ if name.starts_with("nvjet") => KernelKind::Results, // cuBLAS's products
+///     _ => KernelKind::Unknown,
+/// });
+/// ```
 #[derive(Clone)]
 pub struct KernelCatalog(Arc<Entries>);
 
 struct Entries {
     look_up: Box<LookUp>,
-    known: Mutex<FxHashMap<RawFunction, Arc<KnownKernel>>>,
+    /// By context too, since a copy serves only the context that it was loaded in.
+    known: Mutex<FxHashMap<(ContextId, RawFunction), Arc<KnownKernel>>>,
 }
 
 /// Which of the memory that a kernel is given it may write.
@@ -66,15 +106,17 @@ pub(crate) enum Writes {
 pub(crate) struct KnownKernel {
     pub(crate) name: String,
     pub(crate) writes: Writes,
-    /// The same code with a wait, and with further parameters for the inputs that it [warms](handles::WARMED_INPUTS).
+    /// The same code with a wait, and with further parameters for the inputs that it
+    /// [warms](handles::WARMED_INPUTS).
     pub(crate) copy: Option<Function>,
 }
 
 impl KernelCatalog {
-    /// `look_up` is given a kernel and its name, when a replay first meets it. The capture has ended by then.
+    /// Makes a catalog that asks `look_up` about each kernel, with its handle and its name. That
+    /// happens when a replay first meets the kernel, after the capture has ended.
     ///
-    /// An answer holds for each later kernel with the same handle and name, so keep the library's modules loaded for as
-    /// long as the catalog is used.
+    /// An answer holds for each later kernel with the same handle and name, so keep the library's
+    /// modules loaded for as long as the catalog is used.
     pub fn new(look_up: impl Fn(CUfunction, &str) -> KernelKind + Send + Sync + 'static) -> Self {
         Self(Arc::new(Entries { look_up: Box::new(look_up), known: Mutex::default() }))
     }
@@ -89,7 +131,8 @@ impl KernelCatalog {
         let function = RawFunction(launch.function.0, GridWait::MachineCode, None);
         // SAFETY: the caller's promise.
         let name = unsafe { function.name(context) }?;
-        if let Some(known) = lock(&self.0.known).get(&function).filter(|it| it.name == name) {
+        let key = (context.id(), function);
+        if let Some(known) = lock(&self.0.known).get(&key).filter(|it| it.name == name) {
             return Ok(known.clone());
         }
         let (writes, copy) = match (self.0.look_up)(function.0, &name) {
@@ -104,7 +147,7 @@ impl KernelCatalog {
             }
         };
         let known = Arc::new(KnownKernel { name, writes, copy });
-        let _earlier = lock(&self.0.known).insert(function, known.clone());
+        let _earlier = lock(&self.0.known).insert(key, known.clone());
         Ok(known)
     }
 }

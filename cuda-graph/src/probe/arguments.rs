@@ -3,7 +3,7 @@
 
 use cuda_handles::{Context, Module, ParamInfo, ParamKind, Result, Span, readable_name};
 
-use crate::op::{Field, Hold, NodeParams, OperationData};
+use crate::op::{Field, Hold, KernelAction, OperationData};
 
 /// Of a longer argument, only this much is shown.
 const SHOWN_BYTES: usize = 32;
@@ -39,30 +39,33 @@ fn scalar(bytes: &[u8], is_float: bool) -> String {
     }
 }
 
-/// Such as ``kernel `scale` on (1, 1, 1) blocks of (256, 1, 1) threads, with (100 f32 at 0x7f00, 2.0, 100)``.
+/// Such as
+/// ``kernel `scale` on (1, 1, 1) blocks of (256, 1, 1) threads, with (100 f32 at 0x7f00, 2.0, 100)``.
 pub(super) fn describe(context: &Context, data: &OperationData) -> Result<String> {
-    let described = data.describe(context)?;
     let launch = data.action.as_kernel().filter(|it| !it.is_builtin);
-    let (Some(launch), NodeParams::Kernel(kernel)) = (launch, &described) else {
-        return Ok(described.to_string());
+    let Some(KernelAction { function, args, grid, .. }) = launch else {
+        return Ok(data.describe(context)?.to_string());
     };
     // SAFETY: the operation holds its kernel, or its maker has vouched that the kernel outlives it.
-    let params = unsafe { launch.function.params(context, launch.args.len()) }?;
+    // It is a node of the replay's graph, which takes only kernels of its own context.
+    let (name, params) =
+        unsafe { (function.name(context)?, function.params(context, args.len())?) };
     let module = data.uses.owners_for(Field::Function).next();
-    let kinds = module.map_or(&[][..], |module| Module::param_kinds_of(module, &kernel.name));
-    let argument = |(index, (&ParamInfo { offset, size }, bytes)): (usize, (_, &Vec<u8>))| {
+    let kinds = module.map_or(&[][..], |module| Module::param_kinds_of(module, &name));
+    let argument = |(index, &ParamInfo { offset, size }): (usize, &ParamInfo)| {
+        let bytes = args.get(offset..offset + size)?;
         let holds =
             data.uses.holds.iter().filter(|it| it.field().is_within(&(offset..offset + size)));
-        match Vec::from_iter(holds.filter_map(buffer)).join(" and ") {
+        Some(match Vec::from_iter(holds.filter_map(buffer)).join(" and ") {
             buffers if buffers.is_empty() => {
                 scalar(bytes, kinds.get(index) == Some(&ParamKind::Float))
             }
             buffers if size == size_of::<u64>() => buffers,
             buffers => format!("a struct with {buffers}"),
-        }
+        })
     };
-    let args = Vec::from_iter(params.iter().zip(&kernel.args).enumerate().map(argument)).join(", ");
-    let (name, grid) = (readable_name(&kernel.name), kernel.grid);
+    let args = Vec::from_iter(params.iter().enumerate().filter_map(argument)).join(", ");
+    let name = readable_name(&name);
     Ok(format!(
         "kernel `{name}` on {} blocks of {} threads, with ({args})",
         grid.blocks, grid.threads

@@ -1,7 +1,9 @@
-//! Probes that tell the host which step is running, and which has been the first to write a float that is not finite.
+//! Probes that tell the host which step is running, and which has been the first to write a float
+//! that is not finite.
 //!
-//! The steps run one at a time. The host's words say where the launch is: at which suspect, and in which pass of each loop. It can
-//! read them after a device fault. Copies of them stand still once a scan has found something.
+//! The steps run one at a time. The host's words say where the launch is: at which suspect, and in
+//! which pass of each loop. It can read them after a device fault. Copies of them stand still once
+//! a scan has found something.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -34,7 +36,8 @@ fn pass_of(WordId(word): WordId) -> usize {
     SUSPECT + 2 * (1 + word)
 }
 
-/// A finding's key has the buffer's place among the step's, then the element's index, and then whether that is a NaN.
+/// A finding's key has the buffer's place among the step's, then the element's index, and then
+/// whether that is a NaN.
 const BUFFER_KEY: u32 = 48;
 
 pub(crate) struct Checker {
@@ -109,7 +112,7 @@ impl Checker {
         Ok(Self {
             note: kernels::load(context, "cuda_graph_note")?,
             scan: scans.then(|| kernels::load(context, "cuda_graph_scan")).transpose()?,
-            // SAFETY: nothing else has the buffer.
+            // SAFETY: the buffer was made just above, and no other handle to it exists.
             words: unsafe { SharedWords::of(words) },
             found: DeviceBuffer::zeroed(context, 1)?,
         })
@@ -123,7 +126,9 @@ impl Checker {
     fn note(&self, word: usize, factor: u32, addend: usize) -> Launch {
         let [word, copy, reported] = [word, word + 1, REPORTED].map(|it| self.words.address(it));
         let args = (word, copy, factor, addend as u32, &self.found, reported);
-        // SAFETY: one thread touches `found` and words that the launch keeps. The first two of those are an aligned `u64`.
+        // SAFETY: one thread touches `found`, and words that `address` has checked and that the
+        // launch keeps. `reported` is the start of an allocation with at least four words, so it is
+        // an aligned `u64`.
         unsafe { self.note.launch(Grid::new(1, 1), args) }.keep(self.words.owner())
     }
 
@@ -163,14 +168,15 @@ impl Checker {
         loops_around(written, &written.root, &mut Vec::new(), &mut loops);
         self.count_passes(&all.program, &mut probing);
 
-        let sites = sites(description, all)?;
-        let floats =
-            |node: NodeId| if self.scans() { written_floats(all.work[node.0]) } else { Vec::new() };
+        let with_floats = |(node, site): (NodeId, Site)| {
+            (node, site, if self.scans() { written_floats(all.work[node.0]) } else { Vec::new() })
+        };
+        let sites = Vec::from_iter(sites(description, all)?.into_iter().map(with_floats));
         let bitmap_len = |(_, floats): &(_, Floats)| floats.1.div_ceil(u32::BITS.into()) as usize;
-        let most = sites.iter().map(|it| floats(it.0).iter().map(bitmap_len).sum()).max();
+        let most = sites.iter().map(|(.., floats)| floats.iter().map(bitmap_len).sum()).max();
         let bitmaps = DeviceBuffer::<u32>::zeroed(context, most.unwrap_or(0))?;
-        for (node, site) in sites {
-            let (floats, mut taken) = (floats(node), 0);
+        for (node, site, floats) in sites {
+            let mut taken = 0;
             probing.add(ProbeSpot::Before(node), self.note(SUSPECT, 0, suspects.len() + 1));
             for ((number, buffer), scan) in (0u64..).zip(&floats).zip(self.scan.iter().cycle()) {
                 let bitmap = bitmaps.slice(taken..taken + bitmap_len(buffer))?;
@@ -179,7 +185,9 @@ impl Checker {
                     [(ProbeSpot::Before(node), None), (ProbeSpot::After(node), Some(&self.found))]
                 {
                     let args = (buffer.1, &bitmap, found, number << BUFFER_KEY);
-                    // SAFETY: it reads aligned elements that the step holds, and the bitmap has a bit for each.
+                    // SAFETY: it reads elements that `written_floats` has found aligned, and the
+                    // bitmap has a bit for each. The step holds them in the same graph, and
+                    // `Probes::serve_for` has that graph made anew when the step changes.
                     probing.add(spot, unsafe { scan.launch(striding(bitmap.len() as u64), args) });
                 }
             }
@@ -197,7 +205,8 @@ impl Checker {
         Ok((probing, suspects))
     }
 
-    /// The step at which the launch is, or with the `copies`, at which it was when a scan found something.
+    /// The step at which the launch is, or with the `copies`, at which it was when a scan found
+    /// something.
     fn locate<'a>(&self, suspects: &'a [Suspect], copies: bool) -> Option<(&'a Suspect, String)> {
         let get = |word: usize| self.words.words()[word + usize::from(copies)].load(Relaxed);
         let suspect = suspects.get((get(SUSPECT) as usize).checked_sub(1)?)?;
@@ -211,7 +220,8 @@ impl Checker {
         Some((suspect, format!("{}{passes}", suspect.site)))
     }
 
-    /// What to make of a launch of the graph with these `suspects`, given the outcome of the wait for it.
+    /// What to make of a launch of the graph with these `suspects`, given the outcome of the wait
+    /// for it.
     pub(crate) fn verdict(&self, suspects: &[Suspect], waited: Result<()>) -> Result<()> {
         let words = self.words.words();
         let [low, high] = [REPORTED, REPORTED + 1].map(|at| u64::from(words[at].swap(0, Relaxed)));

@@ -26,7 +26,8 @@ pub(crate) struct Digester {
     is_serial: bool,
 }
 
-/// The bytes that it declares that it writes, each with the operation that does. A block's temporaries are not among them.
+/// The bytes that it declares that it writes, each with the operation that does. A block's
+/// temporaries are not among them.
 pub(crate) fn written(work: &Work) -> Vec<(Span, &OperationData)> {
     let (imported, mut all) = (work.imported(), Vec::new());
     let temporaries = imported.and_then(|it| it.room.as_ref()).map(DeviceBuffer::start);
@@ -34,20 +35,20 @@ pub(crate) fn written(work: &Work) -> Vec<(Span, &OperationData)> {
         it.mode == AccessMode::Write && *it != Span::UNKNOWN && Some(it.start) != temporaries
     };
     for (part, data) in work.operations().into_iter().enumerate().filter(|_| !work.is_idle()) {
-        let foreign = imported.map_or(&[][..], |it| it.import.declared_writes(part));
-        all.extend(
-            data.uses.spans().chain(foreign.iter().copied()).filter(is_kept).map(|it| (it, data)),
-        );
+        let foreign = imported.into_iter().flat_map(|it| it.import.declared_writes(part));
+        all.extend(data.uses.spans().chain(foreign).filter(is_kept).map(|it| (it, data)));
     }
     all
 }
 
 /// A step, or a parallel or wired part, whose digest is logged each time that it has run.
 ///
-/// Steps that run beside each other may write the same bytes, as with atomics. So theirs count only if that of the whole differs too.
+/// Steps that run beside each other may write the same bytes, as with atomics. So theirs count only
+/// if that of the whole differs too.
 pub(crate) struct Unit<'a> {
     node: NodeId,
-    /// For a step this is its number. For a part, it is the number of steps in the program and that of the part's first.
+    /// For a step this is its number. For a part, it is the number of steps in the program and that
+    /// of the part's first.
     pub(crate) id: usize,
     /// Each with its number.
     pub(crate) steps: Vec<(usize, &'a Work)>,
@@ -106,7 +107,9 @@ impl Digester {
             for (start, end) in spans {
                 let size = if (start | end).is_multiple_of(4) { 4 } else { 1 };
                 let len = (end - start) / u64::from(size);
-                // SAFETY: it reads aligned elements that the step holds.
+                // SAFETY: it reads the span in elements that are aligned. The step holds the span
+                // in the same graph, and `Probes::serve_for` has that graph made anew when the step
+                // changes.
                 let launch =
                     unsafe { self.digest.launch(striding(len), (start, len, size, &digest)) };
                 probing.add(ProbeSpot::After(node), launch);
@@ -120,7 +123,8 @@ impl Digester {
         Ok(probing)
     }
 
-    /// Each run's unit and digest in the order of their ends, and whether those are all. The launches have ended.
+    /// Each run's unit and digest in the order of their ends, and whether those are all. The
+    /// launches have ended.
     pub(crate) fn digests(&self) -> Result<(Vec<(usize, u64)>, bool)> {
         let (entries, is_whole) = self.log.read()?;
         Ok((entries.iter().map(|it| (it.sites[0] as usize, it.values[0])).collect(), is_whole))

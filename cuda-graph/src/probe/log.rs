@@ -1,5 +1,4 @@
 //! The log on the device to which probes append.
-#![allow(unsafe_code)]
 
 use cuda_handles::Result;
 
@@ -16,8 +15,7 @@ pub(super) struct Log {
 
 impl Log {
     pub(super) fn new(context: &Context) -> Result<Self> {
-        // SAFETY: only the entries that a probe has written are read.
-        let entries = unsafe { DeviceBuffer::uninit(context, LOG_ENTRIES) }?;
+        let entries = DeviceBuffer::zeroed(context, LOG_ENTRIES)?;
         Ok(Self { len: DeviceBuffer::zeroed(context, 1)?, entries })
     }
 
@@ -25,7 +23,8 @@ impl Log {
         (&self.len, &self.entries, LOG_ENTRIES as u64)
     }
 
-    /// Its entries, and whether those are all. The caller has waited for the launches, since reads do not know of probes.
+    /// Its entries, and whether those are all. The caller has waited for the launches, since reads
+    /// do not know of probes.
     pub(super) fn read(&self) -> Result<(Vec<Entry>, bool)> {
         let len = self.len.to_vec()?[0];
         let kept = len.min(LOG_ENTRIES as u64);

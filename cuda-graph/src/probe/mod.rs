@@ -1,6 +1,8 @@
-//! Probes: the library's kernels that stand between a program's steps to time them, to check them, or to digest what they write.
+//! Probes: the library's kernels that stand between a program's steps to time them, to check them,
+//! or to digest what they write.
 //!
-//! A replay's own graph never has any. While it has [`Probes`], it launches variants of that graph instead.
+//! A replay's own graph never has any. While it has [`Probes`], it launches variants of that graph
+//! instead.
 
 mod arguments;
 mod checker;
@@ -9,6 +11,8 @@ mod kernels;
 mod log;
 mod site;
 mod timer;
+
+use std::sync::Arc;
 
 use cuda_handles::Result;
 
@@ -26,9 +30,9 @@ use crate::{
 };
 
 pub(crate) enum Probes {
-    Timer(Timer),
+    Timer(Arc<Timer>),
     Checker(Checker),
-    Digester(Digester),
+    Digester(Arc<Digester>),
 }
 
 impl Probes {
@@ -45,7 +49,8 @@ impl Probes {
         }
     }
 
-    /// Whether those that were planned for a node's `old` work do for its `new`, so that its graph can be patched.
+    /// Whether those that were planned for a node's `old` work do for its `new`, so that its graph
+    /// can be patched.
     pub(crate) fn serve_for(&self, old: &Work, new: &Work) -> bool {
         let name = |work: &Work| {
             let data = work.operation()?;

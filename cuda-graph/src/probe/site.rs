@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use cuda_handles::{Result, readable_name};
 
 use crate::{
-    compile::{Expanded, Work},
+    compile::Expanded,
     device::context::Context,
     flow::Description,
     op::{Action, NodeParams},
@@ -24,10 +24,13 @@ pub(crate) struct Site {
 }
 
 impl Site {
-    pub(crate) fn of(context: &Context, step: usize, work: &Work) -> Result<Self> {
-        let label =
-            work.block().map_or_else(|| work.operation()?.label.clone(), |it| it.label.clone());
-        let work = match work.operation().map(|it| (it, &it.action)) {
+    pub(crate) fn of(
+        context: &Context,
+        all: &Expanded<'_>,
+        step: usize,
+        node: NodeId,
+    ) -> Result<Self> {
+        let work = match all.work[node.0].operation().map(|it| (it, &it.action)) {
             None => "a block".into(),
             Some((_, Action::Copy(_))) => "a copy".into(),
             Some((_, Action::Fill(_))) => "a fill".into(),
@@ -37,7 +40,7 @@ impl Site {
                 _ => action.to_string(),
             },
         };
-        Ok(Self { step, part: None, label, work })
+        Ok(Self { step, part: None, label: all.label_of(node).cloned(), work })
     }
 
     /// Its label, if it has one, and its work.
@@ -57,24 +60,25 @@ impl fmt::Display for Site {
     }
 }
 
-/// Each node of a program that runs work of the caller's, with its site. A step of a resumed loop has several.
+/// Each node of a program that runs work of the caller's, with its site. A step of a resumed loop
+/// has several.
 pub(crate) fn sites(description: &Description, all: &Expanded<'_>) -> Result<Vec<(NodeId, Site)>> {
     let (program, mut sites) = (&*all.program, Vec::new());
     let mut is_part = vec![false; program.nodes.len()];
     for id in program.ids() {
-        let site = |step, node: NodeId| Site::of(&description.context, step, all.work[node.0]);
+        let site = |step, node| Site::of(&description.context, all, step, node);
         match program[id].op {
             Op::Step(step) if !is_part[id.0] && description.is_given(step) => {
                 sites.push((id, site(step.0, id)?))
             }
             // Its parts come after all other nodes.
             Op::Imported(step) => {
-                let label = site(step.0, id)?.label;
+                let label = all.label_of(id);
                 for (part, &node) in program[id].bodies[0].iter().enumerate() {
                     is_part[node.0] = true;
                     sites.push((
                         node,
-                        Site { part: Some(part), label: label.clone(), ..site(step.0, node)? },
+                        Site { part: Some(part), label: label.cloned(), ..site(step.0, node)? },
                     ));
                 }
             }

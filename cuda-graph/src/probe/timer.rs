@@ -1,7 +1,8 @@
 //! Probes that time steps with the device's own clock.
 //!
-//! A stamp follows each step, and also starts the time of one step that follows only that one. Any other step has a stamp before it. So
-//! a chain has one for each step. They keep each site's total on the device, which stays exact when their log is full.
+//! A stamp follows each step, and also starts the time of one step that follows only that one. Any
+//! other step has a stamp before it. So a chain has one for each step. They keep each site's total
+//! on the device, which stays exact when their log is full.
 #![allow(unsafe_code)]
 
 use std::{collections::hash_map::Entry as MapEntry, ops::Range, sync::Mutex};
@@ -59,7 +60,8 @@ impl Timer {
             let (ended, started) = (ended?, started?);
             let args =
                 (self.log.argument(), ended.as_ref(), started.as_ref(), ended_site, started_site);
-            // SAFETY: one thread touches the totals that are not null, and an entry that the log has room for.
+            // SAFETY: one thread touches the totals that are not null, and an entry that the log
+            // has room for.
             probing.add(spot, unsafe { self.stamp.launch(Grid::new(1, 1), args) });
             Ok(())
         };
@@ -98,7 +100,8 @@ impl Timer {
         Ok(all)
     }
 
-    /// The runs in the log, by their sites' places in the [`totals`](Self::totals), and whether those are all.
+    /// The runs in the log, by their sites' places in the [`totals`](Self::totals), and whether
+    /// those are all.
     pub(crate) fn intervals(&self) -> Result<(Vec<Interval>, bool)> {
         let ((entries, is_whole), mut starts) = (self.log.read()?, FxHashMap::default());
         let interval = |Entry { values: [end, start], sites: [ended, started] }| {

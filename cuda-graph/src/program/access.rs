@@ -27,7 +27,8 @@ pub(crate) struct Access {
     /// It lies behind `start`.
     pub(crate) end: u64,
     pub(crate) mode: AccessMode,
-    /// Whether it only has the edges of one that touches these bytes: it touches none, or is a write with gaps.
+    /// Whether it only has the edges of one that touches these bytes: it touches none, or is a
+    /// write with gaps.
     pub(crate) is_nominal: bool,
 }
 

@@ -55,7 +55,8 @@ pub(crate) struct Helper {
     pub(crate) setters: Vec<Setter>,
     /// Whether it gives the host the status, as the last node of the launch.
     pub(crate) reports: bool,
-    /// Whether it waits for all before it, because the host can raise a flag at any time. Otherwise all the tests of a
-    /// launch could run at its start. One that ends a pass also joins the body, which can fault the device if it has parts.
+    /// Whether it waits for all before it, because the host can raise a flag at any time. Otherwise
+    /// all the tests of a launch could run at its start. One that ends a pass also joins the body,
+    /// which can fault the device if it has parts.
     pub(crate) is_barrier: bool,
 }

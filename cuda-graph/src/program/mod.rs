@@ -1,8 +1,8 @@
 //! The one description of work: nested regions of nodes. Nothing here calls the driver.
 //!
-//! A builder writes a [`Program`], and the [passes](crate::passes) rewrite it until each node is one of a graph.
-//! Steps, words and scratch buffers are only numbers here, so a program does not change with the parameters' values.
-//! Only its edges do.
+//! A builder writes a [`Program`], and the [passes](crate::passes) rewrite it until each node is
+//! one of a graph. Steps, words and scratch buffers are only numbers here, so a program does not
+//! change with the parameters' values. Only its edges do.
 
 mod access;
 mod helper;
@@ -66,7 +66,8 @@ pub(crate) type Region = Vec<NodeId>;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Op {
     Step(StepId),
-    /// Its bodies have no edges between them, and no labels. Once it is lowered, they have no conditional node.
+    /// Its bodies have no edges between them, and no labels. Once it is lowered, they have no
+    /// conditional node.
     Parallel,
     /// Its one body has steps with the edges that the caller gave, and gets no others.
     Wired,
@@ -179,8 +180,9 @@ impl Program {
         nodes
     }
 
-    /// The nodes of an ordered region, from that with the longest path behind it to that with the shortest, so that
-    /// edges still go forwards. The driver runs a graph faster if the longest of some branches was added first.
+    /// The nodes of an ordered region, from that with the longest path behind it to that with the
+    /// shortest, so that edges still go forwards. The driver runs a graph faster if the longest of
+    /// some branches was added first.
     pub(crate) fn longest_first<'a>(&self, region: &'a [NodeId]) -> Cow<'a, [NodeId]> {
         if region.iter().all(|&id| self[id].lane.is_none_or(|lane| lane == 0)) {
             return Cow::Borrowed(region);
@@ -198,7 +200,15 @@ impl Program {
         Cow::Owned(nodes)
     }
 
-    /// Whether each other node of its `region` either comes before `node` or follows it, by their edges.
+    /// The nodes of `region` that no other follows.
+    pub(crate) fn ends<'a>(&self, region: &'a [NodeId]) -> impl Iterator<Item = NodeId> + use<'a> {
+        let edges = region.iter().flat_map(|&id| &self[id].after);
+        let followed = FxHashSet::from_iter(edges.map(|it| it.from));
+        region.iter().copied().filter(move |id| !followed.contains(id))
+    }
+
+    /// Whether each other node of its `region` either comes before `node` or follows it, by their
+    /// edges.
     pub(crate) fn runs_alone(&self, region: &[NodeId], node: NodeId) -> bool {
         let (mut ordered, at) =
             (FxHashSet::from_iter([node]), region.iter().take_while(|&&it| it != node).count());

@@ -1,6 +1,7 @@
 //! A program as text, with a line for each node.
 //!
-//! A node that has edges or a lane starts with its number, and ends with those of the nodes that it follows.
+//! A node that has edges or a lane starts with its number, and ends with those of the nodes that it
+//! follows.
 
 use std::fmt::{self, Write};
 

@@ -17,7 +17,8 @@ impl fmt::Display for Label {
     }
 }
 
-/// How a launch ended, from [`Outputs::status`](crate::Outputs::status). Nothing runs after any but the first.
+/// How a launch ended, from [`Outputs::status`](crate::Outputs::status). With any status but
+/// `Done`, the rest of the program has not run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use = "a program that has stopped has not finished"]
 #[non_exhaustive]
@@ -26,14 +27,16 @@ pub enum Status {
     Done,
     /// It stopped because the flag of this checkpoint was raised.
     Yielded(Label),
-    /// It stopped because the loop with this label had made [all the passes that it may](crate::flow::Predicate::at_most),
-    /// and its condition still held. A resume at the label goes on behind the loop.
+    /// It stopped because the loop with this label had made [all the passes that it
+    /// may](crate::flow::Predicate::at_most), and its condition still held. A resume at the label
+    /// goes on behind the loop.
     Capped(Label),
     /// It stopped because the host had [cancelled](crate::flow::Monitor::cancel) it.
     Cancelled,
 }
 
-/// Where a checkpoint found its flag raised, from [`Outputs::yielded_at`](crate::Outputs::yielded_at).
+/// Where a checkpoint found its flag raised, from
+/// [`Outputs::yielded_at`](crate::Outputs::yielded_at).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum TestPoint {
@@ -45,7 +48,8 @@ pub enum TestPoint {
     End,
 }
 
-/// In the helpers' word, the label comes first, then a byte for the kind of status, and then the test point.
+/// In the helpers' word, the label comes first, then a byte for the kind of status, and then the
+/// test point.
 const KIND: u32 = u32::BITS;
 const TEST_POINT: u32 = KIND + u8::BITS;
 

@@ -1,6 +1,7 @@
 //! Checks what each pass promises, by brute force and with none of the passes' own means.
 //!
-//! Builds with debug assertions run these after each pass. The checks of pairs look only at small programs.
+//! Builds with debug assertions run these after each pass. The checks of pairs look only at small
+//! programs.
 
 use std::{mem, ops::Range};
 
@@ -21,8 +22,8 @@ fn regions(program: &Program) -> impl Iterator<Item = (Option<&Op>, &Region)> {
     bodies.chain([(None, &program.root)])
 }
 
-/// Each node is one of a graph and is in one region, edges go forwards, each condition has one node, and no parallel
-/// part has a conditional one.
+/// Each node is one of a graph and is in one region, edges go forwards, each condition has one
+/// node, and no parallel part has a conditional one.
 pub(crate) fn lowered(program: &Program) -> Verdict {
     let mut places = vec![None; program.nodes.len()];
     let mut is_taken = vec![false; program.conditions.len()];

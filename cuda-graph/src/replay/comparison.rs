@@ -1,21 +1,23 @@
-//! Runs a program optimized and in plain order from the same state, and compares what its steps write.
+//! Runs a program optimized and in plain order from the same state, and compares what its steps
+//! write.
 #![allow(unsafe_code)]
 
 use std::{cmp::Reverse, fmt, sync::Arc};
 
-use cuda_handles::{Error, ErrorKind, Result, Span};
+use cuda_handles::{Access, Error, ErrorKind, Result, Span};
 use rustc_hash::FxHashMap;
 
 use super::Replay;
 use crate::{
     compile::Work,
     memory::buffer::DeviceBuffer,
-    op::{ConstPtr, DevicePtr, Kernel, Operation},
+    op::{ConstPtr, DevicePtr, Kernel, Operation, OperationData, RawFunction},
     probe::{self, Digester, LOG_ENTRIES, Probes, Site, striding},
     stream::Stream,
 };
 
-/// The first step that wrote other bytes when its program was optimized, from [`Replay::compare_with_plain`].
+/// The first step that wrote other bytes when its program was optimized, from
+/// [`Replay::compare_with_plain`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Difference {
@@ -25,7 +27,8 @@ pub struct Difference {
     pub name: String,
     /// How often it had run before, in a loop.
     pub run: usize,
-    /// Whether two runs in plain order agree on it. If not, the optimizer is not the cause.
+    /// Whether two runs in plain order agree on it. If they do not, as with a sum of floats by
+    /// atomics, the optimizer is not the cause.
     pub is_steady: bool,
 }
 
@@ -60,18 +63,67 @@ impl Run {
     }
 }
 
+/// A comparison puts back whole spans, but a step's claim on pinned memory leaves out the gaps, on
+/// which the host can have a guard. `batch` is the kernel that copies a list of separate blocks.
+fn writes_pinned_with_gaps(data: &OperationData, batch: RawFunction) -> bool {
+    let is_write = |access: &Access| {
+        let mut written = access.clone();
+        written.assume_written();
+        written == *access
+    };
+    let is_batch = data.action.as_kernel().is_some_and(|it| it.function == batch);
+    (data.action.leaves_gaps() || is_batch) && data.uses.accesses().iter().any(is_write)
+}
+
 impl Replay {
-    /// Runs the program in plain order, where each step waits for the whole of the one before it, and then optimized from the
-    /// same state. It returns the first step whose output differs, if any does. Such a step, or one before it, touches memory that it has not declared.
+    /// Finds the first step whose result the [optimizer](crate::ReplayBuilder::optimize) changes,
+    /// if there is one.
     ///
-    /// It runs three times in all, each time from the top up to its end or its first yield, and waits
-    /// for that. It then puts back all that the steps declare that they write, and takes as much device memory for that. It cannot
-    /// put back a module's variables, or what a host callback has done. Of another library's kernels it puts back only the declared writes of those that a
-    /// [`KernelCatalog`](crate::blocks::KernelCatalog) knows, in a block that is imported.
+    /// [Inferred edges](crate::flow#edges) give the result of the steps in order only if each
+    /// kernel declares all that it touches. The step that this returns, or one before it, does not.
+    ///
+    /// ```
+    /// # use cuda_graph::*;
+    /// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+    /// # let stream = Stream::new(&context)?;
+    /// let x = DeviceBuffer::<u32>::zeroed(&context, 4)?;
+    /// let mut replay = Replay::builder(&context).program(|p| p.run(Fill::new(&x, 7)?))?;
+    /// if let Some(difference) = replay.compare_with_plain(&stream)? {
+    ///     panic!("{difference}");
+    /// }
+    /// assert_eq!(x.to_vec()?, [0; 4]); // The state has been put back.
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// It runs the program twice in *plain order*, where each step waits for the whole of the one
+    /// before it, and then once optimized. Each run starts at the top from the same state, and ends
+    /// at the program's end or its first yield. Each time that a step runs, a digest is taken of
+    /// all that it declares that it writes, and those digests are compared.
+    ///
+    /// After each run it puts back all that the steps declare that they write, for which it takes
+    /// as much device memory. That includes the gaps of a strided destination, so no other stream
+    /// should write those meanwhile.
+    ///
+    /// # Limits
+    /// - It cannot put back a module's variables, or what a host callback has done. Of another
+    ///   library's kernels, it knows only the declared writes of those that a
+    ///   [catalog](crate::blocks::KernelCatalog) knows, in an imported block.
+    /// - A block counts as one step. The steps of a `parallel`, and those with edges of your own,
+    ///   count only if what they leave together differs too.
+    /// - Scratch buffers have the same places in all three runs. To rule out their sharing too,
+    ///   build the replay with `optimize(false)`.
+    /// - A missing edge is a race, and can give the right bytes by chance. The
+    ///   [simulator](crate::debug#other-tools) finds those too.
     ///
     /// # Errors
-    /// [`Unsupported`](ErrorKind::Unsupported) if the first 1,048,576 runs of steps agree, and there are more, or if a block
-    /// is recorded for each graph.
+    /// [`Unsupported`](ErrorKind::Unsupported) in these cases:
+    ///
+    /// - The first 1,048,576 runs of steps agree, and there are more.
+    /// - A block is [recorded for each
+    ///   graph](crate::blocks#blocks-that-are-recorded-for-each-graph), so its writes are not
+    ///   known.
+    /// - A strided copy or fill, or a batch of copies, writes pinned memory. The host may be using
+    ///   the gaps.
     pub fn compare_with_plain(&mut self, stream: &Stream) -> Result<Option<Difference>> {
         self.compare(stream)
             .map_err(|error| error.reporting("compare a program with its plain order"))
@@ -85,6 +137,15 @@ impl Replay {
                 ErrorKind::Unsupported,
                 "is recorded for each graph, so what it writes is not known",
             ));
+        }
+        let batch = RawFunction::of(&self.context().kernels()?.copy_blocks);
+        let mut writers = self.running.work.iter().flat_map(Work::operations);
+        if let Some(writer) = writers.find(|it| writes_pinned_with_gaps(it, batch)) {
+            let cause = "a step writes pinned memory with gaps, which the host may be using, \
+                so that memory cannot be put back";
+            return Err(Error::new(ErrorKind::Unsupported, cause)
+                .with_label(writer.label.as_deref())
+                .advising("skip that step, or have it write device memory"));
         }
         // The launches then write the memory that the steps have now.
         self.follow_launches(stream)?;
@@ -132,8 +193,7 @@ impl Replay {
             return (plain.is_whole && optimized.is_whole).then_some(None).ok_or_else(refusal);
         };
         let (step, nodes) = (unit % steps, self.running.ordered.program.step_nodes(steps));
-        let site =
-            nodes[step].map(|node| Site::of(self.context(), step, &self.running.work[node.0]));
+        let site = nodes[step].map(|node| Site::of(self.context(), &all, step, node));
         let name = site.transpose()?.map(|it| it.name()).unwrap_or_default();
         Ok(Some(Difference { step, name, run, is_steady: !differs(&again, (unit, run)) }))
     }
@@ -152,9 +212,12 @@ impl Replay {
                 continue;
             }
             let (bytes, grid) = (end - start, striding((end - start).div_ceil(16)));
-            // SAFETY: the first launch writes all of it, and nothing else reads it before.
+            // SAFETY: `save` writes all of it. Only `restore` reads it, which is dropped unless
+            // `save` has been submitted.
             let saved = unsafe { DeviceBuffer::<u8>::uninit(context, bytes as usize) }?;
-            // SAFETY: both sides have that many bytes. Each launch is given the writer's owners and guards below.
+            // SAFETY: both sides have that many bytes. Each launch is given the writer's owners
+            // below, and its claims on pinned memory. Those cover the whole span, since `compare`
+            // refuses pinned memory with gaps.
             let launches = unsafe {
                 [
                     save.launch(grid, (&saved, start, bytes)),
@@ -174,9 +237,9 @@ impl Replay {
     }
 
     fn digest(&mut self, stream: &Stream, is_plain: bool) -> Result<Run> {
-        let probes = Arc::new(Probes::Digester(Digester::new(self.context(), is_plain)?));
-        self.with_probes(&probes, |this| this.launch_from_top(stream, None))?;
-        let Probes::Digester(digester) = &*probes else { unreachable!("it was made so") };
+        let digester = Arc::new(Digester::new(self.context(), is_plain)?);
+        let probes = Probes::Digester(digester.clone());
+        self.with_probes(probes, |this| this.launch_from_top(stream, None))?;
         let ((all, is_whole), mut digests) =
             (digester.digests()?, FxHashMap::<_, Vec<_>>::default());
         let number = |(unit, digest)| {

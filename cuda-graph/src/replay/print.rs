@@ -8,21 +8,11 @@ use super::{
     assembly::{Assembly, Purpose},
 };
 use crate::{
-    compile::{Expanded, Task, explain},
+    compile::{Expanded, explain},
     graph::{Annotations, Highlight},
     passes::Form,
     program::{Dependency, NodeId, Op},
 };
-
-impl Expanded<'_> {
-    pub(super) fn label_of(&self, node: NodeId) -> Option<&str> {
-        match (&self.program[node].op, &self.work[node.0].task) {
-            (Op::Step(_), Task::Operation(operation)) => operation.0.label.as_deref(),
-            (_, Task::Block(block)) => block.label.as_deref(),
-            _ => None,
-        }
-    }
-}
 
 impl Replay {
     /// Its program as its graph has it.
@@ -34,8 +24,12 @@ impl Replay {
         explain((&all.program, &all.work), edge, |it| self.description.name_of(it))
     }
 
-    /// What the next launch does, as [`Graph::to_dot`](crate::Graph::to_dot) prints it. Each edge says why it is
-    /// there, such as ``read after write of `q` ``.
+    /// Draws what the next launch does for Graphviz, as [`Graph::to_dot`](crate::Graph::to_dot)
+    /// does.
+    ///
+    /// Each edge says why it is there, such as ``read after write of `q` ``, and programmatic edges
+    /// are dashed. An unrolled loop shows each pass of its body, and a step names the gate that it
+    /// stands behind.
     pub fn to_dot(&self) -> Result<String> {
         self.draw([])
     }
@@ -71,8 +65,19 @@ impl Replay {
         })
     }
 
-    /// The compiled program as text for people to read: the places of its scratch buffers, and a line for each node
-    /// with those that it follows and why. `s3` is step 3, and a [helper kernel](crate::flow) is in brackets.
+    /// The compiled program as text for people to read.
+    ///
+    /// It has the places of the scratch buffers, and then a line for each node with the nodes that
+    /// it follows and why. `s3` is step 3: steps are numbered from 0 in the order of their adding,
+    /// and the fill of a scratch buffer is one too. A [helper kernel](crate::flow#the-graph) is in
+    /// brackets.
+    ///
+    /// ```text
+    /// scratch "x": 2304 B at 0 of the arena
+    /// 0: s0
+    /// 1: s1 after 0  // read after write of `x`
+    /// 2: s2 after 0  // read after write of `x`
+    /// ```
     pub fn to_text(&self) -> String {
         let (mut text, all) = (String::new(), self.expanded());
         let (program, declared) = (&*all.program, self.description.declared_scratch().len());

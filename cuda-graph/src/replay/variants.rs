@@ -1,12 +1,14 @@
-//! The graphs that resumes launch, and that of a launch which must not run if the one before it yields.
+//! The graphs that resumes launch, and that of a launch which must not run if the one before it
+//! yields.
 //!
-//! What is left of a program from a label on is a graph of its own, so the program's graph needs no way
-//! to skip its start. That graph is a variant of the replay's. Its steps take the very work that the
-//! replay's have, so no step's closure runs for it, and a captured block keeps its one workspace. Only a
-//! block that no two graphs can share is recorded again.
+//! What is left of a program from a label on is a graph of its own, so the program's graph needs no
+//! way to skip its start. That graph is a variant of the replay's. Its steps take the very work
+//! that the replay's have, so no step's closure runs for it, and a captured block keeps its one
+//! workspace. Only a block that no two graphs can share is recorded again.
 //!
-//! A variant catches up when it is launched, and whenever the replay releases earlier work. So it keeps
-//! alive nothing but that, and what its own budget allows. It looks only at the users of what has changed.
+//! A variant catches up when it is launched, and whenever the replay releases earlier work. So it
+//! keeps alive nothing but that, and what its own budget allows. It looks only at the users of what
+//! has changed.
 //!
 //! While a replay has probes, each launch is that of a variant with them, also one from the top.
 
@@ -30,7 +32,8 @@ use crate::{
     stream::Stream,
 };
 
-/// The variants that were used longest ago go while there are more than this, with more nodes in all.
+/// The variants that were used longest ago go while there are more than this, with more nodes in
+/// all.
 const KEPT: usize = 128;
 const KEPT_NODES: usize = 64 << 10;
 
@@ -211,10 +214,10 @@ impl Replay {
     /// Gives `launch` the replay with these probes, and waits for its launches.
     pub(super) fn with_probes<T>(
         &mut self,
-        probes: &Arc<Probes>,
+        probes: Probes,
         launch: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        let outer = self.probes.replace(probes.clone());
+        let outer = self.probes.replace(Arc::new(probes));
         let mut this = scopeguard::guard(self, |this| this.set_probes(outer));
         let (value, stream) = (launch(&mut this)?, Stream::new(this.context())?);
         this.follow_launches(&stream)?;

@@ -70,7 +70,8 @@ impl Reader<'_> {
         Accesses::new(list, matches!(writes, Writes::Anything))
     }
 
-    /// Of a copy or a fill. Each operand has its field, how many bytes it spans, and how it is used.
+    /// Of a copy or a fill. Each operand has its field, how many bytes it spans, and how it is
+    /// used.
     fn of_operands(
         &self,
         node: &Captured<'_>,

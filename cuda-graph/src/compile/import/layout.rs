@@ -12,7 +12,8 @@ use crate::{
     program::{Accesses, Cause, Dependency, NodeId, Op, Program},
 };
 
-/// Temporaries that are placed one by one may take twice the memory that they did in the recording, and this much more.
+/// Temporaries that are placed one by one may take twice the memory that they did in the recording,
+/// and this much more.
 const SPARE_BYTES: u64 = 64 << 20;
 
 pub(super) struct Layout {

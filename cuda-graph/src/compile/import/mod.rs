@@ -4,8 +4,9 @@
 //! recording ─► nodes ─► (a second recording) ─► temporaries ─► accesses ─► order ─► place
 //! ```
 //!
-//! The work of one stream gets the edges that its accesses need, and work with forks keeps those that it has. All the
-//! block's allocations lie in one scratch buffer of the replay. An [`Import`] does not depend on where that is.
+//! The work of one stream gets the edges that its accesses need, and work with forks keeps those
+//! that it has. All the block's allocations lie in one scratch buffer of the replay. An [`Import`]
+//! does not depend on where that is.
 #![allow(unsafe_code)]
 
 mod accesses;
@@ -27,22 +28,32 @@ use self::{
 pub(crate) use self::{nodes::name_node, pointees::Pointees};
 use super::{Named, Task, Work};
 use crate::{
+    base::id::Slot,
     graph::{Graph, RareAttributes},
     memory::buffer::{DeviceBuffer, MemoryKind},
     op::{Action, Field, OperandKind, Operation, OperationData, RawFunction, Writes},
     program::{Access, Accesses, Program, Resource, StepId},
 };
 
-/// Why a block runs as the graph that was captured, and not as nodes of its replay. Each has words for people.
+/// Why a [block](crate::blocks#blocks-that-are-not-imported) runs as the graph that was captured,
+/// and not as nodes of its replay. Each variant has a text for people to read.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum NotImported {
-    /// It has a node that cannot be made again from what the driver tells, such as a child graph or a conditional node.
+    /// It has a node that cannot be made again from what the driver tells. Those are a child graph,
+    /// a conditional node, a copy with an array or another device's memory, a kernel that can be
+    /// updated from the device, and a node of a kind that this library does not read.
     Unreadable(String),
-    /// It allocates, and two recordings with the same values differ. So a launch repeats a position or a scalar that its
-    /// closure would have changed.
+    /// It allocates, and two recordings with the same parameters differ by more than their
+    /// addresses. Each launch then repeats the first recording, with any position or scalar that
+    /// the closure would have changed.
     Unsteady(String),
-    /// It allocates, and may reach a temporary through a pointer that cannot be found, and so not moved.
+    /// It allocates, and has an unknown kernel or a host callback that could find a temporary's
+    /// address in memory, where nothing would move it.
+    ///
+    /// That is one which runs while a temporary exists, and which has no argument for that, follows
+    /// an upload, or is given memory of the host. A [`KernelCatalog`](crate::blocks::KernelCatalog)
+    /// that knows the kernel rules this out.
     HiddenPointers(String),
 }
 
@@ -65,8 +76,8 @@ struct Part {
     /// The fields that point into the temporaries, each with its offset in their scratch buffer.
     pointers: Vec<(Field, u64)>,
     accesses: Accesses,
-    /// Those of its writes that another library's kernel makes to buffers which were declared for it.
-    declared_writes: Vec<Span>,
+    /// Its node in the recording, if it is another library's kernel that has a catalog.
+    catalogued: Option<Slot>,
 }
 
 /// All of a block that no patch can change.
@@ -76,8 +87,9 @@ pub(crate) struct Wiring {
     pub(crate) program: Program,
     /// By part.
     pub(crate) attributes: Vec<RareAttributes>,
-    /// By part, whether it is a kernel that only [computes results](crate::blocks::KernelKind::Results). Such a one waits for no
-    /// other, and never lets the next start early.
+    /// By part, whether it is a kernel that only [computes
+    /// results](crate::blocks::KernelKind::Results). Such a one waits for no other, and never lets
+    /// the next start early.
     pub(crate) computes_results: Vec<bool>,
 }
 
@@ -96,14 +108,16 @@ pub(crate) struct Import {
 pub(crate) struct Request<'a> {
     pub(crate) step: StepId,
     pub(crate) optimizes: bool,
-    /// That of the block's last recording. Its edges stay if they can, so that the change is a patch.
+    /// That of the block's last recording. Its edges stay if they can, so that the change is a
+    /// patch.
     pub(crate) earlier: Option<&'a Wiring>,
     /// The scratch buffers that it has asked for.
     pub(crate) scratch: Named,
 }
 
 impl Captured<'_> {
-    /// The same work as a node of any graph. `owner` holds the recording, if another library has a part in that.
+    /// The same work as a node of any graph. `owner` holds the recording, if another library has a
+    /// part in that.
     fn operation(&self, context: &Context, owner: Option<&Owner>) -> Result<Operation> {
         let mut data = if self.allocates_or_frees() {
             OperationData::of(Action::Empty)
@@ -123,7 +137,8 @@ impl Captured<'_> {
             if let Some(copy) = self.copy() {
                 kernel.function = RawFunction::of(copy);
                 data.uses.keep(Field::Function, copy.module().owner());
-                // SAFETY: the operation holds the copy, which is of this context.
+                // SAFETY: the operation holds the copy's module. The catalog keeps its copies by
+                // context, and gave this one for `context`.
                 unsafe { kernel.function.admit(context, &kernel.grid) }?;
             } else if kernel.function.wait() == GridWait::Inherited {
                 // It keeps the library's own programmatic edge, and gets no other.
@@ -187,14 +202,8 @@ impl Import {
             if let (Action::Kernel(launch), Some(copy)) = (&mut operation.0.action, node.copy()) {
                 pointers.extend(warming::append(launch, copy, &accesses));
             }
-            let declared = |it: Access| {
-                let (_, mode) = node.known.as_ref()?.1.around(it.start)?;
-                let is_write =
-                    it.resource == Resource::Memory && it.mode.min(mode) == AccessMode::Write;
-                is_write.then_some(Span { start: it.start, end: it.end, mode })
-            };
-            let declared_writes = accesses.iter().filter_map(declared).collect();
-            Ok(Part { operation, pointers, accesses, declared_writes })
+            let catalogued = node.slot.filter(|_| node.known.is_some());
+            Ok(Part { operation, pointers, accesses, catalogued })
         };
         let parts = nodes.iter().enumerate().map(part).collect::<Result<_>>()?;
         let wiring = Wiring {
@@ -227,8 +236,15 @@ impl Import {
         )
     }
 
-    pub(crate) fn declared_writes(&self, part: usize) -> &[Span] {
-        &self.parts[part].declared_writes
+    /// The writes that another library's kernel makes to buffers which were declared for it.
+    pub(crate) fn declared_writes(&self, part: usize) -> impl Iterator<Item = Span> {
+        let Part { accesses, catalogued, .. } = &self.parts[part];
+        let declared = catalogued.and_then(|slot| self.recording.definition.catalogued.get(&slot));
+        accesses.iter().filter_map(move |Access { resource, start, end, mode, .. }| {
+            let (_, most) = declared?.around(start)?;
+            let is_write = resource == Resource::Memory && mode.min(most) == AccessMode::Write;
+            is_write.then_some(Span { start, end, mode })
+        })
     }
 
     /// The work of its parts, with the temporaries in `room`. It has one if it has any of those.

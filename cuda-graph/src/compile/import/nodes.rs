@@ -19,6 +19,8 @@ use crate::{
 pub(super) struct Captured<'a> {
     /// Its place in the recording.
     pub(super) number: usize,
+    /// `None` for the empty node that stands for a recording without any.
+    pub(super) slot: Option<Slot>,
     pub(super) data: &'a OperationData,
     /// Each is from an earlier node, whose slot is its number.
     pub(super) after: &'a [Link],
@@ -31,8 +33,8 @@ pub(super) struct Captured<'a> {
 
 impl<'a> Captured<'a> {
     pub(super) fn of(data: &'a OperationData) -> Self {
-        let (number, after, known, attributes, pointers) = Default::default();
-        Self { number, data, after, known, attributes, pointers }
+        let (number, slot, after, known, attributes, pointers) = Default::default();
+        Self { number, slot, data, after, known, attributes, pointers }
     }
 
     /// What it may write, if it is a kernel whose accesses were not declared one by one.
@@ -122,13 +124,15 @@ pub(super) fn read(graph: &Graph) -> Result<Vec<Captured<'_>>> {
         let data = &**definition.version(slot);
         let mut node = Captured {
             number: slot.index(),
+            slot: Some(slot),
             after: &definition.topology[slot].after,
             ..Captured::of(data)
         };
         if let Some(launch) = data.action.as_kernel().filter(|_| is_foreign(data)) {
             node.attributes = graph.rare_attributes(slot)?;
             if let Some(declared) = definition.catalogued.get(&slot) {
-                // SAFETY: the node holds its kernel, or its maker has vouched that the kernel outlives it.
+                // SAFETY: the node holds its kernel, or its maker has vouched that the kernel
+                // outlives it. `context` is that of the capture which it was launched on.
                 node.known = Some((unsafe { declared.catalog.find(context, launch) }?, declared));
             }
         }

@@ -1,7 +1,7 @@
 //! Finds the pointers to what a block allocates, so that those allocations can be moved.
 //!
-//! Arguments have no types. So the block is recorded twice, which gives each allocation two addresses, and a pointer is
-//! a word that has moved with its allocation.
+//! Arguments have no types. So the block is recorded twice, which gives each allocation two
+//! addresses, and a pointer is a word that has moved with its allocation.
 
 use std::{collections::BTreeMap, iter};
 
@@ -159,7 +159,8 @@ impl Walk<'_> {
     }
 }
 
-/// The first unknown node that could find the address of a temporary in memory, where nothing would move it.
+/// The first unknown node that could find the address of a temporary in memory, where nothing would
+/// move it.
 pub(super) fn find_hidden(
     context: &Context,
     nodes: &[Captured<'_>],
@@ -200,7 +201,8 @@ pub(super) fn find_hidden(
     })
 }
 
-/// Gives the nodes of `graph` their pointers. `other` is a recording of the same block with the same values.
+/// Gives the nodes of `graph` their pointers. `other` is a recording of the same block with the
+/// same values.
 pub(super) fn find(
     context: &Context,
     [graph, other]: [&Definition; 2],
@@ -247,8 +249,8 @@ impl Groups {
         Self { bytes: bytes.collect(), members: all.iter().map(offset).enumerate().collect() }
     }
 
-    /// Those that overlap or touch keep their distances. That takes no more memory than the recording would, and
-    /// a pointer to the end of one and the start of the next stays both.
+    /// Those that overlap or touch keep their distances. That takes no more memory than the
+    /// recording would, and a pointer to the end of one and the start of the next stays both.
     pub(super) fn as_recorded(all: &[Temporary]) -> Self {
         let mut order = Vec::from_iter(0..all.len());
         order.sort_unstable_by_key(|&it| all[it].address);

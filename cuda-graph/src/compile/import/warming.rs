@@ -1,4 +1,5 @@
-//! Chooses the inputs that a copy of another library's kernel loads into the cache before it starts.
+//! Chooses the inputs that a copy of another library's kernel loads into the cache before it
+//! starts.
 
 use cuda_handles::{AccessMode, Function, WARMED_BYTES, WARMED_INPUTS};
 
@@ -13,8 +14,8 @@ const LEAST_BYTES: u64 = 8;
 /// Each block loads all of an input, and the cache must keep it.
 const MOST_BYTES: u64 = 32 << 10;
 
-/// Appends the further arguments of the copy. `accesses` are those of its node, with the temporaries by their places.
-/// Returns the fields that point into those.
+/// Appends the further arguments of the copy. `accesses` are those of its node, with the
+/// temporaries by their places. Returns the fields that point into those.
 pub(super) fn append(
     launch: &mut KernelAction,
     copy: &Function,

@@ -15,7 +15,8 @@ type Path = (Duration, Vec<NodeId>);
 
 /// Its recursion is as deep as the program nests.
 fn longest(program: &Program, region: &[NodeId], times: &FxHashMap<NodeId, Duration>) -> Path {
-    // By node, the length of the longest path that ends with it, the node before it there, and its own part of that path.
+    // By node, the length of the longest path that ends with it, the node before it there, and its
+    // own part of that path.
     let mut ends = FxHashMap::<NodeId, (Duration, Option<NodeId>, Vec<NodeId>)>::default();
     for &id in region {
         let bodies = program[id].bodies.iter().map(|body| longest(program, body, times));

@@ -19,8 +19,9 @@ fn time(nanoseconds: u64) -> String {
 }
 
 impl Profile {
-    /// Writes each run of each step as JSON that Perfetto and `chrome://tracing` open. One track has the launches, and steps that
-    /// overlap have tracks of their own. Of a very long profile it has about the first million runs.
+    /// Writes each run of each step as JSON that Perfetto and `chrome://tracing` open. One track
+    /// has the launches, and steps that overlap have tracks of their own. Of a very long profile it
+    /// has about the first million runs.
     pub fn write_trace(&self, out: impl Write) -> io::Result<()> {
         let (mut out, origin) =
             (BufWriter::new(out), self.intervals.first().map_or(0, |it| it.nanoseconds.start));
