@@ -11,8 +11,8 @@ use crate::{
 };
 
 impl Description {
-    /// The work of a lowered node. This leaves in `values` the parameters that it has asked for. `earlier` gives
-    /// the work that it has had, so that a block need not be recorded again.
+    /// The work of a lowered node. This leaves in `values` the parameters that it has asked for.
+    /// `earlier` gives the work that it has had, so that a block need not be recorded again.
     #[inline]
     pub(crate) fn describe<'a>(
         &self,

@@ -1,4 +1,5 @@
-//! Writes one description's program into another, through the calls that a user would make. So the same rules hold.
+//! Writes one description's program into another, through the calls that a user would make. So the
+//! same rules hold.
 
 use std::sync::Arc;
 

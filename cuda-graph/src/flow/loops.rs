@@ -26,6 +26,9 @@ impl OpenLoop {
 
 impl Sequence<'_> {
     /// Runs `body` for as long as `condition` holds, which is read before each pass.
+    ///
+    /// If the condition always holds, only a [cap](Predicate::at_most), a yield or a
+    /// [`Monitor`](super::Monitor) ends the loop.
     pub fn while_loop(
         &mut self,
         condition: impl Into<Predicate>,
@@ -43,7 +46,10 @@ impl Sequence<'_> {
         self.labelled_loop(("do_while", Op::DoWhile), condition.into(), body)
     }
 
-    /// Runs `body` this many times. A parameter that gives the number is set with a [patch](crate::Applied::Patched).
+    /// Runs `body` this many times.
+    ///
+    /// `passes` is a constant, a parameter, or an element on the device: see [`Number`]. A change
+    /// of such a parameter is a [patch](crate::Applied::Patched).
     ///
     /// ```
     /// # use cuda_graph::*;
@@ -70,11 +76,15 @@ impl Sequence<'_> {
         self.any_loop(("repeat", Op::While), Predicate::times(passes.into()), body)
     }
 
-    /// The number of the innermost loop's pass, counted from 0, as one element for kernels to read. Behind the loop it is the
-    /// number of passes that were made. A resume within the loop goes on with the number of the pass that yielded.
+    /// The number of the innermost loop's current pass, counted from 0, as a buffer of one element.
+    /// Give a kernel `v.scratch(pass)?` as a `ConstPtr<u32>`.
+    ///
+    /// After the loop it holds the number of passes that were made. A resume within the loop goes
+    /// on with the number of the pass that yielded. A loop that counts has a step before it that
+    /// zeroes the count, and no further kernel in its passes.
     ///
     /// # Errors
-    /// If no loop is around this place.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if no loop is around this place.
     pub fn pass(&mut self) -> Result<Scratch<u32>> {
         let Some(OpenLoop { count, mut before }) = self.draft.loops.pop() else {
             return Err(invalid("no loop is around this place")

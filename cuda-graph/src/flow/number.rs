@@ -13,7 +13,7 @@ use crate::{
     memory::buffer::DeviceBuffer,
 };
 
-/// What a [`Number`] can be: an integer or a float of 32 or 64 bits.
+/// What a [`Number`] can be: an integer or a float of 32 or 64 bits. This trait is sealed.
 pub trait Scalar: Typed {}
 
 /// Seals [`Scalar`].
@@ -91,12 +91,14 @@ impl fmt::Debug for Lookup {
 /// A side of a [comparison](super::Predicate), or a count of passes. It is made from any of these:
 ///
 /// - A `T`, or a [`Parameter`] that is one.
-/// - A [`DeviceBuffer`] of exactly one `T`, or a [`Parameter`] or a [`Scratch`] that is one. The device reads it anew each time.
+/// - A [`DeviceBuffer`] of exactly one `T`, or a [`Parameter`] or a [`Scratch`] that is one. The
+///   device reads it anew each time.
 #[derive(Clone, Debug)]
 pub struct Number<T>(pub(super) Lookup, PhantomData<fn() -> T>);
 
 impl<T: Scalar> Number<T> {
-    /// A number that follows parameters as a step does: `Number::derived(move |v| v.get(norms)?.slice(2..3))`.
+    /// A number that follows parameters as a step does:
+    /// `Number::derived(move |v| v.get(norms)?.slice(2..3))`.
     pub fn derived<N: Into<Self>>(
         derive: impl Fn(&Values<'_>) -> Result<N> + Send + Sync + 'static,
     ) -> Self {

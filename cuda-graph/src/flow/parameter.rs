@@ -14,7 +14,11 @@ use crate::{
     },
 };
 
-/// What a [`Parameter`] can be: a [`Buffer`], a [`View`] of one, a [`BufferList`], a [`Grid`], or any [`Pod`] scalar or struct.
+/// What a [`Parameter`] can be: a [`Buffer`], a [`View`] of one, a [`BufferList`], a [`Grid`], or
+/// any [`Pod`] scalar or struct.
+///
+/// Use an [`AnyBuffer`](crate::AnyBuffer) for a parameter that is on the device at some times and
+/// pinned at others. This trait is sealed.
 pub trait Value: Comparable {}
 
 /// Seals [`Value`].
@@ -43,9 +47,11 @@ impl<T: 'static, M: Memory> Comparable for View<T, M> {
     }
 }
 
-/// The [`Value`]s that can be [swapped](crate::Rebind::swap): buffers, views of them, and lists of them.
+/// The [`Value`]s that can be [swapped](crate::Rebind::swap): buffers, views of them, and lists of
+/// them.
 ///
-/// No other type can be one, since a kernel was vouched for only with the scalars that it was given:
+/// No other type can be one, since a kernel was vouched for only with the scalars that it was
+/// given:
 ///
 /// ```compile_fail,E0277
 /// # use cuda_graph::bytemuck::{Pod, Zeroable};
@@ -85,11 +91,11 @@ impl Comparable for Grid {
     }
 }
 
-/// Any number of buffers as one [`Parameter`], such as the caches of all layers. It is a slice of them, and is
-/// cheap to clone.
+/// Any number of buffers as one [`Parameter`], such as the caches of all layers. It dereferences to
+/// a slice of them, and is cheap to clone.
 ///
-/// [`swap`](crate::Rebind::swap) takes a list with as many buffers of the same lengths. It patches only the steps
-/// whose work then differs.
+/// [`swap`](crate::Rebind::swap) takes a list that has as many buffers, of the same lengths. It
+/// patches only the steps whose work then differs.
 pub struct BufferList<T, M = DeviceMemory>(Arc<[Buffer<T, M>]>);
 
 impl<T, M> Clone for BufferList<T, M> {
@@ -152,9 +158,12 @@ pub(crate) struct ParameterIndex(pub(crate) usize);
 /// The description that has declared a parameter, and its index there.
 pub(super) type Key = (GraphId, ParameterIndex);
 
-/// A named value of type `V` that any number of a [`Replay`](crate::Replay)'s steps use. It is a small key that
-/// closures copy. It also serves each [instance](crate::Replay::instance), and each replay that
-/// [includes](super::Sequence::include) its own.
+/// The key to a named value of type `V`, which any number of a [`Replay`](crate::Replay)'s steps
+/// can use. It comes from [`ReplayBuilder::parameter`](crate::ReplayBuilder::parameter).
+///
+/// Closures copy the key, and give it to [`Values::get`](crate::Values::get). The same key works on
+/// each [instance](crate::Replay::instance) of the replay, and on each replay that
+/// [includes](super::Sequence::include) it.
 pub struct Parameter<V> {
     key: Key,
     name: ShortName,

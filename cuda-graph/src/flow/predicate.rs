@@ -14,10 +14,8 @@ use crate::{
     program::Label,
 };
 
-/// The condition of a loop or a branch: that a [`Word`] is not zero, or a comparison of two [`Number`]s. `!` gives its opposite.
-///
-/// Floats compare as in Rust and C, so only `not_equal` holds for a NaN. A loop on `greater(residual, tolerance)` then ends as
-/// if it had converged, and one on `!less_or_equal(residual, tolerance)` goes on to its [cap](Self::at_most).
+/// The condition of a loop or a branch: that a [`Word`] is not zero, or a comparison of two
+/// [`Number`]s of one type. `!` gives the opposite of any condition.
 ///
 /// ```
 /// # use cuda_graph::*;
@@ -36,6 +34,12 @@ use crate::{
 /// assert_eq!(replay.launch_with_outputs(&stream)?.wait()?.status()?, Status::Capped(NEWTON));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+///
+/// # NaNs
+/// Floats compare as in Rust and C, so only `not_equal` holds for a NaN. A loop on
+/// `greater(residual, tolerance)` therefore ends at a NaN as if it had converged, while one on
+/// `!less_or_equal(residual, tolerance)` goes on to its [cap](Self::at_most). The [checking
+/// mode](crate::debug::Checking) names the step that wrote the NaN.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Predicate(pub(super) Decision<Lookup>);
@@ -59,11 +63,15 @@ impl Predicate {
         not_equal "!=" Outcomes::SAME.inverse();
     }
 
-    /// Gives the loop that has this condition a cap. If the condition still holds after this many passes, the launch stops with
-    /// [`Capped`](super::Status::Capped) and `label`. A [resume](crate::Replay::resume) at that label goes on behind the loop.
-    /// A `do_while` with a cap of 0 stops so at once.
+    /// Gives the loop that has this condition a cap.
     ///
-    /// What follows such a loop can be skipped, so the rules for what follows a checkpoint hold there.
+    /// If the condition still holds after this many passes, the launch stops with
+    /// [`Capped`](super::Status::Capped) and `label`. Nothing else of it runs, so no step takes the
+    /// result for a converged one. A `do_while` with a cap of 0 stops at once. A
+    /// [resume](crate::Replay::resume) at the label goes on after the loop.
+    ///
+    /// Since the work after such a loop can be skipped, it has the same
+    /// [limits](crate::flow#limits) as the work after a checkpoint.
     pub fn at_most(self, passes: impl Into<Number<u32>>, label: Label) -> Self {
         Self(Decision { cap: Some(passes.into().0), cap_label: Some(label), ..self.0 })
     }

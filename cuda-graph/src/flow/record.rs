@@ -23,7 +23,8 @@ use crate::{
     program::{Access, Accesses, Resource, StepId},
 };
 
-/// Stands for the value of a parameter that a block has not asked for, when that is recorded for another graph.
+/// Stands for the value of a parameter that a block has not asked for, when that is recorded for
+/// another graph.
 struct Withheld;
 
 fn capture(

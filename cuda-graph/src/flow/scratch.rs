@@ -13,8 +13,39 @@ use crate::{
     program::{Resource, ScratchId},
 };
 
-/// A temporary buffer of a replay, from [`Sequence::scratch`](super::Sequence::scratch). It is a small key that
-/// closures copy, and give to [`Values::scratch`].
+/// The key to a temporary buffer of a replay, from [`Sequence::scratch`](super::Sequence::scratch)
+/// or [`scratch_uninit`](super::Sequence::scratch_uninit). Closures copy the key, and give it to
+/// [`Values::scratch`].
+///
+/// The replay owns the memory and sizes it by a [`Length`], which can follow parameters. The steps
+/// that use the buffer follow a change of its length as they would a parameter.
+///
+/// # Contents
+///
+/// A buffer keeps its contents through the passes of the loops within its body, and across yields
+/// and resumes. If its length grows before a resume, the new elements are zero.
+///
+/// The replay keeps a buffer across a label only if some step needs it there. So if a rebind makes
+/// a step use a buffer across a label for the first time, its contents are gone, and a resume is
+/// refused until you [restart](crate::Replay::restart) the program.
+///
+/// # Placement
+///
+/// The buffers lie in one arena, at multiples of 256 bytes. Each
+/// [instance](crate::Replay::instance) has an arena of its own, and the replays of a
+/// [`ReplayCache`](crate::ReplayCache) share one.
+///
+/// - Once the buffers have more than 1 MiB in all, two share bytes if the edges already put every
+///   use of one before every use of the other. Sharing never adds an edge.
+/// - The buffers of steps with [edges of your own](crate::ReplayBuilder::add) do not share with
+///   each other.
+/// - A buffer that is used on both sides of a label has an allocation of its own.
+/// - A buffer that outgrows its room gets at least half as much again, and all buffers are then
+///   placed anew.
+///
+/// The places depend on the steps' accesses. So whenever the buffers are placed, a step that asks
+/// for one is described more than once, at first with other memory. Keep the buffer nowhere but in
+/// the step's work, and let the closure depend on the parameters alone.
 pub struct Scratch<T>(pub(super) Parameter<ScratchId>, pub(super) PhantomData<fn(T) -> T>);
 
 impl<T> Clone for Scratch<T> {
@@ -33,13 +64,14 @@ impl<T> fmt::Debug for Scratch<T> {
 
 type Derive = dyn Fn(&Values<'_>) -> Result<usize> + Send + Sync;
 
-/// How many elements a [`Scratch`] buffer has. It is made from a number, from a [`Parameter`] that is one, or
-/// [derived](Self::derived) from any parameters.
+/// How many elements a [`Scratch`] buffer has. It is made from a number, from a [`Parameter`] that
+/// is one, or [derived](Self::derived) from any parameters.
 #[derive(Clone)]
 pub struct Length(Arc<Derive>);
 
 impl Length {
-    /// A length that follows parameters as a step does: `Length::derived(move |v| Ok(v.get(x)?.len() * 2))`.
+    /// A length that follows parameters as a step does:
+    /// `Length::derived(move |v| Ok(v.get(x)?.len() * 2))`.
     pub fn derived(derive: impl Fn(&Values<'_>) -> Result<usize> + Send + Sync + 'static) -> Self {
         Self(Arc::new(derive))
     }
@@ -70,7 +102,8 @@ impl fmt::Debug for Length {
 }
 
 pub(crate) struct ScratchPlan {
-    /// Its value is the buffer's [`ScratchId`], and it counts as changed when the buffer moves or has another length.
+    /// Its value is the buffer's [`ScratchId`], and it counts as changed when the buffer moves or
+    /// has another length.
     pub(crate) parameter: ParameterIndex,
     pub(crate) is_zeroed: bool,
     len: Length,
@@ -96,8 +129,9 @@ impl ScratchPlan {
     }
 }
 
-/// Memory for scratch buffers that have no place yet. A place depends on the steps' accesses, which are known only
-/// once each has been described with some memory. That work never runs, so all steps get the same.
+/// Memory for scratch buffers that have no place yet. A place depends on the steps' accesses, which
+/// are known only once each has been described with some memory. That work never runs, so all steps
+/// get the same.
 pub(crate) struct Drafts {
     context: Context,
     /// The first that a step asks for, the second, and so on.
@@ -135,8 +169,8 @@ pub(crate) enum ScratchView<'a> {
 }
 
 impl Values<'_> {
-    /// The memory that `scratch` has for this step. Other scratch buffers have it at other times, so it must go
-    /// nowhere but into the step's work.
+    /// The memory that `scratch` has for this step. Other scratch buffers can have the same memory
+    /// at other times, so put it nowhere but into the step's work.
     pub fn scratch<T: Pod>(&self, scratch: Scratch<T>) -> Result<DeviceBuffer<T>> {
         let (index, &id) = self.ask(scratch.0)?;
         let (Requests { named, lacks_room, .. }, resource) =

@@ -19,21 +19,22 @@ use crate::{
     stream::capture::{Capture, CaptureOptions},
 };
 
-/// Statements with the result of running one after another: a whole [program](crate::flow), or a body within one.
+/// A list of statements that is being written: a whole [program](crate::flow), or a body within
+/// one.
 ///
-/// A statement waits only for those that write what it uses, or use what it writes. A kernel's accesses are
-/// the buffers that it is given or declares. Work whose accesses are unknown waits for all before it, and all after it
-/// waits for that: events, host callbacks, another library's kernels, and a launch that
-/// [keeps](Operation::keep) anything or declares no write. So do loops, branches and checkpoints, each as a whole.
+/// The statements give the result of running one after another, but each waits only for those that
+/// its [accesses](crate::flow#edges) conflict with.
 ///
-/// Each closure that writes a body is called once, at once. A statement that fails is not added. Loops,
-/// branches, checkpoints and parallel parts nest up to 64 deep.
+/// A closure that writes a body is called once, before its statement returns. A closure that
+/// describes a step is kept, and is called whenever its parameters change. A statement that fails
+/// is not added. The module's page lists what is [refused](crate::flow#limits).
 pub struct Sequence<'a> {
     pub(super) draft: &'a mut Draft,
     pub(super) region: Region,
 }
 
-/// The branches of a [`parallel`](Sequence::parallel) or the cases of a [`switch`](Sequence::switch).
+/// The branches of a [`parallel`](Sequence::parallel) or the cases of a
+/// [`switch`](Sequence::switch).
 pub struct Branches<'a> {
     draft: &'a mut Draft,
     /// How many there can be.
@@ -87,20 +88,23 @@ impl Sequence<'_> {
 
     /// Adds a step that runs `operation`, whatever the parameters are.
     ///
-    /// Host callbacks, events and copies with other than device or pinned memory cannot be in a loop, in a
-    /// branch of an `if` or a `switch`, or in or after a checkpoint. They are refused here, and in the other
-    /// kinds of step when the program is built.
+    /// Whoever vouches for a kernel in a program also vouches for the labels at which the program
+    /// is [resumed](crate::Replay::resume), and for what is rebound before that.
     ///
-    /// Whoever vouches for a kernel in a program also vouches for the labels at which it is
-    /// [resumed](crate::Replay::resume), and for what is rebound before that.
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) for a host callback, an event, or a copy with
+    /// other than device or pinned memory, in a place where it [may be skipped or
+    /// repeated](crate::flow#limits). The other kinds of step give that error when the program is
+    /// built.
     pub fn run(&mut self, operation: impl Into<Operation>) -> Result<()> {
         let operation = operation.into();
         self.draft.check(&operation)?;
         self.add(move |_| Ok(operation.clone()))
     }
 
-    /// As [`run`](Self::run), for an operation that is made from the parameters' values: see
-    /// [`ReplayBuilder::add`](crate::ReplayBuilder::add).
+    /// As [`run`](Self::run), for an operation that `describe` makes from the parameters' values.
+    /// [`ReplayBuilder::add`](crate::ReplayBuilder::add) says when the closure runs, and what it
+    /// vouches for.
     pub fn add<O: Into<Operation>>(
         &mut self,
         describe: impl Fn(&Values<'_>) -> Result<O> + Send + Sync + 'static,
@@ -108,8 +112,9 @@ impl Sequence<'_> {
         self.step(Recipe::operation(describe))
     }
 
-    /// As [`run`](Self::run), for a captured block, such as another library's calls: see
-    /// [`ReplayBuilder::capture`](crate::ReplayBuilder::capture).
+    /// As [`run`](Self::run), for a [block](crate::blocks): the work that `record` puts on its
+    /// capture, such as another library's calls. It is recorded again whenever a parameter that it
+    /// has asked for changes.
     pub fn capture(
         &mut self,
         label: impl Into<Arc<str>>,
@@ -128,7 +133,8 @@ impl Sequence<'_> {
         self.step(Recipe::block(label.into(), options, record))
     }
 
-    /// As [`run`](Self::run), for a copy of `graph` as it is now. Its accesses are those of its nodes.
+    /// As [`run`](Self::run), for a copy of `graph` as it is now. Its accesses are those of its
+    /// nodes.
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) if it has allocations or conditions.
@@ -136,13 +142,12 @@ impl Sequence<'_> {
         self.step(Recipe::graph(graph)?)
     }
 
-    /// Declares `len` elements of device memory for the statements from here to the end of this body, as `let`
-    /// would. They are zero each time that this place is reached, which takes a step that fills them. They keep
-    /// what is written to them through inner loops, and across yields and resumes. Those that a longer length adds
-    /// before a resume are zero.
+    /// Declares a temporary buffer of `len` elements for the rest of this body, as `let` would.
+    /// [`Values::scratch`] gives a step its memory, and [`Scratch`] says how long the contents
+    /// last.
     ///
-    /// Scratch buffers that are never in use together have the same memory, once all have more than 1 MiB. A step that asks for one is
-    /// described again whenever they are placed: when the replay is built, and when a length has outgrown its room.
+    /// The elements are zero each time that this place is reached, which costs a step that fills
+    /// them.
     ///
     /// ```
     /// # use cuda_graph::*;
@@ -167,11 +172,20 @@ impl Sequence<'_> {
         self.draft.scratch(&mut self.region, name.into(), len.into(), true)
     }
 
-    /// As [`scratch`](Self::scratch) without the fill, for a buffer that a step overwrites.
+    /// As [`scratch`](Self::scratch) without the fill, for a buffer that a step overwrites. It
+    /// holds any values at first.
     ///
-    /// A step that reads bytes before any that may write them is refused. So is one whose writer is [skipped](Values::skip_if), is in a
-    /// branch or a loop that may not run, or is a copy or a fill with gaps. Bytes that a kernel with a
-    /// [`DevicePtr`](crate::DevicePtr) does not reach hold any values.
+    /// Building or rebinding the replay fails if a step reads bytes of it before any step has
+    /// surely written them. For that check:
+    ///
+    /// - A write does not count if its step is [skipped](Values::skip_if), is in a branch or a loop
+    ///   that may not run, or is a copy or a fill with gaps.
+    /// - A kernel's [`DevicePtr`](crate::DevicePtr) counts as a write of all that it is given, even
+    ///   if the kernel reads it or leaves some of it alone. So a kernel that adds to a buffer needs
+    ///   [`scratch`](Self::scratch).
+    /// - A [barrier](crate::flow#barriers) counts as writing each buffer that it asks for.
+    /// - Steps with [edges of your own](crate::ReplayBuilder::add) are checked in the order in
+    ///   which you add them, whatever their edges are.
     pub fn scratch_uninit<T: Pod>(
         &mut self,
         name: impl Into<Arc<str>>,
@@ -180,13 +194,18 @@ impl Sequence<'_> {
         self.draft.scratch(&mut self.region, name.into(), len.into(), false)
     }
 
-    /// Runs branches with no edges between them, even where they use the same memory, as kernels with atomics or
-    /// with parts of one buffer may. Branches that use different memory overlap without this. They can hold no label,
-    /// and their loops test no flag.
+    /// Runs branches with no edges between them, even where they use the same memory.
     ///
-    /// If there is a loop, an `if` or a `switch` anywhere within, the branches run as if they were written one after
-    /// another, because NVIDIA's driver 580 can hang where work runs beside a conditional node. So no branch may wait
-    /// for another.
+    /// This is for kernels that can share a buffer, such as those that use atomics or separate
+    /// parts of it. Steps that use different memory overlap without it.
+    ///
+    /// # Limits
+    /// The branches can hold no [`Label`], and their loops test no checkpoint's flag.
+    ///
+    /// If there is a loop, an `if` or a `switch` anywhere within, the branches run as if they were
+    /// written one after another, because NVIDIA's driver 580 can hang where work runs beside a
+    /// conditional node. So no branch may wait for another. To run several loops at once, give each
+    /// a replay and a stream of its own.
     pub fn parallel(
         &mut self,
         branches: impl FnOnce(&mut Branches<'_>) -> Result<()>,
@@ -224,8 +243,8 @@ impl Sequence<'_> {
         })
     }
 
-    /// Runs the case with the number in `index`, counted from 0, or none if there is no such case. There
-    /// can be up to 4,096.
+    /// Runs the case with the number in `index`, counted from 0, or none if there is no such case.
+    /// There can be up to 4,096.
     pub fn switch(
         &mut self,
         index: impl Into<Word>,
@@ -245,16 +264,18 @@ impl Sequence<'_> {
         })
     }
 
-    /// Runs `body`, and yields with `label` if `flag` is not zero at a test point: nothing else then runs
-    /// in that launch, nor in the [launches](crate::Replay::launch) that are queued behind it. [`Replay::resume`](crate::Replay::resume) with this label starts at the entry test.
+    /// Runs `body`, and yields to the host with `label` if `flag` is not zero at a [test
+    /// point](crate::flow#yielding-and-resuming).
     ///
-    /// The test points are the checkpoint's entry and end, those of the checkpoints within it, and, outside
-    /// parallel branches, the entry of each loop within it and the end of each pass. If several flags are
-    /// raised, the outermost checkpoint yields. [`Replay::run`](crate::Replay::run) clears the flag, and otherwise that is the
-    /// caller's part.
+    /// The test points are the checkpoint's entry and end, those of the checkpoints within it, and,
+    /// outside parallel branches, the entry of each loop within it and the end of each pass. If
+    /// several flags are raised, the outermost checkpoint yields. Nothing else runs in that launch,
+    /// nor in the [launches](crate::Replay::launch) that are queued behind it.
     ///
-    /// If a step before the checkpoint raises the flag, and must run again, use
-    /// [`checkpoint_resuming_at`](Self::checkpoint_resuming_at).
+    /// A resume at `label` starts at the entry test, so the flag must be cleared first.
+    /// [`Replay::run`](crate::Replay::run) does that for you, and
+    /// [`Replay::resume`](crate::Replay::resume) does not. If a step before the checkpoint raises
+    /// the flag and must run again, use [`checkpoint_resuming_at`](Self::checkpoint_resuming_at).
     pub fn checkpoint(
         &mut self,
         label: Label,
@@ -264,8 +285,11 @@ impl Sequence<'_> {
         self.any_checkpoint((label, None), flag.into().into(), body)
     }
 
-    /// As [`checkpoint`](Self::checkpoint), but a resume at `label` starts at `resume_point`, which the program has anywhere. Put that
-    /// before the step that raises the flag, and no resume can skip the step.
+    /// As [`checkpoint`](Self::checkpoint), but a resume at `label` starts at `resume_point`.
+    ///
+    /// If a step before the checkpoint raises the flag, a resume at the checkpoint's entry would
+    /// skip that step. So put a [`resume_point`](Self::resume_point) before the step, and name it
+    /// here. It can be anywhere in the program. [`Replay::run`](crate::Replay::run) has an example.
     pub fn checkpoint_resuming_at(
         &mut self,
         label: Label,
@@ -289,7 +313,8 @@ impl Sequence<'_> {
         })
     }
 
-    /// Marks a place for [`Replay::resume`](crate::Replay::resume) to start at. It tests nothing, and costs nothing.
+    /// Marks a place for [`Replay::resume`](crate::Replay::resume) to start at. It tests nothing,
+    /// and costs nothing.
     pub fn resume_point(&mut self, label: Label) -> Result<()> {
         self.draft.claim(label)?;
         self.region.push(self.draft.node(Op::ResumePoint(label), Vec::new()));

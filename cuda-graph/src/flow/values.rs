@@ -50,15 +50,21 @@ impl<'a> Values<'a> {
         }
     }
 
-    /// The value of `parameter`.
+    /// The value of `parameter`. The step is described again whenever that changes.
+    ///
+    /// # Errors
+    /// [`WrongGraph`](crate::ErrorKind::WrongGraph) if the parameter belongs to another replay.
     #[inline]
     pub fn get<V: Value>(&self, parameter: Parameter<V>) -> Result<&'a V> {
         self.ask(parameter).map(|(_, value)| value)
     }
 
-    /// Has the step run nothing if `is_skipped`. It keeps its nodes and its edges, so a change of that is a
-    /// [patch](crate::Applied::Patched). The closure still describes the work, which can have kernels, copies and
-    /// fills.
+    /// Makes the step run nothing if `is_skipped`.
+    ///
+    /// The closure must still describe the work, which can have kernels, copies and fills. The step
+    /// keeps its edges and its nodes, in which the library runs an idle thread or moves a few bytes
+    /// of its own. So skipping a step, or ceasing to, is a [patch](crate::Applied::Patched). A
+    /// launch of no blocks, as with `Grid::new(0, 32)`, runs nothing in the same way.
     ///
     /// ```
     /// # use cuda_graph::*;

@@ -8,14 +8,18 @@ use super::{
 };
 use crate::memory::buffer::DeviceBuffer;
 
-/// A condition or a flag: a [`DeviceBuffer`] of exactly one `u32` or `i32`, which can be a
-/// [slice](crate::Buffer::slice) of a larger one. It is made from that, from a [`Parameter`] or a [`Scratch`] that is one,
-/// or [derived](Self::derived) from any parameters.
+/// One `u32` or `i32` in device memory that your steps write, and that steers a program. It is the
+/// flag of a checkpoint, the index of a `switch`, or a condition that holds if it is not zero.
+///
+/// It is made from a [`DeviceBuffer`] of exactly one element, which can be a
+/// [slice](crate::Buffer::slice) of a larger one. It can also be made from a [`Parameter`] or a
+/// [`Scratch`] that is such a buffer, or be [derived](Self::derived) from any parameters.
 #[derive(Clone, Debug)]
 pub struct Word(pub(super) Lookup);
 
 impl Word {
-    /// A word that follows parameters as a step does: `Word::derived(move |v| v.get(words)?.slice(2..3))`.
+    /// A word that follows parameters as a step does:
+    /// `Word::derived(move |v| v.get(words)?.slice(2..3))`.
     pub fn derived<W: Into<Self>>(
         derive: impl Fn(&Values<'_>) -> Result<W> + Send + Sync + 'static,
     ) -> Self {

@@ -1,11 +1,12 @@
 //! Decides which conditions are gates, and which loops have several passes to a body.
 //!
-//! A *gate* is a word that a helper sets in the place of a condition. The nodes behind it always start, and return at once
-//! if it is zero. A helper behind a closed gate closes all that it sets, so a node reads only its innermost gate.
+//! A *gate* is a word that a helper sets in the place of a condition. The nodes behind it always
+//! start, and return at once if it is zero. A helper behind a closed gate closes all that it sets,
+//! so a node reads only its innermost gate.
 //!
 //! - A short IF loses its node, and its body stands behind a gate.
-//! - A short loop that has no conditional node within it runs its first pass before its WHILE node, and has several
-//!   passes in the body. Each of those but the first stands behind the loop's gate.
+//! - A short loop that has no conditional node within it runs its first pass before its WHILE node,
+//!   and has several passes in the body. Each of those but the first stands behind the loop's gate.
 //!
 //! A *cost* is the time that a closed gate wastes, counted in small kernels.
 
@@ -16,7 +17,8 @@ use crate::{
 
 /// The cost of a conditional node that runs no body.
 const NODE_COST: u64 = 7;
-/// The most behind a gate, so that a branch which is not taken takes about as long as with its node.
+/// The most behind a gate, so that a branch which is not taken takes about as long as with its
+/// node.
 const MAX_COST: u64 = 8;
 /// A guard is closed only after a yield. No step that costs more stands behind any gate.
 pub(crate) const MAX_GUARD_COST: u64 = 32;
@@ -56,7 +58,8 @@ struct Skipped {
 struct Chooser<'a> {
     program: &'a Program,
     cost: &'a dyn Fn(NodeId) -> Option<u64>,
-    /// By condition, whether only a yield keeps a helper from setting it. An IF with such a one is a guard.
+    /// By condition, whether only a yield keeps a helper from setting it. An IF with such a one is
+    /// a guard.
     is_unconditional: Vec<bool>,
     earlier: Option<&'a [Form]>,
     forms: Vec<Form>,
@@ -64,7 +67,8 @@ struct Chooser<'a> {
 
 /// By condition of a lowered program. `cost` gives that of a step, if it can stand behind a gate.
 ///
-/// A node that the program's `earlier` graph has kept stays one. So values that take turns cost one new graph each at most.
+/// A node that the program's `earlier` graph has kept stays one. So values that take turns cost one
+/// new graph each at most.
 pub(crate) fn gate(
     program: &Program,
     cost: &dyn Fn(NodeId) -> Option<u64>,

@@ -1,7 +1,7 @@
 //! The last node of each lane that has read or written a range of bytes.
 //!
-//! It is a segment tree over the ends of all ranges. So an access takes logarithmic time even if it covers many
-//! smaller ones, as the read of a cache does whose rows were written one by one.
+//! It is a segment tree over the ends of all ranges. So an access takes logarithmic time even if it
+//! covers many smaller ones, as the read of a cache does whose rows were written one by one.
 
 use std::iter;
 

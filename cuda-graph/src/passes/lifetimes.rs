@@ -1,5 +1,5 @@
-//! Finds how long each scratch buffer of a program must keep its contents, and refuses a read of what no step
-//! has written. It walks the program as it was written, in order.
+//! Finds how long each scratch buffer of a program must keep its contents, and refuses a read of
+//! what no step has written. It walks the program as it was written, in order.
 
 use std::{collections::BTreeMap, mem};
 
@@ -10,7 +10,8 @@ use crate::program::{Access, Accesses, Loop, NodeId, Op, Program, ScratchId, Ste
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Lifetime {
-    /// How many loops are around its declaration. It keeps its contents through the passes of those within.
+    /// How many loops are around its declaration. It keeps its contents through the passes of those
+    /// within.
     pub(crate) loops: usize,
     /// Whether a resume can need what an earlier launch left in it.
     pub(crate) crosses_label: bool,
@@ -71,7 +72,8 @@ struct Walk<'a, 'b> {
     labels: usize,
     /// For each loop around this place, whether it holds a label.
     loops: Vec<bool>,
-    /// What has surely been written: at the top, and in each body around this place that may not run.
+    /// What has surely been written: at the top, and in each body around this place that may not
+    /// run.
     written: Vec<Written>,
 }
 

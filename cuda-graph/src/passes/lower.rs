@@ -1,16 +1,18 @@
-//! Lowers loops, branches and checkpoints to the nodes of a graph, with as few helpers and IF nodes as its test points allow.
+//! Lowers loops, branches and checkpoints to the nodes of a graph, with as few helpers and IF nodes
+//! as its test points allow.
 //!
 //! - A test waits until something depends on it, so adjacent tests and setters share a helper.
 //! - A flag is not read again until a step has run, except at the end of a pass.
-//! - Steps that a yield could skip lie in a *guard*, an IF that runs unless the launch has stopped. A run
-//!   of steps shares one. Loops and branches have conditions of their own, and join a guard only within a
-//!   checkpoint that began in the same body. So a graph nests at most one level deeper than its program.
+//! - Steps that a yield could skip lie in a *guard*, an IF that runs unless the launch has stopped.
+//!   A run of steps shares one. Loops and branches have conditions of their own, and join a guard
+//!   only within a checkpoint that began in the same body. So a graph nests at most one level
+//!   deeper than its program.
 //! - A do-while that nothing can skip starts from its condition's initial value. The loop around it
 //!   restores that at the end of each pass.
-//! - A parallel part that has a loop or a branch becomes its branches, one after another, because nothing may run
-//!   beside a conditional node.
-//! - The flag with which the host cancels a launch counts as that of a checkpoint around the whole program, which has no
-//!   test point of its own and also holds the loops of parallel parts.
+//! - A parallel part that has a loop or a branch becomes its branches, one after another, because
+//!   nothing may run beside a conditional node.
+//! - The flag with which the host cancels a launch counts as that of a checkpoint around the whole
+//!   program, which has no test point of its own and also holds the loops of parallel parts.
 
 use std::mem;
 

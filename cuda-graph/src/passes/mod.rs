@@ -1,5 +1,5 @@
-//! Pure functions from one [`Program`](crate::program::Program) to the next. None calls the driver, and
-//! [`compile`](crate::compile) lists them.
+//! Pure functions from one [`Program`](crate::program::Program) to the next. None calls the driver,
+//! and [`compile`](crate::compile) lists them.
 
 mod gate;
 mod history;

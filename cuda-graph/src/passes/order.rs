@@ -1,10 +1,10 @@
 //! Gives a lowered program the edges that its accesses need, and no edge that others imply.
 //!
 //! - A loop, a branch or a parallel part counts as one node that has the accesses of all within it.
-//! - A node joins a lane whose last node it follows anyway, or starts one. If there is none to start, it waits for
-//!   the lane that is likely to end first.
-//! - A program that has been ordered before keeps its lanes and its order, and only gains edges. So values that take
-//!   turns cost one new graph each at most.
+//! - A node joins a lane whose last node it follows anyway, or starts one. If there is none to
+//!   start, it waits for the lane that is likely to end first.
+//! - A program that has been ordered before keeps its lanes and its order, and only gains edges. So
+//!   values that take turns cost one new graph each at most.
 
 use std::{borrow::Cow, mem};
 

@@ -1,8 +1,8 @@
-//! Gives scratch buffers their offsets in one arena. Two share bytes only if the edges already put every use of
-//! one before every use of the other, so sharing never adds an edge.
+//! Gives scratch buffers their offsets in one arena. Two share bytes only if the edges already put
+//! every use of one before every use of the other, so sharing never adds an edge.
 //!
-//! A buffer belongs to the innermost region that holds all its uses and is in no more loops than its declaration.
-//! Each region is packed by itself, and is then one block to the region around it.
+//! A buffer belongs to the innermost region that holds all its uses and is in no more loops than
+//! its declaration. Each region is packed by itself, and is then one block to the region around it.
 
 use std::{cmp::Reverse, collections::BTreeMap, ops::Range};
 
@@ -17,7 +17,8 @@ use crate::{
     program::{Access, Accesses, NodeId, Op, Program, Resource},
 };
 
-/// How many free ranges a block tries before it goes to the arena's end. That keeps the pass linear.
+/// How many free ranges a block tries before it goes to the arena's end. That keeps the pass
+/// linear.
 const MAX_TRIES: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -28,7 +29,8 @@ pub(crate) struct Placement {
 }
 
 impl Placement {
-    /// `accesses` by their places in the arena, for a program with other edges than the one that was placed.
+    /// `accesses` by their places in the arena, for a program with other edges than the one that
+    /// was placed.
     pub(crate) fn locate(&self, accesses: &Accesses) -> Accesses {
         accesses.map(|access| match access.resource {
             Resource::Scratch(scratch) => self.ranges[scratch.0].as_ref().map_or(access, |range| {
@@ -130,7 +132,8 @@ fn lift(program: &Program, schedule: &Schedule, users: &mut [NodeId], loops: usi
         |it: &NodeId| matches!(program[*it].op, Op::Conditional(ConditionalKind::While, _));
     let is_home = |&candidate: &NodeId| {
         let (number, home) = (schedule.timings[candidate.0].region, region(candidate));
-        // The users are in the program's order, so a region that holds the first and the last holds all.
+        // The users are in the program's order, so a region that holds the first and the last holds
+        // all.
         schedule.timings[at_depth(users[users.len() - 1], home.depth).0].region == number
             && home.parent.is_none_or(|parent| program[parent].op != Op::Wired)
             && schedule.path(candidate).skip(1).filter(is_loop).count() <= loops

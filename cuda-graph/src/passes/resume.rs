@@ -2,8 +2,9 @@
 
 use crate::program::{Label, NodeId, Op, Program, Region};
 
-/// A program that does what `source` does from `label` on, if it has that label. It nests no deeper. A loop
-/// around the label shares nodes with the rest of its pass, until the result is lowered.
+/// A program that does what `source` does from `label` on, if it has that label. It nests no
+/// deeper. A loop around the label shares nodes with the rest of its pass, until the result is
+/// lowered.
 pub(crate) fn rest(source: &Program, label: Label) -> Option<Program> {
     let mut rest = source.clone();
     rest.root = of_region(source, &source.root, label, &mut rest)?;

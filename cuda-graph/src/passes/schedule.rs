@@ -1,14 +1,14 @@
 //! Which nodes of an ordered program can run together.
 //!
-//! The nodes of a region form a few chains, its lanes. So all that comes before a node is a count for each
-//! lane, and whether one node follows another takes one comparison.
+//! The nodes of a region form a few chains, its lanes. So all that comes before a node is a count
+//! for each lane, and whether one node follows another takes one comparison.
 
 use std::{array, iter};
 
 use crate::program::{Accesses, NodeId, Program};
 
-/// The most lanes that a region gets. Decoders need no more, and the driver is slow to destroy an executable with
-/// many branches.
+/// The most lanes that a region gets. Decoders need no more, and the driver is slow to destroy an
+/// executable with many branches.
 pub(super) const WIDTH: usize = 4;
 
 /// A number of nodes from the start of each lane.
@@ -85,8 +85,9 @@ impl Schedule {
         })
     }
 
-    /// Whether the edges are known to suffice, now that some nodes have other accesses. This looks only at what can
-    /// run beside those, and gives up where ordering the program again would be quicker.
+    /// Whether the edges are known to suffice, now that some nodes have other accesses. This looks
+    /// only at what can run beside those, and gives up where ordering the program again would be
+    /// quicker.
     #[inline]
     pub(crate) fn allows<'a>(
         &self,

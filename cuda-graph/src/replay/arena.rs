@@ -1,7 +1,7 @@
 //! The memory of a replay's scratch buffers.
 //!
-//! Most lie in one arena, whose contents mean nothing between launches. So replays can share one, if their launches
-//! take turns. A buffer that a resume can need has an allocation of its own.
+//! Most lie in one arena, whose contents mean nothing between launches. So replays can share one,
+//! if their launches take turns. A buffer that a resume can need has an allocation of its own.
 
 use std::sync::{Arc, Mutex};
 
@@ -60,7 +60,8 @@ impl ScratchMemory {
         self.own(id)?.slice(..self.sizes[id.0]).ok()
     }
 
-    /// What to place, for buffers with these lifetimes. One that has outgrown its room gets some to spare.
+    /// What to place, for buffers with these lifetimes. One that has outgrown its room gets some to
+    /// spare.
     pub(super) fn needs(&self, lifetimes: Vec<Lifetime>) -> Vec<(u64, Lifetime)> {
         let need = |(id, lifetime): (usize, Lifetime)| {
             let (bytes, room) = (self.sizes[id], self.rooms.get(id).map_or(0, DeviceBuffer::len));

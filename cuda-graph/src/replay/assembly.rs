@@ -17,9 +17,11 @@ use crate::{
 
 /// What a graph has of a block.
 enum Assembled {
-    /// A recording with the same outline can take its place. An imported one has these nodes of the expanded program.
+    /// A recording with the same outline can take its place. An imported one has these nodes of the
+    /// expanded program.
     Replaceable(Outline, Region),
-    /// The driver lets none replace it: it has conditional nodes, or it is a child of a graph that allocates.
+    /// The driver lets none replace it: it has conditional nodes, or it is a child of a graph that
+    /// allocates.
     Fixed(Arc<Block>),
 }
 
@@ -122,7 +124,8 @@ impl Assembly {
         self.parts(block).iter().flat_map(|&part| self.nodes(part))
     }
 
-    /// Refuses a `block` that needs a new graph. Returns the graph that its child node must be given, if it needs one.
+    /// Refuses a `block` that needs a new graph. Returns the graph that its child node must be
+    /// given, if it needs one.
     pub(super) fn child_for<'a>(
         &self,
         node: NodeId,
@@ -159,7 +162,8 @@ impl Assembly {
         Ok(())
     }
 
-    /// Gives the graph the work of a node. Unless it `may_rebuild`, it takes work that a new graph would run faster.
+    /// Gives the graph the work of a node. Unless it `may_rebuild`, it takes work that a new graph
+    /// would run faster.
     pub(super) fn save(&mut self, id: NodeId, task: &Task, may_rebuild: bool) -> Result<()> {
         let block = match task {
             Task::Operation(operation) => return self.save_operation(id, operation, may_rebuild),

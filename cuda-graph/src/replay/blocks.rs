@@ -10,7 +10,7 @@ use crate::{
     program::Op,
 };
 
-/// What has become of a [captured block](crate::ReplayBuilder::capture).
+/// Whether one [block](crate::blocks) of a replay was imported, from [`Replay::blocks`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct BlockReport {
@@ -18,7 +18,7 @@ pub struct BlockReport {
     pub step: usize,
     /// The label that it was given.
     pub label: Arc<str>,
-    /// `None` if its nodes are the replay's own.
+    /// Why it was not imported, or `None` if its nodes are the replay's own.
     pub not_imported: Option<NotImported>,
 }
 
@@ -32,7 +32,8 @@ impl Replay {
         })
     }
 
-    /// Says of each captured block whether it is imported, or else why not.
+    /// Says of each [block](crate::blocks) whether it is imported, and if not, why.
+    /// [`explain`](Self::explain) prints the same.
     pub fn blocks(&self) -> Vec<BlockReport> {
         let captured = self
             .block_steps()
@@ -45,15 +46,18 @@ impl Replay {
         captured.map(report).collect()
     }
 
-    /// Checks that each allocation into which another library's nodes pointed, when they were captured, is still there.
-    /// That finds a model which has replaced one of its buffers since. It asks the driver once for each allocation, and
-    /// waits for nothing.
+    /// Checks that each allocation which a block pointed into when it was recorded is still there.
     ///
-    /// Arguments have no types, so each aligned word of them that was an address then counts as a pointer.
+    /// A model that you keep alive can still replace one of its buffers, and the graph then names
+    /// freed memory. This finds that before a launch does. It asks the driver once for each
+    /// allocation, and waits for nothing.
+    ///
+    /// The arguments of another library's kernels have no types, so each aligned word of them that
+    /// was an address at the recording counts as a pointer.
     ///
     /// # Errors
-    /// [`Unowned`](ErrorKind::Unowned), with the step and its node, for one that has been freed. That holds even if
-    /// another allocation has its addresses now.
+    /// [`Unowned`](ErrorKind::Unowned), with the step and its node, for an allocation that has been
+    /// freed. That holds even if another allocation has its addresses now.
     pub fn check_pointers(&self) -> Result<()> {
         let checked = self.context().handle().enter(|driver| {
             for (step, block) in self.block_steps() {

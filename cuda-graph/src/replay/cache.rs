@@ -20,13 +20,18 @@ const MOVE_PAUSE: u8 = 255;
 /// How much a [`ReplayCache`] keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CacheBudget {
-    /// How many replays.
+    /// How many replays it may keep.
     pub replays: usize,
-    /// The memory that their buffers, slots and other owners keep alive, and what the driver holds for their
-    /// executables, which is taken as 256 KiB for each and 8 KiB for each node. Each allocation counts once and
-    /// in full, however many replays share it, and even if the program holds it too. Each
-    /// [`from_raw`](crate::DeviceBuffer::from_raw) counts by itself, so borrow shared memory once and clone that.
-    /// What is only [kept](crate::Foreign::keep) counts as its [`Owner`](crate::Owner) says: by default as nothing.
+    /// How many bytes the replays may keep alive, in buffers, slots, other owners and executables.
+    ///
+    /// - Each allocation counts once and in full, however many replays share it, and even if your
+    ///   program holds it too. So shared weights count.
+    /// - Each [`from_raw`](crate::DeviceBuffer::from_raw) counts by itself, so borrow shared memory
+    ///   once and clone that buffer.
+    /// - An object that is only [kept](crate::Foreign::keep) counts as nothing, unless it is an
+    ///   [`Owner::with_bytes`](crate::Owner::with_bytes).
+    /// - What a block that is not imported allocates during a launch counts as nothing.
+    /// - Each executable counts as 256 KiB, and 8 KiB for each node.
     pub bytes: usize,
 }
 
@@ -107,18 +112,13 @@ impl Tally {
     }
 }
 
-/// [`Replay`]s by a key of the program's, such as a batch's shape. Each comes with a value of type `P`,
-/// which is the place for its [`Parameter`](crate::Parameter)s, inputs and outputs.
+/// Keeps a [`Replay`] for each key of your choice, such as the shape of a batch. Each comes with a
+/// value of type `P`, which is the place for its [`Parameter`](crate::Parameter)s, inputs and
+/// outputs.
 ///
-/// Whenever one is built, those used longest ago are dropped until the rest fit the [`CacheBudget`]. The
-/// new one always stays. Launches in flight and their outputs are not affected.
-///
-/// The replays have their [scratch buffers](crate::flow::Sequence::scratch) in one arena, so the launches of those
-/// that have any take turns, even on different streams. For launches that overlap, use a cache for each stream, or an
-/// [instance](Replay::instance).
-///
-/// The executable of a dropped replay with many branches or with loops serves the next one of its shape. Those
-/// that nobody wants count against the [context's budget](crate::Context::set_memory_budget).
+/// Whenever a replay is built, those used longest ago are dropped until the rest fit the
+/// [`CacheBudget`]. The new one always stays. Launches in flight and their outputs are not
+/// affected.
 ///
 /// ```
 /// # use cuda_graph::*;
@@ -137,6 +137,28 @@ impl Tally {
 /// assert_eq!((cache.stats().hits, cache.stats().evictions), (1, 2));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+///
+/// # Scratch buffers
+///
+/// The replays have their [scratch buffers](crate::flow::Scratch) in one arena, which fits the
+/// largest. So the launches of those that have any take turns, even on different streams. If they
+/// should overlap, use a cache for each stream, or an [instance](Replay::instance).
+///
+/// When the arena grows or shrinks, the steps that use it are described again, in every replay of
+/// the cache. The temporaries of an imported block move without a new recording.
+///
+/// A replay that outgrows the arena by a rebind has an arena of its own until it is next asked for.
+/// If there is no memory to move it back then, that is tried again at each 256th hit of the replay.
+///
+/// # Evicted executables
+///
+/// The driver cannot destroy an executable with many branches or with loops without waiting for the
+/// device. So such an executable is kept for the next replay of its shape, and is destroyed when
+/// the context is idle or pauses. Those that are kept count against the [context's
+/// budget](crate::Context::set_memory_budget), so memory stays level even in a program that is
+/// never idle.
+///
+/// The driver leaks 208 bytes for each shape that has a block which is not imported.
 pub struct ReplayCache<K, P = ()> {
     entries: HashMap<K, Entry<P>>,
     /// Their keys, by [`Entry::used_at`].
@@ -206,8 +228,8 @@ impl<K: Hash + Eq + Clone, P> ReplayCache<K, P> {
         Ok((&mut entry.replay, &entry.parameters))
     }
 
-    /// Gives the replays of `context` one arena that fits the largest, and returns whether any but `new` has moved.
-    /// One that cannot move keeps the arena that it has.
+    /// Gives the replays of `context` one arena that fits the largest, and returns whether any but
+    /// `new` has moved. One that cannot move keeps the arena that it has.
     fn share_arena(&mut self, context: &Context, new: Option<&mut Replay>) -> bool {
         let need = |replay: &Replay| {
             if replay.context() == context { replay.scratch.placement.bytes as usize } else { 0 }

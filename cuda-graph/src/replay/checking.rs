@@ -1,4 +1,5 @@
-//! The checking mode, in which a launch names the step that faults or writes a float that is not finite.
+//! The checking mode, in which a launch names the step that faults or writes a float that is not
+//! finite.
 
 use std::{env, sync::Arc};
 
@@ -14,18 +15,30 @@ use crate::{
 
 const VARIABLE: &str = "CUDA_GRAPH_CHECK";
 
-/// What the launches of a replay check: see [`Replay::set_checking`]. Each replay starts with what the environment variable
-/// `CUDA_GRAPH_CHECK` says, which is `off`, `faults` or `floats`.
+/// What the launches of a replay check. [`Replay::set_checking`] sets it, and says what it costs.
+///
+/// Each replay starts with the mode in the environment variable `CUDA_GRAPH_CHECK`, which is `off`,
+/// `faults` or `floats`. So a program can be checked without a change to it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Checking {
     /// Nothing, at no cost.
     #[default]
     Off,
-    /// A [`DeviceFault`](crate::ErrorKind::DeviceFault) names the step, its kernel, its arguments and its pass.
+    /// A [`DeviceFault`](crate::ErrorKind::DeviceFault) names the step, its kernel, its arguments
+    /// and its pass.
     Faults,
-    /// As `Faults`, and a launch gives [`NotFinite`](crate::ErrorKind::NotFinite) for the first step that turns a finite
-    /// element of a buffer of floats into a NaN or an infinity. The launch still runs to its end.
+    /// As `Faults`, and a launch gives [`NotFinite`](crate::ErrorKind::NotFinite) for the first
+    /// step that writes a NaN or an infinity. The launch still runs to its end.
+    ///
+    /// Each buffer that a step may write is scanned before and after the step, for an element that
+    /// was finite and no longer is. So what a buffer held before is no false alarm, and a NaN that
+    /// replaces a NaN goes unnoticed.
+    ///
+    /// A buffer is scanned if its element type is `f64`, `f32`, `f16`, `bf16` or one of the 8-bit
+    /// floats. Structs, floats that are not aligned, and the untyped arguments of another library's
+    /// kernels are not, nor is a block that is [recorded for each
+    /// graph](crate::blocks#blocks-that-are-recorded-for-each-graph).
     Floats,
 }
 
@@ -47,23 +60,43 @@ impl Checking {
 }
 
 impl Replay {
-    /// Turns the checking mode on or off. In it the steps run one at a time, and each call that launches or resumes waits for
-    /// its stream, and gives the error that the check has found. So no step may wait for what the calling thread does later.
+    /// Turns the checking mode on or off, which finds the step that faults or writes a NaN.
+    ///
+    /// A device fault ends all work on the GPU, and the driver does not say which kernel caused it.
+    /// In the checking mode, each call that launches or resumes waits for its stream, and gives an
+    /// error that names the step, its kernel, its arguments and its pass:
+    ///
+    /// ```text
+    /// cannot pass the check of a launch: step 3 `grow`, in passes 1, 2 of its loops from the outermost
+    /// in, wrote an infinity to element 71 of 100 f32 at 0x7f52e4000200; it is kernel `scale` on
+    /// (2, 1, 1) blocks of (64, 1, 1) threads, with (100 f32 at 0x7f52e4000200, 1000000.0, 100); if that
+    /// is meant, check only for faults
+    /// ```
+    ///
+    /// Passes are counted from 0, and [`Error::label`](crate::Error::label) gives the step's label.
     ///
     /// ```
     /// # use cuda_graph::*;
     /// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
     /// # let stream = Stream::new(&context)?;
     /// let x = DeviceBuffer::<f32>::zeroed(&context, 4)?;
-    /// let mut replay = Replay::builder(&context).program(|p| p.run(Fill::new(&x, f32::NAN)?.label("spoil")))?;
+    /// let spoil = Fill::new(&x, f32::NAN)?.label("spoil");
+    /// let mut replay = Replay::builder(&context).program(|p| p.run(spoil))?;
     /// replay.set_checking(debug::Checking::Floats)?;
     /// let error = replay.launch(&stream).unwrap_err();
     /// assert_eq!((error.kind(), error.label()), (ErrorKind::NotFinite, Some("spoil")));
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     ///
+    /// # Limits
+    /// - The steps run one at a time, and the launching call waits. So no step may wait for another
+    ///   that is beside it, or for what the calling thread does later.
+    /// - Each rebind or written input takes a new graph.
+    /// - An access past the end of a buffer faults only if nothing is mapped there. [Other
+    ///   tools](crate::debug#other-tools) find the rest.
+    ///
     /// # Errors
-    /// Within [`profile`](Self::profile).
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) within [`profile`](Self::profile).
     pub fn set_checking(&mut self, checking: Checking) -> Result<()> {
         let probes = match self.probes.as_deref() {
             None | Some(Probes::Checker(_)) => checking.probes(&self.description),

@@ -68,14 +68,16 @@ fn unknown_work(work: &Work) -> String {
     }
 }
 
-/// A parameter that its kernel never writes through: its place among the arguments, and a remark that says so.
+/// A parameter that its kernel never writes through: its place among the arguments, and a remark
+/// that says so.
 type Unwritten = (Range<usize>, String);
 
 /// `uses` are those of the launch.
 fn unwritten(context: &Context, launch: &KernelAction, uses: &Uses) -> Result<Vec<Unwritten>> {
     let Some(module) = uses.owners_for(Field::Function).next() else { return Ok(Vec::new()) };
     let KernelAction { function, args, .. } = launch;
-    // SAFETY: `uses` holds the kernel.
+    // SAFETY: `uses` holds the kernel's module. The launch is a node of the replay's graph, which
+    // takes only kernels of its own context.
     let (name, params) =
         unsafe { (function.name(context)?, function.params(context, args.len())?) };
     let describe = |index: usize| {
@@ -104,8 +106,9 @@ impl Expanded<'_> {
 }
 
 impl Replay {
-    /// What each pass has done to the program, and why it has left a step alone, as text for people to read. `s3` is
-    /// step 3, as in [`to_text`](Self::to_text).
+    /// Says what the [optimizer](crate::ReplayBuilder::optimize) has done to the program, and why
+    /// it has left a step alone. The text is for people to read, and `s3` in it is step 3, as in
+    /// [`to_text`](Self::to_text).
     ///
     /// ```text
     /// lower: 4 steps, 0 conditional nodes and 0 helpers
@@ -115,6 +118,15 @@ impl Replay {
     /// overlap: 2 of 3 edges programmatic, and 1 kernel in the place of copies and fills
     ///   s3 "gemm": its kernel is machine code or another library's
     /// ```
+    ///
+    /// | Line | Tells |
+    /// |---|---|
+    /// | `lower` | how many nodes of each kind the program has become |
+    /// | `import` | which [blocks](crate::blocks) were not imported and why, if there are blocks |
+    /// | `order` | how many edges there are, and why a step is a [barrier](crate::flow#barriers) or has more edges than it needs |
+    /// | `place` | how much memory the scratch buffers take |
+    /// | `gate` | why a conditional node stays, if there are loops or branches |
+    /// | `overlap` | why a step does not start early |
     pub fn explain(&self) -> Result<String> {
         let nodes = &self.running.ordered.program.nodes;
         let count = |test: fn(&Op) -> bool| nodes.iter().filter(|node| test(&node.op)).count();

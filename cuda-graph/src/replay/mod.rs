@@ -60,9 +60,10 @@ use crate::{
 
 /// Work that is launched again and again, with parameters that change in between.
 ///
-/// It keeps a description of each step beside its executable. Setting parameters patches just the
-/// nodes that use them, and where the driver refuses that, updates the whole graph or builds a new
-/// one. So every change works, and what is no longer bound stays within a [`Budget`].
+/// A replay keeps a description of each step beside its executable, so any parameter can be set to
+/// any value. A [rebind](Self::rebind) patches just the nodes that use the parameter. Where the
+/// driver refuses that, the replay updates the whole graph or builds a new one. Start with
+/// [`Replay::builder`], and see [`flow`](crate::flow) for writing the work as a program.
 ///
 /// ```
 /// # use cuda_graph::*;
@@ -89,6 +90,26 @@ use crate::{
 /// assert_eq!((first.to_vec()?, second.to_vec()?), (vec![1, 2], vec![3, 4]));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+///
+/// # Combining
+///
+/// | To | Use |
+/// |---|---|
+/// | make a [`Graph`](crate::Graph) a step | [`Sequence::embed`] or [`ReplayBuilder::embed`] |
+/// | make another library's calls a step | a [block](crate::blocks) |
+/// | make a replay part of another's program | [`Sequence::include`] |
+/// | add a replay's work to a capture | [`capture_into`](Self::capture_into) |
+/// | run the same work on several streams at once | [`instance`](Self::instance) |
+/// | keep a replay for each shape of a batch | [`ReplayCache`] |
+///
+/// # Memory
+///
+/// Each launch has its stream hold all that it uses, so a replay and its buffers can be dropped at
+/// any time. The graph itself has no CUDA user objects, which keeps the launch call quick and gives
+/// a stream [room](Stream::has_room) for hundreds of launches. Only another library's work that is
+/// [not imported](crate::blocks#blocks-that-are-not-imported) brings user objects back.
+///
+/// A patched executable also holds what it was bound to before, up to a [`Budget`].
 pub struct Replay {
     /// By parameter.
     values: Vec<Bound>,
@@ -116,8 +137,15 @@ impl ReplayBuilder {
         self.program(|_| Ok(()))
     }
 
-    /// Builds the replay from a [program](crate::flow), which `write` gives to the sequence. The builder's own steps
-    /// together count as its first statement.
+    /// Builds the replay from a [program](crate::flow), whose statements `write` adds to the
+    /// sequence.
+    ///
+    /// If the builder has [steps of its own](Self::add), they together count as the program's first
+    /// statement.
+    ///
+    /// # Errors
+    /// Those of `write` and of the steps' closures, and any for the [limits](crate::flow#limits) of
+    /// a program.
     pub fn program(self, write: impl FnOnce(&mut Sequence<'_>) -> Result<()>) -> Result<Replay> {
         (self.finish(write).and_then(|(description, values)| {
             Replay::of(Arc::new(description), values, Checking::from_environment()?)
@@ -127,7 +155,7 @@ impl ReplayBuilder {
 }
 
 impl Replay {
-    /// Starts a description.
+    /// Starts to describe a replay: see [`ReplayBuilder`].
     pub fn builder(context: &Context) -> ReplayBuilder {
         ReplayBuilder::new(context)
     }
@@ -166,9 +194,11 @@ impl Replay {
         })
     }
 
-    /// Another replay of the same description, whose launches can overlap with this one's. It starts
-    /// with the values that this has now, so the two share buffers until one is given its own. Its
-    /// inputs, outputs and scratch buffers are its own.
+    /// Makes another replay from the same description. Launches of one replay never overlap, but
+    /// those of two instances can.
+    ///
+    /// The instance starts with the values that this replay has now, so the two share buffers until
+    /// one is given its own. It has its own executable, inputs, outputs and scratch buffers.
     pub fn instance(&self) -> Result<Self> {
         let mut instance = Self::of(self.description.clone(), self.values.clone(), self.checking())
             .map_err(|error| error.reporting("make an instance of a replay"))?;
@@ -187,17 +217,21 @@ impl Replay {
         Rebind::new(self)
     }
 
-    /// Allows or forbids new instantiations, which take about 3 µs for each node. If they are
-    /// forbidden, a change that needs one fails with
-    /// [`UpdateRefused`](crate::ErrorKind::UpdateRefused). A resume is never refused: see
-    /// [`prepare_resume`](Self::prepare_resume).
+    /// Allows or forbids new instantiations, which take about 3 µs for each node. They are allowed
+    /// by default.
+    ///
+    /// While they are forbidden, a change that needs one fails with
+    /// [`UpdateRefused`](crate::ErrorKind::UpdateRefused). That does not hold for the graphs of
+    /// resumes, which [`prepare_resume`](Self::prepare_resume) instantiates ahead of time.
     pub fn allow_rebuilds(&mut self, is_allowed: bool) {
         self.running.may_rebuild = is_allowed;
     }
 
-    /// Gives `input` these elements for later launches, and zeros after them. It waits only if
-    /// the host is as many writes ahead of the device as the input has
-    /// [slots](ReplayBuilder::slots).
+    /// Gives `input` these elements for later launches, followed by zeros if they are fewer than
+    /// its length.
+    ///
+    /// This fills the input's next slot. It waits only if the host is as many writes ahead of the
+    /// device as the input has [slots](ReplayBuilder::slots).
     pub fn write<T: Pod>(&mut self, input: Input<T>, elements: &[T]) -> Result<()> {
         let index = self.description.parameters.index_of(input.0)?;
         let mut write = || {
@@ -230,20 +264,44 @@ impl Replay {
         Ok(())
     }
 
-    /// Queues a launch, and returns without waiting for it, as [`Executable::launch`] does. Launches
-    /// of one replay never overlap, even across a rebuild or a [resume](Self::resume).
+    /// Queues a launch, and returns without waiting for it to run.
     ///
-    /// A [program](crate::flow) with checkpoints never starts over behind a yield that the host has not seen.
-    /// Launches that are queued behind one that yields run nothing. Only a program with a step that no branch
-    /// can hold, such as a host callback, cannot be skipped like that, and here waits for the launch before.
+    /// It waits only if the stream is [full](Stream::has_room), where
+    /// [`try_launch`](Self::try_launch) returns instead. Launches of one replay never overlap, even
+    /// across a rebuild or a [resume](Self::resume).
+    ///
+    /// # Launching behind a yield
+    ///
+    /// A launch from the top would overwrite the state that a
+    /// [yield](crate::flow#yielding-and-resuming) has left for its resume. So a program starts over
+    /// only when you have seen the yield, or call [`restart`](Self::restart). Launches can still be
+    /// queued ahead of the device. A launch that has reached a cap or was cancelled counts as a
+    /// yield here.
+    ///
+    /// | The launch before | What this and [`launch_with_outputs`](Self::launch_with_outputs) do |
+    /// |---|---|
+    /// | is done | They start at the top. |
+    /// | is still under way | They return at once. If it yields, the new launch runs nothing, and its status and outputs give the error `Yielded`. |
+    /// | has yielded, or has run nothing | They give the error `Yielded`, until you resume or restart. |
+    /// | has yielded, and [`Outputs::status`] has told you so | They start at the top. |
+    ///
+    /// A launch that ran nothing is not made up for later. A resume uses the parameters and inputs
+    /// that were set last.
+    ///
+    /// A launch behind one that is under way uses a second graph, in which every step can be
+    /// skipped. The first such launch instantiates that graph, and each copies the outputs if those
+    /// of the launch before are still held. No graph can skip a host callback, an event, a copy
+    /// with pageable, managed or array memory, or a block that is [recorded for each
+    /// graph](crate::blocks#blocks-that-are-recorded-for-each-graph). So a program with both a
+    /// checkpoint and such a step waits here for the launch before.
     ///
     /// # Errors
-    /// [`Yielded`](crate::ErrorKind::Yielded) once such a yield is known, until [`Outputs::status`] has given
-    /// it or the program is [resumed](Self::resume) or [restarted](Self::restart). If this launch yields or is
-    /// skipped, and no call on the replay has told so, the first wait that covers it, or read of what it
-    /// writes, gives that error too.
+    /// [`Yielded`](crate::ErrorKind::Yielded), as in the table.
     ///
-    /// [`Executable::launch`]: crate::Executable::launch
+    /// This launch has no status to tell whether it yields or runs nothing. If it does, the first
+    /// wait that covers it, or the first read of what it writes, gives that error instead. They do
+    /// not if a later call on the replay has taken over the telling: a launch that was refused or
+    /// that has outputs, a resume, or a restart.
     pub fn launch(&mut self, stream: &Stream) -> Result<()> {
         match self.status_output() {
             None => self.launch_from_top(stream, None),
@@ -253,7 +311,8 @@ impl Replay {
     }
 
     /// As [`launch`](Self::launch), but gives `false` and queues nothing where that would wait for
-    /// [room](Stream::has_room) or for the launch before. No other thread may be filling the stream.
+    /// [room](Stream::has_room) or for the launch before. No other thread may be filling the
+    /// stream.
     pub fn try_launch(&mut self, stream: &Stream) -> Result<bool> {
         let outputs = self.description.rings.iter().filter(|ring| ring.kind == RingKind::Output);
         let copies = outputs.count() + self.kept.due();
@@ -299,9 +358,13 @@ impl Replay {
             .map_err(|error| error.reporting("launch a replay"))
     }
 
-    /// As [`launch`](Self::launch), and returns the completion of that launch, with its outputs and
-    /// its [status](Outputs::status). That takes about 2 µs more. An error in marking the completion
-    /// leaves the launch queued. A yield is no error of a wait here, since the status tells of it.
+    /// As [`launch`](Self::launch), and returns a completion that gives that launch's [`Outputs`]
+    /// and its [status](Outputs::status). The completion makes the call a little slower.
+    ///
+    /// A yield is no error of a wait for this launch, since its status tells of it.
+    ///
+    /// # Errors
+    /// As for `launch`. If only the completion cannot be made, the launch stays queued.
     pub fn launch_with_outputs(&mut self, stream: &Stream) -> Result<Completion<Outputs>> {
         let may_be_skipped = match self.status_output() {
             None => self.launch_from_top(stream, None).map(|()| false),
@@ -325,9 +388,11 @@ impl Replay {
         }))
     }
 
-    /// How much the replay holds of what it is no longer bound to. Values that were refused count
-    /// too, until the next whole update. Each [resumed](Self::resume) label's graph counts, and has a
-    /// budget, by itself.
+    /// How much the replay holds of the values that it is no longer bound to: see
+    /// [`ReplayBuilder::budget`].
+    ///
+    /// Values that were refused count too, until the next whole update. The graph of each
+    /// [resumed](Self::resume) label has a budget of its own, and this is the sum over all graphs.
     pub fn superseded(&self) -> Budget {
         let all = self.all_running().map(|running| running.superseded.amount());
         all.fold(Budget { owners: 0, bytes: 0 }, |sum, more| Budget {
@@ -341,10 +406,12 @@ impl Replay {
         iter::once(&self.running).chain(self.variants.running())
     }
 
-    /// What watches this replay's loops and cancels its launches. Each [instance](Self::instance) has its own.
+    /// The [`Monitor`] that watches this replay's loops and cancels its launches. Each
+    /// [instance](Self::instance) has its own.
     ///
     /// # Errors
-    /// If the replay was not built to be [`monitored`](ReplayBuilder::monitored).
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the replay was not built to be
+    /// [`monitored`](ReplayBuilder::monitored).
     pub fn monitor(&self) -> Result<Monitor> {
         self.description.monitor(&self.current_values())?.ok_or_else(|| {
             invalid("it was built without one")

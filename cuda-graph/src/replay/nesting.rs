@@ -15,12 +15,12 @@ use crate::{
 };
 
 impl Sequence<'_> {
-    /// Adds all the work of `replay` as if it were written here, labels included. The two replays are independent
-    /// afterwards.
+    /// Adds all the work of `replay` as if it were written here, labels included. The two replays
+    /// are independent afterwards.
     ///
-    /// Its parameters, inputs and outputs become those of the new replay too, under the same keys, and start with the
-    /// values that it has now. If it is included several times, all those share them, so it must not be rebound
-    /// in between. If it is not [optimized](crate::ReplayBuilder::optimize), neither is the new one.
+    /// Its parameters, inputs and outputs become those of the new replay too, under the same keys.
+    /// The parameters start with the values that they have now. If it is not
+    /// [optimized](crate::ReplayBuilder::optimize), neither is the new replay.
     ///
     /// ```
     /// # use cuda_graph::*;
@@ -37,6 +37,11 @@ impl Sequence<'_> {
     /// assert_eq!((a.to_vec()?, b.to_vec()?), (vec![0], vec![7]));
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
+    ///
+    /// # Errors
+    /// A replay can be included several times, and all those share its parameters and scratch
+    /// buffers. So a further inclusion is refused if the replay has been rebound in between, and
+    /// within a [`parallel`](Self::parallel) if it has scratch buffers.
     pub fn include(&mut self, replay: &Replay) -> Result<()> {
         self.include_description(&replay.description, &replay.values)
             .map_err(|error| error.reporting("include a replay"))
@@ -56,16 +61,39 @@ fn needs_guard(work: &Work) -> bool {
 }
 
 impl Replay {
-    /// Adds what a launch would do now, loops and branches included, to the capture that `stream` is part of. That
-    /// can be another library's. The captured graph holds all that the work uses, has scratch buffers of its own, and
-    /// does not follow later rebinds. A program with loops or branches gets no inferred overlap there, and is
-    /// best not given work beside it.
+    /// Adds what a launch would do now, loops and branches included, to the capture that `stream`
+    /// is part of. That capture can be this library's or another's.
+    ///
+    /// The captured graph holds all that the work uses, has scratch buffers of its own, and does
+    /// not follow later rebinds.
+    ///
+    /// ```
+    /// # use cuda_graph::*;
+    /// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+    /// # let stream = Stream::new(&context)?;
+    /// let x = DeviceBuffer::<u32>::zeroed(&context, 2)?;
+    /// let replay = Replay::builder(&context).program(|p| p.run(Fill::new(&x, 7)?))?;
+    /// let (graph, ()) = Graph::capture(&context, |capture| Ok(replay.capture_into(capture.stream())?))?;
+    /// graph.instantiate()?.launch(&stream)?;
+    /// assert_eq!(x.to_vec()?, [7, 7]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// The capture gets the replay's [programmatic edges](crate::ReplayBuilder::optimize), but no
+    /// twins and no gates, and the driver does its copies and fills. The device can hang if work
+    /// runs beside a conditional node. So in a capture, a program with loops or branches overlaps
+    /// only where it has [edges of your own](crate::flow#edges-of-your-own), and you should put no
+    /// other work beside it.
     ///
     /// # Errors
-    /// [`InvalidArgument`](ErrorKind::InvalidArgument) if the stream is not being captured.
-    /// [`Unsupported`](ErrorKind::Unsupported) if the replay has inputs, outputs, checkpoints, caps, a monitor or a block that
-    /// is recorded for each graph, or if it uses pinned memory or a host callback and the capture is another library's. Such a capture
-    /// goes on as it was.
+    /// The capture goes on as it was after each of these:
+    ///
+    /// - [`InvalidArgument`](ErrorKind::InvalidArgument) if the stream is not being captured.
+    /// - [`Unsupported`](ErrorKind::Unsupported) if the replay has inputs, outputs, checkpoints,
+    ///   caps, a monitor, or a block that is [recorded for each
+    ///   graph](crate::blocks#blocks-that-are-recorded-for-each-graph).
+    /// - `Unsupported` if the capture is another library's and the replay uses pinned memory or a
+    ///   host callback, since that library's launches would not guard them.
     pub fn capture_into(&self, stream: &Stream) -> Result<()> {
         self.try_capture_into(stream).map_err(|error| error.reporting("add a replay to a capture"))
     }
@@ -84,7 +112,8 @@ impl Replay {
             Some(own) => (&own.ordered.program, &own.work),
             None => (&self.running.ordered.program, &self.running.work),
         };
-        // The capture may have branches of its own, and inferred ones beside a conditional node have hung.
+        // The capture may have branches of its own, and inferred ones beside a conditional node
+        // have hung.
         let in_order =
             (!program.conditions.is_empty()).then(|| description.lower(Start::Top)).transpose()?;
         let in_order =
@@ -96,7 +125,8 @@ impl Replay {
                 .refuse(ErrorKind::Unsupported, "allocates or has conditional nodes")
                 .advising("record it into that capture itself"));
         }
-        // A capture can take no node back, so whatever can be refused is refused in a graph of ours first.
+        // A capture can take no node back, so whatever can be refused is refused in a graph of ours
+        // first.
         Assembly::new(description, program, work, Purpose::First(None))?;
         let children = blocks.filter(|it| matches!(it.body, Body::Child(_))).cloned();
         let (blocks, expanded) = (Vec::from_iter(children), Expanded::of(program, work));

@@ -12,9 +12,9 @@ use crate::{
 };
 
 impl Replay {
-    /// Moves each output off a slot whose results have yet to be read. Its contents move too if the next launch
-    /// may leave it unwritten, as one that `is_partial` may leave any. For such a one, `stream` already
-    /// [follows](Self::follow_launches) the launches so far.
+    /// Moves each output off a slot whose results have yet to be read. Its contents move too if the
+    /// next launch may leave it unwritten, as one that `is_partial` may leave any. For such a one,
+    /// `stream` already [follows](Self::follow_launches) the launches so far.
     #[inline]
     pub(super) fn free_outputs(&mut self, stream: &Stream, is_partial: bool) -> Result<()> {
         let mut follows = is_partial;
@@ -43,7 +43,8 @@ impl Replay {
         Ok(())
     }
 
-    /// Whether a step that uses the output with this ring is skipped, or can be by a loop, a branch or a yield.
+    /// Whether a step that uses the output with this ring is skipped, or can be by a loop, a branch
+    /// or a yield.
     fn may_skip(&self, ring: usize) -> bool {
         let (parameter, ordered) = (self.description.rings[ring].parameter, &self.running.ordered);
         let is_conditional = |node: NodeId| matches!(ordered.program[node].op, Op::Conditional(..));
@@ -52,13 +53,15 @@ impl Replay {
         })
     }
 
-    /// Copies a ring's bound slot to another before the next launch, on a stream that follows the earlier ones.
+    /// Copies a ring's bound slot to another before the next launch, on a stream that follows the
+    /// earlier ones.
     fn carry(&mut self, ring: usize, to: usize, stream: &Stream) -> Result<()> {
         let (copy, ring) = (self.description.rings[ring].copy, &self.rings[ring]);
         self.submit_before_launch(copy(ring.bound(), &ring.slots[to])?.into(), stream)
     }
 
-    /// The next launch that is queued follows `operation`, even if the one that it is meant for fails.
+    /// The next launch that is queued follows `operation`, even if the one that it is meant for
+    /// fails.
     pub(super) fn submit_before_launch(
         &mut self,
         operation: Operation,

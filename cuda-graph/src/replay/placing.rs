@@ -1,7 +1,7 @@
 //! Describes a program's nodes, and finds their edges and the places of their scratch buffers.
 //!
-//! The places depend on the accesses, and the work on the places. So a step that asks for a scratch buffer is first
-//! described with a draft of it, and again once all have their places.
+//! The places depend on the accesses, and the work on the places. So a step that asks for a scratch
+//! buffer is first described with a draft of it, and again once all have their places.
 
 use std::{mem, sync::Arc};
 
@@ -95,7 +95,8 @@ fn lifetimes(
     })
 }
 
-/// `work` has been described with `drafts`, and `memory` has the sizes of the buffers that the program declares.
+/// `work` has been described with `drafts`, and `memory` has the sizes of the buffers that the
+/// program declares.
 fn place(
     description: &Description,
     (program, work): (Program, &[&Work]),
@@ -150,7 +151,8 @@ fn changed<'a>(work: &'a [Work], changes: &'a Changes) -> Vec<&'a Work> {
 }
 
 impl Prepared {
-    /// `earlier` is the work of another replay of the description, if this is to share the recordings of its blocks.
+    /// `earlier` is the work of another replay of the description, if this is to share the
+    /// recordings of its blocks.
     pub(super) fn new(
         description: &Description,
         values: &[Bound],
@@ -208,8 +210,8 @@ impl Prepared {
 }
 
 impl Replay {
-    /// The work of the nodes that use `parameters`, or `None` if that needs new places. `before` is what the places
-    /// were found for.
+    /// The work of the nodes that use `parameters`, or `None` if that needs new places. `before` is
+    /// what the places were found for.
     fn describe_in(
         &mut self,
         memory: &ScratchMemory,

@@ -16,8 +16,29 @@ use crate::{
 
 type Binding = (ParameterIndex, Bound);
 
-/// New values for some of a [`Replay`]'s parameters, which take effect together, at
-/// [`apply`](Self::apply). That also reports what was wrong with one.
+/// New values for some of a [`Replay`]'s parameters, from [`Replay::rebind`].
+///
+/// They take effect together at [`apply`](Self::apply), which also reports a value that is refused.
+/// [`swap`](Self::swap) changes only which memory is used, and is safe. [`set`](Self::set) binds
+/// anything and is `unsafe`, because the kernels were vouched for with other sizes and scalars.
+///
+/// ```
+/// # use cuda_graph::*;
+/// # let context = Context::with_driver(cuda_sim::Sim::new()?.driver(), 0)?;
+/// # let stream = Stream::new(&context)?;
+/// let first = DeviceBuffer::<u32>::zeroed(&context, 2)?;
+/// let second = DeviceBuffer::<u32>::zeroed(&context, 2)?;
+/// let mut plan = Replay::builder(&context);
+/// let (x, value) = (plan.parameter("x", first), plan.parameter("value", 1u32));
+/// let mut replay = plan.program(|p| p.add(move |v| Fill::new(v.get(x)?, *v.get(value)?)))?;
+///
+/// // SAFETY: a fill is sound with any value.
+/// let applied = unsafe { replay.rebind().swap(x, &second).set(value, 7) }.apply()?;
+/// assert_eq!(applied.to_string(), "patched 1 node");
+/// replay.launch(&stream)?;
+/// assert_eq!(second.to_vec()?, [7, 7]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[must_use = "nothing is set until this is applied"]
 pub struct Rebind<'a> {
     replay: &'a mut Replay,
@@ -34,8 +55,8 @@ impl<'a> Rebind<'a> {
         Self { replay, first: None, later: Vec::new(), defect: None }
     }
 
-    /// Binds another buffer of the same length, another view of the same type, shape and strides, or another list
-    /// of such buffers.
+    /// Binds another buffer of the same length, another view of the same type, shape and strides,
+    /// or another list of such buffers.
     #[inline]
     pub fn swap<V: Swappable>(mut self, parameter: Parameter<V>, value: &V) -> Self {
         // Each launch was vouched for with any memory of this layout.
@@ -55,8 +76,8 @@ impl<'a> Rebind<'a> {
     ///
     /// # Safety
     /// The kernel launches and foreign work that the steps describe are sound with the values that
-    /// the parameters have once this is applied, and with any buffer of the same length in the place
-    /// of another.
+    /// the parameters have once this is applied, and with any buffer of the same length in the
+    /// place of another.
     #[inline]
     pub unsafe fn set<V: Value>(mut self, parameter: Parameter<V>, value: V) -> Self {
         let found = self.replay.description.parameters.value_in(&self.replay.values, parameter);
@@ -76,13 +97,24 @@ impl<'a> Rebind<'a> {
         }
     }
 
-    /// Describes again the steps that use the changed parameters, and gives later launches their new
-    /// work by the cheapest way that is right. Launches that are queued keep what they had.
+    /// Describes again the steps that use the changed parameters, and gives later launches their
+    /// new work. Launches that are already queued keep what they had.
+    ///
+    /// It returns the first of these ways that worked, with its reason:
+    ///
+    /// | [`Applied`] | When |
+    /// |---|---|
+    /// | `Unchanged` | No step's work differs. |
+    /// | `Patched` | The executable takes each node's update. |
+    /// | `Updated` | It refuses one of those, or the [budget](crate::ReplayBuilder::budget) is passed. |
+    /// | `Rebuilt` | It refuses the whole update too, a program [needs another edge](crate::flow#when-parameters-change), or a step that [starts early or stands behind a gate](crate::ReplayBuilder::optimize) gets work that cannot. |
+    ///
+    /// The launches of a new executable follow those in flight.
     ///
     /// # Errors
     /// If a value is refused, a step's closure fails, or the change needs a rebuild that is
-    /// [forbidden](Replay::allow_rebuilds). Every parameter then has its previous value, as it does
-    /// if a closure panics, and the replay works as before.
+    /// [forbidden](Replay::allow_rebuilds). Every parameter then has its previous value and the
+    /// replay works as before. The same holds if a closure panics.
     #[inline]
     pub fn apply(self) -> Result<Applied> {
         let Self { replay, mut first, later, defect } = self;

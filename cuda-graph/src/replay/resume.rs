@@ -11,11 +11,13 @@ use crate::{
 };
 
 impl Replay {
-    /// Runs the replay's [program](crate::flow) to its end, and waits for that. At each yield it calls `on_yield` with the checkpoint's label
-    /// and that launch's outputs, clears the checkpoint's flag, and [resumes](Self::resume) at the label.
+    /// Launches the replay's [program](crate::flow), handles its yields, and waits for its end.
     ///
-    /// It returns the last launch's status and outputs. The status is [`Done`](Status::Done), unless a loop has reached its cap or
-    /// the program was cancelled.
+    /// At each yield it calls `on_yield` with the checkpoint's label and that launch's outputs. It
+    /// then clears the checkpoint's flag, and [resumes](Self::resume) at the label.
+    ///
+    /// It returns the last launch's status and outputs. The status is [`Done`](Status::Done),
+    /// unless a loop has reached its cap or the program was cancelled.
     ///
     /// ```
     /// # use cuda_graph::*;
@@ -44,8 +46,9 @@ impl Replay {
     /// ```
     ///
     /// # Errors
-    /// One from `on_yield` ends the run, and leaves the program as the yield left it, with its flag raised. Another `run` then
-    /// starts at the top, and [`run_from`](Self::run_from) goes on.
+    /// An error from `on_yield` ends the run, and leaves the program as the yield left it, with its
+    /// flag raised. [`run_from`](Self::run_from) goes on from there, while another `run` starts at
+    /// the top.
     pub fn run(
         &mut self,
         stream: &Stream,
@@ -55,8 +58,10 @@ impl Replay {
         self.finish_run(launch, stream, on_yield)
     }
 
-    /// As [`run`](Self::run), for a program that goes on at `label`, as after a cap or an error of the handler. If the label is a
-    /// checkpoint's, it first clears that flag.
+    /// As [`run`](Self::run), but starts at `label`. Use it to go on after a loop has reached its
+    /// cap, or after `on_yield` has failed.
+    ///
+    /// If the label is a checkpoint's, this first clears that checkpoint's flag.
     pub fn run_from(
         &mut self,
         label: Label,
@@ -103,18 +108,31 @@ impl Replay {
         self.submit_before_launch(Fill::new(&flag, 0)?.into(), stream)
     }
 
-    /// As [`launch_with_outputs`](Self::launch_with_outputs), for a launch that starts at a resume point of the replay's
-    /// [program](crate::flow), at a checkpoint's entry test or [own resume point](crate::flow::Sequence::checkpoint_resuming_at), or
-    /// behind a loop with a cap. Any label can be resumed at any time.
+    /// As [`launch_with_outputs`](Self::launch_with_outputs), for a launch that starts at a label
+    /// of the replay's [program](crate::flow). Any label can be resumed at any time, and parameters
+    /// can be rebound before.
     ///
-    /// Nothing before the label runs, and no condition is read on the way in: a loop around it is in
-    /// mid-pass, and a branch around it is taken. Later passes run whole. The outputs start as the launch
-    /// before left them, which takes a copy if that launch's are still held.
+    /// | The label of | The launch starts |
+    /// |---|---|
+    /// | a resume point | there |
+    /// | a checkpoint | at its entry test, or at [the resume point that it names](crate::flow::Sequence::checkpoint_resuming_at) |
+    /// | a loop's cap | after the loop |
+    ///
+    /// Nothing before that place runs, and no condition is read on the way in. A loop around it is
+    /// in mid-pass, with the number of the pass that yielded, and a branch around it is taken.
+    /// Later passes run whole. The outputs start as the launch before left them, which takes a copy
+    /// if that launch's outputs are still held.
+    ///
+    /// This does not clear the checkpoint's flag, so clear it first or the launch yields again. The
+    /// host cannot reach a flag in a scratch buffer: only [`run`](Self::run),
+    /// [`run_from`](Self::run_from) or a step after a resume point can clear that.
     ///
     /// A label's first resume also does what [`prepare_resume`](Self::prepare_resume) does.
     ///
     /// # Errors
-    /// [`NotFound`](crate::ErrorKind::NotFound) if the program has no such label.
+    /// - [`NotFound`](crate::ErrorKind::NotFound) if the program has no such label.
+    /// - [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if a rebind has made the program
+    ///   need a scratch buffer whose [contents were not kept](crate::flow::Scratch#contents).
     pub fn resume(&mut self, label: Label, stream: &Stream) -> Result<Completion<Outputs>> {
         let blame =
             |error: Error| error.reporting(format_args!("resume a replay at label {label}"));
@@ -147,11 +165,17 @@ impl Replay {
         launched
     }
 
-    /// Instantiates the graph of what is left of the program from `label` on, or brings it up to date, so
-    /// that a [resume](Self::resume) need not. No step's closure runs for that, unless its block allocates.
+    /// Instantiates the graph that a [resume](Self::resume) at `label` launches, or brings it up to
+    /// date, so that the resume itself is quick.
     ///
-    /// The replay keeps these graphs for the 128 labels that were used last, and for more as long as they
-    /// have under 65,536 nodes in all. One is instantiated again only after a change that needs a rebuild.
+    /// What is left of the program from a label on is a graph of its own, so labels cost other
+    /// launches nothing. That graph has the same work, with each step once more for each loop that
+    /// holds both the step and the label. No step's closure runs for it, except that of a block
+    /// which is [recorded for each graph](crate::blocks#blocks-that-are-recorded-for-each-graph).
+    ///
+    /// The replay keeps these graphs for the 128 labels that were used last, and for more as long
+    /// as they have under 65,536 nodes in all. The driver holds about 8 KiB for each node of each.
+    /// A graph that is kept is instantiated again only after a change that needs a rebuild.
     pub fn prepare_resume(&mut self, label: Label) -> Result<()> {
         self.select_variant(self.description.start_at(label))
             .and_then(|()| self.bring_up_selected())

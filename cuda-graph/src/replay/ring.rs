@@ -32,8 +32,9 @@ impl Ring {
         &self.slots[self.current]
     }
 
-    /// Gives up free slots for as long as there are more than `count` in all, and returns a free one, the
-    /// bound one if it can. The more are held beyond `count`, the less often this looks at them.
+    /// Gives up free slots for as long as there are more than `count` in all, and returns a free
+    /// one, the bound one if it can. The more are held beyond `count`, the less often this looks at
+    /// them.
     #[inline]
     pub(super) fn sweep(&mut self, count: usize, on_drop: impl FnMut(&RingSlot)) -> Option<usize> {
         let is_free = !self.bound().is_leased();
@@ -60,10 +61,14 @@ impl Ring {
     }
 }
 
-/// The replay's outputs after one launch, from [`Replay::launch_with_outputs`](crate::Replay::launch_with_outputs). No
-/// later launch touches them for as long as this exists. An output whose step was skipped, by a branch, a loop,
-/// a yield, a [resume](crate::Replay::resume) or [itself](crate::Values::skip_if), is as the launch before left it. Otherwise only the elements that the
-/// launch wrote have a meaning.
+/// The outputs and the status of one launch, from
+/// [`Replay::launch_with_outputs`](crate::Replay::launch_with_outputs). No later launch writes them
+/// for as long as this exists.
+///
+/// An output whose step was skipped is as the launch before left it, which takes a copy if that
+/// launch's outputs are still held. A step can be skipped by a branch, a loop, a yield, a
+/// [resume](crate::Replay::resume), or [its own closure](crate::Values::skip_if). Of an output
+/// whose step has run, only the elements that it wrote have a meaning.
 pub struct Outputs {
     pub(super) parameters: Arc<Parameters>,
     pub(super) slots: Vec<(ParameterIndex, RingSlot)>,
@@ -75,7 +80,8 @@ impl Outputs {
     /// The elements of `output`.
     ///
     /// # Errors
-    /// [`Yielded`](crate::ErrorKind::Yielded) if the launch ran nothing, because an earlier one yielded.
+    /// [`Yielded`](crate::ErrorKind::Yielded) if the launch ran nothing, because an earlier one
+    /// yielded.
     pub fn read<T: Pod>(&self, output: Output<T>) -> Result<ReadGuard<'_, T>> {
         let name = self.parameters.name(self.parameters.index_of(output.0)?);
         self.expect_run().map_err(|error| error.reporting(format_args!("read output `{name}`")))?;

@@ -1,8 +1,8 @@
 //! Brings an executable to what its program's nodes do now, by the cheapest way that works.
 //!
-//! The nodes' work is the truth. The executable may be behind it after a failed rollback or a [resume](Due), and
-//! is then brought up before the next launch. The graph is there for its node handles and for whole
-//! updates, and is brought up only for those.
+//! The nodes' work is the truth. The executable may be behind it after a failed rollback or a
+//! [resume](Due), and is then brought up before the next launch. The graph is there for its node
+//! handles and for whole updates, and is brought up only for those.
 
 use std::{mem, sync::Arc};
 
@@ -30,7 +30,8 @@ pub(super) type Changes = Vec<(NodeId, Work)>;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Due {
     Now,
-    /// For the slots of the outputs while a variant is launched in its place. Most are replaced again before then.
+    /// For the slots of the outputs while a variant is launched in its place. Most are replaced
+    /// again before then.
     BeforeLaunch,
 }
 
@@ -44,7 +45,8 @@ pub(super) struct Counts {
 }
 
 pub(super) struct Running {
-    /// By node. It comes before the rest, so that the cleanup thread has the last reference to every owner.
+    /// By node. It comes before the rest, so that the cleanup thread has the last reference to
+    /// every owner.
     pub(super) work: Vec<Work>,
     pub(super) ordered: Ordered,
     /// By node, whether the graph differs from its work.
@@ -118,8 +120,8 @@ impl Running {
         self.exec.launch_bare(stream, Reach { lists, loose }, check)
     }
 
-    /// Gives the nodes their new work, and leaves the old in `changes`. If that fails, they have their old.
-    /// `reordered` is the program, if it has been ordered again.
+    /// Gives the nodes their new work, and leaves the old in `changes`. If that fails, they have
+    /// their old. `reordered` is the program, if it has been ordered again.
     #[inline]
     pub(super) fn apply(
         &mut self,
@@ -186,7 +188,8 @@ impl Running {
         was_behind: Vec<NodeId>,
     ) {
         self.exchange(changes);
-        // The nodes that were patched are those that are no longer listed. One with several instances may be in part.
+        // The nodes that were patched are those that are no longer listed. One with several
+        // instances may be in part.
         let mut unpatched = mem::replace(&mut self.behind, was_behind);
         unpatched.retain(|&node| self.assembly.nodes(node).len() == 1);
         unpatched.sort_unstable();

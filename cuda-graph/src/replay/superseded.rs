@@ -41,7 +41,8 @@ impl Superseded {
         }
     }
 
-    /// Notes that a node has gone from the owners in `old` to those in `new`. Most stay in their places.
+    /// Notes that a node has gone from the owners in `old` to those in `new`. Most stay in their
+    /// places.
     #[inline]
     pub(super) fn exchange(&mut self, old: &[Hold], new: &[Hold]) {
         for index in 0..old.len().max(new.len()) {

@@ -37,8 +37,8 @@ impl Users {
         nodes
     }
 
-    /// Gives `take` the work of each of `nodes`, and notes what they ask for. `earlier` gives the work that a node has
-    /// had.
+    /// Gives `take` the work of each of `nodes`, and notes what they ask for. `earlier` gives the
+    /// work that a node has had.
     #[inline]
     pub(super) fn describe<'a>(
         &mut self,

@@ -1,8 +1,9 @@
 //! Keeps a launch from starting a program over behind a yield that the host has not seen.
 //!
-//! If the launch before is known to be done, the program's own graph is launched. If it is still under way,
-//! a variant is, which reads that launch's status on the device and after a yield only passes it on. So
-//! the bound slot of the status always gets the status of the latest launch, and a yield stays there.
+//! If the launch before is known to be done, the program's own graph is launched. If it is still
+//! under way, a variant is, which reads that launch's status on the device and after a yield only
+//! passes it on. So the bound slot of the status always gets the status of the latest launch, and a
+//! yield stays there.
 //!
 //! A launch that reaches a cap or is cancelled counts as yielding here.
 #![allow(unsafe_code)]
@@ -33,8 +34,8 @@ struct Yield {
     is_seen: AtomicBool,
 }
 
-/// The error for waits that cover launches without outputs. It is set to `None` once a call on the replay
-/// takes over the telling.
+/// The error for waits that cover launches without outputs. It is set to `None` once a call on the
+/// replay takes over the telling.
 type Alarm = Arc<OnceLock<Option<Failure>>>;
 
 #[derive(Clone, Debug, Default)]
@@ -62,8 +63,9 @@ struct StatusCheck {
 impl Check for StatusCheck {
     fn failure(&self) -> Option<Failure> {
         let words = ptr::with_exposed_provenance::<u64>(self.slot.start() as usize);
-        // SAFETY: the slot is alive, and the host has the same address for it. No guard writes it, and a
-        // later launch stores the word whole.
+        // SAFETY: `self` holds the slot, which has two aligned words, and the host has the same
+        // address for it. The slot's key is the library's own, so no guard writes it. A later
+        // launch may, but stores the word whole. `SharedWords` would read it in two halves.
         let word = unsafe { words.add(AT_END).read_volatile() };
         let status = Some(Status::decode(word)).filter(|&it| it != Status::Done)?;
         self.watch.shared.status.get_or_init(|| status);
@@ -86,8 +88,9 @@ pub(super) struct Report {
 }
 
 impl Outputs {
-    /// How the launch ended. Without checkpoints, caps and a monitor that is always [`Done`](Status::Done). Once this has given
-    /// another status, the next [launch](Replay::launch) starts the program over.
+    /// How the launch ended. Without checkpoints, caps and a monitor that is always
+    /// [`Done`](Status::Done). Once this has given another status, the next
+    /// [launch](Replay::launch) starts the program over.
     ///
     /// # Errors
     /// [`Yielded`](ErrorKind::Yielded) if the launch ran nothing, because an earlier one stopped.
@@ -99,7 +102,8 @@ impl Outputs {
         Ok(status)
     }
 
-    /// If the launch has [yielded](Status::Yielded), the test point of that checkpoint at which it did.
+    /// If the launch has [yielded](Status::Yielded), the test point of that checkpoint at which it
+    /// did.
     pub fn yielded_at(&self) -> Result<Option<TestPoint>> {
         let (Status::Yielded(_), Some(report)) = (self.status()?, &self.report) else {
             return Ok(None);
@@ -121,8 +125,9 @@ impl Outputs {
 }
 
 impl Replay {
-    /// As [`launch_with_outputs`](Self::launch_with_outputs), for a launch that starts at the top whether or
-    /// not an earlier one yields. It gives up what that has left undone.
+    /// As [`launch_with_outputs`](Self::launch_with_outputs), for a launch that starts at the top
+    /// even if an earlier one has yielded or will. The work that such a yield has left undone never
+    /// runs.
     pub fn restart(&mut self, stream: &Stream) -> Result<Completion<Outputs>> {
         // Even a failure can move the status to a slot that does not have it.
         self.watch.take().iter_mut().for_each(Watch::silence);
@@ -143,7 +148,8 @@ impl Replay {
         Some(Report { status: self.status_output()?, shared, may_be_skipped })
     }
 
-    /// Returns whether the launch may be skipped. If it `fails_waits`, it has no outputs to tell of a yield.
+    /// Returns whether the launch may be skipped. If it `fails_waits`, it has no outputs to tell of
+    /// a yield.
     pub(super) fn launch_watched(
         &mut self,
         status: Output<u64>,
@@ -178,7 +184,8 @@ impl Replay {
         Ok(Some(HostEffects::of_check(check)))
     }
 
-    /// Gives `None` if that is left for the device to find. A yield that the host has seen counts as done.
+    /// Gives `None` if that is left for the device to find. A yield that the host has seen counts
+    /// as done.
     fn latest_status(&self, status: Output<u64>) -> Result<Option<Status>> {
         let watch = self.watch.as_ref().filter(|watch| !watch.shared.is_seen.load(Relaxed));
         let Some(Watch { shared, .. }) = watch else { return Ok(Some(Status::Done)) };
