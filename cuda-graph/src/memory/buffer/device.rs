@@ -32,6 +32,9 @@ impl<T: Pod> DeviceBuffer<T> {
     /// `len` elements of another library's device memory. It is a buffer like any other, except that it
     /// does not count as [in use](Context::memory_in_use).
     ///
+    /// Buffers of the same address and length are equal, whatever their owners. So a replay that is
+    /// given a second borrowing of the same memory keeps the one that it has.
+    ///
     /// # Errors
     /// If `address` is not aligned for `T`, and as for [`DeviceMemory::from_raw`].
     ///
