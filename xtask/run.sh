@@ -5,8 +5,8 @@ here=$(cd "$(dirname "$0")" && pwd)
 
 has() {
   case $1 in
-    examples) [ -f "$here/examples/solver" ] ;;
-    *) [ -f "$here/bin/$1" ] ;;
+    examples) [ -f "$here/examples/solver.gz" ] ;;
+    *) [ -f "$here/bin/$1.gz" ] ;;
   esac
 }
 
@@ -17,7 +17,7 @@ usage() {
   done
   echo "usage: $0 test [ARGS] | sanitize [ARGS] | bench [ARGS] | stress [ARGS] | example NAME [ARGS]" >&2
   echo "this bundle has: ${parts[*]:-nothing}" >&2
-  if has examples; then echo "examples: $(cd "$here/examples" && echo *)" >&2; fi
+  if has examples; then echo "examples: $(basename -s .gz "$here"/examples/*.gz | xargs)" >&2; fi
   exit 2
 }
 
@@ -46,7 +46,7 @@ sanitize() {
 
 # Tests provoke driver errors on purpose, so only memory errors and races count there.
 sanitize_tests() {
-  sanitize "$1" --tool "$2" --report-api-errors no "$here/bin/$3" "${@:4}"
+  sanitize "$1" --tool "$2" --report-api-errors no "$unpacked/bin/$3" "${@:4}"
 }
 
 # After each of these groups memcheck itself is slow at every launch, so each gets a process of its own.
@@ -65,9 +65,19 @@ unfit=(eight_threads_that_launch_replays_with_loops program_model:: optimized_pr
 # The examples that need no input file and no other library.
 examples=(quickstart capture replay raw_graph solver)
 
+unpacked=$(mktemp -d)
+trap 'rm -r "$unpacked"' EXIT
+mkdir "$unpacked"/{bin,examples}
+shopt -s nullglob
+for packed in "$here"/{bin,examples}/*.gz; do
+  program=$unpacked/${packed#"$here"/}
+  gzip --decompress <"$packed" >"${program%.gz}"
+  chmod +x "${program%.gz}"
+done
+
 # Tests share the device, and some hold it busy.
 export CUDA_SUITE_BACKEND=gpu RUST_TEST_THREADS=1
-export CUDA_SUITE_TEARDOWN=$here/bin/teardown CUDA_SUITE_NCCL_RANKS=$here/bin/nccl_ranks
+export CUDA_SUITE_TEARDOWN=$unpacked/bin/teardown CUDA_SUITE_NCCL_RANKS=$unpacked/bin/nccl_ranks
 
 [ $# -gt 0 ] || usage
 command=$1
@@ -75,17 +85,17 @@ shift
 case $command in
   test)
     need suite libraries
-    "$here/examples/devices"
-    if can_run suite; then "$here/bin/suite" "$@"; fi
-    if can_run libraries; then "$here/bin/libraries" --ignored "$@"; fi
+    "$unpacked/examples/devices"
+    if can_run suite; then "$unpacked/bin/suite" "$@"; fi
+    if can_run libraries; then "$unpacked/bin/libraries" --ignored "$@"; fi
     ;;
   sanitize)
     need suite libraries examples
-    "$here/examples/devices"
+    "$unpacked/examples/devices"
     if can_run examples; then
       for example in "${examples[@]}"; do
         echo "example $example"
-        sanitize "$example" "$here/examples/$example"
+        sanitize "$example" "$unpacked/examples/$example"
       done
     fi
     if can_run suite; then
@@ -109,15 +119,15 @@ case $command in
     ;;
   bench | stress)
     need "$command"
-    "$here/bin/$command" "$@"
+    "$unpacked/bin/$command" "$@"
     ;;
   example)
     [ $# -gt 0 ] || usage
-    if [ ! -f "$here/examples/$1" ]; then
+    if [ ! -f "$unpacked/examples/$1" ]; then
       need examples
       usage
     fi
-    "$here/examples/$1" "${@:2}"
+    "$unpacked/examples/$1" "${@:2}"
     ;;
   *) usage ;;
 esac

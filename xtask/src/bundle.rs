@@ -88,37 +88,29 @@ pub fn run(dir: &Path, parts: &[&str]) -> Result<()> {
 
 pub fn candle(dir: &Path) -> Result<()> {
     let cargo = candle::cargo_for_cuda("build --release --features cuda")?;
-    // Most of each program is candle's PTX, which packs well.
-    let mut packed = Vec::new();
-    for (name, program) in build(cargo, &[&CANDLE])? {
-        let archive = program.with_extension("gz");
-        let file = fs::File::create(&archive)?;
-        workspace::run(Command::new("gzip").stdin(fs::File::open(program)?).stdout(file))?;
-        packed.push((name.with_extension("gz"), archive));
-    }
-    write(dir, packed, "xtask/run-candle.sh")
+    write(dir, build(cargo, &[&CANDLE])?, "xtask/run-candle.sh")
 }
 
-fn write(dir: &Path, mut files: Vec<(PathBuf, PathBuf)>, script: &str) -> Result<()> {
-    files.push(("run".into(), workspace::root().join(script)));
-
+/// Each program is packed with gzip, to about a third of its size, and `script` unpacks it.
+fn write(dir: &Path, programs: Vec<(PathBuf, PathBuf)>, script: &str) -> Result<()> {
     let mut total = 0;
-    for (_, source) in &files {
-        total += fs::metadata(source)?.len();
+    for (name, program) in &programs {
+        let packed = dir.join(name).with_extension("gz");
+        let file = fs::create_dir_all(packed.parent().unwrap_or(dir))
+            .and_then(|()| fs::File::create(&packed))
+            .with_context(|| format!("cannot write {}", packed.display()))?;
+        workspace::run(Command::new("gzip").stdin(fs::File::open(program)?).stdout(file))?;
+        total += fs::metadata(packed)?.len();
     }
-
-    for (name, source) in &files {
-        let destination = dir.join(name);
-        fs::create_dir_all(destination.parent().unwrap_or(dir))
-            .and_then(|()| fs::copy(source, &destination))
-            .with_context(|| format!("cannot write {}", destination.display()))?;
-    }
-    println!("{}: {} files, {} MiB", dir.display(), files.len(), total.div_ceil(MIB));
+    total += fs::copy(workspace::root().join(script), dir.join("run"))
+        .with_context(|| format!("cannot write {}", dir.join("run").display()))?;
+    println!("{}: {} files, {} MiB", dir.display(), programs.len() + 1, total.div_ceil(MIB));
 
     for program in PARTS.iter().flat_map(|part| part.programs) {
         let name = Path::new("bin").join(program);
-        if dir.join(&name).exists() && files.iter().all(|(written, _)| *written != name) {
-            println!("{} is left from an earlier bundle", dir.join(name).display());
+        let packed = dir.join(&name).with_extension("gz");
+        if packed.exists() && programs.iter().all(|(written, _)| *written != name) {
+            println!("{} is left from an earlier bundle", packed.display());
         }
     }
     Ok(())
