@@ -38,7 +38,7 @@ pub fn folder() -> PathBuf {
     workspace::root().join("cuda-graph-candle")
 }
 
-fn target() -> PathBuf {
+pub fn target() -> PathBuf {
     workspace::root().join(workspace::target()).join("candle")
 }
 
