@@ -21,7 +21,8 @@ use crate::workspace::Mode;
 
 const USAGE: &str = "usage: cargo xtask COMMAND
 
-  test                     every test that needs no GPU, the loom models included
+  test                     every test that needs no GPU, the loom models included, except those of
+                           cuda-graph-candle, which `candle test` runs
   test-gpu [ARGS]          the suite and the real libraries on a GPU; ARGS go to the test harness
   bench [ARGS]             the benchmarks, on a GPU; ARGS are --json, --no-context and names
   check-package            build and run outside users from the packages and from a git URL

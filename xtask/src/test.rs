@@ -1,9 +1,11 @@
 //! `cargo xtask test` and `cargo xtask test-gpu`.
 
-use anyhow::Result;
+use std::{fs::File, io, path::Path, process::Command, thread};
+
+use anyhow::{Context, Result};
 
 use crate::{
-    candle, wheel,
+    wheel,
     workspace::{self, cargo},
 };
 
@@ -13,31 +15,53 @@ const BACKEND: &str = "CUDA_SUITE_BACKEND";
 /// Tells the library where to look for NVRTC first.
 const NVRTC: &str = "NVRTC_PATH";
 
+/// Every command has these packages and features, so that they share one build.
+const TEST: &str = "test --workspace --exclude xtask --all-features";
+
+/// Many tests wait more than they compute, so two series of them run side by side.
 pub fn without_gpu() -> Result<()> {
     let nvrtc = wheel::nvrtc()?;
-    workspace::run(
-        cargo("test --workspace --exclude xtask --all-features")
-            .env(BACKEND, "sim")
-            .env(NVRTC, &nvrtc),
-    )?;
-    workspace::run(
-        cargo("test --workspace --exclude xtask --all-features --test suite")
-            .env(BACKEND, "sim-12.4")
-            .env(NVRTC, &nvrtc),
-    )?;
-    for example in ["quickstart", "capture", "replay", "solver", "raw_graph"] {
-        workspace::run(cargo("run --example").arg(example))?;
+    workspace::run(cargo(TEST).arg("--no-run"))?;
+
+    let log = workspace::target().join("test.log");
+    let file = File::create(&log).with_context(|| format!("cannot write {}", log.display()))?;
+    let (first, second) = thread::scope(|scope| {
+        let second = scope.spawn(|| {
+            second_series(&nvrtc).iter_mut().try_for_each(|command| {
+                workspace::run(command.stdout(file.try_clone()?).stderr(file.try_clone()?))
+            })
+        });
+        let first = workspace::run(cargo(TEST).env(BACKEND, "sim").env(NVRTC, &nvrtc));
+        println!(
+            "waiting for the 12.4 driver's suite, the examples and loom, which write to {}",
+            log.display()
+        );
+        (first, second.join().expect("running a command does not panic"))
+    });
+    // After a failure, the last thing printed is that failure.
+    if first.is_ok() || second.is_err() {
+        io::copy(&mut File::open(&log)?, &mut io::stdout())?;
     }
-    let trace = workspace::target().join("solver.json");
+    second.and(first)
+}
+
+fn second_series(nvrtc: &Path) -> Vec<Command> {
+    let mut older = cargo(TEST);
+    older.args(["--test", "suite"]).env(BACKEND, "sim-12.4").env(NVRTC, nvrtc);
+
+    let examples = ["quickstart", "capture", "replay", "solver", "raw_graph"]
+        .map(|name| cargo(&format!("run --example {name}")));
+
     // As on a machine that has no NVRTC of ours.
-    workspace::run(cargo("run --example solver -- --profile").arg(trace).env(NVRTC, ""))?;
-    workspace::run(&mut candle::cargo("test"))?;
-    workspace::run(
-        cargo("test --package cuda-handles --lib --release --target-dir")
-            .arg(workspace::target().join("loom"))
-            .arg("cleanup::models")
-            .env("RUSTFLAGS", "--cfg loom"),
-    )
+    let mut profile = cargo("run --example solver -- --profile");
+    profile.arg(workspace::target().join("solver.json")).env(NVRTC, "");
+
+    let mut loom = cargo("test --package cuda-handles --lib --profile loom --target-dir");
+    loom.arg(workspace::target().join("loom"))
+        .arg("cleanup::models")
+        .env("RUSTFLAGS", "--cfg loom");
+
+    [older].into_iter().chain(examples).chain([profile, loom]).collect()
 }
 
 pub fn on_gpu(harness_args: &[&str]) -> Result<()> {
