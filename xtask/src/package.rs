@@ -32,12 +32,13 @@ struct Origin {
 }
 
 fn packages(scratch: &Path) -> Result<Origin> {
-    // In a folder that it has used before, cargo checks each package against the old ones of that version.
+    // The users build each package, so cargo need not.
+    let package = "package --allow-dirty --no-verify --target-dir";
     let target = scratch.join("packaging");
-    workspace::run(cargo("package --workspace --allow-dirty --target-dir").arg(&target))?;
-    // No registry has its `cuda-graph`, which a lock file and cargo's own check would need. Its user builds it.
-    let package = "package --allow-dirty --exclude-lockfile --no-verify --target-dir";
-    workspace::run(candle::cargo(package).arg(&target))?;
+    let members = CRATES.into_iter().filter(|&name| name != "cuda-graph-candle");
+    workspace::run(cargo(package).arg(&target).args(members.flat_map(|name| ["--package", name])))?;
+    // It is in another workspace, so its lock file would need `cuda-graph` in a registry.
+    workspace::run(candle::cargo(package).arg(&target).arg("--exclude-lockfile"))?;
     let mut patches = String::from("\n[patch.crates-io]\n");
     for name in CRATES {
         let folder = format!("{name}-{VERSION}");
