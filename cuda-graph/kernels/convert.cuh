@@ -1,4 +1,4 @@
-// Converts between any two element types, by the same rules as the host (`src/strided/element`).
+// Converts between any two element types, by the same rules as the host.
 //
 // The types are arguments, so that one small kernel serves every pair. All threads take the same
 // branches, once for a number of elements. As on the host, a narrow float is written by way of a `float`

@@ -94,7 +94,7 @@ impl ReplayBuilder {
     /// that a step [reads](Values::input) from pinned memory. They are zero until the first write.
     ///
     /// An input is a ring of pinned [slots](Self::slots), so the host can write it while earlier
-    /// launches still read their own.
+    /// launches still read their own. A step that uses it is described again at each write.
     pub fn input<T: Pod>(&mut self, name: impl Into<Arc<str>>, len: usize) -> Input<T> {
         Input(self.draft.ring(name.into(), len, RingKind::Input))
     }
@@ -104,7 +104,8 @@ impl ReplayBuilder {
     /// [`Replay::launch_with_outputs`](crate::Replay::launch_with_outputs).
     ///
     /// An output is a ring of pinned slots, so later launches leave an earlier one's
-    /// [`Outputs`](crate::Outputs) alone.
+    /// [`Outputs`](crate::Outputs) alone. A step that uses it is described again whenever a launch
+    /// takes another slot.
     pub fn output<T: Pod>(&mut self, name: impl Into<Arc<str>>, len: usize) -> Output<T> {
         Output(self.draft.ring(name.into(), len, RingKind::Output))
     }

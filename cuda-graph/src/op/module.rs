@@ -19,9 +19,9 @@ use crate::{
 /// Prefer the first two. The library can neither check the parameter types of machine code nor
 /// start its kernels early.
 ///
-/// A module's kernels, and the work that runs them, keep it alive. Load your modules early: the
-/// driver waits for the device's running work before it loads one, and holds up other threads'
-/// launches meanwhile. Taking a kernel from a module waits for nothing.
+/// A module's kernels, and the work that runs them, keep it alive. Load your modules and look up
+/// their kernels early. The driver waits for the device's running work before it loads a module, and
+/// holds up other threads' launches meanwhile. It can do the same for a kernel that it loads lazily.
 ///
 /// ```
 /// use cuda_graph::{DeviceBuffer, DevicePtr, Grid, Module};
@@ -171,8 +171,9 @@ impl Module {
     /// - A cooperative launch, and the kernels within an embedded `Graph` or within a block that is
     ///   [not imported](crate::blocks::NotImported).
     ///
-    /// Twins double the compiler's work, so the driver compiles such a module on up to 8 threads.
-    /// The load then takes about as long as without them, unless the host has few cores.
+    /// Twins double the compiler's work, so the driver compiles such a module on up to 8 threads,
+    /// which it can from CUDA 13.0 on. The load then takes about as long as without them,
+    /// unless the host has few cores.
     ///
     /// # Errors
     /// [`InvalidModule`](crate::ErrorKind::InvalidModule), with the JIT compiler's log.

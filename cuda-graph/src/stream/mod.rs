@@ -35,7 +35,7 @@ use crate::{
 /// # Full streams
 /// A stream has room for 1,021 operations, or for 340 unfinished launches of a
 /// [`Replay`](crate::Replay), or for 28 of an [`Executable`](crate::Executable). A replay with
-/// another library's work counts as an executable.
+/// a block that is not imported counts as an executable.
 ///
 /// Past that, a call waits for earlier work to end. It holds no lock meanwhile, so other threads go
 /// on. [`Executable::try_launch`](crate::Executable::try_launch) and
