@@ -38,6 +38,22 @@ fn a_float_passes_for_no_integer_or_pointer_and_those_for_no_float() {
 }
 
 #[test]
+fn a_pointer_to_one_float_type_passes_for_none_to_the_other() {
+    run(|t| {
+        let text = "template <class T> __global__ void a(const double *__restrict__ x, T *y) {}
+            template __global__ void a<float>(const double *, float *);";
+        let module = Module::compile(&t.context, text)?;
+        module.kernel::<(ConstPtr<f64>, Out)>("a<float>")?;
+        module.kernel::<(ConstPtr<u8>, DevicePtr<[f32; 4]>)>("a<float>")?;
+        let phrases = ["parameter 0 is a `const double*`", "is `ConstPtr<f32>`", "`f64` elements"];
+        refused(module.kernel::<(In, Out)>("a<float>"), InvalidArgument, &phrases);
+        let wrong = module.kernel::<(ConstPtr<f64>, DevicePtr<f64>)>("a<float>");
+        refused(wrong, InvalidArgument, &["parameter 1 is a `float*`", "`f32` elements"]);
+        Ok(())
+    });
+}
+
+#[test]
 fn what_has_no_certain_type_on_either_side_passes() {
     run(|t| {
         let ptx = ".version 8.4 .target sm_75 .address_size 64

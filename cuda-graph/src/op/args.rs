@@ -1,7 +1,7 @@
 //! The types of a kernel's parameters, and the packing of its arguments by C's layout rules. A
 //! kernel that has them elsewhere moves them afterwards.
 
-use std::marker::PhantomData;
+use std::{any::TypeId, marker::PhantomData};
 
 use bytemuck::Pod;
 use cuda_handles::{AccessMode, ParamKind, sys::CUtensorMap};
@@ -195,7 +195,8 @@ macro_rules! pointer {
 
             fn given() -> Given {
                 let const_pointers = Vec::from_iter(($mode == AccessMode::Read).then_some(0));
-                Given { const_pointers, ..Given::of::<Self>(ParamKind::Integer) }
+                let pointee = Some(TypeId::of::<T>());
+                Given { const_pointers, pointee, ..Given::of::<Self>(ParamKind::Integer) }
             }
         }
 

@@ -226,13 +226,17 @@ impl Module {
     /// The last matters because a replay lets steps that only read a buffer run side by side. It is
     /// refused even if your arguments would keep the kernel from reaching that store.
     ///
+    /// A mangled name also has the types that pointers point to. So unless the kernel is
+    /// `extern "C"`, a pointer to `f32` is refused for a `double *`, and one to `f64` for a `float *`.
+    ///
     /// # Limits
     /// The check refuses only what the PTX makes certain, which is why [`Kernel::launch`] is still
     /// `unsafe`.
     ///
     /// - PTX does not tell the sign of an integer, the type that a pointer points to, or the types
     ///   of a struct's fields. Some compilers declare all numbers as plain bits.
-    /// - A [`Pod`](crate::Pod) type of your own passes for anything of its size.
+    /// - A [`Pod`](crate::Pod) type of your own passes for anything of its size, and a pointer to
+    ///   any type but those two floats for any pointer.
     /// - A write is not seen if its pointer is chosen among several, is tested for equality with
     ///   another, is loaded from memory, goes to a function that is not inlined, or is in a
     ///   [`TensorMap`](crate::TensorMap).

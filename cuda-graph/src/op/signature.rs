@@ -14,11 +14,13 @@ pub struct Given {
     pub(super) kind: ParamKind,
     /// The offset of each [`ConstPtr`](crate::ConstPtr) within it.
     pub(super) const_pointers: Vec<usize>,
+    /// The type of its elements, if it is a pointer.
+    pub(super) pointee: Option<TypeId>,
 }
 
 impl Given {
     pub(super) fn of<T: ?Sized>(kind: ParamKind) -> Self {
-        Self { name: type_name::<T>(), kind, const_pointers: Vec::new() }
+        Self { name: type_name::<T>(), kind, const_pointers: Vec::new(), pointee: None }
     }
 
     /// Any type but a plain number can stand for anything of its size, and so can the bits of a
@@ -83,6 +85,20 @@ pub(super) fn check(
             "its parameter {index} is {declared}, and the signature's is `{}`; make that {remedy}",
             given.short_name()
         )));
+    }
+    let types = function.param_types().filter(|types| types.len() == given.len());
+    for (index, (given, declared)) in given.iter().zip(types.unwrap_or_default()).enumerate() {
+        let (wrong, right) = match declared.trim_start_matches("const ") {
+            "float*" => (TypeId::of::<f64>(), "f32"),
+            "double*" => (TypeId::of::<f32>(), "f64"),
+            _ => continue,
+        };
+        if given.pointee == Some(wrong) {
+            return Err(invalid(format!(
+                "its parameter {index} is a `{declared}`, and the signature's is `{}`; give that `{right}` elements",
+                given.short_name()
+            )));
+        }
     }
     for (index, given) in given.iter().enumerate() {
         let is_written = |&&offset: &&usize| function.writes_through(index, offset);

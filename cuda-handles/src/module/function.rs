@@ -133,6 +133,12 @@ impl Function {
         self.module().0.declared.param_kinds(self.name())
     }
 
+    /// The C++ type of each parameter, such as `const double*`, if its mangled name has them.
+    #[doc(hidden)]
+    pub fn param_types(&self) -> Option<Vec<String>> {
+        super::names::param_types(self.name())
+    }
+
     /// Whether its PTX certainly has a store through the pointer at this offset within this
     /// parameter.
     #[doc(hidden)]

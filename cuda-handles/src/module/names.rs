@@ -47,6 +47,18 @@ pub fn readable_name(symbol: &str) -> Cow<'_, str> {
     demangled(stem, false).map_or(symbol.into(), |name| (name + &symbol[stem.len()..]).into())
 }
 
+/// The type of each parameter, such as `const double*`, if the symbol is that of a C++ function.
+pub(super) fn param_types(symbol: &str) -> Option<Vec<String>> {
+    let (whole, name) = (demangled(symbol, true)?, demangled(symbol, false)?);
+    let list = whole.strip_prefix(&name)?.strip_prefix('(')?.strip_suffix(')')?;
+    let mut depth = 0;
+    let ends_a_type = |next| {
+        depth += i32::from(matches!(next, '<' | '(')) - i32::from(matches!(next, '>' | ')'));
+        next == ',' && depth == 0
+    };
+    Some(list.split(ends_a_type).map(normal_form).collect())
+}
+
 /// The line of PTX which says that `symbol` is also called `name`. PTX is ASCII, even in comments.
 pub(crate) fn instance_line(symbol: &str, name: &str) -> String {
     format!("{INSTANCE}{symbol} {}\n", normal_form(name))
@@ -146,7 +158,7 @@ pub(super) fn listed<'a>(symbols: impl Iterator<Item = &'a str>, wanted: &str) -
 
 #[cfg(test)]
 mod tests {
-    use super::{Names, instance_line, instances_in, listed, readable_name};
+    use super::{Names, instance_line, instances_in, listed, param_types, readable_name};
 
     const TEMPLATE: &str = "_Z1tIjLj4ELb1ELln3EEvPT_S0_";
     const HIDDEN: &str = "_ZN36_GLOBAL__N__00000000_4_k_cu_cade06674anonEPi";
@@ -160,6 +172,14 @@ mod tests {
         for text in ["f", "scale", "", "_Z", "_Z9é", &format!("_Z1f{}i", "P".repeat(100_000))] {
             assert_eq!(readable_name(text), text);
         }
+    }
+
+    #[test]
+    fn a_symbol_gives_the_types_of_its_parameters() {
+        assert_eq!(param_types("_Z2cpPKdPd").unwrap(), ["const double*", "double*"]);
+        assert_eq!(param_types("_Z5scaleIfEvPT_S0_j").unwrap(), ["float*", "float", "unsigned"]);
+        assert_eq!(param_types("_Z1f4PairIifEPf").unwrap(), ["Pair<int,float>", "float*"]);
+        assert_eq!(param_types("scale"), None);
     }
 
     #[test]
