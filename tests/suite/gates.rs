@@ -158,9 +158,9 @@ fn work_that_cannot_stand_behind_a_gate_keeps_its_node_and_the_replay_says_why()
         })?;
         let lines = [
             "gate: 0 gates in the place of conditional nodes, and 0 loops",
-            "  if c0: it holds s0 \"plain\", and its kernel has no twin\n",
-            "  if c1: it holds s1, and it is cooperative\n",
-            "  if c2: it holds s2, and it does not run as a kernel\n",
+            "  if c0: s0 \"plain\" keeps the node, since its kernel has no twin\n",
+            "  if c1: s1 keeps the node, since it is cooperative\n",
+            "  if c2: s2 keeps the node, since it does not run as a kernel\n",
             "  if c3, while c4: its body has too many kernels, or too large ones\n",
             "  if c5: it holds a `do_while` that no helper starts\n",
             "  while c6: its body holds a conditional node\n",
@@ -272,7 +272,7 @@ fn a_rebind_patches_each_pass_and_one_to_a_kernel_without_a_twin_is_a_rebuild() 
         }
         it.replay.allow_rebuilds(true);
         it.choose(other)?;
-        says(t, &it.replay, &["while c0: it holds s2, and its kernel has no twin"]);
+        says(t, &it.replay, &["while c0: s2 keeps the node, since its kernel has no twin"]);
         assert_eq!(it.result(t)?, folded(1, [4; 6]));
         Ok(())
     });

@@ -70,6 +70,21 @@ fn launches_that_are_queued_behind_a_yield_run_nothing_and_the_next_wait_and_lau
 }
 
 #[test]
+fn a_launch_that_is_the_first_to_learn_of_a_yield_names_only_that() {
+    run(|t| {
+        let mut program = Stepper::new(t, 1)?;
+        let (stream, driver) = (t.stream.handle().as_raw(), t.context.handle().driver());
+        program.replay.launch(&t.stream)?;
+        // SAFETY: the stream is alive. This wait tells the library nothing.
+        t.context.handle().enter(|_| Ok(unsafe { driver.cuStreamSynchronize(stream) }?))?;
+        let phrases = ["cannot launch a replay: a program has yielded at label 7"];
+        refused(program.replay.launch(&t.stream), ErrorKind::Yielded, &phrases);
+        t.stream.synchronize()?;
+        Ok(())
+    });
+}
+
+#[test]
 fn a_yield_is_told_to_a_host_that_is_always_ahead_and_then_fails_no_wait() {
     run(|t| {
         let mut program = Stepper::new(t, 3)?;

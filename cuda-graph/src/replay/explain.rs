@@ -225,9 +225,9 @@ impl Replay {
             Hindrance::SelfStarting => "it holds a `do_while` that no helper starts".into(),
             Hindrance::Nested => "its body holds a conditional node".into(),
             Hindrance::Step(step) => match all.work[step.0].gated_cost(overlap) {
-                Err(why) => format!("it holds {}, and {why}", all.name_of(step)),
+                Err(why) => format!("{} keeps the node, since {why}", all.name_of(step)),
                 Ok(_) => format!(
-                    "it holds {}, which had other work when the graph was built",
+                    "{} keeps the node, since it had other work when the graph was built",
                     all.name_of(step)
                 ),
             },

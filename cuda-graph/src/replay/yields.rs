@@ -193,12 +193,15 @@ impl Replay {
             return Ok(Some(status));
         }
         let slot = self.get(status.0)?;
-        let words = match slot.try_read()? {
-            Some(words) => words,
-            None if self.running.fits_in_body => return Ok(None),
-            None => slot.read()?,
-        };
-        Ok(Some(Status::decode(words[AT_END])))
+        let words = slot.try_read().and_then(|words| match words {
+            None if !self.running.fits_in_body => slot.read().map(Some),
+            words => Ok(words),
+        });
+        match (words, shared.status.get()) {
+            // The read has run the check of a launch without outputs, which found the yield.
+            (Err(error), Some(&status)) if error.kind() == ErrorKind::Yielded => Ok(Some(status)),
+            (words, _) => Ok(words?.map(|words| Status::decode(words[AT_END]))),
+        }
     }
 
     /// Whether a launch would now wait for the one before.
