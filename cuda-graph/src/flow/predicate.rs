@@ -70,6 +70,9 @@ impl Predicate {
     /// result for a converged one. A `do_while` with a cap of 0 stops at once. A
     /// [resume](crate::Replay::resume) at the label goes on after the loop.
     ///
+    /// The passes are counted from the loop's entry. A resume within the loop keeps the count, and one
+    /// before it, such as at a checkpoint around it, starts a new one.
+    ///
     /// Since the work after such a loop can be skipped, it has the same
     /// [limits](crate::flow#limits) as the work after a checkpoint.
     pub fn at_most(self, passes: impl Into<Number<u32>>, label: Label) -> Self {
