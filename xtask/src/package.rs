@@ -19,7 +19,7 @@ const CRATES: [&str; 5] =
     ["cuda-sys", "cuda-handles", "cuda-graph", "cuda-sim", "cuda-graph-candle"];
 const USERS: [&str; 4] = ["sys", "handles", "graph", "candle"];
 /// A word that starts so, or ends in `.md`, is taken for a file of the project.
-const FOLDERS: [&str; 6] = ["benches/", "docs/", "examples/", "kernels/", "tests/", "xtask/"];
+const FOLDERS: [&str; 5] = ["benches/", "docs/", "examples/", "tests/", "xtask/"];
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Where a user's dependencies come from.
