@@ -3,7 +3,7 @@
 use std::{alloc::System, env, error::Error, process::ExitCode, time::Duration};
 
 use cap::Cap;
-use cuda_suite::{Length, Mix, Progress, Rig, resident_kib, stress, wants_gpu};
+use cuda_suite::{Length, Mix, Progress, Rig, Summary, resident_kib, stress, wants_gpu};
 
 const USAGE: &str = "usage: stress [LENGTH] [SEED]
 LENGTH is a number of operations, by default 1000000, or of seconds, as in 180s";
@@ -90,16 +90,21 @@ fn main() -> ExitCode {
     };
     println!("{:>8}{:>12}{}  (MiB)", "seconds", "operations", columns(GAUGES));
     let (mut samples, mut due) = (Vec::new(), Duration::ZERO);
-    let (Progress { elapsed, operations }, traffic) =
-        stress(Mix::Everything, length, seed, |t, progress| {
-            let sample = Sample::take(t, progress)?;
-            if progress.elapsed >= due {
-                sample.print();
-                due += PRINT_EVERY;
-            }
-            samples.push(sample);
-            Ok(())
-        });
+    let Summary {
+        progress: Progress { elapsed, operations },
+        traffic,
+        operations: kinds,
+        programs,
+    } = stress(Mix::Everything, length, seed, |t, progress| {
+        let sample = Sample::take(t, progress)?;
+        if progress.elapsed >= due {
+            sample.print();
+            due += PRINT_EVERY;
+        }
+        samples.push(sample);
+        Ok(())
+    });
+    print!("operations of each kind:\n{kinds}of the optimized programs:\n{programs}");
     println!("{operations} operations with no wrong value, in {elapsed:.1?}");
     println!(
         "the traffic made {} launches, of which {} came after a gap; the slowest call took {:.1?}",

@@ -50,7 +50,7 @@ pub use crate::{
         Outcome, Rig, await_nothing_left, on_sim, run, run_without_races, simulator, test_driver,
         wants_gpu,
     },
-    stress::{Length, Mix, Progress, stress},
+    stress::{Counts, Length, Mix, Progress, Summary, stress},
     tensor_files::{TempFile, TempFolder, TensorEntry, safetensors_bytes},
     topology::{Lanes, TOPOLOGIES, Topology},
     traces::Traces,

@@ -5,6 +5,9 @@
 //! meanwhile, is left to chance.
 
 mod churn;
+mod counts;
+mod optimized;
+mod program;
 mod watchdog;
 mod work;
 mod world;
@@ -22,7 +25,8 @@ use std::{
 
 use cuda_graph::{Fill, Graph, Result, transfer};
 
-use self::{watchdog::watched, world::World};
+pub use self::counts::Counts;
+use self::{program::Guest, watchdog::watched, world::World};
 use crate::{Outcome, Rig, Traffic, TrafficLog, run, traffic::RaiseOnDrop, wants_gpu};
 
 const THREADS: usize = 8;
@@ -57,6 +61,18 @@ pub struct Progress {
     pub elapsed: Duration,
     /// In all threads.
     pub operations: usize,
+}
+
+/// What a stress run has done.
+pub struct Summary {
+    /// How far it came.
+    pub progress: Progress,
+    /// What the traffic saw.
+    pub traffic: TrafficLog,
+    /// The operations of each kind.
+    pub operations: Counts,
+    /// What became of the optimized programs, their blocks and their rebinds.
+    pub programs: Counts,
 }
 
 impl Length {
@@ -123,8 +139,7 @@ impl Shared<'_> {
     }
 }
 
-/// Runs on the driver that `CUDA_SUITE_BACKEND` names, and calls `report` ten times a second. Returns how far
-/// it came, and what the traffic saw.
+/// Runs on the driver that `CUDA_SUITE_BACKEND` names, and calls `report` ten times a second.
 ///
 /// An error, a wrong value or a leak is a panic. A hang ends the process, even in the last join or release.
 pub fn stress(
@@ -132,12 +147,14 @@ pub fn stress(
     length: Length,
     seed: u64,
     mut report: impl FnMut(&Rig, Progress) -> Outcome,
-) -> (Progress, TrafficLog) {
+) -> Summary {
     let (done, mut end) = (AtomicUsize::new(0), None);
     let test = |t: &Rig| {
         transfer::load_kernels(&t.context)?;
-        let worlds = (0..THREADS as u64 + 2)
-            .map(|index| World::new(t, seed << 8 | index, length.largest_buffer(), index == 0));
+        let guest = Guest::load(&t.context)?;
+        let worlds = (0..THREADS as u64 + 2).map(|index| {
+            World::new(t, &guest, seed << 8 | index, length.largest_buffer(), index == 0)
+        });
         let shared = Shared {
             worlds: Mutex::new(worlds.collect::<Result<_>>()?),
             graph: t.graph_of(Fill::new(&t.word(0)?, 1)?)?.0,
@@ -145,8 +162,16 @@ pub fn stress(
             done: &done,
             is_over: AtomicBool::new(false),
         };
-        end = Some(TRAFFIC.beside(t, || shared.run_threads(length, |now| report(t, now)))?);
-        Ok(shared.worlds.into_inner()?.iter().try_for_each(World::check_all)?)
+        let (progress, traffic) =
+            TRAFFIC.beside(t, || shared.run_threads(length, |now| report(t, now)))?;
+        let (mut operations, mut programs) = (Counts::default(), Counts::default());
+        for world in &shared.worlds.into_inner()? {
+            world.check_all()?;
+            operations.merge(&world.operations);
+            programs.merge(&world.programs.facts());
+        }
+        end = Some(Summary { progress, traffic, operations, programs });
+        Ok(())
     };
     // The simulator also runs under valgrind.
     watched(&done, Duration::from_secs(if wants_gpu() { 45 } else { 120 }), || run(test));

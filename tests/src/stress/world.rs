@@ -12,6 +12,9 @@ use fastrand::Rng;
 use super::{
     Mix,
     churn::{self, Patched},
+    counts::Counts,
+    optimized::Programs,
+    program::Guest,
     work::{Effect, Expected, Kind, Word},
 };
 use crate::{Kernels, Lanes, Rig, TOPOLOGIES, Topology, topology::WIDEST};
@@ -19,6 +22,9 @@ use crate::{Kernels, Lanes, Rig, TOPOLOGIES, Topology, topology::WIDEST};
 /// How many graphs, executables and replays a world keeps, and how many nodes a graph grows to.
 const ROOM: usize = 6;
 const MOST_NODES: usize = 12;
+
+/// The name of an operation, unless the world lacked the object for it.
+type Done = Option<&'static str>;
 
 /// A chain of steps.
 type Steps = Vec<(Node, Kind, Effect)>;
@@ -52,11 +58,13 @@ pub struct World {
     graphs: Vec<Definition>,
     execs: Vec<Instance>,
     folders: Vec<Folder>,
+    pub programs: Programs,
     lanes: Lanes,
     /// Only one world has it, so that what it may hold counts once in the run's memory.
     patched: Option<Patched>,
     /// The most words in a buffer.
     longest: usize,
+    pub operations: Counts,
 }
 
 /// Takes one out, for the caller to put back or to drop.
@@ -77,7 +85,13 @@ fn effects(steps: &Steps) -> Vec<Effect> {
 }
 
 impl World {
-    pub fn new(t: &Rig, seed: u64, largest_buffer: usize, patches: bool) -> Result<Self> {
+    pub fn new(
+        t: &Rig,
+        guest: &Guest,
+        seed: u64,
+        largest_buffer: usize,
+        patches: bool,
+    ) -> Result<Self> {
         let (context, mut rng) = (t.context.clone(), Rng::with_seed(seed));
         let rig =
             Rig { stream: Stream::non_blocking(&context)?, context, kernels: t.kernels.clone() };
@@ -85,6 +99,8 @@ impl World {
             (0..8).map(|_| Word::new(&rig.context, &mut rng)).collect::<Result<Vec<_>>>()?;
         let words = words.try_into().unwrap_or_else(|_| unreachable!("there are eight"));
         Ok(Self {
+            programs: Programs::new(&rig, guest, rng.u64(..))?,
+            operations: Counts::default(),
             lanes: Lanes::new(&rig, rng.u64(..))?,
             patched: patches.then(|| Patched::new(&rig)).transpose()?,
             longest: largest_buffer / size_of::<u32>(),
@@ -100,54 +116,64 @@ impl World {
     /// Does one thing, or nothing if it lacks the object for that, and returns which. All threads copy and
     /// launch `shared`, whose work is nobody's result.
     pub fn act(&mut self, mix: Mix, shared: &Graph) -> Result<bool> {
-        match self.rng.u32(..10_000) {
-            1300..2200 if mix == Mix::Replays => self.build_folder()?,
-            2200.. if mix == Mix::Replays => return self.use_folder(),
-            // The old module is dropped with the last graph that uses it.
-            0..3 => self.rig.kernels = Kernels::load(&self.rig.context)?,
-            3..20 => flush()?,
-            20..60 => self.change_stream()?,
-            60..160 => shared.instantiate()?.launch(&self.rig.stream)?,
-            160..360 => self.round_trip()?,
-            360..700 => self.words[self.rng.usize(..8)].check(&self.rig.stream)?,
-            700..1300 => {
-                self.words[self.rng.usize(..8)] = Word::new(&self.rig.context, &mut self.rng)?
-            }
-            1300..1600 => self.build(shared)?,
-            1600..1850 => self.capture()?,
-            1850..1950 => self.build_folder()?,
-            1950..1980 => {
-                churn::pinned_buffer(&self.rig, self.rng.usize(1..=self.longest), self.rng.u32(..))?
-            }
-            1980..1990 => churn::pinned_vec(
-                &self.rig,
-                self.rng.usize(1..=self.longest / 8),
-                self.rng.u32(..),
-            )?,
-            1990..2090 => self.branch_out()?,
-            2090..2290 => {
-                let Some(patched) = &mut self.patched else { return Ok(false) };
-                patched.patch(&self.rig, self.rng.usize(1..=self.longest), &mut self.rng)?;
-            }
-            2290..3500 => {
-                let kind = Kind::random(&mut self.rng);
-                let (operation, effect) = self.operation(kind)?;
-                self.rig.stream.submit(operation)?;
-                effect.apply();
-            }
-            3500..5500 => return self.use_graph(),
-            5500..8800 => return self.use_exec(),
-            _ => return self.use_folder(),
-        }
+        let name = self.choose(mix, shared)?;
+        name.into_iter().for_each(|name| self.operations.add(name, true));
         self.graphs.truncate(ROOM);
         self.folders.truncate(ROOM);
-        Ok(true)
+        Ok(name.is_some())
+    }
+
+    fn choose(&mut self, mix: Mix, shared: &Graph) -> Result<Done> {
+        let Self { rig: t, rng, words, longest, .. } = self;
+        let (name, outcome) = match rng.u32(..10_000) {
+            1300..2200 if mix == Mix::Replays => ("replay: build", self.build_folder()),
+            2200.. if mix == Mix::Replays => return self.use_folder(),
+            // The old module is dropped with the last graph that uses it.
+            0..3 => ("module: load", Kernels::load(&t.context).map(|new| t.kernels = new)),
+            3..20 => ("flush", flush()),
+            20..60 => ("stream: replace", self.change_stream()),
+            60..160 => ("shared graph: launch", shared.instantiate()?.launch(&t.stream)),
+            160..360 => ("copy: up and down", self.round_trip()),
+            360..700 => ("word: check", words[rng.usize(..8)].check(&t.stream)),
+            700..1300 => {
+                ("word: replace", Word::new(&t.context, rng).map(|new| words[rng.usize(..8)] = new))
+            }
+            1300..1600 => ("graph: build", self.build(shared)),
+            1600..1850 => ("graph: capture", self.capture()),
+            1850..1950 => ("replay: build", self.build_folder()),
+            1950..1980 => (
+                "pinned buffer: use once",
+                churn::pinned_buffer(t, rng.usize(1..=*longest), rng.u32(..)),
+            ),
+            1980..1990 => (
+                "pinned vec: use once",
+                churn::pinned_vec(t, rng.usize(1..=*longest / 8), rng.u32(..)),
+            ),
+            1990..2090 => ("executable with branches: launch", self.branch_out()),
+            2090..2290 => {
+                let Some(patched) = &mut self.patched else { return Ok(None) };
+                ("lasting executable: patch", patched.patch(t, rng.usize(1..=*longest), rng))
+            }
+            2290..3300 => ("stream: submit", self.submit()),
+            3300..4900 => return self.use_graph(),
+            4900..7500 => return self.use_exec(),
+            7500..8500 => return self.use_folder(),
+            _ => return self.programs.act(t).map(Some),
+        };
+        outcome.map(|()| Some(name))
     }
 
     pub fn check_all(&self) -> Result<()> {
         self.lanes.check(&self.rig)?;
+        self.programs.check(&self.rig)?;
         self.patched.iter().try_for_each(|patched| patched.check(&self.rig))?;
         self.words.iter().try_for_each(|word| word.check(&self.rig.stream))
+    }
+
+    fn submit(&mut self) -> Result<()> {
+        let kind = Kind::random(&mut self.rng);
+        let (operation, effect) = self.operation(kind)?;
+        self.rig.stream.submit(operation).map(|()| effect.apply())
     }
 
     /// Launches an executable with branches or a loop, and drops it in flight or finished. Most have a
@@ -231,16 +257,17 @@ impl World {
         Ok(())
     }
 
-    fn use_graph(&mut self) -> Result<bool> {
-        let Some(mut it) = take(&mut self.rng, &mut self.graphs) else { return Ok(false) };
-        match self.rng.u8(..20) {
-            0 => return Ok(true),
+    fn use_graph(&mut self) -> Result<Done> {
+        let Some(mut it) = take(&mut self.rng, &mut self.graphs) else { return Ok(None) };
+        let name = match self.rng.u8(..20) {
+            0 => return Ok(Some("graph: drop")),
             1 => {
                 let graph = it.graph.try_clone()?;
                 for (node, ..) in &mut it.steps {
                     *node = graph.find(node)?;
                 }
                 it.graph = graph;
+                "graph: clone"
             }
             2..6 => {
                 let nodes = it.steps.iter().map(|(node, kind, _)| (node.clone(), *kind));
@@ -248,8 +275,11 @@ impl World {
                 let (exec, effects) = (it.graph.instantiate()?, effects(&it.steps));
                 self.execs.insert(0, Instance { exec, nodes, effects });
                 self.execs.truncate(ROOM);
+                "graph: instantiate"
             }
-            6..10 if it.steps.len() < MOST_NODES => self.add(&mut it)?,
+            6..10 if it.steps.len() < MOST_NODES => {
+                self.add(&mut it).map(|()| "graph: add a node")?
+            }
             _ => {
                 let index = self.rng.usize(..it.steps.len());
                 let (node, kind, effect) = &mut it.steps[index];
@@ -257,20 +287,22 @@ impl World {
                 if is_made(it.graph.update_node(node, operation))? {
                     *effect = new;
                 }
+                "graph: update a node"
             }
-        }
+        };
         self.graphs.push(it);
-        Ok(true)
+        Ok(Some(name))
     }
 
-    fn use_exec(&mut self) -> Result<bool> {
-        let Some(mut it) = take(&mut self.rng, &mut self.execs) else { return Ok(false) };
-        match self.rng.u8(..30) {
-            0 => return Ok(true),
+    fn use_exec(&mut self) -> Result<Done> {
+        let Some(mut it) = take(&mut self.rng, &mut self.execs) else { return Ok(None) };
+        let name = match self.rng.u8(..30) {
+            0 => return Ok(Some("executable: drop")),
             1..3 if !self.graphs.is_empty() => {
                 let from = &self.graphs[self.rng.usize(..self.graphs.len())];
                 it.exec.update_or_rebuild(&from.graph)?;
                 (it.nodes, it.effects) = (Vec::new(), effects(&from.steps));
+                "executable: update or rebuild"
             }
             3..18 if !it.nodes.is_empty() => {
                 let index = self.rng.usize(..it.nodes.len());
@@ -278,14 +310,16 @@ impl World {
                 if is_made(it.exec.update_node(&it.nodes[index].0, operation))? {
                     it.effects[index] = effect;
                 }
+                "executable: update a node"
             }
             _ => {
                 it.exec.launch(&self.rig.stream)?;
                 it.effects.iter().for_each(Effect::apply);
+                "executable: launch"
             }
-        }
+        };
         self.execs.push(it);
-        Ok(true)
+        Ok(Some(name))
     }
 
     fn build_folder(&mut self) -> Result<()> {
@@ -318,28 +352,31 @@ impl World {
         Ok(())
     }
 
-    fn use_folder(&mut self) -> Result<bool> {
-        let Some(mut it) = take(&mut self.rng, &mut self.folders) else { return Ok(false) };
+    fn use_folder(&mut self) -> Result<Done> {
+        let Some(mut it) = take(&mut self.rng, &mut self.folders) else { return Ok(None) };
         let fold = Effect::Fold(it.word.clone(), it.value);
-        match self.rng.u8(..30) {
-            0 => return Ok(true),
+        let name = match self.rng.u8(..30) {
+            0 => return Ok(Some("replay: drop")),
             1..12 => {
                 let word = &self.words[self.rng.usize(..8)];
                 it.replay.rebind().swap(it.target, &word.buffer).apply()?;
                 it.word = word.expected.clone();
+                "replay: rebind"
             }
             12..16 => {
                 let outputs = it.replay.launch_with_outputs(&self.rig.stream)?.wait()?;
                 (0..it.passes).for_each(|_| fold.apply());
                 let expected = it.word.load(Relaxed);
                 assert_eq!(outputs.read(it.output)?[0], expected, "a replay's output is wrong");
+                "replay: launch and read"
             }
             _ => {
                 it.replay.launch(&self.rig.stream)?;
                 (0..it.passes).for_each(|_| fold.apply());
+                "replay: launch"
             }
-        }
+        };
         self.folders.push(it);
-        Ok(true)
+        Ok(Some(name))
     }
 }
