@@ -208,3 +208,22 @@ fn close_reports_the_drivers_error_and_drop_swallows_it() {
         "cuDevicePrimaryCtxRelease" => Result::<_>::Ok(context),
     }
 }
+
+/// What the driver fails to destroy stays, so the rig cannot look for leaks.
+#[test]
+fn whichever_call_of_a_close_fails_the_launch_in_flight_runs() -> cuda_suite::Outcome {
+    let sim = simulator(Options::default());
+    let t = cuda_suite::Rig::new(&cuda_graph::Context::with_driver(sim.driver(), 0)?)?;
+    crate::fail_each_call(|arm, struck| {
+        let (word, gate) = (t.word(0)?, t.gate()?);
+        let (exec, _) = t.exec_of(t.kernels.fold(&word, 1))?;
+        exec.launch(&t.stream)?;
+        arm(&sim);
+        let closed = exec.close();
+        assert!(struck(&sim) || closed.is_ok());
+        assert!(closed.err().is_none_or(|error| error.code() == Some(FAILURE)));
+        gate.open();
+        assert_eq!((word.to_vec()?, sim.violations()), (vec![1], vec![]));
+        Ok(())
+    })
+}

@@ -5,6 +5,7 @@ mod codes;
 mod compilers;
 mod copies;
 mod editing;
+mod first_uses;
 mod images;
 mod injected;
 mod interop;
@@ -14,7 +15,6 @@ mod programs;
 mod races;
 mod reclaiming;
 mod scale;
-mod scene;
 mod simulator;
 mod sweep;
 #[cfg(target_os = "linux")]

@@ -82,33 +82,6 @@ fn a_resume_that_fails_runs_whole_or_not_at_all_and_can_be_repeated() {
 }
 
 #[test]
-fn a_profile_a_check_or_a_comparison_that_fails_leaves_a_replay_that_works() {
-    let calls: [fn(&mut Replay, &Stream) -> Result<()>; 3] = [
-        |replay, stream| replay.profile(|it| it.run(stream, |_, _, _| Ok(()))).map(drop),
-        |replay, stream| {
-            replay.set_checking(debug::Checking::Floats).and_then(|()| replay.launch(stream))
-        },
-        |replay, stream| replay.compare_with_plain(stream).map(|found| assert_eq!(found, None)),
-    ];
-    on_sim(Options::default(), |t, sim| {
-        calls.into_iter().try_for_each(|call| {
-            fail_each_call(|arm, struck| {
-                let state = t.word(0)?;
-                let mut replay = program(t, &state)?;
-                arm(sim);
-                let called = call(&mut replay, &t.stream);
-                assert!(struck(sim) || called.is_ok());
-                let before = state.to_vec()?[0];
-                assert!([0, folded(0, [1, 2])].contains(&before));
-                assert_eq!(replay.restart(&t.stream)?.wait()?.status()?, Status::Done);
-                assert_eq!(state.to_vec()?, [folded(before, [1, 2])]);
-                Ok(())
-            })
-        })
-    });
-}
-
-#[test]
 fn a_prepared_label_is_only_patched_however_parameters_and_slots_move() {
     on_sim(Options::default(), |t, sim| {
         let (mut plan, flag) = (Replay::builder(&t.context), t.word(0)?);

@@ -47,8 +47,8 @@ pub use crate::{
     probe::Probe,
     raw_conditional::{raw_conditional, raw_handle},
     rig::{
-        Outcome, Rig, await_nothing_left, on_sim, run, run_without_races, simulator, test_driver,
-        wants_gpu,
+        Outcome, Rig, await_nothing_left, on_sim, run, run_on, run_without_races, simulator,
+        test_driver, wants_gpu,
     },
     stress::{Counts, Length, Mix, Progress, Summary, stress},
     tensor_files::{TempFile, TempFolder, TensorEntry, safetensors_bytes},

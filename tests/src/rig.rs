@@ -144,8 +144,9 @@ pub fn await_nothing_left(sim: &Sim) {
     assert_eq!(sim.violations(), [""; 0]);
 }
 
+/// Runs a test on this driver.
 #[track_caller]
-pub(crate) fn run_on(driver: &Driver, test: impl FnOnce(&Rig) -> Outcome) {
+pub fn run_on(driver: &Driver, test: impl FnOnce(&Rig) -> Outcome) {
     let rig = Rig::new(&Context::with_driver(driver, 0).unwrap()).unwrap();
     let context = rig.context.handle().clone();
     test(&rig).unwrap();
