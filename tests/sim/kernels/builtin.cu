@@ -44,7 +44,7 @@ extern "C" __global__ void cuda_graph_copy(char *destination, const char *source
     copy<char>(destination + done, source + done, bytes - done);
 }
 
-// As many as fit a kernel's arguments. `op/blocks.rs` has the same number.
+// As many as fit a kernel's arguments. The host's `MOST_BLOCKS` is the same.
 constexpr unsigned MOST_BLOCKS = 170;
 
 struct Blocks {

@@ -1,5 +1,5 @@
 // `cargo xtask kernels` copies this file from `cuda-graph`. Edit it there.
-// Converts between any two element types, by the rules of `docs/transfers.md`.
+// Converts between any two element types, by the same rules as the host.
 //
 // The types are arguments, so that one small kernel serves every pair. All threads take the same
 // branches, once for a number of elements. As on the host, a narrow float is written by way of a `float`

@@ -1,6 +1,6 @@
 // `cargo xtask kernels` copies this file from `cuda-graph`. Edit it there.
 // The floats that are narrower than `float`, to and from it: in software, and by the instructions that
-// the target has. The software is that of `src/element/narrow.rs`.
+// the target has. The software is the same as the host's.
 #pragma once
 
 #include "walk.cuh"

@@ -1,6 +1,6 @@
 // `cargo xtask kernels` copies this file from `cuda-graph`. Edit it there.
 // The argument of every transfer kernel, and the two ways in which threads share its elements.
-// `src/strided/plan/launch.rs` writes the same structs.
+// The host's planner of copies writes the same structs.
 #pragma once
 
 typedef unsigned char u8;
