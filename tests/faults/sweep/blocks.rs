@@ -69,10 +69,10 @@ fn set(replay: &mut Replay, parameter: Parameter<u32>, value: u32) -> Result<App
     unsafe { replay.rebind().set(parameter, value) }.apply()
 }
 
-/// What it computes.
+/// Whether its block is imported, and what it computes.
 fn observe(t: &Rig, w: &Words, replay: &mut Replay) -> Result<String> {
     replay.check_pointers().and_then(|()| replay.launch(&t.stream))?;
-    Ok(format!("{:?}", w.take(t)?))
+    Ok(format!("{:?} {:?}", replay.blocks()[0].not_imported.is_none(), w.take(t)?))
 }
 
 #[test]
@@ -80,6 +80,7 @@ fn importing_a_block() {
     sweep! { on_wrapper: t, w, s: Model, Nothing:
         // A new catalog loads its copy of the kernel.
         Model(s.0.clone(), Library::ptx()).replay(t, w, 2).and_then(|(mut replay, _)| {
+            assert!(replay.blocks()[0].not_imported.is_none());
             replay.check_pointers().and_then(|()| replay.launch(&t.stream))
         });
         s.unsteady(t, w).and_then(|mut replay| {
@@ -118,7 +119,7 @@ impl Subject for Imported {
 #[test]
 fn changing_and_nesting_an_imported_block() {
     sweep! { on_wrapper: t, w, s: Imported, Nothing:
-        set(&mut s.replay, s.keys.len, 1);
+        set(&mut s.replay, s.keys.len, 300);
         set(&mut s.replay, s.keys.depth, 2).map(|it| assert!(matches!(it, Applied::Rebuilt(_))));
         s.replay.instance().map(|instance| s.replay = instance);
     }
@@ -173,5 +174,32 @@ fn moving_the_replays_of_a_cache() {
         // The arena grows.
         s.get(t, w, LONG);
         s.get(t, w, SHORT)?.0.launch(&t.stream);
+        // The replay outgrows the arena, and moves to a larger one when it is next asked for.
+        s.get(t, w, SHORT)
+            .and_then(|(replay, keys)| set(replay, keys.len, LONG))
+            .and_then(|_| s.get(t, w, SHORT));
     }
+}
+
+#[test]
+fn a_block_that_a_capture_refuses_only_the_second_time_is_unsteady() {
+    super::injector::on_driver(|t, _| {
+        let (library, first) = (Library::load(&t.context)?, std::sync::Once::new());
+        let record = move |capture: &Capture, _: &Values| -> CallbackResult {
+            if first.is_completed() {
+                let code = sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+                return Err(sys::Error::Call { function: "cuStreamSynchronize", code }.into());
+            }
+            first.call_once(|| ());
+            // SAFETY: it uses only its own temporary.
+            unsafe {
+                library.record(capture, None, |calls, _| {
+                    Ok(calls.free(calls.mixed(1, (0, 0), 1)?)?)
+                })
+            }
+        };
+        let replay = Replay::builder(&t.context).program(|p| p.capture("model", record))?;
+        assert!(matches!(replay.blocks()[0].not_imported, Some(blocks::NotImported::Unsteady(_))));
+        Ok(())
+    });
 }

@@ -18,7 +18,9 @@ mod warming;
 
 use std::{fmt, sync::Arc};
 
-use cuda_handles::{AccessMode, Context, GridWait, Owner, Result, Span, recoverably};
+use cuda_handles::{
+    AccessMode, Context, GridWait, Owner, Result, Span, recoverably, sys::CUresult,
+};
 
 use self::{
     layout::Layout,
@@ -149,21 +151,31 @@ impl Captured<'_> {
     }
 }
 
+fn is_of_capture(code: CUresult) -> bool {
+    let first = CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    (first.0..=CUresult::CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD.0).contains(&code.0)
+}
+
 /// Gives `nodes` their pointers, and returns what those point into.
 fn find_temporaries(
     (recording, pointees): (&Graph, &Pointees),
     nodes: &mut [Captured<'_>],
     again: impl FnOnce() -> Result<Graph>,
-) -> Result<Vec<Temporary>, NotImported> {
+) -> Result<Result<Vec<Temporary>, NotImported>> {
     let (context, graph) = (recording.handle.context(), &recording.definition);
     if graph.allocations.is_empty() {
-        return Ok(Vec::new());
+        return Ok(Ok(Vec::new()));
     }
     // A library that keeps pointers in memory could overwrite them in a second recording.
-    temporaries::find_hidden(context, nodes, pointees).map_or(Ok(()), Err)?;
-    let other = recoverably(again)
-        .map_err(|error| NotImported::Unsteady(format!("the second has failed ({error})")))?;
-    temporaries::find(context, [graph, &other.definition], nodes)
+    if let Some(why) = temporaries::find_hidden(context, nodes, pointees) {
+        return Ok(Err(why));
+    }
+    match recoverably(again) {
+        Ok(other) => Ok(temporaries::find(context, [graph, &other.definition], nodes)),
+        // A failure of the driver says nothing about the block, unlike a call that no capture allows.
+        Err(error) if error.code().is_some_and(|code| !is_of_capture(code)) => Err(error),
+        Err(error) => Ok(Err(NotImported::Unsteady(format!("the second has failed ({error})")))),
+    }
 }
 
 impl Import {
@@ -182,7 +194,7 @@ impl Import {
             let why = node.name(context) + " can be updated from the device";
             return Ok(Err(NotImported::Unreadable(why)));
         }
-        let temporaries = match find_temporaries((recording, pointees), &mut nodes, again) {
+        let temporaries = match find_temporaries((recording, pointees), &mut nodes, again)? {
             Ok(found) => found,
             Err(why) => return Ok(Err(why)),
         };
