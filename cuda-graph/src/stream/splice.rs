@@ -1,11 +1,9 @@
 //! Adds many nodes at once to a capture, whoever is making it.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
-
 use cuda_handles::{self as handles, CapturePoint, Error, ErrorKind, GraphEditor, Result};
 
-use super::recording::{Recording, Session, session_of};
+use super::recording::{Recording, session_of};
 use crate::{
     base::{error::invalid, id::Slot},
     graph::{
@@ -42,9 +40,9 @@ pub(crate) fn splice(
     add: impl FnOnce(&mut Definition, &GraphEditor<'_>, &[Slot]) -> Result<Vec<Slot>>,
 ) -> Result<()> {
     // Within `Capture::foreign`, the nodes are read back with the other library's.
-    let is_ours =
-        |session: &Arc<Session>| matches!(session.at(stream, |it, _| Ok(it.is_lent)), Ok(false));
-    if let Some(session) = session_of(stream)?.filter(is_ours) {
+    if let Some(session) = session_of(stream)?
+        && !session.failing_on(session.at(stream, |it, _| Ok(it.is_lent)))?
+    {
         return session.failing_on(session.at(stream, |recording, point| {
             recording.expect_not_lent()?;
             let after = Vec::from_iter(recording.place(point)?.after.iter().map(|link| link.from));

@@ -122,6 +122,7 @@ fn changing_and_nesting_an_imported_block() {
         set(&mut s.replay, s.keys.len, 300);
         set(&mut s.replay, s.keys.depth, 2).map(|it| assert!(matches!(it, Applied::Rebuilt(_))));
         s.replay.instance().map(|instance| s.replay = instance);
+        Graph::capture(&t.context, |it| Ok(s.replay.capture_into(it.stream())?))?.0.instantiate()?.launch(&t.stream);
     }
 }
 

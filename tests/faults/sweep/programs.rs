@@ -151,6 +151,7 @@ impl<const HAS_CHECKPOINT: bool> Subject for Looping<HAS_CHECKPOINT> {
 fn nesting_a_program() {
     sweep! { on_wrapper: t, w, s: Looping<false>, Nothing:
         Replay::builder(&t.context).program(|p| p.include(&s.0))?.launch(&t.stream);
+        Graph::capture(&t.context, |it| Ok(s.0.capture_into(it.stream())?))?.0.instantiate()?.launch(&t.stream);
     }
 }
 
