@@ -13,6 +13,7 @@ use cuda_sys::{
 };
 use scopeguard::{ScopeGuard, guard};
 
+use super::insist;
 use crate::{
     base::error::{ErrorKind, Result, recoverably},
     ownership::handle::Raw,
@@ -97,7 +98,7 @@ impl Pool {
     pub(crate) fn grow(&self, driver: &Driver, len: usize) -> Result<()> {
         match self.exists().then(|| recoverably(|| self.order(driver, len))) {
             // SAFETY: nobody else has seen the memory.
-            Some(Ok(address)) => Ok(unsafe { self.free(driver, address) }?),
+            Some(Ok(address)) => insist(|| Ok(unsafe { self.free(driver, address) }?)),
             Some(Err(error)) if error.kind() != ErrorKind::OutOfMemory => Err(error),
             _ => Ok(()),
         }

@@ -119,7 +119,8 @@ fn loading_shards_and_slices() {
         words.collect::<Result<Vec<_>>>().map(|words| w.note(words))
     };
     sweep! { t, w, s: (), Nothing:
-        load(t, w, &model.filter(|it| it.name() == "a").split(1, 2, |_| Some(1))?);
+        load(t, w, &model);
+        load(t, w, &model.split(1, 2, |_| Some(1))?);
         load(t, w, &model.filter(|it| it.name() == "b").slice(|_| Some((0, 1..2)))?);
     }
 }
