@@ -31,7 +31,7 @@ use crate::{
 
 pub(crate) enum Probes {
     Timer(Arc<Timer>),
-    Checker(Checker),
+    Checker(Box<Checker>),
     Digester(Arc<Digester>),
 }
 

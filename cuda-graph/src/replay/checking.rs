@@ -55,7 +55,7 @@ impl Checking {
 
     pub(super) fn probes(self, description: &Description) -> Result<Option<Arc<Probes>>> {
         let checker = (self != Self::Off).then(|| Checker::new(description, self == Self::Floats));
-        Ok(checker.transpose()?.map(|it| Arc::new(Probes::Checker(it))))
+        Ok(checker.transpose()?.map(|it| Arc::new(Probes::Checker(Box::new(it)))))
     }
 }
 

@@ -105,6 +105,7 @@ impl Replay {
     /// should write those meanwhile.
     ///
     /// # Limits
+    /// - If the driver fails while it puts memory back, that memory can stay as a run has left it.
     /// - It cannot put back a module's variables, or what a host callback has done. Of another
     ///   library's kernels, it knows only the declared writes of those that a
     ///   [catalog](crate::blocks::KernelCatalog) knows, in an imported block.
