@@ -12,10 +12,10 @@ has() {
 
 usage() {
   local part parts=()
-  for part in suite libraries bench stress examples; do
+  for part in suite libraries faults bench stress examples; do
     if has "$part"; then parts+=("$part"); fi
   done
-  echo "usage: $0 test [ARGS] | sanitize [ARGS] | bench [ARGS] | stress [ARGS] | example NAME [ARGS]" >&2
+  echo "usage: $0 test [ARGS] | sweep | sanitize [ARGS] | bench [ARGS] | stress [ARGS] | example NAME [ARGS]" >&2
   echo "this bundle has: ${parts[*]:-nothing}" >&2
   if has examples; then echo "examples: $(basename -s .gz "$here"/examples/*.gz | xargs)" >&2; fi
   exit 2
@@ -86,8 +86,15 @@ case $command in
   test)
     need suite libraries
     "$unpacked/examples/devices"
-    if can_run suite; then "$unpacked/bin/suite" "$@"; fi
+    if can_run suite; then
+      "$unpacked/bin/suite" "$@"
+      "$unpacked/bin/manual" --include-ignored "$@"
+    fi
     if can_run libraries; then "$unpacked/bin/libraries" --ignored "$@"; fi
+    ;;
+  sweep)
+    need faults
+    "$unpacked/bin/faults" sweep::
     ;;
   sanitize)
     need suite libraries examples

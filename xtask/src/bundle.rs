@@ -28,17 +28,18 @@ struct Part {
 }
 
 /// The tests come with `devices`, which says once why there is no GPU, where each test would say it again.
-const PARTS: [Part; 5] = [
+const PARTS: [Part; 6] = [
     Part {
         name: "suite",
-        targets: "--test suite --bin teardown --example devices",
-        programs: &["suite", "teardown"],
+        targets: "--test suite --test manual --bin teardown --example devices",
+        programs: &["suite", "manual", "teardown"],
     },
     Part {
         name: "libraries",
         targets: "--test libraries --bin nccl_ranks --example devices",
         programs: &["libraries", "nccl_ranks"],
     },
+    Part { name: "faults", targets: "--test faults", programs: &["faults"] },
     Part { name: "bench", targets: "--bin bench", programs: &["bench"] },
     Part { name: "stress", targets: "--bin stress", programs: &["stress"] },
     Part { name: "examples", targets: "--examples", programs: &[] },

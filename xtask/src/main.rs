@@ -23,11 +23,12 @@ const USAGE: &str = "usage: cargo xtask COMMAND
 
   test                     every test that needs no GPU, the loom models included, except those of
                            cuda-graph-candle, which `candle test` runs
-  test-gpu [ARGS]          the suite and the real libraries on a GPU; ARGS go to the test harness
+  test-gpu [ARGS]          the suite, the manual and the real libraries on a GPU; ARGS go to the test
+                           harness, and with none the fault sweep runs too
   bench [ARGS]             the benchmarks, on a GPU; ARGS are --json, --no-context and names
   check-package            build and run outside users from the packages and from a git URL
   bundle DIR [PART]..      binaries and a `run` script for a GPU host without Rust; the parts are
-                           suite, libraries, bench, stress and examples, and by default all
+                           suite, libraries, faults, bench, stress and examples, and by default all
   bundle --candle DIR      the same for cuda-graph-candle: its GPU tests, benchmarks and example
   candle COMMAND [ARGS]    cargo in cuda-graph-candle, which builds `--features cuda` without a
                            GPU or a toolkit (needs pip)
@@ -35,7 +36,7 @@ const USAGE: &str = "usage: cargo xtask COMMAND
                            reads (needs pip and the Hugging Face hub)
   check-python             ruff and mypy on the Python files (needs pip)
   bindgen [--check]        regenerate cuda-sys's bindings (needs pip and libclang)
-  chart [--check]          redraw the chart of docs/performance.md from its tables
+  chart [--check]          redraw the chart of docs/reference/performance.md
   kernels [--check]        recompile the committed GPU code (needs pip)
   nvrtc                    fetch NVRTC, so that plain `cargo test` finds it (needs pip)";
 

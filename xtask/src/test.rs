@@ -67,11 +67,17 @@ fn second_series(nvrtc: &Path) -> Vec<Command> {
 pub fn on_gpu(harness_args: &[&str]) -> Result<()> {
     // Says once why there is no GPU, where each test would say it again.
     workspace::run(&mut cargo("run --release --package cuda-sys --example devices"))?;
-    workspace::run(
-        cargo("test --release --package cuda-suite --test suite --test libraries -- --include-ignored")
-            .args(harness_args)
-            .env(BACKEND, "gpu").env(NVRTC, wheel::nvrtc()?)
-            // Tests share the device, and some hold it busy.
-            .env("RUST_TEST_THREADS", "1"),
-    )
+    let nvrtc = wheel::nvrtc()?;
+    let test = |targets: &str, args: &[&str]| {
+        workspace::run(
+            cargo(&format!("{TEST} --release {targets}"))
+                .args(args)
+                .env(BACKEND, "gpu")
+                .env(NVRTC, &nvrtc)
+                // Tests share the device, and some hold it busy.
+                .env("RUST_TEST_THREADS", "1"),
+        )
+    };
+    test("--test suite --test manual --test libraries -- --include-ignored", harness_args)?;
+    if harness_args.is_empty() { test("--test faults -- sweep::", &[]) } else { Ok(()) }
 }
