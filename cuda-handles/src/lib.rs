@@ -71,7 +71,7 @@ pub use crate::{
     base::{
         custody::Custody,
         error::{Error, ErrorKind, Result, recoverably},
-        stream_id::StreamId,
+        stream_id::{CaptureId, StreamId},
     },
     bytes::{
         footprint::{Footprint, Repeat},
@@ -100,7 +100,6 @@ pub use crate::{
     },
     ptx::{GridWait, Isolated, ParamKind, WARMED_BYTES, WARMED_INPUTS, isolate, with_waits},
     stream::{
-        ActiveCapture, CaptureId, CaptureMode, CapturePoint, Completion, HostAccess, Rounds,
-        Stream, Tickets,
+        ActiveCapture, CaptureMode, CapturePoint, Completion, HostAccess, Rounds, Stream, Tickets,
     },
 };

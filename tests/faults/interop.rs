@@ -12,6 +12,36 @@ use cuda_suite::{Probe, RawMemory, Rig, Traces, eventually, on_sim, refused};
 
 use crate::fail_each_call;
 
+/// The driver can crash in that call if another thread is ending the capture.
+#[test]
+fn a_read_never_asks_which_capture_a_stream_is_in() {
+    on_sim(Options::default(), |t, sim| {
+        let (lent, shared) =
+            (PinnedBuffer::<u32>::zeroed(&t.context, 1)?, Stream::non_blocking(&t.context)?);
+        let (_, raw) = (lent.address(), shared.handle().as_raw());
+        let can_read = || {
+            let asked = sim.calls("cuStreamGetCaptureInfo");
+            let read =
+                thread::scope(|scope| scope.spawn(|| lent.try_read().unwrap().is_some()).join());
+            assert_eq!(sim.calls("cuStreamGetCaptureInfo"), asked);
+            read.unwrap()
+        };
+        let ours = shared.handle().begin_capture(CaptureMode::ThreadLocal)?;
+        eventually("a read gets past our capture", can_read);
+        ours.end()?;
+
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        let mut graph = ptr::null_mut();
+        // SAFETY: the stream is held, and the graph is the test's.
+        unsafe {
+            t.raw(|driver| driver.cuStreamBeginCapture(raw, mode))?;
+            assert!(!can_read());
+            t.raw(|driver| driver.cuStreamEndCapture(raw, &mut graph))?;
+            Ok(t.raw(|driver| driver.cuGraphDestroy(graph))?)
+        }
+    });
+}
+
 #[test]
 fn a_failed_adoption_leaves_the_handle_with_the_caller_and_drops_its_owner() {
     on_sim(Options::default(), |t, sim| {

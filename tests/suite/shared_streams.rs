@@ -1,6 +1,14 @@
 //! Reads of lent memory while a stream that another library knows is being captured.
 
-use std::{ptr, sync::mpsc, thread, time::Duration};
+use std::{
+    ptr,
+    sync::{
+        atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc,
+    },
+    thread,
+    time::Duration,
+};
 
 use cuda_graph::{
     sys::{CUstream, CUstreamCaptureMode},
@@ -66,6 +74,28 @@ fn a_read_within_that_capture_is_refused_and_leaves_it_whole() {
         })?;
         assert_eq!(lent.to_vec()?, [1]);
         Ok(())
+    });
+}
+
+#[test]
+fn reads_go_on_while_another_thread_begins_and_ends_captures() {
+    run(|t| {
+        let (lent, shared) = (t.word(7)?, Stream::non_blocking(&t.context)?);
+        let _ = (lent.address(), shared.handle().as_raw());
+        let is_over = AtomicBool::new(false);
+        let read = || {
+            (0..)
+                .take_while(|_| !is_over.load(Relaxed))
+                .all(|_| lent.to_vec().is_ok_and(|it| it == [7]))
+        };
+        let capture = |_| shared.handle().begin_capture(CaptureMode::ThreadLocal)?.end().map(drop);
+        thread::scope(|scope| {
+            let readers = [(); 2].map(|()| scope.spawn(read));
+            let captured = (0..2000).try_for_each(capture);
+            is_over.store(true, Relaxed);
+            assert_eq!(readers.map(|reader| reader.join().unwrap()), [true; 2]);
+            Ok(captured?)
+        })
     });
 }
 

@@ -1,4 +1,4 @@
-//! What tells streams apart.
+//! What tells streams apart, and captures.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -13,3 +13,7 @@ impl Default for StreamId {
         Self(NEXT.fetch_add(1, Relaxed))
     }
 }
+
+/// Tells a capture from all others in the process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CaptureId(pub(crate) u64);

@@ -14,6 +14,7 @@ use scopeguard::guard;
 
 use crate::base::{
     error,
+    stream_id::CaptureId,
     sync::{CheckedGuard, CheckedMutex, lock},
     this_thread,
 };
@@ -62,6 +63,8 @@ struct Turns {
 pub(crate) struct Captures {
     /// Those that were begun through this library.
     under_way: AtomicUsize,
+    /// Those of them that the driver has begun, and has not yet been asked to end.
+    open: Mutex<Vec<CaptureId>>,
     /// Stands in for the locks of the graphs that are being captured.
     graphs: CheckedMutex<()>,
     turns: Mutex<Turns>,
@@ -92,6 +95,19 @@ impl Captures {
             (turns.dropping, turns.due) = (DropTurn::default(), Some(Instant::now() + RESPITE));
         }
         self.under_way.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub(crate) fn open(&self, id: CaptureId) {
+        lock(&self.open).push(id);
+    }
+
+    pub(crate) fn close(&self, id: CaptureId) {
+        lock(&self.open).retain(|&open| open != id);
+    }
+
+    /// Whether it is one of this library's, and is surely still under way.
+    pub(crate) fn is_open(&self, id: CaptureId) -> bool {
+        lock(&self.open).contains(&id)
     }
 
     /// Returns whether it was the last, and foreign owners are waiting.

@@ -2,7 +2,8 @@
 //!
 //! The driver owns that graph until the capture ends, and destroys it if the capture fails. So it
 //! is reached only through a capturing stream, under the context's capture lock, which ending takes
-//! too.
+//! too. Even asking for a capture's id needs that lock, because the driver can crash if another thread
+//! is ending the capture.
 #![allow(unsafe_code)]
 
 use std::{mem, ptr, slice};
@@ -17,6 +18,7 @@ use super::{Stream, kind::Kind, queue::Queue};
 use crate::{
     base::{
         error::{Error, ErrorKind, ErrorScope, Result},
+        stream_id::CaptureId,
         this_thread,
     },
     context::is_capturing,
@@ -39,10 +41,6 @@ pub enum CaptureMode {
     Relaxed,
 }
 
-/// Tells a capture from all others in the process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct CaptureId(u64);
-
 /// A capture under way, from [`Stream::begin_capture`]. Dropping it ends the capture and discards
 /// the graph.
 ///
@@ -51,6 +49,8 @@ pub struct CaptureId(u64);
 #[derive(Debug)]
 pub struct ActiveCapture {
     stream: Stream,
+    /// `None` if the driver failed to give it.
+    id: Option<CaptureId>,
     graph: Graph,
     /// `None` once the capture has ended.
     scope: Option<ErrorScope>,
@@ -85,6 +85,7 @@ impl Queue {
     /// be current.
     pub(super) fn capture_id(&self, driver: &Driver) -> Option<CaptureId> {
         self.kind.expect_reachable().ok()?;
+        let _turn = self.context.captures().lock().ok()?;
         let (mut status, mut id) = (Status::CU_STREAM_CAPTURE_STATUS_NONE, 0);
         let (graph, nodes, data, count) = Default::default();
         // SAFETY: the stream lives as long as `self`, and each place is valid or may be null.
@@ -248,15 +249,16 @@ impl Stream {
                     ),
                 }
             }?;
-            open.before_capture =
-                queue.capture_id(driver).map(|id| (id, queue.in_flight.submitted()));
+            let id = queue.capture_id(driver).inspect(|&id| captures.open(id));
+            open.before_capture = id.map(|id| (id, queue.in_flight.submitted()));
             ScopeGuard::into_inner(counted);
-            Ok(())
+            Ok(id)
         };
-        self.context().enter(begin).map_err(|error| error.reporting("begin a capture"))?;
+        let id = self.context().enter(begin).map_err(|error| error.reporting("begin a capture"))?;
         let graph = Graph::pending(self.context());
         Ok(ActiveCapture {
             stream: self.clone(),
+            id,
             graph,
             scope: Some(ErrorScope::start(is_relaxed)),
             target: place.map(|(graph, _)| graph.clone()),
@@ -351,7 +353,10 @@ impl ActiveCapture {
             return Ok(());
         }
         this_thread::may_call_driver()?;
-        let (context, ended) = (self.stream.context(), self.end_in_driver());
+        let context = self.stream.context();
+        // This comes first, since another library can capture the stream as soon as it is free.
+        self.id.inspect(|&id| context.captures().close(id));
+        let ended = self.end_in_driver();
         // A stream that stayed in the capture would hold its owners, and those of other libraries,
         // for good.
         if ended.is_err() && !matches!(self.stream.is_capturing(), Ok(false)) {

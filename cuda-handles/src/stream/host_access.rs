@@ -121,8 +121,9 @@ impl Stream {
         let mark = || match self.mark_unknown_work(patience) {
             Err(error) if error.kind() == ErrorKind::Capturing => {
                 let earlier = self.0.lock().ok()?.before_capture;
-                let now = self.context().enter(|driver| Ok(self.0.capture_id(driver))).ok()?;
-                let ours = earlier.filter(|&(id, _)| Some(id) == now);
+                // A stream stays in a capture until that ends. The driver is not asked which one it is
+                // in, since another library's end of a capture takes no lock of ours.
+                let ours = earlier.filter(|&(id, _)| self.context().captures().is_open(id));
                 let position = ours.map(|(_, seq)| Position::new(&self.0, seq));
                 (position.is_some() || patience == Patience::Poll).then_some(Ok(position))
             }

@@ -17,14 +17,17 @@ use std::{
 use cuda_sys::{CUevent, CUevent_st, CUstream, Driver};
 
 use super::{
-    capture::CaptureId,
     held::Held,
     host_access::DefaultLauncher,
     room::{Load, Room, Shortfall},
     span_log::SpanLog,
 };
 use crate::{
-    base::{error::Result, stream_id::StreamId, sync::lock},
+    base::{
+        error::Result,
+        stream_id::{CaptureId, StreamId},
+        sync::lock,
+    },
     bytes::span::Span,
     context::Context,
     effects::{

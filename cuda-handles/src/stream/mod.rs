@@ -26,7 +26,7 @@ use std::{cell::Cell, ptr, sync::Arc};
 use cuda_sys::{CUevent, CUstream, CUstream_flags, Driver};
 
 pub use self::{
-    capture::{ActiveCapture, CaptureId, CaptureMode, CapturePoint},
+    capture::{ActiveCapture, CaptureMode, CapturePoint},
     completion::Completion,
     host_access::HostAccess,
     relay::{Rounds, Tickets},
