@@ -137,6 +137,45 @@ fn a_closure_that_holds_a_lock_is_refused_the_calls_that_would_wait_for_it() {
 }
 
 #[test]
+fn a_capture_that_is_given_up_at_a_capture_point_ends_behind_that_closure() {
+    run(|t| {
+        let (context, stream) = (t.context.handle(), t.stream.handle());
+        let (other, word) = (Stream::new(context)?, t.word(0)?);
+        let ways: [&dyn Fn(ActiveCapture); 3] = [
+            &drop,
+            &|capture| drop(refused(capture.end(), ErrorKind::WrongThread, &["before or after"])),
+            &|_capture| panic::resume_unwind(Box::new(())),
+        ];
+        for (give_up, visited) in ways.iter().flat_map(|way| [(way, stream), (way, &other)]) {
+            let (probe, owner) = Probe::new();
+            let beside = other.begin_capture(CaptureMode::Relaxed)?;
+            let capture = stream.begin_capture(CaptureMode::Relaxed)?;
+            // SAFETY: nothing is queued.
+            unsafe { stream.submit([owner], &[], |_, _| Ok(())) }?;
+            let visit = |_: &CapturePoint| {
+                give_up(capture);
+                Ok(())
+            };
+            let _ = panic::catch_unwind(AssertUnwindSafe(|| visited.at_capture_point(visit)));
+            assert!(!stream.is_capturing()? && other.is_capturing()?);
+            drop(beside);
+            probe.assert_cleaned_up();
+        }
+        // A submission to a capturing stream is a capture point too.
+        let capture = stream.begin_capture(CaptureMode::Relaxed)?;
+        let enqueue = |_: &_, _| {
+            drop(capture);
+            Ok(())
+        };
+        // SAFETY: nothing is queued.
+        unsafe { stream.submit([], &[], enqueue) }?;
+        t.stream.submit(cuda_graph::Fill::new(&word, 7)?)?;
+        assert_eq!(word.to_vec()?, [7]);
+        Ok(())
+    });
+}
+
+#[test]
 fn work_on_a_side_stream_is_waited_for_even_if_its_closure_panics() {
     on_sim(Default::default(), |t, sim| {
         let context = t.context.handle();

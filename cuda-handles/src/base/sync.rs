@@ -58,6 +58,11 @@ impl<T> CheckedMutex<T> {
         Some(CheckedGuard { value, holder: &self.holder })
     }
 
+    /// Whether this thread has it.
+    pub(crate) fn is_locked_here(&self) -> bool {
+        self.holder.load(Relaxed) == this_thread::thread_key()
+    }
+
     pub(crate) fn into_inner(self) -> T {
         self.mutex.into_inner().unwrap_or_else(PoisonError::into_inner)
     }

@@ -147,4 +147,8 @@ impl Captures {
     pub(crate) fn lock(&self) -> error::Result<CheckedGuard<'_, ()>> {
         self.graphs.lock().ok_or_else(this_thread::reentered)
     }
+
+    pub(crate) fn is_locked_here(&self) -> bool {
+        self.graphs.is_locked_here()
+    }
 }

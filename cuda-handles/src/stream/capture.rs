@@ -6,13 +6,13 @@
 //! is ending the capture.
 #![allow(unsafe_code)]
 
-use std::{mem, ptr, slice};
+use std::{cell::RefCell, mem, ptr, slice};
 
 use cuda_sys::{
     CUgraphEdgeData, CUgraphNode, CUresult, CUstream, CUstreamCaptureMode,
     CUstreamCaptureStatus as Status, CUstreamUpdateCaptureDependencies_flags, Driver,
 };
-use scopeguard::{ScopeGuard, guard};
+use scopeguard::{ScopeGuard, defer, guard};
 
 use super::{Stream, kind::Kind, queue::Queue};
 use crate::{
@@ -56,6 +56,11 @@ pub struct ActiveCapture {
     scope: Option<ErrorScope>,
     /// The graph that the work goes into, if that was there before.
     target: Option<Graph>,
+}
+
+thread_local! {
+    /// Those that were dropped at a capture point, which holds the lock that their end needs.
+    static POSTPONED: RefCell<Vec<ActiveCapture>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Where a capturing stream stands in its graph.
@@ -119,6 +124,7 @@ impl Queue {
         visit: impl FnOnce(&CapturePoint<'_>) -> Result<T>,
     ) -> Result<Option<T>> {
         self.kind.expect_reachable()?;
+        defer!(drop(POSTPONED.try_with(RefCell::take)));
         let (_turn, stream) = (self.context.captures().lock()?, self.raw.0);
         let (mut status, mut id, mut graph) =
             (Status::CU_STREAM_CAPTURE_STATUS_NONE, 0, ptr::null_mut());
@@ -276,7 +282,7 @@ impl Stream {
 
     /// Runs `visit` with the context current and the graph of the stream's capture locked, or gives
     /// `None` if the stream is not capturing. Within `visit`, a call that uses a stream or waits
-    /// gives [`ErrorKind::WrongThread`].
+    /// gives [`ErrorKind::WrongThread`], and a capture that is dropped ends once `visit` returns.
     ///
     /// # Errors
     /// Those of `visit`, and [`ErrorKind::CaptureFailed`] if the capture has been invalidated.
@@ -349,9 +355,23 @@ impl ActiveCapture {
     }
 
     fn leave(&mut self) -> Result<()> {
-        if self.scope.take().is_none() {
-            return Ok(());
+        let Some(scope) = self.scope.take() else { return Ok(()) };
+        if self.stream.context().captures().is_locked_here() {
+            let (stream, graph) = (self.stream.clone(), self.graph.clone());
+            let target = self.target.take();
+            // If the thread's list is gone, so is all that could end the capture.
+            let _ = POSTPONED.try_with(|all| {
+                all.borrow_mut().push(Self {
+                    stream,
+                    id: self.id,
+                    graph,
+                    scope: Some(scope),
+                    target,
+                })
+            });
+            return Err(this_thread::reentered());
         }
+        drop(scope);
         this_thread::may_call_driver()?;
         let context = self.stream.context();
         // This comes first, since another library can capture the stream as soon as it is free.
