@@ -1,9 +1,13 @@
 //! Many copies as one pipeline.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    thread,
+};
 
 use cuda_graph::{
     DeviceBuffer, ErrorKind, Fill, PinnedBuffer,
+    handles::CaptureMode,
     transfer::{Batch, convert, copy, view},
 };
 use cuda_suite::{refused, run};
@@ -171,6 +175,24 @@ fn blocks_are_guarded_exactly() {
             even_words(&device, &pinned)?.run(stream)?;
             drop(guard);
             assert_eq!(*pinned.read()?, [1, 0].repeat(count));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_batch_is_refused_by_a_capture_from_any_thread() {
+    run(|t| {
+        for count in COUNTS {
+            let device = DeviceBuffer::from_slice(&t.context, &vec![1u32; 2 * count])?;
+            let pinned = PinnedBuffer::zeroed(&t.context, 2 * count)?;
+            let attempt = || even_words(&device, &pinned)?.run(Some(&t.stream));
+            let capture = t.stream.handle().begin_capture(CaptureMode::Relaxed)?;
+            for outcome in [attempt(), thread::scope(|it| it.spawn(attempt).join().unwrap())] {
+                refused(outcome, ErrorKind::Capturing, &["being captured"]);
+            }
+            drop(capture);
+            assert_eq!(*pinned.read()?, [0, 0].repeat(count));
         }
         Ok(())
     });

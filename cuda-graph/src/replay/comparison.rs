@@ -11,7 +11,7 @@ use super::Replay;
 use crate::{
     compile::Work,
     memory::buffer::DeviceBuffer,
-    op::{ConstPtr, DevicePtr, Kernel, Operation, OperationData, RawFunction},
+    op::{ConstPtr, DevicePtr, Kernel, Operation, OperationData},
     probe::{self, Digester, LOG_ENTRIES, Probes, Site, striding},
     stream::Stream,
 };
@@ -64,15 +64,14 @@ impl Run {
 }
 
 /// A comparison puts back whole spans, but a step's claim on pinned memory leaves out the gaps, on
-/// which the host can have a guard. `batch` is the kernel that copies a list of separate blocks.
-fn writes_pinned_with_gaps(data: &OperationData, batch: RawFunction) -> bool {
+/// which the host can have a guard.
+fn writes_pinned_with_gaps(data: &OperationData) -> bool {
     let is_write = |access: &Access| {
         let mut written = access.clone();
         written.assume_written();
         written == *access
     };
-    let is_batch = data.action.as_kernel().is_some_and(|it| it.function == batch);
-    (data.action.leaves_gaps() || is_batch) && data.uses.accesses().iter().any(is_write)
+    data.action.leaves_gaps() && data.uses.accesses().iter().any(is_write)
 }
 
 impl Replay {
@@ -123,8 +122,7 @@ impl Replay {
     /// - A block is [recorded for each
     ///   graph](crate::blocks#blocks-that-are-recorded-for-each-graph), so its writes are not
     ///   known.
-    /// - A strided copy or fill, or a batch of copies, writes pinned memory. The host may be using
-    ///   the gaps.
+    /// - A strided copy or fill writes pinned memory. The host may be using the gaps.
     pub fn compare_with_plain(&mut self, stream: &Stream) -> Result<Option<Difference>> {
         self.compare(stream)
             .map_err(|error| error.reporting("compare a program with its plain order"))
@@ -139,9 +137,8 @@ impl Replay {
                 "is recorded for each graph, so what it writes is not known",
             ));
         }
-        let batch = RawFunction::of(&self.context().kernels()?.copy_blocks);
         let mut writers = self.running.work.iter().flat_map(Work::operations);
-        if let Some(writer) = writers.find(|it| writes_pinned_with_gaps(it, batch)) {
+        if let Some(writer) = writers.find(|it| writes_pinned_with_gaps(it)) {
             let cause = "a step writes pinned memory with gaps, which the host may be using, \
                 so that memory cannot be put back";
             return Err(Error::new(ErrorKind::Unsupported, cause)
