@@ -59,9 +59,9 @@ blocks=(import_model:: import_owners:: imports:: unimported::)
 waiting=(a_read_follows_every_kind_of_write a_stream_takes_1021_kernels a_thread_that_waits_for_room close_destroys_at_once
   no_executable_that_is_destroyed_at_once pinned_buffers_of_growing_sizes the_first_program_is_built
   a_stream_takes_hundreds_of_a_replays_launches a_try_leaves_room_for_the_copy)
-# The first two are too slow under memcheck, some of the third's programs fault only there, and the last races on purpose.
+# The first two are too slow under memcheck, the next two have loops that can fault only there, and the last races on purpose.
 unfit=(eight_threads_that_launch_replays_with_loops program_model:: optimized_programs_give_the_interpreters_bits
-  each_fails_without_the_wait)
+  eight_threads_that_do_everything each_fails_without_the_wait)
 # The examples that need no input file and no other library.
 examples=(quickstart capture replay raw_graph solver)
 

@@ -29,6 +29,14 @@ fn eight_threads_that_do_everything_at_random_in_a_busy_context_get_no_wrong_val
     }
 }
 
+/// This is the one that runs under memcheck.
+#[test]
+fn eight_threads_that_do_all_but_loops_get_no_wrong_value() {
+    let programs = stress(Mix::WithoutLoops, Length::Operations(8_000), 2, |_, _| Ok(())).programs;
+    assert!(programs.of("blocks imported") > 0, "{programs}");
+    assert_eq!(programs.of("programs with a gate"), 0);
+}
+
 /// A shape of loop that the driver cannot run faults once in about 10,000 of these operations.
 #[test]
 fn eight_threads_that_launch_replays_with_loops_fault_no_device() {

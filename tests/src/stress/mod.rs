@@ -50,6 +50,8 @@ pub enum Length {
 pub enum Mix {
     /// A little of all that they can.
     Everything,
+    /// The same without loops, which memcheck can fault on in a busy context.
+    WithoutLoops,
     /// Mostly build, rebind, launch and drop replays, of which most have a loop.
     Replays,
 }
@@ -73,6 +75,13 @@ pub struct Summary {
     pub operations: Counts,
     /// What became of the optimized programs, their blocks and their rebinds.
     pub programs: Counts,
+}
+
+impl Mix {
+    /// How often a loop that is to have these passes runs. With one there is no loop.
+    fn passes(self, wanted: u32) -> u32 {
+        if self == Self::WithoutLoops { 1 } else { wanted }
+    }
 }
 
 impl Length {

@@ -4,6 +4,7 @@ use cuda_graph::{CacheBudget, Replay, ReplayCache, Result};
 use fastrand::Rng;
 
 use super::{
+    Mix,
     counts::Counts,
     program::{Guest, Model, Row, Shape},
 };
@@ -32,9 +33,9 @@ impl Programs {
     }
 
     /// Does one thing, and returns its name.
-    pub fn act(&mut self, t: &Rig) -> Result<&'static str> {
+    pub fn act(&mut self, t: &Rig, mix: Mix) -> Result<&'static str> {
         let Self { rng, guest, rows, kept, cache, facts } = self;
-        let (choice, index, shape) = (rng.u8(..100), rng.usize(..ROWS), Shape::random(rng));
+        let (choice, index, shape) = (rng.u8(..100), rng.usize(..ROWS), Shape::random(rng, mix));
         let three = [0, 1, 2].map(|offset| &rows[(index + offset) % ROWS]);
         let mut build = || Model::build(t, (shape, guest), three, facts);
         Ok(match choice {

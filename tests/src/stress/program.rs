@@ -1,6 +1,4 @@
 //! An optimized program, of which a part can be another library's block, and a model of what it computes.
-//!
-//! Its branches lie outside its loop, because memcheck can fault on a body that has any.
 
 use std::sync::{Arc, Mutex};
 
@@ -11,7 +9,7 @@ use cuda_graph::{
 };
 use fastrand::Rng;
 
-use super::counts::Counts;
+use super::{Mix, counts::Counts};
 use crate::{Library, Rig, mixed, tensor};
 
 const ROW_LEN: usize = 4;
@@ -74,8 +72,12 @@ pub struct Shape {
 }
 
 impl Shape {
-    pub fn random(rng: &mut Rng) -> Self {
-        Self { is_imported: rng.bool(), has_loop: rng.bool(), ballast: [0, 1, 3][rng.usize(..3)] }
+    pub fn random(rng: &mut Rng, mix: Mix) -> Self {
+        Self {
+            is_imported: rng.bool(),
+            has_loop: rng.bool() && mix != Mix::WithoutLoops,
+            ballast: [0, 1, 3][rng.usize(..3)],
+        }
     }
 }
 

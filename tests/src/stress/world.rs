@@ -126,7 +126,7 @@ impl World {
     fn choose(&mut self, mix: Mix, shared: &Graph) -> Result<Done> {
         let Self { rig: t, rng, words, longest, .. } = self;
         let (name, outcome) = match rng.u32(..10_000) {
-            1300..2200 if mix == Mix::Replays => ("replay: build", self.build_folder()),
+            1300..2200 if mix == Mix::Replays => ("replay: build", self.build_folder(mix)),
             2200.. if mix == Mix::Replays => return self.use_folder(),
             // The old module is dropped with the last graph that uses it.
             0..3 => ("module: load", Kernels::load(&t.context).map(|new| t.kernels = new)),
@@ -140,7 +140,7 @@ impl World {
             }
             1300..1600 => ("graph: build", self.build(shared)),
             1600..1850 => ("graph: capture", self.capture()),
-            1850..1950 => ("replay: build", self.build_folder()),
+            1850..1950 => ("replay: build", self.build_folder(mix)),
             1950..1980 => (
                 "pinned buffer: use once",
                 churn::pinned_buffer(t, rng.usize(1..=*longest), rng.u32(..)),
@@ -149,7 +149,7 @@ impl World {
                 "pinned vec: use once",
                 churn::pinned_vec(t, rng.usize(1..=*longest / 8), rng.u32(..)),
             ),
-            1990..2090 => ("executable with branches: launch", self.branch_out()),
+            1990..2090 => ("executable with branches: launch", self.branch_out(mix)),
             2090..2290 => {
                 let Some(patched) = &mut self.patched else { return Ok(None) };
                 ("lasting executable: patch", patched.patch(t, rng.usize(1..=*longest), rng))
@@ -158,7 +158,7 @@ impl World {
             3300..4900 => return self.use_graph(),
             4900..7500 => return self.use_exec(),
             7500..8500 => return self.use_folder(),
-            _ => return self.programs.act(t).map(Some),
+            _ => return self.programs.act(t, mix).map(Some),
         };
         outcome.map(|()| Some(name))
     }
@@ -178,11 +178,12 @@ impl World {
 
     /// Launches an executable with branches or a loop, and drops it in flight or finished. Most have a
     /// topology that comes again and again, and the rest one that hardly ever does.
-    fn branch_out(&mut self) -> Result<()> {
+    fn branch_out(&mut self, mix: Mix) -> Result<()> {
         let widths = [(); 3].map(|()| self.rng.usize(1..=WIDEST));
         let rare = Topology { widths: &widths, passes: self.rng.u32(1..3) };
         let topology = TOPOLOGIES.get(self.rng.usize(..=TOPOLOGIES.len())).unwrap_or(&rare);
-        let _exec = self.lanes.launch(&self.rig, *topology)?;
+        let topology = Topology { passes: mix.passes(topology.passes), ..*topology };
+        let _exec = self.lanes.launch(&self.rig, topology)?;
         if self.rng.u8(..4) == 0 { self.lanes.check(&self.rig) } else { Ok(()) }
     }
 
@@ -322,10 +323,10 @@ impl World {
         Ok(Some(name))
     }
 
-    fn build_folder(&mut self) -> Result<()> {
+    fn build_folder(&mut self, mix: Mix) -> Result<()> {
         let (word, t) = (&self.words[self.rng.usize(..8)], &self.rig);
         let (mut plan, value, passes) =
-            (Replay::builder(&t.context), self.rng.u32(..), self.rng.u32(1..4));
+            (Replay::builder(&t.context), self.rng.u32(..), mix.passes(self.rng.u32(1..4)));
         let (target, output) =
             (plan.parameter("target", word.buffer.clone()), plan.output("word", 1));
         plan = plan.budget(Budget { owners: 4, bytes: 1 << 20 });
