@@ -23,10 +23,10 @@
 //! finds races, such as those from a missing edge, even where the result happens to be right.
 //!
 //! compute-sanitizer's memcheck follows a program through its loops and branches. Give it a GPU to
-//! itself, because on a shared one it has reported faults in loops that stay in bounds. If a
-//! program gives [`DeviceFault`](ErrorKind::DeviceFault) under memcheck and memcheck names no
-//! access, check it with [`optimize(false)`](ReplayBuilder::optimize). Its racecheck crashes on
-//! loops whose kernels use shared memory, so check those kernels on a stream.
+//! itself and keep other streams idle, because beside other work it can report faults in loops that
+//! stay in bounds. If a program gives [`DeviceFault`](ErrorKind::DeviceFault) under memcheck and
+//! memcheck names no access, check it with [`optimize(false)`](ReplayBuilder::optimize). Its
+//! racecheck crashes on loops whose kernels use shared memory, so check those kernels on a stream.
 
 pub use crate::replay::{Checking, Difference, Profile, StepTime};
 #[cfg(doc)]
